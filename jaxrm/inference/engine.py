@@ -79,7 +79,7 @@ class Engine:
         most = fit.most_tokens(self.model, self._hardware)
         row = _row_class(max(longest, most if on_cpu else fit.SHORTEST_FUSED_ROW))
         if (row, eighths) not in self._forwards:
-            execution = fit.choose_attention(self.model, self._hardware, self._dtype, row)
+            execution = fit.choose_attention(self.model, self._hardware, self._dtype)
             sizes = fit.shapes_for(execution, max(most, row), row, eighths)
             self._forwards[row, eighths] = Forward(self.model.network, self.mesh, execution, sizes)
         return self._forwards[row, eighths]

@@ -43,7 +43,7 @@ def prefill(
             scale=spec.attention_scale,
             window=window,
             soft_cap=spec.attention_cap,
-            fused=execution.fused_attention,
+            path=execution.attention_path(length),
         )
         room = ((0, 0), (0, capacity - length), (0, 0), (0, 0))
         return mixed, Entries(jnp.pad(k, room), jnp.pad(v, room))

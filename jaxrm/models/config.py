@@ -42,8 +42,9 @@ class ModelConfig:
     With `encoder`: an earlier export, or a safetensors file with any of its weights."""
     freeze_layers: float = 0
     """Freeze the embeddings and this many bottom layers; a value below 1 is a share of them."""
-    attention: Literal["auto", "portable"] = "auto"
-    """`auto` uses cuDNN where it is exact; `portable` never does."""
+    attention: Literal["auto", "portable", "pallas"] = "auto"
+    """On NVIDIA GPUs `auto` uses cuDNN for short rows where it is exact, and the Pallas kernel for
+    the rest. `pallas` always uses the kernel, which a CPU interprets; `portable` uses neither."""
     encoder: str = ""
     """A BERT or RoBERTa that turns a record's document into vectors for the frozen LM."""
     use_prefix: bool = True

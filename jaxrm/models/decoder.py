@@ -77,7 +77,7 @@ class Decoder(nnx.Module):
                 scale=spec.attention_scale,
                 window=window,
                 soft_cap=spec.attention_cap,
-                fused=execution.fused_attention,
+                path=execution.attention_path(ids.shape[1]),
             )
             if prefixes:
                 attend = prefixes.around(attend, layer.attention, prefix)

@@ -1,9 +1,14 @@
-"""Attention over a row of token trees: one function, on the fused or the portable path."""
+"""Attention over a row of token trees: one function, on any of three paths."""
+
+from typing import Literal
 
 from jaxtyping import Array, Float, Int
 
 from jaxrm.nn.blockwise import blockwise_attention
 from jaxrm.nn.fused import fused_attention
+from jaxrm.nn.kernel import kernel_attention
+
+AttentionPath = Literal["portable", "cudnn", "pallas"]
 
 
 def tree_attention(
@@ -16,11 +21,12 @@ def tree_attention(
     scale: float,
     window: Int[Array, ""] | None,
     soft_cap: float | None,
-    fused: bool,
+    path: AttentionPath,
 ) -> Float[Array, "rows length heads head_dim"]:
-    """Each token attends to itself and its ancestors. `why_not_fused` says when to fuse."""
-    if fused:
+    """Each token attends to itself and its ancestors. `Execution` says by which path."""
+    if path == "cudnn":
+        if soft_cap is not None:
+            raise ValueError("cuDNN has no soft cap.")
         return fused_attention(q, k, v, positions, subtree_end, scale=scale, window=window)
-    return blockwise_attention(
-        q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap
-    )
+    attend = {"portable": blockwise_attention, "pallas": kernel_attention}[path]
+    return attend(q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap)

@@ -15,6 +15,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrm.nn import target
+
 # A CPU wants a tile of logits to stay in its cache; an accelerator wants few, large kernels.
 CPU_BLOCK = 128
 ACCELERATOR_BLOCK = 1024
@@ -50,7 +52,7 @@ def blockwise_attention(
     """
     rows, length, heads, head_dim = q.shape
     kv_heads = k.shape[2]
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = target.on_cpu()
     block = math.gcd(length, CPU_BLOCK) if on_cpu else min(length, ACCELERATOR_BLOCK)
     dtype = jnp.float32 if on_cpu else q.dtype  # A CPU would widen a tile at each use.
     padded = length + -length % block

@@ -15,9 +15,9 @@ ROW_MULTIPLE = 128
 
 
 def why_not_fused(
-    hardware: Hardware, dtype: np.dtype, head_dim: int, soft_cap: float | None, longest: int
+    hardware: Hardware, dtype: np.dtype, head_dim: int, soft_cap: float | None
 ) -> str | None:
-    """What rules cuDNN out, or None."""
+    """What rules cuDNN out even for short rows, or None."""
     if hardware.capability < 8:
         return "cuDNN needs an NVIDIA GPU, Ampere or later"
     if dtype != jnp.bfloat16:
@@ -25,10 +25,9 @@ def why_not_fused(
         return f"cuDNN masks exactly only in bfloat16, not in {dtype.name}"
     if soft_cap is not None:
         return "cuDNN has no soft cap"
-    if head_dim % 8 or head_dim > 128:
-        return f"cuDNN needs a head size that is a multiple of 8 up to 128, not {head_dim}"
-    if longest > MAX_ROW_LENGTH:
-        return f"cuDNN's dense mask is used for texts of up to {MAX_ROW_LENGTH} tokens"
+    widest = 256 if hardware.capability >= 9 else 128
+    if head_dim % 8 or head_dim > widest:
+        return f"cuDNN needs a head size that is a multiple of 8 up to {widest}, not {head_dim}"
     return None
 
 

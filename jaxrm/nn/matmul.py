@@ -1,9 +1,10 @@
 """The one matrix product that every projection uses."""
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from jaxrm.nn import target
 
 
 def project(
@@ -15,7 +16,7 @@ def project(
     # Given more than two axes, XLA's CPU backend transposes slowly for the kernel's gradient.
     flat = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
     result_type = sum_type = result_type or kernel.dtype
-    if jax.default_backend() == "cpu":  # Its float32 code gives the same products much faster.
+    if target.on_cpu():  # Its float32 code gives the same products much faster.
         flat, kernel, sum_type = flat.astype(jnp.float32), kernel.astype(jnp.float32), jnp.float32
     y = jnp.einsum("ti,oi->to", flat, kernel, preferred_element_type=sum_type)
     return y.astype(result_type).reshape(*x.shape[:-1], -1)

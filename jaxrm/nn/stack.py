@@ -8,6 +8,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.fused import MAX_ROW_LENGTH
+
 Remat = Literal["projections", "attention", "full"]
 """What a layer keeps besides its input, from fastest to leanest.
 
@@ -23,8 +26,13 @@ class Execution:
     """How a model is computed. Only `dtype` changes its results by more than rounding."""
 
     dtype: np.dtype
-    fused_attention: bool = False
+    short_rows: AttentionPath = "portable"
+    """For rows of up to `MAX_ROW_LENGTH` slots."""
+    long_rows: AttentionPath = "portable"
     remat: Remat = "full"
+
+    def attention_path(self, row_length: int) -> AttentionPath:
+        return self.short_rows if row_length <= MAX_ROW_LENGTH else self.long_rows
 
 
 def run_stack(

@@ -11,6 +11,8 @@ from jaxrm.data.rows import Shape
 from jaxrm.errors import UserError
 from jaxrm.hf.model import Model
 from jaxrm.nn import fused
+from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.kernel import why_not_kernel
 from jaxrm.nn.stack import Execution
 from jaxrm.runtime import Hardware
 from jaxrm.sharding import MeshShape
@@ -41,23 +43,21 @@ def most_tokens(model: Model, hardware: Hardware) -> int:
     return CPU_TOKENS if hardware.platform == "cpu" or model.documents else ACCELERATOR_TOKENS
 
 
-def choose_attention(model: Model, hardware: Hardware, dtype: np.dtype, longest: int) -> Execution:
-    spec = model.spec
-    reason = fused.why_not_fused(hardware, dtype, spec.head_dim, spec.attention_cap, longest)
-    if model.config.attention == "portable":
-        reason = "--model.attention asks for it"
-    if reason:
-        logger.info("Attention is portable, because %s.", reason)
-    else:
-        logger.info("Attention is fused: cuDNN is exact in bfloat16 on this GPU.")
-    return Execution(dtype, fused_attention=reason is None)
+def choose_attention(model: Model, hardware: Hardware, dtype: np.dtype) -> Execution:
+    """The paths that suit `hardware`. No device is touched, so none has been checked."""
+    spec, asked = model.spec, model.config.attention
+    if asked != "auto":
+        return Execution(dtype, asked, asked)
+    rest: AttentionPath = "portable" if why_not_kernel(hardware, spec.head_dim) else "pallas"
+    no_cudnn = fused.why_not_fused(hardware, dtype, spec.head_dim, spec.attention_cap)
+    return Execution(dtype, rest if no_cudnn else "cudnn", rest)
 
 
 def shapes_for(
     execution: Execution, tokens: int, row: int, eighths: tuple[float, ...]
 ) -> list[Shape]:
     """Shapes of at most `tokens` slots. The largest has rows of at least `row`."""
-    if execution.fused_attention:
+    if execution.attention_path(row) == "cudnn":
         return shapes.short_rows(tokens, shapes.round_up(row, fused.ROW_MULTIPLE), eighths)
     return shapes.long_rows(tokens, eighths)
 
@@ -70,7 +70,7 @@ def fit_training(
     config: TrainConfig,
     demand: Demand,
 ) -> tuple[Execution, list[Shape]]:
-    execution = choose_attention(model, hardware, dtype, demand.longest_text)
+    execution = choose_attention(model, hardware, dtype)
     least = shapes.round_up(demand.longest_text, shapes.ROW_MULTIPLE)
     if config.micro_batch_tokens:
         least = wanted = max(least, config.micro_batch_tokens)

@@ -122,7 +122,7 @@ class Plan:
         """The program that adds a micro-batch's gradient. No array is allocated."""
         execution, objective = self.execution, make_objective(self.config.objective)
         if _is_cpu(mesh):
-            execution = dataclasses.replace(execution, fused_attention=False)
+            execution = dataclasses.replace(execution, short_rows="portable", long_rows="portable")
         forward = Forward(self.model.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
         item = objective.readouts(_stand_in(objective, _label_names(self.config, self.model.base)))

@@ -3,12 +3,12 @@
 import dataclasses
 import re
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from jaxrm import runtime
+from jaxrm.nn import target
 from jaxrm.nn.fused import why_not_fused
 from jaxrm.runtime import Hardware
 from jaxrm.training.job import Job
@@ -23,14 +23,14 @@ H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
         ({"hardware": dataclasses.replace(H100, capability=7.5)}, "Ampere"),
         ({"dtype": jnp.dtype("float16")}, "float16"),
         ({"soft_cap": 50.0}, "soft cap"),
-        ({"head_dim": 256}, "256"),
-        ({"longest": 4097}, "4096"),
+        ({"head_dim": 264}, "up to 256"),
+        ({"hardware": dataclasses.replace(H100, capability=8.0), "head_dim": 256}, "up to 128"),
     ],
 )
 def test_cudnn_is_ruled_out_with_a_reason(changes, reason):
     usual = {"hardware": H100, "dtype": jnp.dtype("bfloat16"), "head_dim": 128, "soft_cap": None}
-    assert why_not_fused(**usual, longest=4096) is None
-    assert reason in why_not_fused(**usual | {"longest": 4096} | changes)
+    assert why_not_fused(**usual) is None
+    assert reason in why_not_fused(**usual | changes)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_cudnn_is_ruled_out_with_a_reason(changes, reason):
 )
 def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Hardware, "of", lambda mesh: H100)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(target, "on_cpu", lambda: False)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)

@@ -1,0 +1,9 @@
+"""Which kind of device the program that is being traced will run on."""
+
+import jax
+
+
+def on_cpu() -> bool:
+    """Asks the mesh, so that a program compiled on a CPU for a GPU is the GPU's own."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (jax.default_backend() if device is None else device.platform) == "cpu"
