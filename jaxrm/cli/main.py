@@ -13,6 +13,7 @@ from jaxrm.errors import RunError, UserError
 COMMANDS = {
     "train": "train a model, or resume its run",
     "plan": "say what each device would hold, and which meshes fit",
+    "doctor": "check that this machine or cluster can train",
     "inspect": "show the data as the model will see it",
     "score": "print a score for each record",
     "eval": "print a model's metrics on labelled records",

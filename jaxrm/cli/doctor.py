@@ -1,0 +1,100 @@
+"""`jaxrm doctor`. It imports little, so that it can report a library that fails to import."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+import jax
+import tyro
+
+from jaxrm import runtime
+from jaxrm.cli import console
+from jaxrm.cli.processes import leaving_on_failure, stdout_to_stderr
+from jaxrm.doctor.examination import Examination
+from jaxrm.doctor.result import Result
+from jaxrm.errors import UserError
+from jaxrm.training import launchers
+from jaxrm.training.hosts import HostsConfig, is_primary
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Check that this machine or cluster can train. Start it as you would start `train`."""
+
+    mesh: str = "fsdp=-1"
+    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1."""
+    cpu_devices: int | None = None
+    """Emulate this many devices on the CPU, in each process."""
+    hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
+    output: str = "runs/default"
+    """The folder that a run will use. It is left as it was found."""
+    timeout: float = 120
+    """Seconds after which a check counts as hung."""
+    json: bool = False
+    """Print the results as one JSON object."""
+
+
+def main(argv: list[str]) -> None:
+    options = tyro.cli(
+        Options, args=argv, prog="jaxrm doctor", config=(tyro.conf.FlagCreatePairsOff,)
+    )
+    if not 0 < options.timeout < math.inf:
+        raise UserError(f"--timeout must be above 0, not {options.timeout:g}.")
+    results: list[Result] = []
+
+    def tell(result: Result) -> None:
+        results.append(result)
+        if _speaks() or not result.ok:
+            line = f"{result.finding.status:<8}{result.name:<20}{result.finding.summary}"
+            print(console.plain(line), file=sys.stderr, flush=True)
+
+    def abandon() -> None:
+        os.dup2(stdout, 1)
+        _conclude(results, options.json)
+        os._exit(1)
+
+    with leaving_on_failure(), stdout_to_stderr() as stdout, _unwinding_on_sigterm():
+        runtime.emulate(options.cpu_devices)
+        launchers.join(options.hosts, emulated=options.cpu_devices is not None)
+        logging.getLogger("jaxrm").setLevel(logging.WARNING)
+        examination = Examination(tell, abandon, options.timeout)
+        examination.run(options.mesh, options.cpu_devices, options.output)
+    _conclude(results, options.json)
+    if not all(result.ok for result in results):
+        with leaving_on_failure():
+            sys.exit(1)
+
+
+def _speaks() -> bool:
+    """Asking JAX for this process's number would fail where it found no devices."""
+    return not jax.distributed.is_initialized() or is_primary()
+
+
+def _conclude(results: list[Result], as_json: bool) -> None:
+    if not _speaks():
+        return
+    if as_json:
+        checks = [result.to_json() for result in results]
+        report = json.dumps({"ok": all(result.ok for result in results), "checks": checks})
+        # JSON has no NaN, which is what a broken device may well compute.
+        print(json.dumps(json.loads(report, parse_constant=lambda _: None)), flush=True)
+    else:
+        counts = collections.Counter(result.finding.status for result in results)
+        print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")), flush=True)
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that a job that runs out of time leaves nothing in --output either."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)

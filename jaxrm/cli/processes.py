@@ -1,0 +1,48 @@
+"""What a command needs when it is one of several processes."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import jax
+
+from jaxrm.errors import UserError
+
+EXIT_SECONDS = 5
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[int]:
+    """Gloo announces each connection on stdout, which is kept for the result. Yields stdout."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield stdout
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+@contextlib.contextmanager
+def leaving_on_failure() -> Iterator[None]:
+    """A normal exit waits for the other processes, which may be waiting for this one in a step.
+
+    Process 0 goes last, because JAX aborts the others when it loses its coordinator.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if jax.distributed.is_initialized():
+            seconds = EXIT_SECONDS * (1 + (jax.process_index() == 0))
+            timer = threading.Timer(seconds, os._exit, [_status(error)])
+            timer.daemon = True
+            timer.start()
+        raise
+
+
+def _status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    statuses = {UserError: 2, KeyboardInterrupt: 130}
+    return next((n for kind, n in statuses.items() if isinstance(error, kind)), 1)

@@ -1,0 +1,1 @@
+"""Check that a machine or a cluster can train, before a long run finds out."""

@@ -1,0 +1,64 @@
+"""Each attention path on this device, against the portable path in float32."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrm.doctor.result import Finding, skipped
+from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.attention_check import compare_with_portable
+from jaxrm.nn.fused import why_not_fused
+from jaxrm.nn.kernel import why_not_kernel
+from jaxrm.runtime import Hardware
+
+
+class Case(NamedTuple):
+    head_dim: int
+    group: int
+    windowed: bool
+    soft_cap: float | None
+
+
+CASES = {
+    "heads of 128 with a window": Case(128, 4, True, None),
+    "heads of 256 with a soft cap": Case(256, 2, True, 5.0),
+    "heads of 64": Case(64, 1, False, None),
+}
+
+
+def check(mesh: Mesh, path: AttentionPath) -> Finding:
+    hardware = Hardware.of(mesh)
+    # In float32 the portable path would be compared with itself.
+    dtype = jnp.dtype(jnp.bfloat16) if path == "portable" else hardware.compute_type("auto")
+    reasons = {name: _why_not(path, hardware, dtype, case) for name, case in CASES.items()}
+    names = [name for name, reason in reasons.items() if reason is None]
+    if not names:
+        return skipped(str(next(iter(reasons.values()))))
+    if path == "portable" or hardware.platform == "cpu":  # One program serves every head size.
+        names = names[:1]
+    device = mesh.local_devices[0]
+    found = {n: compare_with_portable(path, device, dtype, **CASES[n]._asdict()) for n in names}
+    tolerance = found[names[0]].tolerance
+    errors = {name: comparison.errors for name, comparison in found.items()}
+    figures = {"dtype": dtype.name, "tolerance": tolerance, "errors": errors}
+    if faults := [
+        f"{name}: {comparison}" for name, comparison in found.items() if not comparison.ok
+    ]:
+        return Finding("; ".join(faults), figures, "failed")
+    values = max(case["values"] for case in errors.values())
+    gradients = max(case[name] for case in errors.values() for name in ("dq", "dk", "dv"))
+    how = ", interpreted" if path == "pallas" and hardware.platform == "cpu" else ""
+    return Finding(
+        f"values are off by {values:.1e} and gradients by {gradients:.1e} in {dtype.name}{how}",
+        figures,
+    )
+
+
+def _why_not(path: AttentionPath, hardware: Hardware, dtype: np.dtype, case: Case) -> str | None:
+    if path == "cudnn":
+        return why_not_fused(hardware, dtype, case.head_dim, case.soft_cap)
+    if path == "pallas" and hardware.platform != "cpu":
+        return why_not_kernel(hardware, case.head_dim)
+    return None

@@ -1,0 +1,59 @@
+"""Hooks that break one thing in a child process. Each takes the process's index."""
+
+import os
+import signal
+import sys
+import threading
+
+
+def no_flax(index):
+    for name in [
+        name
+        for name in sys.modules
+        if name.startswith(("flax", "jaxrm.nn", "jaxrm.models", "jaxrm.hf"))
+    ]:
+        del sys.modules[name]
+    sys.modules["flax"] = None
+
+
+def wrong_products_in_process_1(index):
+    from jaxrm.doctor import rates
+
+    if index == 1:
+        timed = rates._timed
+
+        def spoil(action):
+            seconds, result = timed(action)
+            return seconds, result * 1.1 if result.ndim == 2 else result
+
+        rates._timed = spoil
+
+
+def _in_place_of_training(action):
+    from jaxrm.doctor import trial
+
+    trial.train = lambda config: action()
+
+
+def hang_in_training(index):
+    from jaxrm.doctor import examination
+
+    check = examination.Examination._check
+
+    def impatient_with_training(self, name, action):
+        self._patience = 0.5 if name == "train" else self._patience
+        return check(self, name, action)
+
+    examination.Examination._check = impatient_with_training
+    _in_place_of_training(threading.Event().wait)
+
+
+def sigterm_in_training(index):
+    _in_place_of_training(lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def no_attention(index):
+    """It is the same in every process, and slow to compile."""
+    from jaxrm.doctor import examination
+
+    examination.PATHS = ()
