@@ -1,23 +1,35 @@
-"""Lay out an epoch of each data set for one device: how full the rows are, and how fast it goes.
+"""Pack real steps into rows: how full they are, how even over devices, and how fast it goes.
 
 python benchmarks/rows.py
 """
 
+import itertools
+import json
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from cpu_suite.workloads import FILES, SMOLLM, plan
 
+from jaxrm.data.layout import Layout
 from jaxrm.data.loader import prefetch
+from jaxrm.data.rows import Shape
+from jaxrm.training.job import Job
 
 REPEATS = 5
+SHAPES = {
+    "one long row (the kernel)": [Shape(1, length) for length in (5568, 4224, 3520, 2112)],
+    "short rows (cuDNN)": [Shape(rows, 1152) for rows in (5, 4, 3, 2)],
+    "rows of 1,536 (a CPU)": [Shape(1, length) for length in (1536, 1152, 960, 576)],
+}
+KEYS_PER_TOKEN = 3000
+"""Attending to so many keys costs SmolLM2-135M as many FLOPs as a token's matrix products."""
 
 
-def main() -> None:
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def one_device() -> None:
     print("data | shapes | row fill | text tokens / computed | computed tokens/s on one core")
     print("--- | --- | --- | --- | ---")
     for data in FILES:
@@ -39,6 +51,64 @@ def main() -> None:
             f"{tokens / statistics.median(seconds):,.0f}",
         )
         print(" | ".join(cells))
+
+
+def balance(job: Job) -> None:
+    print("\n128 pairs on 8 shards: busiest device / mean | cost (worst step) | tokens | attention")
+    print("--- | --- | --- | ---")
+    examples, rng = job.splits.train, np.random.default_rng(0)
+    steps = [rng.permutation(len(examples))[:128] for _ in range(20)]
+    for name, shapes in SHAPES.items():
+        ratios = []
+        for step in steps:
+            layout = Layout([job.objective.readouts(examples[i]) for i in step], shapes, 8)
+            rows = [layout.fill(b, range(8)) for b in range(len(layout.batches))]
+            real = [
+                (row.subtree_end - np.arange(row.ids.shape[1]) > 1) | (row.positions > 0)
+                for row in rows
+            ]
+            tokens = np.array([used.reshape(8, -1).sum(1) for used in real])
+            seen = ((row.positions + 1) * used for row, used in zip(rows, real, strict=True))
+            keys = np.array([part.reshape(8, -1).sum(1) for part in seen])
+            # Devices wait for each other in every micro-batch.
+            work = tokens + keys / KEYS_PER_TOKEN, tokens, keys
+            ratios.append([part.max(1).sum() / part.mean(1).sum() for part in work])
+        (cost, tokens, keys), worst = np.mean(ratios, 0), np.max(ratios, 0)[0]
+        print(f"{name} | {cost:.2f} ({worst:.2f}) | {tokens:.2f} | {keys:.2f}")
+
+
+def many_shards(job: Job) -> None:
+    print("\n1,300 pairs on 64 shards | reading, ms | packing, ms | filling 8 shards, ms")
+    print("--- | --- | --- | ---")
+    examples = job.splits.train
+    for name, shapes in list(SHAPES.items())[:2]:
+        times = []
+        for _ in range(3 * REPEATS):
+            marks = [time.process_time()]
+            items = [job.objective.readouts(examples[i]) for i in range(1300)]
+            marks.append(time.process_time())
+            layout = Layout(items, shapes, 64)
+            layout.needing_scores()
+            marks.append(time.process_time())
+            for b in range(len(layout.batches)):
+                layout.fill(b, range(8)), layout.fill_terms(b, range(8), 1, {})
+            times.append(np.diff([*marks, time.process_time()]))
+        print(" | ".join([name, *(f"{1000 * part:.0f}" for part in np.median(times, 0))]))
+
+
+def main() -> None:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    one_device()
+    with tempfile.TemporaryDirectory() as folder:
+        balance(plan("hh", SMOLLM, Path(folder)))
+        many_shards(plan("hh", SMOLLM, Path(folder), _distinct_pairs(1300)))
+
+
+def _distinct_pairs(count: int) -> list[dict[str, str]]:
+    """The data has 500 pairs, and copies of one would share a tree. So each gets a number."""
+    records = [json.loads(line) for line in FILES["hh"].read_text().splitlines()]
+    numbered = zip(range(count), itertools.cycle(records))
+    return [record | {"prompt": f"{i}{record['prompt']}"} for i, record in numbered]
 
 
 if __name__ == "__main__":

@@ -44,10 +44,11 @@ def save_classifier(name: str, folder: Path) -> str:
     return str(folder)
 
 
-def plan(data: Data, model: str, folder: Path) -> Job:
-    """jaxrm's run on the whole data set. No weights are loaded."""
+def plan(data: Data, model: str, folder: Path, records: list[dict] | None = None) -> Job:
+    """jaxrm's run on the whole data set, or on `records`. No weights are loaded."""
     task = Task("train", data, model, str(FILES[data]), None, str(folder))
-    return Job(ours.configure(task), runtime.start("fsdp=1", cpu_devices=1))
+    config = ours.configure(task).override({"data.train": records or task.records})
+    return Job(config, runtime.start("fsdp=1", cpu_devices=1))
 
 
 class Workloads:

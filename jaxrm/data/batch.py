@@ -30,9 +30,9 @@ class TermRows(NamedTuple):
     """
 
     members: Array
-    """[rows, length, members]: indices into the micro-batch's flattened reads; -1 if outside."""
+    """[shards, terms, members]: indices into the micro-batch's flattened reads; -1 if outside."""
     outside: Array
-    """[rows, length, members, outputs]: the scores of members that are outside."""
+    """[shards, terms, members, outputs]: the scores of members that are outside."""
     targets: Array
     weights: Array
     counted: Array

@@ -1,9 +1,11 @@
-"""A tokenized record: what the trainer, the evaluator and the scorer all consume."""
+"""A tokenized record: what the trainer, the evaluator and the scorer all consume.
+
+Nothing changes one once it is made. They are not frozen only because that doubles the time to make
+one, and every process makes all of a step's.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,31 +24,31 @@ Kind = Literal["text", "labelled", "preference", "steps", "document"]
 - `document`: one text whose response is answered by a document.
 """
 
-_no_ints: Callable[[], Any] = functools.partial(np.zeros, 0, np.int32)
-_no_floats: Callable[[], Any] = functools.partial(np.zeros, 0, np.float32)
-_no_bools: Callable[[], Any] = functools.partial(np.zeros, 0, np.bool_)
+NO_INTS: Ints = np.zeros(0, np.int32)
+NO_FLOATS: Floats = np.zeros(0, np.float32)
+NO_BOOLS: Bools = np.zeros(0, np.bool_)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Text:
     """One token sequence. It is scored at its last token."""
 
     ids: Ints
     response_start: int = 0
     """Index of the token that holds the response's first character; 0 with no prompt."""
-    labels: Floats = dataclasses.field(default_factory=_no_floats)
+    labels: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
     """One for each output of the head; empty for an unlabelled text."""
-    labels_known: Bools = dataclasses.field(default_factory=_no_bools)
-    step_ends: Ints = dataclasses.field(default_factory=_no_ints)
+    labels_known: Bools = dataclasses.field(default_factory=lambda: NO_BOOLS)
+    step_ends: Ints = dataclasses.field(default_factory=lambda: NO_INTS)
     """Index of the last token of each step."""
-    step_labels: Floats = dataclasses.field(default_factory=_no_floats)
+    step_labels: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
     """From 0 (wrong) to 1 (right), one for each of `step_ends`."""
-    step_labels_known: Bools = dataclasses.field(default_factory=_no_bools)
+    step_labels_known: Bools = dataclasses.field(default_factory=lambda: NO_BOOLS)
     rank: int = 0
     """Place among the example's texts: lower is better, equal is a tie."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Example:
     """The unit that `train.batch_size` counts."""
 
@@ -64,7 +66,7 @@ class Example:
     """The part of a benchmark that the record belongs to."""
     documents: tuple[Ints, ...] = ()
     """Passages, in the ids of the document encoder's tokenizer."""
-    document_scores: Floats = dataclasses.field(default_factory=_no_floats)
+    document_scores: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
     answers: tuple[str, ...] = ()
     """Every answer that counts as right, for a record with a document."""
     tokens_cut: int = 0

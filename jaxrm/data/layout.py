@@ -1,14 +1,17 @@
 """Lay one step out for a mesh, fill a process's rows, and find each text's results again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxrm.data.batch import Batch, Documents, Reads, Targets, TermRows
-from jaxrm.data.example import Floats, Ints
+from jaxrm.data.example import Ints
+from jaxrm.data.growing import grow_trees
 from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape, grow_trees, pack
+from jaxrm.data.rows import Shape, pack
+from jaxrm.data.terms import Scores, StepTerms
 from jaxrm.data.trees import merge
 
 
@@ -27,27 +30,35 @@ class Layout:
     def __init__(
         self, items: Sequence[Readouts], shapes: Sequence[Shape], shards: int, share: bool = True
     ) -> None:
-        self.items = items
-        trees = grow_trees(items, shapes[0].length, share)
+        self.items, self.shards = items, shards
+        trees = grow_trees(items, shapes[0].length, share, max(shape.length for shape in shapes))
         self.batches = pack(trees, shapes, shards)
-        self.seats = dict(self._assign_seats())
         self.tokens = sum(tree.trie.nodes for tree in trees)
         self.text_tokens = sum(len(text.ids) for item in items for text in item.example.texts)
         self.slots = sum(batch.shape.tokens for batch in self.batches) * shards
-        self._term_mass = sum(item.terms.mass for item in items if item.terms)
-        self._token_mass = sum(
-            items[i].example.weight * items[i].predicted(text) for i, text in self.seats
-        )
 
-    def _assign_seats(self) -> Iterator[tuple[tuple[int, int], Seat]]:
-        for b, batch in enumerate(self.batches):
-            for r, row in enumerate(batch.rows):
-                reads = targets = slice(0, 0)
-                for i, text in (member for tree in row for member in tree.members):
-                    item = self.items[i]
-                    reads = _after(reads, len(item.reads[text]) if item.reads else 0)
-                    targets = _after(targets, item.predicted(text))
-                    yield (i, text), Seat(b, r, reads, targets)
+    @functools.cached_property
+    def seats(self) -> dict[tuple[int, int], Seat]:
+        """By (example, text)."""
+        rows = ((b, r) for b, batch in enumerate(self.batches) for r in range(len(batch.rows)))
+        return {member: seat for b, r in rows for member, seat in self._seats_in(b, r)}
+
+    def _seats_in(self, b: int, row: int) -> Iterator[tuple[tuple[int, int], Seat]]:
+        reads = targets = 0
+        for member in (member for tree in self.batches[b].rows[row] for member in tree.members):
+            item, text = self.items[member[0]], member[1]
+            own_reads = slice(reads, reads := reads + item.read(text))
+            own_targets = slice(targets, targets := targets + item.predicted(text))
+            yield member, Seat(b, row, own_reads, own_targets)
+
+    @functools.cached_property
+    def _token_mass(self) -> float:
+        texts = ((item, t) for item in self.items for t in range(len(item.example.texts)))
+        return sum(item.example.weight * item.predicted(t) for item, t in texts)
+
+    @functools.cached_property
+    def _terms(self) -> StepTerms | None:
+        return None if self.items[0].terms is None else StepTerms(self.items, self.batches)
 
     def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:
         rows = self.batches[b].shape.rows
@@ -58,7 +69,7 @@ class Layout:
         own_rows = self._own_rows(b, own_shards)
         batch = _padding((len(own_rows), self.batches[b].shape.length), self.items[0])
         for out, row in enumerate(own_rows):
-            start = 0
+            start, seats = 0, dict(self._seats_in(b, row))
             for place, tree in enumerate(self.batches[b].rows[row]):
                 texts = [self.items[i].example.texts[t].ids for i, t in tree.members]
                 forest = merge(texts, tree.trie.share)
@@ -70,12 +81,14 @@ class Layout:
                     batch.documents.ids[out, place] = tree.document.ids
                     batch.documents.of_node[out, nodes] = place
                 for member, path in zip(tree.members, forest.paths, strict=True):
-                    self._fill_readouts(batch, out, member, path + start)
+                    self._fill_readouts(batch, out, member, seats[member], path + start)
                 start = nodes.stop
         return batch
 
-    def _fill_readouts(self, batch: Batch, row: int, member: tuple[int, int], path: Ints) -> None:
-        item, text, seat = self.items[member[0]], member[1], self.seats[member]
+    def _fill_readouts(
+        self, batch: Batch, row: int, member: tuple[int, int], seat: Seat, path: Ints
+    ) -> None:
+        item, text = self.items[member[0]], member[1]
         if batch.reads and item.reads:
             batch.reads.nodes[row, seat.reads] = path[item.reads[text]]
             if batch.reads.dropout_keys is not None and item.dropout_seed:
@@ -91,65 +104,16 @@ class Layout:
 
     def needing_scores(self) -> list[int]:
         """The micro-batches that hold part of a term whose other part is elsewhere."""
-        found: set[int] = set()
-        for i, item in enumerate(self.items):
-            homes = np.array([self.seats[i, t].batch for t in range(len(item.example.texts))])
-            if item.terms and homes.min() != homes.max():
-                by_term = homes[item.term_texts]
-                found.update(by_term[by_term.min(1) != by_term.max(1)].ravel().tolist())
-        return sorted(found)
+        return self._terms.straddled() if self._terms else []
 
     def fill_terms(
-        self, b: int, own_shards: Sequence[int], outputs: int, scores: Mapping[int, Floats]
+        self, b: int, own_shards: Sequence[int], outputs: int, scores: Scores
     ) -> TermRows | None:
         """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
-        like = self.items[0].terms
-        if like is None:
+        if self._terms is None:
             return None
-        own_rows = self._own_rows(b, own_shards)
-        length = self.batches[b].shape.length
-        lead, members = (len(own_rows), length), like.reads.shape[1]
-        rows = TermRows(
-            members=np.full((*lead, members), -1, np.int32),
-            outside=np.zeros((*lead, members, outputs), np.float32),
-            targets=np.zeros((*lead, like.targets.shape[1]), np.float32),
-            weights=np.zeros(lead, np.float32),
-            counted=np.zeros(lead, np.bool_),
-        )
-        for out, row in enumerate(own_rows):
-            at = slice(0, 0)
-            for i in sorted({i for tree in self.batches[b].rows[row] for i, _ in tree.members}):
-                terms = self.items[i].terms
-                assert terms is not None
-                batches, homes, slots = self._read_seats(i)[:, terms.reads]
-                inside = batches == b
-                # Within a micro-batch, a term goes to the row of its first member there.
-                first = np.take_along_axis(homes, inside.argmax(1)[:, None], 1)[:, 0]
-                mine = inside.any(1) & (first == row)
-                at = _after(at, int(mine.sum()))
-                rows.members[out, at] = np.where(inside, homes * length + slots, -1)[mine]
-                rows.targets[out, at] = terms.targets[mine]
-                rows.weights[out, at] = terms.weights[mine] / (self._term_mass or 1)
-                rows.counted[out, at] = inside[mine, 0]
-                for other in set(batches[mine].ravel().tolist()) - {b}:
-                    there = batches[mine] == other
-                    found = scores[other][homes[mine][there], slots[mine][there]]
-                    rows.outside[out, at][there] = found
-        return rows
-
-    def _read_seats(self, i: int) -> Ints:
-        """[3, reads]: the micro-batch, row and slot of each of an example's reads."""
-        starts = self.items[i].read_starts
-        found = np.empty((3, starts[-1]), np.int32)
-        for text in range(len(starts) - 1):
-            seat, reads = self.seats[i, text], slice(starts[text], starts[text + 1])
-            found[0, reads], found[1, reads] = seat.batch, seat.row
-            found[2, reads] = np.arange(seat.reads.start, seat.reads.stop)
-        return found
-
-
-def _after(previous: slice, count: int) -> slice:
-    return slice(previous.stop, previous.stop + count)
+        rows = self._terms.rows(b, self.batches[b].shape, self.shards, outputs, scores)
+        return TermRows(*(field[list(own_shards)] for field in rows))
 
 
 def _padding(shape: tuple[int, int], like: Readouts) -> Batch:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrm.data.example import Example, Floats, Ints
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Terms:
     """Summands of the loss on scores. An objective keeps `members` and `values` constant."""
 
@@ -32,7 +32,7 @@ class Document(NamedTuple):
     """A row has a place for one document in every so many slots."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Readouts:
     example: Example
     reads: tuple[Ints, ...] | None = None
@@ -44,22 +44,13 @@ class Readouts:
     """Names this visit to this example, for dropout on its reads."""
     document: Document | None = None
 
-    @functools.cached_property
+    @property
     def context(self) -> bytes:
         """Examples can share nodes only if this is equal."""
         return self.document.ids.tobytes() if self.document else b""
 
-    @functools.cached_property
-    def read_starts(self) -> Ints:
-        """Where each text's reads start among the example's, and the total last."""
-        return np.cumsum([0, *map(len, self.reads or ())], dtype=np.int32)
-
-    @functools.cached_property
-    def term_texts(self) -> Ints:
-        """[terms, members]: the text that each member of a term is read from."""
-        assert self.terms is not None
-        texts = np.searchsorted(self.read_starts, self.terms.reads, side="right") - 1
-        return texts.astype(np.int32)
+    def read(self, text: int) -> int:
+        return len(self.reads[text]) if self.reads else 0
 
     def predicted(self, text: int) -> int:
         if self.predict_from is None:
@@ -68,10 +59,13 @@ class Readouts:
 
     def load(self, text: int) -> int:
         """The most slots that a text takes in any of its row's lists of read-outs."""
-        reads = len(self.reads[text]) if self.reads else 0
-        terms = int((self.term_texts == text).any(1).sum()) if self.terms else 0
-        return max(reads, terms, self.predicted(text))
+        return max(self.read(text), self.predicted(text)) if self.predict_from else self.read(text)
 
 
 def last_tokens(example: Example) -> tuple[Ints, ...]:
-    return tuple(np.array([len(text.ids) - 1], np.int32) for text in example.texts)
+    return tuple([_only(len(text.ids) - 1) for text in example.texts])
+
+
+@functools.lru_cache(1 << 14)
+def _only(position: int) -> Ints:
+    return np.array([position], np.int32)

@@ -1,18 +1,19 @@
-"""Gather a step's texts into trees, and pack the trees into rows of a few fixed shapes."""
+"""Pack trees into rows of a few fixed shapes, and give each device a like share of the work."""
 
-import dataclasses
+import bisect
 import functools
+import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrm.data.readouts import Document, Readouts
-from jaxrm.data.trees import TrieSize
+from jaxrm.data.growing import Tree
 
-MIN_SHARED = 16
-"""Examples with fewer tokens in common stay in separate trees, which pack and attend better."""
+_SPREAD_SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4)
+"""Of the trees, largest first. Where rows are nearly full, the smallest must go where they fit."""
 
 
 class Shape(NamedTuple):
@@ -26,100 +27,112 @@ class Shape(NamedTuple):
         return self.rows * self.length
 
 
-@dataclasses.dataclass
-class Tree:
-    trie: TrieSize
-    members: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    """Its texts, as (example in the step, text in the example)."""
-    load: int = 0
-    document: Document | None = None
-
-    @property
-    def size(self) -> int:
-        """The slots that it takes: a row has as many for each sort of read-out as for nodes."""
-        return max(self.trie.nodes, self.load, self.document.room if self.document else 0)
-
-    def add(self, items: Sequence[Readouts], example: int, text: int) -> None:
-        self.members.append((example, text))
-        self.document = items[example].document
-        self.trie.add(items[example].example.texts[text].ids)
-        self.load += items[example].load(text)
-
-
 class MicroBatch(NamedTuple):
     shape: Shape
     rows: list[list[Tree]]
     """`shape.rows` rows for each data shard in turn."""
 
 
-def grow_trees(items: Sequence[Readouts], limit: int, share: bool) -> list[Tree]:
-    """Trees of at most `limit` slots. One that would be larger is split, repeating its trunk.
-
-    Without `share`, an example's texts still travel together, but each is computed in full.
-    """
-    trees: list[Tree] = []
-    tree = Tree(TrieSize(share))
-    keys = [(item.context, item.example.texts[0].ids.tobytes()) for item in items]
-    for i in sorted(range(len(items)), key=keys.__getitem__):
-        texts = items[i].example.texts
-        same_context = tree.members and items[tree.members[0][0]].context == items[i].context
-        if not (same_context and _welcomes(tree, items[i], limit)):
-            tree = Tree(TrieSize(share))
-        for t in sorted(range(len(texts)), key=lambda t: texts[t].ids.tobytes()):
-            nodes = tree.trie.nodes + len(texts[t].ids) - tree.trie.shared(texts[t].ids)
-            if max(nodes, tree.load + items[i].load(t)) > limit:
-                tree = Tree(TrieSize(share))
-            if not tree.members:
-                trees.append(tree)
-            tree.add(items, i, t)
-    return trees
-
-
-def _welcomes(tree: Tree, item: Readouts, limit: int) -> bool:
-    """Whether the whole example fits in the tree, and shares enough tokens or its document."""
-    texts = item.example.texts
-    shared = min(tree.trie.shared(text.ids) for text in texts)
-    if shared < MIN_SHARED and not item.document:
-        return False
-    branch = TrieSize()
-    for text in texts:
-        branch.add(text.ids[shared:])
-    load = sum(item.load(t) for t in range(len(texts)))
-    return max(tree.trie.nodes + branch.nodes, tree.load + load) <= limit
-
-
 def pack(trees: Sequence[Tree], shapes: Sequence[Shape], shards: int) -> list[MicroBatch]:
-    """Fill micro-batches of the largest shape, `shapes[0]`, then search for the best ending."""
-    trees = sorted(trees, key=lambda tree: -tree.size)
-    plain = _first_fit(trees, itertools.repeat(shapes[0]), shards)
-    if plain is None:
-        raise ValueError(f"A tree of {trees[0].size} slots fits in no row of {shapes[0].length}.")
-    last = [tree for batch in plain[-2:] for row in batch.rows for tree in row]
-    last.sort(key=lambda tree: -tree.size)
-    choices = _by_capacity(tuple(shapes), sum(tree.size for tree in last) / shards)
-    return plain[:-2] + next(filter(None, (_first_fit(last, c, shards) for c in choices)))
-
-
-def _first_fit(
-    trees: Sequence[Tree], shapes: Iterable[Shape], shards: int
-) -> list[MicroBatch] | None:
-    """Put each tree in the first row with room, opening micro-batches as they are needed."""
-    unopened = iter(shapes)
-    batches: list[MicroBatch] = []
-    rows: list[list[Tree]] = []
-    room = np.zeros(0, np.int64)
-    for tree in trees:
-        if room.max(initial=0) < tree.size:
-            shape = next(unopened, None)
-            if shape is None or shape.length < tree.size:
-                return None
-            batches.append(MicroBatch(shape, [[] for _ in range(shape.rows * shards)]))
-            rows += batches[-1].rows
-            room = np.append(room, np.full(shape.rows * shards, shape.length))
-        home = int((room >= tree.size).argmax())
-        room[home] -= tree.size
+    """Few micro-batches, mostly of `shapes[0]`. Longer rows are only for trees that need them."""
+    by_size = sorted(((tree.size, tree) for tree in trees), key=itemgetter(0), reverse=True)
+    sizes, trees = zip(*by_size, strict=True)
+    chosen, homes = _fewest_rows(sizes, shapes, shards)
+    if shards > 1:
+        attended = np.array([tree.trie.attended for tree in trees])
+        costs = (np.divide(sizes, sum(sizes)) + attended / attended.sum()).tolist()
+        tries = (costs[: int(share * len(costs))] for share in _SPREAD_SHARES)
+        homes = next(filter(None, (_spread(sizes, some, chosen, shards) for some in tries)), homes)
+    batches = [MicroBatch(shape, [[] for _ in range(shape.rows * shards)]) for shape in chosen]
+    rows = [row for batch in batches for row in batch.rows]
+    for tree, home in zip(trees, homes, strict=True):
         rows[home].append(tree)
-    return batches
+    return [batch for batch in batches if any(batch.rows)]
+
+
+class _Fit(NamedTuple):
+    shapes: list[Shape]
+    homes: list[int]
+    """Each tree's row, counted through all micro-batches."""
+
+
+def _fewest_rows(sizes: Sequence[int], shapes: Sequence[Shape], shards: int) -> _Fit:
+    """Fill micro-batches of the usual shape, then search for the best ending."""
+    usual = tuple(shape for shape in shapes if shape.length <= shapes[0].length)
+    roomy = [shape for shape in shapes if shape.length >= sizes[0]]
+    if not roomy:
+        raise ValueError(f"A tree of {sizes[0]} slots fits in none of the shapes {shapes}.")
+    too_long = [size for size in sizes if size > shapes[0].length]
+    long = _first_fit(too_long, itertools.repeat(min(roomy, key=lambda s: s.length)), shards)
+    assert long is not None
+    plain = _first_fit(sizes, itertools.chain(long.shapes, itertools.repeat(shapes[0])), shards)
+    assert plain is not None
+    kept = plain.shapes[: max(len(plain.shapes) - 2, len(long.shapes))]
+    first_row, homes = sum(shape.rows for shape in kept) * shards, plain.homes
+    last = [i for i, home in enumerate(homes) if home >= first_row]
+    rest = [sizes[i] for i in last]
+    choices = _by_capacity(usual, sum(rest) / shards)
+    ending = next(filter(None, (_first_fit(rest, choice, shards) for choice in choices)))
+    for i, home in zip(last, ending.homes, strict=True):
+        homes[i] = first_row + home
+    return _Fit(kept + ending.shapes, homes)
+
+
+def _first_fit(sizes: Sequence[int], shapes: Iterable[Shape], shards: int) -> _Fit | None:
+    """Put each tree in the first row with room, opening micro-batches as they are needed."""
+    unopened, fit, left, rows = iter(shapes), _Fit([], [0] * len(sizes)), _Left(sizes), 0
+    while left.sizes:
+        if (shape := next(unopened, None)) is None or shape.length < left.sizes[-1]:
+            return None
+        fit.shapes.append(shape)
+        for row in range(rows, rows := rows + shape.rows * shards):
+            left.fill(row, shape.length, fit.homes)
+    return fit
+
+
+class _Left:
+    """The trees from `first` on, of which `sizes` is in falling order, that have no row yet."""
+
+    def __init__(self, sizes: Sequence[int], first: int = 0) -> None:
+        self.sizes, self._trees = [*sizes[first:]][::-1], [*range(first, len(sizes))][::-1]
+
+    def fill(self, row: int, room: int, homes: list[int]) -> None:
+        while fitting := bisect.bisect(self.sizes, room):
+            room -= self.sizes.pop(fitting - 1)
+            homes[self._trees.pop(fitting - 1)] = row
+
+
+def _spread(
+    sizes: Sequence[int], costs: Sequence[float], shapes: Sequence[Shape], shards: int
+) -> list[int] | None:
+    """Each tree that has a cost goes to the least busy device with room, and the others to the
+    first row with room. A cost weighs a tree's share of the tokens and of attention alike.
+    """
+    room: list[int] = []
+    devices = []  # A heap of (work for each slot, first row, rows, slots), for each micro-batch.
+    for shape in (shape for shape in shapes for _ in range(shards)):
+        devices.append((0.0, len(room), shape.rows, shape.tokens))
+        room += [shape.length] * shape.rows
+    homes = [0] * len(sizes)
+    full: list[tuple[int, tuple[float, int, int, int]]] = []  # Those with no room for now.
+    for tree, (size, cost) in enumerate(zip(sizes, costs, strict=False)):
+        while full and -full[0][0] >= size:
+            heapq.heappush(devices, heapq.heappop(full)[1])
+        while devices:
+            busy, first, rows, slots = devices[0]
+            if (most := max(room[first : first + rows])) >= size:
+                break
+            heapq.heappush(full, (-most, heapq.heappop(devices)))
+        else:
+            return None
+        while room[first] < size:
+            first += 1
+        homes[tree], room[first] = first, room[first] - size
+        heapq.heapreplace(devices, (busy + cost / slots, *devices[0][1:]))
+    left = _Left(sizes, len(costs))
+    for row, spare in enumerate(room):
+        left.fill(row, spare, homes)
+    return None if left.sizes else homes
 
 
 def _by_capacity(shapes: tuple[Shape, ...], tokens: float) -> Iterator[tuple[Shape, ...]]:

@@ -107,34 +107,28 @@ class Store:
         t0, t1, d0, d1, n0, n1, record, key, cut, _, *floats = tables["examples"][index].item()
         weight, margin, preference = floats
         subset, answers = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
-        documents = tables["documents"][d0:d1].tolist() if d1 > d0 else ()
-        return Example(
-            texts=tuple(self._text(*row) for row in tables["texts"][t0:t1].tolist()),
-            record=record,
-            prompt_key=key,
-            weight=weight,
-            margin=margin,
-            preference=preference,
-            subset=subset,
-            documents=tuple(tables["document_ids"][start:stop] for start, stop in documents),
-            document_scores=tables["document_scores"][d0:d1],
-            answers=tuple(answers),
-            tokens_cut=cut,
-        )
+        texts = tuple(map(self._text, tables["texts"][t0:t1].tolist()))
+        example = Example(texts, record, key, weight, margin, preference, subset, tokens_cut=cut)
+        if d1 > d0:
+            spans = tables["documents"][d0:d1].tolist()
+            example.documents = tuple(tables["document_ids"][start:stop] for start, stop in spans)
+            example.document_scores = tables["document_scores"][d0:d1]
+        example.answers = tuple(answers)
+        return example
 
-    def _text(self, *row: int) -> Text:
+    def _text(self, row: tuple[int, ...]) -> Text:
         i0, i1, l0, l1, s0, s1, response_start, rank = row
         tables = self.tables
-        return Text(
-            ids=tables["ids"][i0:i1],
-            response_start=response_start,
-            labels=tables["labels"][l0:l1],
-            labels_known=tables["labels_known"][l0:l1],
-            step_ends=tables["step_ends"][s0:s1],
-            step_labels=tables["step_labels"][s0:s1],
-            step_labels_known=tables["step_labels_known"][s0:s1],
-            rank=rank,
-        )
+        text = Text(tables["ids"][i0:i1], response_start, rank=rank)
+        if l1 > l0:
+            text.labels, text.labels_known = tables["labels"][l0:l1], tables["labels_known"][l0:l1]
+        if s1 > s0:
+            text.step_ends, text.step_labels = (
+                tables["step_ends"][s0:s1],
+                tables["step_labels"][s0:s1],
+            )
+            text.step_labels_known = tables["step_labels_known"][s0:s1]
+        return text
 
     def text_lengths(self) -> Indices:
         return self.tables["texts"]["ids_stop"] - self.tables["texts"]["ids_start"]

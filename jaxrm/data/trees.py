@@ -49,15 +49,26 @@ class TrieSize:
 
     def __init__(self, share: bool = True) -> None:
         self.nodes, self.share = 0, share
-        self._sorted: list[bytes] = []
+        self.attended = 0
+        """The pairs of a query and a key that it sees."""
+        self._keys: list[bytes] = []
+        self._sorted: list[Ints] = []
 
     def shared(self, sequence: Ints) -> int:
         """How many of the sequence's tokens are nodes already."""
-        at = bisect.bisect(self._sorted, sequence.tobytes())
-        neighbours = (np.frombuffer(b, np.int32) for b in self._sorted[max(at - 1, 0) : at + 1])
-        return max((common_prefix(sequence, other) for other in neighbours), default=0)
+        if len(self._sorted) == 1:
+            return common_prefix(sequence, self._sorted[0])
+        at, most = bisect.bisect(self._keys, sequence.tobytes()), 0
+        for neighbour in self._sorted[max(at - 1, 0) : at + 1]:
+            most = max(most, common_prefix(sequence, neighbour))
+        return most
 
-    def add(self, sequence: Ints) -> None:
-        self.nodes += len(sequence) - self.shared(sequence)
+    def add(self, sequence: Ints, shared: int | None = None) -> None:
+        """A caller that has asked for `shared` already can pass it on."""
+        length, shared = len(sequence), self.shared(sequence) if shared is None else shared
+        self.nodes += length - shared
+        self.attended += (length * (length + 1) - shared * (shared + 1)) // 2
         if self.share:
-            bisect.insort(self._sorted, sequence.tobytes())
+            at = bisect.bisect(self._keys, key := sequence.tobytes())
+            self._keys.insert(at, key)
+            self._sorted.insert(at, sequence)

@@ -1,17 +1,16 @@
 """Bradley-Terry: `-log sigmoid(chosen - rejected - margin)`, averaged over a record's pairs."""
 
-import itertools
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrm.data.example import Example, Ints
-from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts, Terms
+from jaxrm.data.example import Example
+from jaxrm.data.readouts import Readouts, Terms, last_tokens
 from jaxrm.data.trees import common_prefix
 from jaxrm.objectives.base import Scores, Targets, Values
 from jaxrm.objectives.logistic import logistic_loss
-from jaxrm.objectives.preference import Preference, most_texts
+from jaxrm.objectives.preference import Preference
 
 
 class BradleyTerry(Preference):
@@ -22,44 +21,11 @@ class BradleyTerry(Preference):
     options = ("label_smoothing", "center_rewards", "per_token")
 
     def readouts(self, example: Example) -> Readouts:
-        texts = example.texts
-        order = sorted(range(len(texts)), key=lambda t: texts[t].rank)
-        pairs = list(itertools.combinations(order, 2))
-        lasts = np.array([len(text.ids) - 1 for text in texts])
-        compared = [np.minimum(self._positions(example, p)[:, None], lasts[[*p]]) for p in pairs]
-
-        firsts = lasts.copy()
-        for pair, positions in zip(pairs, compared, strict=True):
-            np.minimum.at(firsts, [*pair], positions[0])
-        reads = tuple(np.arange(a, b + 1, dtype=np.int32) for a, b in np.stack([firsts, lasts], 1))
-        read_of_position = np.cumsum(lasts + 1 - firsts) - 1 - lasts
-
-        members, targets, weights = [], [], []
-        for (better, worse), positions in zip(pairs, compared, strict=True):
-            count, tied = len(positions), texts[better].rank == texts[worse].rank
-            label, margin = (0.5, 0) if tied else (example.preference, example.margin)
-            members.append(positions + read_of_position[[better, worse]])
-            targets.append(np.tile(np.array([label, margin, 0], np.float32), (count, 1)))
-            targets[-1][-1, 2] = count * (label != 0.5)  # A pair is judged at its last tokens.
-            weights.append(np.full(count, example.weight / len(pairs) / count, np.float32))
-        terms = Terms(
-            reads=np.concatenate(members, dtype=np.int32),
-            targets=np.concatenate(targets),
-            weights=np.concatenate(weights),
-            mass=example.weight,
-        )
-        return Readouts(example, reads, terms)
-
-    def _positions(self, example: Example, pair: tuple[int, int]) -> Ints:
-        """Where two texts are compared. Past its end, the shorter holds its last score."""
-        a, b = (example.texts[t].ids for t in pair)
-        last = max(len(a), len(b)) - 1
-        first = min(common_prefix(a, b), last) if self.config.per_token else last
-        return np.arange(first, last + 1, dtype=np.int32)
-
-    def largest_load(self, examples: ExampleSet) -> int:
-        positions = examples.longest_text if self.config.per_token else 1
-        return (most_texts(examples) - 1) * positions
+        ranks = tuple([text.rank for text in example.texts])
+        terms = _comparisons(ranks, example.preference, example.margin, example.weight)
+        if self.config.per_token:
+            return _at_each_token(example, terms)
+        return Readouts(example, last_tokens(example), terms)
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         first, second = scores[..., 0, 0], scores[..., 1, 0]
@@ -68,6 +34,39 @@ class BradleyTerry(Preference):
         if self.config.center_rewards:
             loss += self.config.center_rewards * jnp.square(first + second)
         return {"loss": loss} | self.verdicts((first - second) * jnp.sign(label - 0.5), decided)
+
+
+@functools.lru_cache(16)
+def _comparisons(ranks: tuple[int, ...], preference: float, margin: float, weight: float) -> Terms:
+    """Each pair of texts, with the better one first. Most examples have the same terms."""
+    order = np.argsort(ranks, kind="stable").astype(np.int32)
+    pairs = order[np.transpose(np.triu_indices(len(ranks), 1))]
+    tied = np.equal(*np.take(ranks, pairs.T))[:, None]
+    targets = np.where(tied, (0.5, 0, 0), (preference, margin, preference != 0.5))
+    weights = np.full(len(pairs), weight / len(pairs), np.float32)
+    return Terms(pairs, targets.astype(np.float32), weights, weight)
+
+
+def _at_each_token(example: Example, at_last: Terms) -> Readouts:
+    """Compare two texts from where they part. Past its end, the shorter holds its last score."""
+    texts, pairs = [text.ids for text in example.texts], at_last.reads
+    lasts = np.array([len(ids) - 1 for ids in texts])
+    stops = lasts[pairs].max(1)
+    starts = np.minimum([common_prefix(texts[a], texts[b]) for a, b in pairs], stops)
+    firsts = lasts.copy()
+    np.minimum.at(firsts, pairs, starts[:, None])
+    reads = tuple(np.arange(a, b + 1, dtype=np.int32) for a, b in zip(firsts, lasts, strict=True))
+    read_of_position = np.cumsum(lasts + 1 - firsts) - 1 - lasts
+
+    counts = stops + 1 - starts
+    pair = np.repeat(np.arange(len(pairs)), counts)
+    to_end = np.cumsum(counts)[pair] - 1 - np.arange(len(pair))
+    positions = np.minimum((stops[pair] - to_end)[:, None], lasts[pairs[pair]])
+    targets = at_last.targets[pair]
+    targets[:, 2] *= counts[pair] * (to_end == 0)  # A pair is judged at its last tokens.
+    weights = (at_last.weights / counts).astype(np.float32)[pair]
+    members = (positions + read_of_position[pairs[pair]]).astype(np.int32)
+    return Readouts(example, reads, Terms(members, targets, weights, at_last.mass))
 
 
 OBJECTIVE = BradleyTerry

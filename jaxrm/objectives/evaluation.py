@@ -1,7 +1,6 @@
 """A set's metrics, worked out on the host as the results arrive."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -28,9 +27,7 @@ def evaluate(
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
     items, to_run = itertools.tee(objective.readouts(examples[i]) for i in order)
-    # Terms are summed here, so they need no room in a row.
-    results = run(dataclasses.replace(item, terms=None) for item in to_run)
-    return _tally(objective, order, items, results)
+    return _tally(objective, order, items, run(to_run))
 
 
 def measure(

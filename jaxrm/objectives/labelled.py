@@ -5,7 +5,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrm.data.example import Example
-from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.readouts import Readouts, Terms, last_tokens
 from jaxrm.objectives.base import Objective, Scores, Targets, Values
 
@@ -34,9 +33,6 @@ class Labelled(Objective):
             mass=example.weight * len(known),
         )
         return Readouts(example, last_tokens(example), terms)
-
-    def largest_load(self, examples: ExampleSet) -> int:
-        return len(examples.label_names)
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         output, label = targets[..., 0].astype(jnp.int32), targets[..., 1]

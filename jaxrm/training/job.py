@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.growing import grow_trees
 from jaxrm.data.order import Order
 from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import grow_trees
 from jaxrm.errors import UserError
 from jaxrm.hf.model import Model
 from jaxrm.hf.pretrained import Pretrained
@@ -136,7 +136,7 @@ class Job:
         sample = [item for items in steps for item in items]
         if not share:
             usual *= min(max(len(item.example.texts) for item in sample), 2)
-        # A row has as many slots for read-outs and for terms as for tokens.
+        # A row has as many slots for read-outs as for tokens.
         least = max(longest, self.objective.largest_load(self.splits.train))
         loads = [sum(map(item.load, range(len(item.example.texts)))) for item in sample]
         return Demand(least, max(usual, int(np.quantile(loads, 0.99))), int(np.mean(sizes)))
