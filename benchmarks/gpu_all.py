@@ -37,11 +37,11 @@ def stages(tiny: bool, output: Path) -> dict[str, Stage]:
     size = ["--tiny"] * tiny
     # The tests' time goes into compiling, so several processes share the GPU.
     workers = 0 if tiny else min(8, (os.cpu_count() or 0) // 2)
-    pytest = ["-m", "pytest", "-v", "--tb=short", "-pno:cacheprovider", f"-n{workers}"]
+    pytest = "-m pytest -v --tb=short -pno:cacheprovider --continue-on-collection-errors"
     return {
         "doctor": Stage(110, ["-m", "jaxrm", "doctor", "--json", "--output", str(output)]),
         "hh": Stage(130, ["benchmarks/gpu.py", *size]),
-        "tests": Stage(90, [*pytest, "tests/gpu"]),
+        "tests": Stage(90, [*pytest.split(), f"-n{workers}", "tests/gpu"]),
         "kernel": Stage(60, ["benchmarks/gpu_attention.py", *size]),
         "long": Stage(80, ["benchmarks/gpu.py", "--pairs", "long", *size]),
     }

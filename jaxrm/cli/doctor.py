@@ -11,8 +11,8 @@ import signal
 import sys
 from collections.abc import Iterator
 
-import jax
 import tyro
+from jax.sharding import Mesh
 
 from jaxrm import runtime
 from jaxrm.cli import console
@@ -48,38 +48,39 @@ def main(argv: list[str]) -> None:
     if not 0 < options.timeout < math.inf:
         raise UserError(f"--timeout must be above 0, not {options.timeout:g}.")
     results: list[Result] = []
+    speaks = True  # Until JAX has started, no process knows that another will.
+
+    def start() -> Mesh:
+        nonlocal speaks
+        runtime.emulate(options.cpu_devices)
+        launchers.join(options.hosts, emulated=options.cpu_devices is not None)
+        mesh = runtime.start(options.mesh, options.cpu_devices)
+        logging.getLogger("jaxrm").setLevel(logging.WARNING)
+        speaks = is_primary()
+        return mesh
 
     def tell(result: Result) -> None:
         results.append(result)
-        if _speaks() or not result.ok:
+        if speaks or not result.ok:
             line = f"{result.finding.status:<8}{result.name:<20}{result.finding.summary}"
             print(console.plain(line), file=sys.stderr, flush=True)
 
     def abandon() -> None:
         os.dup2(stdout, 1)
-        _conclude(results, options.json)
+        if speaks:
+            _conclude(results, options.json)
         os._exit(1)
 
     with leaving_on_failure(), stdout_to_stderr() as stdout, _unwinding_on_sigterm():
-        runtime.emulate(options.cpu_devices)
-        launchers.join(options.hosts, emulated=options.cpu_devices is not None)
-        logging.getLogger("jaxrm").setLevel(logging.WARNING)
-        examination = Examination(tell, abandon, options.timeout)
-        examination.run(options.mesh, options.cpu_devices, options.output)
-    _conclude(results, options.json)
+        Examination(tell, abandon, options.timeout).run(start, options.cpu_devices, options.output)
+    if speaks:
+        _conclude(results, options.json)
     if not all(result.ok for result in results):
         with leaving_on_failure():
             sys.exit(1)
 
 
-def _speaks() -> bool:
-    """Asking JAX for this process's number would fail where it found no devices."""
-    return not jax.distributed.is_initialized() or is_primary()
-
-
 def _conclude(results: list[Result], as_json: bool) -> None:
-    if not _speaks():
-        return
     if as_json:
         checks = [result.to_json() for result in results]
         report = json.dumps({"ok": all(result.ok for result in results), "checks": checks})

@@ -1,15 +1,15 @@
 """Run the checks in order, in every process, whatever becomes of each."""
 
+import contextlib
 import functools
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
-from jaxrm import runtime
 from jaxrm.doctor import devices, rates, versions
 from jaxrm.doctor.result import Finding, Result, failed, skipped
 from jaxrm.doctor.scratch import Scratch
@@ -37,9 +37,11 @@ class Examination:
         self._tell, self._abandon, self._patience = tell, abandon, patience
         self._scratch = Scratch()
 
-    def run(self, mesh_text: str, cpu_devices: int | None, output: str) -> None:
+    def run(self, start: Callable[[], Mesh], cpu_devices: int | None, output: str) -> None:
+        """`start` joins the other processes and starts JAX."""
         try:
-            mesh = runtime.start(mesh_text, cpu_devices)
+            with self._watching("devices", " from JAX or from another process"):
+                mesh = start()
         except UserError:
             raise
         except Exception as error:  # JAX can't start, and every other check needs it.
@@ -82,18 +84,23 @@ class Examination:
                 self._tell(Result(name, skipped("there is no trained model"), 0))
 
     def _check(self, name: str, check: Check) -> Finding:
-        watchdog = threading.Timer(self._patience, self._give_up, [name])
         start = time.perf_counter()
-        watchdog.start()
-        try:
+        with self._watching(name):
             finding = _in_every_process(check)
-        finally:
-            watchdog.cancel()
         self._tell(Result(name, finding, time.perf_counter() - start))
         return finding
 
-    def _give_up(self, name: str) -> None:
-        summary = f"no answer in {self._patience:g} s (--timeout), so no later check can run"
+    @contextlib.contextmanager
+    def _watching(self, name: str, whence: str = "") -> Iterator[None]:
+        watchdog = threading.Timer(self._patience, self._give_up, [name, whence])
+        watchdog.start()
+        try:
+            yield
+        finally:
+            watchdog.cancel()
+
+    def _give_up(self, name: str, whence: str) -> None:
+        summary = f"no answer{whence} in {self._patience:g} s (--timeout), so nothing more can run"
         self._tell(Result(name, Finding(summary, status="failed"), self._patience))
         self._scratch.remove()
         self._abandon()

@@ -68,6 +68,15 @@ def test_a_check_that_hangs_is_reported_with_those_before_it(tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_a_process_that_never_comes_is_reported(tmp_path):
+    flags = f"--hosts.coordinator=127.0.0.1:{free_port()} --hosts.count=2 --hosts.index=0"
+    command = ["doctor", "--json", "--cpu-devices=1", "--timeout=1", *flags.split()]
+    with Children([command], tmp_path, []) as children:
+        (ending,) = children.wait()
+    assert ending.status == 1 and "from another process" in ending.err, ending
+    assert statuses(ending.out) == {"devices": "failed"}
+
+
 def test_sigterm_leaves_nothing_behind(tmp_path):
     (ending,) = doctors(tmp_path, [tmp_path / "new"], faults.sigterm_in_training)
     assert ending.status == 143 and "writable" in ending.err, ending
