@@ -93,14 +93,14 @@ def attention(length: int, tiny: bool, repeats: int) -> Iterator[Figures]:
         try:
             for name, row in workloads.rows(length).items():
                 trees, seconds = [jnp.asarray(x[None]) for x in row], []
-                for _ in range(1 + repeats):
+                for _ in range(workloads.WARM_UPS + repeats):
                     start = time.perf_counter()
                     results = jax.block_until_ready(_both_passes(path, trees, *arrays))
                     seconds.append(time.perf_counter() - start)
                 yield {
                     "side": path,
                     "row": name,
-                    "seconds": seconds[1:],
+                    "seconds": seconds[workloads.WARM_UPS :],
                     "sample": workloads.sample([np.asarray(x, np.float32) for x in results]),
                     "device": jax.devices()[0].device_kind,
                 }

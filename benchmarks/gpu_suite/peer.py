@@ -84,7 +84,7 @@ def attention(length: int, tiny: bool, repeats: int) -> Iterator[Figures]:
     attend = torch.compile(attend, dynamic=False) if ON_GPU else attend
     for name, row in workloads.rows(length).items():
         mask, seconds = _block_mask(torch.from_numpy(row.subtree_end).to(DEVICE)), []
-        for _ in range(1 + repeats):
+        for _ in range(workloads.WARM_UPS + repeats):
             start = time.perf_counter()
             results = [attend(*qkv, block_mask=mask, enable_gqa=True)]
             if ON_GPU:
@@ -95,7 +95,7 @@ def attention(length: int, tiny: bool, repeats: int) -> Iterator[Figures]:
         yield {
             "side": "FlexAttention" if ON_GPU else "FlexAttention, forward only",
             "row": name,
-            "seconds": seconds[1:],
+            "seconds": seconds[workloads.WARM_UPS :],
             "sample": workloads.sample(arrays),
         }
 

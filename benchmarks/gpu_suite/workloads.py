@@ -16,6 +16,8 @@ LLAMA_1B = {
 }
 TINY = dict(zip(LLAMA_1B, (512, 64, 128, 2, 4, 2, 16), strict=True))
 LR = 1e-6
+WARM_UPS = 2
+"""Calls of attention that are not timed. JAX compiles a process's first Pallas program twice."""
 
 # Token counts in 500 pairs of hh-rlhf's helpful-base set, at these quantiles.
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 1)

@@ -36,13 +36,13 @@ def doctors(tmp_path, outputs, *hooks):
 def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsys):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.json").write_text("mine")
-    flags = "--json", "--cpu-devices", 2, "--mesh", "tp=2", "--output", tmp_path
+    flags = "--json", "--cpu-devices", 8, "--mesh", "dp=2,fsdp=2,tp=2", "--output", tmp_path
     status, out, err = runs.command(capsys, "doctor", *flags)
     assert status == 0, err
-    assert names(out, "skipped") == {"attention/cudnn", "bandwidth/dp", "bandwidth/fsdp"}
+    assert names(out, "skipped") == {"attention/cudnn"}
     assert names(out, "passed") == {
         *("versions", "devices", "attention/portable", "attention/pallas", "matmul"),
-        *("bandwidth/tp", "output", "train", "resume", "export"),
+        *("bandwidth/dp", "bandwidth/fsdp", "bandwidth/tp", "output", "train", "resume", "export"),
     }
     assert [line.split()[:2] for line in err.splitlines()] == [
         [found, name] for name, found in statuses(out).items()
