@@ -87,6 +87,10 @@ class ModelOptions:
     """The model that a state dict belongs to, or where an adapter's base is now."""
     quantize: Literal["none", "nf4"] | None = None
     """How the base was held when an adapter from elsewhere was trained."""
+    attention: Annotated[
+        Literal["auto", "portable", "pallas"] | None, tyro.conf.arg(aliases=["--model.attention"])
+    ] = None
+    """As in training. By default `auto`, or for a checkpoint what its run used."""
 
     def loading(self) -> dict:
         """The arguments of `Scorer`."""

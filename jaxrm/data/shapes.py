@@ -1,4 +1,4 @@
-"""Choose the four shapes that a run or a scorer compiles."""
+"""Choose the few shapes that a run or a scorer compiles."""
 
 from jaxrm.data.rows import Shape
 

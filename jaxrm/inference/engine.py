@@ -1,9 +1,10 @@
 """A trained model on a mesh: what the scorer, the evaluation, the report and the server share."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,13 +16,18 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
 from jaxrm.data.readouts import Readouts
+from jaxrm.data.rows import Shape
 from jaxrm.errors import UserError
 from jaxrm.inference.lines import Lines, Reduce
 from jaxrm.inference.loading import Quantize, open_trained
 from jaxrm.models.forward import Forward, Result, Weights
+from jaxrm.nn.stack import Execution
 from jaxrm.placement import place_all
 from jaxrm.sharding import MeshShape
 from jaxrm.training import fit
+from jaxrm.training.self_check import agreed_attention, checked_attention
+
+Attention = Literal["auto", "portable", "pallas"] | None
 
 WINDOW = 8192
 """How many examples of a source are sorted together for their common starts, and held at once."""
@@ -40,7 +46,11 @@ class Engine:
         max_length: int | None = None,
         base: str | None = None,
         quantize: Quantize = None,
+        attention: Attention = None,
     ) -> None:
+        """`attention` is as `--model.attention`. By default a checkpoint keeps its run's."""
+        if attention not in (None, "auto", "portable", "pallas"):
+            raise UserError(f"attention should be auto, portable or pallas, not {attention!r}.")
         if dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise UserError(f"dtype should be auto, float32, bfloat16 or float16, not {dtype!r}.")
         self.name, self.mesh = str(model), runtime.start(mesh, cpu_devices)
@@ -49,7 +59,10 @@ class Engine:
         self.trained = open_trained(model, max_length, base=base, quantize=quantize)
         self.encoder = self.trained.encoder
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
-        self._forwards: dict[tuple[int, tuple[float, ...]], Forward] = {}
+        if attention:
+            self.model.config = dataclasses.replace(self.model.config, attention=attention)
+        self._executions: dict[int, Execution] = {}
+        self._forwards: dict[tuple[Execution, tuple[Shape, ...]], Forward] = {}
         self._weights: Weights | None = None
 
     @property
@@ -73,16 +86,29 @@ class Engine:
         self.model.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
 
-    def forward(self, longest: int, eighths: tuple[float, ...] = shapes.REQUEST_EIGHTHS) -> Forward:
-        """For texts of up to `longest` tokens. Lengths come in a few classes, compiled once."""
+    def forward(
+        self, longest: int, eighths: tuple[float, ...] = shapes.REQUEST_EIGHTHS, usual: int = 0
+    ) -> Forward:
+        """For texts of up to `longest` tokens. Lengths come in a few classes, compiled once.
+
+        `usual` is the data's `fit.short_example`, if that is known.
+        """
         on_cpu = self._hardware.platform == "cpu"
         most = fit.most_tokens(self.model, self._hardware)
         row = _row_class(max(longest, most if on_cpu else fit.SHORTEST_FUSED_ROW))
-        if (row, eighths) not in self._forwards:
-            execution = fit.choose_attention(self.model, self._hardware, self._dtype)
-            sizes = fit.shapes_for(execution, max(most, row), row, eighths)
-            self._forwards[row, eighths] = Forward(self.model.network, self.mesh, execution, sizes)
-        return self._forwards[row, eighths]
+        if row not in self._executions:
+            own = checked_attention(self.model, self.mesh, self._hardware, self._dtype, row)
+            self._executions[row] = agreed_attention(own)
+        execution = self._executions[row]
+        demand = fit.Demand(row, row, most, usual and min(_row_class(usual), row))
+        sizes = tuple(fit.shapes_for(execution, max(most, row), demand, eighths, most))
+        if (execution, sizes) not in self._forwards:
+            forward = Forward(self.model.network, self.mesh, execution, sizes)
+            self._forwards[execution, sizes] = forward
+        return self._forwards[execution, sizes]
+
+    def forward_for(self, examples: ExampleSet) -> Forward:
+        return self.forward(examples.longest_text, usual=fit.short_example(examples.tree_sizes))
 
     @property
     def weights(self) -> Weights:
@@ -94,7 +120,7 @@ class Engine:
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
     ) -> Iterator[tuple[Readouts, Result]]:
         """Each example's read-outs and results, in the source's order."""
-        forward, places = self.forward(examples.longest_text), np.argsort(prefix_order(examples))
+        forward, places = self.forward_for(examples), np.argsort(prefix_order(examples))
         for start in range(0, len(examples), WINDOW):
             order = np.argsort(places[start : start + WINDOW])
             items = [readouts(examples[start + i]) for i in order]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data.sources.datasets import is_dataset
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import Attention, Engine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
 from jaxrm.inference.loading import Quantize
@@ -19,7 +19,8 @@ class Scorer:
     `model` is an export, a run folder, a checkpoint or a hub id. Texts are encoded as they were in
     training, and cut to `max_length` tokens: by default, the length that the model trained with.
     `base` is the model that a state dict belongs to, or where an adapter's base is now, and
-    `quantize` how the base was held when an adapter from elsewhere was trained.
+    `quantize` how the base was held when an adapter from elsewhere was trained. `attention` is as
+    `--model.attention`.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Scorer:
         max_length: int | None = None,
         base: str | None = None,
         quantize: Quantize = None,
+        attention: Attention = None,
     ) -> None:
         self._engine = Engine(
             model,
@@ -41,6 +43,7 @@ class Scorer:
             max_length=max_length,
             base=base,
             quantize=quantize,
+            attention=attention,
         )
         self.encoder = self._engine.encoder
         """Turns texts into the ids that are scored."""

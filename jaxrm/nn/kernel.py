@@ -7,6 +7,7 @@ and no result depends on their order. On a GPU they go through Triton; a CPU int
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +24,10 @@ from jaxrm.nn import target
 from jaxrm.nn.blockwise import visible
 from jaxrm.nn.visits import Trees, Visits, key_visits, query_visits
 from jaxrm.runtime import Hardware
+
+# It is the only back end that covers Ampere, and its successor is nothing a user can choose. JAX
+# warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
+warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
 
 MAX_HEAD_DIM = 256
 _SMALLEST_SIDE = 16

@@ -1,7 +1,6 @@
 """Decide how a model is computed on the hardware at hand: attention, remat and shapes."""
 
 import dataclasses
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,6 @@ from jaxrm.sharding import MeshShape
 from jaxrm.training import memory
 from jaxrm.training.config import TrainConfig
 
-logger = logging.getLogger(__name__)
-
 CPU_TOKENS = 1536
 ACCELERATOR_TOKENS = 16384
 """Larger micro-batches than these are no faster."""
@@ -36,6 +33,8 @@ class Demand(NamedTuple):
     """The size that nearly all examples stay within."""
     step: int
     """A usual step, over all devices."""
+    short_example: int = 0
+    """As `usual_example`, of those that fit cuDNN's rows. 0 if the others have most tokens."""
 
 
 def most_tokens(model: Model, hardware: Hardware) -> int:
@@ -53,13 +52,41 @@ def choose_attention(model: Model, hardware: Hardware, dtype: np.dtype) -> Execu
     return Execution(dtype, rest if no_cudnn else "cudnn", rest)
 
 
+def short_example(sizes: np.ndarray) -> int:
+    """`Demand.short_example`, from the sizes of all the examples."""
+    short = sizes[sizes <= fused.MAX_ROW_LENGTH]
+    if 2 * short.sum() <= sizes.sum():
+        return 0
+    return int(np.quantile(short, 0.99, method="higher"))
+
+
 def shapes_for(
-    execution: Execution, tokens: int, row: int, eighths: tuple[float, ...]
+    execution: Execution,
+    tokens: int,
+    demand: Demand,
+    eighths: tuple[float, ...],
+    usual_tokens: int | None = None,
 ) -> list[Shape]:
-    """Shapes of at most `tokens` slots. The largest has rows of at least `row`."""
-    if execution.attention_path(row) == "cudnn":
-        return shapes.short_rows(tokens, shapes.round_up(row, fused.ROW_MULTIPLE), eighths)
-    return shapes.long_rows(tokens, eighths)
+    """Shapes of up to about `tokens` slots. The first is the usual one.
+
+    cuDNN pays for every pair of slots in a row, so its rows are as short as most examples allow,
+    and the few texts that are far longer get one more shape.
+    The others are then kept to `usual_tokens`, if a long text has made `tokens` larger than that.
+    """
+    longest = demand.longest_text
+    mostly_long = longest > fused.MAX_ROW_LENGTH and not demand.short_example
+    if execution.short_rows != "cudnn" or mostly_long:
+        return shapes.long_rows(tokens, eighths)
+    usual = demand.short_example or demand.usual_example
+    row = min(max(usual, SHORTEST_FUSED_ROW), fused.MAX_ROW_LENGTH, tokens)
+    if longest <= min(2 * row, fused.MAX_ROW_LENGTH):
+        row = shapes.round_up(max(row, longest), fused.ROW_MULTIPLE)
+        return shapes.short_rows(tokens, row, eighths)
+    row, long_row = (shapes.round_up(length, fused.ROW_MULTIPLE) for length in (row, longest))
+    found = shapes.short_rows(min(tokens, usual_tokens or tokens), row, eighths)
+    if longest > fused.MAX_ROW_LENGTH:
+        return [*found, Shape(1, tokens)]
+    return [*found, Shape(max(tokens // long_row, 1), long_row)]
 
 
 def fit_training(
@@ -69,14 +96,16 @@ def fit_training(
     dtype: np.dtype,
     config: TrainConfig,
     demand: Demand,
+    attention: Execution | None = None,
 ) -> tuple[Execution, list[Shape]]:
-    execution = choose_attention(model, hardware, dtype)
+    """`attention` has the paths to use, if they are not those of `choose_attention`."""
+    execution = attention or choose_attention(model, hardware, dtype)
+    share = min(int(1.15 * demand.step / mesh.data_shards), most_tokens(model, hardware))
     least = shapes.round_up(demand.longest_text, shapes.ROW_MULTIPLE)
     if config.micro_batch_tokens:
         least = wanted = max(least, config.micro_batch_tokens)
     else:
-        most = most_tokens(model, hardware)
-        wanted = max(min(int(1.15 * demand.step / mesh.data_shards), most), demand.usual_example)
+        wanted = max(share, demand.usual_example)
     remat = None if config.remat == "auto" else config.remat
     choice = memory.choose(
         model, mesh, hardware, execution, least=least, wanted=wanted, remat=remat
@@ -90,10 +119,8 @@ def fit_training(
             f"--train.micro_batch_tokens {least}."
         )
     execution, tokens = choice or (dataclasses.replace(execution, remat=remat or "full"), least)
-    row = min(max(demand.usual_example, SHORTEST_FUSED_ROW), fused.MAX_ROW_LENGTH, tokens)
-    return execution, shapes_for(
-        execution, tokens, max(row, demand.longest_text), shapes.STEP_EIGHTHS
-    )
+    usual_tokens = config.micro_batch_tokens or share
+    return execution, shapes_for(execution, tokens, demand, shapes.STEP_EIGHTHS, usual_tokens)
 
 
 MEMORY_ADVICE = (

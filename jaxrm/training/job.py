@@ -16,14 +16,16 @@ from jaxrm.errors import UserError
 from jaxrm.hf.model import Model
 from jaxrm.hf.pretrained import Pretrained
 from jaxrm.models.forward import Forward, Weights
+from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.evaluation import evaluate
 from jaxrm.objectives.registry import make_objective
 from jaxrm.runtime import Hardware
 from jaxrm.sharding import MeshShape
 from jaxrm.training.config import Config
-from jaxrm.training.fit import Demand, fit_training
+from jaxrm.training.fit import Demand, fit_training, short_example
 from jaxrm.training.inputs import load_data
+from jaxrm.training.self_check import agreed_attention, checked_attention
 from jaxrm.training.step import Prepared, Stepper
 
 logger = logging.getLogger(__name__)
@@ -87,12 +89,23 @@ class Job:
         self.model = make_model(
             self.config, base, self.objective, self.output_names, self.dtype, shape.tp
         )
-        demand = self._demand(longest)
+        self._needs = self._demand(longest)
+        longest = self._needs.longest_text
+        self._fit(checked_attention(self.model, mesh, self.hardware, self.dtype, longest))
+
+    def agree_on_attention(self) -> None:
+        """Give up the paths that another process can't use. Every process calls this."""
+        agreed = agreed_attention(self.forward.execution)
+        if agreed != self.forward.execution:
+            self._fit(agreed)
+
+    def _fit(self, attention: Execution) -> None:
+        config, shape = self.config, MeshShape.of(self.mesh)
         execution, shapes = fit_training(
-            self.model, shape, self.hardware, self.dtype, config.train, demand
+            self.model, shape, self.hardware, self.dtype, config.train, self._needs, attention
         )
         share = config.data.share_prefixes
-        self.forward = Forward(self.model.network, mesh, execution, shapes, share)
+        self.forward = Forward(self.model.network, self.mesh, execution, shapes, share)
         self.stepper = Stepper(self.forward, self.objective, config.optim)
 
     def items(self, step: int) -> list[Readouts]:
@@ -132,14 +145,17 @@ class Job:
         share = self.config.data.share_prefixes
         steps = [self.items(n) for n in range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))]
         sizes = [sum(tree.size for tree in grow_trees(s, 1 << 30, share)) for s in steps]
-        usual = int(np.quantile(self.splits.train.tree_sizes, 0.99, method="higher"))
         sample = [item for items in steps for item in items]
-        if not share:
-            usual *= min(max(len(item.example.texts) for item in sample), 2)
+        copies = 1 if share else min(max(len(item.example.texts) for item in sample), 2)
+        examples = copies * self.splits.train.tree_sizes
+        usual = int(np.quantile(examples, 0.99, method="higher"))
         # A row has as many slots for read-outs as for tokens.
         least = max(longest, self.objective.largest_load(self.splits.train))
         loads = [sum(map(item.load, range(len(item.example.texts)))) for item in sample]
-        return Demand(least, max(usual, int(np.quantile(loads, 0.99))), int(np.mean(sizes)))
+        usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
+        if short:
+            short = max(short, short_example(np.array(loads)))
+        return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short)
 
 
 def _refuse_conflicts(config: Config, objective: Objective, base: Pretrained) -> None:

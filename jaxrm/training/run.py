@@ -79,6 +79,7 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
 def _check_agreement(job: Job) -> None:
     if jax.process_count() == 1:
         return
+    job.agree_on_attention()
     own = ("hosts.", "output", "data.train", "data.valid", "data.test", "data.cache_dir")
     settings = {f"--{k}": v for k, v in job.config.flatten().items() if not k.startswith(own)}
     contents: dict[str, Any] = {

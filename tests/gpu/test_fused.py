@@ -1,4 +1,4 @@
-"""cuDNN against the portable path, and the GPU against the CPU."""
+"""cuDNN and the kernel against the portable path, and the GPU against the CPU."""
 
 import functools
 
@@ -39,7 +39,8 @@ def packed_trees():
 @pytest.mark.parametrize(
     ("kv_heads", "head_dim", "window"), [(2, 64, None), (8, 128, 37), (1, 80, None)]
 )
-def test_fused_values_and_gradients_equal_the_portable_path(kv_heads, head_dim, window):
+@pytest.mark.parametrize("path", ["cudnn", "pallas"])
+def test_values_and_gradients_equal_the_portable_path(path, kv_heads, head_dim, window):
     batch, rng = packed_trees(), np.random.default_rng(1)
     q, k, v, cotangent = (
         jnp.asarray(rng.normal(size=(4, 512, heads, head_dim)), jnp.bfloat16)
@@ -47,7 +48,7 @@ def test_fused_values_and_gradients_equal_the_portable_path(kv_heads, head_dim, 
     )
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def run(fused, dtype):
+    def run(path, dtype):
         attend = functools.partial(
             tree_attention,
             positions=jnp.asarray(batch.positions),
@@ -55,13 +56,13 @@ def test_fused_values_and_gradients_equal_the_portable_path(kv_heads, head_dim, 
             scale=head_dim**-0.5,
             window=window and jnp.int32(window),
             soft_cap=None,
-            fused=fused,
+            path=path,
         )
         with jax.default_matmul_precision("highest"):
             out, backward = jax.vjp(attend, *(a.astype(dtype) for a in (q, k, v)))
             return out, *backward(cotangent.astype(dtype))
 
-    for found, expected in zip(run(True, jnp.bfloat16), run(False, jnp.float32), strict=True):
+    for found, expected in zip(run(path, jnp.bfloat16), run("portable", jnp.float32), strict=True):
         assert relative_error(found, expected) < 1e-2
 
 
@@ -74,7 +75,7 @@ def test_a_step_on_the_gpu_has_the_gradient_of_the_cpu(family, tiny, tmp_path):
             config.override(GPU | {"model.dtype": dtype})
         )
         assert job.hardware.platform == "gpu"
-        assert job.forward.execution.fused_attention == (dtype == "bfloat16")
+        assert job.forward.execution.short_rows == ("cudnn" if dtype == "bfloat16" else "pallas")
         assert found_figures["loss"] == pytest.approx(figures["loss"], abs=tolerance)
         scale = 2**14 if dtype == "float16" else 1
         flat = [np.concatenate([g[n].ravel() for n in expected]) for g in (found, expected)]

@@ -11,6 +11,7 @@ from jaxrm import runtime
 from jaxrm.nn import target
 from jaxrm.nn.fused import why_not_fused
 from jaxrm.runtime import Hardware
+from jaxrm.training import fit
 from jaxrm.training.job import Job
 from tests import runs
 
@@ -42,6 +43,10 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)
+    monkeypatch.setattr(
+        "jaxrm.training.job.checked_attention",
+        lambda model, mesh, hardware, dtype, longest: fit.choose_attention(model, hardware, dtype),
+    )
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}
     config = runs.config(tiny("mistral"), runs.pairs(7), tmp_path, changes)
     job = Job(config, runtime.start(config.mesh, config.cpu_devices))

@@ -63,7 +63,7 @@ def gives_odds(engine: Engine) -> bool:
 
 def assess(engine: Engine, examples: ExampleSet, reduce: Reduce = "min") -> Assessment:
     objective, join_steps = _objective_for(engine, examples), reducer(reduce)
-    name, forward = objective.config.name, engine.forward(examples.longest_text)
+    name, forward = objective.config.name, engine.forward_for(examples)
     rescale = _rescaling(engine, name)
     keeps = engine.has_head and len(examples.label_names) == 1
     sources = [p.store.summary.source for p in examples.parts for _ in p.chosen]

@@ -1,0 +1,64 @@
+"""The compiled kernel against the portable path."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrm.nn.attention import tree_attention
+from jaxrm.nn.attention_check import compare_with_portable
+from tests import runs
+from tests.nn import dense
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [
+        ("bfloat16", {"head_dim": 64, "group": 4, "windowed": False}),
+        ("bfloat16", {"head_dim": 128, "group": 7}),
+        ("bfloat16", {"head_dim": 256, "soft_cap": 2.0}),
+        ("float16", {"head_dim": 80, "group": 1}),
+        ("float32", {"head_dim": 128}),
+    ],
+)
+def test_the_kernel_passes_its_check(dtype, features):
+    comparison = compare_with_portable("pallas", jax.devices()[0], dtype, **features)
+    assert comparison.ok, str(comparison)
+
+
+@pytest.mark.parametrize(("length", "shift"), [(16384, 0), (1000, 1024)])
+def test_long_rows_and_huge_logits(length, shift):
+    """`shift` adds about -300,000 to every logit, which changes no weight."""
+    rng = np.random.default_rng(length)
+    _, positions, subtree_end = dense.random_forest(rng, 1, length)
+    q, k, v, cotangent = dense.random_inputs(rng, 1, length, head_dim=64)
+    q, k = q.round(), k.round()
+
+    def run(path, dtype, shift):
+        q[..., 0], k[..., 0] = shift, -shift
+        attend = functools.partial(
+            tree_attention,
+            positions=positions,
+            subtree_end=subtree_end,
+            scale=dense.SCALE,
+            window=jnp.int32(length // 4),
+            soft_cap=None,
+            path=path,
+        )
+        inputs = [jnp.asarray(x.astype(jnp.bfloat16), dtype) for x in (q, k, v, cotangent)]
+        return [np.float32(x)[..., 1:] for x in dense.value_and_gradients(attend, inputs)]
+
+    found, expected = run("pallas", jnp.bfloat16, shift), run("portable", jnp.float32, 0)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.linalg.norm(ours - theirs) < 2e-2 * np.linalg.norm(theirs)
+
+
+def test_a_step_on_the_kernel_has_the_gradient_of_the_cpu(tiny, tmp_path):
+    config = runs.config(tiny("gemma2", "sequence"), runs.pairs(7), tmp_path)
+    _, _, expected = runs.first_gradients(config)
+    job, _, found = runs.first_gradients(config.override({"cpu_devices": None}))
+    assert job.forward.execution.short_rows == "pallas"
+    ours, theirs = (np.concatenate([g[n].ravel() for n in expected]) for g in (found, expected))
+    assert np.linalg.norm(ours - theirs) < 5e-2 * np.linalg.norm(theirs)

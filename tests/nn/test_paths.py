@@ -1,0 +1,190 @@
+"""Which path each shape gets, the check before its first use, and whole runs on the kernel."""
+
+import dataclasses
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrm import runtime
+from jaxrm.data.shapes import STEP_EIGHTHS
+from jaxrm.errors import UserError
+from jaxrm.inference.engine import Engine
+from jaxrm.inference.sampler import Prompt, Sampler, Sampling
+from jaxrm.nn import attention, attention_check
+from jaxrm.nn.blockwise import blockwise_attention
+from jaxrm.nn.stack import Execution
+from jaxrm.runtime import Hardware
+from jaxrm.training import fit, hosts, self_check
+from jaxrm.training.job import Job
+from tests import runs
+
+H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
+A100, T4 = (dataclasses.replace(H100, capability=capability) for capability in (8.0, 7.5))
+BFLOAT16 = jnp.dtype("bfloat16")
+MIXED = Execution(BFLOAT16, "cudnn", "pallas")
+
+
+def model(asked="auto", head_dim=128, cap=None):
+    spec = SimpleNamespace(head_dim=head_dim, attention_cap=cap, heads=4, kv_heads=2, windows=())
+    return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "features", "paths"),
+    [
+        (H100, "bfloat16", {}, ("cudnn", "pallas")),
+        (H100, "bfloat16", {"head_dim": 256}, ("cudnn", "pallas")),
+        (A100, "bfloat16", {"head_dim": 256}, ("pallas", "pallas")),
+        (H100, "bfloat16", {"cap": 50.0}, ("pallas", "pallas")),
+        (H100, "float16", {}, ("pallas", "pallas")),
+        (H100, "bfloat16", {"head_dim": 512}, ("portable", "portable")),
+        (H100, "bfloat16", {"asked": "portable"}, ("portable", "portable")),
+        (H100, "bfloat16", {"asked": "pallas"}, ("pallas", "pallas")),
+        (T4, "float32", {}, ("portable", "portable")),
+        (Hardware("tpu", 10**10), "bfloat16", {}, ("portable", "portable")),
+    ],
+)
+def test_the_paths_of_short_and_long_rows(hardware, dtype, features, paths):
+    execution = fit.choose_attention(model(**features), hardware, jnp.dtype(dtype))
+    assert (execution.attention_path(4096), execution.attention_path(4097)) == paths
+
+
+@pytest.mark.parametrize(
+    ("sizes", "first", "last"),
+    [
+        ([900] * 500 + [1200], (12, 1280), (4, 1280)),
+        ([900] * 500 + [4000], (16, 1024), (4, 4096)),
+        ([900] * 20 + [9000], (16, 1024), (1, 16384)),
+        ([900] * 20 + [9000] * 3, (1, 16384), (1, 6144)),
+    ],
+)
+def test_a_few_long_texts_get_a_shape_of_their_own(sizes, first, last):
+    usual = int(np.quantile(sizes, 0.99, method="higher"))
+    demand = fit.Demand(max(sizes), usual, 10**5, fit.short_example(np.array(sizes)))
+    shapes = fit.shapes_for(MIXED, 16384, demand, STEP_EIGHTHS)
+    assert (shapes[0], shapes[-1]) == (first, last) and len(shapes) <= 5
+
+
+def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Hardware, "of", lambda mesh: H100)
+    break_paths(monkeypatch)
+    records = [{"prompt_answer": f"{i} " + "red " * 100, "label": 0.5} for i in range(60)]
+    records.append({"prompt_answer": "cat " * 6000, "label": 0.5})
+    changes = {"data.max_length": 5000, "train.micro_batch_tokens": None}
+    config = runs.config(tiny(max_position_embeddings=8192), records, tmp_path, changes)
+    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    forward = job.forward
+    *usual, long = forward.shapes
+    assert {shape.length for shape in usual} == {1024} and long.length >= 5000
+    paths = [forward.execution.attention_path(shape.length) for shape in forward.shapes]
+    assert paths == ["cudnn"] * len(usual) + ["pallas"]
+    layouts = [forward.lay_out(job.items(step)) for step in range(job.order.steps_per_epoch)]
+    used = [batch.shape for layout in layouts for batch in layout.batches]
+    assert used.count(long) == 1 < len(used)
+
+
+def break_paths(monkeypatch, *broken):
+    """Returns the paths that get checked."""
+    checked = []
+
+    def compare(path, *_, **__):
+        checked.append(path)
+        return attention_check.Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
+
+    monkeypatch.setattr(self_check, "compare_with_portable", compare)
+    return checked
+
+
+def checked_paths(model, longest=5000):
+    execution = self_check.checked_attention(
+        model, runtime.start("fsdp=1", 1), H100, BFLOAT16, longest
+    )
+    return execution.short_rows, execution.long_rows
+
+
+@pytest.mark.parametrize(
+    ("broken", "paths"),
+    [
+        ((), ("cudnn", "pallas")),
+        (("pallas",), ("cudnn", "portable")),
+        (("cudnn",), ("portable", "pallas")),
+    ],
+)
+def test_auto_warns_and_replaces_a_path_that_fails(broken, paths, monkeypatch, caplog):
+    break_paths(monkeypatch, *broken)
+    assert checked_paths(model()) == paths
+    assert sum(record.levelname == "WARNING" for record in caplog.records) == len(broken)
+
+
+def test_a_path_that_no_row_gets_is_not_checked(monkeypatch):
+    checked = break_paths(monkeypatch)
+    assert checked_paths(model(), longest=4096) == ("cudnn", "portable")
+    assert checked == ["cudnn"]
+
+
+def test_a_kernel_that_was_asked_for_must_pass(monkeypatch):
+    break_paths(monkeypatch, "pallas")
+    with pytest.raises(UserError, match=r"pallas attention path failed.*dq nan"):
+        checked_paths(model("pallas"))
+
+
+def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    """Processes make their jobs one after the other, so making one must not wait for the rest."""
+    monkeypatch.setattr(Hardware, "of", lambda mesh: H100)
+    break_paths(monkeypatch)
+    monkeypatch.setattr(hosts, "poll", lambda ask: pytest.fail("asked the other processes"))
+    config = runs.config(tiny(), runs.pairs(7), tmp_path, {"train.micro_batch_tokens": 4096})
+    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    assert job.forward.shapes[0] == (4, 1024)
+    monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [1, 0])
+    job.agree_on_attention()
+    assert (job.forward.execution.short_rows, job.forward.shapes[0]) == ("portable", (1, 4096))
+    assert "Another process" in caplog.text
+
+
+def test_the_check_catches_a_wrong_mask_and_a_path_that_does_not_compile(monkeypatch):
+    def no_window(*arrays, window, **options):
+        return blockwise_attention(*arrays, window=None, **options)
+
+    monkeypatch.setattr(attention, "kernel_attention", no_window)
+    compare = attention_check.compare_with_portable.__wrapped__
+    compare = functools.partial(compare, device=jax.devices()[0], dtype=BFLOAT16, head_dim=8)
+    wrong, missing = compare("pallas"), compare("cudnn")
+    assert not wrong.ok and min(wrong.errors.values()) > wrong.tolerance
+    assert not missing.ok and missing.failure
+
+
+def test_training_on_the_kernel_has_the_portable_loss_and_gradient(tiny, tmp_path):
+    """Gemma 2 has a soft cap, grouped heads, and a window in every other layer."""
+    config = runs.config(
+        tiny("gemma2", "sequence"), runs.pairs(7), tmp_path, runs.on_mesh("fsdp=2,tp=2")
+    )
+    _, figures, expected = runs.first_gradients(config)
+    job, found_figures, found = runs.first_gradients(config.override({"model.attention": "pallas"}))
+    assert job.forward.execution.short_rows == "pallas"
+    assert found_figures["loss"] == pytest.approx(figures["loss"], rel=1e-5)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=1e-4, err_msg=name)
+
+
+def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
+    def use(path):
+        scorer, lm = (
+            Engine(tiny("gemma2", task), cpu_devices=1, attention=path)
+            for task in ("sequence", "causal")
+        )
+        examples = scorer.read([{"text": "red cat " * n} for n in (1, 9, 10)], scoring=True)
+        scores = [line["score"] for line in scorer.score(examples, scorer.lines())]
+        forward = lm.forward(64)
+        assert forward.execution.short_rows == path
+        sampler = Sampler(forward, lm.weights, [], Sampling(max_new_tokens=4))
+        return scores, sampler.generate([Prompt(np.arange(3, n, dtype=np.int32)) for n in (9, 40)])
+
+    (scores, tokens), (expected_scores, expected_tokens) = use("pallas"), use("portable")
+    assert scores == pytest.approx(expected_scores, abs=1e-5) and tokens == expected_tokens
