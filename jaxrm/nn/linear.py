@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxrm.nn.lora import LowRank
-from jaxrm.nn.matmul import project
+from jaxrm.nn.matmul import project, project_split
 from jaxrm.nn.nf4 import FourBitKernel
 from jaxrm.nn.weight import Maker, Weight
 from jaxrm.sharding import RULES
@@ -41,7 +41,9 @@ class Linear(nnx.Module):
         self.inputs_are_split = RULES.get(axes[1] or "") == "tp"
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = project(x, self.kernel.gathered(x.dtype))
+        kernel = self.kernel
+        scattered = isinstance(kernel, Weight) and kernel.slot.trainable and kernel.is_split
+        y = (project_split if scattered else project)(x, kernel.gathered(x.dtype))
         for term in (self.adapter, self.lora):
             if term is not None:
                 y += term(x)

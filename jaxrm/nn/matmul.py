@@ -1,6 +1,8 @@
 """The one matrix product that every projection uses."""
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -20,3 +22,24 @@ def project(
         flat, kernel, sum_type = flat.astype(jnp.float32), kernel.astype(jnp.float32), jnp.float32
     y = jnp.einsum("ti,oi->to", flat, kernel, preferred_element_type=sum_type)
     return y.astype(result_type).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def project_split(x: Array, kernel: Array) -> Array:
+    """`project`, for a kernel whose gradient is reduce-scattered.
+
+    That gradient is computed before the input's, so it has a product to travel beside. A GPU's
+    compiler would leave the kernels' gradients to the layer's end, and wait for the last one.
+    """
+    return project(x, kernel)
+
+
+def _kernel_first(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    (of_kernel,) = jax.linear_transpose(lambda k: project(x, k), kernel)(cotangent)
+    cotangent, of_kernel = lax.optimization_barrier((cotangent, of_kernel))
+    (of_x,) = jax.linear_transpose(lambda a: project(a, kernel), x)(cotangent)
+    return of_x, of_kernel
+
+
+project_split.defvjp(lambda x, kernel: (project(x, kernel), (x, kernel)), _kernel_first)

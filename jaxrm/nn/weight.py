@@ -1,13 +1,16 @@
 """A parameter that knows its slot. Models are built empty, and bound to arrays by name."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from jaxrm.sharding import Slot
@@ -18,10 +21,17 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 class Weight(nnx.Param):
     slot: Slot
+    sums_in_float32: bool
+    """Whether the devices along `fsdp` add their gradients up in float32, not the compute type."""
 
     @classmethod
     def empty(cls, slot: Slot) -> "Weight":
-        return cls(jax.ShapeDtypeStruct(slot.shape, slot.dtype), slot=slot)
+        return cls(jax.ShapeDtypeStruct(slot.shape, slot.dtype), slot=slot, sums_in_float32=False)
+
+    @property
+    def is_split(self) -> bool:
+        """Over `fsdp`, on the mesh of the program that is being traced."""
+        return "fsdp" in self.slot.mesh_axes and lax.axis_size("fsdp") > 1
 
     def local(self, dtype: DTypeLike) -> jax.Array:
         """This device's shard."""
@@ -29,12 +39,17 @@ class Weight(nnx.Param):
 
     def gathered(self, dtype: DTypeLike) -> jax.Array:
         """The shard, cast first and then made whole along `fsdp`."""
-        value = self.local(dtype)
-        if "fsdp" not in self.slot.mesh_axes:
-            return value
+        if not self.is_split:
+            return self.local(dtype)
         # Counted from the end, because a scan takes the leading axis of layers away.
         axis = self.slot.mesh_axes.index("fsdp") - len(self.slot.shape)
-        return gather_fsdp(value, axis, self.slot.shape[axis])
+        # A GPU's collectives want `axis` outermost. Left free, its compiler gets there by keeping
+        # a transposed copy of all the layers' gradient accumulator.
+        shard = self.get_value()
+        shard = with_layout_constraint(shard, Layout(tuple(range(shard.ndim))))
+        if self.sums_in_float32 and self.slot.trainable:
+            return _gather_narrow(shard, dtype, axis, self.slot.shape[axis])
+        return gather_fsdp(shard.astype(dtype), axis, self.slot.shape[axis])
 
 
 def gather_fsdp(value: jax.Array, axis: int, size: int) -> jax.Array:
@@ -44,6 +59,24 @@ def gather_fsdp(value: jax.Array, axis: int, size: int) -> jax.Array:
     axis %= value.ndim
     value = lax.all_gather(value, "fsdp", axis=axis, tiled=True)
     return lax.slice_in_dim(value, 0, size, axis=axis)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _gather_narrow(shard: jax.Array, dtype: DTypeLike, axis: int, size: int) -> jax.Array:
+    """A float32 shard travels as `dtype`, and its gradient travels back as float32."""
+    return gather_fsdp(shard.astype(dtype), axis, size)
+
+
+def _scatter_wide(
+    dtype: DTypeLike, axis: int, size: int, _: None, gradient: jax.Array
+) -> tuple[jax.Array]:
+    axis %= gradient.ndim
+    padding = [(0, -size % lax.axis_size("fsdp") * (i == axis)) for i in range(gradient.ndim)]
+    padded = jnp.pad(gradient.astype(FLOAT32), padding)
+    return (lax.psum_scatter(padded, "fsdp", scatter_dimension=axis, tiled=True),)
+
+
+_gather_narrow.defvjp(lambda *arguments: (_gather_narrow(*arguments), None), _scatter_wide)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +114,12 @@ def slots_of(module: nnx.Module) -> dict[str, Slot]:
     return {_name(path): weight.slot for path, weight in leaves}
 
 
-def bind(module: Module, arrays: Mapping[str, jax.Array]) -> Module:
+def bind(module: Module, arrays: Mapping[str, jax.Array], sums_in_float32: bool = False) -> Module:
     """A copy of `module` that holds `arrays`."""
     return jax.tree.map_with_path(
-        lambda path, weight: Weight(arrays[_name(path)], slot=weight.slot),
+        lambda path, weight: Weight(
+            arrays[_name(path)], slot=weight.slot, sums_in_float32=sums_in_float32
+        ),
         module,
         is_leaf=_is_weight,
     )
