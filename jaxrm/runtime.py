@@ -1,10 +1,16 @@
 """Start JAX: devices, other hosts, the compilation cache and the compute type."""
 
+import contextlib
 import ctypes
 import dataclasses
+import functools
 import importlib.util
+import logging
+import math
 import os
 import platform
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +20,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
-from jaxrm.sharding import MeshShape
+from jaxrm.sharding import AUTO, MeshShape, devices_in_host
+
+logger = logging.getLogger(__name__)
+
+JAX_SHARE = 0.75
+"""Of a card's memory: what JAX takes when it is left alone."""
+TRAINING_SHARE = 0.9
+"""The rest is for the driver and for NCCL, which allocate outside JAX's pool."""
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_ASSUMED_MEMORY = 16 << 30
 
 
 def start(mesh: str, cpu_devices: int | None) -> Mesh:
-    """The mesh over every device, or over `cpu_devices` emulated ones in each process."""
+    """The mesh over every device, or over `cpu_devices` emulated ones in each process.
+
+    `auto` gives `fsdp` within a host and `dp` across hosts.
+    """
     emulate(cpu_devices)
     _use_compilation_cache()
     if _only_cpu() and platform.libc_ver()[0] == "glibc":
@@ -30,7 +48,35 @@ def start(mesh: str, cpu_devices: int | None) -> Mesh:
             for process in range(jax.process_count())
             for device in jax.local_devices(process_index=process, backend="cpu")[:cpu_devices]
         ]
+    if mesh == AUTO:
+        return MeshShape.spreading(len(devices), devices_in_host(devices))[0].build(devices)
     return MeshShape.parse(mesh, len(devices)).build(devices)
+
+
+def memory_share(default: float) -> float:
+    """The share of a card that the user has told JAX to take, or else `default`."""
+    for name in filter(os.getenv, _SHARE_VARIABLES):
+        with contextlib.suppress(ValueError):
+            if 0 < (share := float(os.environ[name])) < math.inf:
+                return share
+        raise UserError(f"{name} must be a share such as 0.9, not {os.environ[name]!r}.")
+    return default
+
+
+@contextlib.contextmanager
+def taking_most_memory() -> Iterator[None]:
+    """If JAX starts inside, it takes `TRAINING_SHARE` of a card unless the user has set a share.
+
+    The variable goes again afterwards: JAX refuses to start in a child that has both spellings.
+    """
+    if memory_share(default=0):
+        yield
+        return
+    os.environ[_SHARE_VARIABLES[0]] = str(TRAINING_SHARE)
+    try:
+        yield
+    finally:
+        del os.environ[_SHARE_VARIABLES[0]]
 
 
 def emulate(cpu_devices: int | None) -> None:
@@ -89,7 +135,8 @@ class Hardware:
             return cls("cpu", total // len(mesh.local_devices))
         is_nvidia = "cuda" in device.client.platform_version.lower()
         capability = float(device.compute_capability) if is_nvidia else 0.0
-        return cls(device.platform, device.memory_stats()["bytes_limit"], capability)
+        limit = (device.memory_stats() or {}).get("bytes_limit")
+        return cls(device.platform, limit or _unreported_memory(), capability)
 
     def compute_type(self, name: str) -> np.dtype:
         if name == "auto":
@@ -98,12 +145,50 @@ class Hardware:
         return jnp.dtype(name)
 
 
+@functools.cache
+def _unreported_memory() -> int:
+    """Some allocators report no limit, as with `XLA_PYTHON_CLIENT_ALLOCATOR=platform`."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        card = min(map(int, answer.stdout.split())) << 20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        card = _ASSUMED_MEMORY
+        logger.warning(
+            "The device does not say how much memory it has, so %d GiB is assumed. "
+            "--train.micro_batch_tokens and --train.remat override what follows from that.",
+            card >> 30,
+        )
+    return int(card * memory_share(JAX_SHARE))
+
+
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
     """XLA's options for the programs that run a model."""
-    if mesh.devices.flat[0].platform != "cpu":
-        return {}
+    kind = mesh.devices.flat[0].platform
+    if kind != "cpu":
+        return _overlap_options() if kind == "gpu" and mesh.shape.get("fsdp", 1) > 1 else {}
     # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
     return {
         "xla_cpu_collective_call_warn_stuck_seconds": 600,
         "xla_cpu_collective_call_terminate_timeout_seconds": 1800,
     }
+
+
+def _overlap_options() -> dict[str, Any]:
+    """Gather a layer's weights, all at once, while the layer before it computes.
+
+    The level moves each gather one turn ahead in the loop over layers. Unless the gathers are
+    then combined, they queue at the turn's end, and the last finds no product to run beside.
+    With only one collective in flight, it would also wait for the reduce-scatters.
+    An option that the user has set stands.
+    """
+    options: dict[str, Any] = {
+        "xla_gpu_all_gather_combine_threshold_bytes": 1 << 30,
+        "xla_gpu_enable_all_gather_combine_by_dim": False,
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+    }
+    if jax.config.values["jax_optimization_level"] == "UNKNOWN":
+        levels = getattr(jax, "CompilerEffortLevel", None)  # JAX 0.10 takes XLA's number for O1.
+        options["optimization_level"] = levels.O1 if levels else 19
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if f"--{name}" not in flags}

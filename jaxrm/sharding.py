@@ -4,6 +4,7 @@ Every computation runs inside one `shard_map` over the whole mesh, so the collec
 compiled program are the ones written in `jaxrm.nn` and their transposes, and no others.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -20,6 +21,9 @@ AXES = ("dp", "fsdp", "tp")
 DATA_AXES = ("dp", "fsdp")
 """The rows of a micro-batch are split over these."""
 
+AUTO = "auto"
+"""The mesh of a command that names none."""
+
 RULES = {"embed": "fsdp", "heads": "tp", "mlp": "tp", "vocab": "tp"}
 """From a weight's logical axes to mesh axes. Any other logical axis is replicated."""
 
@@ -32,8 +36,11 @@ class MeshShape:
 
     @classmethod
     def parse(cls, text: str, devices: int | None) -> "MeshShape":
-        """Read `dp=2,fsdp=-1`. With `devices` None, any size will do and -1 is refused."""
-        sizes = _read_sizes(text)
+        """Read `dp=2,fsdp=-1`. With `devices` None, any size will do and -1 is refused.
+
+        For want of hosts and a model to go by, `auto` puts every device on `fsdp`.
+        """
+        sizes = _read_sizes("fsdp=-1" if text == AUTO else text)
         fixed = math.prod(size for size in sizes.values() if size > 0)
         free = [axis for axis, size in sizes.items() if size < 0]
         if len(free) > 1:
@@ -53,6 +60,12 @@ class MeshShape:
     @classmethod
     def of(cls, mesh: Mesh) -> "MeshShape":
         return cls(**mesh.shape)
+
+    @classmethod
+    def spreading(cls, devices: int, least: int = 1) -> list["MeshShape"]:
+        """The meshes without `tp` whose `fsdp` is a multiple of `least`, the narrowest first."""
+        sizes = (fsdp for fsdp in range(least, devices + 1, least) if devices % fsdp == 0)
+        return [cls(devices // fsdp, fsdp) for fsdp in sizes] or [cls(fsdp=devices)]
 
     @property
     def devices(self) -> int:
@@ -133,6 +146,17 @@ class Slot:
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         shape = self.padded_shape(MeshShape.of(mesh))
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=NamedSharding(mesh, self.spec))
+
+
+def devices_in_host(devices: Sequence[Any]) -> int:
+    """If the hosts have unequal numbers, the greatest that divides them all."""
+
+    def host(device: Any) -> int:
+        # A host may run a process for each of its GPUs, and JAX then knows them for one slice.
+        shared = getattr(device, "slice_index", None) if device.platform == "gpu" else None
+        return device.process_index if shared is None else shared
+
+    return math.gcd(*collections.Counter(map(host, devices)).values())
 
 
 def own_data_shards(mesh: Mesh) -> list[int]:

@@ -75,8 +75,8 @@ class ModelOptions:
 
     model: tyro.conf.Positional[str]
     """An export, a run folder, a checkpoint or a hub id."""
-    mesh: str = "fsdp=-1"
-    """Sizes of dp, fsdp and tp. One may be -1."""
+    mesh: str = "auto"
+    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -28,8 +28,8 @@ from jaxrm.training.hosts import HostsConfig, is_primary
 class Options:
     """Check that this machine or cluster can train. Start it as you would start `train`."""
 
-    mesh: str = "fsdp=-1"
-    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1."""
+    mesh: str = "auto"
+    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is as in `train`."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU, in each process."""
     hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
@@ -52,9 +52,10 @@ def main(argv: list[str]) -> None:
 
     def start() -> Mesh:
         nonlocal speaks
-        runtime.emulate(options.cpu_devices)
-        launchers.join(options.hosts, emulated=options.cpu_devices is not None)
-        mesh = runtime.start(options.mesh, options.cpu_devices)
+        with runtime.taking_most_memory():
+            runtime.emulate(options.cpu_devices)
+            launchers.join(options.hosts, emulated=options.cpu_devices is not None)
+            mesh = runtime.start(options.mesh, options.cpu_devices)
         logging.getLogger("jaxrm").setLevel(logging.WARNING)
         speaks = is_primary()
         return mesh

@@ -27,8 +27,8 @@ class Options:
     """A config file or recipe to take those sets from, for a run whose records were in memory."""
     max_examples: int = 1000
     """Score a seeded sample of at most this many. With 0, no model is loaded."""
-    mesh: str = "fsdp=-1"
-    """Sizes of dp, fsdp and tp. One may be -1."""
+    mesh: str = "auto"
+    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

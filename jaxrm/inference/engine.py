@@ -19,11 +19,11 @@ from jaxrm.data.readouts import Readouts
 from jaxrm.data.rows import Shape
 from jaxrm.errors import UserError
 from jaxrm.inference.lines import Lines, Reduce
-from jaxrm.inference.loading import Quantize, open_trained
+from jaxrm.inference.loading import Quantize, open_trained, scoring_mesh
 from jaxrm.models.forward import Forward, Result, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.placement import place_all
-from jaxrm.sharding import MeshShape
+from jaxrm.sharding import AUTO, MeshShape
 from jaxrm.training import fit
 from jaxrm.training.self_check import agreed_attention, checked_attention
 
@@ -40,7 +40,7 @@ class Engine:
         self,
         model: str | Path,
         *,
-        mesh: str = "fsdp=-1",
+        mesh: str = AUTO,
         cpu_devices: int | None = None,
         dtype: str = "auto",
         max_length: int | None = None,
@@ -64,6 +64,9 @@ class Engine:
         self._executions: dict[int, Execution] = {}
         self._forwards: dict[tuple[Execution, tuple[Shape, ...]], Forward] = {}
         self._weights: Weights | None = None
+        if mesh == AUTO:
+            shape = scoring_mesh(self.model, self.mesh.size, self._hardware, self._dtype)
+            self.mesh = shape.build(list(self.mesh.devices.flat))
 
     @property
     def has_head(self) -> bool:

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from jaxrm.data.encoder import EncoderSettings, TextEncoder
 from jaxrm.errors import UserError
 from jaxrm.formats import read_stamped
@@ -13,9 +15,13 @@ from jaxrm.hf.origin import Origin
 from jaxrm.hf.pretrained import Pretrained
 from jaxrm.hf.trained import Trained
 from jaxrm.models.config import ModelConfig
+from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.registry import make_objective
+from jaxrm.runtime import Hardware
+from jaxrm.sharding import MeshShape
+from jaxrm.training import fit, memory
 from jaxrm.training.config import from_json
 from jaxrm.training.run_folder import RunFolder
 from jaxrm.training.trained import find_checkpoint, is_run_or_checkpoint, load_trained
@@ -65,6 +71,14 @@ def open_trained(
     settings = dataclasses.replace(trained.encoder.settings, max_length=max_length)
     tokenizer, of_documents = trained.encoder.tokenizer, trained.encoder.document_tokenizer
     return dataclasses.replace(trained, encoder=TextEncoder(tokenizer, settings, of_documents))
+
+
+def scoring_mesh(model: Model, devices: int, hardware: Hardware, dtype: np.dtype) -> MeshShape:
+    """Whole replicas if the model fits a device, so that no weight moves; else the least `fsdp`."""
+    meshes, tokens = MeshShape.spreading(devices), fit.most_tokens(model, hardware)
+    usable, execution = hardware.memory * memory.USABLE, Execution(dtype)
+    roomy = (m for m in meshes if memory.scoring_bytes(model, m, execution, tokens) <= usable)
+    return next(roomy, meshes[-1])
 
 
 def _open_pretrained(base: Pretrained, quantize: Quantize, state_dict: str = "") -> Trained:

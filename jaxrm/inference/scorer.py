@@ -27,7 +27,7 @@ class Scorer:
         self,
         model: str | Path,
         *,
-        mesh: str = "fsdp=-1",
+        mesh: str = "auto",
         cpu_devices: int | None = None,
         dtype: str = "auto",
         max_length: int | None = None,

@@ -74,6 +74,8 @@ class OptimConfig:
     """Decoupled, as in PyTorch. Biases and norms are spared."""
     clip: float = 1.0
     """The largest norm of a step's gradient; 0 for no limit."""
+    reduce_dtype: Literal["compute", "float32"] = "compute"
+    """The type in which gradients are summed over fsdp. In float32 twice as many bytes move."""
 
     def __post_init__(self) -> None:
         _require("optim", self, 0, "lr", "encoder_lr_share", "warmup", "weight_decay", "clip")
@@ -136,8 +138,9 @@ class Config:
     hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
     output: str = "runs/default"
     """The run folder."""
-    mesh: str = "fsdp=-1"
-    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1."""
+    mesh: str = "auto"
+    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is fsdp within a host and
+    dp across hosts, or more fsdp if the state needs it."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU, in each process."""
 

@@ -5,8 +5,11 @@ import math
 import typing
 from collections.abc import Iterable
 
+import jax
+
 from jaxrm.data.shapes import ROW_MULTIPLE, round_up
 from jaxrm.hf.model import Model
+from jaxrm.nn.fused import MAX_ROW_LENGTH
 from jaxrm.nn.stack import Execution, Remat
 from jaxrm.nn.vocabulary import CHUNK
 from jaxrm.runtime import Hardware
@@ -64,12 +67,33 @@ def _token_bytes(model: Model, mesh: MeshShape, execution: Execution) -> int:
     projections = queries + 2 * keys + inner + (1 + spec.post_norms) * spec.hidden
     kept = {"full": 0, "attention": queries, "projections": queries + projections}
     per_layer = 4 * spec.hidden + size * kept[execution.remat]
+    total = model.trained_layers * per_layer + _working_bytes(model, mesh, execution)
+    if (
+        execution.short_rows == "cudnn"
+        and model.trained_layers
+        and jax.__version_info__ < (0, 11, 1)
+    ):
+        # JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.
+        total += size * MAX_ROW_LENGTH
+    return total
+
+
+def _working_bytes(model: Model, mesh: MeshShape, execution: Execution) -> int:
+    spec, size = model.spec, execution.dtype.itemsize
+    queries = spec.heads * spec.head_dim // mesh.tp
+    inner = (1 + spec.gated_mlp) * -(-spec.mlp // mesh.tp)
     working = 4 * (8 * spec.hidden + 4 * queries) + 3 * size * inner
     if model.documents:
         encoder = model.documents.spec.encoder
         states = encoder.layers * 4 * encoder.hidden + 16 * (encoder.hidden + encoder.mlp)
         working += DOCUMENT_TOKENS * (states + 8 * spec.hidden)
-    return model.trained_layers * per_layer + working
+    return working
+
+
+def scoring_bytes(model: Model, mesh: MeshShape, execution: Execution, tokens: int) -> int:
+    """What a device holds when there is no backward pass: the weights, and one layer's work."""
+    working = tokens * _working_bytes(model, mesh, execution)
+    return _shard_bytes(model.slots.values(), mesh) + _fixed_bytes(model, mesh, execution) + working
 
 
 def choose(

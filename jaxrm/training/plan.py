@@ -19,15 +19,16 @@ from jaxrm.errors import UserError
 from jaxrm.hf.model import Model
 from jaxrm.hf.pretrained import Pretrained
 from jaxrm.models.forward import ROWS, Forward
+from jaxrm.nn.attention import AttentionPath
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
+from jaxrm.sharding import AUTO, MeshShape
 from jaxrm.training import memory
 from jaxrm.training.config import Config
 from jaxrm.training.fit import Demand, fit_training
-from jaxrm.training.job import make_model
+from jaxrm.training.job import make_model, name_outputs
 from jaxrm.training.step import Stepper
 
 MOST_DEVICES = 1024
@@ -50,16 +51,9 @@ class Plan:
         cls, config: Config, mesh: MeshShape, hardware: Hardware, base: Pretrained | None = None
     ) -> "Plan":
         base = base or Pretrained(config.model.name)
-        objective, dtype = (
-            make_objective(config.objective),
-            hardware.compute_type(config.model.dtype),
-        )
-        names = objective.output_names(_label_names(config, base))
-        model = make_model(config, base, objective, names, dtype, mesh.tp)
-        longest = config.data.max_length
-        if base.spec.context_is_hard:
-            longest = min(longest, base.spec.context)
-        example = longest * _texts_in_example(objective)
+        dtype = hardware.compute_type(config.model.dtype)
+        model, longest = _model(config, base, dtype, mesh.tp), _longest_text(config, base)
+        example = longest * _texts_in_example(make_objective(config.objective))
         demand = Demand(longest, example, example * config.train.batch_size)
         try:
             execution, found = fit_training(model, mesh, hardware, dtype, config.train, demand)
@@ -80,6 +74,15 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.footprint.total <= self.usable
+
+    @property
+    def attention(self) -> AttentionPath:
+        return self.execution.attention_path(self.shape.length)
+
+    def without_cudnn(self) -> "Plan":
+        """cuDNN compiles only beside a device. The path of long rows can take its rows too."""
+        execution = dataclasses.replace(self.execution, short_rows=self.execution.long_rows)
+        return dataclasses.replace(self, execution=execution)
 
     def on(self, mesh: MeshShape) -> "Plan":
         return Plan.make(self.config, mesh, self.hardware, self.model.base)
@@ -149,9 +152,7 @@ class Plan:
 
     def compiled_temporaries(self, mesh: Mesh) -> tuple[int, int]:
         """A device's bytes beside the state: the compiler's figure, and that figure corrected."""
-        analysis = self.lower(mesh).compile().memory_analysis()
-        assert analysis is not None
-        reported = analysis.temp_size_in_bytes
+        reported = temporaries(self.lower(mesh).compile())
         if not _is_cpu(mesh) or self.hardware.platform == "cpu":
             return reported, reported
         return reported, max(reported - self._inflation(), 0)
@@ -178,6 +179,37 @@ class Plan:
 def lower_step(config: Config, mesh: Mesh, hardware: Hardware | None = None) -> jax.stages.Lowered:
     """`Plan.lower`, with the choices that suit `hardware`: by default, the mesh's own."""
     return Plan.make(config, MeshShape.of(mesh), hardware or Hardware.of(mesh)).lower(mesh)
+
+
+def temporaries(program: jax.stages.Compiled) -> int:
+    analysis = program.memory_analysis()
+    assert analysis is not None
+    return analysis.temp_size_in_bytes
+
+
+def training_mesh(config: Config, started: MeshShape, hardware: Hardware) -> MeshShape:
+    """`started`, unless no mesh was named and the state needs `fsdp` to span several hosts."""
+    if config.mesh != AUTO or started.dp == 1:
+        return started
+    base, dtype = Pretrained(config.model.name), hardware.compute_type(config.model.dtype)
+    model = _model(config, base, dtype, tp=1)
+    leanest = Execution(dtype, remat="full" if config.train.remat == "auto" else config.train.remat)
+    tokens = max(_longest_text(config, base), config.train.micro_batch_tokens or 0)
+    meshes = MeshShape.spreading(started.devices, started.fsdp)
+    usable = hardware.memory * memory.USABLE
+    roomy = (m for m in meshes if memory.footprint(model, m, leanest, tokens).total <= usable)
+    return next(roomy, meshes[-1])
+
+
+def _model(config: Config, base: Pretrained, dtype: np.dtype, tp: int) -> Model:
+    objective = make_objective(config.objective)
+    names = name_outputs(objective, _label_names(config, base), base)
+    return make_model(config, base, objective, names, dtype, tp)
+
+
+def _longest_text(config: Config, base: Pretrained) -> int:
+    longest = config.data.max_length
+    return min(longest, base.spec.context) if base.spec.context_is_hard else longest
 
 
 def _is_cpu(mesh: Mesh) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxrm import runtime
 from jaxrm.errors import RunError
@@ -20,6 +21,7 @@ from jaxrm.training.fit import MEMORY_ADVICE
 from jaxrm.training.job import Job
 from jaxrm.training.loop import Loop, Watcher
 from jaxrm.training.optimizer import Arrays
+from jaxrm.training.plan import training_mesh
 from jaxrm.training.resume import load_state
 from jaxrm.training.run_folder import RunFolder, finite_or_null
 from jaxrm.training.saver import check_space, clear_leftovers
@@ -36,12 +38,13 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
     False, and nothing has been tested or exported.
     """
     loggers.check(config.log)
-    runtime.emulate(config.cpu_devices)
-    launchers.join(config.hosts, emulated=config.cpu_devices is not None)
-    mesh = runtime.start(config.mesh, config.cpu_devices)
+    with runtime.taking_most_memory():
+        runtime.emulate(config.cpu_devices)
+        launchers.join(config.hosts, emulated=config.cpu_devices is not None)
+        mesh = runtime.start(config.mesh, config.cpu_devices)
     if not hosts.is_primary():
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
-    job = hosts.primary_first(lambda: Job(config, mesh))
+    job = hosts.primary_first(lambda: Job(config, _with_room(config, mesh)))
     _check_agreement(job)
     folder = RunFolder(config.output)
     with contextlib.ExitStack() as stack:
@@ -58,7 +61,7 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
             "signal": loop.signal or None,
             "step": loop.progress.step,
             "resumed_from": resumed_from or None,
-            "mesh": str(MeshShape.of(mesh)),
+            "mesh": str(MeshShape.of(job.mesh)),
             "best_step": loop.progress.best_step,
         } | {f"valid/{key}": value for key, value in loop.progress.best_metrics.items()}
         if not loop.progress.step:
@@ -76,6 +79,11 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
     return summary
 
 
+def _with_room(config: Config, mesh: Mesh) -> Mesh:
+    shape = training_mesh(config, MeshShape.of(mesh), runtime.Hardware.of(mesh))
+    return shape.build(list(mesh.devices.flat))
+
+
 def _check_agreement(job: Job) -> None:
     if jax.process_count() == 1:
         return
@@ -86,7 +94,7 @@ def _check_agreement(job: Job) -> None:
         f"the contents of --{k}": v for k, v in changes.fingerprints(job).items()
     }
     contents["the records of each set"] = [examples.fingerprint for examples in job.sets.values()]
-    devices = {"their devices": (job.forward.shapes, job.forward.execution)}
+    devices = {"their devices": (MeshShape.of(job.mesh), job.forward.shapes, job.forward.execution)}
     hosts.require_same(
         settings | contents | devices, "Every host needs the same command, data and devices."
     )

@@ -137,7 +137,7 @@ class Stepper:
 
     def _loss(self, weights: Arrays, batch: Batch) -> tuple[jax.Array, Arrays]:
         """This device's share of the loss, and its data shard's share of the figures."""
-        network = bind(self.forward.network, weights)
+        network = bind(self.forward.network, weights, self.optim.reduce_dtype == "float32")
         outputs = network(batch, self.forward.execution, self.objective.uses_divergence)
         driving: Arrays = {}
         reported: Arrays = {}

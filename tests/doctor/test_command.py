@@ -56,7 +56,7 @@ def test_faults_in_one_of_two_processes_fail_both_and_stop_nothing(tmp_path):
     primary, other = doctors(tmp_path, outputs, faults.wrong_products_in_process_1)
     assert (primary.status, other.status) == (1, 1), (primary, other)
     assert names(primary.out, "failed") == {"matmul", "output"} and other.out == ""
-    assert names(primary.out, "passed") >= {"bandwidth/fsdp", "train", "resume", "export"}
+    assert names(primary.out, "passed") >= {"bandwidth/dp", "train", "resume", "export"}
     assert primary.err.count("In process 1") == 2 and "shared file system" in primary.err
     assert not (tmp_path / "new").exists()
 

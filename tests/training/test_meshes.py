@@ -63,6 +63,24 @@ def test_gradient_does_not_depend_on_how_a_step_is_split(changes, tiny, tmp_path
         np.testing.assert_allclose(found[name], gradient, atol=1e-5, err_msg=name)
 
 
+def test_only_float32_sums_leave_a_bfloat16_gradient_as_replicas_have_it(tiny, tmp_path):
+    """Three devices, so that the shards are padded."""
+    model = tiny("llama", "sequence")
+    config = runs.config(model, runs.pairs(14), tmp_path, {"model.dtype": "bfloat16"})
+
+    def of_layers(mesh, reduce_dtype):
+        changes = runs.on_mesh(mesh) | {"optim.reduce_dtype": reduce_dtype}
+        gradients = runs.first_gradients(config.override(changes))[2]
+        return np.concatenate([g.ravel() for name, g in gradients.items() if "layers" in name])
+
+    replicas = of_layers("dp=3", "compute")
+    wide, narrow = (
+        np.linalg.norm(of_layers("fsdp=3", name) - replicas) / np.linalg.norm(replicas)
+        for name in ("float32", "compute")
+    )
+    assert wide < 1e-5 and 1e-4 < narrow < 1e-2
+
+
 def test_a_tp_that_splits_heads_is_refused_with_the_sizes_that_work(tiny, tmp_path):
     folder = tiny("llama", hidden_size=36, num_attention_heads=6)
     with pytest.raises(jaxrm.UserError, match=r"Valid sizes for tp: 1, 2, 6\."):
