@@ -1,39 +1,50 @@
 """`jaxrm plan`"""
 
 import argparse
+import collections
 import dataclasses
 import json
 import logging
 import math
-import os
 import re
 from typing import Any
 
 from jax.sharding import Mesh
 
 from jaxrm import runtime
+from jaxrm.cards import CARDS, HOST
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.console import plain
 from jaxrm.errors import UserError
-from jaxrm.sharding import MeshShape
-from jaxrm.training import memory
+from jaxrm.sharding import AUTO, MeshShape
+from jaxrm.training import memory, schedule
 from jaxrm.training.config import Config
-from jaxrm.training.plan import MOST_DEVICES, Plan
+from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh
 
 AMPERE = 8.0
-JAX_MEMORY_FRACTION = 0.75
+PLACES = {
+    "forward": "in the forward loop",
+    "backward": "in the backward loop",
+    "outside": "outside the loops",
+}
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "jaxrm plan",
-        usage="jaxrm plan --config FILE_OR_RECIPE [--devices N --memory SIZE] [--mesh MESH] ...",
+        usage="jaxrm plan --config FILE_OR_RECIPE [--gpu CARD | --memory SIZE] [--devices N] ...",
         description="Say what each device would hold, and which meshes fit. It needs only the "
-        "model's config.json. Without --memory, it plans for this machine's devices.",
+        "model's config.json. Without --gpu or --memory, it plans for this machine's devices.",
         epilog="Every flag of `jaxrm train` is taken too. The status is 2 if the run won't fit.",
         allow_abbrev=False,
     )
     parser.add_argument("--devices", type=int, metavar="N", help="how many, over all hosts")
+    parser.add_argument(
+        "--gpu",
+        choices=CARDS,
+        type=str.lower,
+        help="plan for this card's memory, and compile for it; needs a CUDA extra, and no GPU",
+    )
     parser.add_argument("--memory", metavar="SIZE", help="of one GPU, as in 80GB")
     parser.add_argument("--json", action="store_true", help="print one object, with sizes in bytes")
     options, rest = parser.parse_known_args(argv)
@@ -41,9 +52,9 @@ def main(argv: list[str]) -> None:
     # Or each mesh that is tried would announce its choice of attention.
     logging.getLogger("jaxrm").setLevel(logging.WARNING)
 
-    mesh, hardware = _target(config, options.devices, options.memory)
+    mesh, hardware = _target(config, options)
     plan = Plan.make(config, MeshShape.of(mesh), hardware)
-    report = _report(plan, mesh)
+    report = _report(plan, mesh, options.gpu)
     print(json.dumps(report) if options.json else plain(_as_text(report)))
     if not plan.fits:
         raise UserError(
@@ -52,29 +63,78 @@ def main(argv: list[str]) -> None:
         )
 
 
-def _target(config: Config, devices: int | None, size: str | None) -> tuple[Mesh, runtime.Hardware]:
+def _target(config: Config, options: argparse.Namespace) -> tuple[Mesh, runtime.Hardware]:
     """The mesh to compile on, and the device to plan for."""
-    if size is None:
-        if devices is not None:
-            raise UserError("--devices needs the size of one device too, as in --memory 80GB.")
-        mesh = runtime.start(config.mesh, config.cpu_devices)
-        return mesh, runtime.Hardware.of(mesh)
-    # Makers say GB and mean GiB.
+    card = CARDS.get(options.gpu)
+    if card is None and options.memory is None:
+        if options.devices is not None:
+            raise UserError(
+                "--devices needs a kind of device too, as in --gpu h100 or --memory 80GB."
+            )
+        with runtime.taking_most_memory():
+            mesh = runtime.start(config.mesh, config.cpu_devices)
+        hardware = runtime.Hardware.of(mesh)
+        shape = training_mesh(config, MeshShape.of(mesh), hardware)
+        return shape.build(list(mesh.devices.flat)), hardware
+
+    size = card.memory if card and options.memory is None else _read_size(options.memory)
+    taken = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
+    hardware = runtime.Hardware("gpu", taken, float(card.capability) if card else AMPERE)
+    shape = training_mesh(config, _shape(config, options.devices), hardware)
+    if card is None:
+        return runtime.start(str(shape), shape.devices), hardware
+    runtime.emulate(1)  # Any GPU that this machine has is left alone.
+    return shape.build(card.devices(shape.devices)), hardware
+
+
+def _read_size(size: str) -> float:
+    """Makers say GB and mean GiB."""
     found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:gi?b?)?", size.strip().lower())
     if not found or not float(found[1]):
         raise UserError(f"--memory {size} is not a size in GB, such as 80GB.")
+    return float(found[1]) * memory.GIB
+
+
+def _shape(config: Config, devices: int | None) -> MeshShape:
     if devices is None:
-        devices = config.cpu_devices or MeshShape.parse(config.mesh, None).devices
+        named = "fsdp=1" if config.mesh == AUTO else config.mesh
+        devices = config.cpu_devices or MeshShape.parse(named, None).devices
     if not 1 <= devices <= MOST_DEVICES:
         raise UserError(f"--devices must be from 1 to {MOST_DEVICES}, not {devices}.")
-    asked = os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    fraction = float(asked or JAX_MEMORY_FRACTION)
-    hardware = runtime.Hardware("gpu", int(float(found[1]) * memory.GIB * fraction), AMPERE)
-    return runtime.start(config.mesh, devices), hardware
+    if config.mesh == AUTO:
+        return MeshShape.spreading(devices, HOST)[0]
+    return MeshShape.parse(config.mesh, devices)
 
 
-def _report(plan: Plan, mesh: Mesh) -> dict[str, Any]:
-    reported, corrected = plan.compiled_temporaries(mesh)
+def _compile_for(target: str, plan: Plan, mesh: Mesh) -> dict[str, Any]:
+    """What the card's own compiler makes of the step."""
+    stand_in = plan.without_cudnn()
+    program = stand_in.lower(mesh).compile()
+    found = schedule.collectives(program.as_text() or "")
+    exposed: collections.Counter[tuple[str, str, int]] = collections.Counter()
+    for one in found:
+        if not one.overlapped:
+            exposed[one.kind, one.place, one.bytes] += one.runs
+    return {
+        "target": target,
+        "temporaries": temporaries(program),
+        "attention": stand_in.attention,
+        "stands_in_for": plan.attention if plan.attention != stand_in.attention else None,
+        "collectives": sum(one.runs for one in found),
+        "collective_bytes": sum(one.runs * one.bytes for one in found),
+        "exposed_collectives": [
+            {"kind": kind, "place": place, "bytes": size, "runs": runs}
+            for (kind, place, size), runs in exposed.items()
+        ],
+    }
+
+
+def _report(plan: Plan, mesh: Mesh, target: str | None) -> dict[str, Any]:
+    compiled = _compile_for(target, plan, mesh) if target else None
+    if compiled:
+        reported = corrected = compiled["temporaries"]
+    else:
+        reported, corrected = plan.compiled_temporaries(mesh)
     alternatives = []
     if not plan.fits:
         if larger := plan.with_more_devices():
@@ -96,6 +156,7 @@ def _report(plan: Plan, mesh: Mesh) -> dict[str, Any]:
             "checkpoint": memory.checkpoint_bytes(plan.model),
         },
         "estimates": ["activations", "total", "compiled", "compiled_corrected"],
+        "compiled": compiled,
         "fits": plan.fits,
         "meshes": [_outline(other) for other in plan.meshes_that_fit(plan.mesh.devices)],
         "alternatives": [{"flags": flags} | _outline(other) for flags, other in alternatives],
@@ -143,6 +204,8 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     if sizes["compiled_corrected"] != sizes["compiled"]:
         lines.append(row("corrected", "compiled_corrected", ", less what a CPU's compiler adds"))
+    if report["compiled"]:
+        lines += _schedule_as_text(report["compiled"])
     devices = f"{report['devices']} device{'s' * (report['devices'] > 1)}"
     lines += ["", f"Meshes of {devices} that fit:{'' if report['meshes'] else ' none.'}"]
     lines += [choice(other["mesh"], other) for other in report["meshes"]]
@@ -150,6 +213,26 @@ def _as_text(report: dict[str, Any]) -> str:
         lines += ["", "Each of these would fit:"]
         lines += [choice(other["flags"], other) for other in report["alternatives"]]
     return "\n".join(lines)
+
+
+def _schedule_as_text(compiled: dict[str, Any]) -> list[str]:
+    lines = ["", f"The step compiles for the {compiled['target'].upper()}."]
+    if compiled["stands_in_for"]:
+        path = "The Pallas kernel" if compiled["attention"] == "pallas" else "Portable attention"
+        lines.append(f"{path} stands in for cuDNN, which can't compile without a device.")
+    if not compiled["collectives"]:
+        return lines
+    exposed = compiled["exposed_collectives"]
+    lines.append(
+        f"Of a micro-batch's {compiled['collectives']} collectives, no matrix product overlaps "
+        f"{sum(one['runs'] for one in exposed)}, with "
+        f"{_gib(sum(one['runs'] * one['bytes'] for one in exposed))} of their "
+        f"{_gib(compiled['collective_bytes'])}{':' if exposed else '.'}"
+    )
+    for one in exposed:
+        size = f"{one['bytes'] / 2**20:.2f} MiB"
+        lines.append(f"  {one['runs']:>4} x {one['kind']:<15}{size:>12}  {PLACES[one['place']]}")
+    return lines
 
 
 def _gib(size: int) -> str:

@@ -1,6 +1,7 @@
 """`jaxrm plan`"""
 
 import collections
+import importlib.util
 import json
 import shlex
 
@@ -37,7 +38,8 @@ def test_mistral_fits_8_devices_of_80_gb(plan, mistral):
     status, out, _ = plan(*mistral, "--devices", 8, "--memory", "80GB", "--json")
     report = json.loads(out)
     sizes, weights = report["bytes"], report["trainable_weights"]
-    assert status == 0 and report["fits"]
+    assert status == 0 and report["fits"] and report["compiled"] is None
+    assert sizes["usable"] == pytest.approx(0.9 * 0.9 * 80 * GIB)
     published = 7_241_732_096
     assert weights == published + 2 * 4096 + 32001 + 1  # One more token, and the head.
     assert sizes["checkpoint"] == 12 * weights
@@ -104,11 +106,18 @@ def test_training_picks_the_micro_batch_that_the_plan_does(config, monkeypatch):
     assert plan.shape.tokens < roomy.forward.shapes[0].tokens
 
 
+@pytest.mark.skipif(bool(importlib.util.find_spec("jax_plugins")), reason="a plugin is installed")
+def test_a_card_needs_the_cuda_extra(plan, mistral):
+    status, out, err = plan(*mistral, "--gpu", "h100", "--devices", 8)
+    assert (status, out) == (2, "") and "jaxrm[cuda12]" in err
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ("--devices 8", "--memory 80GB"),
         ("--devices 8 --memory lots", "not a size"),
+        ("--gpu h100 --mesh dp=2,fsdp=-1", "give fsdp a size"),
         ("--devices 0 --memory 80GB", "from 1 to 1024"),
         ("--devices 8 --memory 80GB --mesh dp=3", "needs 3 devices"),
     ],
