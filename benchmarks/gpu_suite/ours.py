@@ -45,7 +45,8 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
         optim=jaxrm.OptimConfig(lr=workloads.LR, schedule="constant"),
         output=f"{folder}/run",
     )
-    mesh = runtime.start(config.mesh, None)
+    with runtime.taking_most_memory():
+        mesh = runtime.start(config.mesh, None)
     _require_gpu(tiny)
     _make_inputs(Path(folder), workloads.TINY if tiny else workloads.LLAMA_1B, work, steps)
     lines: list[dict[str, Any]] = []
