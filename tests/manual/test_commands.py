@@ -21,6 +21,7 @@ from tests.inference.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
 LANGUAGE_MODELS = (
+    "EleutherAI/pythia-14m",
     "EleutherAI/pythia-70m",
     "EleutherAI/gpt-neo-2.7B",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -45,7 +46,7 @@ def blocks(page, language):
 
 
 def commands(page, *programs):
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     for pattern, replacement in REWRITES.items():
         lines = [re.sub(pattern, replacement, line) for line in lines]
     return [line for line in lines if line.split()[0] in programs]
@@ -58,8 +59,10 @@ def save_data():
     for folder in ("data", "trl-lib/ultrafeedback_binarized"):
         Path(folder).mkdir(parents=True)
         runs.write_jsonl(Path(folder, "train.jsonl"), runs.pairs(20))
-    for name in ("pairs", "train", "valid", "test"):
+    runs.write_jsonl(Path("pairs.jsonl"), runs.pairs(20))
+    for name in ("train", "valid", "test"):
         runs.write_jsonl(Path(f"{name}.jsonl"), runs.pairs(20))
+        runs.write_jsonl(Path(f"data/{name}_en.json"), runs.values(8))
     runs.write_jsonl(Path("texts.jsonl"), [{"text": "red cat"}])
     question = {"question": "Who?", "short_answers": ["cat"], "document": ["red cat"]}
     runs.write_jsonl(Path("questions.jsonl"), [question, question | {"document": ["blue cat"]}])
@@ -96,6 +99,7 @@ def belongings(tiny, tmp_path_factory):
         patch.chdir(folder)
         save_data()
         save_models(model)
+    shutil.copytree(ROOT / "configs", folder / "configs")
     changes = {"data.valid": str(folder / "valid.jsonl"), "train.max_steps": 2}
     jaxrm.train(runs.config(model, str(folder / "train.jsonl"), folder / "runs/rm", changes))
     for name in ("a", "b", "old", "vm"):
@@ -141,6 +145,11 @@ def test_the_commands_of(page, workplace, capsys, monkeypatch):
     lines = commands(page, "jaxrm", "echo")
     if page.name in ("README.md", "evaluation.md"):
         lines.insert(0, "jaxrm train --config quickstart")
+    if page.name == "tutorial.md":
+        (make_pairs,) = blocks(page, "python")
+        exec(make_pairs, {})
+        first_pair = blocks(page, "json")[0]
+        assert Path("pairs.jsonl").read_text().startswith(first_pair)
     for line in lines:
         program, *argv = shlex.split(line, comments=True)
         if program == "echo":
