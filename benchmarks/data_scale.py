@@ -1,7 +1,6 @@
-"""Times data preparation on generated pairs, or the loader on a file of pairs. Linux only.
+"""Times data preparation on generated pairs. Linux only.
 
 python benchmarks/data_scale.py --pairs 100000 1000000
-taskset -c 0 python benchmarks/data_scale.py --loader pairs.jsonl
 """
 
 import argparse
@@ -17,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from jaxrm.data.config import DataConfig
-from jaxrm.data.encoder import EncoderSettings, TextEncoder
 from jaxrm.data.order import Order
 from jaxrm.data.prepare import load_splits
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 
 VOCABULARY = """the of and to in is that it for on with as by at from this which or an be are was
 not but model reward answer question step number value first second because therefore total each"""
@@ -58,12 +57,13 @@ def start(config: DataConfig, tokenizer: str, epoch: int) -> dict[str, float]:
     """What a run does before it trains on a step in the middle of this epoch."""
     import transformers
 
-    encoder = TextEncoder(
-        transformers.AutoTokenizer.from_pretrained(tokenizer), EncoderSettings.from_config(config)
+    tokenization = Tokenization(
+        transformers.AutoTokenizer.from_pretrained(tokenizer),
+        TokenizationSettings.from_config(config),
     )
     peak = PeakMemory()
     began, cpu_began = time.perf_counter(), time.process_time()
-    examples = load_splits(config, encoder, kinds=["preference"], seed=0).train
+    examples = load_splits(config, tokenization, kinds=["preference"], seed=0).train
     loaded, cpu_loaded = time.perf_counter(), time.process_time()
     order = Order(examples, batch_size=BATCH_SIZE, seed=0, share_prefixes=True, max_group=8)
     step = epoch * order.steps_per_epoch + (order.steps_per_epoch // 2 if epoch else 0)
@@ -79,37 +79,11 @@ def start(config: DataConfig, tokenizer: str, epoch: int) -> dict[str, float]:
     }
 
 
-def time_loader(path: str, model: str, steps: int = 100) -> dict[str, float]:
-    """Everything from the mapped examples to the filled rows of 8 devices, without a model."""
-    from jaxrm import runtime
-    from jaxrm.data.loader import prefetch
-    from jaxrm.training.config import Config
-    from jaxrm.training.job import Job
-
-    changes = {"model.name": model, "data.train": path, "train.micro_batch_tokens": 8192}
-    config = Config().override(changes | {"train.batch_size": BATCH_SIZE})
-    job = Job(config, runtime.start("dp=8", cpu_devices=8))
-    began, cpu_began = time.perf_counter(), time.process_time()
-    with prefetch(job.prepare, range(steps)) as prepared:
-        for _ in prepared:
-            pass
-    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
-    tokens = sum(job.splits.train.tree_sizes[job.order.indices(n)].sum() for n in range(steps))
-    return {
-        "tokens_per_s": round(tokens / seconds),
-        "tokens_per_cpu_s": round(tokens / cpu_seconds),
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--loader", metavar="FILE")
     arguments = parser.parse_args()
-    if arguments.loader:
-        print(json.dumps(time_loader(arguments.loader, arguments.model)))
-        return
     for count in arguments.pairs:
         with tempfile.TemporaryDirectory() as folder:
             write_pairs(path := Path(folder) / "pairs.jsonl", count)

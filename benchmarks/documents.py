@@ -18,7 +18,7 @@ import numpy as np
 
 import jaxrm
 from jaxrm.cli.arguments import parse_config
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.sampler import Prompt, Sampler, Sampling
 
@@ -60,12 +60,12 @@ def train_and_evaluate(task: str, flags: list[str]) -> dict[str, float]:
         argv = ["--config", "encoder_llama", *changes, *quick, *flags]
         config = parse_config(argv, "documents.py").override(settings)
         jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
-        return evaluate(Engine(folder), held_out)
+        return evaluate(InferenceEngine(folder), held_out)
 
 
 def time_tokens() -> dict[int, float]:
     """Milliseconds for each of the 64 tokens by which one generation is longer than another."""
-    engine = Engine("EleutherAI/pythia-70m")
+    engine = InferenceEngine("EleutherAI/pythia-70m")
 
     def seconds(length: int, new: int) -> float:
         sampling = Sampling(max_new_tokens=new)

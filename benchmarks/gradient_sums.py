@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrm
-from jaxrm import runtime
-from jaxrm.placement import place_all, zeros
-from jaxrm.training.job import Job
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.training.job import TrainingJob
 
 TOKENS = 512
 """Of one shard."""
@@ -25,7 +25,7 @@ TOKENS = 512
 
 def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndarray]]:
     """Of the layers' matrices, in the compute type: what a reduce-scatter is given."""
-    job = Job(config, runtime.start("fsdp=1", cpu_devices=1))
+    job = TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
     job.forward.shapes = job.forward.shapes[:1]
     slots, stepper = job.model.trainable, job.stepper
     weights = place_all(slots, job.model.initial_readers(config.train.seed), job.mesh)

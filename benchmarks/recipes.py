@@ -20,11 +20,11 @@ import numpy as np
 import scipy.stats
 
 import jaxrm
-from jaxrm import runtime
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.arguments import parse_config
 from jaxrm.data.example import Text
-from jaxrm.training.job import Job
-from jaxrm.training.run_folder import RunFolder
+from jaxrm.parallel import runtime
+from jaxrm.training.job import TrainingJob
 
 Figures = dict[str, Any]
 Configure = Callable[[str, Figures], jaxrm.Config]
@@ -37,8 +37,8 @@ def logged(config: jaxrm.Config, key: str) -> list[float]:
     return [line[key] for line in RunFolder(config.output).read_metrics() if key in line]
 
 
-def job_of(config: jaxrm.Config) -> Job:
-    return Job(config, runtime.start(config.mesh, config.cpu_devices))
+def job_of(config: jaxrm.Config) -> TrainingJob:
+    return TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
 
 
 def texts_of(examples: Iterable[Any]) -> list[Text]:

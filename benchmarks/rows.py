@@ -14,16 +14,15 @@ from pathlib import Path
 import numpy as np
 from cpu_suite.workloads import FILES, SMOLLM, plan
 
-from jaxrm.data.layout import Layout
-from jaxrm.data.loader import prefetch
-from jaxrm.data.rows import Shape
-from jaxrm.training.job import Job
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.rows import BatchShape
+from jaxrm.training.job import TrainingJob
 
 REPEATS = 5
 SHAPES = {
-    "one long row (the kernel)": [Shape(1, length) for length in (5568, 4224, 3520, 2112)],
-    "short rows (cuDNN)": [Shape(rows, 1152) for rows in (5, 4, 3, 2)],
-    "rows of 1,536 (a CPU)": [Shape(1, length) for length in (1536, 1152, 960, 576)],
+    "one long row (the kernel)": [BatchShape(1, length) for length in (5568, 4224, 3520, 2112)],
+    "short rows (cuDNN)": [BatchShape(rows, 1152) for rows in (5, 4, 3, 2)],
+    "rows of 1,536 (a CPU)": [BatchShape(1, length) for length in (1536, 1152, 960, 576)],
 }
 KEYS_PER_TOKEN = 3000
 """Attending to so many keys costs SmolLM2-135M as many FLOPs as a token's matrix products."""
@@ -38,22 +37,22 @@ def one_device() -> None:
             seconds = []
             for _ in range(REPEATS):
                 start = time.process_time()
-                with prefetch(job.prepare, range(job.order.steps_per_epoch)) as steps:
-                    layouts = [step.layout for step in steps]
+                with job.prefetch(range(job.order.steps_per_epoch)) as steps:
+                    packings = [step.packing for step in steps]
                 seconds.append(time.process_time() - start)
-        tokens = sum(layout.tokens for layout in layouts)
-        lengths = sorted({batch.shape.length for layout in layouts for batch in layout.batches})
+        tokens = sum(packing.tokens for packing in packings)
+        lengths = sorted({batch.shape.length for packing in packings for batch in packing.batches})
         cells = (
             data,
             ", ".join(map(str, lengths)),
-            f"{tokens / sum(layout.slots for layout in layouts):.1%}",
-            f"{sum(layout.text_tokens for layout in layouts) / tokens:.2f}",
+            f"{tokens / sum(p.slots for p in packings):.1%}",
+            f"{sum(p.text_tokens for p in packings) / tokens:.2f}",
             f"{tokens / statistics.median(seconds):,.0f}",
         )
         print(" | ".join(cells))
 
 
-def balance(job: Job) -> None:
+def balance(job: TrainingJob) -> None:
     print("\n128 pairs on 8 shards: busiest device / mean | cost (worst step) | tokens | attention")
     print("--- | --- | --- | ---")
     examples, rng = job.splits.train, np.random.default_rng(0)
@@ -61,8 +60,8 @@ def balance(job: Job) -> None:
     for name, shapes in SHAPES.items():
         ratios = []
         for step in steps:
-            layout = Layout([job.objective.readouts(examples[i]) for i in step], shapes, 8)
-            rows = [layout.fill(b, range(8)) for b in range(len(layout.batches))]
+            packing = Packing([job.objective.readouts(examples[i]) for i in step], shapes, 8)
+            rows = [packing.fill(b, range(8)) for b in range(len(packing.batches))]
             real = [
                 (row.subtree_end - np.arange(row.ids.shape[1]) > 1) | (row.positions > 0)
                 for row in rows
@@ -77,7 +76,7 @@ def balance(job: Job) -> None:
         print(f"{name} | {cost:.2f} ({worst:.2f}) | {tokens:.2f} | {keys:.2f}")
 
 
-def many_shards(job: Job) -> None:
+def many_shards(job: TrainingJob) -> None:
     print("\n1,300 pairs on 64 shards | reading, ms | packing, ms | filling 8 shards, ms")
     print("--- | --- | --- | ---")
     examples = job.splits.train
@@ -87,11 +86,11 @@ def many_shards(job: Job) -> None:
             marks = [time.process_time()]
             items = [job.objective.readouts(examples[i]) for i in range(1300)]
             marks.append(time.process_time())
-            layout = Layout(items, shapes, 64)
-            layout.needing_scores()
+            packing = Packing(items, shapes, 64)
+            packing.needing_scores()
             marks.append(time.process_time())
-            for b in range(len(layout.batches)):
-                layout.fill(b, range(8)), layout.fill_terms(b, range(8), 1, {})
+            for b in range(len(packing.batches)):
+                packing.fill(b, range(8)), packing.fill_terms(b, range(8), 1, {})
             times.append(np.diff([*marks, time.process_time()]))
         print(" | ".join([name, *(f"{1000 * part:.0f}" for part in np.median(times, 0))]))
 

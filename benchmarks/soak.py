@@ -20,9 +20,9 @@ from local_runs.faults import RecordOrder, Signal
 from local_runs.inputs import small_run
 from local_runs.processes import Ending, Topology, train
 
-from jaxrm.placement import whole
-from jaxrm.training.checkpoint import Checkpoint, saved_steps
-from jaxrm.training.run_folder import RunFolder
+from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.parallel.placement import whole
 
 TOPOLOGIES = (
     Topology("fsdp=1", 1),

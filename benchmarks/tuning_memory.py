@@ -27,8 +27,8 @@ def measure(model: str, length: int, changes: dict[str, Any], folder: str) -> li
     import jax
 
     import jaxrm
-    from jaxrm import runtime
-    from jaxrm.sharding import MeshShape
+    from jaxrm.parallel import runtime
+    from jaxrm.parallel.sharding import MeshShape
     from jaxrm.training.plan import Plan
 
     settings = {

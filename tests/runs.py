@@ -6,12 +6,12 @@ import random
 import numpy as np
 
 import jaxrm
-from jaxrm import runtime
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.main import main
-from jaxrm.placement import place_all, whole
-from jaxrm.training.job import Job
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all, whole
+from jaxrm.training.job import TrainingJob
 from jaxrm.training.resume import load_state
-from jaxrm.training.run_folder import RunFolder
 
 WORDS = ["red", "green", "blue", "cat", "dog", "one", "two", "sun", "rain", "up", "down", "x"]
 
@@ -77,7 +77,7 @@ def metrics(output, key="loss"):
 
 def start(config):
     """A job, its first state and its frozen weights."""
-    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     state, _ = load_state(job, RunFolder(config.output))
     readers = job.model.initial_readers(config.train.seed)
     return job, state, place_all(job.model.frozen, readers, job.mesh)
@@ -100,7 +100,7 @@ def assert_decoder_gradients(job, gradients, torch_model, atol=1e-5):
     if not job.model.spec.tied and torch_model.get_output_embeddings() is not None:
         head = torch_model.get_output_embeddings().weight
         theirs[f"{job.model.base.family.lm_head}.weight"] = head
-    links = {name: link for name, link in job.model.decoder_links().items() if name in gradients}
+    links = {name: link for name, link in job.model.links.items() if name in gradients}
     assert links
     for name, link in links.items():
         for their_name, ours in link.their_tensors(gradients[name].__getitem__):

@@ -13,9 +13,9 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from cpu_suite import ours
 from cpu_suite.task import BATCH_SIZES, Data, Task
-from jaxrm import runtime
-from jaxrm.data.trees import merge
-from jaxrm.training.job import Job
+from jaxrm.forest.trees import merge
+from jaxrm.parallel import runtime
+from jaxrm.training.job import TrainingJob
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -44,11 +44,11 @@ def save_classifier(name: str, folder: Path) -> str:
     return str(folder)
 
 
-def plan(data: Data, model: str, folder: Path, records: list[dict] | None = None) -> Job:
+def plan(data: Data, model: str, folder: Path, records: list[dict] | None = None) -> TrainingJob:
     """jaxrm's run on the whole data set, or on `records`. No weights are loaded."""
     task = Task("train", data, model, str(FILES[data]), None, str(folder))
     config = ours.configure(task).override({"data.train": records or task.records})
-    return Job(config, runtime.start("fsdp=1", cpu_devices=1))
+    return TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
 
 
 class Workloads:

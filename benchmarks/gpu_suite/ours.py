@@ -29,8 +29,8 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
 
     Leaves the model and the batches in `folder`, for the peer.
     """
-    from jaxrm import runtime
-    from jaxrm.training.job import Job
+    from jaxrm.parallel import runtime
+    from jaxrm.training.job import TrainingJob
 
     work = workloads.workload(name, tiny)
     config = jaxrm.Config(
@@ -58,7 +58,7 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
 
     with contextlib.suppress(EnoughSteps):
         jaxrm.train(config, watch)
-    job = Job(config, mesh)
+    job = TrainingJob(config, mesh)
     batches = [[item.example for item in job.items(step)] for step in range(2 * steps)]
     ids = [[[text.ids.tolist() for text in pair.texts] for pair in b] for b in batches]
     Path(folder, "batches.json").write_text(json.dumps(ids))

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 POINTS = {
-    "load": "jaxrm.placement:place",
+    "load": "jaxrm.parallel.placement:place",
     "compile": "jaxrm.training.step:Stepper._loss",
     "step": "jaxrm.training.loop:Loop._take_step",
-    "validation": "jaxrm.training.job:Job.evaluate",
-    "save": "jaxrm.training.saver:write_array",
+    "validation": "jaxrm.training.job:TrainingJob.evaluate",
+    "save": "jaxrm.checkpoints.saver:write_array",
     "prune": "shutil:rmtree",
-    "export": "jaxrm.hf.export:write_shards",
+    "export": "jaxrm.hf.writing.export:write_shards",
 }
 """The function that is called at each: once for each weight in `load` and in `save`."""
 
@@ -73,7 +73,7 @@ class RecordOrder:
     def __call__(self, index: int) -> None:
         def record(loop: Any, step: int, batch: Any) -> None:
             texts = [
-                text.ids.tolist() for item in batch.layout.items for text in item.example.texts
+                text.ids.tolist() for item in batch.packing.items for text in item.example.texts
             ]
             with self.path.open("a") as file:
                 file.write(json.dumps([step + 1, zlib.crc32(repr(texts).encode())]) + "\n")

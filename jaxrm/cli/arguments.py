@@ -8,11 +8,12 @@ from typing import Annotated, Literal, TypeVar
 
 import tyro
 
+from jaxrm.config.recipes import load_config, recipe_names
+from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.training.config import Config
-from jaxrm.training.recipes import load_config, recipe_names
 
 T = TypeVar("T")
+_MARKERS = (tyro.conf.FlagCreatePairsOff, tyro.conf.PositionalMetavarFromFieldName)
 
 
 def parse_config(argv: Sequence[str], prog: str) -> Config:
@@ -39,7 +40,7 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    return tyro.cli(options, args=list(argv), prog=prog, config=(tyro.conf.FlagCreatePairsOff,))
+    return tyro.cli(options, args=list(argv), prog=prog, config=_MARKERS)
 
 
 def _field(argument: str) -> str:

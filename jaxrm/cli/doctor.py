@@ -14,14 +14,13 @@ from collections.abc import Iterator
 import tyro
 from jax.sharding import Mesh
 
-from jaxrm import runtime
 from jaxrm.cli import console
 from jaxrm.cli.processes import leaving_on_failure, stdout_to_stderr
 from jaxrm.doctor.examination import Examination
 from jaxrm.doctor.result import Result
 from jaxrm.errors import UserError
-from jaxrm.training import launchers
-from jaxrm.training.hosts import HostsConfig, is_primary
+from jaxrm.parallel import launchers, runtime
+from jaxrm.parallel.hosts import HostsConfig, is_primary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

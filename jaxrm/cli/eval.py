@@ -10,11 +10,11 @@ import tyro
 
 from jaxrm.cli.arguments import FileOptions, parse_options
 from jaxrm.cli.console import plain
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
 from jaxrm.inference.lines import Reduce
-from jaxrm.training.run_folder import finite_or_null
+from jaxrm.json_files import finite_or_null
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,8 @@ def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm eval")
     fields = ("layout", "columns", "attributes", "skip_bad_records")
     reading: dict[str, Any] = {name: value for name in fields if (value := getattr(options, name))}
-    metrics = evaluate(Engine(**options.loading()), options.file, reduce=options.reduce, **reading)
+    engine = InferenceEngine(**options.loading())
+    metrics = evaluate(engine, options.file, reduce=options.reduce, **reading)
     if options.json:
         print(json.dumps(finite_or_null(metrics)))
     else:

@@ -6,13 +6,13 @@ from typing import Literal
 
 import tyro
 
+from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint, load_trained
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.arguments import parse_options
 from jaxrm.errors import UserError
-from jaxrm.hf.export import Format, export
-from jaxrm.hf.trained import Trained
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.export import Format, export
 from jaxrm.inference.loading import Quantize, open_trained
-from jaxrm.training.run_folder import RunFolder
-from jaxrm.training.trained import find_checkpoint, is_run_or_checkpoint, load_trained
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
     print(output)
 
 
-def _open(options: Options) -> Trained:
+def _open(options: Options) -> TrainedModel:
     if is_run_or_checkpoint(options.run) and not (options.base or options.quantize):
         return load_trained(find_checkpoint(options.run, options.step))
     if options.step is not None:

@@ -7,7 +7,7 @@ import tyro
 
 from jaxrm.cli.arguments import ModelOptions, parse_options
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.generation import Generator
 from jaxrm.inference.sampler import Sampling
 
@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm generate")
     if bool(options.file) == (options.prompt is not None):
         raise UserError("Give either a file of records or --prompt.")
-    generator = Generator(Engine(**options.loading()), options)
-    needs_document = generator.engine.model.documents is not None and not options.file
+    generator = Generator(InferenceEngine(**options.loading()), options)
+    needs_document = generator.engine.model.extension is not None and not options.file
     if needs_document != (options.document is not None):
         raise UserError("--document goes with --prompt and a document encoder, which needs both.")
     records = options.file or [{"question": options.prompt, "document": options.document}]

@@ -10,14 +10,14 @@ from typing import Any
 
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.console import plain
-from jaxrm.data.encoder import TextEncoder
+from jaxrm.config.inputs import load_data, make_tokenization
+from jaxrm.config.run import Config
 from jaxrm.data.order import Order
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.statistics import Survey, sharing, token_by_token
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
-from jaxrm.hf.pretrained import Pretrained
-from jaxrm.training.config import Config
-from jaxrm.training.inputs import load_data, make_encoder
+from jaxrm.hf.reading.folder import ModelFolder
 
 _BAR_WIDTH = 40
 _TOKENS_AT_EACH_END = 60
@@ -51,16 +51,18 @@ def main(argv: list[str]) -> None:
     print(shown.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _load(config: Config, has_objective: bool) -> tuple[TextEncoder, Splits]:
+def _load(config: Config, has_objective: bool) -> tuple[Tokenization, Splits]:
     if not config.model.name:
         raise UserError("Name the model whose tokenizer to use: --model.name, or a --config.")
     if has_objective:
         return load_data(config)
-    encoder = make_encoder(config, Pretrained(config.model.name))
-    return encoder, load_splits(config.data, encoder, kinds=(), seed=config.train.seed)
+    tokenization = make_tokenization(config, ModelFolder(config.model.name))
+    return tokenization, load_splits(config.data, tokenization, kinds=(), seed=config.train.seed)
 
 
-def _report(config: Config, encoder: TextEncoder, splits: Splits, show: int) -> dict[str, Any]:
+def _report(
+    config: Config, tokenization: Tokenization, splits: Splits, show: int
+) -> dict[str, Any]:
     train, survey = splits.train, Survey(splits.train)
     sets = {"train": survey.report()}
     for name, examples in (splits.valid | ({"test": splits.test} if splits.test else {})).items():
@@ -77,7 +79,7 @@ def _report(config: Config, encoder: TextEncoder, splits: Splits, show: int) -> 
     return {
         "sets": sets,
         "sharing": sharing(train, order) if config.data.share_prefixes else None,
-        "examples": [token_by_token(train[i], train, encoder.tokenizer) for i in shown],
+        "examples": [token_by_token(train[i], train, tokenization.tokenizer) for i in shown],
     }
 
 
@@ -95,7 +97,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
             f"{shared['steps']} steps: {shared['merged']:,} in place of {shared['separate']:,}."
         )
     if report["examples"]:
-        yield "\nBelow, | parts tokens, >> starts the response, and {name=target} is a read-out."
+        yield "\nBelow, | separates tokens, >> starts the response, and {...} marks a scored token."
     if report["examples"] and report["sets"]["train"]["kind"] in ("text", "document"):
         yield "Each token of the response is a target; with no prompt, each after the first."
     for example in report["examples"]:
@@ -117,10 +119,8 @@ def _facts(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from (("", message) for message in facts["skipped"][:_LISTED_SKIPS])
     for key in filter(facts.__contains__, _REPEATS):
         records = ", ".join(map(str, facts[key]["first_records"]))
-        yield (
-            _REPEATS[key],
-            f"{facts[key]['count']:,}" + (records and f", first in records {records}"),
-        )
+        first = records and f", first in records {records}"
+        yield _REPEATS[key], f"{facts[key]['count']:,}{first}"
     if facts.get("longer_wins") is not None:
         compared = f"{facts['comparisons']:,} comparisons ({facts['ties']:,} ties left out)"
         yield "the longer text wins", f"{facts['longer_wins']:.1%} of {compared}"

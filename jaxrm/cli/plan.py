@@ -11,15 +11,15 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxrm import runtime
-from jaxrm.cards import CARDS, HOST
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.console import plain
+from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.sharding import AUTO, MeshShape
-from jaxrm.training import memory, schedule
-from jaxrm.training.config import Config
-from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh
+from jaxrm.parallel import collectives, runtime
+from jaxrm.parallel.cards import CARDS, HOST
+from jaxrm.parallel.sharding import AUTO, MeshShape
+from jaxrm.training import memory
+from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh, with_room
 
 AMPERE = 8.0
 PLACES = {
@@ -73,9 +73,7 @@ def _target(config: Config, options: argparse.Namespace) -> tuple[Mesh, runtime.
             )
         with runtime.taking_most_memory():
             mesh = runtime.start(config.mesh, config.cpu_devices)
-        hardware = runtime.Hardware.of(mesh)
-        shape = training_mesh(config, MeshShape.of(mesh), hardware)
-        return shape.build(list(mesh.devices.flat)), hardware
+        return with_room(config, mesh), runtime.Hardware.of(mesh)
 
     size = card.memory if card and options.memory is None else _read_size(options.memory)
     taken = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
@@ -110,7 +108,7 @@ def _compile_for(target: str, plan: Plan, mesh: Mesh) -> dict[str, Any]:
     """What the card's own compiler makes of the step."""
     stand_in = plan.without_cudnn()
     program = stand_in.lower(mesh).compile()
-    found = schedule.collectives(program.as_text() or "")
+    found = collectives.collectives(program.as_text() or "")
     exposed: collections.Counter[tuple[str, str, int]] = collections.Counter()
     for one in found:
         if not one.overlapped:

@@ -7,10 +7,10 @@ from typing import Literal
 import tyro
 
 from jaxrm.cli.arguments import parse_options
+from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
 from jaxrm.report.page import render
 from jaxrm.report.runs import add_scores, read_run
-from jaxrm.training.recipes import load_config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from typing import Literal
 
 import tyro
 
+from jaxrm.checkpoints.reshard import Target, reshard
 from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.console import plain
 from jaxrm.errors import UserError
-from jaxrm.sharding import MeshShape
-from jaxrm.training.reshard import Target, reshard
+from jaxrm.parallel.sharding import MeshShape
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

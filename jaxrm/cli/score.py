@@ -4,9 +4,9 @@ import dataclasses
 import json
 
 from jaxrm.cli.arguments import FileOptions, parse_options
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce
-from jaxrm.training.run_folder import finite_or_null
+from jaxrm.json_files import finite_or_null
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Options(FileOptions):
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm score")
-    engine = Engine(**options.loading())
+    engine = InferenceEngine(**options.loading())
     lines = engine.lines(ids=options.ids, reduce=options.reduce)
     examples = engine.read(
         options.file, scoring=True, layout=options.layout, columns=options.columns

@@ -7,9 +7,9 @@ import sys
 
 from jaxrm.cli.arguments import ModelOptions, parse_options
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.parallel.signals import stop_requests
 from jaxrm.server.config import ServerConfig
-from jaxrm.training.signals import stop_requests
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     from jaxrm.server.run import Server
 
     key = options.api_key or os.environ.get("JAXRM_API_KEY", "")
-    server = Server(Engine(**options.loading()), dataclasses.replace(options, api_key=key))
+    server = Server(InferenceEngine(**options.loading()), dataclasses.replace(options, api_key=key))
     with stop_requests() as stop:  # uvicorn raises a signal again once it has finished.
         server.run()
     sys.exit(128 + stop.signal if stop.signal else 0)

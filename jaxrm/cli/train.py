@@ -10,7 +10,7 @@ from jaxrm.cli.progress import progress_display
 
 def main(argv: list[str]) -> None:
     config = parse_config(argv, "jaxrm train")
-    from jaxrm.training import hosts
+    from jaxrm.parallel import hosts
     from jaxrm.training.run import train
 
     with leaving_on_failure(), stdout_to_stderr(), progress_display() as display:

@@ -1,1 +1,1 @@
-"""From users' files to rows of token trees. NumPy only: nothing here imports JAX."""
+"""From users' files to tokenized examples, and their order. NumPy only."""

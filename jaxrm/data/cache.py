@@ -12,14 +12,16 @@ from typing import Any
 
 import filelock
 
-from jaxrm.data.store import Store
+from jaxrm.data.store import Store, Summary
 from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+Tokenize = Callable[[], tuple[Any, Summary]]
 
-def cached_store(cache_dir: str, key: Any, write: Callable[[Path], None]) -> Store:
-    """Opens the store for this key, after calling `write` on an empty folder if there is none."""
+
+def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
+    """Opens the store for this key, after filling it from `tokenize` if there is none."""
     digest = hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()
     folder = _root(cache_dir) / digest[:32]
     if (store := _open(folder)) is not None:
@@ -28,7 +30,7 @@ def cached_store(cache_dir: str, key: Any, write: Callable[[Path], None]) -> Sto
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if _open(folder) is None:  # Another process may have held the lock to build it.
-                _build(folder, write)
+                _build(folder, tokenize)
         return Store.open(folder)
     except OSError as error:
         raise UserError(
@@ -49,7 +51,7 @@ def _open(folder: Path) -> Store | None:
         return None
 
 
-def _build(folder: Path, write: Callable[[Path], None]) -> None:
+def _build(folder: Path, tokenize: Tokenize) -> None:
     """The folder gets its name only once it is complete and on disk."""
     partial = folder.with_suffix(".partial")
     if folder.exists():
@@ -58,7 +60,7 @@ def _build(folder: Path, write: Callable[[Path], None]) -> None:
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
-        write(partial)
+        Store.write(*tokenize(), partial)
         for path in partial.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())

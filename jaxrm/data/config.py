@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from jaxrm.errors import UserError
 
 if TYPE_CHECKING:
-    Source = str | Iterable[Mapping[str, Any]]
+    Records = str | Iterable[Mapping[str, Any]]
 else:
-    Source = str  # The command line can only name a source; Python can also pass the records.
+    Records = str  # The command line can only name a source; Python can also pass the records.
 
 Truncation = Literal["right", "left", "drop"]
 
@@ -21,14 +21,14 @@ HARMLESS_FIELDS = frozenset({"cache_dir"})
 class DataConfig:
     """Where the records come from and how they become tokens."""
 
-    train: Source = ""
+    train: Records = ""
     """A file, glob, folder or hub data set (ORG/NAME, ORG/NAME:SPLIT, ORG/NAME:CONFIG:SPLIT).
     Mix several with commas; a.jsonl@2,b.jsonl@0.5 takes the first twice and half of the second.
     From Python, also a datasets.Dataset or a list of dicts."""
-    valid: Source | None = None
+    valid: Records | None = None
     """Validation data; an empty string means none. Name several as easy=a.jsonl,hard=b.jsonl:
     the first picks the best model. When unset, valid_fraction of the training data is used."""
-    test: Source = ""
+    test: Records = ""
     """Data to report on once, with the best model."""
     valid_fraction: float = 0.0
     """Share of the training prompts to hold out when valid is unset."""

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 
 class ExampleSet:
-    """A sequence of examples. It pickles small where its stores are on disk."""
+    """A sequence of examples."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.summaries: list[Summary] = list({id(p.store): p.store.summary for p in parts}.values())
@@ -78,6 +78,23 @@ class ExampleSet:
     def column(self, name: str) -> np.ndarray:
         """One number for each example: `record`, `prompt_key`, `tokens_cut` or `tree_size`."""
         return np.concatenate([np.zeros(0, np.int64), *(p.column(name) for p in self.parts)])
+
+    def most(self, what: Literal["texts", "step_ends", "document_ids"]) -> int:
+        """The most texts in an example, steps in a text, or ids in a passage, of its sources."""
+        owner = {"texts": "examples", "step_ends": "texts", "document_ids": "documents"}[what]
+        tables = (part.store.tables[owner] for part in self.parts)
+        return max(int((t[f"{what}_stop"] - t[f"{what}_start"]).max(initial=0)) for t in tables)
+
+    def labels(self) -> np.ndarray:
+        """Of labelled texts: [examples, label names], with NaN where one is not known."""
+        tables = [(part.store.tables, part.chosen) for part in self.parts]
+        known = ((np.where(t["labels_known"], t["labels"], np.nan), rows) for t, rows in tables)
+        return np.concatenate([a.reshape(-1, len(self.label_names))[rows] for a, rows in known])
+
+    def place(self, index: int) -> str:
+        """Where an example came from, for a message."""
+        part = self.parts[bisect.bisect_right(self._starts, index) - 1]
+        return f"{part.store.summary.source}, record {self[index].record + 1}"
 
     @functools.cached_property
     def tree_sizes(self) -> Indices:

@@ -5,7 +5,8 @@ import numpy as np
 from jaxrm.data.example_set import ExampleSet, Part
 from jaxrm.data.prefixes import Indices
 
-# A common start is worth a less varied batch from this length, and this share of an example.
+# Keeping examples together makes a batch less varied, so it is done only for a prefix of at least
+# this many tokens, which must also be this share of the shorter example.
 MIN_SHARED_TOKENS = 12
 MIN_SHARED_FRACTION = 0.1
 

@@ -21,9 +21,8 @@ def common_start(*texts: str) -> str:
 def common_length(a: Ints, b: Ints) -> int:
     """How many tokens two sequences start with in common."""
     length = min(len(a), len(b))
-    differ = a[:length] != b[:length]
-    first = int(differ.argmax()) if length else 0
-    return first if length and differ[first] else length
+    first = (a[:length] != b[:length]).tobytes().find(1)
+    return length if first < 0 else first
 
 
 def tree_size(sequences: Sequence[Ints]) -> int:

@@ -8,15 +8,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from jaxrm.data import formats, sources
+from jaxrm.data import layouts, sources
 from jaxrm.data.cache import cached_store
-from jaxrm.data.config import DataConfig, Source
-from jaxrm.data.encoder import TextEncoder
+from jaxrm.data.config import DataConfig, Records
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.example_set import ExampleSet, Part
-from jaxrm.data.formats.layout import Reading
+from jaxrm.data.layouts.base import Reading
 from jaxrm.data.store import Store, Summary
-from jaxrm.data.tokenizing import Tokenizing
+from jaxrm.data.tokenization.examples import Tokenizing
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ class Splits:
 
 
 def load_splits(
-    config: DataConfig, encoder: TextEncoder, *, kinds: Collection[Kind], seed: int
+    config: DataConfig, tokenization: Tokenization, *, kinds: Collection[Kind], seed: int
 ) -> Splits:
     """Reads all the data of a run. `kinds` is what its objective takes, best first."""
     if not _is_given(config.train):
         raise UserError("There is no training data: name it with --data.train.")
-    loader = _Loader(encoder, config, tuple(kinds), scoring=False)
+    loader = _Loader(tokenization, config, tuple(kinds), scoring=False)
     # Find every source first: a misspelt test file must not wait for an hour's tokenizing.
     mixture = sources.find(config.train, "train")
     valid_sources = _named(config.valid) if _is_given(config.valid) else {}
@@ -60,15 +60,15 @@ def load_splits(
 
 
 def load_examples(
-    source: Source,
-    encoder: TextEncoder,
+    source: Records,
+    tokenization: Tokenization,
     *,
     config: DataConfig,
     kinds: Collection[Kind] | None = None,
     scoring: bool = False,
 ) -> ExampleSet:
     """Reads one source. With `scoring`, labels are optional and every record gives an example."""
-    loader = _Loader(encoder, config, tuple(kinds or ()), scoring)
+    loader = _Loader(tokenization, config, tuple(kinds or ()), scoring)
     items = sources.find(source, "any")
     if scoring and len(items) > 1:
         raise UserError(f"Score one source at a time, not {source!r}. A glob can name many files.")
@@ -77,7 +77,7 @@ def load_examples(
 
 @dataclasses.dataclass(frozen=True)
 class _Loader:
-    encoder: TextEncoder
+    tokenization: Tokenization
     config: DataConfig
     kinds: tuple[Kind, ...]
     scoring: bool
@@ -94,37 +94,27 @@ class _Loader:
             store = Store.in_memory(*self._tokenize(source))
         else:
             options = [getattr(self.config, field) for field in _READING_FIELDS]
-            key = [
-                source.name,
-                identity,
-                self.encoder.fingerprint,
-                options,
-                self.kinds,
-                self.scoring,
-            ]
-            store = cached_store(
-                self.config.cache_dir,
-                key,
-                lambda folder: Store.write(*self._tokenize(source), folder),
-            )
+            key = [source.name, identity, self.tokenization.fingerprint, options]
+            key += [self.kinds, self.scoring]
+            store = cached_store(self.config.cache_dir, key, lambda: self._tokenize(source))
         _report(store)
         return store
 
     def _tokenize(self, source: sources.Source) -> tuple[Iterator[list[Example]], Summary]:
         config = self.config
-        reading = Reading.from_config(config, self.encoder.settings, self.scoring)
-        records = source.records(lambda names: formats.header_score(names, reading))
+        reading = Reading.from_config(config, self.tokenization.settings, self.scoring)
+        records = source.records(lambda names: layouts.header_score(names, reading))
         if reading.renames:
             records = (record.rename(reading.renames) for record in records)
         sample = list(itertools.islice(records, _SAMPLE_RECORDS))
-        layout = formats.recognise(source.name, sample, reading, config.layout, self.kinds)
+        layout = layouts.recognise(source.name, sample, reading, config.layout, self.kinds)
         reading = reading.for_sample(sample)
-        unused = formats.unused_columns(source.name, sample, layout, reading)
+        unused = layouts.unused_columns(source.name, sample, layout, reading)
         labels = layout.label_names(reading)
         summary = Summary(source.name, layout.name, layout.kind, layout.nested, labels, unused)
         join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
         work = Tokenizing(
-            layout, reading, self.encoder, summary, config.skip_bad_records, join_blocks
+            layout, reading, self.tokenization, summary, config.skip_bad_records, join_blocks
         )
         everything = itertools.chain(sample, records)
         if len(sample) < _SAMPLE_RECORDS:
@@ -134,11 +124,11 @@ class _Loader:
         return work.batches(progress), summary
 
 
-def _is_given(source: Source | None) -> bool:
+def _is_given(source: Records | None) -> bool:
     return source is not None and not (isinstance(source, str) and not source)
 
 
-def _named(source: Source | None) -> dict[str, list[sources.Item]]:
+def _named(source: Records | None) -> dict[str, list[sources.Item]]:
     """The validation sets. Sources without a name make up one set together."""
     assert source is not None
     if isinstance(source, Mapping) and not sources.is_dataset(source):
@@ -164,7 +154,7 @@ def _report(store: Store) -> None:
 def _check_alike(summaries: Sequence[Summary]) -> None:
     def describe(summary: Summary) -> str:
         labels = f" with {', '.join(summary.label_names)}" if summary.kind == "labelled" else ""
-        return f"{formats.KIND_NAMES[summary.kind]}{labels}"
+        return f"{layouts.KIND_NAMES[summary.kind]}{labels}"
 
     first = summaries[0]
     for other in summaries[1:]:
@@ -179,9 +169,7 @@ def _check_attributes(train: ExampleSet, config: DataConfig) -> None:
     """Any one label may be missing, so a misspelt name shows only in the whole."""
     if not config.attributes or train.kind != "labelled":
         return
-    tables = (part.store.tables["labels_known"] for part in train.parts)
-    known = sum(table.reshape(-1, len(train.label_names)).sum(axis=0) for table in tables)
-    for name in itertools.compress(train.label_names, np.equal(known, 0)):
+    for name in itertools.compress(train.label_names, np.isnan(train.labels()).all(0)):
         raise UserError(f"--data.attributes names {name!r}, but no training record has it.")
 
 

@@ -1,4 +1,8 @@
-"""The examples of one source as a few flat tables, in memory or mapped from a folder."""
+"""The examples of one source as a few flat tables, in memory or mapped from a folder.
+
+They are not Arrow's because checkpoints keep a hash of these very bytes, by which a resume knows
+its data.
+"""
 
 import contextlib
 import dataclasses
@@ -66,10 +70,8 @@ class Summary:
 class Store:
     """Random access to examples, whose arrays are read-only views of the tables."""
 
-    def __init__(
-        self, tables: Mapping[str, np.ndarray], summary: Summary, folder: Path | None = None
-    ) -> None:
-        self.tables, self.summary, self.folder = tables, summary, folder
+    def __init__(self, tables: Mapping[str, np.ndarray], summary: Summary) -> None:
+        self.tables, self.summary = tables, summary
 
     @classmethod
     def in_memory(cls, batches: Iterable[Sequence[Example]], summary: Summary) -> "Store":
@@ -90,14 +92,9 @@ class Store:
     def open(cls, folder: Path) -> "Store":
         """Raises OSError, EOFError or ValueError if a file is missing or cut short."""
         summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
-        store = cls(_map_tables(folder, summary), summary, folder)
+        store = cls(_map_tables(folder, summary), summary)
         store.sorted = np.asarray(np.load(folder / _SORTED, mmap_mode="r"))
         return store
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.folder is None:
-            return Store, (self.tables, self.summary)
-        return Store.open, (self.folder,)  # A worker process maps the files for itself.
 
     def __len__(self) -> int:
         return len(self.tables["examples"])
@@ -123,10 +120,8 @@ class Store:
         if l1 > l0:
             text.labels, text.labels_known = tables["labels"][l0:l1], tables["labels_known"][l0:l1]
         if s1 > s0:
-            text.step_ends, text.step_labels = (
-                tables["step_ends"][s0:s1],
-                tables["step_labels"][s0:s1],
-            )
+            text.step_ends = tables["step_ends"][s0:s1]
+            text.step_labels = tables["step_labels"][s0:s1]
             text.step_labels_known = tables["step_labels_known"][s0:s1]
         return text
 

@@ -1,6 +1,6 @@
 """Each attention path on this device, against the portable path in float32."""
 
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,23 +8,15 @@ from jax.sharding import Mesh
 
 from jaxrm.doctor.result import Finding, skipped
 from jaxrm.nn.attention import AttentionPath
-from jaxrm.nn.attention_check import compare_with_portable
-from jaxrm.nn.fused import why_not_fused
-from jaxrm.nn.kernel import why_not_kernel
-from jaxrm.runtime import Hardware
+from jaxrm.nn.attention.check import compare_with_portable
+from jaxrm.nn.attention.cudnn import why_not_fused
+from jaxrm.nn.attention.pallas import why_not_kernel
+from jaxrm.parallel.runtime import Hardware
 
-
-class Case(NamedTuple):
-    head_dim: int
-    group: int
-    windowed: bool
-    soft_cap: float | None
-
-
-CASES = {
-    "heads of 128 with a window": Case(128, 4, True, None),
-    "heads of 256 with a soft cap": Case(256, 2, True, 5.0),
-    "heads of 64": Case(64, 1, False, None),
+CASES: dict[str, Any] = {
+    "heads of 128 with a window": {"head_dim": 128, "group": 4},
+    "heads of 256 with a soft cap": {"head_dim": 256, "group": 2, "soft_cap": 5.0},
+    "heads of 64": {"head_dim": 64, "group": 1, "windowed": False},
 }
 
 
@@ -39,26 +31,22 @@ def check(mesh: Mesh, path: AttentionPath) -> Finding:
     if path == "portable" or hardware.platform == "cpu":  # One program serves every head size.
         names = names[:1]
     device = mesh.local_devices[0]
-    found = {n: compare_with_portable(path, device, dtype, **CASES[n]._asdict()) for n in names}
+    found = {n: compare_with_portable(path, device, dtype, **CASES[n]) for n in names}
     tolerance = found[names[0]].tolerance
     errors = {name: comparison.errors for name, comparison in found.items()}
     figures = {"dtype": dtype.name, "tolerance": tolerance, "errors": errors}
-    if faults := [
-        f"{name}: {comparison}" for name, comparison in found.items() if not comparison.ok
-    ]:
+    if faults := [f"{name}: {one}" for name, one in found.items() if not one.ok]:
         return Finding("; ".join(faults), figures, "failed")
     values = max(case["values"] for case in errors.values())
     gradients = max(case[name] for case in errors.values() for name in ("dq", "dk", "dv"))
     how = ", interpreted" if path == "pallas" and hardware.platform == "cpu" else ""
-    return Finding(
-        f"values are off by {values:.1e} and gradients by {gradients:.1e} in {dtype.name}{how}",
-        figures,
-    )
+    summary = f"values are off by {values:.1e} and gradients by {gradients:.1e} in {dtype.name}"
+    return Finding(summary + how, figures)
 
 
-def _why_not(path: AttentionPath, hardware: Hardware, dtype: np.dtype, case: Case) -> str | None:
+def _why_not(path: AttentionPath, hardware: Hardware, dtype: np.dtype, case: Any) -> str | None:
     if path == "cudnn":
-        return why_not_fused(hardware, dtype, case.head_dim, case.soft_cap)
+        return why_not_fused(hardware, dtype, case["head_dim"], case.get("soft_cap"))
     if path == "pallas" and hardware.platform != "cpu":
-        return why_not_kernel(hardware, case.head_dim)
+        return why_not_kernel(hardware, case["head_dim"])
     return None

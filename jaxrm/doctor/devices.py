@@ -7,9 +7,9 @@ from jax.sharding import Mesh
 
 from jaxrm.doctor import versions
 from jaxrm.doctor.result import Finding
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
-from jaxrm.training import hosts
+from jaxrm.parallel import hosts
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
 
 DEVICE_FILES = Path("/dev")
 

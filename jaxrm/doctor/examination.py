@@ -14,8 +14,8 @@ from jaxrm.doctor import devices, rates, versions
 from jaxrm.doctor.result import Finding, Result, failed, skipped
 from jaxrm.doctor.scratch import Scratch
 from jaxrm.errors import RunError, UserError
-from jaxrm.sharding import AXES
-from jaxrm.training import hosts
+from jaxrm.parallel import hosts
+from jaxrm.parallel.sharding import AXES
 
 if TYPE_CHECKING:
     from jaxrm.nn.attention import AttentionPath

@@ -9,6 +9,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.initial import plain_links
+
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 """These have the first ids. Every other id is written as itself."""
 
@@ -16,17 +19,7 @@ SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 def save_llama(folder: Path, sizes: Mapping[str, int], dtype: np.dtype) -> None:
     """A classifier with one output. `sizes` are fields of its `config.json`, with `head_dim`."""
     folder.mkdir(parents=True)
-    shapes = _shapes(sizes)
 
-    def draw(seed: int, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.ones(shape, dtype)
-        uniform = np.random.default_rng(seed).random(shape, np.float32)
-        return ((uniform - 0.5) * (3 * shape[1] ** -0.5)).astype(dtype)
-
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        tensors = threads.map(draw, range(len(shapes)), shapes.values())
-        save_file(dict(zip(shapes, tensors, strict=True)), folder / "model.safetensors")
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForSequenceClassification"],
@@ -39,34 +32,26 @@ def save_llama(folder: Path, sizes: Mapping[str, int], dtype: np.dtype) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
 
+    links = plain_links(ModelFolder(str(folder)), 0, with_logits=False).values()
+    shapes = {name: link.their_shape for link in links for name in link.names}
+    shapes["score.weight"] = (1, sizes["hidden_size"])
+
+    def draw(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1:
+            return np.ones(shape, dtype)
+        uniform = np.random.default_rng(seed).random(shape, np.float32)
+        return ((uniform - 0.5) * (3 * shape[1] ** -0.5)).astype(dtype)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        tensors = threads.map(draw, range(len(shapes)), shapes.values())
+        save_file(dict(zip(shapes, tensors, strict=True)), folder / "model.safetensors")
+
     words = [*SPECIAL.values(), *map(str, range(len(SPECIAL), sizes["vocab_size"]))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-def _shapes(sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-    hidden, mlp = sizes["hidden_size"], sizes["intermediate_size"]
-    queries = sizes["num_attention_heads"] * sizes["head_dim"]
-    keys = sizes["num_key_value_heads"] * sizes["head_dim"]
-    layer = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
-    }
-    shapes = {"embed_tokens": (sizes["vocab_size"], hidden), "norm": (hidden,)}
-    for i in range(sizes["num_hidden_layers"]):
-        shapes |= {f"layers.{i}.{name}": shape for name, shape in layer.items()}
-    backbone = {f"model.{name}.weight": shape for name, shape in shapes.items()}
-    return backbone | {"score.weight": (1, hidden)}
 
 
 def text(ids: np.ndarray) -> str:

@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxrm import runtime
 from jaxrm.doctor.result import Finding, skipped
 from jaxrm.errors import RunError
-from jaxrm.sharding import AXES
-from jaxrm.training import hosts
+from jaxrm.parallel import hosts, runtime
+from jaxrm.parallel.programs import compiler_options
+from jaxrm.parallel.sharding import AXES
 
 REPEATS = 5
 PRODUCT_TOLERANCE = 1e-2
@@ -55,7 +55,7 @@ def bandwidth(mesh: Mesh, axis: str) -> Finding:
 
     def sharded(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         mapped = jax.shard_map(function, mesh=mesh, in_specs=P(AXES), out_specs=P(AXES))
-        return jax.jit(mapped, compiler_options=runtime.compiler_options(mesh))
+        return jax.jit(mapped, compiler_options=compiler_options(mesh))
 
     def count_wrong(gathered: jax.Array) -> jax.Array:
         return jax.lax.psum((gathered != jnp.arange(size * words)).sum(keepdims=True), AXES)

@@ -10,7 +10,7 @@ import jax
 
 from jaxrm.doctor.result import Finding
 from jaxrm.errors import RunError
-from jaxrm.training import hosts
+from jaxrm.parallel import hosts
 
 
 class Scratch:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.config.run import Config
 from jaxrm.doctor import inputs
 from jaxrm.doctor.result import Finding
 from jaxrm.inference.scorer import Scorer
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
-from jaxrm.training import hosts
-from jaxrm.training.config import Config
+from jaxrm.parallel import hosts
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.run import train
-from jaxrm.training.run_folder import RunFolder
 
 STEPS, SAVED_STEP = 6, 3
 VOCAB = 64

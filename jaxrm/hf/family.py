@@ -1,10 +1,11 @@
 """What jaxrm needs to know about one architecture. One table serves import and export."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.hf.rope import context_of
+from jaxrm.models.spec import DecoderSpec, LayerSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,8 @@ class Family:
     modules: Mapping[str, str]
     """From our modules to theirs under `root`. `layers` names the list of layers."""
     layer_modules: Mapping[str, str]
-    """From our modules to theirs, inside a layer."""
+    """From our modules to theirs, inside a layer. Where several of ours have one name, their
+    tensor is fused: it holds the rows of each of ours, in the order of this table."""
     lm_head: str = "lm_head"
     token_head: str = "score"
     """The head's name in the token classifier. In sequence classifiers it is always `score`."""
@@ -37,3 +39,16 @@ class Family:
         """The layer that one of their modules is in, and its path inside it."""
         layer, path = module.removeprefix(f"{self.root}.{self.modules['layers']}.").split(".", 1)
         return int(layer), path
+
+
+def decoder(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> DecoderSpec:
+    """These layers, between the embeddings and the last norm that nearly every family has."""
+    layers = tuple(layers)
+    return DecoderSpec(
+        vocab=config.vocab_size,
+        hidden=config.hidden_size,
+        layers=layers,
+        norm=layers[0].norm,
+        tied=config.tie_word_embeddings,
+        **context_of(config) | differences,
+    )

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
-from jaxrm.hf.tensors import Tensor
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec
-from jaxrm.placement import Index, Reader, whole
-from jaxrm.sharding import Slot
+from jaxrm.parallel.placement import Index, Reader, whole
+from jaxrm.parallel.sharding import Slot
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +22,9 @@ class Link:
     names: tuple[str, ...]
     transposed: bool = False
     rows: np.ndarray | None = None
-    """Where each of our rows stands among theirs, if the orders differ."""
+    """Where each of our rows stands among theirs, if they are reordered or fused with others."""
+    fused_rows: int = 0
+    """How many rows their tensor has, if it holds other weights of ours too."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,8 +32,13 @@ class Link:
         return self.slot.shape if self.slot.layers is None else self.slot.shape[1:]
 
     @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """Of one of their tensors, in our orientation."""
+        return (self.fused_rows or self.shape[0], *self.shape[1:])
+
+    @property
     def their_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
+        return self.whole_shape[::-1] if self.transposed else self.whole_shape
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -54,39 +61,43 @@ class Link:
         return block if wanted is None else block[wanted - wanted.min()]
 
     def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
+        """In a fused tensor, the rows of the other weights are zero."""
         for i, name in enumerate(self.names):
             if self.slot.layers is None:
                 array = read(whole(self.shape))
             else:
                 array = read((slice(i, i + 1), *whole(self.shape)))[0]
             if self.rows is not None:
-                array = array[np.argsort(self.rows)]
+                ours, array = array, np.zeros(self.whole_shape, array.dtype)
+                array[self.rows] = ours
             yield name, array.T if self.transposed else array
 
 
 def link_decoder(family: Family, spec: DecoderSpec, slots: Mapping[str, Slot]) -> dict[str, Link]:
-    return {
-        name: _link(family, spec, name.removeprefix("decoder."), slot)
-        for name, slot in slots.items()
-        if name.startswith("decoder.")
-    }
+    return {name: _link(family, spec, name, slots) for name in slots}
 
 
-def _link(family: Family, spec: DecoderSpec, path: str, slot: Slot) -> Link:
-    parts = path.split(".")
-    suffix = "bias" if parts[-1] == "bias" else "weight"
-    if path == "unembed":
+def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot]) -> Link:
+    slot, (_, first, *inside) = slots[name], name.split(".")
+    suffix = "bias" if name.endswith(".bias") else "weight"
+    if first == "unembed":
         return Link(slot, (f"{family.lm_head}.weight",))
     if slot.layers is None:
-        return Link(slot, (f"{family.root}.{family.modules[parts[0]]}.{suffix}",))
-    module = ".".join(parts[1:-1])
-    stack = f"{family.root}.{family.modules['layers']}"
-    names = tuple(f"{stack}.{i}.{family.layer_modules[module]}.{suffix}" for i in slot.layers)
-    rows = None
+        return Link(slot, (f"{family.root}.{family.modules[first]}.{suffix}",))
+    module = ".".join(part for part in inside[:-1] if not part.isdecimal())
+    stack, theirs = f"{family.root}.{family.modules['layers']}", family.layer_modules[module]
+    names = tuple(f"{stack}.{i}.{theirs}.{suffix}" for i in slot.layers)
+    link = Link(slot, names, family.conv1d and inside[-1] == "kernel")
     if family.conv1d and module == "attention.qkv":
-        by_part = np.arange(slot.shape[1]).reshape(3, spec.heads, spec.head_dim)
-        rows = by_part.swapaxes(0, 1).ravel()
-    return Link(slot, names, family.conv1d and parts[-1] == "kernel", rows)
+        by_part = np.arange(slot.shape[1]).reshape(3, spec.layers[slot.layers[0]].mixer.heads, -1)
+        return dataclasses.replace(link, rows=by_part.swapaxes(0, 1).ravel())
+    fused = [ours for ours, other in family.layer_modules.items() if other == theirs]
+    parts = [part for ours in fused if (part := name.replace(module, ours)) in slots]
+    if len(parts) == 1:
+        return link
+    ends = np.cumsum([slots[part].shape[1] for part in parts]).tolist()
+    end = ends[parts.index(name)]
+    return dataclasses.replace(link, rows=np.arange(end - slot.shape[1], end), fused_rows=ends[-1])
 
 
 def check_strictly(

@@ -14,8 +14,7 @@ Scaled = tuple[np.ndarray, float]
 ORIGINAL = "original_max_position_embeddings"
 
 
-def rope_features(config: Any, head_dim: int, partial: bool = False) -> dict[str, Any]:
-    """The fields of a `DecoderSpec` that concern positions."""
+def rope_of(config: Any, head_dim: int, partial: bool = False) -> Rope:
     context = config.max_position_embeddings
     parameters = {k: v for k, v in config.rope_parameters.items() if v is not None}
     kind = parameters["rope_type"]
@@ -32,14 +31,20 @@ def rope_features(config: Any, head_dim: int, partial: bool = False) -> dict[str
     size = int(head_dim * share)
     plain = float(parameters["rope_theta"]) ** -(np.arange(0, size, 2) / size)
     frequencies, magnitude = _SCALINGS[kind](plain, parameters)
-    features = {"rope": Rope(tuple(frequencies.tolist()), magnitude), "context": context}
-    if kind in ("dynamic", "longrope"):
-        features["context"] = parameters[ORIGINAL] if kind == "longrope" else context
-        features["context_is_hard"] = (
-            f"beyond that, {kind} RoPE scaling makes a token's state depend on the length of "
-            "the whole text, so texts could not share it"
-        )
-    return features
+    return Rope(tuple(frequencies.tolist()), magnitude)
+
+
+def context_of(config: Any) -> dict[str, Any]:
+    """The fields of a `DecoderSpec` that say how long a text may be."""
+    kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    context = config.max_position_embeddings
+    if kind not in ("dynamic", "longrope"):
+        return {"context": context}
+    return {
+        "context": config.rope_parameters[ORIGINAL] if kind == "longrope" else context,
+        "context_is_hard": f"beyond that, {kind} RoPE scaling makes a token's state depend on the "
+        "length of the whole text, so texts could not share it",
+    }
 
 
 def _blend(plain: np.ndarray, factor: float, slowed: np.ndarray) -> np.ndarray:

@@ -6,23 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data import chat
-from jaxrm.data.encoder import TextEncoder
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
-from jaxrm.formats import read_json, write_json
+from jaxrm.json_files import read_json, write_json
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (
+    *(*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 NEW_PAD = "<|pad|>"
 
 
@@ -44,15 +36,15 @@ def load_tokenizer(folder: Path, name: str) -> Any:
         raise UserError(f"Can't load the tokenizer of {name}: {error}") from None
 
 
-def choose_pad(encoder: TextEncoder) -> tuple[str, int]:
+def choose_pad(tokenization: Tokenization) -> tuple[str, int]:
     """A special token that ends no text, or else a new one.
 
     Stock classifiers read the last token that is not the pad id, so with a pad id that ends a text
     they would read too early. The unknown token can end any text.
     """
-    tokenizer, samples = encoder.tokenizer, _sample_ids(encoder)
+    tokenizer, samples = tokenization.tokenizer, _sample_ids(tokenization)
     taken = {tokenizer.eos_token_id, tokenizer.unk_token_id}
-    taken |= {*tokenizer.encode(encoder.terminator, add_special_tokens=False)}
+    taken |= {*tokenizer.encode(tokenization.terminator, add_special_tokens=False)}
     taken |= {i for ids in samples for i in ids[-2:]}  # A line break may follow the end of a turn.
     if tokenizer.pad_token is not None and tokenizer.pad_token_id not in taken:
         return tokenizer.pad_token, tokenizer.pad_token_id
@@ -66,12 +58,12 @@ def choose_pad(encoder: TextEncoder) -> tuple[str, int]:
     return pad, free[pad]
 
 
-def _sample_ids(encoder: TextEncoder) -> list[list[int]]:
+def _sample_ids(tokenization: Tokenization) -> list[list[int]]:
     """Of a plain text, and of a chat."""
-    tokenizer, turns = encoder.tokenizer, [chat.turn("user", "Q"), chat.turn("assistant", "A")]
+    tokenizer, turns = tokenization.tokenizer, [chat.turn("user", "Q"), chat.turn("assistant", "A")]
     samples = [tokenizer.encode("Any plain text")]
     with contextlib.suppress(chat.TemplateRefusal):
-        text = chat.render(tokenizer, encoder.fallback_template, turns, {})
+        text = chat.render(tokenizer, tokenization.fallback_template, turns, {})
         samples.append(tokenizer.encode(text, add_special_tokens=False))
     return samples
 
@@ -94,14 +86,11 @@ def copy_tokenizer(
     if changes and roles.exists():
         write_json(roles, read_json(roles) | changes)
     if tokenizer_class:
-        # The second is the name that `transformers` 4 knows too.
+        # `fast` is the name that `transformers` 4 knows too.
         generic = tokenizer_class == "TokenizersBackend"
-        names = (
-            tokenizer_class,
-            "PreTrainedTokenizerFast" if generic else f"{tokenizer_class}Fast",
-        )
-        if saved.get("tokenizer_class") not in names:
-            changes["tokenizer_class"] = names[1]
+        fast = "PreTrainedTokenizerFast" if generic else f"{tokenizer_class}Fast"
+        if saved.get("tokenizer_class") not in (tokenizer_class, fast):
+            changes["tokenizer_class"] = fast
     if changes:
         write_json(settings, saved | changes)
 

@@ -6,25 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.data.encoder import TextEncoder
-from jaxrm.hf import four_bit, low_rank
-from jaxrm.hf.adapter import Factors
-from jaxrm.hf.heads import weigh_rows
-from jaxrm.hf.model import Model
-from jaxrm.hf.pretrained import Task
-from jaxrm.hf.tensors import Tensor
-from jaxrm.placement import Reader, whole
+from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.hf.adapters import low_rank
+from jaxrm.hf.adapters.peft import Factors
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading import four_bit
+from jaxrm.hf.reading.folder import Task
+from jaxrm.hf.reading.heads import weigh_rows
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.parallel.placement import Reader, whole
 
 Named = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     """A model with its weights, and all that is needed to use it as it was trained."""
 
-    model: Model
+    model: ModelDefinition
     readers: Mapping[str, Reader]
-    encoder: TextEncoder
+    tokenization: Tokenization
     objective: dict[str, Any]
     label_names: tuple[str, ...]
     per_token: bool = False
@@ -49,7 +50,7 @@ class Trained:
         return self.readers[name](whole(self.model.slots[name].shape))
 
     def factors(self) -> dict[str, Factors]:
-        return low_rank.joined_factors(self.readers, self.model.decoder_links(), self.model.slots)
+        return low_rank.joined_factors(self.readers, self.model.links, self.model.slots)
 
     def backbone_tensors(self, *, lm_head: bool, unquantized: bool = False) -> Named:
         """One at a time, with the low-rank terms merged in.
@@ -59,21 +60,25 @@ class Trained:
         """
         model = self.model
         factors = {f"{module}.weight": terms for module, terms in self.factors().items()}
-        for name, link in model.decoder_links().items():
-            if name == "decoder.unembed" and not lm_head:
-                continue
+        holding: dict[tuple[str, ...], list[str]] = {}  # Several names where a tensor is fused.
+        for name, link in (links := model.links).items():
+            if lm_head or name != "decoder.unembed":
+                holding.setdefault(link.names, []).append(name)
+        for names, (name, *others) in holding.items():
             if name in model.slots:
-                tensors = ((n, Tensor.of(a)) for n, a in link.their_tensors(self.readers[name]))
+                parts = [links[n].their_tensors(self.readers[n]) for n in (name, *others)]
+                layers = ([array for _, array in layer] for layer in zip(*parts, strict=True))
+                tensors = (Tensor.of(sum(arrays[1:], arrays[0])) for arrays in layers)
             else:
                 kernels = model.original_tensors if unquantized else self._expanded(name)
-                tensors = ((n, kernels[n]) for n in link.names)
-            for theirs, tensor in tensors:
+                tensors = (kernels[n] for n in names)
+            for theirs, tensor in zip(names, tensors, strict=True):
                 if theirs in factors:
-                    tensor = factors[theirs].added_to(tensor, link.transposed)
+                    tensor = factors[theirs].added_to(tensor, links[name].transposed)
                 yield theirs, tensor.whole()
 
     def _expanded(self, name: str) -> dict[str, Tensor]:
-        link = self.model.decoder_links()[name]
+        link = self.model.links[name]
         parts = self.model.four_bit_parts(link)
         kernels = {n: four_bit.expand(p, self.model.code_book) for n, p in parts.items()}
         return {n: k.transposed() if link.transposed else k for n, k in kernels.items()}
@@ -81,7 +86,7 @@ class Trained:
     def quantization_error(self) -> float:
         """The norm of what quantization changed in the kernels, as a share of their norm."""
         changed = total = 0.0
-        for name in self.model.decoder_links().keys() - self.model.slots.keys():
+        for name in self.model.links.keys() - self.model.slots.keys():
             for theirs, kernel in self._expanded(name).items():
                 original = self.model.original_tensors[theirs].whole().astype(np.float32)
                 changed += float(np.square(kernel.whole() - original).sum())

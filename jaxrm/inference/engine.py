@@ -2,30 +2,30 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from jaxrm import runtime
-from jaxrm.data import shapes
 from jaxrm.data.config import DataConfig
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
+from jaxrm.inference import sizes
 from jaxrm.inference.lines import Lines, Reduce
-from jaxrm.inference.loading import Quantize, open_trained, scoring_mesh
-from jaxrm.models.forward import Forward, Result, Weights
+from jaxrm.inference.loading import Quantize, open_trained
+from jaxrm.inference.memory import scoring_mesh
+from jaxrm.inference.paths import agreed_attention, checked_attention
+from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.nn.stack import Execution
-from jaxrm.placement import place_all
-from jaxrm.sharding import AUTO, MeshShape
-from jaxrm.training import fit
-from jaxrm.training.self_check import agreed_attention, checked_attention
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all
+from jaxrm.parallel.sharding import AUTO, MeshShape
 
 Attention = Literal["auto", "portable", "pallas"] | None
 
@@ -33,7 +33,7 @@ WINDOW = 8192
 """How many examples of a source are sorted together for their common starts, and held at once."""
 
 
-class Engine:
+class InferenceEngine:
     """Making one loads no weights, so that a mistake in the data is reported without a wait."""
 
     def __init__(
@@ -57,12 +57,12 @@ class Engine:
         self._hardware = runtime.Hardware.of(self.mesh)
         self._dtype = self._hardware.compute_type(dtype)
         self.trained = open_trained(model, max_length, base=base, quantize=quantize)
-        self.encoder = self.trained.encoder
+        self.tokenization = self.trained.tokenization
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if attention:
             self.model.config = dataclasses.replace(self.model.config, attention=attention)
         self._executions: dict[int, Execution] = {}
-        self._forwards: dict[tuple[Execution, tuple[Shape, ...]], Forward] = {}
+        self._forwards: dict[tuple[Execution, tuple[BatchShape, ...]], ShardedForward] = {}
         self._weights: Weights | None = None
         if mesh == AUTO:
             shape = scoring_mesh(self.model, self.mesh.size, self._hardware, self._dtype)
@@ -74,7 +74,7 @@ class Engine:
 
     def require_scores(self) -> None:
         """A language model scores by log-probability only if it was tuned here, on purpose."""
-        if self.model.documents:
+        if self.model.extension:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
         if not self.has_head and not self.trained.objective:
             raise UserError(
@@ -85,33 +85,35 @@ class Engine:
         """Tokenize records. `options` are fields of `DataConfig`, such as `layout`."""
         kinds = options.pop("kinds", None)
         config = DataConfig(**options)
-        examples = load_examples(records, self.encoder, config=config, kinds=kinds, scoring=scoring)
+        examples = load_examples(
+            records, self.tokenization, config=config, kinds=kinds, scoring=scoring
+        )
         self.model.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
 
     def forward(
-        self, longest: int, eighths: tuple[float, ...] = shapes.REQUEST_EIGHTHS, usual: int = 0
-    ) -> Forward:
+        self, longest: int, fractions: tuple[float, ...] = sizes.REQUEST_FRACTIONS, usual: int = 0
+    ) -> ShardedForward:
         """For texts of up to `longest` tokens. Lengths come in a few classes, compiled once.
 
-        `usual` is the data's `fit.short_example`, if that is known.
+        `usual` is the data's `sizes.short_example`, if that is known.
         """
         on_cpu = self._hardware.platform == "cpu"
-        most = fit.most_tokens(self.model, self._hardware)
-        row = _row_class(max(longest, most if on_cpu else fit.SHORTEST_FUSED_ROW))
+        most = sizes.most_tokens(self.model, self._hardware)
+        row = _row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
         if row not in self._executions:
             own = checked_attention(self.model, self.mesh, self._hardware, self._dtype, row)
             self._executions[row] = agreed_attention(own)
         execution = self._executions[row]
-        demand = fit.Demand(row, row, most, usual and min(_row_class(usual), row))
-        sizes = tuple(fit.shapes_for(execution, max(most, row), demand, eighths, most))
-        if (execution, sizes) not in self._forwards:
-            forward = Forward(self.model.network, self.mesh, execution, sizes)
-            self._forwards[execution, sizes] = forward
-        return self._forwards[execution, sizes]
+        demand = sizes.Demand(row, row, most, usual and min(_row_class(usual), row))
+        found = tuple(sizes.shapes_for(execution, max(most, row), demand, fractions, most))
+        if (execution, found) not in self._forwards:
+            forward = ShardedForward(self.model.network, self.mesh, execution, found)
+            self._forwards[execution, found] = forward
+        return self._forwards[execution, found]
 
-    def forward_for(self, examples: ExampleSet) -> Forward:
-        return self.forward(examples.longest_text, usual=fit.short_example(examples.tree_sizes))
+    def forward_for(self, examples: ExampleSet) -> ShardedForward:
+        return self.forward(examples.longest_text, usual=sizes.short_example(examples.tree_sizes))
 
     @property
     def weights(self) -> Weights:
@@ -136,15 +138,9 @@ class Engine:
 
     def score(self, examples: ExampleSet, lines: Lines) -> Iterator[dict[str, Any]]:
         """A line for each record, in order, as soon as its window is done."""
-        return record_lines(self.run(examples, lines.readouts), examples, lines)
-
-
-def record_lines(
-    done: Iterable[tuple[Readouts, Result]], examples: ExampleSet, lines: Lines
-) -> Iterator[dict[str, Any]]:
-    scored = ((item.example, result) for item, result in done)
-    for _, record in itertools.groupby(scored, lambda pair: pair[0].record):
-        yield lines.of_record(list(record), examples)
+        scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
+        for _, record in itertools.groupby(scored, lambda pair: pair[0].record):
+            yield lines.of_record(list(record), examples)
 
 
 def _row_class(length: int) -> int:

@@ -9,9 +9,9 @@ from scipy import special
 
 from jaxrm.data.example import Example, Text
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts
 from jaxrm.data.store import Summary
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 
 Reduce = Literal["min", "product", "last"]

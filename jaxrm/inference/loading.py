@@ -4,27 +4,21 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from jaxrm.data.encoder import EncoderSettings, TextEncoder
+from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint, load_trained
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.config.run import from_json
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
-from jaxrm.formats import read_stamped
-from jaxrm.hf.documents_export import open_document_model
-from jaxrm.hf.model import Model
-from jaxrm.hf.origin import Origin
-from jaxrm.hf.pretrained import Pretrained
-from jaxrm.hf.trained import Trained
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.extension import open_extension
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.initial import InitialWeights
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.json_files import read_stamped
 from jaxrm.models.config import ModelConfig
-from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.registry import make_objective
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
-from jaxrm.training import fit, memory
-from jaxrm.training.config import from_json
-from jaxrm.training.run_folder import RunFolder
-from jaxrm.training.trained import find_checkpoint, is_run_or_checkpoint, load_trained
 
 DEFAULT_MAX_LENGTH = 4096
 """For a model that was trained elsewhere, unless its context is shorter."""
@@ -38,7 +32,7 @@ def open_trained(
     *,
     base: str | None = None,
     quantize: Quantize = None,
-) -> Trained:
+) -> TrainedModel:
     """Its readers have not read anything yet.
 
     `base` is the model that a state dict belongs to, or where an adapter's base is now.
@@ -54,11 +48,11 @@ def open_trained(
                 f"{path} is a file. If it is a state dict, name the model that has its config and "
                 "tokenizer, with --base."
             )
-        trained = _open_pretrained(Pretrained(base), quantize, state_dict=str(path))
+        trained = _open_pretrained(ModelFolder(base), quantize, state_dict=str(path))
     elif finished or not is_run_or_checkpoint(path):
         source = str(run.export if finished else name)
-        trained = open_document_model(source, base) or _open_pretrained(
-            Pretrained(source, base), quantize
+        trained = open_extension(source, base) or _open_pretrained(
+            ModelFolder(source, base), quantize
         )
     elif base or quantize:
         raise UserError(f"--base and --quantize don't apply to a checkpoint. Export {path} first.")
@@ -68,41 +62,32 @@ def open_trained(
         return trained
     if max_length < 2:
         raise UserError(f"The maximum length must be at least 2, not {max_length}.")
-    settings = dataclasses.replace(trained.encoder.settings, max_length=max_length)
-    tokenizer, of_documents = trained.encoder.tokenizer, trained.encoder.document_tokenizer
-    return dataclasses.replace(trained, encoder=TextEncoder(tokenizer, settings, of_documents))
+    tokenization = trained.tokenization.but(max_length=max_length)
+    return dataclasses.replace(trained, tokenization=tokenization)
 
 
-def scoring_mesh(model: Model, devices: int, hardware: Hardware, dtype: np.dtype) -> MeshShape:
-    """Whole replicas if the model fits a device, so that no weight moves; else the least `fsdp`."""
-    meshes, tokens = MeshShape.spreading(devices), fit.most_tokens(model, hardware)
-    usable, execution = hardware.memory * memory.USABLE, Execution(dtype)
-    roomy = (m for m in meshes if memory.scoring_bytes(model, m, execution, tokens) <= usable)
-    return next(roomy, meshes[-1])
-
-
-def _open_pretrained(base: Pretrained, quantize: Quantize, state_dict: str = "") -> Trained:
+def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = "") -> TrainedModel:
     notes = {} if state_dict else base.notes
     quantize = quantize or base.notes.get("quantize", "none")
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
-    origin = Origin(base, config)
-    head = origin.head
+    initial = InitialWeights(base, config)
+    head = initial.head
     names = tuple(notes.get("labels", head.labels)) if head else ()
     default = {"max_length": min(base.spec.context, DEFAULT_MAX_LENGTH)}
-    added = origin.head_file.layout.encoder if origin.head_file else {}
-    settings = from_json(EncoderSettings, notes.get("encoder", {**default, **added}))
-    model = Model(
+    added = initial.head_file.convention.tokenization if initial.head_file else {}
+    settings = from_json(TokenizationSettings, notes.get("encoder", {**default, **added}))
+    model = ModelDefinition(
         base,
         config,
         outputs=len(names) if head else None,
         logits=head is None,
         dtype=FLOAT32,
         training=False,
-        origin=origin,
+        initial=initial,
     )
     objective = notes.get("objective", {})
     per_token = head is not None and head.per_token
     if objective:
         per_token = make_objective(from_json(ObjectiveConfig, objective)).per_token
-    encoder = TextEncoder(base.tokenizer, settings)
-    return Trained(model, model.initial_readers(), encoder, objective, names, per_token)
+    tokenization = Tokenization(base.tokenizer, settings)
+    return TrainedModel(model, model.initial_readers(), tokenization, objective, names, per_token)

@@ -13,14 +13,14 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxrm.data.example import Ints
-from jaxrm.data.shapes import ROW_MULTIPLE, round_up
 from jaxrm.errors import UserError
-from jaxrm.models import cache
-from jaxrm.models.forward import ROWS, Forward, Weights
+from jaxrm.forest.batch import SideInputs
+from jaxrm.forest.rows import ROW_MULTIPLE, round_up
+from jaxrm.models.context import Context
+from jaxrm.models.forward import ROWS, ShardedForward, Weights
 from jaxrm.models.network import Network
-from jaxrm.nn.vocabulary import shard_logits
 from jaxrm.nn.weight import bind
-from jaxrm.sharding import DATA_AXES
+from jaxrm.parallel.sharding import DATA_AXES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Sampling:
 
 class Prompt(NamedTuple):
     ids: Ints
-    document: Ints | None = None
+    side_input: Ints | None = None
     """Padded to one length for all prompts, as in `Readouts`."""
 
 
@@ -53,12 +53,12 @@ class _Rows(NamedTuple):
     ids: Int[Array, "rows length"]
     lengths: Int[Array, " rows"]
     keys: UInt32[Array, "rows 2"]
-    documents: Int[Array, "rows 1 document_length"] | None
+    side_inputs: SideInputs | None
 
 
 class Sampler:
     def __init__(
-        self, forward: Forward, weights: Weights, stops: Collection[int], sampling: Sampling
+        self, forward: ShardedForward, weights: Weights, stops: Collection[int], sampling: Sampling
     ) -> None:
         self._forward, self._weights = forward, weights
         self._stops, self._sampling = sorted(stops), sampling
@@ -82,46 +82,42 @@ class Sampler:
         own = np.reshape(chosen, (self._forward.shards, -1))[self._forward.own_shards].ravel()
 
         def row(i: int) -> tuple[Any, ...]:
-            ids, document = prompts[i]
+            ids, side = prompts[i]
             key = np.random.SeedSequence([self._sampling.seed, i]).generate_state(2)
             padded = np.pad(ids, (0, length - len(ids)))
-            return padded, np.int32(len(ids)), key, None if document is None else document[None]
+            side_inputs = None if side is None else SideInputs(side[None], np.zeros(1, np.int32))
+            return padded, np.int32(len(ids)), key, side_inputs
 
         return _Rows(*jax.tree.map(lambda *parts: np.stack(parts), *map(row, own.tolist())))
 
     def _on_device(self, weights: Weights, rows: _Rows) -> Int[Array, "all_rows new"]:
         """The prompts are computed once. After that, each turn of the loop computes one token."""
         network: Network = bind(self._forward.network, weights)
-        decoder, execution, new = (
-            network.decoder,
-            self._forward.execution,
-            self._sampling.max_new_tokens,
-        )
-        table = decoder.output_table.gathered(execution.dtype)
-        first = jnp.zeros_like(rows.ids)
-        prefixes = network.prefixes(rows.documents, first, execution) if network.prefixes else None
-        hidden, entries = cache.prefill(
-            decoder, rows.ids, rows.ids.shape[1] + new, prefixes, execution
-        )
-        prefixes = prefixes and prefixes._replace(document_of=first[:, :1])
+        decoder, execution = network.decoder, self._forward.execution
+        table = decoder.gathered_table(execution.dtype)
+        new, length = self._sampling.max_new_tokens, rows.ids.shape[1]
+        places = jnp.broadcast_to(jnp.arange(length), rows.ids.shape)
+        hook = network.hook(rows.side_inputs, execution)
+        context = Context(execution, places, jnp.full_like(places, length), length + new, hook)
+        hidden, entries = decoder(rows.ids, context)
 
         def choose(hidden: Array, turn: Any) -> Array:
-            logits = shard_logits(hidden, table, decoder.spec.vocab, decoder.spec.logit_cap)
-            logits = lax.all_gather(logits, "tp", axis=1, tiled=True)[:, : decoder.spec.vocab]
+            logits = lax.all_gather(table.logits(hidden), "tp", axis=1, tiled=True)[:, : table.size]
             return jax.vmap(functools.partial(pick, self._sampling, turn))(logits, rows.keys)
 
         def going(tokens: Array, turn: Array) -> Array:
             last = tokens[:, turn - 1]
             return (last >= 0) & ~jnp.isin(last, jnp.array(self._stops, jnp.int32))
 
-        def unfinished(state: tuple[Array, Array, cache.Cache]) -> Array:
+        def unfinished(state: tuple[Array, Array, Any]) -> Array:
             turn, tokens, _ = state
             return (turn < new) & (lax.psum(going(tokens, turn).sum(), DATA_AXES) > 0)
 
-        def one_token(state: tuple[Array, Array, cache.Cache]) -> tuple[Array, Array, cache.Cache]:
+        def one_token(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             turn, tokens, entries = state
             last, positions = tokens[:, turn - 1, None], rows.lengths[:, None] + turn - 1
-            hidden, entries = cache.extend(decoder, last, positions, entries, prefixes, execution)
+            continuing = context._replace(positions=positions, subtree_end=None)
+            hidden, entries = decoder(last, continuing, entries)
             chosen = jnp.where(going(tokens, turn), choose(hidden[:, 0], turn), -1)
             return turn + 1, tokens.at[:, turn].set(chosen), entries
 

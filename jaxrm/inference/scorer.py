@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data.sources.datasets import is_dataset
-from jaxrm.inference.engine import Attention, Engine
+from jaxrm.inference.engine import Attention, InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
 from jaxrm.inference.loading import Quantize
@@ -35,7 +35,7 @@ class Scorer:
         quantize: Quantize = None,
         attention: Attention = None,
     ) -> None:
-        self._engine = Engine(
+        self._engine = InferenceEngine(
             model,
             mesh=mesh,
             cpu_devices=cpu_devices,
@@ -45,7 +45,7 @@ class Scorer:
             quantize=quantize,
             attention=attention,
         )
-        self.encoder = self._engine.encoder
+        self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
         self.output_names = self._engine.trained.label_names
         """One name for each number in a `score`."""

@@ -1,1 +1,1 @@
-"""One decoder driven by a spec, its heads, and the network that joins them."""
+"""What trains: a decoder built from layer specs, its heads, and its forward pass on a mesh."""

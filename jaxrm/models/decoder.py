@@ -1,54 +1,49 @@
-"""The decoder: from rows of token trees to hidden states."""
+"""The decoder: from rows of token trees to hidden states, in training, scoring and generation."""
 
 import dataclasses
-import functools
+import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
-from jaxtyping import Array, Int
 
-from jaxrm.models.layer import Attend, Hidden, Layer
-from jaxrm.models.prefixes import Prefixes
+from jaxrm.models.context import Context, Hidden, LayerInputs, Tokens
+from jaxrm.models.layer import Layer
 from jaxrm.models.spec import DecoderSpec
-from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.norm import Norm
-from jaxrm.nn.stack import Execution, run_stack
-from jaxrm.nn.vocabulary import look_up
-from jaxrm.nn.weight import Maker, Weight
+from jaxrm.nn.stack import repeating_patterns, run_stack
+from jaxrm.nn.vocabulary import OutputTable, look_up
+from jaxrm.nn.weight import Weight, WeightFactory
 
-Tokens = Int[Array, "rows length"]
 NO_WINDOW = np.iinfo(np.int32).max
 
 
 class Decoder(nnx.Module):
-    """The bottom `frozen_layers` form a stack of their own, so no backward pass enters them.
+    """The bottom `frozen_layers` are scanned apart, so no backward pass enters them.
 
     `frozen` makes their weights and the embeddings under them, and `make` all the others.
     """
 
     def __init__(
         self,
-        make: Maker,
+        make: WeightFactory,
         spec: DecoderSpec,
         *,
         tp: int,
         frozen_layers: int,
         with_logits: bool,
-        frozen: Maker | None = None,
+        frozen: WeightFactory | None = None,
     ) -> None:
         self.spec = spec
-        frozen = frozen or Maker(trainable=False, frozen_type=make.frozen_type)
+        frozen = frozen or WeightFactory(trainable=False, frozen_type=make.frozen_type)
         bottom = frozen if frozen_layers else make
         self.embed = bottom.matrix((spec.vocab, spec.hidden), ("vocab", "embed"))
-        if spec.rope is None:
+        if spec.learned_positions:
             self.positions = bottom.matrix((spec.context, spec.hidden), (None, "embed"))
-        lower, upper = range(frozen_layers), range(frozen_layers, spec.layers)
-        self.ranges = (lower, upper)
-        self.lower = Layer(dataclasses.replace(frozen, layers=lower), spec, tp) if lower else None
-        self.layers = Layer(dataclasses.replace(make, layers=upper), spec, tp) if upper else None
+        self.lower = _stacks(frozen, spec, range(frozen_layers), tp)
+        self.layers = _stacks(make, spec, range(frozen_layers, len(spec.layers)), tp)
         self.norm = Norm(make, spec.hidden, spec.norm)
         if with_logits and not spec.tied:
             self.unembed = make.matrix((spec.vocab, spec.hidden), ("vocab", "embed"))
@@ -57,47 +52,50 @@ class Decoder(nnx.Module):
     def output_table(self) -> Weight:
         return self.embed if self.spec.tied else self.unembed
 
-    def __call__(
-        self,
-        ids: Tokens,
-        positions: Tokens,
-        subtree_end: Tokens,
-        execution: Execution,
-        prefixes: Prefixes | None = None,
-    ) -> Hidden:
-        spec = self.spec
-        rotate = spec.rope.at(positions) if spec.rope else None
+    def gathered_table(self, dtype: np.dtype) -> OutputTable:
+        return OutputTable(self.output_table.gathered(dtype), self.spec.vocab, self.spec.logit_cap)
 
-        def apply(x: Hidden, one: tuple[Layer, Any, Any]) -> Hidden:
-            layer, window, prefix = one
-            attend: Attend = functools.partial(
-                tree_attention,
-                positions=positions,
-                subtree_end=subtree_end,
-                scale=spec.attention_scale,
-                window=window,
-                soft_cap=spec.attention_cap,
-                path=execution.attention_path(ids.shape[1]),
+    def __call__(self, ids: Tokens, context: Context, cache: Any = None) -> tuple[Hidden, Any]:
+        """The cache has an entry for each stack, under the number of its first layer."""
+        spec, dtype, positions = self.spec, context.execution.dtype, context.positions
+        x = look_up(self.embed, ids, dtype).astype(jnp.float32) * spec.embed_scale
+        if spec.learned_positions:
+            x += look_up(self.positions, positions, dtype)
+        ropes = list(dict.fromkeys(layer.rope for layer in spec.layers))
+        context = context._replace(rotations=[r.at(positions) if r else None for r in ropes])
+
+        def inputs(numbers: range) -> LayerInputs:
+            windows = [spec.layers[i].window or NO_WINDOW for i in numbers]
+            matters = min(windows) < (context.capacity or ids.shape[1])
+            which = [ropes.index(spec.layers[i].rope) for i in numbers]
+            of_hook = context.hook.layers if context.hook else None
+            return LayerInputs(
+                jnp.asarray(windows, jnp.int32) if matters else None,
+                jnp.asarray(which, jnp.int32) if len(ropes) > 1 else None,
+                jax.tree.map(lambda a: a[numbers.start : numbers.stop : numbers.step], of_hook),
+                cache[numbers.start] if cache else None,
             )
-            if prefixes:
-                attend = prefixes.around(attend, layer.attention, prefix)
-            return layer(x, rotate, attend, execution.dtype)
 
-        x = self.embed_tokens(ids, positions, execution.dtype)
-        for stack, layers in self.stacks():
-            own = prefixes.of_layers(layers) if prefixes else None
-            x = run_stack(apply, x, (stack, self.windows(layers, ids.shape[1]), own), execution)
-        return self.norm(x)
+        def apply(x: Hidden, one: tuple[Layer, LayerInputs]) -> tuple[Hidden, Any]:
+            return one[0](x, context, one[1])
 
-    def embed_tokens(self, ids: Tokens, positions: Tokens, dtype: DTypeLike) -> Hidden:
-        x = look_up(self.embed, ids, dtype).astype(jnp.float32) * self.spec.embed_scale
-        return x if self.spec.rope else x + look_up(self.positions, positions, dtype)
+        stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
+        stacks.sort(key=lambda stack: stack.numbers.start)
+        filled: dict[int, Any] = {}
+        for _, group in itertools.groupby(stacks, lambda stack: stack.numbers.stop):
+            pattern = [(stack, inputs(stack.numbers)) for stack in group]
+            x, caches = run_stack(apply, x, pattern, context.execution)
+            filled |= {s.numbers.start: c for (s, _), c in zip(pattern, caches, strict=True)}
+        return self.norm(x), filled
 
-    def stacks(self) -> list[tuple[Layer, range]]:
-        pairs = zip((self.lower, self.layers), self.ranges, strict=True)
-        return [(stack, layers) for stack, layers in pairs if stack is not None]
 
-    def windows(self, layers: range, longest: int) -> Int[Array, " layers"] | None:
-        """None if no window is short enough to matter to texts of `longest` tokens."""
-        sizes = [size or NO_WINDOW for size in self.spec.windows[layers.start : layers.stop]]
-        return jnp.asarray(sizes, jnp.int32) if min(sizes, default=longest) < longest else None
+def _stacks(make: WeightFactory, spec: DecoderSpec, layers: range, tp: int) -> Any:
+    """One `Layer` for each place in a pattern. If there is only one, its weights have no number."""
+    structures = tuple(layer.structure for layer in spec.layers[layers.start : layers.stop])
+    stacks = []
+    for part in repeating_patterns(structures):
+        for i in range(part.start, part.start + part.step):
+            numbers = range(layers[i], layers.start + part.stop, part.step)
+            own = dataclasses.replace(make, layers=numbers)
+            stacks.append(Layer(own, structures[i], spec.hidden, tp))
+    return nnx.List(stacks) if len(stacks) > 1 else next(iter(stacks), None)

@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.data.batch import Batch
 from jaxrm.data.example import Floats, Ints
-from jaxrm.data.layout import Layout
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape
+from jaxrm.forest.batch import Batch
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
 from jaxrm.models.network import Network, Outputs
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import bind, slots_of
-from jaxrm.runtime import compiler_options
-from jaxrm.sharding import DATA_AXES, MeshShape, own_data_shards
+from jaxrm.parallel.programs import program
+from jaxrm.parallel.sharding import DATA_AXES, MeshShape, own_data_shards
 
 Weights = Mapping[str, jax.Array]
 ROWS = P(DATA_AXES)
@@ -38,15 +37,15 @@ class Result:
     predictions: list[Ints]
 
 
-class Forward:
-    """A network, a mesh, and the shapes in which examples are laid out for it."""
+class ShardedForward:
+    """A network, a mesh, and the shapes in which examples are packed for it."""
 
     def __init__(
         self,
         network: Network,
         mesh: Mesh,
         execution: Execution,
-        shapes: Sequence[Shape],
+        shapes: Sequence[BatchShape],
         share: bool = True,
     ) -> None:
         self.network, self.mesh, self.execution = network, mesh, execution
@@ -61,26 +60,14 @@ class Forward:
         return own_data_shards(self.mesh)
 
     def compile(self, body: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
-        """`body` as one program, in which it runs on each device with that device's shards."""
-
-        @functools.wraps(body)
-        def precise(*args: Any) -> Any:
-            # Left alone, accelerators round the factors of float32 products to fewer bits.
-            exact = self.execution.dtype == jnp.float32
-            with jax.default_matmul_precision("highest" if exact else "default"):
-                return body(*args)
-
-        spread = jax.shard_map(
-            precise, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
-        )
-        return jax.jit(spread, compiler_options=compiler_options(self.mesh), **options)
+        return program(body, self.mesh, inputs, outputs, self.execution.dtype, **options)
 
     def _on_device(self, weights: Weights, batch: Batch) -> Outputs:
         outputs = bind(self.network, weights)(batch, self.execution)
         return jax.tree.map(lambda a: lax.all_gather(a, DATA_AXES, tiled=True), outputs)
 
-    def lay_out(self, items: Sequence[Readouts]) -> Layout:
-        return Layout(items, self.shapes, self.shards, self.share)
+    def pack(self, items: Sequence[Readouts]) -> Packing:
+        return Packing(items, self.shapes, self.shards, self.share)
 
     def send(self, rows: Any) -> Any:
         """A tree of this process's rows, as arrays over the whole mesh."""
@@ -95,13 +82,13 @@ class Forward:
     def run(self, weights: Weights, items: Iterable[Readouts]) -> Iterator[Result]:
         """Results in the order of `items`. Only items that are near each other share tokens."""
         for chunk in _chunks(items, _BATCHES_AT_ONCE * self.shapes[0].tokens * self.shards):
-            layout = self.lay_out(chunk)
+            packing = self.pack(chunk)
             pending = [
-                self.compute(weights, self.send(layout.fill(b, self.own_shards)))
-                for b in range(len(layout.batches))
+                self.compute(weights, self.send(packing.fill(b, self.own_shards)))
+                for b in range(len(packing.batches))
             ]
             outputs = jax.device_get(pending)
-            yield from (_result(layout, i, outputs) for i in range(len(chunk)))
+            yield from (_result(packing, i, outputs) for i in range(len(chunk)))
 
 
 def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:
@@ -117,15 +104,15 @@ def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:
         yield chunk
 
 
-def _result(layout: Layout, i: int, outputs: Sequence[Any]) -> Result:
+def _result(packing: Packing, i: int, outputs: Sequence[Any]) -> Result:
     result = Result([], [], [])
-    for text in range(len(layout.items[i].example.texts)):
-        seat = layout.seats[i, text]
-        scores, losses, predictions, _ = outputs[seat.batch]
+    for text in range(len(packing.items[i].example.texts)):
+        place = packing.places[i, text]
+        scores, losses, predictions, _ = outputs[place.batch]
         # Copies, so that a kept result does not keep its whole micro-batch.
         if scores is not None:
-            result.scores.append(scores[seat.row, seat.reads].copy())
+            result.scores.append(scores[place.row, place.reads].copy())
         if losses is not None:
-            result.token_losses.append(losses[seat.row, seat.targets].copy())
-            result.predictions.append(predictions[seat.row, seat.targets].copy())
+            result.token_losses.append(losses[place.row, place.targets].copy())
+            result.predictions.append(predictions[place.row, place.targets].copy())
     return result

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxrm.models.decoder import Decoder
-from jaxrm.nn.weight import Maker, Weight, gather_fsdp
+from jaxrm.nn.weight import Weight, WeightFactory, gather_fsdp
 
 HeadKind = Literal["hidden", "vocabulary", "verifier"]
 
@@ -37,7 +37,7 @@ class HeadSpec:
 class Head(nnx.Module):
     def __init__(self, spec: HeadSpec, hidden: int, vocab: int) -> None:
         self.spec = spec
-        make = Maker(trainable=True)
+        make = WeightFactory(trainable=True)
         if spec.kind == "vocabulary":
             self.kernel = make.matrix((spec.outputs, vocab), (None, "vocab"))
         else:

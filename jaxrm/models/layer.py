@@ -1,61 +1,73 @@
 """One decoder layer. It branches on the spec's features, never on a family."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxrm.models.spec import ACTIVATIONS, DecoderSpec
+from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
+from jaxrm.models.kv_cache import KVCache
+from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec
+from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.linear import Linear
-from jaxrm.nn.norm import Norm
-from jaxrm.nn.rope import Rotation
-from jaxrm.nn.weight import Maker
-
-Hidden = Float[Array, "rows length hidden"]
-Heads = Float[Array, "rows length heads head_dim"]
-Attend = Callable[[Heads, Heads, Heads], Heads]
-"""From queries, keys and values to their mix: over a tree in training, a cache in generation."""
+from jaxrm.nn.norm import Norm, NormSpec
+from jaxrm.nn.weight import WeightFactory
 
 
 def _kept(x: Array) -> Array:
     return checkpoint_name(x, "projection")
 
 
-def _linear_maker(make: Maker, block: str) -> Callable[..., Linear]:
+def _linear_factory(make: WeightFactory, block: str) -> Callable[..., Linear]:
     return lambda name, shape, axes, bias: Linear(make, shape, axes, bias, f"{block}.{name}")
 
 
 class Attention(nnx.Module):
-    def __init__(self, make: Maker, spec: DecoderSpec, tp: int) -> None:
+    def __init__(
+        self, make: WeightFactory, spec: AttentionSpec, hidden: int, norm: NormSpec, tp: int
+    ) -> None:
         self.spec = spec
-        linear = _linear_maker(make, "attention")
+        linear = _linear_factory(make, "attention")
         # With more devices than KV heads, each holds them all and uses the one its queries need.
         self.kv_replicated = tp > spec.kv_heads
         width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         kv_axes = (None if self.kv_replicated else "heads", "embed")
         if spec.fused_qkv:
-            self.qkv = linear("qkv", (3 * width, spec.hidden), ("heads", "embed"), spec.qkv_bias)
+            self.qkv = linear("qkv", (3 * width, hidden), ("heads", "embed"), spec.qkv_bias)
         else:
-            self.q = linear("q", (width, spec.hidden), ("heads", "embed"), spec.qkv_bias)
-            self.k = linear("k", (kv_width, spec.hidden), kv_axes, spec.qkv_bias)
-            self.v = linear("v", (kv_width, spec.hidden), kv_axes, spec.qkv_bias)
-        self.out = linear("out", (spec.hidden, width), ("embed", "heads"), spec.out_bias)
+            self.q = linear("q", (width, hidden), ("heads", "embed"), spec.qkv_bias)
+            self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
+            self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
+        self.out = linear("out", (hidden, width), ("embed", "heads"), spec.out_bias)
         if spec.qk_norm:
-            self.q_norm = Norm(make, spec.head_dim, spec.norm)
-            self.k_norm = Norm(make, spec.head_dim, spec.norm)
+            self.q_norm = Norm(make, spec.head_dim, norm)
+            self.k_norm = Norm(make, spec.head_dim, norm)
 
-    def __call__(self, x: Hidden, rotate: Rotation | None, attend: Attend) -> Hidden:
+    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
+        spec, positions = self.spec, context.positions
         q, k, v = self.project(x)
-        if self.spec.qk_norm:
+        if spec.qk_norm:
             q, k = self.q_norm(_kept(q)).astype(x.dtype), self.k_norm(_kept(k)).astype(x.dtype)
-        if rotate is not None:
-            q, k = rotate(q), rotate(k)
-        mixed = attend(_kept(q), _kept(k), _kept(v))
-        return _kept(self.out(mixed.reshape(*x.shape[:-1], -1)))
+        q, k, v = map(_kept, (own.rotate(q, context), own.rotate(k, context), v))
+        if context.subtree_end is None:
+            cache = own.cache.with_token(k, v, positions)
+            mixed = cache.attend(q, positions, own.window, spec)
+        else:
+            cache = KVCache.of_prompts(k, v, context.capacity) if context.capacity else None
+            mixed = tree_attention(
+                *(q, k, v, positions, context.subtree_end),
+                scale=spec.scale,
+                window=own.window,
+                soft_cap=spec.soft_cap,
+                path=context.execution.attention_path(x.shape[1]),
+            )
+        if context.hook:
+            mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
+        return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), cache
 
     def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
         """This device's queries, keys and values, before any norm or rotation."""
@@ -71,18 +83,18 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, make: Maker, spec: DecoderSpec) -> None:
+    def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int) -> None:
         self.spec = spec
-        linear = _linear_maker(make, "mlp")
-        self.up = linear("up", (spec.mlp, spec.hidden), ("mlp", "embed"), spec.mlp_bias)
-        if spec.gated_mlp:
-            self.gate = linear("gate", (spec.mlp, spec.hidden), ("mlp", "embed"), spec.mlp_bias)
-        self.down = linear("down", (spec.hidden, spec.mlp), ("embed", "mlp"), spec.mlp_bias)
+        linear = _linear_factory(make, "mlp")
+        self.up = linear("up", (spec.width, hidden), ("mlp", "embed"), spec.bias)
+        if spec.gated:
+            self.gate = linear("gate", (spec.width, hidden), ("mlp", "embed"), spec.bias)
+        self.down = linear("down", (hidden, spec.width), ("embed", "mlp"), spec.bias)
 
     def __call__(self, x: Hidden) -> Hidden:
         activate = ACTIVATIONS[self.spec.activation]
         up = _kept(self.up(x)).astype(jnp.float32)
-        if self.spec.gated_mlp:
+        if self.spec.gated:
             inner = activate(_kept(self.gate(x)).astype(jnp.float32)) * up
         else:
             inner = activate(up)
@@ -90,25 +102,26 @@ class Mlp(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, make: Maker, spec: DecoderSpec, tp: int) -> None:
-        self.spec = spec
-        self.attention_norm = Norm(make, spec.hidden, spec.norm)
-        self.attention = Attention(make, spec, tp)
-        self.mlp_norm = Norm(make, spec.hidden, spec.norm)
-        self.mlp = Mlp(make, spec)
-        if spec.post_norms:
-            self.post_attention_norm = Norm(make, spec.hidden, spec.norm)
-            self.post_mlp_norm = Norm(make, spec.hidden, spec.norm)
+    """The layers `make.layers`, which have one structure, with their weights stacked."""
 
-    def __call__(
-        self, x: Hidden, rotate: Rotation | None, attend: Attend, dtype: DTypeLike
-    ) -> Hidden:
-        """The residual stream `x` stays in float32; the blocks compute in `dtype`."""
-        attended = self.attention(self.attention_norm(x).astype(dtype), rotate, attend)
-        if self.spec.post_norms:
-            attended = self.post_attention_norm(attended)
-        mlp_input = x if self.spec.parallel_residual else x + attended
-        transformed = self.mlp(self.mlp_norm(mlp_input).astype(dtype))
-        if self.spec.post_norms:
-            transformed = self.post_mlp_norm(transformed)
-        return x + attended + transformed
+    def __init__(self, make: WeightFactory, spec: LayerSpec, hidden: int, tp: int) -> None:
+        self.spec, self.numbers = spec, make.layers
+        self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
+        self.mlp = Mlp(make, spec.mlp, hidden)
+        self.attention_norm, self.mlp_norm, self.post_attention_norm, self.post_mlp_norm = (
+            Norm(make, hidden, spec.norm) if present else None
+            for present in (spec.pre_norms, spec.pre_norms, spec.post_norms, spec.post_norms)
+        )
+
+    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
+        """The residual stream `x` stays in float32; the blocks compute in the execution's type."""
+        dtype = context.execution.dtype
+        mixed, cache = self.attention(_normed(self.attention_norm, x).astype(dtype), context, own)
+        mixed = _normed(self.post_attention_norm, mixed)
+        mlp_input = x if self.spec.parallel_residual else x + mixed
+        transformed = self.mlp(_normed(self.mlp_norm, mlp_input).astype(dtype))
+        return x + mixed + _normed(self.post_mlp_norm, transformed), cache
+
+
+def _normed(norm: Norm | None, x: Hidden) -> Hidden:
+    return x if norm is None else norm(x)

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxrm.data.batch import Batch
+from jaxrm.forest.batch import Batch, SideInputs
+from jaxrm.models.context import AttentionHook, Context
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head
-from jaxrm.models.prefixes import PrefixMaker
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.vocabulary import cross_entropy, divergence
 
@@ -24,30 +24,30 @@ class Outputs(NamedTuple):
 
 
 class Network(nnx.Module):
-    def __init__(
-        self, decoder: Decoder, head: Head | None, prefixes: PrefixMaker | None = None
-    ) -> None:
-        self.decoder = decoder
-        self.head = head
-        self.prefixes = prefixes
+    def __init__(self, decoder: Decoder, head: Head | None, **extensions: nnx.Module) -> None:
+        """An extension's weights are named after its keyword. There is one at most."""
+        self.decoder, self.head, self._extension = decoder, head, next(iter(extensions), "")
+        for name, module in extensions.items():
+            setattr(self, name, module)
+
+    def hook(self, side_inputs: SideInputs | None, execution: Execution) -> AttentionHook | None:
+        return getattr(self, self._extension)(side_inputs, execution) if self._extension else None
 
     def __call__(self, batch: Batch, execution: Execution, compare: bool = False) -> Outputs:
-        """`compare` asks for the divergences too, which takes a second pass without prefixes."""
-        decoder, spec = self.decoder, self.decoder.spec
-        rows = batch.ids, batch.positions, batch.subtree_end
-        documents, of_node = batch.documents or (None, None)
-        prefixes = self.prefixes(documents, of_node, execution) if self.prefixes else None
-        hidden = decoder(*rows, execution, prefixes)
+        """`compare` asks for the divergences too, from a second pass without the extension."""
+        decoder, context = self.decoder, Context(execution, batch.positions, batch.subtree_end)
+        hook = self.hook(batch.side_inputs, execution)
+        hidden, _ = decoder(batch.ids, context._replace(hook=hook))
         scores = losses = predictions = divergences = None
         if batch.reads is not None and self.head is not None:
             scores = self.head(_at(hidden, batch.reads.nodes), decoder, batch.reads.dropout_keys)
         if (targets := batch.targets) is not None:
             states = _at(hidden.astype(execution.dtype), targets.nodes)
-            table = decoder.output_table.gathered(execution.dtype), spec.vocab, spec.logit_cap
-            losses, predictions = cross_entropy(states, targets.ids, targets.used, *table)
+            table = decoder.gathered_table(execution.dtype)
+            losses, predictions = cross_entropy(states, targets.ids, targets.used, table)
             if compare:
-                plain = _at(decoder(*rows, execution).astype(execution.dtype), targets.nodes)
-                divergences = divergence(states, plain, targets.used, *table)
+                plain = _at(decoder(batch.ids, context)[0].astype(execution.dtype), targets.nodes)
+                divergences = divergence(states, plain, targets.used, table)
         return Outputs(scores, losses, predictions, divergences)
 
 

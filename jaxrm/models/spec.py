@@ -1,4 +1,4 @@
-"""The features that tell one decoder from another. A family is a way to fill these in."""
+"""A decoder, described layer by layer. A family fills this in from a `transformers` config."""
 
 import dataclasses
 import functools
@@ -25,39 +25,34 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecoderSpec:
-    vocab: int
-    hidden: int
-    layers: int
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    mlp: int
-    activation: str
-    norm: NormSpec
-    attention_scale: float
-    tied: bool
-    context: int
-    """The length that the model was made for."""
-    context_is_hard: str = ""
-    """Why a longer text can't be computed; empty if it can."""
-    rope: Rope | None = None
-    """Without it, positions are a learned table of `context` rows."""
-    windows: tuple[int | None, ...] = ()
-    """Each layer's sliding window; empty if no layer has one."""
-    gated_mlp: bool = False
-    parallel_residual: bool = False
-    post_norms: bool = False
-    """Norms on the results of attention and the MLP too."""
+    scale: float
     qk_norm: bool = False
     fused_qkv: bool = False
     """One projection whose outputs are ordered (head, q|k|v, feature)."""
     qkv_bias: bool = False
     out_bias: bool = False
-    mlp_bias: bool = False
-    embed_scale: float = 1.0
-    attention_cap: float | None = None
-    logit_cap: float | None = None
+    soft_cap: float | None = None
+
+    @property
+    def weights(self) -> int:
+        """The entries of its matrices, for each feature of the hidden state."""
+        return 2 * (self.heads + self.kv_heads) * self.head_dim
+
+    def splits_over(self, tp: int) -> bool:
+        """Whether each device gets whole heads, which share whole KV heads or a single one."""
+        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    width: int
+    activation: str
+    gated: bool = False
+    bias: bool = False
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -67,22 +62,69 @@ class DecoderSpec:
             )
 
     @property
+    def weights(self) -> int:
+        return (2 + self.gated) * self.width
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """Two blocks, the mixer and the MLP, each of which adds to the residual stream."""
+
+    mixer: AttentionSpec
+    mlp: MlpSpec
+    norm: NormSpec
+    pre_norms: bool = True
+    """A norm on the input of each block."""
+    post_norms: bool = False
+    """A norm on the result of each block."""
+    parallel_residual: bool = False
+    rope: Rope | None = None
+    window: int | None = None
+
+    @property
+    def structure(self) -> "LayerSpec":
+        """Layers of one structure share a stack. Their RoPEs and windows are data to its scan."""
+        return dataclasses.replace(self, rope=None, window=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    vocab: int
+    hidden: int
+    layers: tuple[LayerSpec, ...]
+    norm: NormSpec
+    tied: bool
+    context: int
+    """The length that the model was made for."""
+    context_is_hard: str = ""
+    """Why a longer text can't be computed; empty if it can."""
+    learned_positions: bool = False
+    """Whether a table of `context` rows is added to the embeddings."""
+    embed_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Each kind that the layers have, once."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+
+    @property
     def tp_sizes(self) -> list[int]:
-        """Sizes that give each device whole heads, which share whole KV heads or a single one."""
-        divisors = (n for n in range(1, self.heads + 1) if self.heads % n == 0)
-        return [n for n in divisors if self.kv_heads % n == 0 or n % self.kv_heads == 0]
+        mixers = self.attentions
+        sizes = range(1, mixers[0].heads + 1)
+        return [tp for tp in sizes if all(mixer.splits_over(tp) for mixer in mixers)]
 
     @property
     def layer_weights(self) -> int:
         """The entries of the layers' matrices: what each token is multiplied by."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden * (attention + (2 + self.gated_mlp) * self.mlp)
+        return self.hidden * sum(layer.mixer.weights + layer.mlp.weights for layer in self.layers)
 
     def check_tp(self, tp: int) -> None:
         if tp not in self.tp_sizes:
+            mixer = next(mixer for mixer in self.attentions if not mixer.splits_over(tp))
             raise UserError(
-                f"tp={tp} can't split this model's {self.heads} attention heads and "
-                f"{self.kv_heads} KV heads. Valid sizes for tp: "
+                f"tp={tp} can't split this model's {mixer.heads} attention heads and "
+                f"{mixer.kv_heads} KV heads. Valid sizes for tp: "
                 f"{', '.join(map(str, self.tp_sizes))}. Put the other devices on fsdp or dp."
             )
 

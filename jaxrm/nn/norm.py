@@ -7,7 +7,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxrm.nn.weight import Maker, Weight
+from jaxrm.nn.weight import Weight, WeightFactory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class NormSpec:
 
 
 class Norm(nnx.Module):
-    def __init__(self, make: Maker, size: int, spec: NormSpec) -> None:
+    def __init__(self, make: WeightFactory, size: int, spec: NormSpec) -> None:
         self.spec = spec
         self.scale = make.vector(size)
         self.bias: Weight | None = make.vector(size) if spec.centred else None

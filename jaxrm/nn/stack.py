@@ -1,7 +1,7 @@
-"""Run a stack of identical layers, keeping only some of their results for the backward pass."""
+"""Scan over layers, keeping only some of their results for the backward pass."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxrm.nn.attention import AttentionPath
-from jaxrm.nn.fused import MAX_ROW_LENGTH
+from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 
 Remat = Literal["projections", "attention", "full"]
 """What a layer keeps besides its input, from fastest to leanest.
@@ -35,12 +35,43 @@ class Execution:
         return self.short_rows if row_length <= MAX_ROW_LENGTH else self.long_rows
 
 
+def repeating_patterns(layers: Sequence[object]) -> list[range]:
+    """Cut layers into runs that each repeat a pattern, so that the fewest are compiled.
+
+    A run is a range whose step is the length of its pattern.
+    """
+    best: dict[int, list[range]] = {len(layers): []}
+    for start in reversed(range(len(layers))):
+        choices = []
+        for period in range(1, len(layers) - start + 1):
+            pattern, stop = layers[start : start + period], start
+            while layers[stop : stop + period] == pattern:
+                stop += period
+                choices.append([range(start, stop, period), *best[stop]])
+        best[start] = min(choices, key=lambda runs: (sum(run.step for run in runs), len(runs)))
+    return best[0]
+
+
 def run_stack(
-    layer: Callable[[jax.Array, Any], jax.Array], x: jax.Array, stacked: Any, execution: Execution
-) -> jax.Array:
-    """Apply `layer(x, one)` for each `one` along the leading axis of the tree `stacked`."""
-    layer = jax.checkpoint(layer, policy=_policy(execution.remat), prevent_cse=False)
-    return lax.scan(lambda x, one: (layer(x, one), None), x, stacked)[0]
+    layer: Callable[[jax.Array, Any], tuple[jax.Array, Any]],
+    x: jax.Array,
+    pattern: Sequence[Any],
+    execution: Execution,
+) -> tuple[jax.Array, list[Any]]:
+    """Scan along the leading axis of the trees in `pattern`, applying `layer` to each in turn.
+
+    Also returns the second results of `layer`, stacked for each of those trees.
+    """
+    layer = jax.checkpoint(layer, policy=_policy(execution.remat), prevent_cse=len(pattern) > 1)
+
+    def turn(x: jax.Array, ones: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
+        results = []
+        for one in ones:
+            x, result = layer(x, one)
+            results.append(result)
+        return x, results
+
+    return lax.scan(turn, x, pattern)
 
 
 def _policy(remat: Remat) -> Callable[..., bool]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrm.nn.matmul import project
+from jaxrm.nn.linear.matmul import project
 from jaxrm.nn.weight import Weight
 
 CHUNK = 512
@@ -32,19 +32,23 @@ def look_up(
     return lax.psum(vectors, "tp") if "tp" in table.slot.mesh_axes else vectors
 
 
-def shard_logits(
-    hidden: Float[Array, "... hidden"],
-    table: Float[Array, "vocab hidden"],
-    vocab_size: int,
-    soft_cap: float | None,
-) -> Float[Array, "... vocab"]:
-    """This device's share of the logits, in float32. Rows that pad the table get -inf."""
-    logits = project(hidden, table, jnp.float32)
-    if soft_cap is not None:
-        logits = soft_cap * jnp.tanh(logits / soft_cap)
-    if len(table) * lax.axis_size("tp") == vocab_size:
-        return logits
-    return jnp.where(_shard_ids(len(table)) < vocab_size, logits, -jnp.inf)
+class OutputTable(NamedTuple):
+    shard: Float[Array, "vocab hidden"]
+    size: int
+    soft_cap: float | None
+
+    @property
+    def ids(self) -> Int[Array, " vocab"]:
+        return jnp.arange(len(self.shard)) + lax.axis_index("tp") * len(self.shard)
+
+    def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
+        """This device's share, in float32. Rows that pad the table get -inf."""
+        logits = project(hidden, self.shard, jnp.float32)
+        if self.soft_cap is not None:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        if len(self.shard) * lax.axis_size("tp") == self.size:
+            return logits
+        return jnp.where(self.ids < self.size, logits, -jnp.inf)
 
 
 def log_normalizer(logits: Float[Array, "... vocab"]) -> Float[Array, "..."]:
@@ -64,15 +68,13 @@ def cross_entropy(
     hidden: Float[Array, "rows reads hidden"],
     targets: Int[Array, "rows reads"],
     used: Bool[Array, "rows reads"],
-    table: Float[Array, "vocab hidden"],
-    vocab_size: int,
-    soft_cap: float | None,
+    table: OutputTable,
 ) -> tuple[Float[Array, "rows reads"], Int[Array, "rows reads"]]:
     """Each target's negative log-likelihood, and the likeliest token in its place."""
 
     def compute(hidden: Array, targets: Array) -> tuple[Array, Array]:
-        logits = shard_logits(hidden, table, vocab_size, soft_cap)
-        hit = _shard_ids(len(table)) == targets[:, None]
+        logits = table.logits(hidden)
+        hit = table.ids == targets[:, None]
         picked = lax.psum(jnp.where(hit, logits, 0).sum(-1), "tp")
         return log_normalizer(logits) - picked, likeliest(logits)
 
@@ -83,19 +85,17 @@ def divergence(
     hidden: Float[Array, "rows reads hidden"],
     reference: Float[Array, "rows reads hidden"],
     used: Bool[Array, "rows reads"],
-    table: Float[Array, "vocab hidden"],
-    vocab_size: int,
-    soft_cap: float | None,
+    table: OutputTable,
 ) -> Float[Array, "rows reads"]:
     """KL(p || q) of the next token, where p is the `reference`'s and q is `hidden`'s."""
 
     def log_probabilities(states: Array) -> Array:
-        logits = shard_logits(states, table, vocab_size, soft_cap)
+        logits = table.logits(states)
         return logits - log_normalizer(logits)[:, None]
 
     def compute(hidden: Array, reference: Array) -> Array:
         q, p = log_probabilities(hidden), log_probabilities(reference)
-        gap = jnp.where(_shard_ids(len(table)) < vocab_size, p - q, 0)
+        gap = jnp.where(table.ids < table.size, p - q, 0)
         return lax.psum((lax.stop_gradient(jnp.exp(p)) * gap).sum(-1), "tp")
 
     return _in_chunks(compute, used, hidden, lax.stop_gradient(reference))
@@ -114,7 +114,3 @@ def _in_chunks(compute: Callable[..., Any], used: Bool[Array, "rows reads"], *in
     size = max(n for n in range(1, CHUNK + 1) if used.shape[1] % n == 0)
     chunks = tuple(a.reshape(-1, size, *a.shape[2:]) for a in (used, *inputs))
     return jax.tree.map(lambda a: a.reshape(used.shape), lax.map(one_chunk, chunks))
-
-
-def _shard_ids(shard_size: int) -> Int[Array, " vocab"]:
-    return jnp.arange(shard_size) + lax.axis_index("tp") * shard_size

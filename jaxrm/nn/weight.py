@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from jaxrm.sharding import Slot
+from jaxrm.parallel.sharding import Slot
 
 FLOAT32 = np.dtype("float32")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -80,7 +80,7 @@ _gather_narrow.defvjp(lambda *arguments: (_gather_narrow(*arguments), None), _sc
 
 
 @dataclasses.dataclass(frozen=True)
-class Maker:
+class WeightFactory:
     """Makes the weights of one part of a model: float32 if they train, else `frozen_type`."""
 
     trainable: bool
@@ -93,6 +93,7 @@ class Maker:
     lora_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Of the low-rank terms that a run trains."""
     lora_trains: bool = False
+    group: str = ""
 
     def matrix(self, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Weight:
         return self._make(shape, axes, decays=True)
@@ -105,7 +106,9 @@ class Maker:
         if self.layers is not None:
             shape, axes = (len(self.layers), *shape), ("layers", *axes)
         dtype = FLOAT32 if self.trainable else self.frozen_type
-        return Weight.empty(Slot(shape, axes, dtype, self.trainable, decays, self.layers))
+        return Weight.empty(
+            Slot(shape, axes, dtype, self.trainable, decays, self.layers, self.group)
+        )
 
 
 def slots_of(module: nnx.Module) -> dict[str, Slot]:

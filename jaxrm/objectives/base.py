@@ -1,16 +1,18 @@
-"""What an objective is."""
+"""What an objective is, and the logistic loss that pairs, outcomes and steps have in common."""
 
 import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 from jaxrm.objectives.config import ObjectiveConfig
 
@@ -32,7 +34,7 @@ class Objective:
     uses_head: ClassVar[bool] = True
     uses_logits: bool = False
     uses_divergence: bool = False
-    """Whether `combine` needs `means["kl"]`: the divergence from the LM without its prefixes."""
+    """Whether `combine` needs `means["kl"]`: the divergence from the LM without its extension."""
     per_token: ClassVar[bool] = False
     """Whether the trained head is meant to be read before a text's last token too."""
     label_names: tuple[str, ...] = ()
@@ -94,3 +96,14 @@ class Objective:
     def set_metrics(self, observations: Sequence[Any]) -> dict[str, float]:
         """Metrics that are no mean over terms, from the observations in the data's own order."""
         return {}
+
+
+def logistic_loss(logit: Array, label: Array, smoothing: float) -> Array:
+    """`smoothing` is the probability that the label is flipped."""
+    label = label + smoothing * (1 - 2 * label)
+    return -label * jax.nn.log_sigmoid(logit) - (1 - label) * jax.nn.log_sigmoid(-logit)
+
+
+def agreement(lead: Array, label: Array) -> Array:
+    """1 if `lead` is on the label's side of zero, 0 if on the other, and half for a draw."""
+    return (1 + jnp.sign(lead) * jnp.sign(label - 0.5)) / 2

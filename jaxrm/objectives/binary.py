@@ -7,12 +7,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
-from jaxrm.objectives.base import Values
+from jaxrm.objectives.base import Values, agreement, logistic_loss
 from jaxrm.objectives.labelled import Labelled
-from jaxrm.objectives.logistic import agreement, logistic_loss
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
 
@@ -20,15 +19,13 @@ class Binary(Labelled):
     options = ("label_smoothing",)
 
     def for_data(self, examples: ExampleSet) -> Self:
-        for store, _ in examples.parts:
-            tables = store.tables
-            for at in np.flatnonzero((tables["labels"] < 0) | (tables["labels"] > 1))[:1]:
-                index, output = divmod(int(at), len(examples.label_names))
-                raise UserError(
-                    f"{store.summary.source}, record {store[index].record + 1}: "
-                    f"{examples.label_names[output]} is {tables['labels'][at]:g}, but the "
-                    "objective binary needs 0 to 1. For other labels, choose regression."
-                )
+        labels = examples.labels()
+        for index, output in np.argwhere((labels < 0) | (labels > 1))[:1]:
+            raise UserError(
+                f"{examples.place(index)}: {examples.label_names[output]} is "
+                f"{labels[index, output]:g}, but the objective binary needs 0 to 1. For other "
+                "labels, choose regression."
+            )
         return super().for_data(examples)
 
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:

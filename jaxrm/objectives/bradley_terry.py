@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrm.data.example import Example
-from jaxrm.data.readouts import Readouts, Terms, last_tokens
-from jaxrm.data.trees import common_prefix
-from jaxrm.objectives.base import Scores, Targets, Values
-from jaxrm.objectives.logistic import logistic_loss
+from jaxrm.data.prefixes import common_length
+from jaxrm.forest.readouts import Readouts, Terms, last_tokens
+from jaxrm.objectives.base import Scores, Targets, Values, logistic_loss
 from jaxrm.objectives.preference import Preference
 
 
@@ -52,7 +51,7 @@ def _at_each_token(example: Example, at_last: Terms) -> Readouts:
     texts, pairs = [text.ids for text in example.texts], at_last.reads
     lasts = np.array([len(ids) - 1 for ids in texts])
     stops = lasts[pairs].max(1)
-    starts = np.minimum([common_prefix(texts[a], texts[b]) for a, b in pairs], stops)
+    starts = np.minimum([common_length(texts[a], texts[b]) for a, b in pairs], stops)
     firsts = lasts.copy()
     np.minimum.at(firsts, pairs, starts[:, None])
     reads = tuple(np.arange(a, b + 1, dtype=np.int32) for a, b in zip(firsts, lasts, strict=True))

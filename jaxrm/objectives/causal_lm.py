@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrm.data.example import Example, Kind
-from jaxrm.data.readouts import Readouts
+from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Objective
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxrm.data.example import Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
-from jaxrm.data.readouts import Readouts, Terms
+from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Objective
 
@@ -27,22 +27,16 @@ def evaluate(
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
     items, to_run = itertools.tee(objective.readouts(examples[i]) for i in order)
-    return _tally(objective, order, items, run(to_run))
+    return measure(objective, order, items, run(to_run))
 
 
 def measure(
-    objective: Objective, items: Sequence[Readouts], results: Iterable[Result]
+    objective: Objective, order: Sequence[int], items: Iterable[Readouts], results: Iterable[Result]
 ) -> dict[str, float]:
     """The figures of training, as if the whole set were one step, and the objective's own.
 
-    `items` are in the data's order.
+    `order` has each item's place in the data.
     """
-    return _tally(objective, range(len(items)), items, results)
-
-
-def _tally(
-    objective: Objective, order: Sequence[int], items: Iterable[Readouts], results: Iterable[Result]
-) -> dict[str, float]:
     terms = _TermMeans(objective)
     observations: list[Any] = [None] * len(order)
     token_sum = token_mass = 0.0

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrm.data.example import Example
-from jaxrm.data.readouts import Readouts, Terms, last_tokens
+from jaxrm.forest.readouts import Readouts, Terms, last_tokens
 from jaxrm.objectives.base import Objective, Scores, Targets, Values
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts, Terms, last_tokens
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts, Terms, last_tokens
 from jaxrm.objectives.base import Scores, Targets, Values
-from jaxrm.objectives.preference import Preference, most_texts
+from jaxrm.objectives.preference import Preference
 
 
 class PlackettLuce(Preference):
@@ -31,7 +31,7 @@ class PlackettLuce(Preference):
                     f"--objective.name bradley_terry, or ignore it with --data.columns {column}=."
                 )
         fitted = super().for_data(examples)
-        fitted.width = most_texts(examples)
+        fitted.width = examples.most("texts")
         return fitted
 
     def readouts(self, example: Example) -> Readouts:

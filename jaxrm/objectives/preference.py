@@ -5,7 +5,6 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrm.data.example_set import ExampleSet
 from jaxrm.objectives.base import Objective, Values
 
 
@@ -27,7 +26,3 @@ class Preference(Objective):
         figures = dict(figures)
         decided = figures.pop("decided") or math.nan
         return figures | {name: figures[name] / decided for name in ("accuracy", "ties")}
-
-
-def most_texts(examples: ExampleSet) -> int:
-    return int((examples.column("texts_stop") - examples.column("texts_start")).max())

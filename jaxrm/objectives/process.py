@@ -6,9 +6,8 @@ import numpy as np
 
 from jaxrm.data.example import Example, Text
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts, Terms
-from jaxrm.objectives.base import Objective, Scores, Targets, Values
-from jaxrm.objectives.logistic import agreement, logistic_loss
+from jaxrm.forest.readouts import Readouts, Terms
+from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement, logistic_loss
 
 
 class Process(Objective):
@@ -37,8 +36,7 @@ class Process(Objective):
 
     def largest_load(self, examples: ExampleSet) -> int:
         """Empty steps may end in the same token."""
-        tables = (part.store.tables["texts"] for part in examples.parts)
-        return max(int((t["step_ends_stop"] - t["step_ends_start"]).max()) for t in tables)
+        return examples.most("step_ends")
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         logits, label = scores[..., 0, :], targets[..., 0]

@@ -8,11 +8,17 @@ from jaxrm.errors import UserError
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
 
+_ELSEWHERE = {"answer": "jaxrm.documents.answer"}
+"""Objectives that belong to an extension, and are imported only when they are asked for."""
+
 
 def make_objective(config: ObjectiveConfig) -> Objective:
+    if config.name in _ELSEWHERE:
+        return importlib.import_module(_ELSEWHERE[config.name]).OBJECTIVE(config)
     names = [module.name for module in pkgutil.iter_modules(objectives.__path__)]
     modules = {name: importlib.import_module(f"{objectives.__name__}.{name}") for name in names}
     known = {name: m.OBJECTIVE for name, m in modules.items() if hasattr(m, "OBJECTIVE")}
     if config.name not in known:
-        raise UserError(f"--objective.name {config.name!r} is not one of {', '.join(known)}.")
+        listed = ", ".join(sorted([*known, *_ELSEWHERE]))
+        raise UserError(f"--objective.name {config.name!r} is not one of {listed}.")
     return known[config.name](config)

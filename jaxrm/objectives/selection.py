@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrm.data.readouts import Readouts
+from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 
 

@@ -10,12 +10,11 @@ from jaxtyping import Array
 
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.readouts import Readouts, Terms
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
-from jaxrm.objectives.base import Objective, Scores, Targets, Values
+from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement
 from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.objectives.logistic import agreement
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
 

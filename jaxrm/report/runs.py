@@ -1,25 +1,24 @@
 """What a report knows of one run: its files, and its model's scores on held-out records."""
 
 import dataclasses
-import functools
 import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.config.run import IN_MEMORY, Config
 from jaxrm.data.example_set import ExampleSet, Part
 from jaxrm.data.prepare import load_splits
 from jaxrm.errors import UserError
-from jaxrm.formats import read_stamped
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import read_labelled
 from jaxrm.inference.evaluation.assessment import Assessment, assess
 from jaxrm.inference.evaluation.summary import summarize
+from jaxrm.json_files import read_stamped
 from jaxrm.objectives.registry import make_objective
 from jaxrm.report import samples
-from jaxrm.training.config import IN_MEMORY, Config
-from jaxrm.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
         run.note = "A language model has no scores to show."
         return
     try:
-        engine = Engine(run.name, **loading)
+        engine = InferenceEngine(run.name, **loading)
         examples = read_labelled(engine, data) if isinstance(data, str) else _held_out(data, engine)
     except UserError as error:
         if data is not run.config:
@@ -69,7 +68,7 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
     logger.info("%s: scoring %d examples.", run.name, len(chosen))
     run.assessment = assess(engine, chosen)
     run.metrics = summarize(run.assessment)
-    decode = functools.partial(engine.encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
+    decode = engine.tokenization.tokenizer.decode
     run.mistakes, run.solutions = samples.choose(run.assessment, decode)
 
 
@@ -77,11 +76,11 @@ def _is_split_off(data: str | Config) -> bool:
     return isinstance(data, Config) and data.data.valid is None and data.data.valid_fraction > 0
 
 
-def _held_out(config: Config, engine: Engine) -> ExampleSet:
+def _held_out(config: Config, engine: InferenceEngine) -> ExampleSet:
     if IN_MEMORY in (config.data.train, config.data.valid, config.data.test):
         raise UserError("The run's records came from Python, so name its config with --config.")
     kinds = make_objective(config.objective).kinds
-    splits = load_splits(config.data, engine.encoder, kinds=kinds, seed=config.train.seed)
+    splits = load_splits(config.data, engine.tokenization, kinds=kinds, seed=config.train.seed)
     if (examples := next(iter(splits.valid.values()), splits.test)) is None:
         raise UserError("The run has no validation or test data.")
     return examples

@@ -12,7 +12,7 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.server import openrlhf, score, vllm
 from jaxrm.server.admission import Admission, discard_body
 from jaxrm.server.batcher import Batcher
@@ -35,9 +35,9 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class Service:
     """`app` answers 503 until a thread runs `batcher`, and that has compiled its shapes."""
 
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+    def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         engine.require_scores()
-        engine.model.spec.check_tokens(engine.encoder.settings.max_length, 0)
+        engine.model.spec.check_tokens(engine.tokenization.settings.max_length, 0)
         self._engine, self._monitor = engine, Monitor()
         self._admission, self._intake = Admission(config, self._monitor), Intake(engine, config)
         self._tokenizing = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
@@ -52,7 +52,7 @@ class Service:
         about = {
             "status": "ready" if self.batcher.ready else "starting",
             "outputs": self._engine.trained.label_names,
-            "max_length": self._engine.encoder.settings.max_length,
+            "max_length": self._engine.tokenization.settings.max_length,
         }
         return _json(about, 200 if self.batcher.ready else 503)
 

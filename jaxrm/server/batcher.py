@@ -11,53 +11,54 @@ import jax
 import numpy as np
 
 from jaxrm.data.example import Example, Text
-from jaxrm.data.layout import Layout
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.trees import TrieSize
-from jaxrm.inference.engine import Engine
-from jaxrm.models.forward import Forward, Result
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.trees import TrieSize
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.models.forward import Result, ShardedForward
 from jaxrm.server.config import Refusal, ServerConfig
 from jaxrm.server.monitor import Monitor
 
 logger = logging.getLogger(__name__)
 
-EIGHTHS = (8, 5, 3, 2, 1, 0.25)
+FRACTIONS = (1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32)
 """More sizes than a file needs, since a batch here may be anything from one text up."""
 MICRO_BATCHES = 2
 """A batch closes once it fills this many, so that its first request is not kept waiting."""
 
 
-class _Job(NamedTuple):
+class _Request(NamedTuple):
     items: Sequence[Readouts]
     results: concurrent.futures.Future[list[Result]]
 
 
-class _CountingForward(Forward):
+class _CountingForward(ShardedForward):
     monitor: Monitor
 
-    def lay_out(self, items: Sequence[Readouts]) -> Layout:
-        layout = super().lay_out(items)
-        self.monitor.texts.inc(len(layout.seats))
-        self.monitor.text_tokens.inc(layout.text_tokens)
-        self.monitor.computed_tokens.inc(layout.tokens)
-        self.monitor.slots.inc(layout.slots)
-        return layout
+    def pack(self, items: Sequence[Readouts]) -> Packing:
+        packing = super().pack(items)
+        self.monitor.texts.inc(len(packing.places))
+        self.monitor.text_tokens.inc(packing.text_tokens)
+        self.monitor.computed_tokens.inc(packing.tokens)
+        self.monitor.slots.inc(packing.slots)
+        return packing
 
 
 class Batcher:
-    def __init__(self, engine: Engine, config: ServerConfig, monitor: Monitor) -> None:
+    def __init__(self, engine: InferenceEngine, config: ServerConfig, monitor: Monitor) -> None:
         self._engine, self._wait = engine, config.wait_ms / 1000
-        plain = engine.forward(max(engine.encoder.settings.max_length, config.row_tokens), EIGHTHS)
+        longest = max(engine.tokenization.settings.max_length, config.row_tokens)
+        plain = engine.forward(longest, FRACTIONS)
         self._forward = _CountingForward(plain.network, plain.mesh, plain.execution, plain.shapes)
         self._forward.monitor = monitor
         self.row_length = plain.shapes[0].length
         self._batch_tokens = MICRO_BATCHES * plain.shapes[0].tokens * plain.shards
-        self._waiting: list[_Job] = []
+        self._waiting: list[_Request] = []
         self._changed, self._closed = threading.Condition(), False
         self.ready = False
 
     def submit(self, items: Sequence[Readouts]) -> concurrent.futures.Future[list[Result]]:
-        job = _Job(items, concurrent.futures.Future())
+        job = _Request(items, concurrent.futures.Future())
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
@@ -76,14 +77,14 @@ class Batcher:
         for shape in forward.shapes:
             if self._closed:
                 return
-            batch = Layout([sample], [shape], forward.shards).fill(0, forward.own_shards)
+            batch = Packing([sample], [shape], forward.shards).fill(0, forward.own_shards)
             jax.block_until_ready(forward.compute(self._engine.weights, forward.send(batch)))
         self.ready = True
         when_ready()
         while jobs := self._next_batch():
             self._answer([job for job in jobs if job.results.set_running_or_notify_cancel()])
 
-    def _next_batch(self) -> list[_Job]:
+    def _next_batch(self) -> list[_Request]:
         with self._changed:
             was_idle = not self._waiting
             self._changed.wait_for(lambda: self._waiting or self._closed)
@@ -93,7 +94,7 @@ class Batcher:
         with self._changed:  # Newcomers only join at the end.
             return [self._waiting.pop(place) for place in reversed(chosen)]
 
-    def _answer(self, jobs: list[_Job]) -> None:
+    def _answer(self, jobs: list[_Request]) -> None:
         """A job is never blamed for its company: whatever fails in a batch is tried alone."""
         try:
             answers = self._compute(jobs)
@@ -112,7 +113,7 @@ class Batcher:
                 message = "The model gave a score that is not finite. Try a wider --dtype."
                 job.results.set_exception(Refusal(500, message))
 
-    def _compute(self, jobs: list[_Job]) -> list[list[Result] | None]:
+    def _compute(self, jobs: list[_Request]) -> list[list[Result] | None]:
         """None for a job with a score that is not finite, which can spread along a row."""
         items = [item for job in jobs for item in job.items]
         items.sort(key=lambda item: item.example.texts[0].ids.tobytes())
@@ -121,7 +122,7 @@ class Batcher:
         return [own if all(map(_is_finite, own)) else None for own in answers]
 
 
-def _choose(waiting: Sequence[_Job], budget: int) -> list[int]:
+def _choose(waiting: Sequence[_Request], budget: int) -> list[int]:
     """The oldest jobs that fill the budget, and later ones that mostly repeat them.
 
     Those are the other rollouts of a group, from a client that sends one in each request.

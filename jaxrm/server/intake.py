@@ -8,22 +8,22 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pydantic
 
-from jaxrm.data import formats
+from jaxrm.data import layouts
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft
 from jaxrm.data.example import Example, Text
-from jaxrm.data.formats.layout import Layout, Reading
-from jaxrm.data.readouts import Readouts
+from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.record import Record, TypedFloat
 from jaxrm.data.sources.source import Objects
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenizing import Tokenizing
+from jaxrm.data.tokenization.examples import Tokenizing
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.forest.readouts import Readouts
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.models.forward import Result
 from jaxrm.server.config import Refusal, ServerConfig
 
-Shape = TypeVar("Shape", bound=pydantic.BaseModel)
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 class Work(NamedTuple):
@@ -43,9 +43,9 @@ def parse(body: bytes) -> dict[str, Any]:
     return content
 
 
-def validated(shape: type[Shape], content: dict[str, Any]) -> Shape:
+def validated(schema: type[Schema], content: dict[str, Any]) -> Schema:
     try:
-        return shape.model_validate(content, strict=True)
+        return schema.model_validate(content, strict=True)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
@@ -55,9 +55,9 @@ def validated(shape: type[Shape], content: dict[str, Any]) -> Shape:
 class Intake:
     """Sizes are checked before anything is tokenized. It is for one thread, as tokenizers are."""
 
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        self.engine, self._config, self._encoder = engine, config, engine.encoder
-        self._reading = Reading.from_config(DataConfig(), self._encoder.settings, scoring=True)
+    def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
+        self.engine, self._config, self._tokenization = engine, config, engine.tokenization
+        self._reading = Reading.from_config(DataConfig(), self._tokenization.settings, scoring=True)
 
     def records(self, values: Sequence[Any]) -> list[tuple[list[Example], Summary]]:
         """The examples of each record, as `jaxrm score` reads them. Each has its own layout."""
@@ -65,8 +65,8 @@ class Intake:
         records = list(Objects(values).records(len))
         for value in (value for record in records for value in record.values):
             self._check_count(len(value) if isinstance(value, list) else 0)
-        layouts = [formats.recognise(r.where, [r], self._reading, "", ()) for r in records]
-        both = list(zip(records, layouts, strict=True))
+        found = [layouts.recognise(r.where, [r], self._reading, "", ()) for r in records]
+        both = list(zip(records, found, strict=True))
         self._check_texts(
             d for record, layout in both for d in layout.drafts(record, self._reading)
         )
@@ -75,12 +75,14 @@ class Intake:
     def rendered(self, texts: Sequence[str]) -> list[Example]:
         """Texts that a client may have put through the chat template already."""
         self._check_count(len(texts))
-        return self._checked([Example((self._encoder.encode_rendered(text),)) for text in texts])
+        return self._checked(
+            [Example((self._tokenization.encode_rendered(text),)) for text in texts]
+        )
 
     def token_ids(self, lists: Sequence[Sequence[int]]) -> list[Example]:
         """Texts that are scored exactly as they come."""
         self._check_count(len(lists))
-        limit, vocab = self._encoder.settings.max_length, self.engine.model.spec.vocab
+        limit, vocab = self._tokenization.settings.max_length, self.engine.model.spec.vocab
         for ids in lists:
             if len(ids) > limit:
                 raise Refusal(413, f"A list of {len(ids):,} ids is past the limit of {limit:,}.")
@@ -90,7 +92,7 @@ class Intake:
 
     def _tokenize(self, record: Record, layout: Layout) -> tuple[list[Example], Summary]:
         summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
-        work = Tokenizing(layout, self._reading, self._encoder, summary, False, False)
+        work = Tokenizing(layout, self._reading, self._tokenization, summary, False, False)
         examples = list(itertools.chain.from_iterable(work.batches([record])))
         if not examples:
             raise record.error("there is no text to score")

@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.server.app import Service
 from jaxrm.server.config import ServerConfig
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Server:
     """Making one takes the port, so that a taken one is reported before any weights load."""
 
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+    def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         self.service = Service(engine, config)
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         try:

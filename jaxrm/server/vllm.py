@@ -11,8 +11,8 @@ import pydantic
 from scipy import special
 
 from jaxrm.data.example import Example, Floats
-from jaxrm.data.readouts import Readouts, last_tokens
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts, last_tokens
 from jaxrm.models.forward import Result
 from jaxrm.server.intake import Intake, Work, validated
 

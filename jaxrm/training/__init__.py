@@ -1,1 +1,1 @@
-"""The one trainer: its config, step, loop, checkpoints and run folder."""
+"""The one trainer: its optimizer, step, loop, logging and memory plan."""

@@ -5,10 +5,10 @@ import shlex
 
 import numpy as np
 
+from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.data.config import HARMLESS_FIELDS
 from jaxrm.errors import UserError
-from jaxrm.training.checkpoint import Checkpoint
-from jaxrm.training.job import Job
+from jaxrm.training.job import TrainingJob
 
 MAY_CHANGE = (
     *("output", "mesh", "cpu_devices", "hosts", "checkpoint", "log", "model.attention"),
@@ -23,7 +23,7 @@ MODEL_PATHS = ("model.name", "model.adapter", "model.warm_start", "model.encoder
 ORIGIN = "origin"
 
 
-def fingerprints(job: Job) -> dict[str, str]:
+def fingerprints(job: TrainingJob) -> dict[str, str]:
     """Of what a run reads again each time that it starts, by the setting that names it."""
     return {
         "data.train": job.splits.train.fingerprint,
@@ -32,7 +32,7 @@ def fingerprints(job: Job) -> dict[str, str]:
     }
 
 
-def origin_fingerprint(job: Job) -> str:
+def origin_fingerprint(job: TrainingJob) -> str:
     """Of the model's config, and one row of each weight that trains, as it was before training."""
     digest = hashlib.sha256((job.model.base.folder / "config.json").read_bytes())
     readers = job.model.initial_readers(job.config.train.seed)
@@ -42,7 +42,7 @@ def origin_fingerprint(job: Job) -> str:
     return digest.hexdigest()
 
 
-def refuse_changes(job: Job, checkpoint: Checkpoint) -> None:
+def refuse_changes(job: TrainingJob, checkpoint: Checkpoint) -> None:
     run, step = checkpoint.folder.parents[1], checkpoint.progress.step
     if changes := _changed_settings(job, checkpoint) or _changed_contents(job, checkpoint):
         raise UserError(
@@ -57,13 +57,10 @@ def refuse_changes(job: Job, checkpoint: Checkpoint) -> None:
         )
 
 
-def _changed_settings(job: Job, checkpoint: Checkpoint) -> list[str]:
+def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     saved, asked, progress = checkpoint.config.flatten(), job.config.flatten(), checkpoint.progress
-    changed = {
-        name
-        for name in asked
-        if asked[name] != saved[name] and not {name, name.split(".")[0]} & set(MAY_CHANGE)
-    }
+    fixed = (name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE))
+    changed = {name for name in fixed if asked[name] != saved[name]}
     if job.dtype.name == progress.compute_type:
         changed.discard("model.dtype")
     if progress.best_step is None:
@@ -74,7 +71,7 @@ def _changed_settings(job: Job, checkpoint: Checkpoint) -> list[str]:
     return [f"--{name} was {saved[name]!r} and is now {asked[name]!r}" for name in sorted(changed)]
 
 
-def _changed_contents(job: Job, checkpoint: Checkpoint) -> list[str]:
+def _changed_contents(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     saved, asked = checkpoint.config.flatten(), job.config.from_json(job.config.to_json()).flatten()
     before = checkpoint.progress.fingerprints
     changes = [

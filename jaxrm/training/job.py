@@ -1,60 +1,41 @@
 """A config, resolved against its model, its data and a mesh. Every mistake shows up here."""
 
+import contextlib
 import dataclasses
 import functools
-import logging
 import math
+from collections.abc import Iterator
 
+import grain
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrm.config.inputs import load_data, make_model, name_outputs
+from jaxrm.config.run import Config
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.growing import grow_trees
 from jaxrm.data.order import Order
-from jaxrm.data.readouts import Readouts
 from jaxrm.errors import UserError
-from jaxrm.hf.model import Model
-from jaxrm.hf.pretrained import Pretrained
-from jaxrm.models.forward import Forward, Weights
+from jaxrm.forest.growing import grow_trees
+from jaxrm.forest.readouts import Readouts
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.inference.paths import agreed_attention, checked_attention
+from jaxrm.inference.sizes import Demand, short_example
+from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.evaluation import evaluate
 from jaxrm.objectives.registry import make_objective
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
-from jaxrm.training.config import Config
-from jaxrm.training.fit import Demand, fit_training, short_example
-from jaxrm.training.inputs import load_data
-from jaxrm.training.self_check import agreed_attention, checked_attention
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training.memory import fit_training
 from jaxrm.training.step import Prepared, Stepper
 
-logger = logging.getLogger(__name__)
-
+STEPS_AHEAD = 4
 _SAMPLED_STEPS = 16
 _DECODED_TEXTS = 3
 
 
-def name_outputs(
-    objective: Objective, label_names: tuple[str, ...], base: Pretrained
-) -> tuple[str, ...]:
-    labels = base.config.id2label if base.task != "causal" else {}
-    return objective.output_names(label_names, tuple(str(labels[i]) for i in sorted(labels)))
-
-
-def make_model(
-    config: Config,
-    base: Pretrained,
-    objective: Objective,
-    output_names: tuple[str, ...],
-    dtype: np.dtype,
-    tp: int = 1,
-) -> Model:
-    outputs = len(output_names) if objective.uses_head else None
-    logits = objective.uses_logits
-    return Model(base, config.model, outputs=outputs, logits=logits, dtype=dtype, tp=tp)
-
-
-class Job:
+class TrainingJob:
     """Making one loads no weights."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
@@ -63,11 +44,11 @@ class Job:
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
         self.dtype = self.hardware.compute_type(config.model.dtype)
         objective = make_objective(config.objective)
-        base = Pretrained(self.config.model.name)
+        base = ModelFolder(self.config.model.name)
         base.spec.check_tp(shape.tp)
         _refuse_conflicts(config, objective, base)
 
-        self.encoder, self.splits = load_data(config, base)
+        self.tokenization, self.splits = load_data(config, base)
         train, test = self.splits.train, self.splits.test
         self.sets = {"train": train, **self.splits.valid} | ({"test": test} if test else {})
         self.objective = objective.for_data(train)
@@ -102,10 +83,10 @@ class Job:
     def _fit(self, attention: Execution) -> None:
         config, shape = self.config, MeshShape.of(self.mesh)
         execution, shapes = fit_training(
-            self.model, shape, self.hardware, self.dtype, config.train, self._needs, attention
+            self.model, shape, self.hardware, attention, config.train, self._needs
         )
         share = config.data.share_prefixes
-        self.forward = Forward(self.model.network, self.mesh, execution, shapes, share)
+        self.forward = ShardedForward(self.model.network, self.mesh, execution, shapes, share)
         self.stepper = Stepper(self.forward, self.objective, config.optim)
 
     def items(self, step: int) -> list[Readouts]:
@@ -121,7 +102,15 @@ class Job:
         ]
 
     def prepare(self, step: int) -> Prepared:
-        return self.stepper.prepare(self.forward.lay_out(self.items(step)))
+        return self.stepper.prepare(self.forward.pack(self.items(step)))
+
+    @contextlib.contextmanager
+    def prefetch(self, steps: range) -> Iterator[Iterator[Prepared]]:
+        """`prepare`, ahead of time. It is a pure function, so Grain has no state to save."""
+        options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=STEPS_AHEAD)
+        dataset = grain.MapDataset.range(steps.start, steps.stop).map(self.prepare)
+        with contextlib.closing(dataset.to_iter_dataset(options).__iter__()) as iterator:
+            yield iterator
 
     def evaluate(self, weights: Weights, examples: ExampleSet) -> dict[str, float]:
         return evaluate(self.objective, examples, functools.partial(self.forward.run, weights))
@@ -130,7 +119,8 @@ class Job:
         """A language model's likeliest next tokens along the first validation texts, decoded."""
         if self.objective.uses_head or not self.splits.valid:
             return []
-        examples, decode = next(iter(self.splits.valid.values())), self.encoder.tokenizer.decode
+        examples = next(iter(self.splits.valid.values()))
+        decode = self.tokenization.tokenizer.decode
         count = min(_DECODED_TEXTS, len(examples))
         items = [self.objective.readouts(examples[i]) for i in range(count)]
         return [
@@ -158,7 +148,7 @@ class Job:
         return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short)
 
 
-def _refuse_conflicts(config: Config, objective: Objective, base: Pretrained) -> None:
+def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:
     if bool(config.model.encoder) != ("document" in objective.kinds):
         raise UserError("--model.encoder and --objective.name answer go together: set both.")
     if config.objective.response_only and config.data.join_blocks:

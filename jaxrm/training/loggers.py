@@ -1,31 +1,21 @@
 """Copy each line of `metrics.jsonl` to TensorBoard and to Weights & Biases."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jaxrm.config.run import Config, LogConfig
 from jaxrm.errors import UserError
 
-if TYPE_CHECKING:
-    from jaxrm.training.config import Config
-    from jaxrm.training.loop import Watcher
-
+Watcher = Callable[[dict[str, Any], int], None]
+"""Called in process 0 with each line of `metrics.jsonl`, and the run's length in steps."""
 Sink = Callable[[int, dict[str, float]], None]
 """Takes a step and its figures."""
 
 _PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
-
-
-@dataclasses.dataclass(frozen=True)
-class LogConfig:
-    tensorboard: bool = False
-    """Also write the metrics to tensorboard/ in the run folder. Needs the extra `tensorboard`."""
-    wandb: str = ""
-    """Also send them to this Weights & Biases PROJECT or ENTITY/PROJECT. Needs the extra."""
 
 
 def check(config: LogConfig) -> None:
@@ -35,9 +25,7 @@ def check(config: LogConfig) -> None:
 
 
 @contextlib.contextmanager
-def watching(
-    config: "Config", folder: Path, step: int, watcher: "Watcher | None"
-) -> "Iterator[Watcher]":
+def watching(config: Config, folder: Path, step: int, watcher: Watcher | None) -> Iterator[Watcher]:
     """`watcher` and the loggers as one, for a run that has taken `step` steps already."""
     with contextlib.ExitStack() as stack:
         sinks = []
@@ -72,7 +60,7 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Sink]:
 
 
 @contextlib.contextmanager
-def _wandb(config: "Config", folder: Path, step: int) -> Iterator[Sink]:
+def _wandb(config: Config, folder: Path, step: int) -> Iterator[Sink]:
     import wandb
 
     entity, _, project = config.log.wandb.rpartition("/")

@@ -5,35 +5,33 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxrm.data.loader import prefetch
+from jaxrm.checkpoints.arrays import snapshot
+from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, Progress
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.saver import Saver
 from jaxrm.errors import RunError, UserError
-from jaxrm.training import hosts
-from jaxrm.training.arrays import snapshot
-from jaxrm.training.checkpoint import GROUPS, Checkpoint, Progress
-from jaxrm.training.job import Job
+from jaxrm.json_files import write_json
+from jaxrm.parallel import hosts
+from jaxrm.parallel.signals import StopRequest
+from jaxrm.training.job import TrainingJob
+from jaxrm.training.loggers import Watcher
 from jaxrm.training.meter import Meter
 from jaxrm.training.optimizer import Arrays, State
 from jaxrm.training.profiling import traced
-from jaxrm.training.run_folder import RunFolder
-from jaxrm.training.saver import Saver
 from jaxrm.training.schedules import learning_rate
-from jaxrm.training.signals import StopRequest
 from jaxrm.training.step import Prepared
 
 logger = logging.getLogger(__name__)
 
-Watcher = Callable[[dict[str, Any], int], None]
-"""Called in process 0 with each line of `metrics.jsonl`, and the run's length in steps."""
-
 AVERAGE_DECAY = 0.95
 
 
-class News(NamedTuple):
+class SharedStatus(NamedTuple):
     """What one process may know, and all must act on at the same step."""
 
     signal: int
@@ -44,7 +42,7 @@ class News(NamedTuple):
 class Loop:
     def __init__(
         self,
-        job: Job,
+        job: TrainingJob,
         folder: RunFolder,
         state: State,
         frozen: Arrays,
@@ -65,7 +63,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             for close in (self.saver.close, self.job.stepper.release, self.meter.close):
                 stack.callback(close)
-            prepared = stack.enter_context(prefetch(self.job.prepare, steps))
+            prepared = stack.enter_context(self.job.prefetch(steps))
             self._stop = stop
             self._ask_processes()
             if not self._hear_processes().signal:
@@ -86,7 +84,7 @@ class Loop:
     def _take_step(self, step: int, batch: Prepared) -> None:
         lr = self.learning_rate(step)
         self.state, report = self.job.stepper.step(self.state, self.frozen, batch, lr)
-        self.meter.submit(step + 1, lr, batch.layout, report)
+        self.meter.submit(step + 1, lr, batch.packing, report)
 
     def learning_rate(self, step: int) -> float:
         optim, total = self.config.optim, self.progress.schedule_steps
@@ -98,7 +96,7 @@ class Loop:
     def _after_step(self, step: int) -> bool:
         """Whatever is due once `step` has been sent to the devices. Returns whether to stop."""
         self._record_steps(leaving=1)
-        news = self._hear_processes()
+        status = self._hear_processes()
         every, per_epoch = self.config.checkpoint, self.job.order.steps_per_epoch
         last = step == self.job.steps
         validating = self.job.splits.valid and (
@@ -107,37 +105,37 @@ class Loop:
         saving = (
             _falls_on(step, every.every)
             or _falls_on(step, (every.every_epochs or 0) * per_epoch)
-            or any((last, news.signal, news.save_overdue))
+            or any((last, status.signal, status.save_overdue))
         )
         if validating or saving:
             self._record_steps(leaving=0)
             if validating:
                 saving = self._validate() or saving
                 self._ask_processes()  # It may have taken long.
-                news = self._hear_processes()
-            if saving or news.signal:
+                status = self._hear_processes()
+            if saving or status.signal:
                 self._save()
             self.meter.restart_clock()
-        if not news.signal:
+        if not status.signal:
             self._ask_processes()
-        return bool(news.signal)
+        return bool(status.signal)
 
     def _ask_processes(self) -> None:
         """The answers travel behind the last step, and are read once the next is on its way."""
 
-        def own_news() -> News:
+        def own_status() -> SharedStatus:
             minutes = (time.monotonic() - self._saved_at) / 60
             overdue = minutes >= (self.config.checkpoint.every_minutes or math.inf)
-            return News(self._stop.signal, overdue, self.saver.has_failed())
+            return SharedStatus(self._stop.signal, overdue, self.saver.has_failed())
 
-        self._answers = hosts.poll(own_news)
+        self._answers = hosts.poll(own_status)
 
-    def _hear_processes(self) -> News:
-        news = News(*self._answers())
-        if news.save_failed:
+    def _hear_processes(self) -> SharedStatus:
+        status = SharedStatus(*self._answers())
+        if status.save_failed:
             self.saver.wait()
-        self.signal = news.signal
-        return news
+        self.signal = status.signal
+        return status
 
     def _record_steps(self, leaving: int) -> None:
         progress = self.progress
@@ -182,7 +180,7 @@ class Loop:
         line |= {f"valid/{key}": value for key, value in first.items()}
         self.log({"step": progress.step} | line)
         if (predictions := self.job.predictions(weights)) and hosts.is_primary():
-            self.folder.write_predictions(predictions)
+            write_json(self.folder.predictions, predictions)
         if rule.best_by not in first:
             self._save()  # So that the mended command loses no step.
             self.saver.wait()

@@ -1,25 +1,26 @@
 """What a device holds in training, and the micro-batch and remat policy that fit beside it."""
 
 import dataclasses
-import math
 import typing
-from collections.abc import Iterable
 
 import jax
 
-from jaxrm.data.shapes import ROW_MULTIPLE, round_up
-from jaxrm.hf.model import Model
-from jaxrm.nn.fused import MAX_ROW_LENGTH
+from jaxrm.config.run import TrainConfig
+from jaxrm.errors import UserError
+from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.inference.memory import USABLE, gathered_bytes, shard_bytes, widths, working_bytes
+from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, most_tokens, shapes_for
+from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.stack import Execution, Remat
-from jaxrm.nn.vocabulary import CHUNK
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape, Slot
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
 
 GIB = 1 << 30
-USABLE = 0.9
-"""The share of memory that is planned with. The rest is for fragmentation and workspaces."""
-DOCUMENT_TOKENS = 12
-"""For each token of the LM: passages of 256 tokens beside questions and answers of about 20."""
+MEMORY_ADVICE = (
+    "Put more devices on fsdp, train fewer weights (--model.tune, --model.freeze_layers), or lower "
+    "--data.max_length. `jaxrm plan` lists the meshes that fit."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,88 +37,59 @@ class Footprint:
         return sum(dataclasses.astuple(self))
 
 
-def footprint(model: Model, mesh: MeshShape, execution: Execution, tokens: int) -> Footprint:
-    trained = _shard_bytes(model.trainable.values(), mesh)
-    activations = _fixed_bytes(model, mesh, execution) + tokens * _token_bytes(
-        model, mesh, execution
-    )
-    return Footprint(_shard_bytes(model.slots.values(), mesh), trained, 2 * trained, activations)
+def footprint(
+    model: ModelDefinition, mesh: MeshShape, execution: Execution, tokens: int
+) -> Footprint:
+    trainable = shard_bytes(model.trainable.values(), mesh)
+    fixed = gathered_bytes(model, mesh, execution.dtype)
+    activations = fixed + tokens * _token_bytes(model, mesh, execution)
+    return Footprint(shard_bytes(model.slots.values(), mesh), trainable, 2 * trainable, activations)
 
 
-def _shard_bytes(slots: Iterable[Slot], mesh: MeshShape) -> int:
-    return sum(math.prod(slot.shard_shape(mesh)) * slot.dtype.itemsize for slot in slots)
-
-
-def _fixed_bytes(model: Model, mesh: MeshShape, execution: Execution) -> int:
-    """Gathered weights and their gradients: two layers', and the output table's if it is used."""
-    spec, size = model.spec, execution.dtype.itemsize
-    each = 2 * size + 4 if model.config.tune == "all" else size
-    total = 2 * spec.layer_weights // spec.layers * (each + 4 * bool(model.code_book))
-    if model.logits:
-        total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
-    return total // mesh.tp
-
-
-def _token_bytes(model: Model, mesh: MeshShape, execution: Execution) -> int:
+def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) -> int:
     """What the layers keep for the backward pass, and what one of them needs while it runs."""
     spec, size = model.spec, execution.dtype.itemsize
-    queries = spec.heads * spec.head_dim // mesh.tp
-    keys = max(spec.kv_heads // mesh.tp, 1) * spec.head_dim
-    inner = (1 + spec.gated_mlp) * -(-spec.mlp // mesh.tp)
-    projections = queries + 2 * keys + inner + (1 + spec.post_norms) * spec.hidden
-    kept = {"full": 0, "attention": queries, "projections": queries + projections}
-    per_layer = 4 * spec.hidden + size * kept[execution.remat]
-    total = model.trained_layers * per_layer + _working_bytes(model, mesh, execution)
-    if (
-        execution.short_rows == "cudnn"
-        and model.trained_layers
-        and jax.__version_info__ < (0, 11, 1)
-    ):
-        # JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.
-        total += size * MAX_ROW_LENGTH
-    return total
+    total = working_bytes(model, mesh, execution.dtype)
+    for layer in spec.layers[len(spec.layers) - model.trained_layers :]:
+        queries, keys, inner = widths(layer, mesh.tp)
+        projections = queries + 2 * keys + inner + (1 + layer.post_norms) * spec.hidden
+        kept = {"full": 0, "attention": queries, "projections": queries + projections}
+        total += 4 * spec.hidden + size * kept[execution.remat]
+    # Older JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.
+    masked = execution.short_rows == "cudnn" and jax.__version_info__ < (0, 11, 1)
+    return total + size * MAX_ROW_LENGTH * bool(masked and model.trained_layers)
 
 
-def _working_bytes(model: Model, mesh: MeshShape, execution: Execution) -> int:
-    spec, size = model.spec, execution.dtype.itemsize
-    queries = spec.heads * spec.head_dim // mesh.tp
-    inner = (1 + spec.gated_mlp) * -(-spec.mlp // mesh.tp)
-    working = 4 * (8 * spec.hidden + 4 * queries) + 3 * size * inner
-    if model.documents:
-        encoder = model.documents.spec.encoder
-        states = encoder.layers * 4 * encoder.hidden + 16 * (encoder.hidden + encoder.mlp)
-        working += DOCUMENT_TOKENS * (states + 8 * spec.hidden)
-    return working
-
-
-def scoring_bytes(model: Model, mesh: MeshShape, execution: Execution, tokens: int) -> int:
-    """What a device holds when there is no backward pass: the weights, and one layer's work."""
-    working = tokens * _working_bytes(model, mesh, execution)
-    return _shard_bytes(model.slots.values(), mesh) + _fixed_bytes(model, mesh, execution) + working
-
-
-def choose(
-    model: Model,
+def fit_training(
+    model: ModelDefinition,
     mesh: MeshShape,
     hardware: Hardware,
     execution: Execution,
-    *,
-    least: int,
-    wanted: int,
-    remat: Remat | None = None,
-) -> tuple[Execution, int] | None:
-    """The fastest policy with room for enough tokens, and how many; None if `least` don't fit."""
+    config: TrainConfig,
+    demand: Demand,
+) -> tuple[Execution, list[BatchShape]]:
+    """The fastest remat policy with room for enough tokens, and the micro-batches' shapes."""
+    share = min(int(1.15 * demand.step / mesh.data_shards), most_tokens(model, hardware))
+    least = max(round_up(demand.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
+    wanted = least if config.micro_batch_tokens else max(least, share, demand.usual_example)
     enough = max(least, min(wanted, 1024 if hardware.platform == "cpu" else 4096))
-    for policy in [remat] if remat else typing.get_args(Remat):
+    for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
         execution = dataclasses.replace(execution, remat=policy)
         spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0).total
         room = int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
         if room >= enough:
             break
-    if room < least:
-        return None
-    return execution, min(room, round_up(max(wanted, least), ROW_MULTIPLE))
+    if room < least and not config.micro_batch_tokens:
+        need = footprint(model, mesh, execution, least).total / USABLE
+        raise UserError(
+            f"On the mesh {mesh}, each device needs about {need / GIB:.1f} GiB and has "
+            f"{hardware.memory / GIB:.1f}. {MEMORY_ADVICE} To try anyway, set "
+            f"--train.micro_batch_tokens {least}."
+        )
+    tokens = max(min(room, round_up(wanted, ROW_MULTIPLE)), least)
+    usual_tokens = config.micro_batch_tokens or share
+    return execution, shapes_for(execution, tokens, demand, STEP_FRACTIONS, usual_tokens)
 
 
-def checkpoint_bytes(model: Model) -> int:
+def checkpoint_bytes(model: ModelDefinition) -> int:
     return 3 * sum(slot.nbytes for slot in model.trainable.values())

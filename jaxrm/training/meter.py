@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrm.data.layout import Layout
-from jaxrm.training.job import Job
+from jaxrm.forest.packing import Packing
+from jaxrm.training.job import TrainingJob
 from jaxrm.training.step import Report
 
 PEAK_TFLOPS = {
@@ -25,7 +25,7 @@ PEAK_TFLOPS = {
 
 
 class Meter:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainingJob) -> None:
         self._flops_per_token = job.model.flops_per_token
         self._derive = job.objective.derive
         self._peak = _peak_flops(job)
@@ -38,8 +38,8 @@ class Meter:
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
 
-    def submit(self, step: int, lr: float, layout: Layout, report: Report) -> None:
-        self._pending.append(self._thread.submit(self._line, step, lr, layout, report))
+    def submit(self, step: int, lr: float, packing: Packing, report: Report) -> None:
+        self._pending.append(self._thread.submit(self._line, step, lr, packing, report))
 
     def lines(self, leaving: int) -> Iterator[dict[str, Any]]:
         """The oldest lines, until only `leaving` steps are still on their way."""
@@ -49,7 +49,7 @@ class Meter:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _line(self, step: int, lr: float, layout: Layout, report: Report) -> dict[str, Any]:
+    def _line(self, step: int, lr: float, packing: Packing, report: Report) -> dict[str, Any]:
         sums, grad_norm, loss_scale = jax.device_get(report)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
@@ -62,18 +62,18 @@ class Meter:
             **({"loss_scale": float(loss_scale)} if self._scales_loss else {}),
             "lr": lr,
             "epoch": round(step / self._steps_per_epoch, 6),
-            "records": len(layout.items),
-            "tokens": layout.tokens,
-            "tokens_saved": layout.text_tokens - layout.tokens,
-            "row_fill": layout.tokens / layout.slots,
-            "micro_batches": len(layout.batches),
+            "records": len(packing.items),
+            "tokens": packing.tokens,
+            "tokens_saved": packing.text_tokens - packing.tokens,
+            "row_fill": packing.tokens / packing.slots,
+            "micro_batches": len(packing.batches),
             "seconds": seconds,
-            "tokens_per_second": layout.tokens / seconds,
-            "utilization": layout.tokens * self._flops_per_token / seconds / self._peak,
+            "tokens_per_second": packing.tokens / seconds,
+            "utilization": packing.tokens * self._flops_per_token / seconds / self._peak,
         }
 
 
-def _peak_flops(job: Job) -> float:
+def _peak_flops(job: TrainingJob) -> float:
     """Of the whole mesh. Emulated devices share their process's cores."""
     device = job.mesh.local_devices[0]
     on_cpu = device.platform == "cpu"

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrm.sharding import Slot
-from jaxrm.training.config import OptimConfig
+from jaxrm.config.run import OptimConfig
+from jaxrm.parallel.sharding import Slot
 
 Arrays = dict[str, jax.Array]
 INITIAL_LOSS_SCALE = 2.0**14

@@ -1,6 +1,7 @@
 """What a run would hold on each device, from its config and the model's `config.json` alone."""
 
 import dataclasses
+import functools
 import math
 import typing
 from typing import Any
@@ -11,24 +12,24 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.data import shapes
+from jaxrm.config.inputs import make_model, name_outputs
+from jaxrm.config.run import Config
 from jaxrm.data.example import Example, Text
-from jaxrm.data.readouts import Document
-from jaxrm.data.rows import Shape
 from jaxrm.errors import UserError
-from jaxrm.hf.model import Model
-from jaxrm.hf.pretrained import Pretrained
-from jaxrm.models.forward import ROWS, Forward
+from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.inference.memory import USABLE
+from jaxrm.inference.paths import choose_attention
+from jaxrm.inference.sizes import Demand
+from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.attention import AttentionPath
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import AUTO, MeshShape
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.training import memory
-from jaxrm.training.config import Config
-from jaxrm.training.fit import Demand, fit_training
-from jaxrm.training.job import make_model, name_outputs
 from jaxrm.training.step import Stepper
 
 MOST_DEVICES = 1024
@@ -39,28 +40,29 @@ class Plan:
     """The choices that training would make if every text were as long as the config allows."""
 
     config: Config
-    model: Model
+    model: ModelDefinition
     mesh: MeshShape
     hardware: Hardware
     execution: Execution
-    shape: Shape
+    shape: BatchShape
     """The largest micro-batch of a device; if none fits, the smallest that the texts allow."""
 
     @classmethod
     def make(
-        cls, config: Config, mesh: MeshShape, hardware: Hardware, base: Pretrained | None = None
+        cls, config: Config, mesh: MeshShape, hardware: Hardware, base: ModelFolder | None = None
     ) -> "Plan":
-        base = base or Pretrained(config.model.name)
+        base = base or ModelFolder(config.model.name)
         dtype = hardware.compute_type(config.model.dtype)
         model, longest = _model(config, base, dtype, mesh.tp), _longest_text(config, base)
         example = longest * _texts_in_example(make_objective(config.objective))
         demand = Demand(longest, example, example * config.train.batch_size)
+        paths = choose_attention(model, hardware, dtype)
+        fit = functools.partial(memory.fit_training, model, mesh, hardware, paths, demand=demand)
         try:
-            execution, found = fit_training(model, mesh, hardware, dtype, config.train, demand)
+            execution, found = fit(config.train)
         except UserError:
-            least = shapes.round_up(longest, shapes.ROW_MULTIPLE)
-            forced = dataclasses.replace(config.train, micro_batch_tokens=least)
-            execution, found = fit_training(model, mesh, hardware, dtype, forced, demand)
+            least = round_up(longest, ROW_MULTIPLE)
+            execution, found = fit(dataclasses.replace(config.train, micro_batch_tokens=least))
         return cls(config, model, mesh, hardware, execution, found[0])
 
     @property
@@ -69,7 +71,7 @@ class Plan:
 
     @property
     def usable(self) -> int:
-        return int(self.hardware.memory * memory.USABLE)
+        return int(self.hardware.memory * USABLE)
 
     @property
     def fits(self) -> bool:
@@ -126,17 +128,16 @@ class Plan:
         execution, objective = self.execution, make_objective(self.config.objective)
         if _is_cpu(mesh):
             execution = dataclasses.replace(execution, short_rows="portable", long_rows="portable")
-        forward = Forward(self.model.network, mesh, execution, [self.shape])
+        forward = ShardedForward(self.model.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
         item = objective.readouts(_stand_in(objective, _label_names(self.config, self.model.base)))
         if self.config.model.head_dropout:
             item = dataclasses.replace(item, dropout_seed=(0,))
-        if self.model.documents:
-            passage = np.zeros(self.config.data.max_document_length, np.int32)
-            room = max(len(passage) // memory.DOCUMENT_TOKENS, 1)
-            item = dataclasses.replace(item, document=Document(passage, room))
-        layout = forward.lay_out([item])
-        batch = layout.fill(0, [0])._replace(terms=layout.fill_terms(0, [0], stepper.outputs, {}))
+        if extension := self.model.extension:
+            side_input = extension.stand_in(self.config.data.max_document_length)
+            item = dataclasses.replace(item, side_input=side_input)
+        packing = forward.pack([item])
+        batch = packing.fill(0, [0])._replace(terms=packing.fill_terms(0, [0], stepper.outputs, {}))
 
         def over_mesh(rows: np.ndarray) -> jax.ShapeDtypeStruct:
             shape = (len(rows) * forward.shards, *rows.shape[1:])
@@ -176,38 +177,38 @@ class Plan:
         return total
 
 
-def lower_step(config: Config, mesh: Mesh, hardware: Hardware | None = None) -> jax.stages.Lowered:
-    """`Plan.lower`, with the choices that suit `hardware`: by default, the mesh's own."""
-    return Plan.make(config, MeshShape.of(mesh), hardware or Hardware.of(mesh)).lower(mesh)
-
-
 def temporaries(program: jax.stages.Compiled) -> int:
     analysis = program.memory_analysis()
     assert analysis is not None
     return analysis.temp_size_in_bytes
 
 
+def with_room(config: Config, mesh: Mesh) -> Mesh:
+    shape = training_mesh(config, MeshShape.of(mesh), Hardware.of(mesh))
+    return shape.build(list(mesh.devices.flat))
+
+
 def training_mesh(config: Config, started: MeshShape, hardware: Hardware) -> MeshShape:
     """`started`, unless no mesh was named and the state needs `fsdp` to span several hosts."""
     if config.mesh != AUTO or started.dp == 1:
         return started
-    base, dtype = Pretrained(config.model.name), hardware.compute_type(config.model.dtype)
+    base, dtype = ModelFolder(config.model.name), hardware.compute_type(config.model.dtype)
     model = _model(config, base, dtype, tp=1)
     leanest = Execution(dtype, remat="full" if config.train.remat == "auto" else config.train.remat)
     tokens = max(_longest_text(config, base), config.train.micro_batch_tokens or 0)
     meshes = MeshShape.spreading(started.devices, started.fsdp)
-    usable = hardware.memory * memory.USABLE
+    usable = hardware.memory * USABLE
     roomy = (m for m in meshes if memory.footprint(model, m, leanest, tokens).total <= usable)
     return next(roomy, meshes[-1])
 
 
-def _model(config: Config, base: Pretrained, dtype: np.dtype, tp: int) -> Model:
+def _model(config: Config, base: ModelFolder, dtype: np.dtype, tp: int) -> ModelDefinition:
     objective = make_objective(config.objective)
     names = name_outputs(objective, _label_names(config, base), base)
     return make_model(config, base, objective, names, dtype, tp)
 
 
-def _longest_text(config: Config, base: Pretrained) -> int:
+def _longest_text(config: Config, base: ModelFolder) -> int:
     longest = config.data.max_length
     return min(longest, base.spec.context) if base.spec.context_is_hard else longest
 
@@ -216,7 +217,7 @@ def _is_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 
-def _label_names(config: Config, base: Pretrained) -> tuple[str, ...]:
+def _label_names(config: Config, base: ModelFolder) -> tuple[str, ...]:
     count = 1 if base.task == "causal" else base.config.num_labels
     return config.data.attributes or tuple(f"label {i}" for i in range(count))
 
@@ -227,17 +228,7 @@ def _texts_in_example(objective: Objective) -> int:
 
 def _stand_in(objective: Objective, label_names: tuple[str, ...]) -> Example:
     """A record with every sort of label. It gives a batch its fields, and `shape` its size."""
-    texts = (
-        Text(
-            ids=np.array([0, 0, rank], np.int32),
-            response_start=1,
-            labels=np.ones(len(label_names), np.float32),
-            labels_known=np.ones(len(label_names), np.bool_),
-            step_ends=np.array([2], np.int32),
-            step_labels=np.ones(1, np.float32),
-            step_labels_known=np.ones(1, np.bool_),
-            rank=rank,
-        )
-        for rank in range(_texts_in_example(objective))
-    )
-    return Example(tuple(texts))
+    labels, step = np.ones(len(label_names), np.float32), np.ones(1, np.float32)
+    known = labels, labels > 0, np.array([2], np.int32), step, step > 0
+    ranks = range(_texts_in_example(objective))
+    return Example(tuple(Text(np.array([0, 0, r], np.int32), 1, *known, rank=r) for r in ranks))

@@ -11,19 +11,20 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, Progress, saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import UserError
-from jaxrm.formats import DamagedFile
-from jaxrm.placement import place_all, zeros
-from jaxrm.training import changes, hosts
-from jaxrm.training.checkpoint import GROUPS, Checkpoint, Progress, saved_steps
-from jaxrm.training.job import Job
+from jaxrm.json_files import DamagedFile
+from jaxrm.parallel import hosts
+from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.training import changes
+from jaxrm.training.job import TrainingJob
 from jaxrm.training.optimizer import Arrays, Counters, State
-from jaxrm.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def load_state(job: Job, folder: RunFolder) -> tuple[State, Progress]:
+def load_state(job: TrainingJob, folder: RunFolder) -> tuple[State, Progress]:
     steps = saved_steps(folder.checkpoints)
     hosts.require_same(
         {"what they find in --output": (folder.checkpoints.is_dir(), steps)},
@@ -51,7 +52,7 @@ def load_state(job: Job, folder: RunFolder) -> tuple[State, Progress]:
     return hosts.together(lambda: _initial(job))
 
 
-def _initial(job: Job) -> tuple[State, Progress]:
+def _initial(job: TrainingJob) -> tuple[State, Progress]:
     progress = Progress(
         step=0,
         schedule_steps=job.config.optim.schedule_steps or job.steps,
@@ -65,7 +66,7 @@ def _initial(job: Job) -> tuple[State, Progress]:
     return State(weights, _zeros(job), _zeros(job), _counters(job, progress)), progress
 
 
-def _restore(job: Job, path: Path) -> tuple[State, Progress]:
+def _restore(job: TrainingJob, path: Path) -> tuple[State, Progress]:
     checkpoint = Checkpoint.open(path)
     if str(checkpoint.progress.step) != path.name:
         raise DamagedFile(f"{path} holds step {checkpoint.progress.step!r}.")
@@ -80,7 +81,7 @@ def _restore(job: Job, path: Path) -> tuple[State, Progress]:
     return State(weights, mean, mean_square, _counters(job, progress)), progress
 
 
-def _continued(job: Job, checkpoint: Checkpoint) -> Progress:
+def _continued(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
     """The saved progress for this job, with a warning wherever the run won't continue exactly."""
     saved, fresh = checkpoint.progress, Counters.initial(job.dtype)
     counters = saved.counters
@@ -104,11 +105,11 @@ def _continued(job: Job, checkpoint: Checkpoint) -> Progress:
     )
 
 
-def _zeros(job: Job) -> Arrays:
+def _zeros(job: TrainingJob) -> Arrays:
     return zeros({name: slot.abstract(job.mesh) for name, slot in job.model.trainable.items()})
 
 
-def _counters(job: Job, progress: Progress) -> Counters:
+def _counters(job: TrainingJob, progress: Progress) -> Counters:
     def replicate(name: str) -> jax.Array:
         value = np.array(progress.counters[name], "float32" if name == "loss_scale" else "int32")
         return jax.make_array_from_callback((), NamedSharding(job.mesh, P()), lambda _: value)

@@ -7,31 +7,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
-from jaxrm import runtime
+from jaxrm.checkpoints.opening import find_checkpoint, load_trained
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.saver import check_space, clear_leftovers
+from jaxrm.config.run import Config
 from jaxrm.errors import RunError
-from jaxrm.formats import DamagedFile, write_stamped
-from jaxrm.hf.export import export, export_bytes
-from jaxrm.placement import place_all
-from jaxrm.sharding import MeshShape
-from jaxrm.training import changes, hosts, launchers, loggers, memory
-from jaxrm.training.config import Config
-from jaxrm.training.fit import MEMORY_ADVICE
-from jaxrm.training.job import Job
-from jaxrm.training.loop import Loop, Watcher
+from jaxrm.hf.writing.export import export, export_bytes
+from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
+from jaxrm.parallel import hosts, launchers, runtime
+from jaxrm.parallel.placement import place_all
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.parallel.signals import stop_requests
+from jaxrm.training import changes, loggers, memory
+from jaxrm.training.job import TrainingJob
+from jaxrm.training.loop import Loop
 from jaxrm.training.optimizer import Arrays
-from jaxrm.training.plan import training_mesh
+from jaxrm.training.plan import with_room
 from jaxrm.training.resume import load_state
-from jaxrm.training.run_folder import RunFolder, finite_or_null
-from jaxrm.training.saver import check_space, clear_leftovers
-from jaxrm.training.signals import stop_requests
-from jaxrm.training.trained import find_checkpoint, load_trained
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
+def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, Any]:
     """Run `config`, or resume it if `config.output` holds its checkpoints.
 
     Returns what `summary.json` holds. If SIGTERM or Ctrl-C stopped the run early, `finished` is
@@ -44,7 +42,7 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
         mesh = runtime.start(config.mesh, config.cpu_devices)
     if not hosts.is_primary():
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
-    job = hosts.primary_first(lambda: Job(config, _with_room(config, mesh)))
+    job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh)))
     _check_agreement(job)
     folder = RunFolder(config.output)
     with contextlib.ExitStack() as stack:
@@ -79,12 +77,7 @@ def train(config: Config, watcher: Watcher | None = None) -> dict[str, Any]:
     return summary
 
 
-def _with_room(config: Config, mesh: Mesh) -> Mesh:
-    shape = training_mesh(config, MeshShape.of(mesh), runtime.Hardware.of(mesh))
-    return shape.build(list(mesh.devices.flat))
-
-
-def _check_agreement(job: Job) -> None:
+def _check_agreement(job: TrainingJob) -> None:
     if jax.process_count() == 1:
         return
     job.agree_on_attention()
@@ -100,7 +93,7 @@ def _check_agreement(job: Job) -> None:
     )
 
 
-def _start(job: Job, folder: RunFolder) -> Loop:
+def _start(job: TrainingJob, folder: RunFolder) -> Loop:
     config = job.config
     hosts.on_primary(lambda: _check_folder(job, folder))
     _describe(job)
@@ -118,12 +111,12 @@ def _start(job: Job, folder: RunFolder) -> Loop:
     return loop
 
 
-def _load_frozen(job: Job) -> Arrays:
+def _load_frozen(job: TrainingJob) -> Arrays:
     readers = job.model.initial_readers(job.config.train.seed) if job.model.frozen else {}
     return place_all(job.model.frozen, readers, job.mesh)
 
 
-def _check_folder(job: Job, folder: RunFolder) -> None:
+def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
     clear_leftovers(folder.checkpoints)
     every, validates = job.config.checkpoint, bool(job.splits.valid)
     # The kept ones, the best, and a new one that is written before any is pruned.
@@ -134,7 +127,7 @@ def _check_folder(job: Job, folder: RunFolder) -> None:
     check_space(folder.checkpoints, size, at_once, export_bytes(job.model))
 
 
-def _describe(job: Job) -> None:
+def _describe(job: TrainingJob) -> None:
     forward, model = job.forward, job.model
     trained = sum(slot.nbytes // 4 for slot in model.trainable.values())
     logger.info(
@@ -180,7 +173,7 @@ def _explaining_damage() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining_faults(job: Job) -> Iterator[None]:
+def _explaining_faults(job: TrainingJob) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
@@ -193,7 +186,7 @@ def _explaining_faults(job: Job) -> Iterator[None]:
             raise RunError(
                 f"A device ran out of memory ({cause}). Lower --train.micro_batch_tokens (now "
                 f"{job.forward.shapes[0].tokens}) or set --train.remat full: neither changes the "
-                f"result, and the run resumes. {MEMORY_ADVICE}"
+                f"result, and the run resumes. {memory.MEMORY_ADVICE}"
             ) from None
         if re.search("gloo|nccl|coordination", str(error), re.IGNORECASE):
             raise RunError(

@@ -1,17 +1,8 @@
 """Learning-rate schedules. All but `quadratic` are those of `transformers` by the same name."""
 
 import math
-from typing import Literal
 
-Schedule = Literal[
-    "linear",
-    "cosine",
-    "cosine_with_restarts",
-    "polynomial",
-    "constant",
-    "constant_with_warmup",
-    "quadratic",
-]
+from jaxrm.config.run import Schedule
 
 POLYNOMIAL_END = 1e-7
 QUADRATIC_STRETCH = 1.2

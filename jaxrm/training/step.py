@@ -16,22 +16,21 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.data.batch import Batch, TermRows
-from jaxrm.data.layout import Layout
-from jaxrm.models.forward import ROWS, Forward
-from jaxrm.models.prefixes import ENCODER_WEIGHTS
+from jaxrm.config.run import OptimConfig
+from jaxrm.forest.batch import Batch, TermRows
+from jaxrm.forest.packing import Packing
+from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
-from jaxrm.placement import zeros
-from jaxrm.sharding import AXES, DATA_AXES, MeshShape, Slot
-from jaxrm.training.config import OptimConfig
+from jaxrm.parallel.placement import zeros
+from jaxrm.parallel.sharding import AXES, DATA_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, State, apply_update
 
 
 class Prepared(NamedTuple):
     """A step as the host prepares it ahead of time: this process's rows of each micro-batch."""
 
-    layout: Layout
+    packing: Packing
     batches: list[Batch]
 
 
@@ -45,7 +44,7 @@ class Report(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, forward: Forward, objective: Objective, optim: OptimConfig) -> None:
+    def __init__(self, forward: ShardedForward, objective: Objective, optim: OptimConfig) -> None:
         self.forward, self.objective, self.optim = forward, objective, optim
         slots = slots_of(forward.network)
         self.slots = {name: slot for name, slot in slots.items() if slot.trainable}
@@ -53,12 +52,15 @@ class Stepper:
         head = forward.network.head
         self.outputs = head.spec.outputs if head else 0
 
-        trained = {name: slot.spec for name, slot in self.slots.items()}
+        trainable = {name: slot.spec for name, slot in self.slots.items()}
         frozen = {name: slot.spec for name, slot in slots.items() if not slot.trainable}
         totals = {name: _total_spec(slot) for name, slot in self.slots.items()}
-        state: Any = State(trained, trained, trained, P())  # type: ignore[arg-type]
+        state: Any = State(trainable, trainable, trainable, P())  # type: ignore[arg-type]
         self.accumulate = forward.compile(
-            self._accumulate, (totals, trained, frozen, ROWS, P()), (totals, P()), donate_argnums=0
+            self._accumulate,
+            (totals, trainable, frozen, ROWS, P()),
+            (totals, P()),
+            donate_argnums=0,
         )
         self.update = forward.compile(
             self._update, (state, totals, P()), (state, totals, P(), P()), donate_argnums=(0, 1)
@@ -80,17 +82,17 @@ class Stepper:
 
         return {name: abstract(slot) for name, slot in self.slots.items()}
 
-    def prepare(self, layout: Layout) -> Prepared:
+    def prepare(self, packing: Packing) -> Prepared:
         """The host's part of a step. It touches no device, so it can run ahead in a thread."""
-        batches = [layout.fill(b, self.forward.own_shards) for b in range(len(layout.batches))]
-        if layout.needing_scores():
-            return Prepared(layout, batches)
-        return Prepared(layout, self._with_terms(layout, batches, {}))
+        batches = [packing.fill(b, self.forward.own_shards) for b in range(len(packing.batches))]
+        if packing.needing_scores():
+            return Prepared(packing, batches)
+        return Prepared(packing, self._with_terms(packing, batches, {}))
 
-    def _with_terms(self, layout: Layout, batches: list[Batch], scores: Any) -> list[Batch]:
+    def _with_terms(self, packing: Packing, batches: list[Batch], scores: Any) -> list[Batch]:
         own = self.forward.own_shards
         return [
-            batch._replace(terms=layout.fill_terms(b, own, self.outputs, scores))
+            batch._replace(terms=packing.fill_terms(b, own, self.outputs, scores))
             for b, batch in enumerate(batches)
         ]
 
@@ -98,11 +100,11 @@ class Stepper:
         self, state: State, frozen: Arrays, step: Prepared
     ) -> tuple[Arrays, list[Arrays]]:
         """The filled accumulator, and each micro-batch's figures."""
-        forward, (layout, batches) = self.forward, step
-        if needed := layout.needing_scores():
+        forward, (packing, batches) = self.forward, step
+        if needed := packing.needing_scores():
             weights = state.weights | frozen
             scores = {b: forward.compute(weights, forward.send(batches[b])).scores for b in needed}
-            batches = self._with_terms(layout, batches, jax.device_get(scores))
+            batches = self._with_terms(packing, batches, jax.device_get(scores))
         totals = self._totals or zeros(self.abstract_totals())
         self._totals, sums = {}, []
         for batch in batches:
@@ -169,10 +171,11 @@ class Stepper:
             squares[name] = jnp.square(summed[name]).sum() / replicas
         norm = jnp.sqrt(lax.psum(sum(squares.values()), AXES)) / scale
         rates = dict.fromkeys(self.slots, lr)
-        if encoder := [name for name in self.slots if name.startswith(ENCODER_WEIGHTS)]:
-            # A step that skips the encoder doesn't decay it either.
-            used = lax.psum(sum(squares[name] for name in encoder), AXES) > 0
-            rates |= dict.fromkeys(encoder, lr * self.optim.encoder_lr_share * used)
+        for group, share in self.optim.rate_shares().items():
+            if names := [name for name, slot in self.slots.items() if slot.group == group]:
+                # A step that skips a group doesn't decay it either.
+                used = lax.psum(sum(squares[name] for name in names), AXES) > 0
+                rates |= dict.fromkeys(names, lr * share * used)
         gradients = {name: total[0] for name, total in summed.items()}
         scales_loss = self.forward.execution.dtype == jnp.float16
         state = apply_update(state, gradients, norm, rates, self.optim, self.slots, scales_loss)

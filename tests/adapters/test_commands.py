@@ -12,9 +12,9 @@ import peft
 import pytest
 import torch
 
+from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.cli.main import main
 from jaxrm.inference.loading import open_trained
-from jaxrm.training.trained import find_checkpoint
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.hf import low_rank
+from jaxrm.hf.adapters import low_rank
 from tests import peft_models, runs, tiny_models
 from tests.hf.scores import as_if_trained
 
@@ -24,7 +24,7 @@ def assert_lora_gradients(job, gradients, model, layers):
     """Ours, in PEFT's layout, are those that `model` holds for `layers`, and nothing else."""
     readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
     slots = {name: slot for name, slot in job.model.slots.items() if ".adapter." not in name}
-    ours = low_rank.joined_factors(readers, job.model.decoder_links(), slots)
+    ours = low_rank.joined_factors(readers, job.model.links, slots)
     theirs = {
         name: module
         for name, module in model.named_modules()

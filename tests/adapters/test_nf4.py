@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import jaxrm
-from jaxrm.hf import four_bit
-from jaxrm.hf.export import export
-from jaxrm.hf.tensors import Tensor
+from jaxrm.hf.reading import four_bit
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
-from jaxrm.nn.nf4 import CODE_BOOKS
+from jaxrm.nn.linear.nf4 import CODE_BOOKS
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores
 from tests.peft_models import WIDE

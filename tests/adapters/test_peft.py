@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.hf.export import export, export_bytes
+from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.inference.loading import open_trained
 from tests import peft_models, tiny_models
 from tests.hf import folders, scores

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import jaxrm
-from jaxrm.hf.export import export
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores

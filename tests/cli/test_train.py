@@ -11,7 +11,7 @@ import pytest
 
 import jaxrm
 from jaxrm.cli.arguments import parse_config
-from jaxrm.training.recipes import recipe_names
+from jaxrm.config.recipes import recipe_names
 from tests import runs
 
 ROOT = Path(__file__).parents[2]
@@ -67,7 +67,7 @@ def test_each_shape_compiles_once_also_after_a_resume(tiny, tmp_path):
         for steps in (range(15), range(15, 30)):
             compiled.clear()
             jaxrm.train(config.override({"train.max_steps": steps.stop}))
-            shapes = {batch.shape for step in steps for batch in job.prepare(step).layout.batches}
+            shapes = {batch.shape for step in steps for batch in job.prepare(step).packing.batches}
             assert compiled["jit(_accumulate)"] == len(shapes) > 1
             assert compiled["jit(_update)"] == 1
     finally:

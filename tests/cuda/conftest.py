@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxrm.cards import CARDS
 from jaxrm.errors import UserError
+from jaxrm.parallel.cards import CARDS
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,8 +10,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.cards import CARDS
 from jaxrm.nn.attention import tree_attention
+from jaxrm.parallel.cards import CARDS
 
 
 def lower(card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, wrap=lambda f: f):

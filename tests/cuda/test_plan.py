@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from jaxrm.cards import CARDS
+from jaxrm.parallel.cards import CARDS
 
 RECIPE = Path(__file__).parents[2] / "configs" / "vm_mistral.py"
 LAYERS, LAYER_BYTES = 32, 416 << 20

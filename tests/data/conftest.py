@@ -5,8 +5,8 @@ import tokenizers
 import transformers
 
 from jaxrm.data.config import DataConfig
-from jaxrm.data.encoder import EncoderSettings, TextEncoder
 from jaxrm.data.prepare import load_examples, load_splits
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 
 # Like ChatML, it ends a turn with a line break; like Llama 3's, it writes BOS and trims replies.
 TEMPLATE = (
@@ -54,16 +54,18 @@ class Data:
     def config(self, **fields):
         return DataConfig(**{"cache_dir": str(self.folder / "cache"), **fields})
 
-    def encoder(self, **fields):
-        settings = EncoderSettings.from_config(self.config(**fields))
-        return TextEncoder(self.tokenizer, settings, self.tokenizer)
+    def tokenization(self, **fields):
+        settings = TokenizationSettings.from_config(self.config(**fields))
+        return Tokenization(self.tokenizer, settings, self.tokenizer)
 
     def load(self, source, *, kinds=None, scoring=False, **fields):
-        encoder, config = self.encoder(**fields), self.config(**fields)
-        return load_examples(source, encoder, config=config, kinds=kinds, scoring=scoring)
+        tokenization, config = self.tokenization(**fields), self.config(**fields)
+        return load_examples(source, tokenization, config=config, kinds=kinds, scoring=scoring)
 
     def splits(self, *, kinds=("preference", "labelled"), seed=0, **fields):
-        return load_splits(self.config(**fields), self.encoder(**fields), kinds=kinds, seed=seed)
+        return load_splits(
+            self.config(**fields), self.tokenization(**fields), kinds=kinds, seed=seed
+        )
 
     def write(self, name, content):
         """Saves bytes, text, or records as JSON Lines."""

@@ -47,8 +47,8 @@ def damage(content, rng):
 
 
 def loader(data, **fields):
-    encoder, config = data.encoder(**fields), data.config(**fields)
-    return lambda source, **options: load_examples(source, encoder, config=config, **options)
+    tokenization, config = data.tokenization(**fields), data.config(**fields)
+    return lambda source, **options: load_examples(source, tokenization, config=config, **options)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@
 import collections
 import concurrent.futures
 import os
-import pickle
 import subprocess
 import sys
 
 import pytest
 
-from jaxrm.data.encoder import TextEncoder
 from jaxrm.data.store import Store
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
 
@@ -29,13 +28,13 @@ def prompts(data, examples):
 @pytest.fixture
 def tokenized(monkeypatch):
     """Grows by one for each text that is tokenized."""
-    texts, tokenize = [], TextEncoder.tokenize
+    texts, tokenize = [], Tokenization.tokenize
 
     def counting(self, rendered):
         texts.extend(rendered)
         return tokenize(self, rendered)
 
-    monkeypatch.setattr(TextEncoder, "tokenize", counting)
+    monkeypatch.setattr(Tokenization, "tokenize", counting)
     return texts
 
 
@@ -157,13 +156,6 @@ def test_concurrent_starts_build_once(data, tokenized):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         loaded = list(pool.map(data.load, [path] * 4))
     assert ([len(examples) for examples in loaded], len(tokenized)) == ([300] * 4, 600)
-
-
-def test_a_cached_set_pickles_without_its_tokens(data):
-    examples = data.load(data.write("a.jsonl", [{"text": " one" * 1000}] * 20))
-    pickled = pickle.dumps(examples)
-    assert len(pickled) < 4000
-    assert data.texts(pickle.loads(pickled)[19]) == data.texts(examples[19])
 
 
 def test_reading_data_imports_no_heavy_library():

@@ -4,11 +4,11 @@ import jax
 import pytest
 from packaging.requirements import Requirement
 
-from jaxrm import runtime
 from jaxrm.doctor import attention, devices, rates, versions
 from jaxrm.doctor.scratch import Scratch
 from jaxrm.errors import RunError
-from jaxrm.nn import attention_check
+from jaxrm.nn.attention import check
+from jaxrm.parallel import runtime
 
 
 def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch):
@@ -36,14 +36,14 @@ def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path
 
 
 def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
-    attend = attention_check.tree_attention
+    attend = check.tree_attention
 
     def no_gradient_for_keys(q, k, *rest, path, **settings):
         k = k if path == "portable" else jax.lax.stop_gradient(k)
         return attend(q, k, *rest, path="portable", **settings)
 
-    monkeypatch.setattr(attention_check, "tree_attention", no_gradient_for_keys)
-    uncached = attention_check.compare_with_portable.__wrapped__
+    monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)
+    uncached = check.compare_with_portable.__wrapped__
     monkeypatch.setattr(attention, "compare_with_portable", uncached)
     finding = attention.check(runtime.start("fsdp=1", 1), "pallas")
     (errors,) = finding.figures["errors"].values()

@@ -8,14 +8,14 @@ import torch
 import transformers
 from jax.sharding import PartitionSpec as P
 
-from jaxrm import runtime
-from jaxrm.hf.bert import PretrainedEncoder, link_encoder
-from jaxrm.models.text_encoder import DocumentEncoder
+from jaxrm.documents.answer import Answer
+from jaxrm.documents.bert import Bert
+from jaxrm.documents.bert_files import BertFolder, link_encoder
 from jaxrm.nn.stack import Execution
-from jaxrm.nn.weight import FLOAT32, Maker, bind, slots_of
-from jaxrm.objectives.answer import Answer
+from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, slots_of
 from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.placement import place_all, whole
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all, whole
 from tests import runs, tiny_models
 from tests.documents.conftest import VECTORS
 
@@ -24,10 +24,10 @@ from tests.documents.conftest import VECTORS
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"]
 )
 def test_real_encoders_equal_transformers_with_padding(name):
-    found = PretrainedEncoder(name)
+    found = BertFolder(name)
     batch = found.tokenizer(["A cat.", "The sun rose over the quiet harbour."], padding=True)
     ids, real = np.array(batch.input_ids), np.array(batch.attention_mask, bool)
-    module, mesh = DocumentEncoder(Maker(False), found.spec), runtime.start("fsdp=2,tp=2", 4)
+    module, mesh = Bert(WeightFactory(False), found.spec), runtime.start("fsdp=2,tp=2", 4)
     slots = slots_of(module)
     encode = jax.shard_map(
         lambda weights, ids: bind(module, weights)(ids, Execution(FLOAT32)),
@@ -77,7 +77,7 @@ def test_losses_and_gradients_equal_peft(configure, lm, bert, plain_lm, tmp_path
     reference, losses, divergences = Reference(job, lm, bert), [], []
     for item in job.items(0):
         ids, (first,) = torch.tensor(item.example.texts[0].ids).long(), item.predict_from
-        ours = reference.log_probabilities(ids, item.document.ids)[first - 1 : -1]
+        ours = reference.log_probabilities(ids, item.side_input.ids)[first - 1 : -1]
         plain = plain_lm(ids[None]).logits[0, first - 1 : -1].log_softmax(-1).detach()
         losses.append(-ours.gather(1, ids[first:, None])[:, 0])
         divergences.append((plain.exp() * (plain - ours)).sum(-1))
@@ -114,28 +114,28 @@ def test_zero_gates_or_no_prefix_is_the_plain_lm(changes, configure, plain_lm, t
 def test_a_document_is_encoded_once_and_shares_nodes_with_no_other(configure, tmp_path):
     changes = {"objective.plain_epochs": 0, "train.batch_size": 14, "train.micro_batch_tokens": 512}
     config = configure(tmp_path, changes)
-    job = runs.Job(config, runtime.start(config.mesh, 1))
-    layout, batches = job.prepare(0)
-    encoded = [ids.tobytes() for b in batches for ids in b.documents.ids[0] if ids[0] >= 0]
-    assert sorted(encoded) == sorted({item.context for item in layout.items})
-    assert layout.tokens < layout.text_tokens
-    for (i, _), seat in layout.seats.items():
-        batch = batches[seat.batch]
-        node = batch.targets.nodes[seat.row, seat.targets][-1]
-        seen = (np.arange(batch.ids.shape[1]) <= node) & (batch.subtree_end[seat.row] > node)
-        (place,) = set(batch.documents.of_node[seat.row, seen])
-        assert batch.documents.ids[seat.row, place].tobytes() == layout.items[i].context
+    job = runs.TrainingJob(config, runtime.start(config.mesh, 1))
+    packing, batches = job.prepare(0)
+    encoded = [ids.tobytes() for b in batches for ids in b.side_inputs.ids[0] if ids[0] >= 0]
+    assert sorted(encoded) == sorted({item.side_key for item in packing.items})
+    assert packing.tokens < packing.text_tokens
+    for (i, _), place in packing.places.items():
+        batch = batches[place.batch]
+        node = batch.targets.nodes[place.row, place.targets][-1]
+        seen = (np.arange(batch.ids.shape[1]) <= node) & (batch.subtree_end[place.row] > node)
+        (place,) = set(batch.side_inputs.of_node[place.row, seen])
+        assert batch.side_inputs.ids[place.row, place].tobytes() == packing.items[i].side_key
 
 
 def test_passages_are_drawn_by_score_from_the_seed_the_epoch_and_the_record(configure, tmp_path):
     config = configure(tmp_path)
-    examples = runs.Job(config, runtime.start(config.mesh, 1)).splits.train
+    examples = runs.TrainingJob(config, runtime.start(config.mesh, 1)).splits.train
     objective, example = Answer(ObjectiveConfig("answer")).for_data(examples), examples[0]
 
     def draws(seed, index):
-        best = objective.readouts(example).context
-        return [objective.visit(example, seed, e, index).context == best for e in range(1, 2000)]
+        best = objective.readouts(example).side_key
+        return [objective.visit(example, seed, e, index).side_key == best for e in range(1, 2000)]
 
-    assert objective.visit(example, 0, 0, 0).document is None
+    assert objective.visit(example, 0, 0, 0).side_input is None
     assert np.mean(draws(0, 0)) == pytest.approx(1 / (1 + np.exp(-0.5)), abs=0.03)
     assert draws(0, 0) == draws(0, 0) != draws(1, 0) != draws(1, 1)

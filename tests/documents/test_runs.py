@@ -8,14 +8,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxrm
+from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.data.example import Example, Text
-from jaxrm.data.readouts import Document, Readouts
-from jaxrm.inference.engine import Engine
-from jaxrm.inference.evaluation.documents import exact_match, f1
+from jaxrm.documents.evaluation import exact_match, f1
+from jaxrm.forest.readouts import Readouts, SideInput
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.generation import Generator
 from jaxrm.inference.sampler import Sampling
-from jaxrm.placement import whole
-from jaxrm.training.trained import find_checkpoint
+from jaxrm.parallel.placement import whole
 from tests import runs
 
 TWO_STAGES = {"train.epochs": 2, "checkpoint.every": 2, "optim.lr": 1e-2}
@@ -67,14 +67,16 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
     assert len({metrics[f"{p}loss"] for p in ("", "wrong_document/", "no_document/")}) == 3
 
     # The cache must give the tokens that a whole pass over the answer finds likeliest.
-    generator = Generator(engine := Engine(export, cpu_devices=1), Sampling(max_new_tokens=6))
+    generator = Generator(
+        engine := InferenceEngine(export, cpu_devices=1), Sampling(max_new_tokens=6)
+    )
     prompts = generator.read(file)
     lines = generator.generate(prompts)
     items = [
         Readouts(
             Example((Text(np.append(prompt.ids, line["ids"]).astype(np.int32)),)),
             predict_from=(len(prompt.ids),),
-            document=Document(prompt.document, 64),
+            side_input=SideInput(prompt.side_input, 64),
         )
         for prompt, line in zip(prompts, lines, strict=True)
     ]

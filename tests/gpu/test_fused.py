@@ -9,9 +9,9 @@ import pytest
 
 import jaxrm
 from jaxrm.data.example import Example, Text
-from jaxrm.data.layout import Layout
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
 from jaxrm.nn.attention import tree_attention
 from tests import runs, tiny_models
 
@@ -33,7 +33,7 @@ def packed_trees():
     prompts = [draw(200) for _ in range(7)]
     replies = [[np.append(p, draw(70)) for _ in range(1 + i % 4)] for i, p in enumerate(prompts)]
     items = [Readouts(Example(tuple(map(Text, texts)))) for texts in replies]
-    return Layout(items, [Shape(4, 512)], shards=1).fill(0, [0])
+    return Packing(items, [BatchShape(4, 512)], shards=1).fill(0, [0])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrm.nn.attention import tree_attention
-from jaxrm.nn.attention_check import compare_with_portable
+from jaxrm.nn.attention.check import compare_with_portable
 from tests import runs
 from tests.nn import dense
 

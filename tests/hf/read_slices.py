@@ -7,13 +7,13 @@ import sys
 
 import jax
 
-from jaxrm import runtime
-from jaxrm.hf import tensors
-from jaxrm.hf.model import Model
-from jaxrm.hf.pretrained import Pretrained
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading import tensors
+from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.placement import place_all
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all
 
 sys.modules["torch"] = None  # Importing it would take longer than all the rest.
 folder, port, index = sys.argv[1:]
@@ -30,8 +30,8 @@ tensors._read_safetensor = counting
 runtime.emulate(2)
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-base = Pretrained(folder)
-model = Model(base, ModelConfig(folder), outputs=None, logits=True, dtype=FLOAT32)
+base = ModelFolder(folder)
+model = ModelDefinition(base, ModelConfig(folder), outputs=None, logits=True, dtype=FLOAT32)
 place_all(model.slots, model.initial_readers(), runtime.start("fsdp=4", 2))
 shapes = {name: tensor.shape for name, tensor in base.tensors.items() if len(tensor.shape) == 2}
 print(json.dumps({name: entries[name] / math.prod(shape) for name, shape in shapes.items()}))

@@ -7,19 +7,18 @@ import re
 import numpy as np
 import torch
 
-from jaxrm import runtime
+from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.data.example import Example, Text
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape
-from jaxrm.hf.pretrained import Pretrained
-from jaxrm.hf.trained import Trained
-from jaxrm.models.forward import Forward
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.models.forward import ShardedForward
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.registry import make_objective
-from jaxrm.placement import place_all, whole
-from jaxrm.training.inputs import make_encoder
-from jaxrm.training.job import make_model
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all, whole
 from tests import runs, tiny_models
 
 TEXTS = ["Short.", "A text that is a good deal longer than the window.", "One of middle length."]
@@ -31,15 +30,15 @@ _forwards = {}
 def as_if_trained(base, changes=(), names=("score",)):
     """What a run would leave, with random values for its training. Nothing is compiled."""
     config = runs.config(base, runs.pairs(1), "unused", changes)
-    pretrained, objective = Pretrained(str(base)), make_objective(config.objective)
+    pretrained, objective = ModelFolder(str(base)), make_objective(config.objective)
     model = make_model(config, pretrained, objective, names, FLOAT32)
     readers, rng = model.initial_readers(), np.random.default_rng(0)
     for name, slot in model.trainable.items():
         start = readers[name](whole(slot.shape))
         readers[name] = np.float32(start + rng.normal(0, 0.1, slot.shape)).__getitem__
-    encoder = make_encoder(config, pretrained)
+    tokenization = make_tokenization(config, pretrained)
     settings = {"name": config.objective.name}
-    return Trained(model, readers, encoder, settings, names, objective.per_token)
+    return TrainedModel(model, readers, tokenization, settings, names, objective.per_token)
 
 
 def weights(trained):
@@ -52,7 +51,9 @@ def compute(trained, items, mesh="fsdp=1"):
     model = trained.model.for_inference(FLOAT32, mesh.shape["tp"])
     key = (mesh, model.spec, model.head, model.code_book, *model.slots.items())
     if key not in _forwards:
-        _forwards[key] = Forward(model.network, mesh, Execution(FLOAT32), [Shape(1, 128)])
+        _forwards[key] = ShardedForward(
+            model.network, mesh, Execution(FLOAT32), [BatchShape(1, 128)]
+        )
     return list(_forwards[key].run(place_all(model.slots, trained.readers, mesh), items))
 
 
@@ -100,7 +101,7 @@ def run_card(folder):
 def assert_card_scores_equal(folder, trained, atol=1e-5):
     """The card's program, on a padded batch, gives the ids and the scores of `trained`."""
     card = run_card(folder)
-    sequences = [trained.encoder.encode_rendered(text).ids.tolist() for text in TEXTS]
+    sequences = [trained.tokenization.encode_rendered(text).ids.tolist() for text in TEXTS]
     assert [card["encode"](text) for text in TEXTS] == sequences
     assert_close(card["score"](TEXTS), ours(trained, sequences), atol)
     return card

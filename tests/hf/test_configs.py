@@ -5,8 +5,8 @@ import json
 import pytest
 
 import jaxrm
-from jaxrm.hf.export import export
-from jaxrm.hf.pretrained import Pretrained
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests import tiny_models
 from tests.hf import folders, scores
@@ -25,9 +25,9 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_same_model(spelling, tiny, tmp_path):
     folder = folders.changed(tiny("qwen2"), tmp_path / "model", SPELLINGS[spelling])
-    spec = Pretrained(str(folder)).spec
-    assert spec.rope.frequencies == pytest.approx([5e5 ** (-i / 4) / 4 for i in range(4)])
-    assert spec == Pretrained(str(tiny("qwen2", rope_parameters=dict(ROPE)))).spec
+    spec = ModelFolder(str(folder)).spec
+    assert spec.layers[0].rope.frequencies == pytest.approx([5e5 ** (-i / 4) / 4 for i in range(4)])
+    assert spec == ModelFolder(str(tiny("qwen2", rope_parameters=dict(ROPE)))).spec
 
 
 OTHER = ROPE | {"rope_theta": 1e4}
@@ -48,7 +48,7 @@ CONFLICTS = {
 def test_conflicts_and_unknown_scalings_are_named(message, tiny, tmp_path):
     folder = folders.changed(tiny("qwen2"), tmp_path / "model", CONFLICTS[message])
     with pytest.raises(jaxrm.UserError, match=message):
-        Pretrained(str(folder))
+        ModelFolder(str(folder))
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import torch
 import transformers
 
 import jaxrm
-from jaxrm.formats import read_json, write_json
-from jaxrm.hf import shards
-from jaxrm.hf.export import export, export_bytes
+from jaxrm.config.inputs import load_data
+from jaxrm.hf.writing import shards
+from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.inference.loading import open_trained
-from jaxrm.training.inputs import load_data
+from jaxrm.json_files import read_json, write_json
 from tests import runs, tiny_models
 from tests.hf import folders, scores
 
@@ -98,7 +98,7 @@ def test_a_pad_that_only_the_class_supplies_is_written_down(tiny, tmp_path):
     saved.pop("pad_token", None)
     write_json(base / "tokenizer_config.json", saved | {"tokenizer_class": "GPTNeoXTokenizer"})
     trained = scores.as_if_trained(base)
-    assert trained.encoder.tokenizer.pad_token == "<|padding|>"
+    assert trained.tokenization.tokenizer.pad_token == "<|padding|>"
     export(trained, tmp_path / "export")
     assert read_json(tmp_path / "export/tokenizer_config.json")["pad_token"] == "<|padding|>"
 

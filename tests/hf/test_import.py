@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.hf import tensors
+from jaxrm.hf.reading import tensors
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
 from tests.hf import folders, scores

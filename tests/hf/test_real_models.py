@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from jaxrm import UserError
-from jaxrm.hf.export import export
-from jaxrm.hf.hub import fetch
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests.hf import scores
 
@@ -34,7 +34,7 @@ def test_logits_equal_transformers(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     )
-    ids = trained.encoder.encode_rendered(TEXT).ids.tolist()
+    ids = trained.tokenization.encode_rendered(TEXT).ids.tolist()
     assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
     scores.assert_logits_equal(trained, model, [ids], atol=TOLERANCES[name])
 
@@ -46,5 +46,5 @@ def test_an_adapter_of_a_hub_model_whose_only_special_token_is_eos(tmp_path):
     export(trained, tmp_path)
     card = scores.assert_card_scores_equal(tmp_path, trained, atol=1e-3)
     assert card["tokenizer"].pad_token_id == 50257
-    assert open_trained(tmp_path).encoder.terminator == "<|endoftext|>"
+    assert open_trained(tmp_path).tokenization.terminator == "<|endoftext|>"
     assert f'base_model: "{name}"' in (tmp_path / "README.md").read_text()

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxrm import placement, runtime
-from jaxrm.hf import shards
-from jaxrm.hf.export import export
+from jaxrm.hf.writing import shards
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
+from jaxrm.parallel import placement, runtime
 
 DEEP = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
 LARGEST = 256 * 1024 * 4

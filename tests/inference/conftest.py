@@ -3,7 +3,7 @@
 import pytest
 
 import jaxrm
-from jaxrm.training import fit
+from jaxrm.inference import sizes
 from tests import runs
 
 
@@ -11,7 +11,7 @@ from tests import runs
 def _short_rows():
     """Rows of 256, 128 and 64 slots, which a few short records fill."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "CPU_TOKENS", 256)
+        patch.setattr(sizes, "CPU_TOKENS", 256)
         yield
 
 

@@ -7,7 +7,7 @@ import time
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.server.config import ServerConfig
 from jaxrm.server.run import Server
 
@@ -25,7 +25,7 @@ def client_of(url):
 
 
 def engine_of(model, **options):
-    return Engine(model, **{"cpu_devices": 1, "max_length": 256} | options)
+    return InferenceEngine(model, **{"cpu_devices": 1, "max_length": 256} | options)
 
 
 @contextlib.contextmanager

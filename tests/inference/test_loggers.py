@@ -9,8 +9,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import jaxrm
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.training import loggers
-from jaxrm.training.run_folder import RunFolder
 from tests import runs
 
 

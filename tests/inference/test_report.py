@@ -9,9 +9,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from jaxrm.formats import read_stamped, write_stamped
+from jaxrm.config.run import IN_MEMORY
+from jaxrm.json_files import read_stamped, write_stamped
 from jaxrm.report import chart
-from jaxrm.training.config import IN_MEMORY
 from tests import runs
 from tests.inference.references import solutions, stock_scores
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrm
-from jaxrm.data import layout
+from jaxrm.config.inputs import load_data
+from jaxrm.forest import packing
 from jaxrm.inference import engine
-from jaxrm.training.inputs import load_data
 from tests import runs, tiny_models
 from tests.inference.references import CHAT, some_texts, stock_scores
 
@@ -24,12 +24,12 @@ def test_a_score_does_not_depend_on_its_company(scorer, stranger, monkeypatch):
     companies = [[], [longer], [longer * 2], [longer * 4], some_texts(30)]
     found = [scores(scorer, [*company, text])[-1] for company in companies]
 
-    def noisy_padding(shape, like, padding=layout._padding):
+    def noisy_padding(shape, like, padding=packing._padding):
         batch = padding(shape, like)
         batch.ids[:] = np.random.default_rng(0).integers(0, 263, shape)
         return batch
 
-    monkeypatch.setattr(layout, "_padding", noisy_padding)
+    monkeypatch.setattr(packing, "_padding", noisy_padding)
     np.testing.assert_allclose([*found, *scores(scorer, [text])], expected, atol=1e-5)
 
 
@@ -120,7 +120,7 @@ def test_lines_come_before_the_whole_source_is_scored(scorer, monkeypatch):
 
 
 def test_rows_are_as_long_as_the_texts_need(stranger):
-    inner = engine.Engine(stranger, cpu_devices=1, max_length=4096)
+    inner = engine.InferenceEngine(stranger, cpu_devices=1, max_length=4096)
     lengths = [inner.forward(longest).shapes[0].length for longest in (9, 257, 1024, 1025, 4096)]
     assert lengths == [256, 384, 1024, 1536, 4096]
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from jaxrm.data.example import Example, Text
-from jaxrm.data.readouts import Readouts
+from jaxrm.forest.readouts import Readouts
 from jaxrm.server import admission, batcher
 from tests import runs
 from tests.inference.references import some_texts, stock, stock_scores
@@ -124,12 +124,12 @@ def test_a_text_that_overflows_fails_alone(client, stranger, monkeypatch):
 def test_a_request_that_breaks_its_batch_fails_alone(client, monkeypatch):
     forward = client.server.service.batcher._forward
 
-    def fragile(items, lay_out=forward.lay_out):
+    def fragile(items, pack=forward.pack):
         if any(len(item.example.texts[0].ids) == 14 for item in items):
             raise RuntimeError("a secret")
-        return lay_out(items)
+        return pack(items)
 
-    monkeypatch.setattr(forward, "lay_out", fragile)
+    monkeypatch.setattr(forward, "pack", fragile)
     with queued(client, [{"text": "a" * size} for size in (12, 13, 14)]) as responses:
         pass
     assert [response.status_code for response in responses] == [200, 500, 200]

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import jaxrm
+from jaxrm.inference import sizes
 from jaxrm.server.run import Server
-from jaxrm.training import fit
 from tests import runs, tiny_models
 from tests.inference.servers import wait_until
 
@@ -82,8 +82,8 @@ def save_models(language_model):
     words = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])}
     transformers.BertTokenizer(words).save_pretrained("FacebookAI/roberta-base")
     sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 5}
-    encoder = transformers.BertModel(transformers.BertConfig(**sizes))
-    encoder.save_pretrained("FacebookAI/roberta-base")
+    tokenization = transformers.BertModel(transformers.BertConfig(**sizes))
+    tokenization.save_pretrained("FacebookAI/roberta-base")
     backbone = tiny_models.load(language_model).model
     head = torch.nn.Linear(backbone.config.hidden_size, 1, bias=False)
     Path("old").mkdir()
@@ -111,7 +111,7 @@ def belongings(tiny, tmp_path_factory):
 @pytest.fixture
 def workplace(belongings, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
-    monkeypatch.setattr(fit, "CPU_TOKENS", 256)
+    monkeypatch.setattr(sizes, "CPU_TOKENS", 256)
 
 
 def shortened(argv):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.hf.export import export
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
 from tests.hf import folders, scores
@@ -34,7 +34,7 @@ def test_pair_loss_and_gradient_equal_pytorch(family, tiny, tmp_path):
     pairs = [[tiny_models.last_scores(model, t.ids) for t in pair] for pair in texts_of(job)]
     loss = -torch.nn.functional.logsigmoid(torch.cat([a - b for a, b in pairs])).mean()
     loss.backward()
-    assert job.prepare(0).layout.tokens < job.prepare(0).layout.text_tokens
+    assert job.prepare(0).packing.tokens < job.prepare(0).packing.text_tokens
     assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
     runs.assert_decoder_gradients(job, gradients, model)
     np.testing.assert_allclose(gradients["head.kernel"], model.score.weight.grad, atol=1e-5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.nn.blockwise import blockwise_attention, visible
+from jaxrm.nn.attention.portable import blockwise_attention, visible
 from tests.nn.dense import (
     SCALE,
     ancestor_mask,

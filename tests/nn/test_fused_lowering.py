@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from jaxrm import runtime
+from jaxrm.inference.paths import choose_attention
 from jaxrm.nn import target
-from jaxrm.nn.fused import why_not_fused
-from jaxrm.runtime import Hardware
-from jaxrm.training import fit
-from jaxrm.training.job import Job
+from jaxrm.nn.attention.cudnn import why_not_fused
+from jaxrm.parallel import runtime
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.training.job import TrainingJob
 from tests import runs
 
 H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
@@ -45,11 +45,11 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)
     monkeypatch.setattr(
         "jaxrm.training.job.checked_attention",
-        lambda model, mesh, hardware, dtype, longest: fit.choose_attention(model, hardware, dtype),
+        lambda model, mesh, hardware, dtype, longest: choose_attention(model, hardware, dtype),
     )
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}
     config = runs.config(tiny("mistral"), runs.pairs(7), tmp_path, changes)
-    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     weights = {name: slot.abstract(job.mesh) for name, slot in job.model.trainable.items()}
     batch = job.forward.send(job.prepare(0).batches[0])
     step = job.stepper.accumulate.trace(job.stepper.abstract_totals(), weights, {}, batch, 1.0)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.nn import visits
-from jaxrm.nn.kernel import kernel_attention
+from jaxrm.nn.attention import visits
+from jaxrm.nn.attention.pallas import kernel_attention
 from tests.nn import dense
 
 

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm import runtime
-from jaxrm.data.shapes import STEP_EIGHTHS
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.paths import checked_attention, choose_attention
 from jaxrm.inference.sampler import Prompt, Sampler, Sampling
-from jaxrm.nn import attention, attention_check
-from jaxrm.nn.blockwise import blockwise_attention
+from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, shapes_for, short_example
+from jaxrm.nn import attention
+from jaxrm.nn.attention import check
+from jaxrm.nn.attention.portable import blockwise_attention
 from jaxrm.nn.stack import Execution
-from jaxrm.runtime import Hardware
-from jaxrm.training import fit, hosts, self_check
-from jaxrm.training.job import Job
+from jaxrm.parallel import hosts, runtime
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.training.job import TrainingJob
 from tests import runs
 
 H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
@@ -29,7 +30,8 @@ MIXED = Execution(BFLOAT16, "cudnn", "pallas")
 
 
 def model(asked="auto", head_dim=128, cap=None):
-    spec = SimpleNamespace(head_dim=head_dim, attention_cap=cap, heads=4, kv_heads=2, windows=())
+    mixer = SimpleNamespace(head_dim=head_dim, soft_cap=cap, heads=4, kv_heads=2)
+    spec = SimpleNamespace(attentions=[mixer], layers=())
     return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
 
 
@@ -49,7 +51,7 @@ def model(asked="auto", head_dim=128, cap=None):
     ],
 )
 def test_the_paths_of_short_and_long_rows(hardware, dtype, features, paths):
-    execution = fit.choose_attention(model(**features), hardware, jnp.dtype(dtype))
+    execution = choose_attention(model(**features), hardware, jnp.dtype(dtype))
     assert (execution.attention_path(4096), execution.attention_path(4097)) == paths
 
 
@@ -64,8 +66,8 @@ def test_the_paths_of_short_and_long_rows(hardware, dtype, features, paths):
 )
 def test_a_few_long_texts_get_a_shape_of_their_own(sizes, first, last):
     usual = int(np.quantile(sizes, 0.99, method="higher"))
-    demand = fit.Demand(max(sizes), usual, 10**5, fit.short_example(np.array(sizes)))
-    shapes = fit.shapes_for(MIXED, 16384, demand, STEP_EIGHTHS)
+    demand = Demand(max(sizes), usual, 10**5, short_example(np.array(sizes)))
+    shapes = shapes_for(MIXED, 16384, demand, STEP_FRACTIONS)
     assert (shapes[0], shapes[-1]) == (first, last) and len(shapes) <= 5
 
 
@@ -76,14 +78,14 @@ def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeyp
     records.append({"prompt_answer": "cat " * 6000, "label": 0.5})
     changes = {"data.max_length": 5000, "train.micro_batch_tokens": None}
     config = runs.config(tiny(max_position_embeddings=8192), records, tmp_path, changes)
-    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     forward = job.forward
     *usual, long = forward.shapes
     assert {shape.length for shape in usual} == {1024} and long.length >= 5000
     paths = [forward.execution.attention_path(shape.length) for shape in forward.shapes]
     assert paths == ["cudnn"] * len(usual) + ["pallas"]
-    layouts = [forward.lay_out(job.items(step)) for step in range(job.order.steps_per_epoch)]
-    used = [batch.shape for layout in layouts for batch in layout.batches]
+    packings = [forward.pack(job.items(step)) for step in range(job.order.steps_per_epoch)]
+    used = [batch.shape for packing in packings for batch in packing.batches]
     assert used.count(long) == 1 < len(used)
 
 
@@ -93,16 +95,14 @@ def break_paths(monkeypatch, *broken):
 
     def compare(path, *_, **__):
         checked.append(path)
-        return attention_check.Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
+        return check.Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
 
-    monkeypatch.setattr(self_check, "compare_with_portable", compare)
+    monkeypatch.setattr("jaxrm.inference.paths.compare_with_portable", compare)
     return checked
 
 
 def checked_paths(model, longest=5000):
-    execution = self_check.checked_attention(
-        model, runtime.start("fsdp=1", 1), H100, BFLOAT16, longest
-    )
+    execution = checked_attention(model, runtime.start("fsdp=1", 1), H100, BFLOAT16, longest)
     return execution.short_rows, execution.long_rows
 
 
@@ -140,7 +140,7 @@ def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
     break_paths(monkeypatch)
     monkeypatch.setattr(hosts, "poll", lambda ask: pytest.fail("asked the other processes"))
     config = runs.config(tiny(), runs.pairs(7), tmp_path, {"train.micro_batch_tokens": 4096})
-    job = Job(config, runtime.start(config.mesh, config.cpu_devices))
+    job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     assert job.forward.shapes[0] == (4, 1024)
     monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [1, 0])
     job.agree_on_attention()
@@ -153,7 +153,7 @@ def test_the_check_catches_a_wrong_mask_and_a_path_that_does_not_compile(monkeyp
         return blockwise_attention(*arrays, window=None, **options)
 
     monkeypatch.setattr(attention, "kernel_attention", no_window)
-    compare = attention_check.compare_with_portable.__wrapped__
+    compare = check.compare_with_portable.__wrapped__
     compare = functools.partial(compare, device=jax.devices()[0], dtype=BFLOAT16, head_dim=8)
     wrong, missing = compare("pallas"), compare("cudnn")
     assert not wrong.ok and min(wrong.errors.values()) > wrong.tolerance
@@ -176,7 +176,7 @@ def test_training_on_the_kernel_has_the_portable_loss_and_gradient(tiny, tmp_pat
 def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
     def use(path):
         scorer, lm = (
-            Engine(tiny("gemma2", task), cpu_devices=1, attention=path)
+            InferenceEngine(tiny("gemma2", task), cpu_devices=1, attention=path)
             for task in ("sequence", "causal")
         )
         examples = scorer.read([{"text": "red cat " * n} for n in (1, 9, 10)], scoring=True)

@@ -18,8 +18,8 @@ def first_step(folder, data, output, objective, changes=()):
     settings = {f"objective.{name}": value for name, value in objective.items()}
     config = runs.config(folder, data, output, ONE_SHAPE | settings | dict(changes))
     job, figures, gradients = runs.first_gradients(config)
-    layout = job.prepare(0).layout
-    assert layout.tokens < layout.text_tokens and len(layout.batches) > 1
+    packing = job.prepare(0).packing
+    assert packing.tokens < packing.text_tokens and len(packing.batches) > 1
     return job, figures, gradients, [job.splits.train[i] for i in job.order.indices(0)]
 
 
@@ -110,7 +110,7 @@ def test_the_verifier_equals_pytorch(step_labels, tiny, tmp_path):
     job, figures, gradients, examples = first_step(
         folder, records.solutions(2), tmp_path, objective, head
     )
-    line_break = job.encoder.tokenizer.encode("\n")[-1] if step_labels else None
+    line_break = job.tokenization.tokenizer.encode("\n")[-1] if step_labels else None
     model = tiny_models.load(folder)
     kernel = model.lm_head.weight.mean(0, keepdim=True).detach().requires_grad_()
     gain, shift = torch.ones(1, requires_grad=True), torch.zeros(1, requires_grad=True)

@@ -15,7 +15,7 @@ import torch
 
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.main import main
-from jaxrm.training.inputs import load_data
+from jaxrm.config.inputs import load_data
 from tests import runs, tiny_models
 from tests.hf.scores import run_card
 from tests.objectives import records, references
@@ -78,7 +78,7 @@ def test_losses_equal_on_eight_devices_with_dropout_on(case, trained, tmp_path):
     plain = pytest.approx(runs.metrics(run.folder, "valid/loss")[:-1], rel=1e-5)
     assert (losses[1:] == plain) == (case == "clm_gpt_neo")
     if case in ("all pairs", "plackett-luce"):
-        assert len(job.prepare(0).layout.needing_scores()) > 1
+        assert len(job.prepare(0).packing.needing_scores()) > 1
 
 
 @pytest.mark.parametrize(

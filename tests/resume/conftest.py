@@ -15,7 +15,7 @@ from local_runs.inputs import small_run
 from local_runs.processes import Topology, train
 
 import jaxrm
-from jaxrm.training.run_folder import RunFolder
+from jaxrm.checkpoints.run_folder import RunFolder
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import time
 import jax
 from local_runs.faults import before
 
-from jaxrm.training import checkpoint, saver
+from jaxrm.checkpoints import checkpoint, saver
 
 
 def environment(variables, index):

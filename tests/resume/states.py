@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxrm
-from jaxrm.placement import whole
-from jaxrm.training.checkpoint import GROUPS, Checkpoint, saved_steps
+from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, saved_steps
+from jaxrm.parallel.placement import whole
 
 
 def train_until(config, step):

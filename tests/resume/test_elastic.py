@@ -9,7 +9,7 @@ from local_runs.faults import RecordOrder, Signal
 from local_runs.processes import Topology, train
 
 import jaxrm
-from jaxrm.training.checkpoint import saved_steps
+from jaxrm.checkpoints.checkpoint import saved_steps
 from tests import runs
 from tests.resume import states
 

@@ -15,7 +15,7 @@ from local_runs.processes import Children, Topology, train, train_commands
 from safetensors.numpy import load_file, save_file
 
 import jaxrm
-from jaxrm.training.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.training.step import Stepper
 from tests import runs
 from tests.resume import hooks, states

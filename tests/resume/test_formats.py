@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxrm
-from jaxrm.formats import FORMAT_VERSION
+from jaxrm.json_files import FORMAT_VERSION
 from tests import runs
 
 

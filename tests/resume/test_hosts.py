@@ -12,8 +12,8 @@ from local_runs.faults import RecordOrder, Signal
 from local_runs.processes import Children, Topology, free_port, train, train_commands
 
 import jaxrm
-from jaxrm.training.checkpoint import saved_steps
-from jaxrm.training.run_folder import RunFolder
+from jaxrm.checkpoints.checkpoint import saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
 from tests import runs
 from tests.resume import hooks, states
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxrm import HostsConfig, UserError
-from jaxrm.training import launchers
+from jaxrm.parallel import launchers
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
 SRUN |= {"SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}

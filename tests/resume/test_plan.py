@@ -9,10 +9,10 @@ import jax
 import pytest
 import transformers
 
-from jaxrm import runtime
-from jaxrm.placement import zeros
-from jaxrm.sharding import MeshShape
-from jaxrm.training.job import Job
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import zeros
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training.job import TrainingJob
 from jaxrm.training.plan import Plan
 from tests import runs
 from tests.resume import states
@@ -96,9 +96,9 @@ def test_training_picks_the_micro_batch_that_the_plan_does(config, monkeypatch):
     """On a device so small that memory decides, and not the data."""
     changes = {"train.micro_batch_tokens": None, "train.batch_size": 23}
     config, hardware = config.override(changes), runtime.Hardware("cpu", 250_000)
-    roomy = Job(config, runtime.start("fsdp=1", 1))
+    roomy = TrainingJob(config, runtime.start("fsdp=1", 1))
     monkeypatch.setattr(runtime.Hardware, "of", lambda mesh: hardware)
-    job, plan = Job(config, roomy.mesh), Plan.make(config, MeshShape(), hardware)
+    job, plan = TrainingJob(config, roomy.mesh), Plan.make(config, MeshShape(), hardware)
     assert plan.fits and (job.forward.shapes[0], job.forward.execution) == (
         plan.shape,
         plan.execution,

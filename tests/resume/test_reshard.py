@@ -12,12 +12,12 @@ import pytest
 from local_runs.processes import Children
 
 import jaxrm
-from jaxrm import placement, runtime
-from jaxrm.formats import write_stamped
-from jaxrm.sharding import MeshShape, Slot
-from jaxrm.training import arrays, checkpoint, reshard
-from jaxrm.training.checkpoint import Checkpoint, saved_steps
-from jaxrm.training.run_folder import RunFolder
+from jaxrm.checkpoints import arrays, checkpoint, reshard
+from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.json_files import write_stamped
+from jaxrm.parallel import placement, runtime
+from jaxrm.parallel.sharding import MeshShape, Slot
 from tests import runs
 from tests.resume import hooks, states
 

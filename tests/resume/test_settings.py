@@ -10,7 +10,7 @@ import pytest
 from local_runs.inputs import save_model, save_pairs
 
 import jaxrm
-from jaxrm.training.checkpoint import saved_steps
+from jaxrm.checkpoints.checkpoint import saved_steps
 from tests import runs
 from tests.resume import states
 

@@ -11,11 +11,12 @@ import pytest
 import transformers
 
 import jaxrm
-from jaxrm import runtime
-from jaxrm.inference.engine import Engine
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.loading import scoring_mesh
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape, devices_in_host
+from jaxrm.parallel import runtime
+from jaxrm.parallel.programs import compiler_options
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape, devices_in_host
 from jaxrm.training import memory
 from jaxrm.training.plan import Plan, training_mesh
 
@@ -125,19 +126,19 @@ GPUS = SimpleNamespace(devices=np.array([SimpleNamespace(platform="gpu")]), shap
 
 def test_this_jax_knows_the_options_for_gpus():
     """XLA renames its options, and refuses one that it doesn't know on any device."""
-    options = runtime.compiler_options(GPUS)
+    options = compiler_options(GPUS)
     assert "optimization_level" in options
     assert jax.jit(jnp.negative, compiler_options=options)(1) == -1
 
 
 def test_the_users_compiler_option_stands(monkeypatch):
     name = "xla_gpu_all_gather_combine_threshold_bytes"
-    assert name in runtime.compiler_options(GPUS)
+    assert name in compiler_options(GPUS)
     monkeypatch.setenv("XLA_FLAGS", f"--{name}=256")
-    assert name not in runtime.compiler_options(GPUS)
+    assert name not in compiler_options(GPUS)
 
 
 @pytest.mark.parametrize(("mesh", "expected"), [("auto", (2, 1)), ("fsdp=-1", (1, 2))])
 def test_a_scorer_replicates_unless_told_otherwise(mesh, expected, tiny):
-    engine = Engine(tiny("llama", "sequence"), mesh=mesh, cpu_devices=2)
+    engine = InferenceEngine(tiny("llama", "sequence"), mesh=mesh, cpu_devices=2)
     assert MeshShape.of(engine.mesh) == MeshShape(*expected)

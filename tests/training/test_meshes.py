@@ -57,7 +57,7 @@ def test_gradient_does_not_depend_on_how_a_step_is_split(changes, tiny, tmp_path
     config = runs.config(tiny("llama", "sequence"), long_pairs(), tmp_path)
     _, figures, gradients = runs.first_gradients(config)
     job, found_figures, found = runs.first_gradients(config.override(changes))
-    assert bool(job.prepare(0).layout.needing_scores()) == (job.forward.shapes[0].length == 64)
+    assert bool(job.prepare(0).packing.needing_scores()) == (job.forward.shapes[0].length == 64)
     assert found_figures == pytest.approx(figures, abs=1e-5)
     for name, gradient in gradients.items():
         np.testing.assert_allclose(found[name], gradient, atol=1e-5, err_msg=name)

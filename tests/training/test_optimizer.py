@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.training.trained import find_checkpoint
+from jaxrm.checkpoints.opening import find_checkpoint
 from tests import runs, tiny_models
 
 

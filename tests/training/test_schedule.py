@@ -1,6 +1,6 @@
 """Reading the collectives of a program's text. `tests/cuda` reads the compiler's own."""
 
-from jaxrm.training.schedule import Collective, collectives
+from jaxrm.parallel.collectives import Collective, collectives
 
 PROGRAM = """HloModule step, is_scheduled=true
 

@@ -10,11 +10,11 @@ import pytest
 import transformers
 
 import jaxrm
-from jaxrm import runtime
-from jaxrm.models.forward import Forward
+from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
-from jaxrm.runtime import Hardware
-from jaxrm.sharding import MeshShape
+from jaxrm.parallel import runtime
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.optimizer import Counters, State
 from jaxrm.training.plan import Plan
 from jaxrm.training.step import Stepper
@@ -39,7 +39,7 @@ def plan_on(tmp_path):
 
 
 def lower_update(plan, mesh):
-    forward = Forward(plan.model.network, mesh, plan.execution, [plan.shape])
+    forward = ShardedForward(plan.model.network, mesh, plan.execution, [plan.shape])
     stepper = Stepper(forward, make_objective(plan.config.objective), plan.config.optim)
     weights = {name: slot.abstract(mesh) for name, slot in plan.model.trainable.items()}
     state = State(weights, weights, weights, Counters(jnp.int32(0), jnp.float32(1), jnp.int32(0)))

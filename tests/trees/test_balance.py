@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxrm.data.example import Example, Text
-from jaxrm.data.layout import Layout
-from jaxrm.data.rows import Shape
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.rows import BatchShape
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.registry import make_objective
 
@@ -24,33 +24,35 @@ def skewed_pairs(seed, count=128):
     return [pair(rng, prompt, replies) for prompt, *replies in lengths]
 
 
-@pytest.mark.parametrize("shapes", [[Shape(1, 16384)], [Shape(4, 1024)], [Shape(1, 4096)]])
+@pytest.mark.parametrize(
+    "shapes", [[BatchShape(1, 16384)], [BatchShape(4, 1024)], [BatchShape(1, 4096)]]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_the_busiest_device_is_near_the_mean_in_tokens_and_in_attention(shapes, seed):
-    layout = Layout(skewed_pairs(seed), shapes, 8)
-    rows = [layout.fill(b, range(8)) for b in range(len(layout.batches))]
+    packing = Packing(skewed_pairs(seed), shapes, 8)
+    rows = [packing.fill(b, range(8)) for b in range(len(packing.batches))]
     tokens = np.array([(row.ids > 0).reshape(8, -1).sum(1) for row in rows])
     keys = np.array([((row.positions + 1) * (row.ids > 0)).reshape(8, -1).sum(1) for row in rows])
-    assert tokens.sum() == layout.tokens
+    assert tokens.sum() == packing.tokens
     for work in (tokens, keys):
         assert work.max(1).sum() <= 1.15 * work.mean(1).sum()
 
 
 def test_a_long_text_gets_a_long_row_and_leaves_the_others_in_short_ones():
-    shapes = [Shape(4, 1024), Shape(2, 1024), Shape(1, 6144)]
+    shapes = [BatchShape(4, 1024), BatchShape(2, 1024), BatchShape(1, 6144)]
     items = skewed_pairs(0)
-    assert {batch.shape.length for batch in Layout(items, shapes, 2).batches} == {1024}
+    assert {batch.shape.length for batch in Packing(items, shapes, 2).batches} == {1024}
     items.append(pair(np.random.default_rng(1), 4500, (300, 400)))
-    layout = Layout(items, shapes, 2)
-    assert [batch.shape.length for batch in layout.batches].count(6144) == 1
-    assert layout.seats[128, 0][:2] == layout.seats[128, 1][:2]
-    assert len(layout.seats) == 2 * len(items)
+    packing = Packing(items, shapes, 2)
+    assert [batch.shape.length for batch in packing.batches].count(6144) == 1
+    assert packing.places[128, 0][:2] == packing.places[128, 1][:2]
+    assert len(packing.places) == 2 * len(items)
 
 
 def test_the_terms_of_a_large_ranking_take_no_token_slots():
     texts = tuple(Text(np.int32([1, 2, 3 + rank]), rank=rank) for rank in range(640))
-    layout = Layout([readouts(Example(texts))], [Shape(1, 704)], 1)
-    terms = layout.fill_terms(0, [0], 1, {})
-    assert layout.slots == 704
+    packing = Packing([readouts(Example(texts))], [BatchShape(1, 704)], 1)
+    terms = packing.fill_terms(0, [0], 1, {})
+    assert packing.slots == 704
     assert terms.counted.sum() == 640 * 639 // 2
     assert terms.weights.sum(dtype=np.float64) == pytest.approx(1, 1e-5)

@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 
-from jaxrm import runtime
 from jaxrm.data.example import Example, Text
-from jaxrm.data.layout import Layout
-from jaxrm.data.readouts import Readouts
-from jaxrm.data.rows import Shape
-from jaxrm.data.trees import TrieSize, merge
+from jaxrm.forest.packing import Packing
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
+from jaxrm.forest.trees import TrieSize, merge
 from jaxrm.inference.loading import open_trained
-from jaxrm.models.forward import Forward
+from jaxrm.models.forward import ShardedForward
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.placement import place_all
+from jaxrm.parallel import runtime
+from jaxrm.parallel.placement import place_all
 from tests import tiny_models
 
-SHAPES = [Shape(2, 64), Shape(1, 32)]
+SHAPES = [BatchShape(2, 64), BatchShape(1, 32)]
 
 
 def random_texts(rng, count, longest=64):
@@ -61,7 +61,7 @@ def test_a_node_sees_exactly_its_own_text(seed):
 def model(tiny):
     folder = tiny("mistral", "sequence")
     trained, mesh = open_trained(folder), runtime.start("fsdp=2", 2)
-    forward = Forward(trained.model.network, mesh, Execution(FLOAT32), SHAPES)
+    forward = ShardedForward(trained.model.network, mesh, Execution(FLOAT32), SHAPES)
     return forward, place_all(trained.model.slots, trained.readers, mesh), tiny_models.load(folder)
 
 
@@ -79,7 +79,7 @@ def test_random_forests_score_as_their_texts_do_alone(seed, model):
 def test_ids_in_padding_slots_change_nothing(model):
     forward, weights, _ = model
     text = Text(np.arange(3, 43, dtype=np.int32))
-    batch = forward.lay_out([Readouts(Example((text,)), (np.int32([39]),))]).fill(0, [0, 1])
+    batch = forward.pack([Readouts(Example((text,)), (np.int32([39]),))]).fill(0, [0, 1])
     noisy = np.where(batch.ids, batch.ids, np.random.default_rng(0).integers(0, 263, (4, 64)))
     clean, found = (
         forward.compute(weights, forward.send(batch._replace(ids=np.int32(ids)))).scores[0, 0]
@@ -89,7 +89,7 @@ def test_ids_in_padding_slots_change_nothing(model):
 
 
 def test_processes_fill_their_own_rows_of_one_layout():
-    layout = Layout(random_items(0), SHAPES, shards=3)
-    for b in range(len(layout.batches)):
-        parts = [layout.fill(b, own).ids for own in ([0], [1, 2])]
-        np.testing.assert_array_equal(np.concatenate(parts), layout.fill(b, [0, 1, 2]).ids)
+    packing = Packing(random_items(0), SHAPES, shards=3)
+    for b in range(len(packing.batches)):
+        parts = [packing.fill(b, own).ids for own in ([0], [1, 2])]
+        np.testing.assert_array_equal(np.concatenate(parts), packing.fill(b, [0, 1, 2]).ids)

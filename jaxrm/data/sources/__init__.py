@@ -94,11 +94,7 @@ def _files(path: Path) -> list[Path]:
 
 def _refuse_mixed_splits(folder: Path, files: list[Path]) -> None:
     """Training on a whole folder must not take in its test file."""
-    words = {
-        word
-        for file in files
-        for word in re.findall("[a-z]+", str(file.relative_to(folder)).lower())
-    }
+    words = set(re.findall("[a-z]+", " ".join(str(f.relative_to(folder)) for f in files).lower()))
     held_out = sorted(words & {"test", "valid", "validation", "val", "dev", "eval"})
     if "train" in words and held_out:
         raise UserError(

@@ -1,7 +1,7 @@
 """Reads JSON Lines and JSON arrays, a record at a time.
 
-pyarrow's reader gives each column one inferred type: it turns text into timestamps, and fails on
-an unused column of mixed types. So records are parsed one by one, which also gives their lines.
+No library reader keeps what we promise: pyarrow turns text into timestamps and fails on an unused
+column of mixed types, and ijson gives a record no line number for its errors.
 """
 
 import json

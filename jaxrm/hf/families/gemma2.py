@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.hf.families import llama
+from jaxrm.hf.family import decoder
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.norm import NormSpec
 
@@ -12,19 +13,17 @@ from jaxrm.nn.norm import NormSpec
 def _spec(config: Any) -> DecoderSpec:
     if config.use_bidirectional_attention:
         raise UserError("The model sets use_bidirectional_attention; jaxrm's attention is causal.")
-    return llama.llama_like(
+    layer = llama.layer(
         config,
-        activation=config.hidden_activation,
-        norm=NormSpec(config.rms_norm_eps, scale_offset=1.0),
-        post_norms=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        embed_scale=config.hidden_size**0.5,
-        attention_scale=config.query_pre_attn_scalar**-0.5,
-        attention_cap=config.attn_logit_softcapping,
-        logit_cap=config.final_logit_softcapping,
-        windows=llama.windows_by_layer_type(config),
+        config.attention_bias,
+        config.hidden_activation,
+        scale=config.query_pre_attn_scalar**-0.5,
+        soft_cap=config.attn_logit_softcapping,
     )
+    norm = NormSpec(config.rms_norm_eps, scale_offset=1.0)
+    layers = llama.by_layer_type(config, dataclasses.replace(layer, norm=norm, post_norms=True))
+    scale, cap = config.hidden_size**0.5, config.final_logit_softcapping
+    return decoder(config, layers, embed_scale=scale, logit_cap=cap)
 
 
 FAMILY = dataclasses.replace(

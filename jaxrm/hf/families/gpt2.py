@@ -1,31 +1,29 @@
 """GPT-2: learned positions, and kernels stored transposed."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jaxrm.errors import UserError
-from jaxrm.hf.family import Family
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.hf.family import Family, decoder
+from jaxrm.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
 
 
-def gpt2_like(config: Any, mlp: int | None, **differences: Any) -> DecoderSpec:
-    return DecoderSpec(
-        vocab=config.vocab_size,
-        hidden=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_dim=config.hidden_size // config.num_attention_heads,
-        mlp=mlp or 4 * config.hidden_size,
-        activation=config.activation_function,
+def gpt2_like(
+    config: Any, mlp: int | None, windows: Iterable[int | None], **attention: Any
+) -> DecoderSpec:
+    heads, hidden = config.num_attention_heads, config.hidden_size
+    layer = LayerSpec(
+        mixer=AttentionSpec(
+            heads=heads, kv_heads=heads, head_dim=hidden // heads, out_bias=True, **attention
+        ),
+        mlp=MlpSpec(width=mlp or 4 * hidden, activation=config.activation_function, bias=True),
         norm=NormSpec(config.layer_norm_epsilon, centred=True),
-        tied=config.tie_word_embeddings,
-        context=config.max_position_embeddings,
-        context_is_hard="its table of positions has no more rows",
-        out_bias=True,
-        mlp_bias=True,
-        **differences,
     )
+    layers = (dataclasses.replace(layer, window=window) for window in windows)
+    reason = "its table of positions has no more rows"
+    return decoder(config, layers, learned_positions=True, context_is_hard=reason)
 
 
 def _spec(config: Any) -> DecoderSpec:
@@ -33,7 +31,8 @@ def _spec(config: Any) -> DecoderSpec:
         if getattr(config, setting):
             raise UserError(f"The model sets {setting}, which jaxrm does not implement.")
     scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
-    return gpt2_like(config, config.n_inner, attention_scale=scale, fused_qkv=True, qkv_bias=True)
+    windows = [None] * config.n_layer
+    return gpt2_like(config, config.n_inner, windows, scale=scale, fused_qkv=True, qkv_bias=True)
 
 
 FAMILY = Family(

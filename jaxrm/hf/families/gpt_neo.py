@@ -8,10 +8,8 @@ from jaxrm.models.spec import DecoderSpec
 
 
 def _spec(config: Any) -> DecoderSpec:
-    windows = tuple(
-        config.window_size if kind == "local" else None for kind in config.attention_layers
-    )
-    return gpt2.gpt2_like(config, config.intermediate_size, attention_scale=1.0, windows=windows)
+    windows = (config.window_size if kind == "local" else None for kind in config.attention_layers)
+    return gpt2.gpt2_like(config, config.intermediate_size, windows, scale=1.0)
 
 
 FAMILY = dataclasses.replace(

@@ -2,33 +2,24 @@
 
 from typing import Any
 
-from jaxrm.hf.family import Family
-from jaxrm.hf.rope import rope_features
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.hf.family import Family, decoder
+from jaxrm.hf.rope import rope_of
+from jaxrm.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
 
 
 def _spec(config: Any) -> DecoderSpec:
-    head_dim = config.hidden_size // config.num_attention_heads
-    return DecoderSpec(
-        vocab=config.vocab_size,
-        hidden=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_dim=head_dim,
-        mlp=config.intermediate_size,
-        activation=config.hidden_act,
+    heads, bias = config.num_attention_heads, config.attention_bias
+    head_dim = config.hidden_size // heads
+    sizes = {"heads": heads, "kv_heads": heads, "head_dim": head_dim, "scale": head_dim**-0.5}
+    layer = LayerSpec(
+        mixer=AttentionSpec(**sizes, fused_qkv=True, qkv_bias=bias, out_bias=bias),
+        mlp=MlpSpec(width=config.intermediate_size, activation=config.hidden_act, bias=True),
         norm=NormSpec(config.layer_norm_eps, centred=True),
-        attention_scale=head_dim**-0.5,
-        tied=config.tie_word_embeddings,
         parallel_residual=config.use_parallel_residual,
-        fused_qkv=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        mlp_bias=True,
-        **rope_features(config, head_dim, partial=True),
+        rope=rope_of(config, head_dim, partial=True),
     )
+    return decoder(config, [layer] * config.num_hidden_layers)
 
 
 FAMILY = Family(

@@ -1,40 +1,41 @@
 """Llama 1 to 3, and models that borrow its class, such as SmolLM2."""
 
+import dataclasses
 from typing import Any
 
-from jaxrm.hf.family import Family
-from jaxrm.hf.rope import rope_features
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.hf.family import Family, decoder
+from jaxrm.hf.rope import rope_of
+from jaxrm.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
 
 
-def llama_like(config: Any, **differences: Any) -> DecoderSpec:
+def layer(config: Any, bias: bool = False, activation: str = "", **attention: Any) -> LayerSpec:
+    """Llama's, with a `bias` on each of attention's projections and other `attention` features."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    common = {
-        "vocab": config.vocab_size,
-        "hidden": config.hidden_size,
-        "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "head_dim": head_dim,
-        "mlp": config.intermediate_size,
-        "activation": getattr(config, "hidden_act", None),
-        "gated_mlp": True,
-        "norm": NormSpec(config.rms_norm_eps),
-        "attention_scale": head_dim**-0.5,
-        "tied": config.tie_word_embeddings,
-    }
-    return DecoderSpec(**common | rope_features(config, head_dim) | differences)
+    usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "out_bias": bias}
+    heads = {"heads": config.num_attention_heads, "kv_heads": config.num_key_value_heads}
+    return LayerSpec(
+        mixer=AttentionSpec(head_dim=head_dim, **heads | usual | attention),
+        mlp=MlpSpec(
+            width=config.intermediate_size, activation=activation or config.hidden_act, gated=True
+        ),
+        norm=NormSpec(config.rms_norm_eps),
+        rope=rope_of(config, head_dim),
+    )
 
 
-def windows_by_layer_type(config: Any) -> tuple[int | None, ...]:
-    window = config.sliding_window
-    return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
+def biased_layer(config: Any) -> LayerSpec:
+    plain = layer(config, config.attention_bias)
+    return dataclasses.replace(plain, mlp=dataclasses.replace(plain.mlp, bias=config.mlp_bias))
+
+
+def by_layer_type(config: Any, full: LayerSpec) -> list[LayerSpec]:
+    sliding = dataclasses.replace(full, window=config.sliding_window)
+    return [sliding if kind == "sliding_attention" else full for kind in config.layer_types]
 
 
 def _spec(config: Any) -> DecoderSpec:
-    bias = config.attention_bias
-    return llama_like(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+    return decoder(config, [biased_layer(config)] * config.num_hidden_layers)
 
 
 FAMILY = Family(

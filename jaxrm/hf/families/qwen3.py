@@ -4,17 +4,13 @@ import dataclasses
 from typing import Any
 
 from jaxrm.hf.families import llama
+from jaxrm.hf.family import decoder
 from jaxrm.models.spec import DecoderSpec
 
 
 def _spec(config: Any) -> DecoderSpec:
-    return llama.llama_like(
-        config,
-        qk_norm=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        windows=llama.windows_by_layer_type(config),
-    )
+    layer = llama.layer(config, config.attention_bias, qk_norm=True)
+    return decoder(config, llama.by_layer_type(config, layer))
 
 
 FAMILY = dataclasses.replace(

@@ -8,8 +8,8 @@ from jaxrm.data import sources
 from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.record import column_name
-from jaxrm.inference.engine import Engine
-from jaxrm.inference.evaluation import documents, processbench, rewardbench
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.evaluation import processbench, rewardbench
 from jaxrm.inference.evaluation.assessment import assess, gives_odds, own_objective
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import Reduce
@@ -20,11 +20,11 @@ _JUDGED_KINDS: tuple[Kind, ...] = ("preference", "steps", "labelled")
 
 
 def evaluate(
-    engine: Engine, records: Any, *, reduce: Reduce = "min", **options: Any
+    engine: InferenceEngine, records: Any, *, reduce: Reduce = "min", **options: Any
 ) -> dict[str, Any]:
     """`options` are fields of `DataConfig`, such as `layout`."""
-    if engine.model.documents:
-        return documents.evaluate(engine, records, **options)
+    if engine.model.extension:
+        return engine.model.extension.evaluate(engine, records, **options)
     records = list(records) if isinstance(records, Iterator) else records
     examples = read_labelled(engine, records, **options)
     assessment = assess(engine, examples, reduce)
@@ -32,7 +32,7 @@ def evaluate(
     if metrics["truncated"]:
         logger.warning(
             "%d of %d examples were cut to %d tokens. --max-length raises the limit.",
-            *(metrics["truncated"], len(examples), engine.encoder.settings.max_length),
+            *(metrics["truncated"], len(examples), engine.tokenization.settings.max_length),
         )
     if examples.layout == "rewardbench":
         metrics |= rewardbench.metrics(assessment.scored, _ids(records, examples))
@@ -42,7 +42,7 @@ def evaluate(
     return metrics
 
 
-def read_labelled(engine: Engine, records: Any, **options: Any) -> ExampleSet:
+def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> ExampleSet:
     """Where records can be read in several ways, the way that the model trained on comes first."""
     own, names = own_objective(engine), engine.trained.label_names
     kinds: tuple[Kind, ...] = ("text",)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from jaxrm.config.run import from_json
 from jaxrm.data.example import Example, Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
-from jaxrm.data.readouts import Readouts
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Engine
+from jaxrm.forest.readouts import Readouts
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reducer, step_logits
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
@@ -21,7 +22,6 @@ from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.process import Process
 from jaxrm.objectives.registry import make_objective
-from jaxrm.training.config import from_json
 
 VALUE_OBJECTIVES = ("regression", "verifier")
 """Their scores are on the labels' own scale. Those of all others are logits."""
@@ -47,7 +47,7 @@ class Assessment:
     """In the data's order. Empty for a model with no head, or with several attributes."""
 
 
-def own_objective(engine: Engine) -> Objective | None:
+def own_objective(engine: InferenceEngine) -> Objective | None:
     """What the model was trained with, if that was here."""
     if not engine.trained.objective:
         return None
@@ -55,13 +55,13 @@ def own_objective(engine: Engine) -> Objective | None:
     return own if engine.model.logits else own.without_logits()
 
 
-def gives_odds(engine: Engine) -> bool:
+def gives_odds(engine: InferenceEngine) -> bool:
     """Whether its outputs mean (wrong, right), as two from elsewhere do, or their log-odds."""
     trained = engine.trained
     return trained.rates_steps or (not trained.objective and len(trained.label_names) == 2)
 
 
-def assess(engine: Engine, examples: ExampleSet, reduce: Reduce = "min") -> Assessment:
+def assess(engine: InferenceEngine, examples: ExampleSet, reduce: Reduce = "min") -> Assessment:
     objective, join_steps = _objective_for(engine, examples), reducer(reduce)
     name, forward = objective.config.name, engine.forward_for(examples)
     rescale = _rescaling(engine, name)
@@ -91,7 +91,7 @@ def assess(engine: Engine, examples: ExampleSet, reduce: Reduce = "min") -> Asse
     return Assessment(examples, name, figures, [scored[i] for i in sorted(scored)])
 
 
-def _objective_for(engine: Engine, examples: ExampleSet) -> Objective:
+def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
     own, names = own_objective(engine), engine.trained.label_names
     outputs = 1 if gives_odds(engine) else len(names)
     if engine.has_head and outputs != len(examples.label_names):
@@ -104,14 +104,13 @@ def _objective_for(engine: Engine, examples: ExampleSet) -> Objective:
     if own and examples.kind in own.kinds:
         return own
     if examples.kind == "labelled":
-        labels = np.concatenate([part.store.tables["labels"] for part in examples.parts])
-        name = "binary" if np.isin(labels, (0, 1)).all() else "regression"
+        name = "binary" if np.isin(np.nan_to_num(examples.labels()), (0, 1)).all() else "regression"
     else:
         name = "bradley_terry" if examples.kind == "preference" else "causal_lm"
     return make_objective(ObjectiveConfig(name))
 
 
-def _rescaling(engine: Engine, objective: str) -> Callable[[Floats], Floats]:
+def _rescaling(engine: InferenceEngine, objective: str) -> Callable[[Floats], Floats]:
     """From a text's outputs to what an objective that the model did not train with expects."""
     if gives_odds(engine):
         squash = special.expit if objective in VALUE_OBJECTIVES else np.asarray

@@ -12,7 +12,7 @@ from pathlib import Path
 from local_runs.inputs import small_run
 
 import jaxrm
-from jaxrm.formats import FORMAT_VERSION
+from jaxrm.json_files import FORMAT_VERSION
 from tests import runs
 from tests.resume import states
 

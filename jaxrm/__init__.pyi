@@ -1,0 +1,15 @@
+from .config.recipes import load_config as load_config
+from .config.run import CheckpointConfig as CheckpointConfig
+from .config.run import Config as Config
+from .config.run import EvalConfig as EvalConfig
+from .config.run import LogConfig as LogConfig
+from .config.run import OptimConfig as OptimConfig
+from .config.run import TrainConfig as TrainConfig
+from .data.config import DataConfig as DataConfig
+from .errors import RunError as RunError
+from .errors import UserError as UserError
+from .inference.scorer import Scorer as Scorer
+from .models.config import ModelConfig as ModelConfig
+from .objectives.config import ObjectiveConfig as ObjectiveConfig
+from .parallel.hosts import HostsConfig as HostsConfig
+from .training.run import train as train

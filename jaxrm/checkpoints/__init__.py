@@ -1,0 +1,1 @@
+"""The run folder, and saving, opening and resharding its checkpoints."""

@@ -1,0 +1,45 @@
+"""From a config to the model and the tokenized data that it names."""
+
+import numpy as np
+
+from jaxrm.config.run import Config
+from jaxrm.data.prepare import Splits, load_splits
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.extension import extension_of
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.objectives.base import Objective
+from jaxrm.objectives.registry import make_objective
+
+
+def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
+    settings = TokenizationSettings.from_config(config.data)
+    extension = extension_of(config.model, base.spec)
+    side = extension.tokenizer(settings.max_document_length) if extension else None
+    return Tokenization(base.tokenizer, settings, side)
+
+
+def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokenization, Splits]:
+    tokenization = make_tokenization(config, base or ModelFolder(config.model.name))
+    kinds = make_objective(config.objective).kinds
+    return tokenization, load_splits(config.data, tokenization, kinds=kinds, seed=config.train.seed)
+
+
+def name_outputs(
+    objective: Objective, label_names: tuple[str, ...], base: ModelFolder
+) -> tuple[str, ...]:
+    labels = base.config.id2label if base.task != "causal" else {}
+    return objective.output_names(label_names, tuple(str(labels[i]) for i in sorted(labels)))
+
+
+def make_model(
+    config: Config,
+    base: ModelFolder,
+    objective: Objective,
+    output_names: tuple[str, ...],
+    dtype: np.dtype,
+    tp: int = 1,
+) -> ModelDefinition:
+    outputs = len(output_names) if objective.uses_head else None
+    logits = objective.uses_logits
+    return ModelDefinition(base, config.model, outputs=outputs, logits=logits, dtype=dtype, tp=tp)

@@ -1,0 +1,36 @@
+"""Load a config from a Python file, or a recipe by its name."""
+
+import runpy
+import traceback
+from pathlib import Path
+
+from jaxrm.config.run import Config
+from jaxrm.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_INSTALLED = _PACKAGE / "configs"
+RECIPES = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "configs"
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.py"))
+
+
+def load_config(name: str | Path) -> Config:
+    """Run the file `name`, or the recipe of that name, and call its `get_config()`."""
+    path = Path(name)
+    if not path.is_file():
+        path = RECIPES / f"{str(name).removesuffix('.py')}.py"
+    if not path.is_file():
+        raise UserError(
+            f"--config {name} is not a file, nor one of the recipes: {', '.join(recipe_names())}."
+        )
+    try:
+        config = runpy.run_path(str(path)).get("get_config", lambda: None)()
+    except Exception as error:  # The user's own code.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise UserError(f"{path}{line}: {type(error).__name__}: {error}") from None
+    if not isinstance(config, Config):
+        raise UserError(f"{path} must define get_config(), which returns a jaxrm.Config.")
+    return config

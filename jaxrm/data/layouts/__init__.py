@@ -1,0 +1,170 @@
+"""Record layouts, and how a source's columns choose among them. A new layout is one new file."""
+
+import contextlib
+import difflib
+import functools
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxrm.data.example import Kind
+from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.record import BadRecord, Record, brief, column_name
+from jaxrm.errors import UserError
+
+KIND_NAMES: dict[Kind, str] = {
+    "preference": "pairs or rankings",
+    "steps": "solutions with steps",
+    "labelled": "labelled texts",
+    "document": "questions with documents",
+    "text": "unlabelled texts",
+}
+_TYPICAL_COLUMNS: dict[Kind, str] = {
+    "preference": "chosen and rejected",
+    "steps": "prompt, completions and labels",
+    "labelled": "text and label",
+    "document": "question, answer and document",
+    "text": "text",
+}
+_RENAME = "If yours have other names, map them, as in --data.columns {}=YOUR_COLUMN."
+
+
+class _Match(NamedTuple):
+    columns: set[str]
+    records: int
+
+
+@functools.cache
+def layouts() -> dict[str, Layout]:
+    """Every `Layout` that a module of this package defines, by name."""
+    modules = [
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    ]
+    found = [value for m in modules for value in vars(m).values() if isinstance(value, Layout)]
+    return {layout.name: layout for layout in sorted(found, key=lambda layout: layout.name)}
+
+
+def header_score(names: Sequence[str], reading: Reading) -> int:
+    """The most columns that any layout finds among these names."""
+    record = Record("", tuple(names), names).rename(reading.renames)
+    sets = (columns for layout in layouts().values() for columns in layout.column_sets(reading))
+    return max((len(columns) for columns in sets if all(map(record.has, columns))), default=0)
+
+
+def recognise(
+    source: str, sample: Sequence[Record], reading: Reading, name: str, kinds: Sequence[Kind]
+) -> Layout:
+    """The layout with this name, or else the one that a source's first records have.
+
+    `kinds` are the ones wanted, best first. Scoring takes any other kind too.
+    """
+    if not sample:
+        raise UserError(f"{source} has no records.")
+    readable = [record for record in sample if not record.problem]
+    if not readable:
+        raise sample[0].error(sample[0].problem)
+    _check_columns(source, readable, reading)
+    if name:
+        return _by_name(name, () if reading.scoring else kinds)
+    matches = _matches(readable, reading)
+    for kind in kinds:
+        if fitting := {n: found for n, found in matches.items() if layouts()[n].kind == kind}:
+            return _most_specific(source, fitting)
+    if not matches or (kinds and not reading.scoring):
+        raise _unrecognised(source, readable, matches, kinds)
+    labelled = {n: found for n, found in matches.items() if layouts()[n].kind != "text"}
+    return _most_specific(source, labelled or matches)
+
+
+def unused_columns(
+    source: str, sample: Sequence[Record], layout: Layout, reading: Reading
+) -> list[str]:
+    """The columns that the layout never looks at. None may be one that the user mapped."""
+    used, asked = set(), set()
+    for record in sample:
+        record.asked.clear()
+        with contextlib.suppress(BadRecord):
+            layout.drafts(record, reading)
+            used |= record.used_keys()
+            asked |= record.asked
+    keys = dict.fromkeys(key for record in sample for key in record.keys)
+    unused = [str(key) for key in keys if used and key not in used]
+    for ours, theirs in reading.renames:
+        if theirs in map(column_name, unused) and theirs and not reading.scoring:
+            raise UserError(
+                f"--data.columns maps {ours!r}, but {source} is in the layout {layout.name}, "
+                f"which reads only {', '.join(sorted(asked))}."
+            )
+    return unused
+
+
+def _matches(records: Sequence[Record], reading: Reading) -> dict[str, _Match]:
+    """By name, the layouts that some of the records have."""
+    names = {column_name(key) for keys in {record.keys for record in records} for key in keys}
+    names |= {ours for ours, _ in reading.renames}
+    matches = {}
+    for layout in layouts().values():
+        possible = list(filter(names.issuperset, layout.column_sets(reading)))
+        found = [[c for c in possible if all(map(record.has, c))] for record in records]
+        found = [sets for sets, r in zip(found, records, strict=True) if sets and layout.fits(r)]
+        if found:
+            columns = {name for sets in found for columns in sets for name in columns}
+            matches[layout.name] = _Match(columns, len(found))
+    return matches
+
+
+def _most_specific(source: str, matches: dict[str, _Match]) -> Layout:
+    """The layout whose columns include those of the others. A few stray records don't count."""
+    most = max(match.records for match in matches.values())
+    usual = {name: m.columns for name, m in matches.items() if 2 * m.records >= most}
+    best = [name for name, own in usual.items() if not any(own < m for m in usual.values())]
+    if len(best) > 1:
+        candidates = " or ".join(f"{name} ({', '.join(sorted(usual[name]))})" for name in best)
+        raise UserError(f"The layout of {source} could be {candidates}. Choose with --data.layout.")
+    return layouts()[best[0]]
+
+
+def _by_name(name: str, kinds: Sequence[Kind]) -> Layout:
+    if (layout := layouts().get(column_name(name))) is None:
+        close = difflib.get_close_matches(name, layouts(), n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise UserError(f"There is no layout {name!r}. {hint}There are: {', '.join(layouts())}.")
+    if kinds and layout.kind not in kinds:
+        raise UserError(
+            f"The layout {name} holds {KIND_NAMES[layout.kind]}, but this needs {_wanted(kinds)}."
+        )
+    return layout
+
+
+def _check_columns(source: str, records: Sequence[Record], reading: Reading) -> None:
+    """A misspelt name in a flag must not pass for an optional column that is absent."""
+    names = {column_name(key) for record in records for key in record.keys}
+    for ours, theirs in reading.renames:
+        if theirs and not {ours, theirs} & names:
+            raise UserError(
+                f"--data.columns names {theirs!r}, but {source} has {_columns(records)}."
+            )
+
+
+def _unrecognised(
+    source: str, records: Sequence[Record], matches: dict[str, _Match], kinds: Sequence[Kind]
+) -> UserError:
+    held = [kind for kind in KIND_NAMES if any(layouts()[name].kind == kind for name in matches)]
+    what = f"holds {KIND_NAMES[held[0]]}" if held else "is in no known layout"
+    wanted = kinds or ("preference", "labelled", "text")
+    example = _TYPICAL_COLUMNS[wanted[0]].split()[0].rstrip(",")
+    return UserError(
+        f"{source} {what}: it has {_columns(records)} ({records[0].where}). "
+        f"This needs {_wanted(wanted)}. {_RENAME.format(example)}"
+    )
+
+
+def _wanted(kinds: Sequence[Kind]) -> str:
+    return ", or ".join(f"{KIND_NAMES[k]} (such as {_TYPICAL_COLUMNS[k]})" for k in kinds)
+
+
+def _columns(records: Sequence[Record]) -> str:
+    keys = list(dict.fromkeys(key for record in records for key in record.keys))
+    listed = ", ".join(map(brief, keys[:20])) + (", ..." if len(keys) > 20 else "")
+    return f"the columns {listed}" if keys else "no columns"

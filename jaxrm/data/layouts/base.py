@@ -1,0 +1,208 @@
+"""What a layout declares, and the pieces that layouts have in common."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jaxrm.data import chat
+from jaxrm.data.config import DataConfig
+from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.example import Kind
+from jaxrm.data.record import BadRecord, BadValue, Record, Renames, column_name, number, text
+from jaxrm.data.tokenization.texts import TokenizationSettings
+from jaxrm.errors import UserError
+
+T = TypeVar("T")
+
+PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
+RESPONSES = ("response", "completion", "output", "answer")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The options that layouts read records by."""
+
+    scoring: bool
+    renames: Renames
+    attributes: tuple[str, ...]
+    form: str
+    step_separator: str
+    as_chat: bool
+    prompted: bool = False
+    """Whether the source's records have a prompt column as a rule."""
+
+    @classmethod
+    def from_config(
+        cls, config: DataConfig, settings: TokenizationSettings, scoring: bool
+    ) -> "Reading":
+        names = [name for item in config.attributes for name in item.split(",") if name.strip()]
+        attributes = tuple(map(column_name, names))
+        renames = _renames(config.columns)
+        return cls(
+            scoring, renames, attributes, config.form, settings.step_separator, settings.as_chat
+        )
+
+    def for_sample(self, sample: Sequence[Record]) -> "Reading":
+        with_prompt = sum(record.first_of(PROMPTS) is not None for record in sample)
+        return dataclasses.replace(self, prompted=2 * with_prompt >= len(sample))
+
+    def label(self, record: Record, name: str, read: Callable[[Any], T]) -> T | None:
+        """A field that training needs and scoring can do without."""
+        if not self.scoring:
+            return record.get(name, read)
+        return self.extra(record, name, read)
+
+    def extra(self, record: Record, name: str, read: Callable[[Any], T]) -> T | None:
+        """An optional field that only training uses, so that it never stops scoring."""
+        try:
+            return record.optional(name, read)
+        except BadRecord:
+            if self.scoring:
+                return None
+            raise
+
+
+def _renames(columns: str) -> Renames:
+    pairs = [item.partition("=")[::2] for item in columns.split(",") if item.strip()]
+    if columns.count("=") != len(pairs) or not all(ours.strip() for ours, _ in pairs):
+        raise UserError(f"--data.columns should look like chosen=good,rejected=bad: {columns!r}")
+    return tuple((column_name(ours), column_name(theirs)) for ours, theirs in pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """One way of writing records down."""
+
+    name: str
+    kind: Kind
+    columns: Sequence[tuple[str, ...]]
+    """Sets of columns, any one of which marks the layout."""
+    read: Callable[[Record, Reading], list[Draft]]
+    """Gives no draft for a sound record that has nothing to learn from."""
+    nested: bool = False
+    fits: Callable[[Record], bool] = lambda record: True
+    """A look at the values, where the columns alone do not tell."""
+    labels: tuple[str, ...] = ("label",)
+    takes_attributes: bool = False
+    """Whether `data.attributes` can stand in for `labels`."""
+
+    def label_names(self, reading: Reading) -> tuple[str, ...]:
+        return reading.attributes if self.takes_attributes and reading.attributes else self.labels
+
+    def column_sets(self, reading: Reading) -> list[tuple[str, ...]]:
+        if not (reading.attributes and self.kind == "labelled"):
+            return list(self.columns)
+        if not self.takes_attributes:
+            return []
+        texts = [tuple(c for c in columns if c not in self.labels) for columns in self.columns]
+        return [(*columns, name) for columns in texts for name in reading.attributes]
+
+    def drafts(self, record: Record, reading: Reading) -> list[Draft]:
+        """Reads a record, with the optional columns that every layout has."""
+        if record.problem:
+            raise record.error(record.problem)
+        drafts = self.read(record, reading)
+        weight = reading.extra(record, "weight", _weight)
+        subset = reading.extra(record, "subset", text) or ""
+        for draft in drafts:
+            draft.weight, draft.subset = 1.0 if weight is None else weight, subset
+            first = draft.texts[0]
+            if isinstance(first.prompt, list) or isinstance(first.response, list):
+                draft.template_arguments = chat.template_arguments(record)
+            elif not reading.as_chat and (self.kind == "steps" or not record.has("prompt")):
+                _break_line_after_prompt(draft.texts)
+            if self.kind == "preference":
+                draft.margin = reading.extra(record, "margin", number) or 0.0
+                if not reading.scoring:  # Scores are printed in the record's own order.
+                    draft.texts.sort(key=lambda text: text.rank)
+        return drafts
+
+
+def _break_line_after_prompt(texts: Sequence[DraftText]) -> None:
+    """A `prompt` runs straight into its response, as in TRL. A `question` must not."""
+    prompt = texts[0].prompt
+    if isinstance(prompt, str) and prompt[-1:].strip() and not texts[0].whole:
+        prompt += "\n"
+        for draft in texts:
+            draft.prompt = prompt
+
+
+def _weight(value: Any) -> float:
+    if (weight := number(value)) < 0:
+        raise BadValue("0 or more", value)
+    return weight
+
+
+def each(*choices: str | Sequence[str]) -> list[tuple[str, ...]]:
+    """Every set of columns that takes one name from each choice."""
+    return list(itertools.product(*([c] if isinstance(c, str) else c for c in choices)))
+
+
+def prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> chat.Content:
+    """The prompt. One that comes with a system prompt is a chat."""
+    name = record.first_of(names) or names[0]
+    prompt = chat.content(record, name)
+    detail = record.optional("input", text) if name == "instruction" else None
+    if detail and isinstance(prompt, str):
+        prompt = f"{prompt}\n{detail}"  # Alpaca's two halves of one request.
+    return with_system(record, prompt)
+
+
+def with_system(record: Record, prompt: chat.Content) -> chat.Content:
+    system = record.optional("system", text)
+    turns = chat.as_turns(prompt, "user")
+    if not system or (turns and turns[0]["role"] == "system"):
+        return prompt
+    return [chat.turn("system", system), *turns]
+
+
+def chat_prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> chat.Messages:
+    """The prompt of a layout in which plain text is always a user's turn."""
+    return chat.as_turns(prompt_of(record, names), "user")
+
+
+def replies(prompt: chat.Content, responses: Sequence[chat.Content]) -> list[DraftText]:
+    """One text for each response. Responses that are whole conversations bring their prompt."""
+    chats = [response for response in responses if isinstance(response, list)]
+    if len(chats) == len(responses) and all(_is_whole(turns, prompt) for turns in chats):
+        most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1]["role"] == "assistant")
+        differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
+        shared = next(differing, most)
+        return [DraftText(turns[:shared], turns[shared:]) for turns in chats]
+    if chats and isinstance(prompt, str):
+        prompt = chat.as_turns(prompt, "user") if prompt else []
+    return [DraftText(prompt, response) for response in responses]
+
+
+def _is_whole(turns: chat.Messages, prompt: chat.Content) -> bool:
+    if isinstance(prompt, str):
+        return turns[0]["role"] != "assistant"
+    return turns[: len(prompt)] == prompt or (
+        turns[0]["role"] != "assistant" and prompt[-1] in turns
+    )
+
+
+def ranked(texts: list[DraftText], merits: Sequence[float]) -> Draft:
+    """Ranks texts by merit: more is better, equal is a tie."""
+    places = {merit: place for place, merit in enumerate(sorted(set(merits), reverse=True))}
+    for draft, merit in zip(texts, merits, strict=True):
+        draft.rank = places[merit]
+    return Draft(texts)
+
+
+def stepped(
+    prompt: chat.Content, steps: Sequence[str], labels: Sequence[Label], reading: Reading
+) -> DraftText:
+    """A solution with the separator after each step."""
+    separator = reading.step_separator
+    pieces = [step if step.endswith(separator) else step + separator for step in steps]
+    ends = list(itertools.accumulate(map(len, pieces)))
+    return DraftText(prompt, "".join(pieces), step_ends=ends, step_labels=labels)
+
+
+def one_each(record: Record, name: str, values: list[T], count: int, of: str) -> list[T]:
+    """Checks that a list has one item for each of `count` things."""
+    if len(values) != count:
+        raise record.field_error(name, f"has {len(values)} items for {count} {of}")
+    return values

@@ -1,0 +1,28 @@
+"""A prompt and a list of steps: with a label for each (TRL), or with none, to be scored."""
+
+from jaxrm.data.draft import Draft, Label
+from jaxrm.data.layouts.base import PROMPTS, Layout, Reading, each, one_each, prompt_of, stepped
+from jaxrm.data.layouts.ultrafeedback import has_rated_completions
+from jaxrm.data.record import Record, list_of, or_none, probability, text
+
+_STEPS = ("completions", "steps")
+_LABELS = ("labels", "step_labels")
+
+
+def _read(record: Record, reading: Reading) -> list[Draft]:
+    steps = record.get(record.first_of(_STEPS) or _STEPS[0], list_of(text))
+    name = record.first_of(_LABELS) or _LABELS[0]
+    unknown: list[Label] = [None] * len(steps)
+    labels = reading.label(record, name, list_of(or_none(probability))) or unknown
+    if reading.scoring and len(labels) != len(steps):
+        labels = unknown
+    one_each(record, name, labels, len(steps), "steps")
+    return [Draft([stepped(prompt_of(record), steps, labels, reading)])]
+
+
+def _fits(record: Record) -> bool:
+    is_processbench = record.has("label") and not record.first_of(_LABELS)
+    return not (has_rated_completions(record) or (is_processbench and record.has("steps")))
+
+
+STEPWISE = Layout("stepwise", "steps", each(PROMPTS, _STEPS), _read, fits=_fits)

@@ -1,0 +1,1 @@
+"""From text to ids: render, tokenize, cut to length."""

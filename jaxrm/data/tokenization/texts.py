@@ -1,0 +1,321 @@
+"""The one way from text to tokens, for training, evaluation, scoring and generation."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrm.data import chat, record
+from jaxrm.data.config import DataConfig, Truncation
+from jaxrm.data.draft import DraftText
+from jaxrm.data.example import Ints, Text
+from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.truncation import Tokenized, truncate
+from jaxrm.errors import UserError
+
+SHORT_FORM_LENGTH = 128
+
+_OPEN_REPLY = {"add_generation_prompt": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizationSettings:
+    """Saved with a model. Fields mean what they do in `DataConfig`.
+
+    The defaults add nothing to what the tokenizer and its template do, which is how
+    `transformers` feeds a model that was trained elsewhere.
+    """
+
+    max_length: int = 1024
+    prefix: str = ""
+    terminator: str = "none"
+    truncate: Truncation = "right"
+    step_separator: str = "\n"
+    as_chat: bool = False
+    max_document_length: int = 256
+    form: str = "long"
+
+    @classmethod
+    def from_config(cls, config: DataConfig) -> "TokenizationSettings":
+        fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(cls)}
+        if config.form == "short":
+            fields["max_length"] = min(config.max_length, SHORT_FORM_LENGTH)
+        return cls(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rendered:
+    """The string that the tokenizer gets, with places in it counted in characters."""
+
+    text: str
+    templated: bool
+    """A chat template wrote it, special tokens included, so the tokenizer adds none."""
+    response_start: int = 0
+    step_ends: Sequence[int] = ()
+    ending: str = ""
+    """What closes the text: the terminator, or the template's end of a turn."""
+
+
+class Tokenization:
+    """Renders a text, tokenizes it in one piece, and finds its parts by character offsets."""
+
+    def __init__(
+        self, tokenizer: Any, settings: TokenizationSettings, document_tokenizer: Any = None
+    ) -> None:
+        if not tokenizer.is_fast:
+            raise UserError(
+                f"The tokenizer of {tokenizer.name_or_path} gives no character offsets. "
+                "Use a model that has a tokenizer.json."
+            )
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.document_tokenizer = document_tokenizer
+        self._opening, self._closing = _added_ids(tokenizer)
+        self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
+        self.terminator = self._terminator()
+        """The text that is appended to a plain text."""
+
+    def but(self, **changes: Any) -> "Tokenization":
+        settings = dataclasses.replace(self.settings, **changes)
+        return Tokenization(self.tokenizer, settings, self.document_tokenizer)
+
+    def _terminator(self) -> str:
+        name = self.settings.terminator
+        if name != "eos":
+            return "" if name == "none" else name
+        if self._closing:
+            return ""  # The tokenizer ends every text by itself.
+        if self.tokenizer.eos_token is None:
+            raise UserError(
+                f"The tokenizer of {self.tokenizer.name_or_path} has no EOS token. "
+                "Set --data.terminator to none, or to the text that ends a record."
+            )
+        return self.tokenizer.eos_token
+
+    @functools.cached_property
+    def fallback_template(self) -> str | None:
+        """The template that chats get where the tokenizer has none; otherwise None."""
+        if self.tokenizer.chat_template:
+            return None
+        return chat.PLAIN_TEMPLATE.replace("add_bos", "true" if self._bos else "false")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that can change the tokens."""
+        tokenizers = [self.tokenizer, self.document_tokenizer]
+        parts = [dataclasses.asdict(self.settings)]
+        parts += [_describe(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def render(self, draft: DraftText, template_arguments: dict[str, Any]) -> Rendered:
+        prompt, response = draft.prompt, draft.response
+        if isinstance(prompt, str) and isinstance(response, str):
+            recast = self.settings.as_chat and not draft.step_ends
+            if recast and (turns := chat.transcript_turns(prompt + response)):
+                return self._render_chat(DraftText(turns[:-1], turns[-1:]), template_arguments)
+            if not prompt and not draft.step_ends and (done := self._complete_chat(response)):
+                return done
+            if draft.whole or not prompt or not self.settings.as_chat:
+                return self._render_plain(prompt, response, draft.step_ends)
+        return self._render_chat(draft, template_arguments)
+
+    def _render_plain(self, prompt: str, response: str, step_ends: Sequence[int] = ()) -> Rendered:
+        body = prompt + response
+        before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
+        after = "" if body.endswith(self.terminator) else self.terminator
+        start = len(before) + len(prompt)
+        ends = [start + end for end in step_ends]
+        return Rendered(before + body + after, False, start if prompt else 0, ends, self.terminator)
+
+    def _render_chat(self, draft: DraftText, arguments: dict[str, Any]) -> Rendered:
+        prompt = chat.as_turns(draft.prompt, "user") if draft.prompt else []
+        text = self._apply(prompt + chat.as_turns(draft.response, "assistant"), arguments)
+        start = 0
+        if prompt and draft.response != []:
+            asked = self._apply(prompt, arguments | _OPEN_REPLY)
+            start = len(asked if text.startswith(asked) else common_start(asked, text))
+        ending = self._end_of_turn if text.endswith(self._end_of_turn) else ""
+        return Rendered(text, True, start, _step_ends_in_chat(draft, text), ending)
+
+    def _apply(self, turns: chat.Messages, arguments: dict[str, Any] | None = None) -> str:
+        return chat.render(self.tokenizer, self.fallback_template, turns, arguments or {})
+
+    @functools.cached_property
+    def _end_of_turn(self) -> str:
+        """What the template puts after the last reply."""
+        reply = "The last reply"
+        try:
+            text = self._apply([chat.turn("user", "A question"), chat.turn("assistant", reply)])
+        except chat.TemplateRefusal:
+            return ""
+        return text.rpartition(reply)[2] if reply in text else ""
+
+    def tokenize(self, rendered: Sequence[Rendered]) -> list[Tokenized]:
+        """Tokenizes many texts at once, on every core."""
+        tokenized: dict[int, Tokenized] = {}
+        for templated in (False, True):
+            chosen = [i for i, item in enumerate(rendered) if item.templated == templated]
+            texts = [rendered[i].text for i in chosen]
+            encodings = _encodings(self.tokenizer, texts, add_special_tokens=not templated)
+            for i, encoding in zip(chosen, encodings, strict=True):
+                tokenized[i] = self._locate(rendered[i], encoding)
+        return [tokenized[i] for i in range(len(rendered))]
+
+    def _locate(self, rendered: Rendered, encoding: Any) -> Tokenized:
+        ids = np.array(encoding.ids, np.int32)
+        first = 0 if rendered.templated else len(self._opening)
+        stop = len(ids) - (0 if rendered.templated else len(self._closing))
+        spans = _Spans(rendered.text, encoding, first, stop)
+        start = spans.token_from(rendered.response_start) if rendered.response_start else 0
+        ends = [spans.last_token(end) for end in rendered.step_ends]
+        ending = spans.token_from(len(rendered.text) - len(rendered.ending))
+        closing = len(ids) - (ending if rendered.ending else stop)
+        has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
+        if has_bos and not rendered.templated:  # The text brought its own.
+            ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
+        return Tokenized(ids, start, ends, max(first, int(has_bos)), closing)
+
+    def encode_documents(self, passages: Sequence[str]) -> list[Ints]:
+        """Passages in the document tokenizer's ids, cut to length with their ending kept."""
+        if not passages:
+            return []
+        closing = _added_ids(self.document_tokenizer)[1]
+        limit = self.settings.max_document_length
+        encodings = _encodings(self.document_tokenizer, passages, add_special_tokens=True)
+        return [
+            np.array(ids if len(ids) <= limit else ids[: limit - len(closing)] + closing, np.int32)
+            for ids in (encoding.ids for encoding in encodings)
+        ]
+
+    def encode_rendered(self, text: str) -> Text:
+        """Encodes a text that a client may have rendered already, adding only what it lacks."""
+        with _refusing("text"):
+            rendered = self._complete_chat(record.text(text)) or self._render_plain("", text)
+        uncut = self.tokenize([rendered])
+        (cut,) = truncate(uncut, self.settings.max_length, self.settings.truncate, True)
+        if not len(cut.ids):
+            raise UserError("An empty text cannot be scored.")
+        return Text(cut.ids)
+
+    def _complete_chat(self, text: str) -> Rendered | None:
+        """The template's own spelling of a chat that it rendered; None for any other text.
+
+        Clients often strip the BOS or the last line break.
+        """
+        ending, bos = self._end_of_turn, self.tokenizer.bos_token or ""
+        if not (ending.strip() and text.rstrip().endswith(ending.rstrip())):
+            return None
+        # EOS may end plain texts and chats alike, so the start must be the template's too.
+        opening, mark = self._start_of_chat
+        if not text.removeprefix(bos).startswith(mark):
+            return None
+        body = text.removeprefix(bos).rstrip().removesuffix(ending.rstrip())
+        return Rendered(opening + body + ending, True, ending=ending)
+
+    @functools.cached_property
+    def _start_of_chat(self) -> tuple[str, str]:
+        """The template's BOS, if any, and what follows it: a word such as `User:`, or `<|`."""
+        sample, bos = self._apply([chat.turn("user", "?")]), self.tokenizer.bos_token or ""
+        opening = bos if sample.startswith(bos) else ""
+        return opening, re.findall(r"(?s)\w+\W|.{0,2}", sample.removeprefix(bos))[0]
+
+    def encode_prompt(self, prompt: chat.Content) -> Ints:
+        """The whole of a prompt, left open for a model to continue."""
+        with _refusing("prompt"):
+            if isinstance(prompt, str) and not self.settings.as_chat:
+                prefix = self.settings.prefix
+                rendered = Rendered(prefix + record.text(prompt).removeprefix(prefix), False)
+            else:
+                turns = chat.messages(chat.as_turns(prompt, "user"))
+                rendered = Rendered(self._apply(turns, _OPEN_REPLY), True)
+        (uncut,) = self.tokenize([rendered])
+        return uncut.ids[: len(uncut.ids) - uncut.closing]
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except record.BadValue as error:
+        raise UserError(f"The {what} {error}.") from None
+    except chat.TemplateRefusal as error:
+        raise UserError(f"Cannot render the {what}: {error}.") from None
+
+
+class _Spans:
+    """Finds tokens by character, among those from `first` to `stop` that stand for text."""
+
+    def __init__(self, text: str, encoding: Any, first: int, stop: int) -> None:
+        self._text, self._span, self._first, self._stop = text, encoding.token_to_chars, first, stop
+
+    def token_from(self, character: int) -> int:
+        """The token that holds this character, or else the next one."""
+        tokens = range(self._stop)
+        return bisect.bisect_right(tokens, character, self._first, key=lambda i: self._span(i)[1])
+
+    def last_token(self, character: int) -> int:
+        """The last token of the text before this character.
+
+        A token that only borrows its leading space from that text belongs to what follows.
+        """
+        tokens = range(self._stop)
+        after = bisect.bisect_left(tokens, character, self._first, key=lambda i: self._start(i))
+        if after <= self._first:
+            return 0
+        start, end = self._span(after - 1)
+        borrows = end > character and not self._text[start:character].strip()
+        return max(after - 1 - borrows, 0)
+
+    def _start(self, token: int) -> int:
+        start, end = self._span(token)
+        return min(start, end - 1)  # Some tokenizers trim a token of spaces to an empty span.
+
+
+def _step_ends_in_chat(draft: DraftText, text: str) -> list[int]:
+    if not draft.step_ends:
+        return []
+    assert isinstance(draft.response, str)
+    body = draft.response.strip()  # Templates may trim a reply.
+    if (found := text.rfind(body)) < 0:
+        raise chat.TemplateRefusal("the chat template rewrites the reply, so its steps are lost")
+    origin = found - (len(draft.response) - len(draft.response.lstrip()))
+    kept = len(common_start(draft.response[found - origin :], text[found:]))
+    return [min(origin + end, found + kept) for end in draft.step_ends]
+
+
+def _encodings(tokenizer: Any, texts: Sequence[str], *, add_special_tokens: bool) -> list[Any]:
+    if not texts:
+        return []
+    return tokenizer(
+        list(texts),
+        add_special_tokens=add_special_tokens,
+        return_attention_mask=False,
+        return_token_type_ids=False,
+        verbose=False,
+    ).encodings
+
+
+def _added_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after every text."""
+    (encoding,) = _encodings(tokenizer, ["a"], add_special_tokens=True)
+    own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    if not own:
+        return encoding.ids, []
+    return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+
+def _describe(tokenizer: Any) -> dict[str, Any]:
+    _added_ids(tokenizer)  # A plain call clears the padding and truncation that the last one set.
+    return {
+        "backend": hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
+        "template": tokenizer.chat_template,
+        "special": tokenizer.special_tokens_map,
+        "split_special": tokenizer.split_special_tokens,
+    }

@@ -1,0 +1,67 @@
+"""Cross-entropy on an answer, from an LM that sees its document only through an encoder."""
+
+from typing import Self
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxrm.data.example import Example, Ints
+from jaxrm.data.example_set import ExampleSet
+from jaxrm.forest.readouts import Readouts, SideInput
+from jaxrm.forest.rows import round_up
+from jaxrm.objectives.causal_lm import CausalLM
+from jaxrm.objectives.config import ObjectiveConfig
+
+TEMPERATURE = 2
+"""A passage is drawn with the probability `softmax(score / TEMPERATURE)`."""
+
+
+class Answer(CausalLM):
+    kinds = ("document",)
+    options = ("kl_weight", "plain_epochs")
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        super().__init__(config)
+        self.uses_divergence = config.kl_weight > 0
+        self._width = self._room = 0
+
+    def for_data(self, examples: ExampleSet) -> Self:
+        fitted = super().for_data(examples)
+        fitted._width = round_up(max(examples.most("document_ids"), 1), 8)
+        fitted._room = int(np.median(examples.tree_sizes))
+        return fitted
+
+    def readouts(self, example: Example) -> Readouts:
+        return self.given(example, best_passage(example) if example.documents else None)
+
+    def visit(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
+        if epoch < self.config.plain_epochs:
+            return self.given(example, None)
+        noise = np.random.default_rng([seed, epoch, index]).gumbel(size=len(example.documents))
+        return self.given(example, best_passage(example, TEMPERATURE * noise))
+
+    def given(self, example: Example, passage: Ints | None) -> Readouts:
+        """The example's answer, predicted with this passage or with none."""
+        first = (max(example.texts[0].response_start, 1),)
+        if passage is None:
+            return Readouts(example, predict_from=first)
+        ids = np.pad(passage, (0, self._width - len(passage)), constant_values=-1)
+        return Readouts(example, predict_from=first, side_input=SideInput(ids, self._room))
+
+    def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
+        """Only training has a divergence, so a validation loss is the answer's alone."""
+        assert token_loss is not None
+        if "kl" not in means:
+            return {"loss": token_loss}
+        loss = token_loss + self.config.kl_weight * means["kl"]
+        return {"loss": loss, "answer_loss": token_loss, "kl": means["kl"]}
+
+    def derive(self, figures: dict[str, float]) -> dict[str, float]:
+        return figures
+
+
+def best_passage(example: Example, noise: np.ndarray | float = 0.0) -> Ints:
+    return example.documents[int(np.argmax(example.document_scores + noise))]
+
+
+OBJECTIVE = Answer

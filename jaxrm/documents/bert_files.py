@@ -1,0 +1,110 @@
+"""A pretrained BERT or RoBERTa, opened without its weights, and the names of its tensors."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrm.documents.bert import BertSpec
+from jaxrm.errors import UserError
+from jaxrm.hf.links import Link, check_strictly
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.reading.tensors import open_model_tensors
+from jaxrm.hf.tokenizer import TOKENIZER_FILES, load_tokenizer
+from jaxrm.json_files import read_json
+from jaxrm.models.spec import ACTIVATIONS
+from jaxrm.nn.norm import NormSpec
+from jaxrm.parallel.placement import Reader
+from jaxrm.parallel.sharding import Slot
+
+MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+_MODULES = {
+    "embed": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+}
+_LAYER_MODULES = {
+    "q": "attention.self.query",
+    "k": "attention.self.key",
+    "v": "attention.self.value",
+    "out": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "up": "intermediate.dense",
+    "down": "output.dense",
+    "mlp_norm": "output.LayerNorm",
+}
+_IGNORED = r"^(pooler|cls|lm_head|classifier|qa_outputs)\..*|\.(position_ids|token_type_ids)"
+
+
+class BertFolder:
+    def __init__(self, name: str) -> None:
+        from transformers import CONFIG_MAPPING
+
+        self.name = name
+        self.folder = fetch(name, ["config.json", *TOKENIZER_FILES])
+        raw = read_json(self.folder / "config.json")
+        if raw.get("model_type") not in MODEL_TYPES:
+            raise UserError(
+                f"--model.encoder {name} has the architecture {raw.get('model_type')!r}, which is "
+                f"not supported. These are: {', '.join(MODEL_TYPES)}."
+            )
+        config = CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+        positions = raw.get("position_embedding_type") or "absolute"
+        if config.is_decoder or positions != "absolute" or config.hidden_act not in ACTIVATIONS:
+            raise UserError(
+                f"--model.encoder {name} must have is_decoder false, absolute positions, and one "
+                f"of these activations: {', '.join(ACTIVATIONS)}."
+            )
+        self.spec = BertSpec(
+            vocab=config.vocab_size,
+            hidden=config.hidden_size,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            mlp=config.intermediate_size,
+            activation=config.hidden_act,
+            norm=NormSpec(config.layer_norm_eps, centred=True),
+            positions=config.max_position_embeddings,
+            first_position=0 if config.model_type == "bert" else config.pad_token_id + 1,
+            token_types=config.type_vocab_size,
+        )
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder, self.name)
+
+    def check_tp(self, tp: int) -> None:
+        if self.spec.heads % tp:
+            raise UserError(
+                f"tp={tp} can't split the {self.spec.heads} attention heads of {self.name}. "
+                "Put the other devices on fsdp or dp."
+            )
+
+    def check_tokens(self, longest: int) -> None:
+        spec, room = self.spec, self.spec.positions - self.spec.first_position
+        if longest > room:
+            raise UserError(f"{self.name} reads {room} tokens. Lower --data.max_document_length.")
+        if len(self.tokenizer) > spec.vocab:
+            raise UserError(f"The tokenizer of {self.name} has more than its {spec.vocab} ids.")
+
+    def readers(self, slots: Mapping[str, Slot]) -> dict[str, Reader]:
+        """For the slots of a `Bert`, under whatever names they have in their model."""
+        tensors = {_bare(name): tensor for name, tensor in open_model_tensors(self.name).items()}
+        links = {name: link_encoder(name, slot) for name, slot in slots.items()}
+        wanted = {name: link.their_shape for link in links.values() for name in link.names}
+        check_strictly(wanted, tensors, self.name, _IGNORED)
+        return {name: link.reader(tensors) for name, link in links.items()}
+
+
+def _bare(name: str) -> str:
+    """Without the wrapper of a model with a head, and with today's names for a norm's weights."""
+    name = name.removeprefix("bert.").removeprefix("roberta.")
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def link_encoder(name: str, slot: Slot) -> Link:
+    parts = name.rpartition("encoder.")[2].split(".")
+    suffix = "bias" if parts[-1] == "bias" else "weight"
+    if slot.layers is None:
+        return Link(slot, (f"{_MODULES[parts[0]]}.{suffix}",))
+    module = _LAYER_MODULES[parts[1]]
+    return Link(slot, tuple(f"encoder.layer.{i}.{module}.{suffix}" for i in slot.layers))

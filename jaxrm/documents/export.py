@@ -1,0 +1,78 @@
+"""The export of a document encoder: all that trained, and the name of the LM that it serves."""
+
+import dataclasses
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
+from jaxrm.documents.bert_files import BertFolder
+from jaxrm.errors import UserError
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.reading.tensors import open_safetensors
+from jaxrm.hf.tokenizer import copy_tokenizer
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.replacing import replacing
+from jaxrm.json_files import write_stamped
+from jaxrm.models.config import ModelConfig
+from jaxrm.nn.weight import FLOAT32
+
+WEIGHTS_FILE = "documents.safetensors"
+ENCODER_FOLDER = "encoder"
+CARD = """# A document encoder for a frozen language model
+
+Trained with jaxrm. It turns a passage into vectors that the language model attends to. That model
+is named in `jaxrm.json` and is not included; if it has moved, pass `--base`.
+
+```sh
+echo '{"question": "Who wrote it?", "document": "..."}' | jaxrm generate THIS_FOLDER -
+```
+"""
+
+
+def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str) -> None:
+    model = trained.model
+    if form != "auto":
+        raise UserError("A document encoder has one form of export. Leave --format out.")
+    names = [name for name in model.slots if name.startswith("prefixes.")]
+    config = dataclasses.replace(model.config, encoder="", warm_start="")
+    notes = {
+        "encoder": dataclasses.asdict(trained.tokenization.settings),
+        "objective": trained.objective,
+        "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
+    }
+    with replacing(folder) as draft:
+        save_file({name: trained.read(name).astype(dtype) for name in names}, draft / WEIGHTS_FILE)
+        source = BertFolder(model.config.encoder).folder
+        (draft / ENCODER_FOLDER).mkdir()
+        shutil.copyfile(source / "config.json", draft / ENCODER_FOLDER / "config.json")
+        copy_tokenizer(source, draft / ENCODER_FOLDER, pad=None)
+        write_stamped(draft / NOTES_FILE, notes)
+        (draft / "README.md").write_text(CARD, encoding="utf-8")
+
+
+def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> TrainedModel:
+    """`base` is where its LM is now."""
+    folder, saved = fetch(name, [WEIGHTS_FILE, f"{ENCODER_FOLDER}/*"]), notes["documents"]
+    changes = {"name": base or saved["model"]["name"], "encoder": str(folder / ENCODER_FOLDER)}
+    config = ModelConfig(**saved["model"] | changes | {"warm_start": str(folder / WEIGHTS_FILE)})
+    try:
+        lm = ModelFolder(config.name)
+    except UserError as error:
+        raise UserError(f"{error} If the LM of {name} has moved, name it with --base.") from None
+    model = ModelDefinition(lm, config, outputs=None, logits=True, dtype=FLOAT32, training=False)
+    if model.frozen_fingerprint() != saved["lm"]:
+        raise UserError(f"{name} was trained for an LM with other weights than {lm.name}'s.")
+    found = {n: tensor.shape for n, tensor in open_safetensors(folder / WEIGHTS_FILE).items()}
+    wanted = {n: slot.shape for n, slot in model.slots.items() if n.startswith("prefixes.")}
+    if wrong := sorted(dict(found.items() ^ wanted.items())):
+        raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
+    settings = TokenizationSettings(**notes["encoder"])
+    tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
+    return TrainedModel(model, model.initial_readers(), tokenization, notes["objective"], ())

@@ -1,0 +1,137 @@
+"""Pack one step for a mesh, fill a process's rows, and find each text's results again."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrm.data.example import Ints
+from jaxrm.forest.batch import Batch, Reads, SideInputs, Targets, TermRows
+from jaxrm.forest.growing import grow_trees
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape, pack
+from jaxrm.forest.terms import Scores, StepTerms
+from jaxrm.forest.trees import merge
+
+
+class Place(NamedTuple):
+    """Where a text's read-outs are."""
+
+    batch: int
+    row: int
+    reads: slice
+    targets: slice
+
+
+class Packing:
+    """Every process computes the same packing, and fills only the rows of its own data shards."""
+
+    def __init__(
+        self,
+        items: Sequence[Readouts],
+        shapes: Sequence[BatchShape],
+        shards: int,
+        share: bool = True,
+    ) -> None:
+        self.items, self.shards = items, shards
+        trees = grow_trees(items, shapes[0].length, share, max(shape.length for shape in shapes))
+        self.batches = pack(trees, shapes, shards)
+        self.tokens = sum(tree.trie.nodes for tree in trees)
+        self.text_tokens = sum(len(text.ids) for item in items for text in item.example.texts)
+        self.slots = sum(batch.shape.tokens for batch in self.batches) * shards
+
+    @functools.cached_property
+    def places(self) -> dict[tuple[int, int], Place]:
+        """By (example, text)."""
+        rows = ((b, r) for b, batch in enumerate(self.batches) for r in range(len(batch.rows)))
+        return {member: place for b, r in rows for member, place in self._places_in(b, r)}
+
+    def _places_in(self, b: int, row: int) -> Iterator[tuple[tuple[int, int], Place]]:
+        reads = targets = 0
+        for member in (member for tree in self.batches[b].rows[row] for member in tree.members):
+            item, text = self.items[member[0]], member[1]
+            own_reads = slice(reads, reads := reads + item.read(text))
+            own_targets = slice(targets, targets := targets + item.predicted(text))
+            yield member, Place(b, row, own_reads, own_targets)
+
+    @functools.cached_property
+    def _token_mass(self) -> float:
+        texts = ((item, t) for item in self.items for t in range(len(item.example.texts)))
+        return sum(item.example.weight * item.predicted(t) for item, t in texts)
+
+    @functools.cached_property
+    def _terms(self) -> StepTerms | None:
+        return None if self.items[0].terms is None else StepTerms(self.items, self.batches)
+
+    def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:
+        rows = self.batches[b].shape.rows
+        return [shard * rows + row for shard in own_shards for row in range(rows)]
+
+    def fill(self, b: int, own_shards: Sequence[int]) -> Batch:
+        """Micro-batch `b`, without its loss terms."""
+        own_rows = self._own_rows(b, own_shards)
+        batch = _padding((len(own_rows), self.batches[b].shape.length), self.items[0])
+        for out, row in enumerate(own_rows):
+            start, places = 0, dict(self._places_in(b, row))
+            for number, tree in enumerate(self.batches[b].rows[row]):
+                texts = [self.items[i].example.texts[t].ids for i, t in tree.members]
+                forest = merge(texts, tree.trie.share)
+                nodes = slice(start, start + len(forest.ids))
+                batch.ids[out, nodes] = forest.ids
+                batch.positions[out, nodes] = forest.positions
+                batch.subtree_end[out, nodes] = forest.subtree_end + start
+                if batch.side_inputs and tree.side_input:
+                    batch.side_inputs.ids[out, number] = tree.side_input.ids
+                    batch.side_inputs.of_node[out, nodes] = number
+                for member, path in zip(tree.members, forest.paths, strict=True):
+                    self._fill_readouts(batch, out, member, places[member], path + start)
+                start = nodes.stop
+        return batch
+
+    def _fill_readouts(
+        self, batch: Batch, row: int, member: tuple[int, int], place: Place, path: Ints
+    ) -> None:
+        item, text = self.items[member[0]], member[1]
+        if batch.reads and item.reads:
+            batch.reads.nodes[row, place.reads] = path[item.reads[text]]
+            if batch.reads.dropout_keys is not None and item.dropout_seed:
+                keys = batch.reads.dropout_keys[row, place.reads]
+                keys[:] = np.random.SeedSequence([*item.dropout_seed, text]).generate_state(2)
+                keys[:, 1] ^= item.reads[text].astype(np.uint32)
+        if batch.targets and item.predict_from and item.predicted(text):
+            first, at = item.predict_from[text], (row, place.targets)
+            batch.targets.nodes[at] = path[first - 1 : -1]
+            batch.targets.ids[at] = item.example.texts[text].ids[first:]
+            batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
+            batch.targets.used[at] = True
+
+    def needing_scores(self) -> list[int]:
+        """The micro-batches that hold part of a term whose other part is elsewhere."""
+        return self._terms.straddled() if self._terms else []
+
+    def fill_terms(
+        self, b: int, own_shards: Sequence[int], outputs: int, scores: Scores
+    ) -> TermRows | None:
+        """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
+        if self._terms is None:
+            return None
+        rows = self._terms.rows(b, self.batches[b].shape, self.shards, outputs, scores)
+        return TermRows(*(field[list(own_shards)] for field in rows))
+
+
+def _padding(shape: tuple[int, int], like: Readouts) -> Batch:
+    def slots() -> Ints:
+        return np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
+
+    def zeros(dtype: type = np.int32) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    keys = np.zeros((*shape, 2), np.uint32) if like.dropout_seed else None
+    reads = Reads(slots(), keys) if like.reads else None
+    targets = Targets(slots(), zeros(), zeros(np.float32), zeros(np.bool_))
+    batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict_from else None)
+    if like.side_input is None:
+        return batch
+    room = (shape[0], max(shape[1] // like.side_input.room, 1), len(like.side_input.ids))
+    return batch._replace(side_inputs=SideInputs(np.full(room, -1, np.int32), zeros()))

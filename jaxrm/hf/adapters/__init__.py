@@ -1,0 +1,1 @@
+"""LoRA terms, as PEFT holds them and as our stacks do."""

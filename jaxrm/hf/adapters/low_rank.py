@@ -1,0 +1,100 @@
+"""Move low-rank terms between our stacked slots and PEFT's one pair of factors a projection."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.adapters.peft import Factors, is_named
+from jaxrm.hf.links import Link
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.parallel.placement import Index, Reader
+from jaxrm.parallel.sharding import Slot
+
+TERMS = ("adapter", "lora")
+"""The names of a `Linear`'s low-rank terms: the frozen one, and the one that trains."""
+
+
+def choose_targets(modules: Sequence[str], targets: Sequence[str]) -> list[str]:
+    """Those of a layer's projections that `--model.lora_targets` names."""
+    names = [name.strip() for target in targets for name in target.split(",")]
+    if not names or "all-linear" in names:
+        return list(modules)
+    for name in names:
+        if not any(is_named(module, [name]) for module in modules):
+            raise UserError(
+                f"--model.lora_targets: this model's layers have no projection {name!r}. They "
+                f"have: {', '.join(modules)}. The part after the last dot is enough."
+            )
+    return [module for module in modules if is_named(module, names)]
+
+
+def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, seed: int) -> Factors:
+    """As in PEFT: `a` is uniform within 1 / sqrt(inputs), and `b` is zero."""
+    outputs, inputs = shape
+
+    def read_a(index: Index) -> np.ndarray:
+        rng = np.random.default_rng([seed, zlib.crc32(module.encode())])
+        return rng.uniform(-1, 1, (rank, inputs))[index] / np.sqrt(inputs)
+
+    b = Tensor.of(np.broadcast_to(0.0, (outputs, rank)))
+    return Factors(Tensor((rank, inputs), read_a), b, alpha / rank)
+
+
+def _term_links(
+    term: str, links: Mapping[str, Link], slots: Mapping[str, Slot]
+) -> Iterator[dict[str, Link]]:
+    """For each stacked term, the links of `a`, `b` and `scale`, named by their modules."""
+    for name, link in links.items():
+        path = f"{name.removesuffix('.kernel')}.{term}"
+        if f"{path}.a" in slots:
+            yield {
+                f"{path}.{part}": Link(slots[f"{path}.{part}"], link.modules, rows=rows)
+                for part, rows in (("a", None), ("b", link.rows), ("scale", None))
+            }
+
+
+def term_readers(
+    term: str, factors: Mapping[str, Factors], links: Mapping[str, Link], slots: Mapping[str, Slot]
+) -> dict[str, Reader]:
+    readers = {}
+    for parts in _term_links(term, links, slots):
+        for name, link in parts.items():
+            read = functools.partial(_read_padded, name.rpartition(".")[2], link.shape)
+            readers[name] = link.reader(
+                {m: Tensor(link.shape, functools.partial(read, factors.get(m))) for m in link.names}
+            )
+    return readers
+
+
+def _read_padded(
+    part: str, shape: tuple[int, ...], factors: Factors | None, index: Index
+) -> np.ndarray:
+    padded = np.zeros(shape, np.float32)
+    if factors is not None and part == "scale":
+        padded[:] = factors.scale
+    elif factors is not None:
+        found = getattr(factors, part).whole()
+        padded[: found.shape[0], : found.shape[1]] = found
+    return padded[index]
+
+
+def joined_factors(
+    readers: Mapping[str, Reader], links: Mapping[str, Link], slots: Mapping[str, Slot]
+) -> dict[str, Factors]:
+    """Each projection's terms as one, without the ranks that only pad a stack."""
+    joined: dict[str, Factors] = {}
+    for parts in (parts for term in TERMS for parts in _term_links(term, links, slots)):
+        by_part = (link.their_tensors(readers[name]) for name, link in parts.items())
+        for (module, a), (_, b), (_, scales) in zip(*by_part, strict=True):
+            used, scale = a.any(1) | b.any(0), float(scales[0])
+            if not used.any() or not scale:
+                continue
+            a, b = a[used], b[:, used]
+            if other := joined.get(module):
+                a = np.concatenate([other.a.whole(), a])
+                b = np.concatenate([other.b.whole() * (other.scale / scale), b], axis=1)
+            joined[module] = Factors(Tensor.of(a), Tensor.of(b), scale)
+    return joined

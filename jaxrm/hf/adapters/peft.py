@@ -1,0 +1,164 @@
+"""A PEFT LoRA adapter, opened for a model."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.family import Family
+from jaxrm.hf.links import check_strictly
+from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
+from jaxrm.json_files import read_json
+from jaxrm.parallel.placement import Index
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "adapter_config.json"
+PREFIX = "base_model.model."
+HEAD_MODULES = ("score", "classifier", "pre_classifier")
+"""PEFT lists them all in `modules_to_save`, whichever the model has."""
+
+_UNDERSTOOD = {
+    *("peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("rank_pattern", "alpha_pattern", "lora_dropout"),
+    # These leave the maths of a loaded adapter as it is.
+    *("auto_mapping", "peft_version", "revision", "inference_mode", "fan_in_fan_out"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying"),
+    "merge_weights",
+}
+_HARMLESS_VALUES = {
+    "bias": ("none",),
+    # The other ways, such as PiSSA and LoftQ, also change the base's weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """The term `scale * b @ a` of one projection, in PEFT's orientation."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    def added_to(self, kernel: Tensor, transposed: bool) -> Tensor:
+        ranks = slice(0, self.rank)
+
+        def read(index: Index) -> np.ndarray:
+            rows, columns = index[::-1] if transposed else index
+            b, a = self.b.read((rows, ranks)), self.a.read((ranks, columns))
+            change = b.astype(np.float32) * np.float32(self.scale) @ a.astype(np.float32)
+            return kernel.read(index).astype(np.float32) + (change.T if transposed else change)
+
+        return Tensor(kernel.shape, read)
+
+
+def is_named(module: str, names: str | Iterable[str]) -> bool:
+    """As in PEFT: a string is a pattern for the whole name, and a list holds ends of names."""
+    if isinstance(names, str):
+        return names == "all-linear" or bool(re.fullmatch(names, module))
+    return any(f".{module}".endswith(f".{name}") for name in names)
+
+
+class Adapter:
+    """`shapes` has the (outputs, inputs) of each of the model's projections, by its name."""
+
+    def __init__(self, name: str, family: Family, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.name, self.folder = name, fetch(name, [CONFIG_FILE, *SIDE_FILES])
+        if not (self.folder / CONFIG_FILE).exists():
+            raise UserError(f"{name} is not a PEFT adapter: it has no {CONFIG_FILE}.")
+        self.settings = read_json(self.folder / CONFIG_FILE)
+        self._refuse_other_maths()
+        tensors = open_model_tensors(name, stems=("adapter_model", "adapter_model"))
+        self.head = self._head(family, tensors)
+
+        # An adapter of a bare backbone has no root in its names.
+        bare = any(n.startswith(f"{PREFIX}{family.modules['layers']}.") for n in tensors)
+        theirs = {m: m.removeprefix(f"{family.root}.") if bare else m for m in shapes}
+        try:
+            sizes = {m: self._rank_and_scale(n) for m, n in theirs.items() if self._is_target(n)}
+        except (re.error, AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"{self.folder / CONFIG_FILE} is not valid: {error}.") from None
+        names = {m: [f"{PREFIX}{theirs[m]}.lora_{x}.weight" for x in "AB"] for m in sizes}
+        wanted: dict[str, tuple[int, ...]] = {}
+        for module, (rank, _) in sizes.items():
+            a, b = names[module]
+            wanted |= {a: (rank, shapes[module][1]), b: (shapes[module][0], rank)}
+        self._refuse_tables(family, tensors)
+        heads = self.head.names.values() if self.head else ()
+        check_strictly(wanted, {n: t for n, t in tensors.items() if n not in heads}, name)
+        self.factors = {
+            module: Factors(tensors[a], tensors[b], sizes[module][1])
+            for module, (a, b) in names.items()
+        }
+
+    def log_dropout(self) -> None:
+        if rate := self.settings.get("lora_dropout"):
+            logger.info("The adapter's lora_dropout of %g is ignored: LoRA has none here.", rate)
+
+    def _refuse_other_maths(self) -> None:
+        if (kind := self.settings.get("peft_type", "LORA")) != "LORA":
+            raise UserError(f"{self.name} has the peft_type {kind}. jaxrm reads only LORA.")
+        for key, value in self.settings.items():
+            if key == "modules_to_save":
+                value = [module for module in value or () if module not in HEAD_MODULES]
+            if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
+                raise UserError(
+                    f"The adapter {self.name} sets {key} to {value!r}, which jaxrm does not "
+                    "implement. Merge it with PEFT (merge_and_unload), and name the merged model."
+                )
+
+    def _refuse_tables(self, family: Family, tensors: Iterable[str]) -> None:
+        tables = {family.modules["embed"], family.lm_head, "lm_head"}
+        if found := next((n for n in tensors if tables & set(n.split("."))), None):
+            raise UserError(
+                f"The adapter {self.name} holds {found}. jaxrm does not implement added tokens or "
+                "adapted embeddings. Merge it with PEFT (merge_and_unload), and name the merged "
+                "model."
+            )
+
+    def _head(self, family: Family, tensors: Mapping[str, Tensor]) -> StoredHead | None:
+        task = self.settings.get("task_type")
+        if task == "TOKEN_CLS":
+            module = PREFIX + family.token_head
+            names = {"head.kernel": f"{module}.weight", "head.bias": f"{module}.bias"}
+            return StoredHead.among(tensors, names, self.name, per_token=True)
+        names = {"head.kernel": f"{PREFIX}score.weight"}
+        if task == "SEQ_CLS" or names["head.kernel"] in tensors:
+            return StoredHead.among(tensors, names, self.name)
+        return None
+
+    def _is_target(self, module: str) -> bool:
+        targets, layers = (self.settings.get(k) for k in ("target_modules", "layers_to_transform"))
+        if is_named(module, self.settings.get("exclude_modules") or ()):
+            return False
+        if not targets:
+            raise ValueError("it names no target_modules")
+        if layers not in (None, []) and not isinstance(targets, str) and module not in targets:
+            layer = next(int(part) for part in module.split(".") if part.isdecimal())
+            return layer in np.atleast_1d(layers) and is_named(module, targets)
+        return is_named(module, targets)
+
+    def _rank_and_scale(self, module: str) -> tuple[int, float]:
+        def setting(key: str, patterns: str) -> Any:
+            special = (self.settings.get(patterns) or {}).items()
+            matching = (v for end, v in special if re.fullmatch(rf"(.*\.)?({end})", module))
+            value = next(matching, self.settings.get(key, 8))
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"{key} must be a number above 0, not {value!r}")
+            return value
+
+        rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
+        return rank, alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)

@@ -1,0 +1,273 @@
+"""Join a pretrained backbone and a head into a network, and say where its weights come from."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.adapters import low_rank
+from jaxrm.hf.adapters.peft import Factors
+from jaxrm.hf.extension import extension_of
+from jaxrm.hf.links import Link
+from jaxrm.hf.reading import four_bit
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.heads import new_head
+from jaxrm.hf.reading.initial import InitialWeights, plain_links
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.models.config import ModelConfig
+from jaxrm.models.decoder import Decoder
+from jaxrm.models.heads import Head, HeadSpec
+from jaxrm.models.network import Network
+from jaxrm.nn.weight import WeightFactory, slots_of
+from jaxrm.parallel.placement import Reader
+
+logger = logging.getLogger(__name__)
+
+
+class ModelDefinition:
+    """A network with empty slots. Making one reads and allocates no weights.
+
+    `outputs` is the width of the head, or None for no head; `logits` asks for the LM's own.
+    """
+
+    def __init__(
+        self,
+        base: ModelFolder,
+        config: ModelConfig,
+        *,
+        outputs: int | None,
+        logits: bool,
+        dtype: np.dtype,
+        tp: int = 1,
+        training: bool = True,
+        initial: InitialWeights | None = None,
+    ) -> None:
+        self.base, self.config, self.spec, self.logits = base, config, base.spec, logits
+        self.spec.check_tp(tp)
+        self.extension = extension_of(config, self.spec)
+        of_lm = dataclasses.replace(config, warm_start="") if self.extension else config
+        self.initial = initial or InitialWeights(base, of_lm)
+        self.head = None if outputs is None else self._head_spec(outputs)
+        self.code_book = self._code_book()
+        """Of the frozen layers' kernels. Empty if they are dense."""
+        lowest = self._frozen_layers()
+        with_logits = logits or (self.head is not None and self.head.kind == "vocabulary")
+        self.links = plain_links(base, lowest, with_logits)
+        """Of the decoder as it would be with dense kernels and without low-rank terms."""
+        make, frozen = self._factories(dtype, training)
+        decoder = Decoder(
+            make, self.spec, tp=tp, frozen_layers=lowest, with_logits=with_logits, frozen=frozen
+        )
+        head = Head(self.head, self.spec.hidden, self.spec.vocab) if self.head else None
+        beside = {e.name: e.module(training, tp) for e in [self.extension] if e}
+        self.network = Network(decoder, head, **beside)
+        self.slots = slots_of(self.network)
+        self.trainable = {name: slot for name, slot in self.slots.items() if slot.trainable}
+        self.frozen = {name: slot for name, slot in self.slots.items() if not slot.trainable}
+        if training and not self.trainable:
+            raise UserError(
+                "Nothing would train: this objective has no head, and --model.tune and "
+                "--model.freeze_layers leave no other weight."
+            )
+
+    def for_inference(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
+        """The same weights under the same names, with the decoder's held in the compute type."""
+        again = functools.partial(ModelDefinition, self.base, self.config, initial=self.initial)
+        outputs = self.head.outputs if self.head else None
+        return again(outputs=outputs, logits=self.logits, dtype=dtype, tp=tp, training=False)
+
+    @property
+    def trained_layers(self) -> int:
+        """How many layers the backward pass runs through."""
+        only_head = self.config.tune == "head" and not self.extension
+        return 0 if only_head else len(self.spec.layers) - self._frozen_layers()
+
+    @property
+    def flops_per_token(self) -> float:
+        """The layers' matrix products in a step, without attention and without recomputation.
+
+        A matrix costs 2 for each entry, 2 more if the backward pass runs through it, and 2 more
+        for its own gradient.
+        """
+        total = 0
+        kernels = {n: link.slot for n, link in self.links.items() if n.endswith(".kernel")}
+        factors = {n: slot for n, slot in self.slots.items() if n.endswith((".a", ".b"))}
+        for name, slot in (kernels | factors).items():
+            passed = self.trained_layers > 0 and name.startswith("decoder.layers.")
+            total += 2 * math.prod(slot.shape) * (1 + passed + (name in self.trainable))
+        return total
+
+    def frozen_fingerprint(self) -> str:
+        """Of the weights that no checkpoint holds: a sample of the rows of each. Empty if none."""
+        if not self.frozen:
+            return ""
+        digest = hashlib.sha256()
+        for name, link in sorted(self.links.items()):
+            for theirs in link.names if name not in self.trainable else ():
+                digest.update(self.original_tensors[theirs].sample().tobytes())
+        for module, factors in sorted(self.initial.factors.items()):
+            digest.update(f"{module} {factors.scale}".encode())
+            digest.update(factors.a.sample().tobytes() + factors.b.sample().tobytes())
+        return digest.hexdigest()
+
+    def log_surprises(self) -> None:
+        """Say where a setting has less effect than its name suggests."""
+        config, adapter = self.config, self.initial.adapter
+        if config.quantize != "none" and not any(n.endswith(".codes") for n in self.slots):
+            logger.warning("Every layer trains, so --model.quantize has nothing to quantize.")
+        if self.extension and not config.use_prefix:
+            logger.warning("--model.use_prefix is false: this is the plain LM, and nothing learns.")
+        if adapter and config.tune == "all":
+            logger.warning(
+                "The adapter is merged into the layers that train. To train only the adapter, "
+                "pass --model.tune lora."
+            )
+        if adapter and self._continues:
+            logger.info("Continuing %s, with its own ranks, alpha and targets.", adapter.name)
+            adapter.log_dropout()
+        if self.base.notes.get("quantize", "none") != "none" and not self.code_book:
+            logger.warning("%s was trained with --model.quantize nf4.", self.base.name)
+
+    def _frozen_layers(self) -> int:
+        asked, layers = self.config.freeze_layers, len(self.spec.layers)
+        if asked > layers:
+            raise UserError(f"--model.freeze_layers is {asked:g}, but the model has {layers}.")
+        frozen = int(asked * layers + 1e-9 if asked < 1 else asked)
+        if not self._continues:
+            return frozen
+        adapted = (self.base.family.in_layer(module)[0] for module in self.initial.factors)
+        return max(frozen, min(adapted, default=0))
+
+    def _code_book(self) -> str:
+        base, asked = self.base, "" if self.config.quantize == "none" else self.config.quantize
+        if not base.code_book or self.initial.replaces_backbone:
+            return asked
+        if asked not in ("", base.code_book):
+            raise UserError(f"{base.weights} is stored in {base.code_book}. Drop --model.quantize.")
+        # Where the file leaves some kernels dense, only dense stacks can hold it exactly.
+        skips = any(skip in m for skip in base.unquantized for m in self.initial.projections)
+        return asked if skips else base.code_book
+
+    @property
+    def _continues(self) -> bool:
+        return self.config.tune == "lora" and self.config.adapter_mode == "continue"
+
+    def _lora_factors(self, seed: int) -> Mapping[str, Factors]:
+        """The terms that train, as they start."""
+        config, family = self.config, self.base.family
+        if config.tune != "lora":
+            return {}
+        if self.initial.adapter and self._continues:
+            return self.initial.factors
+        shapes = self.initial.projections
+        in_layer = list(dict.fromkeys(family.in_layer(module)[1] for module in shapes))
+        targets = low_rank.choose_targets(in_layer, config.lora_targets)
+        return {
+            module: low_rank.new_factors(module, shape, config.lora_rank, config.lora_alpha, seed)
+            for module, shape in shapes.items()
+            if family.in_layer(module)[1] in targets
+        }
+
+    def _factories(self, dtype: np.dtype, training: bool) -> tuple[WeightFactory, WeightFactory]:
+        """For the layers above `freeze_layers` and the model's ends, and for the layers below."""
+        lowest, family = self._frozen_layers(), self.base.family
+        lower, upper = range(lowest), range(lowest, len(self.spec.layers))
+        ours = {theirs: name for name, theirs in family.layer_modules.items()}
+
+        def ranks(factors: Mapping[str, Factors], layers: range) -> dict[str, int]:
+            largest: dict[str, int] = {}
+            for module, term in factors.items():
+                layer, path = family.in_layer(module)
+                if layer in layers:
+                    largest[ours[path]] = max(largest.get(ours[path], 0), term.rank)
+            return largest
+
+        loaded = self.initial.factors
+        frozen = WeightFactory(
+            False, dtype, code_book=self.code_book, adapter_ranks=ranks(loaded, lower)
+        )
+        if self.config.tune == "all":
+            return WeightFactory(training, dtype), frozen
+        make = dataclasses.replace(
+            frozen,
+            adapter_ranks={} if self._continues else ranks(loaded, upper),
+            lora_ranks=ranks(self._lora_factors(0), upper),
+            lora_trains=training,
+        )
+        return make, frozen
+
+    def _head_spec(self, outputs: int) -> HeadSpec:
+        config, stored = self.config, self.initial.head
+        if stored is None:
+            head = HeadSpec(config.head, outputs, config.head_bias, config.head_dropout)
+        elif len(stored.labels) == outputs:
+            head = HeadSpec(stored.kind, outputs, "head.bias" in stored.names, config.head_dropout)
+        else:
+            raise UserError(
+                f"{stored.source} is a classifier with {len(stored.labels)} outputs, "
+                f"but this objective and data need {outputs}."
+            )
+        if head.kind == "vocabulary" and self.spec.logit_cap is not None:
+            raise UserError(
+                f"{self.base.name} caps its logits, so a head on them could not be exported. "
+                "Use --model.head hidden."
+            )
+        return head
+
+    @functools.cached_property
+    def original_tensors(self) -> dict[str, Tensor]:
+        """The backbone as its files hold it, checked strictly."""
+        wanted = {name: link.their_shape for link in self.links.values() for name in link.names}
+        tensors = self.initial.backbone(wanted)
+        if self.spec.tied and (self.logits or (self.head and self.head.kind == "vocabulary")):
+            self.initial.check_tie(tensors)
+        return tensors
+
+    def four_bit_parts(self, link: Link) -> dict[str, four_bit.Parts]:
+        tensors = self.original_tensors
+        return {
+            name: four_bit.kernel_parts(tensors[name], link.transposed, self.code_book)
+            for name in link.names
+        }
+
+    def initial_readers(self, seed: int = 0) -> dict[str, Reader]:
+        """Every weight as it is before training: pretrained, or new from `seed`."""
+        readers = {}
+        for name, link in self.links.items():
+            if name in self.slots:
+                readers[name] = link.reader(self._dense_tensors(name, link))
+            else:
+                readers[f"{name}.codes"], readers[f"{name}.scales"] = four_bit.slot_readers(
+                    link, self.four_bit_parts(link), self.slots[f"{name}.scales"]
+                )
+        terms = {"adapter": self.initial.factors, "lora": self._lora_factors(seed)}
+        for term, factors in terms.items():
+            readers |= low_rank.term_readers(term, factors, self.links, self.slots)
+        if self.extension:
+            readers |= self.extension.initial_readers(self.slots, seed)
+        if self.head is None:
+            return readers
+        if self.initial.head:
+            return readers | self.initial.head.readers(self.slots)
+        return readers | new_head(self.slots, self.config.head_init, seed, self._output_table)
+
+    def _dense_tensors(self, name: str, link: Link) -> dict[str, Tensor]:
+        """Where the kernel itself trains, an adapter is merged into it."""
+        tensors = {theirs: self.original_tensors[theirs] for theirs in link.names}
+        if self.config.tune == "all" and name.startswith("decoder.layers."):
+            for module, factors in self.initial.factors.items():
+                if (theirs := f"{module}.weight") in tensors:
+                    tensors[theirs] = factors.added_to(tensors[theirs], link.transposed)
+        return tensors
+
+    def _output_table(self) -> Tensor:
+        name = f"{self.base.family.lm_head}.weight"
+        if self.spec.tied:
+            (name,) = self.links["decoder.embed"].names
+        shape = (self.spec.vocab, self.spec.hidden)
+        return self.original_tensors.get(name) or self.initial.lm_head(shape)

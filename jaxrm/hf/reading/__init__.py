@@ -1,0 +1,1 @@
+"""Open a model's files, and read any block of its tensors."""

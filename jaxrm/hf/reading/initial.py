@@ -1,0 +1,121 @@
+"""The files that a model starts from: a pretrained one, an adapter, and an old state dict."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.adapters.peft import Adapter, Factors
+from jaxrm.hf.links import Link, check_strictly, link_decoder
+from jaxrm.hf.reading.folder import ModelFolder, has_weights
+from jaxrm.hf.reading.heads import StoredHead
+from jaxrm.hf.reading.state_dicts import VALUE_HEAD, StateDict
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.models.config import ModelConfig
+from jaxrm.models.decoder import Decoder
+from jaxrm.nn.weight import WeightFactory, slots_of
+
+
+class InitialWeights:
+    def __init__(self, base: ModelFolder, config: ModelConfig) -> None:
+        self.base, family = base, base.family
+        kernels = (link for n, link in plain_links(base, 0, False).items() if n.endswith(".kernel"))
+        self.projections = {module: link.whole_shape for link in kernels for module in link.modules}
+        """The (outputs, inputs) of every projection, by its Hugging Face name."""
+        if config.adapter and base.is_adapter:
+            raise UserError(
+                f"--model.name {base.name} is an adapter, so --model.adapter can't add another. "
+                "Merge the first: jaxrm export ADAPTER --format merged --output FOLDER."
+            )
+        adapter = base.name if base.is_adapter else config.adapter
+        self.adapter = Adapter(adapter, family, self.projections) if adapter else None
+        self.state_dict = StateDict(Path(config.warm_start), family) if config.warm_start else None
+
+    @property
+    def factors(self) -> Mapping[str, Factors]:
+        return self.adapter.factors if self.adapter else {}
+
+    @property
+    def replaces_backbone(self) -> bool:
+        return self.state_dict is not None and self.state_dict.has_backbone
+
+    @functools.cached_property
+    def head_file(self) -> StateDict | None:
+        """The state dict whose head is used: the one named, or one beside a model without one."""
+        if self.state_dict or (self.adapter and self.adapter.head):
+            return self.state_dict
+        folders = [self.adapter.folder] if self.adapter else []
+        folders += [self.base.folder] if self.base.task == "causal" else []
+        return next(filter(None, (StateDict.beside(f, self.base.family) for f in folders)), None)
+
+    @functools.cached_property
+    def head(self) -> StoredHead | None:
+        base = self.base
+        if self.head_file:
+            return self.head_file.head
+        if self.adapter and self.adapter.head:
+            return self.adapter.head
+        if base.task == "causal":
+            return self._value_head_inside
+        names = {"head.kernel": f"{self._classifier}.weight"}
+        if base.task == "token" and getattr(base.config, "token_classification_bias", True):
+            names["head.bias"] = f"{self._classifier}.bias"
+        labels = tuple(str(label) for _, label in sorted(base.config.id2label.items()))
+        per_token = base.task == "token"
+        return StoredHead(base.weights, names, lambda: base.tensors, labels, per_token=per_token)
+
+    @functools.cached_property
+    def _value_head_inside(self) -> StoredHead | None:
+        """Older TRL saved it among the LM's tensors. Hub models aren't downloaded just to look."""
+        base = self.base
+        if has_weights(Path(base.weights)) and base.tensors.keys() & VALUE_HEAD.head.values():
+            return StoredHead.among(base.tensors, VALUE_HEAD.head, base.weights)
+        return None
+
+    @property
+    def _classifier(self) -> str:
+        return self.base.family.token_head if self.base.task == "token" else "score"
+
+    def backbone(self, wanted: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """The `wanted` tensors, strictly, with no adapter merged in."""
+        base, family = self.base, self.base.family
+        lm_head = f"{family.lm_head}.weight"
+        if self.state_dict and self.replaces_backbone:
+            tensors = self.state_dict.backbone(wanted)
+            if lm_head in wanted and lm_head not in tensors:
+                tensors[lm_head] = self.lm_head(wanted[lm_head])
+            return tensors
+        ignored = [family.ignored, f"^{re.escape(lm_head)}"]
+        if base.task != "causal":
+            ignored.append(rf"^{self._classifier}\.{'weight' if base.task == 'sequence' else '.*'}")
+        elif self._value_head_inside:
+            ignored += [f"^{re.escape(name)}" for name in VALUE_HEAD.head.values()]
+        check_strictly(wanted, base.tensors, base.weights, "|".join(ignored))
+        return base.tensors
+
+    def lm_head(self, shape: tuple[int, ...]) -> Tensor:
+        name = f"{self.base.family.lm_head}.weight"
+        check_strictly({name: shape}, self.base.tensors, self.base.weights, ignored="")
+        return self.base.tensors[name]
+
+    def check_tie(self, tensors: Mapping[str, Tensor]) -> None:
+        """A file may hold a tied table twice. If the two differ, the config is wrong."""
+        family = self.base.family
+        embed, lm_head = f"{family.root}.{family.modules['embed']}", family.lm_head
+        first, second = tensors[f"{embed}.weight"], tensors.get(f"{lm_head}.weight")
+        if second is not None and not np.allclose(first.sample(), second.sample(), 1e-2, 1e-6):
+            raise UserError(
+                f"{self.base.weights} sets tie_word_embeddings, but {lm_head}.weight differs from "
+                f"{embed}.weight. Set it to false in config.json."
+            )
+
+
+def plain_links(base: ModelFolder, frozen_layers: int, with_logits: bool) -> dict[str, Link]:
+    """The links of a decoder whose kernels are dense and have no low-rank terms."""
+    make = WeightFactory(trainable=False)
+    decoder = Decoder(make, base.spec, tp=1, frozen_layers=frozen_layers, with_logits=with_logits)
+    slots = {f"decoder.{name}": slot for name, slot in slots_of(decoder).items()}
+    return link_decoder(base.family, base.spec, slots)

@@ -1,0 +1,131 @@
+"""A model's tensors on disk, read a block at a time."""
+
+import dataclasses
+import functools
+import importlib.util
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jaxrm.errors import UserError
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.json_files import DamagedFile, read_json
+from jaxrm.parallel.placement import Index, Reader, whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    read: Reader
+    parts: "tuple[Tensor, Tensor] | None" = None
+    """The codes and scales that it is expanded from, if it is stored in four bits."""
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Tensor":
+        return cls(array.shape, array.__getitem__)
+
+    def whole(self) -> np.ndarray:
+        return self.read(whole(self.shape))
+
+    def sample(self) -> np.ndarray:
+        """A vector, or two rows of a matrix."""
+        if len(self.shape) == 1:
+            return self.whole().astype(np.float32)
+        rows = slice(self.shape[0] // 2, min(self.shape[0] // 2 + 2, self.shape[0]))
+        return self.read((rows, *whole(self.shape[1:]))).astype(np.float32)
+
+    def transposed(self) -> "Tensor":
+        return Tensor(self.shape[::-1], lambda index: self.read(index[::-1]).T, self.parts)
+
+
+def open_model_tensors(
+    name: str, stems: tuple[str, str] = ("model", "pytorch_model")
+) -> dict[str, Tensor]:
+    """Safetensors if the model has them, else pickles; in one file or in shards."""
+    kinds: list[tuple[str, str, Callable[[Path], dict[str, Tensor]]]] = [
+        (stems[0], "safetensors", open_safetensors),
+        (stems[1], "bin", open_pickle),
+    ]
+    for stem, suffix, open_file in kinds:
+        single, index = f"{stem}.{suffix}", f"{stem}.{suffix}.index.json"
+        folder = fetch(name, [single, index])
+        if (folder / single).exists():
+            return open_file(folder / single)
+        if (folder / index).exists():
+            shards = sorted(set(read_json(folder / index).get("weight_map", {}).values()))
+            folder = fetch(name, shards)
+            if missing := [shard for shard in shards if not (folder / shard).exists()]:
+                raise DamagedFile(f"{name} lacks {missing[0]}, which {index} lists.")
+            return {k: v for shard in shards for k, v in open_file(folder / shard).items()}
+    raise UserError(f"{name} has no weights: no {stems[0]}.safetensors and no {stems[1]}.bin.")
+
+
+def open_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DamagedFile(f"Can't read {path}: {error}. Was it downloaded whole?") from None
+    return {n: Tensor(s, functools.partial(_read_safetensor, path, n)) for n, s in shapes.items()}
+
+
+def _read_safetensor(path: Path, name: str, index: Index) -> np.ndarray:
+    # Opened for each block: the pages of a mapping that stayed open would stay resident.
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def require_torch(action: str) -> None:
+    if not has_torch():
+        raise UserError(
+            f"{action} needs PyTorch. Install jaxrm's `torch` extra: pip install '.[torch]'"
+        )
+
+
+def open_pickle(path: Path) -> dict[str, Tensor]:
+    """A torch state dict, memory-mapped. Nothing but tensors is unpickled."""
+    require_torch(f"Reading the pickle {path}")
+    import torch
+
+    try:
+        # Files from before PyTorch 1.6 are not zip archives, and can't be mapped.
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # Unpickling can raise anything.
+        raise DamagedFile(
+            f"Can't read {path} ({type(error).__name__}). It is damaged, or it holds Python "
+            "objects besides tensors, which jaxrm never unpickles. Save model.state_dict()."
+        ) from None
+    tensors = {}
+    for name, value in _flattened("", state):
+        if not isinstance(value, torch.Tensor):
+            raise UserError(f"{path} is not a state dict: {name or 'its content'} is no tensor.")
+        tensors[name] = Tensor(tuple(value.shape), functools.partial(_read_torch, value))
+    return tensors
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping):
+        yield name, value
+        return
+    for key, inner in value.items():
+        yield from _flattened(f"{name}.{key}" if name else str(key), inner)
+
+
+def _read_torch(tensor: Any, index: Index) -> np.ndarray:
+    import torch
+
+    block = tensor.detach()[index]
+    if block.dtype == torch.bfloat16:
+        return block.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    is_float8 = block.is_floating_point() and block.itemsize == 1
+    return (block.float() if is_float8 else block).numpy()

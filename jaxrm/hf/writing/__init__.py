@@ -1,0 +1,1 @@
+"""Write a model that stock `transformers` or PEFT loads."""

@@ -1,0 +1,86 @@
+"""Write a model's low-rank terms and its head as an adapter that PEFT loads."""
+
+import collections
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, is_named
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.shards import write_tensors
+from jaxrm.json_files import write_json
+
+_TASK_TYPES = {"causal": "CAUSAL_LM", "sequence": "SEQ_CLS", "token": "TOKEN_CLS"}
+
+
+def why_not_adapter(model: ModelDefinition) -> str | None:
+    if model.config.tune == "all":
+        return "its backbone's own weights were trained"
+    if not any(name.endswith(".a") for name in model.slots):
+        return "it has no LoRA weights"
+    if model.initial.replaces_backbone:
+        return f"its base is the state dict {model.config.warm_start}, which PEFT can't load"
+    return None
+
+
+def base_name(model: ModelDefinition) -> str:
+    """A hub id, or a path that holds from any working directory."""
+    folder = Path(model.base.weights)
+    return str(folder.resolve()) if folder.is_dir() else model.base.weights
+
+
+def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
+    model, factors = trained.model, trained.factors()
+    head = dict(trained.head_tensors())
+    tensors = head | {
+        f"{module}.lora_{letter}.weight": factor.whole()
+        for module, terms in factors.items()
+        for letter, factor in (("A", terms.a), ("B", terms.b))
+    }
+    stored = {PREFIX + name: np.ascontiguousarray(a, dtype) for name, a in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", stored)
+
+    rank, rank_pattern = _usual_and_others({m: f.rank for m, f in factors.items()})
+    alpha, alpha_pattern = _usual_and_others(
+        {m: _tidy(f.scale * f.rank) for m, f in factors.items()}
+    )
+    settings = {
+        "peft_type": "LORA",
+        "task_type": _TASK_TYPES[trained.task],
+        "base_model_name_or_path": base_name(model),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
+        "target_modules": _shortest_names(model, factors.keys()),
+        "modules_to_save": sorted({name.partition(".")[0] for name in head}) or None,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": model.base.family.conv1d,
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG_FILE, settings)
+
+
+def _tidy(alpha: float) -> float:
+    """Without the rounding of a float32 scale."""
+    alpha = float(f"{alpha:.7g}")
+    return int(alpha) if alpha.is_integer() else alpha
+
+
+def _usual_and_others(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    ((usual, _),) = collections.Counter(values.values()).most_common(1)
+    return usual, {re.escape(module): v for module, v in values.items() if v != usual}
+
+
+def _shortest_names(model: ModelDefinition, modules: Collection[str]) -> list[str]:
+    """Names by which PEFT finds `modules` and no others."""
+    in_layer = {model.base.family.in_layer(module)[1] for module in modules}
+    for names in ({path.rpartition(".")[2] for path in in_layer}, in_layer):
+        if {m for m in model.initial.projections if is_named(m, names)} == set(modules):
+            return sorted(names)
+    return sorted(modules)

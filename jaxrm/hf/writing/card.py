@@ -1,0 +1,147 @@
+"""The model card of an export, with a program that scores as training did."""
+
+import json
+import re
+from pathlib import Path
+
+from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.hf.reading.folder import Task
+from jaxrm.hf.trained import TrainedModel
+
+_CLASSES = {
+    "sequence": "AutoModelForSequenceClassification",
+    "token": "AutoModelForTokenClassification",
+    "causal": "AutoModelForCausalLM",
+}
+_PIPELINES = {
+    "sequence": "text-classification",
+    "token": "token-classification",
+    "causal": "text-generation",
+}
+
+_LOAD = """\
+import torch
+from transformers import {auto_class}, AutoTokenizer
+
+folder = "."  # Where this model is.
+tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")
+model = {auto_class}.from_pretrained(folder, attn_implementation="eager").eval()
+"""
+
+_LOAD_ADAPTER = """\
+import torch
+from peft import {auto_class}
+from transformers import AutoTokenizer{imports}
+
+folder = "."  # Where this adapter is.
+tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")
+model = {auto_class}.from_pretrained(
+    folder,
+    attn_implementation="eager",
+    dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores.
+{arguments}).eval()
+model.config.pad_token_id = tokenizer.pad_token_id
+"""
+_NF4 = """\
+quantization_config=BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        llm_int8_skip_modules=["score", "classifier", "lm_head", "embed_out"],
+    )"""
+
+_SCORE = '''
+
+def encode(text):
+    """The ids of a string or of a list of chat messages."""
+    if isinstance(text, str):
+        return tokenizer({plain})["input_ids"]
+    chat = tokenizer.apply_chat_template(text, tokenize=False{template})
+    return tokenizer(chat, add_special_tokens=False)["input_ids"]
+
+
+@torch.no_grad()
+def score(texts):
+    batch = tokenizer.pad({{"input_ids": [encode(text) for text in texts]}}, return_tensors="pt")
+    batch = batch.to(model.device)
+    {result}
+
+
+print(score(["A first text.", "A second, longer text."]))
+'''
+
+_RESULTS = {
+    "sequence": "return model(**batch).logits",
+    "token": "last = batch.attention_mask.sum(1) - 1\n"
+    "    return model(**batch).logits[torch.arange(len(texts)), last]",
+}
+
+_GENERATE = """
+prompt = tokenizer("Once upon a time", return_tensors="pt").to(model.device)
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))
+"""
+
+_WHY_TOKEN = (
+    "The head has a bias or is read at many tokens, which a stock sequence classifier can't do, so "
+    "the model is a token classifier. A text's score is the output at its last token. "
+)
+_STEPS = (
+    "It rates steps: the output at a step's last token is the logit of the step being right. With "
+    "two outputs, that logit is the second less the first. "
+)
+
+
+def model_card(trained: TrainedModel, as_adapter: bool) -> str:
+    base, task, tokenization = trained.model.base.weights, trained.task, trained.tokenization
+    on_hub = not Path(base).is_dir()
+    source = base if on_hub else Path(base).name
+    library = "peft" if as_adapter else "transformers"
+    header = [f"library_name: {library}", f"pipeline_tag: {_PIPELINES[task]}", "tags: [jaxrm]"]
+    header += [f"base_model: {json.dumps(base)}"] if on_hub else []
+    program = _loading_adapter(trained) if as_adapter else _LOAD.format(auto_class=_CLASSES[task])
+    program += _GENERATE if task == "causal" else _scoring(task, tokenization)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
+    needs = (
+        "`peft` and `bitsandbytes`" if as_adapter and trained.model.code_book else f"`{library}`"
+    )
+    return "\n".join(
+        [
+            *("---", *header, "---", ""),
+            f"# {re.sub(r'[^A-Za-z0-9./-]+', ' ', source)}, trained with jaxrm",
+            "",
+            f"{_remarks(trained)}Using it takes only {needs}:",
+            *("", f"{fence}python", program + fence, ""),
+        ]
+    )
+
+
+def _remarks(trained: TrainedModel) -> str:
+    settings, remarks = trained.tokenization.settings, ""
+    if trained.objective:
+        remarks += (
+            f"The objective was `{trained.objective['name']}`, on texts of at most "
+            f"{settings.max_length} tokens. "
+        )
+    if settings.as_chat:
+        remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
+    return remarks + _WHY_TOKEN * (trained.task == "token") + _STEPS * trained.rates_steps
+
+
+def _loading_adapter(trained: TrainedModel) -> str:
+    model = trained.model
+    quantizes = bool(model.code_book) and not model.base.code_book
+    arguments = [f"num_labels={model.head.outputs}"] if model.head else []
+    return _LOAD_ADAPTER.format(
+        auto_class=_CLASSES[trained.task].replace("Auto", "AutoPeft"),
+        imports=", BitsAndBytesConfig" * quantizes,
+        arguments="".join(f"    {argument},\n" for argument in arguments + [_NF4] * quantizes),
+    )
+
+
+def _scoring(task: Task, tokenization: Tokenization) -> str:
+    prefix, terminator = tokenization.settings.prefix, tokenization.terminator
+    plain = f"{prefix!r} + text.removeprefix({prefix!r})" if prefix else "text"
+    if terminator:
+        plain += f".removesuffix({terminator!r}) + {terminator!r}"
+    fallback = tokenization.fallback_template
+    template = f", chat_template={fallback!r}" if fallback else ""
+    return _SCORE.format(plain=plain, template=template, result=_RESULTS[task])

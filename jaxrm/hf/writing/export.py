@@ -1,0 +1,130 @@
+"""Write a model as a folder that stock `transformers` or PEFT loads. It runs on the host alone."""
+
+import dataclasses
+import logging
+import math
+import shutil
+from pathlib import Path
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.config_file import for_both_majors
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading.folder import CLASSIFIERS, NOTES_FILE
+from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
+from jaxrm.hf.trained import Named, TrainedModel
+from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
+from jaxrm.hf.writing.card import model_card
+from jaxrm.hf.writing.replacing import replacing
+from jaxrm.hf.writing.shards import write_shards
+from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
+from jaxrm.json_files import write_json, write_stamped
+
+logger = logging.getLogger(__name__)
+
+Format = Literal["auto", "adapter", "merged", "merged_unquantized", "state_dict"]
+
+
+def export(
+    trained: TrainedModel, folder: Path, dtype: str = "float32", form: Format = "auto"
+) -> None:
+    """`auto` is an adapter where that can hold the model. A state dict is a file, not a folder."""
+    model, tokenizer = trained.model, trained.tokenization.tokenizer
+    if model.extension:
+        return model.extension.export(trained, folder, jnp.dtype(dtype), form)
+    if form == "state_dict":
+        return write_value_model(trained, folder, jnp.dtype(dtype))
+    reason = why_not_adapter(model)
+    if form == "adapter" and reason:
+        raise UserError(f"The model can't be written as an adapter: {reason}. Use --format merged.")
+    as_adapter = form in ("auto", "adapter") and not reason
+    sources = [
+        model.base.folder,
+        *([model.initial.adapter.folder] if model.initial.adapter else []),
+    ]
+    if folder.resolve() in [source.resolve() for source in sources]:
+        raise UserError(f"The model is read from {folder}. Choose another folder to write to.")
+    pad, pad_id = None, tokenizer.pad_token_id
+    if trained.task != "causal":
+        pad, pad_id = choose_pad(trained.tokenization)
+
+    notes: dict[str, Any] = {
+        "encoder": dataclasses.asdict(trained.tokenization.settings),
+        "objective": trained.objective,
+    }
+    with replacing(folder) as draft:
+        if as_adapter:
+            write_adapter(trained, draft, jnp.dtype(dtype))
+            notes |= {"quantize": model.config.quantize, "labels": trained.label_names}
+        else:
+            _write_merged(trained, draft, dtype, pad_id, form == "merged_unquantized")
+        write_verifier(trained, draft)
+        tokenizer_class = type(tokenizer).__name__ if as_adapter else None
+        copy_tokenizer(model.base.tokenizer_folder, draft, pad, tokenizer_class)
+        write_stamped(draft / NOTES_FILE, notes)
+        (draft / "README.md").write_text(model_card(trained, as_adapter), encoding="utf-8")
+
+
+def export_bytes(model: ModelDefinition) -> int:
+    """The size of the default export, at most."""
+    if model.extension:
+        slots = [slot for name, slot in model.slots.items() if not name.startswith("decoder.")]
+    elif why_not_adapter(model) is None:
+        slots = [slot for name, slot in model.slots.items() if name.endswith((".a", ".b"))]
+    else:
+        slots = [link.slot for link in model.links.values()]
+    slots += [slot for name, slot in model.slots.items() if name.startswith("head.")]
+    return 4 * sum(math.prod(slot.shape) for slot in slots)
+
+
+def _write_merged(
+    trained: TrainedModel, folder: Path, dtype: str, pad_id: int, unquantized: bool
+) -> None:
+    base, task = trained.model.base, trained.task
+    family = base.family
+    config = for_both_majors(base.config, family, dtype)
+    config["architectures"] = [family.class_prefix + CLASSIFIERS.get(task, family.causal_suffix)]
+    config.pop("auto_map", None)
+    if task != "causal":
+        config |= _labels(trained.label_names) | {"pad_token_id": pad_id}
+        config["vocab_size"] = max(config["vocab_size"], pad_id + 1)
+        config.pop("token_classification_bias", None)
+    elif (generation := base.folder / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)
+    write_json(folder / "config.json", config)
+    if unquantized:
+        _report_drift(trained)
+    tensors = _tensors(trained, config["vocab_size"], unquantized)
+    write_shards(folder, ((name, array.astype(jnp.dtype(dtype))) for name, array in tensors))
+
+
+def _report_drift(trained: TrainedModel) -> None:
+    base = trained.model.base
+    if base.code_book:
+        raise UserError(
+            f"{base.weights} is stored in four bits, so it has no unquantized weights to merge "
+            "into. Export the adapter, then export that with --base ORIGINAL_MODEL."
+        )
+    if drift := trained.quantization_error():
+        logger.warning(
+            "The unquantized kernels drift by %.1f%% (in norm) from the four-bit ones that the "
+            "model was trained on, so its scores change. Compare the two with `jaxrm eval`.",
+            100 * drift,
+        )
+
+
+def _labels(names: tuple[str, ...]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
+
+
+def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
+    (embed,) = trained.model.links["decoder.embed"].names
+    lm_head = trained.task == "causal"
+    for name, array in trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized):
+        if name == embed and len(array) < vocab:
+            array = np.pad(array, ((0, vocab - len(array)), (0, 0)))
+        yield name, array
+    yield from trained.head_tensors()

@@ -1,0 +1,58 @@
+"""What a device holds for a forward pass, and the mesh on which a model scores."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.inference.sizes import most_tokens
+from jaxrm.models.spec import LayerSpec
+from jaxrm.nn.vocabulary import CHUNK
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape, Slot
+
+USABLE = 0.9
+"""The share of memory that is planned with. The rest is for fragmentation and workspaces."""
+
+
+def shard_bytes(slots: Iterable[Slot], mesh: MeshShape) -> int:
+    return sum(math.prod(slot.shard_shape(mesh)) * slot.dtype.itemsize for slot in slots)
+
+
+def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
+    """Gathered weights and their gradients: two layers', and the output table's if it is used."""
+    spec = model.spec
+    each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
+    total = 2 * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
+    if model.logits:
+        total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
+    return total // mesh.tp
+
+
+def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
+    """Of a token's queries, its keys, and the inside of its MLP, on one device."""
+    mixer, inner = layer.mixer, (1 + layer.mlp.gated) * -(-layer.mlp.width // tp)
+    return mixer.heads * mixer.head_dim // tp, max(mixer.kv_heads // tp, 1) * mixer.head_dim, inner
+
+
+def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
+    """What the largest layer needs for each token while it runs."""
+    each = (widths(layer, mesh.tp) for layer in model.spec.layers)
+    layer = max(16 * queries + 3 * dtype.itemsize * inner for queries, _, inner in each)
+    extension = model.extension.bytes_per_token if model.extension else 0
+    return 32 * model.spec.hidden + layer + extension
+
+
+def scoring_mesh(
+    model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype
+) -> MeshShape:
+    """Whole replicas if the model fits a device, so that no weight moves; else the least `fsdp`."""
+
+    def fits(mesh: MeshShape) -> bool:
+        weights = shard_bytes(model.slots.values(), mesh) + gathered_bytes(model, mesh, dtype)
+        working = most_tokens(model, hardware) * working_bytes(model, mesh, dtype)
+        return weights + working <= hardware.memory * USABLE
+
+    meshes = MeshShape.spreading(devices)
+    return next(filter(fits, meshes), meshes[-1])

@@ -1,0 +1,83 @@
+"""How many tokens a device computes at once, and in rows of which lengths."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.nn.attention import cudnn
+from jaxrm.nn.stack import Execution
+from jaxrm.parallel.runtime import Hardware
+
+STEP_FRACTIONS = (1, 3 / 4, 5 / 8, 3 / 8)
+"""Of the largest micro-batch. Two or three of them can end any step within 1/8 of full."""
+REQUEST_FRACTIONS = (1, 1 / 2, 1 / 4, 1 / 16)
+"""For batches of unknown size, which may be a single short text."""
+CPU_TOKENS = 1536
+ACCELERATOR_TOKENS = 16384
+"""Larger micro-batches than these are no faster."""
+SHORTEST_FUSED_ROW = 1024
+"""Shorter rows lose more to poor packing than they save in attention."""
+
+
+class Demand(NamedTuple):
+    """What the data asks of a row, in slots."""
+
+    longest_text: int
+    usual_example: int
+    """The size that nearly all examples stay within."""
+    step: int
+    """A usual step, over all devices."""
+    short_example: int = 0
+    """As `usual_example`, of those that fit cuDNN's rows. 0 if the others have most tokens."""
+
+
+def most_tokens(model: ModelDefinition, hardware: Hardware) -> int:
+    """An extension keeps a micro-batch small: each token is compared with all side inputs."""
+    return CPU_TOKENS if hardware.platform == "cpu" or model.extension else ACCELERATOR_TOKENS
+
+
+def short_example(sizes: np.ndarray) -> int:
+    """`Demand.short_example`, from the sizes of all the examples."""
+    short = sizes[sizes <= cudnn.MAX_ROW_LENGTH]
+    if 2 * short.sum() <= sizes.sum():
+        return 0
+    return int(np.quantile(short, 0.99, method="higher"))
+
+
+def shapes_for(
+    execution: Execution,
+    tokens: int,
+    demand: Demand,
+    fractions: tuple[float, ...],
+    usual_tokens: int | None = None,
+) -> list[BatchShape]:
+    """Shapes of up to about `tokens` slots. The first is the usual one.
+
+    cuDNN pays for every pair of slots in a row, so its rows are as short as most examples allow,
+    and the few texts that are far longer get one more shape.
+    The others are then kept to `usual_tokens`, if a long text has made `tokens` larger than that.
+    """
+    longest = demand.longest_text
+    mostly_long = longest > cudnn.MAX_ROW_LENGTH and not demand.short_example
+    if execution.short_rows != "cudnn" or mostly_long:
+        # One row a device packs best, and costs nothing where attention skips blocks.
+        lengths = {round_up(tokens * part, ROW_MULTIPLE) for part in fractions}
+        return [BatchShape(1, length) for length in sorted(lengths, reverse=True)]
+    usual = demand.short_example or demand.usual_example
+    row = min(max(usual, SHORTEST_FUSED_ROW), cudnn.MAX_ROW_LENGTH, tokens)
+    if longest <= min(2 * row, cudnn.MAX_ROW_LENGTH):
+        row = round_up(max(row, longest), cudnn.TILE)
+        return _short_rows(tokens, row, fractions)
+    row, long_row = (round_up(length, cudnn.TILE) for length in (row, longest))
+    found = _short_rows(min(tokens, usual_tokens or tokens), row, fractions)
+    if longest > cudnn.MAX_ROW_LENGTH:
+        return [*found, BatchShape(1, tokens)]
+    return [*found, BatchShape(max(tokens // long_row, 1), long_row)]
+
+
+def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[BatchShape]:
+    """Many rows of one length, for attention that pays for every pair of slots in a row."""
+    counts = {max(round(tokens // length * part), 1) for part in fractions}
+    return [BatchShape(rows, length) for rows in sorted(counts, reverse=True)]

@@ -1,0 +1,67 @@
+"""The JSON files that jaxrm keeps, and the format version that each is stamped with."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrm.errors import UserError
+
+FORMAT_VERSION = 1
+"""Of run folders, checkpoints and exports. Raising it needs a migration in `read_stamped`."""
+
+
+class DamagedFile(UserError):
+    """A file that is missing, cut short or not what its name says."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DamagedFile(f"Can't read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise DamagedFile(f"{path} should hold a JSON object.")
+    return content
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(path.name + ".draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    replace_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_stamped(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION} | content)
+
+
+def read_stamped(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    version = content.pop("format_version", None)
+    if not isinstance(version, int):
+        raise DamagedFile(f"{path} was not written by jaxrm: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this jaxrm reads up to version "
+            f"{FORMAT_VERSION}. Upgrade jaxrm."
+        )
+    return content
+
+
+def finite_or_null(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, Mapping):
+        return {key: finite_or_null(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite_or_null(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,51 @@
+"""What a layer is told besides its input: of the whole batch, and of its own place in the model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxrm.nn.rope import Rotation
+from jaxrm.nn.stack import Execution
+
+Tokens = Int[Array, "rows length"]
+Hidden = Float[Array, "rows length hidden"]
+Heads = Float[Array, "rows length heads head_dim"]
+
+
+class AttentionHook(Protocol):
+    """Lets weights beside the decoder add to the result of each layer's attention."""
+
+    @property
+    def layers(self) -> Any:
+        """A tree of arrays, each with a leading axis over the decoder's layers."""
+
+    def attend(self, q: Heads, attention: Any, own: Any) -> Heads:
+        """`attention` is the layer's module, and `own` its entry of `layers`."""
+
+
+class Context(NamedTuple):
+    execution: Execution
+    positions: Tokens
+    subtree_end: Tokens | None
+    """None where each row is one new token, which continues the cache."""
+    capacity: int = 0
+    """If above 0, layers return a cache with room for texts of so many tokens."""
+    hook: AttentionHook | None = None
+    rotations: Sequence[Rotation | None] = ()
+    """For each RoPE that the decoder has. The decoder fills this in."""
+
+
+class LayerInputs(NamedTuple):
+    """What differs between the layers of a stack besides their weights. It is scanned over."""
+
+    window: Int[Array, ""] | None
+    rope: Int[Array, ""] | None
+    """A place in `Context.rotations`; None if that has only one."""
+    hook: Any
+    cache: Any
+
+    def rotate(self, x: Heads, context: Context) -> Heads:
+        turned = [x if rotation is None else rotation(x) for rotation in context.rotations]
+        return turned[0] if self.rope is None else lax.select_n(self.rope, *turned)

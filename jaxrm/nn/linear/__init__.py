@@ -1,0 +1,52 @@
+"""A projection, split over `tp` by its outputs or by its inputs."""
+
+import dataclasses
+
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxrm.nn.linear.lora import LowRank
+from jaxrm.nn.linear.matmul import project, project_split
+from jaxrm.nn.linear.nf4 import FourBitKernel
+from jaxrm.nn.weight import Weight, WeightFactory
+from jaxrm.parallel.sharding import RULES
+
+
+class Linear(nnx.Module):
+    """`shape` and `axes` are (outputs, inputs). The result has the input's type.
+
+    `name` is its path in a layer. By that, `make` may give it two low-rank terms: `adapter`, which
+    is frozen, and `lora`, which trains.
+    """
+
+    def __init__(
+        self,
+        make: WeightFactory,
+        shape: tuple[int, int],
+        axes: tuple[str | None, str | None],
+        bias: bool,
+        name: str = "",
+    ) -> None:
+        self.kernel: Weight | FourBitKernel = (
+            FourBitKernel(make, shape, axes) if make.code_book else make.matrix(shape, axes)
+        )
+        self.bias: Weight | None = make.vector(shape[0], axes[0]) if bias else None
+        self.adapter, self.lora = (
+            LowRank(dataclasses.replace(make, trainable=trains), shape, axes, ranks[name])
+            if name in ranks
+            else None
+            for ranks, trains in ((make.adapter_ranks, False), (make.lora_ranks, make.lora_trains))
+        )
+        self.inputs_are_split = RULES.get(axes[1] or "") == "tp"
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        kernel = self.kernel
+        scattered = isinstance(kernel, Weight) and kernel.slot.trainable and kernel.is_split
+        y = (project_split if scattered else project)(x, kernel.gathered(x.dtype))
+        for term in (self.adapter, self.lora):
+            if term is not None:
+                y += term(x)
+        if self.inputs_are_split:
+            y = lax.psum(y, "tp")
+        return y if self.bias is None else y + self.bias.local(y.dtype)

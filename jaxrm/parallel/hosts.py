@@ -1,0 +1,126 @@
+"""The few things that the processes of a run must do together.
+
+Every process calls these functions, in the same order.
+"""
+
+import dataclasses
+import functools
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxrm.errors import RunError, UserError
+from jaxrm.json_files import DamagedFile
+
+T = TypeVar("T")
+
+_FAILURES = (DamagedFile, UserError, RunError)
+"""From the mildest. Where processes fail in different ways, the gravest counts for all."""
+_MESSAGE_WORDS = 256
+"""Every exchange has this many 32-bit words, so that one program serves them all."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HostsConfig:
+    coordinator: str | None = None
+    """HOST:PORT of process 0. Slurm, Open MPI 4 and TPU pods need none of these three flags."""
+    count: int | None = None
+    """The number of processes. With 1, a process trains alone under any launcher."""
+    index: int | None = None
+    """This process's number, from 0."""
+
+    def __post_init__(self) -> None:
+        if self.coordinator is not None:
+            found = re.fullmatch(r"\S+:(\d{1,5})", self.coordinator)
+            if not found or not 0 < int(found[1]) < 1 << 16:
+                raise UserError(f"--hosts.coordinator must be HOST:PORT, not {self.coordinator!r}.")
+        if self.count is not None and self.count < 1:
+            raise UserError(f"--hosts.count must be at least 1, not {self.count}.")
+        if self.index is not None and not 0 <= self.index < (self.count or self.index + 1):
+            raise UserError(f"--hosts.index counts from 0 to --hosts.count - 1, not {self.index}.")
+
+
+def is_primary() -> bool:
+    return jax.process_index() == 0
+
+
+def gather_later(words: Sequence[int] | np.ndarray) -> Callable[[], np.ndarray]:
+    """Queue an exchange behind the devices' work. The result gives a row for each process."""
+    own = np.zeros((jax.local_device_count(), _MESSAGE_WORDS), np.uint32)
+    own[:, : len(words)] = words
+    rows, gather = _gatherer()
+    gathered = gather(jax.make_array_from_process_local_data(rows, own))
+    gathered.copy_to_host_async()
+    firsts = np.unique([d.process_index for d in rows.mesh.devices], return_index=True)[1]
+    return lambda: np.asarray(gathered)[firsts, : len(words)]
+
+
+@functools.cache
+def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(np.array(sorted(jax.devices(), key=lambda d: (d.process_index, d.id))), "all")
+    gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, P()))
+    return NamedSharding(mesh, P("all")), gather
+
+
+def poll(ask: Callable[[], Sequence[int]]) -> Callable[[], Sequence[int]]:
+    """Ask every process now, without waiting. The result gives the largest of each answer.
+
+    A process that is alone is asked only when the result is called, which is fresher.
+    """
+    if jax.process_count() == 1:
+        return ask
+    answers = gather_later(ask())
+    return lambda: answers().max(0).tolist()
+
+
+def together(action: Callable[[], T]) -> T:
+    """Run `action` in every process. If it fails in one, it fails in all, and none is left."""
+    if jax.process_count() == 1:
+        return action()
+    try:
+        result = action()
+    except Exception as error:
+        _raise_gravest(error)
+        raise
+    _raise_gravest(None)
+    return result
+
+
+def _raise_gravest(own: Exception | None) -> None:
+    """Of the other processes' failures, if it is graver than this one's."""
+    kinds = (i for i, kind in enumerate(_FAILURES, 1) if isinstance(own, kind))
+    gravity = 0 if own is None else next(kinds, len(_FAILURES))
+    size = 4 * (_MESSAGE_WORDS - 1)
+    text = str(own or "").encode(errors="replace")[:size].ljust(size)
+    rows = gather_later([gravity, *np.frombuffer(text, np.uint32)])()
+    worst = int(rows[:, 0].argmax())
+    if rows[worst, 0] > gravity:
+        message = rows[worst, 1:].tobytes().decode(errors="ignore").rstrip()
+        raise _FAILURES[rows[worst, 0] - 1](f"In process {worst}: {message}")
+
+
+def on_primary(action: Callable[[], T]) -> T | None:
+    """Run `action` in process 0, while the others wait."""
+    return together(lambda: action() if is_primary() else None)
+
+
+def primary_first(action: Callable[[], T]) -> T:
+    """Run `action` in process 0 and then in the others, which find what it has cached."""
+    together(lambda: None)  # The first exchange opens the connections, and would not wait long.
+    first = on_primary(lambda: [action()])
+    return together(lambda: first[0] if first else action())
+
+
+def require_same(facts: Mapping[str, object], advice: str) -> None:
+    """Processes that differ in one of these would hang, or train on a mixture."""
+    if jax.process_count() == 1:
+        return
+    rows = gather_later([zlib.crc32(repr(value).encode()) for value in facts.values()])()
+    for process, fact in np.argwhere(rows != rows[0])[:1]:
+        raise UserError(f"Processes 0 and {process} differ in {list(facts)[fact]}. {advice}")

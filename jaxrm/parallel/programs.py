@@ -1,0 +1,57 @@
+"""The one `shard_map` in which a model runs, and the compiler's options for it."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+
+def program(
+    body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, dtype: np.dtype, **options: Any
+) -> Any:
+    """`body` as one program, in which it runs on each device with that device's shards."""
+
+    @functools.wraps(body)
+    def precise(*args: Any) -> Any:
+        # Left alone, accelerators round the factors of float32 products to fewer bits.
+        with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
+            return body(*args)
+
+    spread = jax.shard_map(precise, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    return jax.jit(spread, compiler_options=compiler_options(mesh), **options)
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """XLA's options for the programs that run a model."""
+    kind = mesh.devices.flat[0].platform
+    if kind != "cpu":
+        return _overlap_options() if kind == "gpu" and mesh.shape.get("fsdp", 1) > 1 else {}
+    # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
+    return {
+        "xla_cpu_collective_call_warn_stuck_seconds": 600,
+        "xla_cpu_collective_call_terminate_timeout_seconds": 1800,
+    }
+
+
+def _overlap_options() -> dict[str, Any]:
+    """Gather a layer's weights, all at once, while the layer before it computes.
+
+    The level moves each gather one turn ahead in the loop over layers. Unless the gathers are
+    then combined, they queue at the turn's end, and the last finds no product to run beside.
+    With only one collective in flight, it would also wait for the reduce-scatters.
+    An option that the user has set stands.
+    """
+    options: dict[str, Any] = {
+        "xla_gpu_all_gather_combine_threshold_bytes": 1 << 30,
+        "xla_gpu_enable_all_gather_combine_by_dim": False,
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+    }
+    if jax.config.values["jax_optimization_level"] == "UNKNOWN":
+        levels = getattr(jax, "CompilerEffortLevel", None)  # JAX 0.10 takes XLA's number for O1.
+        options["optimization_level"] = levels.O1 if levels else 19
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if f"--{name}" not in flags}

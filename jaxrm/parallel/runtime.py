@@ -1,0 +1,161 @@
+"""Start JAX: devices, other hosts, the compilation cache and the compute type."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import importlib.util
+import logging
+import math
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrm.errors import UserError
+from jaxrm.parallel.sharding import AUTO, MeshShape, devices_in_host
+
+logger = logging.getLogger(__name__)
+
+JAX_SHARE = 0.75
+"""Of a card's memory: what JAX takes when it is left alone."""
+TRAINING_SHARE = 0.9
+"""The rest is for the driver and for NCCL, which allocate outside JAX's pool."""
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_ASSUMED_MEMORY = 16 << 30
+
+
+def start(mesh: str, cpu_devices: int | None) -> Mesh:
+    """The mesh over every device, or over `cpu_devices` emulated ones in each process.
+
+    `auto` gives `fsdp` within a host and `dp` across hosts.
+    """
+    emulate(cpu_devices)
+    _use_compilation_cache()
+    if _only_cpu() and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+    devices = jax.devices()
+    if cpu_devices is not None:
+        devices = [
+            device
+            for process in range(jax.process_count())
+            for device in jax.local_devices(process_index=process, backend="cpu")[:cpu_devices]
+        ]
+    if mesh == AUTO:
+        return MeshShape.spreading(len(devices), devices_in_host(devices))[0].build(devices)
+    return MeshShape.parse(mesh, len(devices)).build(devices)
+
+
+def memory_share(default: float) -> float:
+    """The share of a card that the user has told JAX to take, or else `default`."""
+    for name in filter(os.getenv, _SHARE_VARIABLES):
+        with contextlib.suppress(ValueError):
+            if 0 < (share := float(os.environ[name])) < math.inf:
+                return share
+        raise UserError(f"{name} must be a share such as 0.9, not {os.environ[name]!r}.")
+    return default
+
+
+@contextlib.contextmanager
+def taking_most_memory() -> Iterator[None]:
+    """If JAX starts inside, it takes `TRAINING_SHARE` of a card unless the user has set a share.
+
+    The variable goes again afterwards: JAX refuses to start in a child that has both spellings.
+    """
+    if memory_share(default=0):
+        yield
+        return
+    os.environ[_SHARE_VARIABLES[0]] = str(TRAINING_SHARE)
+    try:
+        yield
+    finally:
+        del os.environ[_SHARE_VARIABLES[0]]
+
+
+def emulate(cpu_devices: int | None) -> None:
+    if cpu_devices is None:
+        return
+    if cpu_devices < 1:
+        raise UserError(f"--cpu-devices must be at least 1, not {cpu_devices}.")
+    try:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:  # JAX has started already, and its devices are fixed.
+        have = jax.local_device_count("cpu")
+        if have < cpu_devices:
+            raise UserError(
+                f"cpu_devices is {cpu_devices}, but JAX has already started with {have}. Set the "
+                f"environment variable JAX_NUM_CPU_DEVICES={cpu_devices} before Python starts."
+            ) from None
+
+
+def _only_cpu() -> bool:
+    """Known without starting JAX: its threads pick their allocator's arenas as they start."""
+    plugins = map(importlib.util.find_spec, ("jax_plugins", "libtpu"))
+    return jax.config.values["jax_platforms"] == "cpu" or not any(plugins)
+
+
+def _keep_freed_memory() -> None:
+    """XLA frees its buffers after each program. Mapping them anew can take a third of a step."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def _use_compilation_cache() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrm" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What the choices of type, attention and micro-batch need to know about one device."""
+
+    platform: str
+    memory: int
+    """Bytes that one device may use."""
+    capability: float = 0.0
+    """An NVIDIA GPU's compute capability."""
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> "Hardware":
+        """The same answer in every process, which is why a CPU's free memory is not used."""
+        device = mesh.local_devices[0]
+        if device.platform == "cpu":
+            total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            return cls("cpu", total // len(mesh.local_devices))
+        is_nvidia = "cuda" in device.client.platform_version.lower()
+        capability = float(device.compute_capability) if is_nvidia else 0.0
+        limit = (device.memory_stats() or {}).get("bytes_limit")
+        return cls(device.platform, limit or _unreported_memory(), capability)
+
+    def compute_type(self, name: str) -> np.dtype:
+        if name == "auto":
+            has_bfloat16 = self.platform != "cpu" and not 0 < self.capability < 8
+            name = "bfloat16" if has_bfloat16 else "float32"
+        return jnp.dtype(name)
+
+
+@functools.cache
+def _unreported_memory() -> int:
+    """Some allocators report no limit, as with `XLA_PYTHON_CLIENT_ALLOCATOR=platform`."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        card = min(map(int, answer.stdout.split())) << 20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        card = _ASSUMED_MEMORY
+        logger.warning(
+            "The device does not say how much memory it has, so %d GiB is assumed. "
+            "--train.micro_batch_tokens and --train.remat override what follows from that.",
+            card >> 30,
+        )
+    return int(card * memory_share(JAX_SHARE))

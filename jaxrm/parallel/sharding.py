@@ -1,0 +1,168 @@
+"""The mesh, and how a weight is laid over it.
+
+Every computation runs inside one `shard_map` over the whole mesh, so the collectives in the
+compiled program are the ones written in `jaxrm.nn` and their transposes, and no others.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxrm.errors import UserError
+
+AXES = ("dp", "fsdp", "tp")
+DATA_AXES = ("dp", "fsdp")
+"""The rows of a micro-batch are split over these."""
+
+AUTO = "auto"
+"""The mesh of a command that names none."""
+
+RULES = {"embed": "fsdp", "heads": "tp", "mlp": "tp", "vocab": "tp"}
+"""From a weight's logical axes to mesh axes. Any other logical axis is replicated."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshShape:
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+
+    @classmethod
+    def parse(cls, text: str, devices: int | None) -> "MeshShape":
+        """Read `dp=2,fsdp=-1`. With `devices` None, any size will do and -1 is refused.
+
+        For want of hosts and a model to go by, `auto` puts every device on `fsdp`.
+        """
+        sizes = _read_sizes("fsdp=-1" if text == AUTO else text)
+        fixed = math.prod(size for size in sizes.values() if size > 0)
+        free = [axis for axis, size in sizes.items() if size < 0]
+        if len(free) > 1:
+            raise UserError(f"--mesh {text}: only one axis may be -1.")
+        if devices is None:
+            if free:
+                raise UserError(f"--mesh {text}: give {free[0]} a size, or a device count.")
+            return cls(**sizes)
+        if devices % fixed or (not free and fixed != devices):
+            raise UserError(
+                f"--mesh {text} needs {'a multiple of ' if free else ''}{fixed} devices, but there "
+                f"{'is 1' if devices == 1 else f'are {devices}'}. Change the mesh (one axis may be "
+                f"-1), or emulate devices with --cpu-devices {fixed}."
+            )
+        return cls(**sizes | dict.fromkeys(free, devices // fixed))
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> "MeshShape":
+        return cls(**mesh.shape)
+
+    @classmethod
+    def spreading(cls, devices: int, least: int = 1) -> list["MeshShape"]:
+        """The meshes without `tp` whose `fsdp` is a multiple of `least`, the narrowest first."""
+        sizes = (fsdp for fsdp in range(least, devices + 1, least) if devices % fsdp == 0)
+        return [cls(devices // fsdp, fsdp) for fsdp in sizes] or [cls(fsdp=devices)]
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.fsdp * self.tp
+
+    @property
+    def data_shards(self) -> int:
+        return self.dp * self.fsdp
+
+    def size(self, axis: str | None) -> int:
+        return getattr(self, axis) if axis else 1
+
+    def build(self, devices: Sequence[Any]) -> Mesh:
+        """`tp` varies fastest and `dp` slowest, so the busiest axes stay inside a host."""
+        ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+        return Mesh(np.reshape(ordered, (self.dp, self.fsdp, self.tp)), AXES)
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={self.size(axis)}" for axis in AXES)
+
+
+def _read_sizes(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        axis, _, size = (word.strip() for word in part.lower().partition("="))
+        if axis not in AXES:
+            raise UserError(f"--mesh {text}: unknown axis {axis!r}; the axes are dp, fsdp and tp.")
+        if axis in sizes:
+            raise UserError(f"--mesh {text}: {axis} is given twice.")
+        if size != "-1" and not (size.isdecimal() and int(size) > 0):
+            raise UserError(f"--mesh {text}: {axis} needs a positive size or -1, as in {axis}=2.")
+        sizes[axis] = int(size)
+    return sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The place of one array of a model.
+
+    `shape` is the same on every mesh, and is what files hold. On the devices, an axis that the
+    mesh does not divide is padded with zeros, which get no gradient and so stay zero.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+    dtype: np.dtype
+    trainable: bool = False
+    decays: bool = False
+    """Whether weight decay applies."""
+    layers: range | None = None
+    """The layers that are stacked along the first axis."""
+    group: str = ""
+    """Names weights that may have a learning rate of their own."""
+
+    @property
+    def mesh_axes(self) -> tuple[str | None, ...]:
+        return tuple(RULES.get(axis or "") for axis in self.axes)
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        """The mesh axes along which devices hold the same piece."""
+        return tuple(axis for axis in AXES if axis not in self.mesh_axes)
+
+    @property
+    def spec(self) -> P:
+        return P(*self.mesh_axes)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def shard_shape(self, mesh: MeshShape) -> tuple[int, ...]:
+        pairs = zip(self.shape, self.mesh_axes, strict=True)
+        return tuple(-(-size // mesh.size(axis)) for size, axis in pairs)
+
+    def padded_shape(self, mesh: MeshShape) -> tuple[int, ...]:
+        pairs = zip(self.shard_shape(mesh), self.mesh_axes, strict=True)
+        return tuple(size * mesh.size(axis) for size, axis in pairs)
+
+    def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
+        shape = self.padded_shape(MeshShape.of(mesh))
+        return jax.ShapeDtypeStruct(shape, self.dtype, sharding=NamedSharding(mesh, self.spec))
+
+
+def devices_in_host(devices: Sequence[Any]) -> int:
+    """If the hosts have unequal numbers, the greatest that divides them all."""
+
+    def host(device: Any) -> int:
+        # A host may run a process for each of its GPUs, and JAX then knows them for one slice.
+        shared = getattr(device, "slice_index", None) if device.platform == "gpu" else None
+        return device.process_index if shared is None else shared
+
+    return math.gcd(*collections.Counter(map(host, devices)).values())
+
+
+def own_data_shards(mesh: Mesh) -> list[int]:
+    """The data shards that have a device in this process."""
+    by_shard = mesh.devices.reshape(-1, mesh.shape["tp"])
+    me = jax.process_index()
+    return [i for i, group in enumerate(by_shard) if any(d.process_index == me for d in group)]
