@@ -22,6 +22,7 @@ FAMILIES = {
     "mistral": _LLAMA | {"sliding_window": 8},
     "qwen2": _LLAMA | _ALTERNATING | {"use_sliding_window": True},
     "qwen3": _LLAMA,
+    "smollm3": _LLAMA | _ALTERNATING | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
     "gemma2": _LLAMA
     | _ALTERNATING
     | {"query_pre_attn_scalar": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
