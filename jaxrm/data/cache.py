@@ -1,16 +1,21 @@
 """Keeps tokenized sources on disk, under a key made of everything that affects them."""
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 import json
 import logging
 import os
+import re
 import shutil
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import filelock
+import xxhash
 
 from jaxrm.data.store import Store, Summary
 from jaxrm.errors import UserError
@@ -18,6 +23,12 @@ from jaxrm.errors import UserError
 logger = logging.getLogger(__name__)
 
 Tokenize = Callable[[], tuple[Any, Summary]]
+
+MAX_BYTES = 20 << 30
+"""Past this, the stores that were used longest ago are removed, unless a process has them open."""
+
+_CHECKSUM = "checksum"
+_OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
 def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
@@ -29,9 +40,11 @@ def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if _open(folder) is None:  # Another process may have held the lock to build it.
+            if (store := _open(folder)) is None:  # Another process may just have built it.
                 _build(folder, tokenize)
-        return Store.open(folder)
+                store = _held(folder)
+        _trim(folder.parent)
+        return store
     except OSError as error:
         raise UserError(
             f"Cannot write tokenized data to {folder.parent}: {error.strerror or error}. "
@@ -46,9 +59,55 @@ def _root(cache_dir: str) -> Path:
 
 def _open(folder: Path) -> Store | None:
     try:
-        return Store.open(folder)
+        return _held(folder) if (folder / _CHECKSUM).read_bytes() == _checksum(folder) else None
     except (OSError, EOFError, ValueError):
         return None
+
+
+def _held(folder: Path) -> Store:
+    """Marks the store as in use while it lives: over NFS, a removed file's mapping goes bad."""
+    store, descriptor = Store.open(folder), os.open(folder / _CHECKSUM, os.O_RDONLY)
+    weakref.finalize(store, os.close, descriptor)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        os.utime(folder)
+    return store
+
+
+def _checksum(folder: Path) -> bytes:
+    """Of every file. Each start reads them all, so this is a hash that keeps up with the disk."""
+    digest: Any = xxhash.xxh3_128()
+    for path in sorted(folder.iterdir()):
+        if path.name != _CHECKSUM and not path.name.startswith("."):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+    return digest.digest()
+
+
+def _trim(root: Path) -> None:
+    found = []
+    for folder in filter(lambda path: _OURS.fullmatch(path.name), root.iterdir()):
+        with contextlib.suppress(OSError):  # Another process may be trimming too.
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            found.append((folder.stat().st_mtime_ns, size, folder))
+    excess = sum(size for _, size, _ in found) - MAX_BYTES
+    for _, size, folder in sorted(found):
+        if excess > 0 and _remove_if_idle(folder):
+            excess -= size
+
+
+def _remove_if_idle(folder: Path) -> bool:
+    """Not while it is being built, or is open."""
+    try:
+        with (
+            filelock.FileLock(folder.with_suffix(".lock"), timeout=0),
+            (folder / _CHECKSUM).open("ab") as file,
+        ):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder, ignore_errors=True)
+    except OSError:
+        return False
+    return True
 
 
 def _build(folder: Path, tokenize: Tokenize) -> None:
@@ -61,6 +120,7 @@ def _build(folder: Path, tokenize: Tokenize) -> None:
     partial.mkdir()
     try:
         Store.write(*tokenize(), partial)
+        (partial / _CHECKSUM).write_bytes(_checksum(partial))
         for path in partial.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())

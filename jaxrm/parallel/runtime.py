@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,7 @@ TRAINING_SHARE = 0.9
 """The rest is for the driver and for NCCL, which allocate outside JAX's pool."""
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _ASSUMED_MEMORY = 16 << 30
+PROGRAM_CACHE_BYTES = 1 << 30
 
 
 def start(mesh: str, cpu_devices: int | None) -> Mesh:
@@ -111,8 +113,23 @@ def _keep_freed_memory() -> None:
 def _use_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrm" / "compiled"))
+        folder = home / "jaxrm" / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            jax.config.update("jax_compilation_cache_max_size", PROGRAM_CACHE_BYTES)
+            _date_programs(folder)
+
+
+def _date_programs(folder: Path) -> None:
+    """Under a cap, JAX saves nothing while any program lacks the file that says when it was used.
+
+    Programs that were saved without a cap have none. An empty one counts as the oldest.
+    """
+    with contextlib.suppress(OSError):
+        names = set(os.listdir(folder))
+        for name in {re.sub("-cache$", "-atime", name) for name in names} - names:
+            (folder / name).touch()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,11 @@ import concurrent.futures
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
+from jaxrm.data import cache
 from jaxrm.data.store import Store
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
@@ -149,6 +151,50 @@ def test_a_damaged_cache_or_a_killed_build_is_built_again(data, file):
     else:
         folder.rename(folder.with_suffix(".partial"))
     assert [data.texts(example) for example in data.load(path)] == expected
+
+
+@pytest.mark.parametrize("file", ["ids", "examples", "summary.json", "sorted.npy", "checksum"])
+def test_a_changed_byte_in_the_cache_is_noticed(data, caplog, file):
+    path = data.write("a.jsonl", pairs("a", 5))
+    data.load(path)
+    (changed,) = data.folder.glob(f"cache/examples/*/{file}")
+    sound = changed.read_bytes()
+    changed.write_bytes(sound[:-4] + bytes([sound[-4] ^ 1]) + sound[-3:])
+    data.load(path)
+    assert changed.read_bytes() == sound and "is damaged" in caplog.text
+
+
+def test_a_full_cache_loses_what_is_idle_and_was_used_longest_ago(data, monkeypatch, tokenized):
+    paths = {name: data.write(f"{name}.jsonl", pairs(name, 5)) for name in "abcd"}
+    foreign = data.write("cache/examples/notes/mine.txt", "mine")
+    held = data.load(paths["a"])
+    size = sum(file.stat().st_size for file in data.folder.glob("cache/examples/*/*"))
+    monkeypatch.setattr(cache, "MAX_BYTES", 3.5 * size)
+    for name in "bcbd":
+        time.sleep(0.02)
+        data.load(paths[name])
+    tokenized.clear()
+    for name in "abd":
+        data.load(paths[name])
+    assert not tokenized and len(held) == 5 and os.path.exists(foreign)
+    data.load(paths["c"])
+    assert tokenized
+
+
+def test_the_cache_of_programs_is_capped_even_if_it_began_without_a_cap(tmp_path):
+    old = tmp_path / "jaxrm/compiled/jit_old-0-cache"
+    old.parent.mkdir(parents=True)
+    old.touch()
+    os.truncate(old, 1 << 30)
+    code = (
+        "import jax; from jaxrm.parallel import runtime; runtime.start('auto', 1); "
+        "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0); "
+        "jax.jit(lambda x: x + 1)(1)"
+    )
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    del environment["JAX_COMPILATION_CACHE_MAX_SIZE"]
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert not old.exists() and list(old.parent.glob("*-cache"))
 
 
 def test_concurrent_starts_build_once(data, tokenized):
