@@ -35,6 +35,8 @@ class DocumentExtension:
     evaluate, prompts = staticmethod(evaluation.evaluate), staticmethod(evaluation.prompts)
 
     def __init__(self, config: ModelConfig, lm: DecoderSpec) -> None:
+        if lm.has_delta_net:
+            raise UserError("--model.encoder needs an LM with attention in every layer.")
         self.encoder = BertFolder(config.encoder)
         layers, depth, bert = config.document_layers, len(lm.layers), self.encoder.spec
         if not layers or not all(0 <= layer < depth for layer in layers):

@@ -22,7 +22,8 @@ class Family:
     """From our modules to theirs under `root`. `layers` names the list of layers."""
     layer_modules: Mapping[str, str]
     """From our modules to theirs, inside a layer. Where several of ours have one name, their
-    tensor is fused: it holds the rows of each of ours, in the order of this table."""
+    tensor is fused: it holds the rows of each of ours, in the order of this table.
+    An entry for a single weight of ours gives their tensor's whole name."""
     lm_head: str = "lm_head"
     token_head: str = "score"
     """The head's name in the token classifier. In sequence classifiers it is always `score`."""

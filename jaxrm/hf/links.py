@@ -9,7 +9,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.models.spec import DecoderSpec, DeltaNetSpec
 from jaxrm.parallel.placement import Index, Reader, whole
 from jaxrm.parallel.sharding import Slot
 
@@ -85,11 +85,19 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if slot.layers is None:
         return Link(slot, (f"{family.root}.{family.modules[first]}.{suffix}",))
     module = ".".join(part for part in inside[:-1] if not part.isdecimal())
-    stack, theirs = f"{family.root}.{family.modules['layers']}", family.layer_modules[module]
-    names = tuple(f"{stack}.{i}.{theirs}.{suffix}" for i in slot.layers)
+    stack, mixer = f"{family.root}.{family.modules['layers']}", spec.layers[slot.layers[0]].mixer
+    if (path := f"{module}.{inside[-1]}") in family.layer_modules:
+        module, suffix = path, ""
+    theirs = family.layer_modules[module]
+    names = tuple(f"{stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
     link = Link(slot, names, family.conv1d and inside[-1] == "kernel")
+    if isinstance(mixer, DeltaNetSpec) and module in ("delta.qkv", "delta.convolution"):
+        keys = mixer.key_heads * mixer.key_dim
+        qkv = np.split(np.arange(mixer.channels), [keys, 2 * keys])
+        by_head = np.hstack([part.reshape(mixer.key_heads, -1) for part in qkv])
+        return dataclasses.replace(link, rows=by_head.ravel())
     if family.conv1d and module == "attention.qkv":
-        by_part = np.arange(slot.shape[1]).reshape(3, spec.layers[slot.layers[0]].mixer.heads, -1)
+        by_part = np.arange(slot.shape[1]).reshape(3, mixer.heads, -1)
         return dataclasses.replace(link, rows=by_part.swapaxes(0, 1).ravel())
     fused = [ours for ours, other in family.layer_modules.items() if other == theirs]
     parts = [part for ours in fused if (part := name.replace(module, ours)) in slots]

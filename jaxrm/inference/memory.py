@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.inference.sizes import most_tokens
-from jaxrm.models.spec import LayerSpec
+from jaxrm.models.spec import DeltaNetSpec, LayerSpec
+from jaxrm.nn import delta_rule
 from jaxrm.nn.vocabulary import CHUNK
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape, Slot
@@ -31,15 +32,31 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
 
 
 def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
-    """Of a token's queries, its keys, and the inside of its MLP, on one device."""
+    """Of attention's result, the mixer's projections, and the inside of the MLP, on one device."""
     mixer, inner = layer.mixer, (1 + layer.mlp.gated) * -(-layer.mlp.width // tp)
-    return mixer.heads * mixer.head_dim // tp, max(mixer.kv_heads // tp, 1) * mixer.head_dim, inner
+    if isinstance(mixer, DeltaNetSpec):
+        return 0, (mixer.weights - mixer.heads * mixer.value_dim) // tp, inner
+    queries, keys = (
+        mixer.heads * mixer.head_dim // tp,
+        max(mixer.kv_heads // tp, 1) * mixer.head_dim,
+    )
+    return queries, (1 + mixer.gated) * queries + 2 * keys, inner
+
+
+def delta_net_bytes(layer: LayerSpec, tp: int) -> int:
+    """For each token, in a forward pass: its float32 vectors, and its share of a chunk's state."""
+    mixer, chunk = layer.mixer, delta_rule.CHUNK
+    if not isinstance(mixer, DeltaNetSpec):
+        return 0
+    state = mixer.key_dim * mixer.value_dim // chunk
+    return 4 * mixer.heads // tp * (3 * (mixer.key_dim + mixer.value_dim + chunk) + state)
 
 
 def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
     """What the largest layer needs for each token while it runs."""
     each = (widths(layer, mesh.tp) for layer in model.spec.layers)
     layer = max(16 * queries + 3 * dtype.itemsize * inner for queries, _, inner in each)
+    layer = max(layer, *(delta_net_bytes(one, mesh.tp) for one in model.spec.layers))
     extension = model.extension.bytes_per_token if model.extension else 0
     return 32 * model.spec.hidden + layer + extension
 

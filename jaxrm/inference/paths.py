@@ -49,6 +49,8 @@ def checked_attention(
 
     Only this process's device is tried, so no other process need take part.
     """
+    if not model.spec.attentions:
+        return Execution(dtype)
     chosen = choose_attention(model, hardware, dtype)
     short = long = _or_portable(chosen.short_rows, model, mesh, dtype)
     if short == "cudnn" and longest <= cudnn.MAX_ROW_LENGTH:

@@ -96,9 +96,11 @@ class Sampler:
         decoder, execution = network.decoder, self._forward.execution
         table = decoder.gathered_table(execution.dtype)
         new, length = self._sampling.max_new_tokens, rows.ids.shape[1]
-        places = jnp.broadcast_to(jnp.arange(length), rows.ids.shape)
+        slots, ends = jnp.arange(length), rows.lengths[:, None]
+        # As in training, a padding slot is a tree of one node.
+        places, subtree_end = jnp.where(slots < ends, slots, 0), jnp.maximum(ends, slots + 1)
         hook = network.hook(rows.side_inputs, execution)
-        context = Context(execution, places, jnp.full_like(places, length), length + new, hook)
+        context = Context(execution, places, subtree_end, length + new, hook)
         hidden, entries = decoder(rows.ids, context)
 
         def choose(hidden: Array, turn: Any) -> Array:

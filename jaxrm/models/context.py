@@ -35,6 +35,8 @@ class Context(NamedTuple):
     hook: AttentionHook | None = None
     rotations: Sequence[Rotation | None] = ()
     """For each RoPE that the decoder has. The decoder fills this in."""
+    parents: Tokens | None = None
+    """The slot of each token's parent, or -1. The decoder fills this in if a layer needs it."""
 
 
 class LayerInputs(NamedTuple):

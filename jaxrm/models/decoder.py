@@ -12,6 +12,7 @@ from flax import nnx
 from jaxrm.models.context import Context, Hidden, LayerInputs, Tokens
 from jaxrm.models.layer import Layer
 from jaxrm.models.spec import DecoderSpec
+from jaxrm.nn.ancestors import parents_of
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.stack import repeating_patterns, run_stack
 from jaxrm.nn.vocabulary import OutputTable, look_up
@@ -63,6 +64,8 @@ class Decoder(nnx.Module):
             x += look_up(self.positions, positions, dtype)
         ropes = list(dict.fromkeys(layer.rope for layer in spec.layers))
         context = context._replace(rotations=[r.at(positions) if r else None for r in ropes])
+        if spec.has_delta_net and context.subtree_end is not None:
+            context = context._replace(parents=parents_of(positions, context.subtree_end))
 
         def inputs(numbers: range) -> LayerInputs:
             windows = [spec.layers[i].window or NO_WINDOW for i in numbers]

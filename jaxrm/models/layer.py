@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -10,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
+from jaxrm.models.delta_net import DeltaNet
 from jaxrm.models.kv_cache import KVCache
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec
 from jaxrm.nn.attention import tree_attention
@@ -39,7 +41,8 @@ class Attention(nnx.Module):
         if spec.fused_qkv:
             self.qkv = linear("qkv", (3 * width, hidden), ("heads", "embed"), spec.qkv_bias)
         else:
-            self.q = linear("q", (width, hidden), ("heads", "embed"), spec.qkv_bias)
+            q_shape = ((1 + spec.gated) * width, hidden)
+            self.q = linear("q", q_shape, ("heads", "embed"), spec.qkv_bias)
             self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
             self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
         self.out = linear("out", (hidden, width), ("embed", "heads"), spec.out_bias)
@@ -50,6 +53,8 @@ class Attention(nnx.Module):
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
         spec, positions = self.spec, context.positions
         q, k, v = self.project(x)
+        if spec.gated:
+            q, gate = jnp.unstack(q.reshape(*x.shape[:-1], -1, 2, spec.head_dim), axis=-2)
         if spec.qk_norm:
             q, k = self.q_norm(_kept(q)).astype(x.dtype), self.k_norm(_kept(k)).astype(x.dtype)
         q, k, v = map(_kept, (own.rotate(q, context), own.rotate(k, context), v))
@@ -67,10 +72,15 @@ class Attention(nnx.Module):
             )
         if context.hook:
             mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
+        if spec.gated:
+            mixed = (mixed * jax.nn.sigmoid(_kept(gate).astype(jnp.float32))).astype(q.dtype)
         return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), cache
 
     def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
-        """This device's queries, keys and values, before any norm or rotation."""
+        """This device's queries, keys and values, before any norm or rotation.
+
+        If attention is gated, each query is followed by its gate.
+        """
         lead, head_dim = x.shape[:-1], self.spec.head_dim
         if self.spec.fused_qkv:
             q, k, v = jnp.unstack(self.qkv(x).reshape(*lead, -1, 3, head_dim), axis=-2)
@@ -106,7 +116,10 @@ class Layer(nnx.Module):
 
     def __init__(self, make: WeightFactory, spec: LayerSpec, hidden: int, tp: int) -> None:
         self.spec, self.numbers = spec, make.layers
-        self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
+        if isinstance(spec.mixer, AttentionSpec):
+            self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
+        else:
+            self.delta = DeltaNet(make, spec.mixer, hidden)
         self.mlp = Mlp(make, spec.mlp, hidden)
         self.attention_norm, self.mlp_norm, self.post_attention_norm, self.post_mlp_norm = (
             Norm(make, hidden, spec.norm) if present else None
@@ -116,7 +129,8 @@ class Layer(nnx.Module):
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
         """The residual stream `x` stays in float32; the blocks compute in the execution's type."""
         dtype = context.execution.dtype
-        mixed, cache = self.attention(_normed(self.attention_norm, x).astype(dtype), context, own)
+        mixer = self.attention if isinstance(self.spec.mixer, AttentionSpec) else self.delta
+        mixed, cache = mixer(_normed(self.attention_norm, x).astype(dtype), context, own)
         mixed = _normed(self.post_attention_norm, mixed)
         mlp_input = x if self.spec.parallel_residual else x + mixed
         transformed = self.mlp(_normed(self.mlp_norm, mlp_input).astype(dtype))

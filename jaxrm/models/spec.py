@@ -36,15 +36,49 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     soft_cap: float | None = None
+    gated: bool = False
+    """The queries' projection is ordered (head, query|gate, feature). Gates scale the result."""
 
     @property
     def weights(self) -> int:
         """The entries of its matrices, for each feature of the hidden state."""
-        return 2 * (self.heads + self.kv_heads) * self.head_dim
+        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def splits_over(self, tp: int) -> bool:
         """Whether each device gets whole heads, which share whole KV heads or a single one."""
         return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+
+    def describe_heads(self) -> str:
+        return f"{self.heads} attention heads and {self.kv_heads} KV heads"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """How many tokens the convolution reads."""
+    activation: str
+    """After the convolution."""
+    norm: NormSpec
+    """Of each head's result."""
+
+    @property
+    def channels(self) -> int:
+        """Of the one projection to queries, keys and values, ordered (key head, q|k|v, feature)."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def weights(self) -> int:
+        return self.channels + 2 * self.heads * (self.value_dim + 1)
+
+    def splits_over(self, tp: int) -> bool:
+        return self.key_heads % tp == 0
+
+    def describe_heads(self) -> str:
+        return f"{self.key_heads} key heads in each delta net"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +104,7 @@ class MlpSpec:
 class LayerSpec:
     """Two blocks, the mixer and the MLP, each of which adds to the residual stream."""
 
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaNetSpec
     mlp: MlpSpec
     norm: NormSpec
     pre_norms: bool = True
@@ -104,13 +138,21 @@ class DecoderSpec:
     logit_cap: float | None = None
 
     @property
-    def attentions(self) -> list[AttentionSpec]:
+    def mixers(self) -> list[AttentionSpec | DeltaNetSpec]:
         """Each kind that the layers have, once."""
         return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, AttentionSpec)]
+
+    @property
+    def has_delta_net(self) -> bool:
+        return any(isinstance(mixer, DeltaNetSpec) for mixer in self.mixers)
+
+    @property
     def tp_sizes(self) -> list[int]:
-        mixers = self.attentions
+        mixers = self.mixers
         sizes = range(1, mixers[0].heads + 1)
         return [tp for tp in sizes if all(mixer.splits_over(tp) for mixer in mixers)]
 
@@ -121,10 +163,9 @@ class DecoderSpec:
 
     def check_tp(self, tp: int) -> None:
         if tp not in self.tp_sizes:
-            mixer = next(mixer for mixer in self.attentions if not mixer.splits_over(tp))
+            mixer = next(mixer for mixer in self.mixers if not mixer.splits_over(tp))
             raise UserError(
-                f"tp={tp} can't split this model's {mixer.heads} attention heads and "
-                f"{mixer.kv_heads} KV heads. Valid sizes for tp: "
+                f"tp={tp} can't split this model's {mixer.describe_heads()}. Valid sizes for tp: "
                 f"{', '.join(map(str, self.tp_sizes))}. Put the other devices on fsdp or dp."
             )
 

@@ -51,8 +51,8 @@ def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) 
     spec, size = model.spec, execution.dtype.itemsize
     total = working_bytes(model, mesh, execution.dtype)
     for layer in spec.layers[len(spec.layers) - model.trained_layers :]:
-        queries, keys, inner = widths(layer, mesh.tp)
-        projections = queries + 2 * keys + inner + (1 + layer.post_norms) * spec.hidden
+        queries, of_mixer, inner = widths(layer, mesh.tp)
+        projections = of_mixer + inner + (1 + layer.post_norms) * spec.hidden
         kept = {"full": 0, "attention": queries, "projections": queries + projections}
         total += 4 * spec.hidden + size * kept[execution.remat]
     # Older JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.

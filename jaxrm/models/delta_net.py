@@ -1,0 +1,83 @@
+"""The gated delta net: a mixer that carries a state of fixed size along each text."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from jaxrm.models.context import Context, Hidden, LayerInputs
+from jaxrm.models.spec import ACTIVATIONS, DeltaNetSpec
+from jaxrm.nn.ancestors import path_ends
+from jaxrm.nn.delta_rule import State, next_token, tree_delta_rule
+from jaxrm.nn.linear import Linear
+from jaxrm.nn.norm import Norm
+from jaxrm.nn.weight import FLOAT32, WeightFactory
+
+_UNIT_EPS = 1e-6
+
+
+class DeltaCache(NamedTuple):
+    """All that the next token needs of a text."""
+
+    state: State
+    recent: list[Float[Array, "rows 1 channels"]]
+    """The convolution's last inputs, oldest first."""
+
+
+class DeltaNet(nnx.Module):
+    def __init__(self, make: WeightFactory, spec: DeltaNetSpec, hidden: int) -> None:
+        self.spec = spec
+        values = spec.heads * spec.value_dim
+
+        def linear(name: str, outputs: int) -> Linear:
+            return Linear(make, (outputs, hidden), ("heads", "embed"), False, f"delta.{name}")
+
+        self.qkv, self.gate = linear("qkv", spec.channels), linear("gate", values)
+        self.rate, self.step = linear("rate", spec.heads), linear("step", spec.heads)
+        self.out = Linear(make, (hidden, values), ("embed", "heads"), False, "delta.out")
+        self.convolution = make.matrix((spec.channels, 1, spec.taps), ("heads", None, None))
+        exact = dataclasses.replace(make, frozen_type=FLOAT32)  # Their errors add up along a text.
+        self.step_bias = exact.vector(spec.heads, "heads")
+        self.log_speed = exact.vector(spec.heads, "heads")
+        self.norm = Norm(make, spec.value_dim, spec.norm)
+
+    def __call__(
+        self, x: Hidden, context: Context, own: LayerInputs
+    ) -> tuple[Hidden, DeltaCache | None]:
+        qkv, gate, rate, step = (
+            checkpoint_name(linear(x), "projection").astype(jnp.float32)
+            for linear in (self.qkv, self.gate, self.rate, self.step)
+        )
+        step = jax.nn.softplus(step + self.step_bias.local(jnp.float32))
+        gates = -jnp.exp(self.log_speed.local(jnp.float32)) * step, jax.nn.sigmoid(rate)
+        parents, subtree_end, before = context.parents, context.subtree_end, self.spec.taps - 1
+        if parents is None or subtree_end is None:
+            window = [*own.cache.recent, qkv]
+            mixed, state = next_token(*self._convolve(window), *gates, own.cache.state)
+            recent = window[1:]
+        else:
+            window = [*path_ends(qkv, parents, parents, before), qkv]
+            mixed, state = tree_delta_rule(*self._convolve(window), *gates, parents, subtree_end)
+            recent = path_ends(qkv, parents, subtree_end[:, :1] - 1, before)
+        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)
+        cache = DeltaCache(state, recent) if context.capacity else None
+        return checkpoint_name(self.out(gated.astype(x.dtype)), "projection"), cache
+
+    def _convolve(self, window: list[Array]) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, from the projections of each token's last `taps` tokens."""
+        spec, lead = self.spec, window[0].shape[:2]
+        taps = self.convolution.local(jnp.float32)[:, 0].T
+        mixed = ACTIVATIONS[spec.activation](sum(map(jnp.multiply, taps, window)))
+        by_key_head = mixed.reshape(-1, spec.channels // spec.key_heads)
+        q, k, v = jnp.split(by_key_head, [spec.key_dim, 2 * spec.key_dim], axis=1)
+        q, k = (_unit(a).reshape(*lead, -1, spec.key_dim) for a in (q, k))
+        return q * spec.key_dim**-0.5, k, v.reshape(*lead, -1, spec.value_dim)
+
+
+def _unit(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _UNIT_EPS)

@@ -1,0 +1,38 @@
+"""A token's parent in a row of trees, and a convolution along the path to the token."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+Slots = Int[Array, "rows length"]
+
+
+@jax.vmap
+def parents_of(positions: Slots, subtree_end: Slots) -> Slots:
+    """-1 for a root.
+
+    A first child follows its parent. Any other has the parent of the last token at its depth.
+    """
+    slots = jnp.arange(len(positions))
+    by_depth = jnp.argsort(positions, stable=True)
+    is_first = (jnp.roll(subtree_end, 1) > slots)[by_depth]
+    first_sibling = by_depth[lax.cummax(jnp.where(is_first, slots, 0))]
+    parents = jnp.zeros_like(slots).at[by_depth].set(first_sibling - 1, unique_indices=True)
+    return jnp.where(positions > 0, parents, -1)
+
+
+def path_ends(
+    x: Float[Array, "rows length channels"],
+    parents: Slots,
+    tokens: Int[Array, "rows tokens"],
+    count: int,
+) -> list[Float[Array, "rows tokens channels"]]:
+    """`x` at the last `count` tokens of the paths to `tokens`, oldest first; 0 above a root."""
+    found = []
+    for _ in range(count):
+        there, at = tokens >= 0, jnp.maximum(tokens, 0)
+        values = jnp.take_along_axis(x, at[..., None], axis=1, mode="promise_in_bounds")
+        found.append(jnp.where(there[..., None], values, 0))
+        tokens = jnp.where(there, jnp.take_along_axis(parents, at, axis=1), -1)
+    return found[::-1]
