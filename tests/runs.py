@@ -102,10 +102,13 @@ def assert_decoder_gradients(job, gradients, torch_model, atol=1e-5):
         theirs[f"{job.model.base.family.lm_head}.weight"] = head
     links = {name: link for name, link in job.model.links.items() if name in gradients}
     assert links
+    joined = {}  # A fused tensor is the sum of its slices.
     for name, link in links.items():
         for their_name, ours in link.their_tensors(gradients[name].__getitem__):
-            expected = theirs[their_name].grad.numpy()
-            np.testing.assert_allclose(ours, expected, atol=atol, rtol=1e-4, err_msg=their_name)
+            joined[their_name] = joined.get(their_name, 0) + ours
+    for name, ours in joined.items():
+        expected = theirs[name].grad.numpy()
+        np.testing.assert_allclose(ours, expected, atol=atol, rtol=1e-4, err_msg=name)
 
 
 def command(capsys, *argv):

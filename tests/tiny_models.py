@@ -1,5 +1,7 @@
 """Tiny random `transformers` models, with a byte-level tokenizer of 259 ids and a table of 263."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -17,6 +19,7 @@ _LLAMA = {
     "head_dim": 8,
 }
 _ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_ORIGINAL = {"original_max_position_embeddings": 128}
 FAMILIES = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "mistral": _LLAMA | {"sliding_window": 8},
@@ -26,6 +29,20 @@ FAMILIES = {
     "gemma2": _LLAMA
     | _ALTERNATING
     | {"query_pre_attn_scalar": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _LLAMA
+    | _ALTERNATING
+    | {"query_pre_attn_scalar": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+    | {"rope_theta": 900.0, "rope_local_base_freq": 50.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "ministral": _LLAMA | _ALTERNATING,
+    "olmo2": _LLAMA | {"attention_bias": True},
+    "olmo3": _LLAMA
+    | _ALTERNATING
+    | {"rope_scaling": _ORIGINAL | {"rope_type": "yarn", "factor": 4.0, "truncate": False}},
+    "phi3": _LLAMA
+    | _ORIGINAL
+    | {"head_dim": 4, "sliding_window": 8, "partial_rotary_factor": 0.5}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [4.0]}},
     "gpt_neox": {
         "hidden_size": 32,
         "intermediate_size": 50,
@@ -42,6 +59,14 @@ FAMILIES = {
         "attention_types": [[["global", "local"], 1]],
     },
 }
+MULTIMODAL = {
+    "gemma3": (
+        "gemma3_text",
+        {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+    ),
+}
+"""Each one's text family, and its vision config."""
 AUTO_CLASSES = {
     "causal": transformers.AutoModelForCausalLM,
     "sequence": transformers.AutoModelForSequenceClassification,
@@ -69,12 +94,23 @@ def byte_tokenizer():
 def make_config(family, **changes):
     common = {"vocab_size": 263, "max_position_embeddings": 512, "num_labels": 1}
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    return transformers.AutoConfig.for_model(family, **common | ids | FAMILIES[family] | changes)
+    if family in MULTIMODAL:
+        text, vision = MULTIMODAL[family]
+        parts = {"text_config": make_config(text).to_dict(), "vision_config": dict(vision)}
+        return transformers.AutoConfig.for_model(family, **parts | {"num_labels": 1} | changes)
+    settings = copy.deepcopy(common | ids | FAMILIES[family] | changes)
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def has_class(family, task):
+    return transformers.CONFIG_MAPPING[family] in AUTO_CLASSES[task]._model_mapping
 
 
 def save(folder, family, task, **changes):
     torch.manual_seed(0)
-    model = AUTO_CLASSES[task].from_config(make_config(family, **changes))
+    whole = family in MULTIMODAL and task == "causal"
+    auto_class = transformers.AutoModelForImageTextToText if whole else AUTO_CLASSES[task]
+    model = auto_class.from_config(make_config(family, **changes))
     with torch.no_grad():  # As initialized, biases, norms and attention would hardly matter.
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn_like(parameter)

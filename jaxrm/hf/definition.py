@@ -15,7 +15,7 @@ from jaxrm.hf.adapters.peft import Factors
 from jaxrm.hf.extension import extension_of
 from jaxrm.hf.links import Link
 from jaxrm.hf.reading import four_bit
-from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.folder import ModelFolder, Task
 from jaxrm.hf.reading.heads import new_head
 from jaxrm.hf.reading.initial import InitialWeights, plain_links
 from jaxrm.hf.reading.tensors import Tensor
@@ -80,6 +80,12 @@ class ModelDefinition:
         again = functools.partial(ModelDefinition, self.base, self.config, initial=self.initial)
         outputs = self.head.outputs if self.head else None
         return again(outputs=outputs, logits=self.logits, dtype=dtype, tp=tp, training=False)
+
+    def task(self, per_token: bool) -> Task:
+        """Stock sequence classifiers have no bias, so a head with one is a token classifier."""
+        if (head := self.head) is None:
+            return "causal"
+        return "token" if per_token or head.bias or head.kind == "verifier" else "sequence"
 
     @property
     def trained_layers(self) -> int:
@@ -177,19 +183,23 @@ class ModelDefinition:
         """For the layers above `freeze_layers` and the model's ends, and for the layers below."""
         lowest, family = self._frozen_layers(), self.base.family
         lower, upper = range(lowest), range(lowest, len(self.spec.layers))
-        ours = {theirs: name for name, theirs in family.layer_modules.items()}
 
         def ranks(factors: Mapping[str, Factors], layers: range) -> dict[str, int]:
             largest: dict[str, int] = {}
             for module, term in factors.items():
                 layer, path = family.in_layer(module)
-                if layer in layers:
-                    largest[ours[path]] = max(largest.get(ours[path], 0), term.rank)
+                for ours in family.slices_of(path) if layer in layers else ():
+                    largest[ours] = max(largest.get(ours, 0), term.rank)
             return largest
 
         loaded = self.initial.factors
+        first = {ours: family.slices_of(theirs)[0] for ours, theirs in family.layer_modules.items()}
         frozen = WeightFactory(
-            False, dtype, code_book=self.code_book, adapter_ranks=ranks(loaded, lower)
+            False,
+            dtype,
+            code_book=self.code_book,
+            adapter_ranks=ranks(loaded, lower),
+            first_slices=first,
         )
         if self.config.tune == "all":
             return WeightFactory(training, dtype), frozen

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxrm.errors import UserError
+from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.rope import context_of
 from jaxrm.models.spec import DecoderSpec, LayerSpec
 
@@ -12,8 +14,7 @@ from jaxrm.models.spec import DecoderSpec, LayerSpec
 class Family:
     model_type: str
     class_prefix: str
-    """`Llama`, as in `LlamaForSequenceClassification`."""
-    causal_suffix: str = "ForCausalLM"
+    """`Llama`, as in `LlamaPreTrainedModel`."""
     spec: Callable[[Any], DecoderSpec]
     """From a `transformers` config."""
     root: str
@@ -35,6 +36,18 @@ class Family:
         default_factory=lambda: {"rope_theta": "rope_theta"}
     )
     """From keys of `rope_parameters` to the top-level keys that `transformers` 4 reads."""
+    rope_bases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Where each type of layer has its own RoPE: from the type to version 4's key for its base."""
+    multimodal: Multimodal | None = None
+    """The architecture that holds this one as its text model."""
+    claims: Callable[[Mapping[str, Any]], bool] = lambda raw: False
+    """Whether `transformers` takes a config with another `model_type` for one of this family."""
+    pad_row_is_frozen: bool = True
+    """Whether `transformers` gives the embedding of `pad_token_id` no gradient."""
+
+    def slices_of(self, theirs: str) -> list[str]:
+        """Our modules for one of theirs inside a layer: several, if it is fused."""
+        return [ours for ours, other in self.layer_modules.items() if other == theirs]
 
     def in_layer(self, module: str) -> tuple[int, str]:
         """The layer that one of their modules is in, and its path inside it."""
@@ -45,6 +58,8 @@ class Family:
 def decoder(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> DecoderSpec:
     """These layers, between the embeddings and the last norm that nearly every family has."""
     layers = tuple(layers)
+    if any(layer.window is not None and layer.window < 1 for layer in layers):
+        raise UserError("The model's sliding window must hold at least one token, or be null.")
     return DecoderSpec(
         vocab=config.vocab_size,
         hidden=config.hidden_size,

@@ -99,7 +99,7 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if family.conv1d and module == "attention.qkv":
         by_part = np.arange(slot.shape[1]).reshape(3, mixer.heads, -1)
         return dataclasses.replace(link, rows=by_part.swapaxes(0, 1).ravel())
-    fused = [ours for ours, other in family.layer_modules.items() if other == theirs]
+    fused = family.slices_of(theirs)
     parts = [part for ours in fused if (part := name.replace(module, ours)) in slots]
     if len(parts) == 1:
         return link

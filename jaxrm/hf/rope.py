@@ -14,9 +14,11 @@ Scaled = tuple[np.ndarray, float]
 ORIGINAL = "original_max_position_embeddings"
 
 
-def rope_of(config: Any, head_dim: int, partial: bool = False) -> Rope:
+def rope_of(
+    config: Any, head_dim: int, partial: bool = False, layer_type: str = "full_attention"
+) -> Rope:
     context = config.max_position_embeddings
-    parameters = {k: v for k, v in config.rope_parameters.items() if v is not None}
+    parameters = _parameters(config, layer_type)
     kind = parameters["rope_type"]
     if kind not in _SCALINGS:
         raise UserError(
@@ -36,15 +38,26 @@ def rope_of(config: Any, head_dim: int, partial: bool = False) -> Rope:
 
 def context_of(config: Any) -> dict[str, Any]:
     """The fields of a `DecoderSpec` that say how long a text may be."""
-    kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    context = config.max_position_embeddings
-    if kind not in ("dynamic", "longrope"):
+    context, limits = config.max_position_embeddings, []
+    for layer_type in set(getattr(config, "layer_types", None) or ["full_attention"]):
+        parameters = _parameters(config, layer_type)
+        if (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):
+            limits.append((parameters[ORIGINAL] if kind == "longrope" else context, kind))
+    if not limits:
         return {"context": context}
+    context, kind = min(limits)
     return {
-        "context": config.rope_parameters[ORIGINAL] if kind == "longrope" else context,
+        "context": context,
         "context_is_hard": f"beyond that, {kind} RoPE scaling makes a token's state depend on the "
         "length of the whole text, so texts could not share it",
     }
+
+
+def _parameters(config: Any, layer_type: str) -> Parameters:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if layer_type in parameters:  # Then `transformers` does not find YaRN's `truncate`.
+        parameters = parameters[layer_type] | {"truncate": None}
+    return {key: value for key, value in parameters.items() if value is not None}
 
 
 def _blend(plain: np.ndarray, factor: float, slowed: np.ndarray) -> np.ndarray:

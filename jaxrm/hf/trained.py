@@ -33,11 +33,7 @@ class TrainedModel:
 
     @property
     def task(self) -> Task:
-        """Stock sequence classifiers have no bias, so a head with one is a token classifier."""
-        head = self.model.head
-        if head is None:
-            return "causal"
-        return "token" if self.per_token or head.bias or head.kind == "verifier" else "sequence"
+        return self.model.task(self.per_token)
 
     @property
     def rates_steps(self) -> bool:
@@ -86,7 +82,8 @@ class TrainedModel:
     def quantization_error(self) -> float:
         """The norm of what quantization changed in the kernels, as a share of their norm."""
         changed = total = 0.0
-        for name in self.model.links.keys() - self.model.slots.keys():
+        links = self.model.links
+        for name in {links[n].names: n for n in links.keys() - self.model.slots.keys()}.values():
             for theirs, kernel in self._expanded(name).items():
                 original = self.model.original_tensors[theirs].whole().astype(np.float32)
                 changed += float(np.square(kernel.whole() - original).sum())

@@ -13,6 +13,7 @@ from jaxrm.models.context import Context, Hidden, LayerInputs, Tokens
 from jaxrm.models.layer import Layer
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.ancestors import parents_of
+from jaxrm.nn.linear import with_shared_factors
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.stack import repeating_patterns, run_stack
 from jaxrm.nn.vocabulary import OutputTable, look_up
@@ -80,7 +81,7 @@ class Decoder(nnx.Module):
             )
 
         def apply(x: Hidden, one: tuple[Layer, LayerInputs]) -> tuple[Hidden, Any]:
-            return one[0](x, context, one[1])
+            return with_shared_factors(one[0])(x, context, one[1])
 
         stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
         stacks.sort(key=lambda stack: stack.numbers.start)

@@ -16,7 +16,7 @@ from jaxrm.models.kv_cache import KVCache
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec
 from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.linear import Linear
-from jaxrm.nn.norm import Norm, NormSpec
+from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
 from jaxrm.nn.weight import WeightFactory
 
 
@@ -47,8 +47,12 @@ class Attention(nnx.Module):
             self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
         self.out = linear("out", (hidden, width), ("embed", "heads"), spec.out_bias)
         if spec.qk_norm:
-            self.q_norm = Norm(make, spec.head_dim, norm)
-            self.k_norm = Norm(make, spec.head_dim, norm)
+            self.q_norm, self.k_norm = (
+                NormOfHeads(make, size, norm)
+                if spec.qk_norm_spans_heads
+                else Norm(make, spec.head_dim, norm)
+                for size in (width, kv_width)
+            )
 
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
         spec, positions = self.spec, context.positions

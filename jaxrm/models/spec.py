@@ -31,6 +31,7 @@ class AttentionSpec:
     head_dim: int
     scale: float
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False
     fused_qkv: bool = False
     """One projection whose outputs are ordered (head, q|k|v, feature)."""
     qkv_bias: bool = False

@@ -35,3 +35,22 @@ class Norm(nnx.Module):
         if self.bias is not None:
             x += self.bias.local(jnp.float32)
         return x.reshape(shape)
+
+
+class NormOfHeads(nnx.Module):
+    """RMS normalization over all heads together, though a device of `tp` has only some of them.
+
+    Several devices may have the same head, if as many have each of the others.
+    """
+
+    def __init__(self, make: WeightFactory, size: int, spec: NormSpec) -> None:
+        self.spec = spec
+        self.scale = make.vector(size)
+
+    def __call__(self, x: Float[Array, "... heads head_dim"]) -> Float[Array, "... heads head_dim"]:
+        own = x.shape[-2] * x.shape[-1]
+        flat = x.reshape(-1, own).astype(jnp.float32)
+        mean_square = lax.pmean(jnp.square(flat).mean(-1, keepdims=True), "tp")
+        scales = self.scale.local(jnp.float32).reshape(-1, own) + self.spec.scale_offset
+        scale = scales[lax.axis_index("tp") * len(scales) // lax.axis_size("tp")]
+        return (flat * lax.rsqrt(mean_square + self.spec.eps) * scale).reshape(x.shape)

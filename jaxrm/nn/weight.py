@@ -93,6 +93,8 @@ class WeightFactory:
     lora_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Of the low-rank terms that a run trains."""
     lora_trains: bool = False
+    first_slices: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """From a projection's path to that of the first projection that its file fuses it with."""
     group: str = ""
 
     def matrix(self, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Weight:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterator
 
@@ -18,6 +19,8 @@ from jaxrm.errors import UserError
 from jaxrm.forest.growing import grow_trees
 from jaxrm.forest.readouts import Readouts
 from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.writing.adapter import why_not_adapter
+from jaxrm.hf.writing.classes import why_no_stock_class
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.sizes import Demand, short_example
 from jaxrm.models.forward import ShardedForward, Weights
@@ -29,6 +32,8 @@ from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.memory import fit_training
 from jaxrm.training.step import Prepared, Stepper
+
+logger = logging.getLogger(__name__)
 
 STEPS_AHEAD = 4
 _SAMPLED_STEPS = 16
@@ -79,6 +84,21 @@ class TrainingJob:
         agreed = agreed_attention(self.forward.execution)
         if agreed != self.forward.execution:
             self._fit(agreed)
+
+    def log_surprises(self) -> None:
+        model, base = self.model, self.model.base
+        model.log_surprises()
+        task, as_adapter = model.task(self.objective.per_token), not why_not_adapter(model)
+        if not model.extension and (reason := why_no_stock_class(base, task, as_adapter)):
+            logger.warning(reason)
+        pad = base.config.pad_token_id if base.family.pad_row_is_frozen else None
+        texts = (text for item in self.items(0) for text in item.example.texts)
+        if "decoder.embed" in model.trainable and any(pad in text.ids for text in texts):
+            logger.info(
+                "The texts hold the token %d, which is the model's pad_token_id. Its embedding "
+                "trains like any other, where transformers would give it no gradient as an input.",
+                pad,
+            )
 
     def _fit(self, attention: Execution) -> None:
         config, shape = self.config, MeshShape.of(self.mesh)

@@ -137,7 +137,7 @@ def _describe(job: TrainingJob) -> None:
     )
     shapes = ", ".join(f"{rows}x{length}" for rows, length in forward.shapes)
     logger.info("Micro-batches of %s tokens a device; remat: %s.", shapes, forward.execution.remat)
-    model.log_surprises()
+    job.log_surprises()
 
 
 def _finish(loop: Loop) -> dict[str, Any]:

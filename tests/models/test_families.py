@@ -11,23 +11,28 @@ from tests import runs, tiny_models
 from tests.hf import folders, scores
 
 FAMILIES = list(tiny_models.FAMILIES)
-MESHES = {
-    "qwen2": "dp=2,fsdp=2,tp=2",
-    "qwen3": "fsdp=2,tp=4",
-    "gemma2": "fsdp=3,tp=2",
-    "gpt2": "dp=2,tp=4",
-    "gpt_neo": "fsdp=3,tp=2",
+BOTH = ["dp=1", "fsdp=2,tp=2"]
+MESHES = dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1]) | {
+    "qwen2": ["dp=2,fsdp=2,tp=2"],
+    "qwen3": ["fsdp=2,tp=4"],
+    "gemma2": ["fsdp=3,tp=2"],
+    "gpt2": ["dp=2,tp=4"],
+    "gpt_neo": ["fsdp=3,tp=2"],
+    "olmo2": [*BOTH, "tp=4"],  # Two devices have each KV head, under a norm that spans them.
 }
+"""A family that is not listed runs on `BOTH`."""
 
 
 def texts_of(job):
     return [item.example.texts for item in job.items(0)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_pair_loss_and_gradient_equal_pytorch(family, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "mesh"), [(f, m) for f in FAMILIES for m in MESHES.get(f, BOTH)]
+)
+def test_pair_loss_and_gradient_equal_pytorch(family, mesh, tiny, tmp_path):
     folder = tiny(family, "sequence")
-    config = runs.config(folder, runs.pairs(7), tmp_path, runs.on_mesh(MESHES.get(family, "dp=1")))
+    config = runs.config(folder, runs.pairs(7), tmp_path, runs.on_mesh(mesh))
     job, figures, gradients = runs.first_gradients(config)
 
     model = tiny_models.load(folder)
@@ -81,8 +86,15 @@ def test_scores_of_several_outputs_equal_transformers(family, tiny):
     scores.assert_close(scores.ours(open_trained(folder)), scores.theirs(tiny_models.load(folder)))
 
 
-@pytest.mark.parametrize("task", tiny_models.AUTO_CLASSES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        (f, task)
+        for f in FAMILIES
+        for task in tiny_models.AUTO_CLASSES
+        if tiny_models.has_class(f, task)
+    ],
+)
 def test_import_export_and_reload_change_nothing(family, task, tiny, tmp_path):
     source = tiny(family, task, **{} if task == "causal" else {"num_labels": 3})
     export(first := open_trained(source), tmp_path)
@@ -127,6 +139,7 @@ SETTINGS = {
             | {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [4] * 4}
         },
     ),
+    "a head_dim for RoPE alone": ("gpt_neox", {"head_dim": 4}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
     "no window": ("mistral", {"sliding_window": None}),
     "window disabled": ("qwen2", {"use_sliding_window": False, "layer_types": None}),

@@ -1,4 +1,4 @@
-"""Decoders of unlike layers, and tables that slice fused tensors, against `transformers`."""
+"""Decoders of unlike layers, against `transformers`."""
 
 import dataclasses
 import subprocess
@@ -9,11 +9,8 @@ import torch
 
 from jaxrm.hf.families import FAMILIES, llama
 from jaxrm.hf.family import decoder
-from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
 from jaxrm.nn.stack import repeating_patterns
 from tests import runs, tiny_models
-from tests.hf import folders, scores
 
 
 @pytest.mark.parametrize(
@@ -52,25 +49,6 @@ def test_unlike_layers_give_the_gradients_of_transformers(frozen, tiny, tmp_path
     (-torch.nn.functional.logsigmoid(torch.cat([a - b for a, b in pairs])).mean()).backward()
     assert len([name for name in gradients if name.endswith("mlp.up.kernel")]) in (3, 4)
     runs.assert_decoder_gradients(job, gradients, model)
-
-
-def test_a_table_slices_fused_tensors_and_an_export_joins_them(tmp_path, monkeypatch):
-    fused = dict.fromkeys(("attention.q", "attention.k", "attention.v"), "self_attn.qkv_proj")
-    fused |= dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
-    family = dataclasses.replace(
-        llama.FAMILY,
-        model_type="phi3",
-        class_prefix="Phi3",
-        spec=lambda config: decoder(config, [llama.layer(config)] * config.num_hidden_layers),
-        layer_modules=llama.FAMILY.layer_modules | fused,
-    )
-    monkeypatch.setitem(FAMILIES, "phi3", family)
-    monkeypatch.setitem(tiny_models.FAMILIES, "phi3", tiny_models.FAMILIES["llama"])
-    tiny_models.save(source := tmp_path / "source", "phi3", "sequence")
-    trained = open_trained(source)
-    scores.assert_close(scores.ours(trained), scores.theirs(tiny_models.load(source)))
-    export(trained, copy := tmp_path / "copy")
-    torch.testing.assert_close(*map(folders.tensors_of, (copy, source)), rtol=0, atol=0)
 
 
 def test_scoring_loads_no_training_code():

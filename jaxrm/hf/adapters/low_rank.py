@@ -1,8 +1,9 @@
 """Move low-rank terms between our stacked slots and PEFT's one pair of factors a projection."""
 
+import collections
 import functools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -45,15 +46,19 @@ def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, se
 
 def _term_links(
     term: str, links: Mapping[str, Link], slots: Mapping[str, Slot]
-) -> Iterator[dict[str, Link]]:
-    """For each stacked term, the links of `a`, `b` and `scale`, named by their modules."""
+) -> Iterable[dict[str, Link]]:
+    """For each stacked term, the links of `a`, `b` and `scale`, named by their modules.
+
+    The term of a fused tensor has one `a`, and a `b` and a `scale` for each slice.
+    """
+    terms: dict[tuple[str, ...], dict[str, Link]] = {}
     for name, link in links.items():
-        path = f"{name.removesuffix('.kernel')}.{term}"
-        if f"{path}.a" in slots:
-            yield {
-                f"{path}.{part}": Link(slots[f"{path}.{part}"], link.modules, rows=rows)
-                for part, rows in (("a", None), ("b", link.rows), ("scale", None))
-            }
+        for part in ("a", "b", "scale"):
+            if (path := f"{name.removesuffix('.kernel')}.{term}.{part}") in slots:
+                rows = (link.rows, link.fused_rows) if part == "b" else (None, 0)
+                own = Link(slots[path], link.modules, rows=rows[0], fused_rows=rows[1])
+                terms.setdefault(link.modules, {})[path] = own
+    return terms.values()
 
 
 def term_readers(
@@ -62,9 +67,10 @@ def term_readers(
     readers = {}
     for parts in _term_links(term, links, slots):
         for name, link in parts.items():
-            read = functools.partial(_read_padded, name.rpartition(".")[2], link.shape)
+            shape = link.whole_shape
+            read = functools.partial(_read_padded, name.rpartition(".")[2], shape)
             readers[name] = link.reader(
-                {m: Tensor(link.shape, functools.partial(read, factors.get(m))) for m in link.names}
+                {m: Tensor(shape, functools.partial(read, factors.get(m))) for m in link.names}
             )
     return readers
 
@@ -88,8 +94,12 @@ def joined_factors(
     joined: dict[str, Factors] = {}
     for parts in (parts for term in TERMS for parts in _term_links(term, links, slots)):
         by_part = (link.their_tensors(readers[name]) for name, link in parts.items())
-        for (module, a), (_, b), (_, scales) in zip(*by_part, strict=True):
-            used, scale = a.any(1) | b.any(0), float(scales[0])
+        for layer in zip(*by_part, strict=True):
+            module, found = layer[0][0], collections.defaultdict(list)
+            for name, (_, array) in zip(parts, layer, strict=True):
+                found[name.rpartition(".")[2]].append(array)
+            a, b = found["a"][0], functools.reduce(np.add, found["b"])
+            used, scale = a.any(1) | b.any(0), float(found["scale"][0][0])
             if not used.any() or not scale:
                 continue
             a, b = a[used], b[:, used]

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.links import check_strictly
+from jaxrm.hf.multimodal import TEXT_ROOTS
 from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
@@ -28,9 +29,9 @@ HEAD_MODULES = ("score", "classifier", "pre_classifier")
 _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("rank_pattern", "alpha_pattern", "lora_dropout"),
+    *("rank_pattern", "alpha_pattern", "lora_dropout", "revision"),
     # These leave the maths of a loaded adapter as it is.
-    *("auto_mapping", "peft_version", "revision", "inference_mode", "fan_in_fan_out"),
+    *("auto_mapping", "peft_version", "inference_mode", "fan_in_fan_out"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying"),
     "merge_weights",
 }
@@ -72,6 +73,14 @@ def is_named(module: str, names: str | Iterable[str]) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in names)
 
 
+def _root(family: Family, tensors: Collection[str]) -> str:
+    """What the backbone's names start with, if it was bare or in a multimodal model too."""
+    for root in ("", *(f"{root}." for root in TEXT_ROOTS)):
+        if any(name.startswith(f"{PREFIX}{root}{family.modules['layers']}.") for name in tensors):
+            return root
+    return f"{family.root}."
+
+
 class Adapter:
     """`shapes` has the (outputs, inputs) of each of the model's projections, by its name."""
 
@@ -84,9 +93,11 @@ class Adapter:
         tensors = open_model_tensors(name, stems=("adapter_model", "adapter_model"))
         self.head = self._head(family, tensors)
 
-        # An adapter of a bare backbone has no root in its names.
-        bare = any(n.startswith(f"{PREFIX}{family.modules['layers']}.") for n in tensors)
-        theirs = {m: m.removeprefix(f"{family.root}.") if bare else m for m in shapes}
+        if family.multimodal:
+            towers = family.multimodal.tower_pattern
+            tensors = {n: t for n, t in tensors.items() if not re.fullmatch(towers, n)}
+        root = _root(family, tensors)
+        theirs = {m: root + m.removeprefix(f"{family.root}.") for m in shapes}
         try:
             sizes = {m: self._rank_and_scale(n) for m, n in theirs.items() if self._is_target(n)}
         except (re.error, AttributeError, TypeError, ValueError) as error:

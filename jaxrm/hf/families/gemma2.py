@@ -10,7 +10,7 @@ from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.norm import NormSpec
 
 
-def _spec(config: Any) -> DecoderSpec:
+def gemma_like(config: Any, **attention: Any) -> DecoderSpec:
     if config.use_bidirectional_attention:
         raise UserError("The model sets use_bidirectional_attention; jaxrm's attention is causal.")
     layer = llama.layer(
@@ -18,12 +18,16 @@ def _spec(config: Any) -> DecoderSpec:
         config.attention_bias,
         config.hidden_activation,
         scale=config.query_pre_attn_scalar**-0.5,
-        soft_cap=config.attn_logit_softcapping,
+        **attention,
     )
     norm = NormSpec(config.rms_norm_eps, scale_offset=1.0)
     layers = llama.by_layer_type(config, dataclasses.replace(layer, norm=norm, post_norms=True))
     scale, cap = config.hidden_size**0.5, config.final_logit_softcapping
     return decoder(config, layers, embed_scale=scale, logit_cap=cap)
+
+
+def _spec(config: Any) -> DecoderSpec:
+    return gemma_like(config, soft_cap=config.attn_logit_softcapping)
 
 
 FAMILY = dataclasses.replace(

@@ -38,7 +38,6 @@ def _spec(config: Any) -> DecoderSpec:
 FAMILY = Family(
     model_type="gpt2",
     class_prefix="GPT2",
-    causal_suffix="LMHeadModel",
     spec=_spec,
     root="transformer",
     modules={"embed": "wte", "positions": "wpe", "layers": "h", "norm": "ln_f"},
@@ -54,4 +53,5 @@ FAMILY = Family(
     conv1d=True,
     ignored=r"\.attn\.(bias|masked_bias)",
     rope_keys={},
+    pad_row_is_frozen=False,
 )

@@ -16,7 +16,6 @@ FAMILY = dataclasses.replace(
     gpt2.FAMILY,
     model_type="gpt_neo",
     class_prefix="GPTNeo",
-    causal_suffix="ForCausalLM",
     spec=_spec,
     layer_modules={
         "attention_norm": "ln_1",

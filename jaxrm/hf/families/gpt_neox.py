@@ -17,7 +17,7 @@ def _spec(config: Any) -> DecoderSpec:
         mlp=MlpSpec(width=config.intermediate_size, activation=config.hidden_act, bias=True),
         norm=NormSpec(config.layer_norm_eps, centred=True),
         parallel_residual=config.use_parallel_residual,
-        rope=rope_of(config, head_dim, partial=True),
+        rope=rope_of(config, getattr(config, "head_dim", None) or head_dim, partial=True),
     )
     return decoder(config, [layer] * config.num_hidden_layers)
 
@@ -40,4 +40,5 @@ FAMILY = Family(
     token_head="classifier",
     ignored=r"attention\.(bias|masked_bias)|rotary_emb\.inv_freq",
     rope_keys={"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    pad_row_is_frozen=False,
 )

@@ -3,13 +3,20 @@
 import dataclasses
 from typing import Any
 
+from jaxrm.errors import UserError
 from jaxrm.hf.family import Family, decoder
 from jaxrm.hf.rope import rope_of
 from jaxrm.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
 
 
-def layer(config: Any, bias: bool = False, activation: str = "", **attention: Any) -> LayerSpec:
+def layer(
+    config: Any,
+    bias: bool = False,
+    activation: str = "",
+    partial_rope: bool = False,
+    **attention: Any,
+) -> LayerSpec:
     """Llama's, with a `bias` on each of attention's projections and other `attention` features."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "out_bias": bias}
@@ -20,7 +27,7 @@ def layer(config: Any, bias: bool = False, activation: str = "", **attention: An
             width=config.intermediate_size, activation=activation or config.hidden_act, gated=True
         ),
         norm=NormSpec(config.rms_norm_eps),
-        rope=rope_of(config, head_dim),
+        rope=rope_of(config, head_dim, partial_rope),
     )
 
 
@@ -30,7 +37,14 @@ def biased_layer(config: Any) -> LayerSpec:
 
 
 def by_layer_type(config: Any, full: LayerSpec) -> list[LayerSpec]:
+    if other := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        raise UserError(
+            f"The model's layer_types has {min(other)!r}, which {config.model_type} models lack."
+        )
     sliding = dataclasses.replace(full, window=config.sliding_window)
+    if "sliding_attention" in config.rope_parameters:
+        rope = rope_of(config, full.mixer.head_dim, layer_type="sliding_attention")
+        sliding = dataclasses.replace(sliding, rope=rope)
     return [sliding if kind == "sliding_attention" else full for kind in config.layer_types]
 
 

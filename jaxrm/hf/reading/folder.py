@@ -1,16 +1,18 @@
 """A Hugging Face model, opened without its weights."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxrm.errors import UserError
 from jaxrm.hf import config_file
 from jaxrm.hf.adapters import peft
-from jaxrm.hf.families import FAMILIES
+from jaxrm.hf.families import family_of
+from jaxrm.hf.multimodal import as_text_model
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.heads import SIDE_FILES
-from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.reading.hub import fetch, locate
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
 from jaxrm.json_files import read_json, read_stamped
@@ -48,20 +50,18 @@ class ModelFolder:
         if not path.exists():
             raise UserError(f"{self.weights} is not a Hugging Face model: it has no config.json.")
         raw = read_json(path)
-        if str(raw.get("model_type")) not in FAMILIES:
-            raise UserError(
-                f"{name} has the architecture {raw.get('model_type')!r}, which is not supported. "
-                f"These are: {', '.join(sorted(FAMILIES))}."
-            )
-        for key in ("quantization_config", "rope_parameters", "rope_scaling"):
-            if not isinstance(raw.get(key), dict | None):
-                raise UserError(f"{path}: {key} must be an object, not {raw[key]!r}.")
+        self.family = family_of(raw, name)
+        config_file.refuse_other_maths(raw, path)
         quantized = raw.pop("quantization_config", None) or {}
         self.code_book = four_bit.stored_code_book(quantized, self.weights) if quantized else ""
         """Of the kernels in its files. Empty if they are dense."""
         self.unquantized: list[str] = quantized.get("llm_int8_skip_modules") or []
-        self.family = FAMILIES[raw["model_type"]]
-        self.config = config_file.parse(raw, self.family, path)
+        outer = self.family.multimodal
+        self.multimodal = outer if outer and outer.model_type == raw["model_type"] else None
+        """Set if the files hold more than the text model. `config` and `tensors` are only its."""
+        self.raw_config = raw
+        text = self.multimodal.text_config(raw) if self.multimodal else raw
+        self.config = config_file.parse(text, self.family, path)
         self.spec = self.family.spec(self.config)
         self.notes = read_stamped(own / NOTES_FILE) if (own / NOTES_FILE).exists() else {}
         """How jaxrm trained the model, if it did: its tokenization and its objective."""
@@ -86,11 +86,24 @@ class ModelFolder:
         return load_tokenizer(self.tokenizer_folder, self.name)
 
     @functools.cached_property
+    def _stored(self) -> dict[str, Tensor]:
+        found = open_model_tensors(self.weights)
+        return four_bit.expand_saved(found, self.weights) if self.code_book else found
+
+    @property
+    def towers(self) -> dict[str, Tensor]:
+        """What a multimodal model holds beside its text model, by the names in its files."""
+        pattern = self.family.multimodal.tower_pattern if self.family.multimodal else ""
+        return {name: t for name, t in self._stored.items() if re.fullmatch(pattern, name)}
+
+    @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """By their names in a model with a head, also where the file holds a bare backbone."""
-        family, found = self.family, open_model_tensors(self.weights)
+        family, towers = self.family, self.towers
+        found = {name: tensor for name, tensor in self._stored.items() if name not in towers}
+        if family.multimodal:
+            found = {as_text_model(name, family.root): tensor for name, tensor in found.items()}
         if self.code_book:
-            found = four_bit.expand_saved(found, self.weights)
             for name, tensor in found.items():
                 if family.conv1d and tensor.parts and f".{family.modules['layers']}." in f".{name}":
                     found[name] = tensor.transposed()
@@ -113,8 +126,11 @@ def has_weights(folder: Path) -> bool:
 def _base_of(name: str, folder: Path) -> str:
     if has_weights(folder) and (folder / "config.json").exists():
         return name
-    if base := read_json(folder / peft.CONFIG_FILE).get("base_model_name_or_path"):
-        return str(base)
+    settings = read_json(folder / peft.CONFIG_FILE)
+    if base := str(settings.get("base_model_name_or_path") or ""):
+        if settings.get("revision") and not Path(base).exists():
+            return str(locate(base)._replace(revision=str(settings["revision"])))
+        return base
     raise UserError(
         f"The adapter {name} names no base model. Name one with --base; or, to train, with "
         "--model.name, and the adapter with --model.adapter."

@@ -1,10 +1,40 @@
 """Find a model's files, in a folder or on the hub."""
 
+import glob
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from jaxrm.errors import UserError
+
+
+class Place(NamedTuple):
+    name: str
+    """A folder, or a repository on the hub."""
+    revision: str | None = None
+    subfolder: str = ""
+
+    def __str__(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"{self.name}{revision}{'/' * bool(self.subfolder)}{self.subfolder}"
+
+
+def locate(name: str) -> Place:
+    """Read `owner/model@revision/subfolder`, of which the last two parts are optional."""
+    plain = "@" not in name and name.count("/") < 2
+    if plain or name.startswith(("/", ".", "~")) or Path(name).exists():
+        return Place(name)
+    import huggingface_hub
+
+    try:
+        uri = huggingface_hub.parse_hf_uri(f"hf://models/{name}")
+    except ValueError as error:
+        raise UserError(
+            f"The model {name!r} is neither a folder nor of the form "
+            f"owner/model@revision/subfolder. The hub client said: {error}"
+        ) from None
+    return Place(uri.id, uri.revision, uri.path_in_repo)
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
@@ -26,11 +56,13 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
+    repository, revision, subfolder = locate(name)
+    wanted = [f"{glob.escape(subfolder)}/{pattern}".lstrip("/") for pattern in patterns]
     try:
-        wanted = list(patterns)
-        return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=wanted, tqdm_class=LateBar)
+        snapshot = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=wanted, tqdm_class=LateBar
         )
+        return Path(snapshot, subfolder)
     except Exception as error:  # Its HTTP client, its cache and its validators each have types.
         reason = str(error).strip().splitlines()[0]
         raise UserError(

@@ -10,7 +10,10 @@ import numpy as np
 
 from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, is_named
 from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.multimodal import as_multimodal
+from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.classes import loading_class
 from jaxrm.hf.writing.shards import write_tensors
 from jaxrm.json_files import write_json
 
@@ -34,7 +37,13 @@ def base_name(model: ModelDefinition) -> str:
 
 
 def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
-    model, factors = trained.model, trained.factors()
+    model, base = trained.model, trained.model.base
+    inside = base.multimodal if loading_class(base, trained.task, True).multimodal else None
+    names = {
+        m: as_multimodal(m, base.family.root) if inside else m for m in model.initial.projections
+    }
+    adapted, place = trained.factors(), locate(base_name(model))
+    factors = {names[module]: terms for module, terms in adapted.items()}
     head = dict(trained.head_tensors())
     tensors = head | {
         f"{module}.lora_{letter}.weight": factor.whole()
@@ -51,18 +60,21 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
     settings = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES[trained.task],
-        "base_model_name_or_path": base_name(model),
+        "base_model_name_or_path": str(place._replace(revision=None)),
+        "revision": place.revision,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": rank_pattern,
         "alpha_pattern": alpha_pattern,
-        "target_modules": _shortest_names(model, factors.keys()),
+        "target_modules": _shortest_names(model, adapted.keys()) or sorted(factors),
         "modules_to_save": sorted({name.partition(".")[0] for name in head}) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": model.base.family.conv1d,
         "inference_mode": True,
     }
+    if inside:
+        settings["exclude_modules"] = inside.tower_pattern
     write_json(folder / CONFIG_FILE, settings)
 
 
@@ -78,9 +90,9 @@ def _usual_and_others(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def _shortest_names(model: ModelDefinition, modules: Collection[str]) -> list[str]:
-    """Names by which PEFT finds `modules` and no others."""
+    """Ends of names by which PEFT finds `modules` and no others, if there are any."""
     in_layer = {model.base.family.in_layer(module)[1] for module in modules}
     for names in ({path.rpartition(".")[2] for path in in_layer}, in_layer):
         if {m for m in model.initial.projections if is_named(m, names)} == set(modules):
             return sorted(names)
-    return sorted(modules)
+    return []

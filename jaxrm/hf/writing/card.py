@@ -6,48 +6,15 @@ from pathlib import Path
 
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
+from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.loading_program import loading_program
 
-_CLASSES = {
-    "sequence": "AutoModelForSequenceClassification",
-    "token": "AutoModelForTokenClassification",
-    "causal": "AutoModelForCausalLM",
-}
 _PIPELINES = {
     "sequence": "text-classification",
     "token": "token-classification",
     "causal": "text-generation",
 }
-
-_LOAD = """\
-import torch
-from transformers import {auto_class}, AutoTokenizer
-
-folder = "."  # Where this model is.
-tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")
-model = {auto_class}.from_pretrained(folder, attn_implementation="eager").eval()
-"""
-
-_LOAD_ADAPTER = """\
-import torch
-from peft import {auto_class}
-from transformers import AutoTokenizer{imports}
-
-folder = "."  # Where this adapter is.
-tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")
-model = {auto_class}.from_pretrained(
-    folder,
-    attn_implementation="eager",
-    dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores.
-{arguments}).eval()
-model.config.pad_token_id = tokenizer.pad_token_id
-"""
-_NF4 = """\
-quantization_config=BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        llm_int8_skip_modules=["score", "classifier", "lm_head", "embed_out"],
-    )"""
 
 _SCORE = '''
 
@@ -96,8 +63,8 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     source = base if on_hub else Path(base).name
     library = "peft" if as_adapter else "transformers"
     header = [f"library_name: {library}", f"pipeline_tag: {_PIPELINES[task]}", "tags: [jaxrm]"]
-    header += [f"base_model: {json.dumps(base)}"] if on_hub else []
-    program = _loading_adapter(trained) if as_adapter else _LOAD.format(auto_class=_CLASSES[task])
+    header += [f"base_model: {json.dumps(locate(base).name)}"] if on_hub else []
+    program = loading_program(trained, as_adapter)
     program += _GENERATE if task == "causal" else _scoring(task, tokenization)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
     needs = (
@@ -124,17 +91,6 @@ def _remarks(trained: TrainedModel) -> str:
     if settings.as_chat:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
     return remarks + _WHY_TOKEN * (trained.task == "token") + _STEPS * trained.rates_steps
-
-
-def _loading_adapter(trained: TrainedModel) -> str:
-    model = trained.model
-    quantizes = bool(model.code_book) and not model.base.code_book
-    arguments = [f"num_labels={model.head.outputs}"] if model.head else []
-    return _LOAD_ADAPTER.format(
-        auto_class=_CLASSES[trained.task].replace("Auto", "AutoPeft"),
-        imports=", BitsAndBytesConfig" * quantizes,
-        arguments="".join(f"    {argument},\n" for argument in arguments + [_NF4] * quantizes),
-    )
 
 
 def _scoring(task: Task, tokenization: Tokenization) -> str:

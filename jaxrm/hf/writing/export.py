@@ -13,11 +13,13 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.config_file import for_both_majors
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.hf.reading.folder import CLASSIFIERS, NOTES_FILE
+from jaxrm.hf.multimodal import as_multimodal
+from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
 from jaxrm.hf.writing.card import model_card
+from jaxrm.hf.writing.classes import loading_class
 from jaxrm.hf.writing.replacing import replacing
 from jaxrm.hf.writing.shards import write_shards
 from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
@@ -84,9 +86,9 @@ def _write_merged(
     trained: TrainedModel, folder: Path, dtype: str, pad_id: int, unquantized: bool
 ) -> None:
     base, task = trained.model.base, trained.task
-    family = base.family
+    family, found = base.family, loading_class(base, task, as_adapter=False)
     config = for_both_majors(base.config, family, dtype)
-    config["architectures"] = [family.class_prefix + CLASSIFIERS.get(task, family.causal_suffix)]
+    config["architectures"] = [found.name]
     config.pop("auto_map", None)
     if task != "causal":
         config |= _labels(trained.label_names) | {"pad_token_id": pad_id}
@@ -94,11 +96,19 @@ def _write_merged(
         config.pop("token_classification_bias", None)
     elif (generation := base.folder / "generation_config.json").exists():
         shutil.copyfile(generation, folder / generation.name)
-    write_json(folder / "config.json", config)
     if unquantized:
         _report_drift(trained)
     tensors = _tensors(trained, config["vocab_size"], unquantized)
+    if found.multimodal and base.multimodal:
+        config = base.multimodal.whole_config(base.raw_config, config)
+        tensors = _with_towers(tensors, base)
+    write_json(folder / "config.json", config)
     write_shards(folder, ((name, array.astype(jnp.dtype(dtype))) for name, array in tensors))
+
+
+def _with_towers(tensors: Named, base: ModelFolder) -> Named:
+    yield from ((as_multimodal(name, base.family.root), array) for name, array in tensors)
+    yield from ((name, tensor.whole()) for name, tensor in base.towers.items())
 
 
 def _report_drift(trained: TrainedModel) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxrm.nn.linear.lora import LowRank
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
-from jaxrm.nn.weight import Weight, WeightFactory
+from jaxrm.nn.weight import Module, Weight, WeightFactory
 from jaxrm.parallel.sharding import RULES
 
 
@@ -32,8 +33,10 @@ class Linear(nnx.Module):
             FourBitKernel(make, shape, axes) if make.code_book else make.matrix(shape, axes)
         )
         self.bias: Weight | None = make.vector(shape[0], axes[0]) if bias else None
+        self.name, self.first_slice = name, make.first_slices.get(name, name)
+        borrows = self.first_slice != name
         self.adapter, self.lora = (
-            LowRank(dataclasses.replace(make, trainable=trains), shape, axes, ranks[name])
+            LowRank(dataclasses.replace(make, trainable=trains), shape, axes, ranks[name], borrows)
             if name in ranks
             else None
             for ranks, trains in ((make.adapter_ranks, False), (make.lora_ranks, make.lora_trains))
@@ -50,3 +53,17 @@ class Linear(nnx.Module):
         if self.inputs_are_split:
             y = lax.psum(y, "tp")
         return y if self.bias is None else y + self.bias.local(y.dtype)
+
+
+def with_shared_factors(layer: Module) -> Module:
+    """A copy in which all slices of a fused tensor have the first one's `a`, as LoRA on it has."""
+    layer = jax.tree.map(lambda array: array, layer)
+    nodes = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, Linear))
+    linears = [node for node in nodes if isinstance(node, Linear)]
+    by_name = {linear.name: linear for linear in linears}
+    for linear in (linear for linear in linears if linear.first_slice != linear.name):
+        first = by_name[linear.first_slice]
+        for term, lender in ((linear.adapter, first.adapter), (linear.lora, first.lora)):
+            if term is not None and lender is not None:
+                term.a = lender.a
+    return layer

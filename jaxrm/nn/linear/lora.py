@@ -22,8 +22,10 @@ class LowRank(nnx.Module):
         shape: tuple[int, int],
         axes: tuple[str | None, str | None],
         rank: int,
+        borrows_a: bool = False,
     ) -> None:
-        self.a = make.matrix((rank, shape[1]), (None, axes[1]))
+        if not borrows_a:
+            self.a = make.matrix((rank, shape[1]), (None, axes[1]))
         self.b = make.matrix((shape[0], rank), (axes[0], None))
         self.scale = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32).vector(1)
 

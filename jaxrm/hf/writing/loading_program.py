@@ -1,0 +1,75 @@
+"""The start of a model card's program, which loads the export as `model` and `tokenizer`."""
+
+from jaxrm.hf.reading.folder import CLASSIFIERS
+from jaxrm.hf.reading.hub import locate
+from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.adapter import base_name
+from jaxrm.hf.writing.classes import loading_class
+
+_FLOAT32 = "dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores."
+_NF4 = """\
+quantization_config=BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        llm_int8_skip_modules=["score", "classifier", "lm_head", "embed_out"],
+    ),"""
+
+_OWN_CLASS = '''\
+from transformers.modeling_layers import Generic{suffix}
+
+
+class {name}(Generic{suffix}, {prefix}PreTrainedModel):
+    """`transformers` has no such class, so this joins two of its own."""
+
+    config_class = {config}
+
+'''
+
+
+def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
+    model, base = trained.model, trained.model.base
+    found = loading_class(base, trained.task, as_adapter)
+    suffix = CLASSIFIERS.get(trained.task, "ForCausalLM")
+    loader = f"AutoModel{suffix}" if found.stock else found.name
+    place = locate(base_name(model))
+    # PEFT's Auto classes know only stock classes, and no base in a subfolder.
+    in_two_steps = as_adapter and (not found.stock or bool(place.subfolder))
+    of_peft = "PeftModel" if in_two_steps else f"AutoPeftModel{suffix}"
+    imports, definition, arguments = ["AutoTokenizer"], "", ['attn_implementation="eager",']
+    if not found.stock:
+        prefix = base.family.class_prefix
+        config = f"{prefix}Config" if found.multimodal else type(base.config).__name__
+        imports += [config, f"{prefix}PreTrainedModel"]
+        definition = _OWN_CLASS.format(name=loader, suffix=suffix, prefix=prefix, config=config)
+    elif in_two_steps or not as_adapter:
+        imports.append(loader)
+    if as_adapter:
+        arguments += [_FLOAT32, *([f"num_labels={model.head.outputs},"] if model.head else [])]
+        if model.code_book and not base.code_book:
+            imports.append("BitsAndBytesConfig")
+            arguments.append(_NF4)
+
+    if not as_adapter:
+        loading = f'model = {loader}.from_pretrained(folder, attn_implementation="eager").eval()\n'
+    elif in_two_steps:
+        where = {"revision": place.revision, "subfolder": place.subfolder}
+        first = [f"{place.name!r},", *(f"{k}={v!r}," for k, v in where.items() if v)]
+        loading = f"base = {_call(loader, first + arguments)}\n"
+        loading += "model = PeftModel.from_pretrained(base, folder).eval()\n"
+    else:
+        loading = f"model = {_call(of_peft, ['folder,', *arguments])}.eval()\n"
+    if as_adapter:
+        text_config = "config.get_text_config()" if found.multimodal else "config"
+        loading += f"model.{text_config}.pad_token_id = tokenizer.pad_token_id\n"
+    return (
+        "import torch\n"
+        + f"from peft import {of_peft}\n" * as_adapter
+        + f"from transformers import {', '.join(sorted(imports))}\n{definition}\n"
+        + f'folder = "."  # Where this {"adapter" if as_adapter else "model"} is.\n'
+        + 'tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")\n'
+        + loading
+    )
+
+
+def _call(loader: str, arguments: list[str]) -> str:
+    return f"{loader}.from_pretrained(\n" + "".join(f"    {line}\n" for line in arguments) + ")"
