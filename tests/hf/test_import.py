@@ -100,9 +100,9 @@ MISTAKES = {
     "lm_head.weight differs": ("mistral", "causal", {"tie_word_embeddings": True}, {}),
     "lacks the tensor score.weight": ("llama", "sequence", {}, {"score.weight": None}),
     "holds the tensor score.bias": ("llama", "sequence", {}, {"score.bias": torch.ones(1)}),
-    "These are: gemma2, gpt2, gpt_neo, gpt_neox, llama, mistral, qwen2, qwen3.": (
+    "not supported. These are: gemma2, gemma3,": (
         *("llama", "causal"),
-        *({"model_type": "mixtral"}, {}),
+        *({"model_type": "mamba"}, {}),
     ),
     "quantized with gptq": (
         "llama",
