@@ -1,5 +1,6 @@
 """`jaxrm generate` on plain causal LMs."""
 
+import itertools
 import json
 
 import jax
@@ -23,10 +24,16 @@ def generate(capsys, model, tmp_path, *flags):
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [("mistral", "fsdp=2,tp=4"), ("gemma2", "dp=8"), ("gpt_neo", "dp=2,fsdp=2,tp=2")],
+    [
+        *[("mistral", "fsdp=2,tp=4"), ("gemma2", "dp=8"), ("gpt_neo", "dp=2,fsdp=2,tp=2")],
+        *itertools.product(
+            ("gemma3", "ministral", "olmo2", "olmo3", "phi3"), ("dp=1", "fsdp=2,tp=2")
+        ),
+    ],
 )
 def test_greedy_tokens_equal_transformers_past_the_window(family, mesh, tiny, tmp_path, capsys):
-    found = generate(capsys, tiny(family), tmp_path, "--mesh", mesh, "--max-new-tokens", 20)
+    devices = ("--mesh", mesh, "--cpu-devices", runs.on_mesh(mesh)["cpu_devices"])
+    found = generate(capsys, tiny(family), tmp_path, *devices, "--max-new-tokens", 20)
     model, tokenizer = tiny_models.load(tiny(family)), tiny_models.byte_tokenizer()
     for prompt, ours in zip(PROMPTS, found, strict=True):
         ids = torch.tensor([tokenizer.encode(prompt)])

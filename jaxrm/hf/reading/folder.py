@@ -55,7 +55,8 @@ class ModelFolder:
         quantized = raw.pop("quantization_config", None) or {}
         self.code_book = four_bit.stored_code_book(quantized, self.weights) if quantized else ""
         """Of the kernels in its files. Empty if they are dense."""
-        self.unquantized: list[str] = quantized.get("llm_int8_skip_modules") or []
+        skipped = quantized.get("llm_int8_skip_modules") or []
+        self.unquantized = [as_text_model(module, self.family.root) for module in skipped]
         outer = self.family.multimodal
         self.multimodal = outer if outer and outer.model_type == raw["model_type"] else None
         """Set if the files hold more than the text model. `config` and `tensors` are only its."""

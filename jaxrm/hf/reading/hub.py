@@ -4,7 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from jaxrm.errors import UserError
 
@@ -25,6 +25,9 @@ def locate(name: str) -> Place:
     plain = "@" not in name and name.count("/") < 2
     if plain or name.startswith(("/", ".", "~")) or Path(name).exists():
         return Place(name)
+    if "/" not in name:  # An id from before models had owners, such as gpt2.
+        repository, _, revision = name.partition("@")
+        return Place(repository, unquote(revision) or None)
     import huggingface_hub
 
     try:
