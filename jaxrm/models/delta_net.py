@@ -25,7 +25,7 @@ class DeltaCache(NamedTuple):
     """All that the next token needs of a text."""
 
     state: State
-    recent: list[Float[Array, "rows 1 channels"]]
+    recent: list[Float[Array, "rows channels"]]
     """The convolution's last inputs, oldest first."""
 
 
@@ -56,21 +56,24 @@ class DeltaNet(nnx.Module):
         step = jax.nn.softplus(step + self.step_bias.local(jnp.float32))
         gates = -jnp.exp(self.log_speed.local(jnp.float32)) * step, jax.nn.sigmoid(rate)
         parents, subtree_end, before = context.parents, context.subtree_end, self.spec.taps - 1
+        lead, qkv = x.shape[:2], qkv.reshape(-1, qkv.shape[-1])
         if parents is None or subtree_end is None:
             window = [*own.cache.recent, qkv]
-            mixed, state = next_token(*self._convolve(window), *gates, own.cache.state)
+            mixed, state = next_token(*self._convolve(window, lead), *gates, own.cache.state)
             recent = window[1:]
         else:
             window = [*path_ends(qkv, parents, parents, before), qkv]
-            mixed, state = tree_delta_rule(*self._convolve(window), *gates, parents, subtree_end)
+            mixed, state = tree_delta_rule(
+                *self._convolve(window, lead), *gates, parents, subtree_end
+            )
             recent = path_ends(qkv, parents, subtree_end[:, :1] - 1, before)
         gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)
         cache = DeltaCache(state, recent) if context.capacity else None
         return checkpoint_name(self.out(gated.astype(x.dtype)), "projection"), cache
 
-    def _convolve(self, window: list[Array]) -> tuple[Array, Array, Array]:
+    def _convolve(self, window: list[Array], lead: tuple[int, ...]) -> tuple[Array, Array, Array]:
         """Queries, keys and values, from the projections of each token's last `taps` tokens."""
-        spec, lead = self.spec, window[0].shape[:2]
+        spec = self.spec
         taps = self.convolution.local(jnp.float32)[:, 0].T
         mixed = ACTIVATIONS[spec.activation](sum(map(jnp.multiply, taps, window)))
         by_key_head = mixed.reshape(-1, spec.channels // spec.key_heads)

@@ -23,16 +23,19 @@ def parents_of(positions: Slots, subtree_end: Slots) -> Slots:
 
 
 def path_ends(
-    x: Float[Array, "rows length channels"],
-    parents: Slots,
-    tokens: Int[Array, "rows tokens"],
-    count: int,
-) -> list[Float[Array, "rows tokens channels"]]:
-    """`x` at the last `count` tokens of the paths to `tokens`, oldest first; 0 above a root."""
+    x: Float[Array, "slots channels"], parents: Slots, tokens: Int[Array, "rows tokens"], count: int
+) -> list[Float[Array, "all_tokens channels"]]:
+    """`x` at the last `count` tokens of the paths to `tokens`, oldest first; 0 above a root.
+
+    It has one row after another: with three axes, XLA's CPU backend is slow to sum over tokens.
+    """
+    rows, length = parents.shape
     found = []
     for _ in range(count):
         there, at = tokens >= 0, jnp.maximum(tokens, 0)
-        values = jnp.take_along_axis(x, at[..., None], axis=1, mode="promise_in_bounds")
-        found.append(jnp.where(there[..., None], values, 0))
+        values = x.at[(at + length * jnp.arange(rows)[:, None]).ravel()].get(
+            mode="promise_in_bounds"
+        )
+        found.append(jnp.where(there.reshape(-1, 1), values, 0))
         tokens = jnp.where(there, jnp.take_along_axis(parents, at, axis=1), -1)
     return found[::-1]

@@ -115,8 +115,9 @@ def test_the_convolution_reads_true_ancestors(kind):
     rng = np.random.default_rng(0)
     forests = [merge(FORESTS[kind](rng)) for _ in range(ROWS)]
     parents = jax.jit(parents_of)(*rows_of(forests))
-    numbers = np.tile(np.arange(1, LENGTH + 1)[:, None], (ROWS, 1, 1))
+    numbers = np.tile(np.arange(1, LENGTH + 1)[:, None], (ROWS, 1))
     found = np.concatenate(jax.jit(path_ends, static_argnums=3)(numbers, parents, parents, 3), -1)
+    found = found.reshape(ROWS, LENGTH, 3)
     for row, forest in enumerate(forests):
         assert not found[row, len(forest.ids) :].any()
         for path in forest.paths:
