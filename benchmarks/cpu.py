@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import transformers
 from cpu_suite.child import Measurement, Side, measure
+from cpu_suite.shapes import SHAPES
 from cpu_suite.task import Data, Task
 from cpu_suite.workloads import SMOLLM, Workloads, save_classifier
 
@@ -56,6 +57,15 @@ class Suite:
             Entry("jaxrm, sharing off", "ours", once(share=False)),
         ]
 
+    def shape(self, name: str) -> list[Entry]:
+        task = dataclasses.replace(self._training_task("hh"), model=self.model(name))
+        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
+        return [
+            Entry("jaxrm", "ours", task),
+            Entry(ONE_AT_A_TIME, "peer", dataclasses.replace(task, repeats=1, micro_batch=1)),
+            Entry("peer, default batches", "peer", slow),
+        ]
+
     def bfloat16(self) -> list[Entry]:
         task = dataclasses.replace(self._training_task("hh"), dtype="bfloat16", repeats=1)
         return [
@@ -86,6 +96,7 @@ class Suite:
 ROWS: dict[str, Callable[[Suite], list[Entry]]] = {
     "train-hh": lambda suite: suite.training("hh"),
     "train-value": lambda suite: suite.training("value"),
+    **{f"train-{name}": functools.partial(Suite.shape, name=name) for name in SHAPES},
     "score-hh": lambda suite: suite.scoring("hh"),
     "score-value": lambda suite: suite.scoring("value"),
     "whole-command": Suite.whole_command,
