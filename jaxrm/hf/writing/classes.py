@@ -1,6 +1,7 @@
 """Which class of `transformers` loads an export."""
 
 import dataclasses
+import importlib
 
 from jaxrm.hf.reading.folder import CLASSIFIERS, ModelFolder, Task
 
@@ -16,7 +17,8 @@ class LoadingClass:
 
 def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingClass:
     """An adapter is loaded onto its base. A merged model leaves the towers out, if it can."""
-    from transformers.models.auto import modeling_auto
+    # Without torch, the package's attribute of this name is a stand-in that raises.
+    modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
 
     classes = {
         "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
