@@ -1,9 +1,11 @@
 """Conversations: read in their common spellings, and rendered by a chat template."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrm.data import tools
 from jaxrm.data.record import BadValue, Record, brief, list_of, text, unpacked
 
 Message = dict[str, Any]
@@ -12,21 +14,27 @@ Content = str | Messages
 
 PLAIN_TEMPLATE = (
     "{{ bos_token if add_bos else '' }}"
+    "{{ 'Tools: ' ~ tools | tojson ~ '\\n\\n' if tools else '' }}"
     "{% for message in messages %}{{ '' if loop.first else '\\n\\n' }}"
-    "{{ message.role | capitalize }}: {{ message.content }}{% endfor %}"
+    "{{ message.role | capitalize }}: {{ message.content }}"
+    "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
     "{{ '\\n\\nAssistant:' if add_generation_prompt else eos_token or '' }}"
 )
 """For tokenizers that have no chat template."""
 
+_CALL = "tool_call"
+"""The role of a turn that is nothing but calls, until it has joined the assistant's turn."""
 _ROLES = {
     "human": "user",
     "prompter": "user",
     "gpt": "assistant",
     "bot": "assistant",
     "model": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
+    "function_call": _CALL,
+    **dict.fromkeys(["observation", "tool_response", "function", "function_response"], "tool"),
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_STEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 _MESSAGES_START = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
@@ -41,9 +49,17 @@ def as_turns(content: Content, role: str) -> Messages:
 
 
 def messages(value: Any) -> Messages:
-    """A list of messages, or a single one, with OpenAI's or ShareGPT's keys."""
-    value = unpacked(value)
-    return list_of(_message)([value] if isinstance(value, Mapping) else value)
+    """A list of messages, or a single one, in the form that `transformers` takes."""
+    value, turns = unpacked(value), Messages()
+    for found in list_of(_messages)([value] if isinstance(value, Mapping) else value):
+        for message in found:
+            if message["role"] != _CALL:
+                turns.append(message)
+            elif "tool_calls" in message and turns and turns[-1]["role"] == "assistant":
+                turns[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            else:
+                turns.append(message | {"role": "assistant"})
+    return turns
 
 
 def content(record: Record, name: str) -> Content:
@@ -60,46 +76,77 @@ def _spells_messages(cell: str) -> bool:
     if isinstance(value, str):  # Messages that do not parse must be reported, not learnt.
         return bool(_MESSAGES_START.match(cell))
     first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, Mapping):
-        return False
-    return {"role", "content"} <= set(first) or {"from", "value"} <= set(first)
+    marks = ("role content", "role tool_calls", "from value", "human assistant")
+    return isinstance(first, Mapping) and any({*keys.split()} <= set(first) for keys in marks)
 
 
-def _message(value: Any) -> Message:
+def _messages(value: Any) -> Messages:
     if not isinstance(value, Mapping):
         raise BadValue("a message with a role and content", value)
-    # Arrow fills in null for each key that any other message has.
     fields = {str(key).lower(): item for key, item in value.items() if item is not None}
+    if "role" in fields or "from" in fields:
+        return [_message(fields, value)]
+    if fields.keys() == {"human", "assistant"}:  # One of ms-swift's rounds.
+        return [turn("user", text(fields["human"])), turn("assistant", text(fields["assistant"]))]
+    # OpenAI's Responses API lists calls and their results among the messages.
+    ours = {"id": fields["call_id"]} if "call_id" in fields else {}
+    if fields.get("type") == "function_call":
+        call = ours | {key: fields.get(key) for key in ("name", "arguments")}
+        return [turn(_CALL, "") | {"tool_calls": tools.calls(call)}]
+    if fields.get("type") == "function_call_output" and ours and "output" in fields:
+        result = {"role": "tool", "tool_call_id": ours["id"], "content": fields["output"]}
+        return [_message(result, value)]
+    raise BadValue("a message with a role and content", value)
+
+
+def _message(fields: dict[str, Any], value: Any) -> Message:
     role = fields.pop("role", None) or fields.pop("from", None)
-    body = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-    if not isinstance(role, str) or body is None:
+    may_be_empty = "tool_calls" in fields or "function_call" in fields
+    calls = tools.calls(fields.pop("tool_calls", None) or fields.pop("function_call", None) or [])
+    body = fields.pop("content", fields.pop("value", fields.get("refusal")))
+    if not isinstance(role, str) or (body is None and not may_be_empty):
         raise BadValue("a message with a role and content", value)
     role = text(role).strip().lower()
-    return fields | turn(_ROLES.get(role, role), _body(body))
+    role = _ROLES.get(role, role)
+    if role == _CALL:
+        with contextlib.suppress(BadValue):  # A malformed call is a reply to be judged.
+            calls, body = calls + tools.calls(body), None
+    if role == "tool" and isinstance(body, list | Mapping) and not _are_parts(body):
+        return fields | {"role": role, "content": body}
+    if isinstance(body, list):
+        said, reasoning = _words(body, _TEXT_PARTS), _words(body, ["reasoning"])
+        calls += [c for part in body if part["type"] == _CALL for c in tools.calls(_held(part))]
+        fields |= {"reasoning_content": reasoning} if reasoning else {}
+    else:
+        said = "" if body is None else text(body)
+    return fields | turn(role, said) | ({"tool_calls": calls} if calls else {})
 
 
-def _body(value: Any) -> str:
-    if not isinstance(value, list):
-        return text(value)
-    if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in value):
-        raise BadValue("text, without images or sound", value)
-    return "".join(text(part.get("text")) for part in value)
+def _are_parts(body: Any) -> bool:
+    """Whether a tool's result is in a message's typed parts, and is not data of its own."""
+    types = (*_TEXT_PARTS, "image", "image_url", "input_image")
+    return bool(body) and all(isinstance(p, Mapping) and p.get("type") in types for p in body)
 
 
-def template_arguments(record: Record) -> dict[str, Any]:
-    """What TRL's `tools` and `chat_template_kwargs` columns pass to the template."""
-    arguments = record.optional("chat_template_kwargs", _json(dict)) or {}
-    tools = record.optional("tools", _json(list))
-    return {"tools": tools, **arguments} if tools else arguments
+def _words(parts: list[Any], types: Sequence[str]) -> str:
+    known = (*_TEXT_PARTS, "reasoning", _CALL)
+    if not all(isinstance(part, Mapping) and part.get("type") in known for part in parts):
+        raise BadValue("text, without images or sound", parts)
+    return "".join(text(_held(part)) for part in parts if part["type"] in types)
 
 
-def _json(expected: type) -> Any:
-    def read(value: Any) -> Any:
-        if not isinstance(parsed := unpacked(value), expected):
-            raise BadValue(f"a JSON {'list' if expected is list else 'object'}", value)
-        return parsed
+def _held(part: Mapping[str, Any]) -> Any:
+    """LLaMA-Factory's parts have a `value`."""
+    return part.get("value") if part.get("text") is None else part["text"]
 
-    return read
+
+def steer_turns(prompt: str) -> Messages:
+    """The turns of a HelpSteer2 prompt that has several; none if the text is something else."""
+    first, *parts = _STEER_TURN.split(prompt)
+    if not parts or not first or "<extra_id_" in first or parts[-2] != "User":
+        return []
+    later = zip(parts[::2], parts[1::2], strict=True)
+    return [turn("user", first), *(turn(speaker.lower(), said) for speaker, said in later)]
 
 
 def transcript_turns(transcript: str) -> Messages:

@@ -1,6 +1,7 @@
 """Where the records come from and how they become tokens."""
 
 import dataclasses
+import datetime
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,7 +25,7 @@ class DataConfig:
     train: Records = ""
     """A file, glob, folder or hub data set (ORG/NAME, ORG/NAME:SPLIT, ORG/NAME:CONFIG:SPLIT).
     Mix several with commas; a.jsonl@2,b.jsonl@0.5 takes the first twice and half of the second.
-    From Python, also a datasets.Dataset or a list of dicts."""
+    From Python, also a datasets.Dataset, a pandas DataFrame or a list of dicts."""
     valid: Records | None = None
     """Validation data; an empty string means none. Name several as easy=a.jsonl,hard=b.jsonl:
     the first picks the best model. When unset, valid_fraction of the training data is used."""
@@ -58,6 +59,8 @@ class DataConfig:
     """Put after each step of a solution that is given as a list of steps."""
     as_chat: bool = False
     """Render a plain prompt and response as a user's and an assistant's turn."""
+    date: str = ""
+    """The day that a chat template prints, as 2025-01-31. By default the day that the run began."""
     join_blocks: bool = False
     """Join unlabelled texts and cut them into blocks of max_length."""
 
@@ -72,6 +75,10 @@ class DataConfig:
         for name, least in (("max_length", 2), ("max_document_length", 3), ("max_group", 1)):
             if (value := getattr(self, name)) < least:
                 raise UserError(f"--data.{name} must be at least {least}, not {value}.")
+        try:
+            datetime.date.fromisoformat(self.date or "2025-01-31")
+        except ValueError:
+            raise UserError(f"--data.date should look like 2025-01-31: {self.date!r}") from None
         if not 0 <= self.valid_fraction < 1:
             raise UserError(
                 f"--data.valid_fraction must be at least 0 and below 1, not {self.valid_fraction}."

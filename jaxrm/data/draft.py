@@ -20,7 +20,7 @@ class DraftText:
     step_labels: Sequence[Label] = ()
     rank: int = 0
     whole: bool = False
-    """It came as one string, so it is never recast as a chat of prompt and response."""
+    """It came as one string or chat. A string is never recast as a chat of prompt and response."""
 
 
 @dataclasses.dataclass

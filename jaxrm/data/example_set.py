@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxrm.data.example import Example, Kind
+from jaxrm.data.layouts import layouts
+from jaxrm.data.layouts.base import Layout
 from jaxrm.data.prefixes import Indices
 from jaxrm.data.store import Store, Summary
 
@@ -90,6 +92,11 @@ class ExampleSet:
         tables = [(part.store.tables, part.chosen) for part in self.parts]
         known = ((np.where(t["labels_known"], t["labels"], np.nan), rows) for t, rows in tables)
         return np.concatenate([a.reshape(-1, len(self.label_names))[rows] for a, rows in known])
+
+    def layout_of(self, record: int) -> Layout:
+        """Of one source's record. Each record of a list has its own."""
+        summary = self.summaries[0]
+        return layouts()[summary.own_layouts.get(record, summary.layout)]
 
     def place(self, index: int) -> str:
         """Where an example came from, for a message."""

@@ -1,27 +1,25 @@
 """From a data config to sets of examples."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from jaxrm.data import layouts, sources
 from jaxrm.data.cache import cached_store
 from jaxrm.data.config import DataConfig, Records
-from jaxrm.data.example import Example, Kind
+from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet, Part
-from jaxrm.data.layouts.base import Reading
+from jaxrm.data.reader import MixedForms, Reader, log_warnings
 from jaxrm.data.store import Store, Summary
-from jaxrm.data.tokenization.examples import Tokenizing
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_RECORDS = 100
 _READING_FIELDS = ("layout", "columns", "attributes", "form", "skip_bad_records", "join_blocks")
 
 
@@ -90,38 +88,27 @@ class _Loader:
         return examples
 
     def store(self, source: sources.Source) -> Store:
-        if (identity := source.identity()) is None:
-            store = Store.in_memory(*self._tokenize(source))
-        else:
+        reader = Reader(source, self.tokenization, self.config, self.kinds, self.scoring)
+        if (identity := source.identity()) is not None:
             options = [getattr(self.config, field) for field in _READING_FIELDS]
             key = [source.name, identity, self.tokenization.fingerprint, options]
             key += [self.kinds, self.scoring]
-            store = cached_store(self.config.cache_dir, key, lambda: self._tokenize(source))
+            cached = functools.partial(cached_store, self.config.cache_dir, key)
+            try:
+                store = cached(lambda: reader.read(reader.records(), all_chats=False))
+            except MixedForms:
+                store = cached(lambda: reader.read(reader.records(), all_chats=True))
+        elif reader.is_list:
+            store = Store.in_memory(*reader.read(reader.records(), all_chats=False))
+        else:
+            records, again = itertools.tee(reader.records())  # A pipe can be read only once.
+            try:
+                store = Store.in_memory(*reader.read(records, all_chats=False))
+            except MixedForms:
+                store = Store.in_memory(*reader.read(again, all_chats=True))
+        log_warnings(store.summary, self.scoring)
         _report(store)
         return store
-
-    def _tokenize(self, source: sources.Source) -> tuple[Iterator[list[Example]], Summary]:
-        config = self.config
-        reading = Reading.from_config(config, self.tokenization.settings, self.scoring)
-        records = source.records(lambda names: layouts.header_score(names, reading))
-        if reading.renames:
-            records = (record.rename(reading.renames) for record in records)
-        sample = list(itertools.islice(records, _SAMPLE_RECORDS))
-        layout = layouts.recognise(source.name, sample, reading, config.layout, self.kinds)
-        reading = reading.for_sample(sample)
-        unused = layouts.unused_columns(source.name, sample, layout, reading)
-        labels = layout.label_names(reading)
-        summary = Summary(source.name, layout.name, layout.kind, layout.nested, labels, unused)
-        join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
-        work = Tokenizing(
-            layout, reading, self.tokenization, summary, config.skip_bad_records, join_blocks
-        )
-        everything = itertools.chain(sample, records)
-        if len(sample) < _SAMPLE_RECORDS:
-            return work.batches(everything), summary
-        label = f"Tokenizing {source.name}"
-        progress = tqdm(everything, label, unit=" records", delay=1, leave=False, disable=None)
-        return work.batches(progress), summary
 
 
 def _is_given(source: Records | None) -> bool:

@@ -9,7 +9,7 @@ import math
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,8 @@ Renames = tuple[tuple[str, str], ...]
 """Pairs of (the layout's name for a column, the user's name for it, or "" to ignore it)."""
 
 MAX_RECORD_CHARACTERS = 8_000_000
+MAX_RENDERED_CHARACTERS = 8 * MAX_RECORD_CHARACTERS
+"""For all the texts of a record, each with its own copy of the prompt."""
 MAX_NESTING = 64
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
@@ -114,6 +116,10 @@ class Record:
     def error(self, message: str) -> BadRecord:
         return BadRecord(f"{self.where}: {message}.")
 
+    def too_much_text(self) -> BadRecord:
+        limit = f"the limit of {MAX_RENDERED_CHARACTERS:,} characters"
+        return self.error(f"its texts, each with the prompt, are longer than {limit}")
+
     def field_error(self, name: str, message: str) -> BadRecord:
         """An error that calls the field what the user calls it."""
         position = self._positions.get(name, _REPEATED)
@@ -133,6 +139,10 @@ class Record:
         if position is None:
             return False
         return position == _REPEATED or self.values[position] is not None
+
+    def names(self) -> KeysView[str]:
+        """Those by which its fields can be looked up."""
+        return self._positions.keys()
 
     def used_keys(self) -> set[Any]:
         """The user's names for the columns that have been looked up."""
@@ -173,10 +183,12 @@ def is_blank(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
-    """Text as it was typed. A bare number, such as the answer 1.50, is text too."""
+    """Text as it was typed. A bare number or truth value, such as 1.50 or true, is text too."""
+    if isinstance(value, bool):
+        return json.dumps(value)
     if isinstance(value, TypedFloat):
         return value.spelling
-    if isinstance(value, int | float) and not isinstance(value, bool) and not is_blank(value):
+    if isinstance(value, int | float | decimal.Decimal) and not is_blank(value):
         return str(value)
     if not isinstance(value, str):
         raise BadValue("text", value)

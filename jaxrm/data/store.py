@@ -65,6 +65,19 @@ class Summary:
     max_id: int = 0
     fingerprint: str = ""
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    warnings: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    """For each, how many records it is about, and where the first is."""
+    forms: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many prompts were rendered as a "chat", and how many as "plain" text."""
+    all_chats: bool = False
+    """Whether plain prompts were made chats because others were."""
+    own_layouts: dict[int, str] = dataclasses.field(default_factory=dict)
+    """By number, the records of a list that are not in `layout`."""
+
+    def warn(self, messages: Iterable[str], where: str) -> None:
+        for message in dict.fromkeys(messages):
+            count, first = self.warnings.get(message, (0, where))
+            self.warnings[message] = count + 1, first
 
 
 class Store:

@@ -139,8 +139,8 @@ class InferenceEngine:
     def score(self, examples: ExampleSet, lines: Lines) -> Iterator[dict[str, Any]]:
         """A line for each record, in order, as soon as its window is done."""
         scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
-        for _, record in itertools.groupby(scored, lambda pair: pair[0].record):
-            yield lines.of_record(list(record), examples)
+        for number, record in itertools.groupby(scored, lambda pair: pair[0].record):
+            yield lines.of_record(list(record), examples.layout_of(number))
 
 
 def _row_class(length: int) -> int:

@@ -1,17 +1,23 @@
 """From records to prompts, and from prompts to a model's text."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrm.data import chat, sources
+from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.layouts import unused
+from jaxrm.data.layouts.context import Context
 from jaxrm.data.record import Record, column_name
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.sampler import Prompt, Sampler, Sampling
 from jaxrm.json_files import read_json
+
+logger = logging.getLogger(__name__)
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "text")
 
@@ -56,24 +62,36 @@ class Generator:
 
 
 def _plain_prompts(records: Any, tokenization: Tokenization) -> Iterator[Prompt]:
+    warned: set[str] = set()
     for item in sources.find(records, "any"):
         for record in item.source.records(
             lambda row: len({*map(column_name, row)} & {*PROMPT_COLUMNS})
         ):
-            yield Prompt(_encode(record, tokenization))
+            yield Prompt(_encode(record, tokenization, warned))
 
 
-def _encode(record: Record, tokenization: Tokenization) -> np.ndarray:
+def _encode(record: Record, tokenization: Tokenization, warned: set[str]) -> np.ndarray:
     if not (name := record.first_of(PROMPT_COLUMNS)):
         raise record.error(f"there is no prompt: expected one of {', '.join(PROMPT_COLUMNS)}")
-    content = chat.content(record, name)
+    content, context, arguments = chat.content(record, name), Context(record), {}
+    if context or isinstance(content, list) or tokenization.settings.as_chat:
+        content = context.before(chat.as_turns(content, "user"))
+        arguments = context.template_arguments()
     try:
-        ids = tokenization.encode_prompt(content)
+        ids = tokenization.encode_prompt(content, arguments)
     except UserError as error:
         raise record.field_error(name, f"can't be used. {error}") from None
     limit = tokenization.settings.max_length
     if not 0 < len(ids) <= limit:
         raise record.field_error(name, f"has {len(ids)} tokens, not 1 to {limit} (--max-length)")
+    draft = Draft([DraftText(content, "")], template_arguments=arguments)
+    found = unused.columns(record, [draft], unused.PROMPT_PARTS)
+    warnings = [f"The column {name!r} does not reach the model" for name in found]
+    if isinstance(content, list):
+        warnings += tokenization.prompt_omissions(content, arguments)
+    for message in sorted({*warnings} - warned):
+        warned.add(message)
+        logger.warning("%s: %s.", record.where, message)
     return ids
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.example import Example, Text
-from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.layouts.base import Layout
 from jaxrm.data.store import Summary
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
@@ -68,7 +68,7 @@ class Lines:
         return found | ({"input_ids": text.ids.tolist()} if self.ids else {})
 
     def of_record(
-        self, record: Sequence[tuple[Example, Result]], of: ExampleSet | Summary
+        self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
     ) -> dict[str, Any]:
         texts = [self.of_text(t, r, i) for e, r in record for i, t in enumerate(e.texts)]
         if len(texts) == 1 and not of.nested:

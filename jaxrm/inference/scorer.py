@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data.sources.datasets import is_dataset
+from jaxrm.data.sources.source import is_frame
 from jaxrm.inference.engine import Attention, InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
@@ -66,6 +67,7 @@ class Scorer:
         """
         lines = self._engine.lines(ids=ids, reduce=reduce)
         is_named = isinstance(records, str | Path | Mapping) or is_dataset(records)
+        is_named |= is_frame(records)
         if not is_named and isinstance(records, Iterable):
             records = [{"text": r} if isinstance(r, str) else r for r in records]
             if not records:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,8 @@ from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.models.forward import Result
 from jaxrm.server.config import Refusal, ServerConfig
+
+logger = logging.getLogger(__name__)
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -58,6 +61,7 @@ class Intake:
     def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         self.engine, self._config, self._tokenization = engine, config, engine.tokenization
         self._reading = Reading.from_config(DataConfig(), self._tokenization.settings, scoring=True)
+        self._warned: set[str] = set()
 
     def records(self, values: Sequence[Any]) -> list[tuple[list[Example], Summary]]:
         """The examples of each record, as `jaxrm score` reads them. Each has its own layout."""
@@ -94,6 +98,9 @@ class Intake:
         summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
         work = Tokenizing(layout, self._reading, self._tokenization, summary, False, False)
         examples = list(itertools.chain.from_iterable(work.batches([record])))
+        for message in summary.warnings.keys() - self._warned:
+            self._warned.add(message)
+            logger.warning("%s. This is said once, of the first such request.", message)
         if not examples:
             raise record.error("there is no text to score")
         return self._checked(examples), summary

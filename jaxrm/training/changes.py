@@ -1,6 +1,7 @@
 """Which changes a run can resume with, and the refusal of all others."""
 
 import hashlib
+import logging
 import shlex
 
 import numpy as np
@@ -21,13 +22,17 @@ MAY_CHANGE = (
 """The settings and sections that leave the steps already taken as they were."""
 MODEL_PATHS = ("model.name", "model.adapter", "model.warm_start", "model.encoder")
 ORIGIN = "origin"
+READING = {"reading": "2"}
+"""Saved among the fingerprints. Raise it when a correction gives some records other tokens."""
+_READING_SETTINGS = {"data.date", "data.layout", "data.columns", "data.skip_bad_records"}
+
+logger = logging.getLogger(__name__)
 
 
 def fingerprints(job: TrainingJob) -> dict[str, str]:
     """Of what a run reads again each time that it starts, by the setting that names it."""
     return {
-        "data.train": job.splits.train.fingerprint,
-        "data.valid": next((valid.fingerprint for valid in job.splits.valid.values()), ""),
+        **_data_fingerprints(job),
         "model.name": job.model.frozen_fingerprint(),
     }
 
@@ -57,12 +62,41 @@ def refuse_changes(job: TrainingJob, checkpoint: Checkpoint) -> None:
         )
 
 
+def carried_over(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
+    """The fingerprints to go on with. Those of data that was read by older rules are renewed."""
+    before = checkpoint.progress.fingerprints
+    if _is_read_alike(checkpoint):
+        return before
+    now = {name: value for name, value in _data_fingerprints(job).items() if value != before[name]}
+    if now:
+        logger.warning(
+            "The tokens of --%s differ from those that the run began with. Either the data has "
+            "changed, or this jaxrm reads it more correctly than the one that began the run, which "
+            "left no way to tell. The run goes on with the new tokens.",
+            " and --".join(now),
+        )
+    return before | now | READING
+
+
+def _is_read_alike(checkpoint: Checkpoint) -> bool:
+    return READING.items() <= checkpoint.progress.fingerprints.items()
+
+
+def _data_fingerprints(job: TrainingJob) -> dict[str, str]:
+    return {
+        "data.train": job.splits.train.fingerprint,
+        "data.valid": next((valid.fingerprint for valid in job.splits.valid.values()), ""),
+    }
+
+
 def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     saved, asked, progress = checkpoint.config.flatten(), job.config.flatten(), checkpoint.progress
     fixed = (name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE))
     changed = {name for name in fixed if asked[name] != saved[name]}
     if job.dtype.name == progress.compute_type:
         changed.discard("model.dtype")
+    if not _is_read_alike(checkpoint):  # The corrections may call for these.
+        changed -= _READING_SETTINGS
     if progress.best_step is None:
         changed -= {"eval.best_by", "eval.best_is"}
     moved = {name for name in changed.intersection(MODEL_PATHS) if asked[name] and saved[name]}
@@ -74,6 +108,8 @@ def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
 def _changed_contents(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     saved, asked = checkpoint.config.flatten(), job.config.from_json(job.config.to_json()).flatten()
     before = checkpoint.progress.fingerprints
+    if not _is_read_alike(checkpoint):
+        before = before | _data_fingerprints(job)
     changes = [
         f"--{name} was {saved[name]!r} (fingerprint {before[name][:8] or 'none'}) and is now "
         f"{asked[name]!r}, with other contents ({now[:8] or 'none'})"

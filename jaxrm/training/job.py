@@ -11,10 +11,13 @@ import grain
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import load_data, make_model, name_outputs
 from jaxrm.config.run import Config
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
+from jaxrm.data.tokenization.template import prints_date, today
 from jaxrm.errors import UserError
 from jaxrm.forest.growing import grow_trees
 from jaxrm.forest.readouts import Readouts
@@ -23,6 +26,7 @@ from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.sizes import Demand, short_example
+from jaxrm.json_files import DamagedFile
 from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
@@ -53,7 +57,9 @@ class TrainingJob:
         base.spec.check_tp(shape.tp)
         _refuse_conflicts(config, objective, base)
 
-        self.tokenization, self.splits = load_data(config, base)
+        if prints_date(base.tokenizer) and not config.data.date:
+            self.config = self.config.override({"data.date": _first_day(config)})
+        self.tokenization, self.splits = load_data(self.config, base)
         train, test = self.splits.train, self.splits.test
         self.sets = {"train": train, **self.splits.valid} | ({"test": test} if test else {})
         self.objective = objective.for_data(train)
@@ -166,6 +172,15 @@ class TrainingJob:
         if short:
             short = max(short, short_example(np.array(loads)))
         return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short)
+
+
+def _first_day(config: Config) -> str:
+    """The date that the run in `config.output` has saved for its template, or else today's."""
+    folder = RunFolder(config.output).checkpoints
+    for step in reversed(saved_steps(folder)):
+        with contextlib.suppress(DamagedFile):
+            return Checkpoint.open(folder / str(step)).config.data.date or today()
+    return today()
 
 
 def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:

@@ -56,7 +56,9 @@ def _initial(job: TrainingJob) -> tuple[State, Progress]:
     progress = Progress(
         step=0,
         schedule_steps=job.config.optim.schedule_steps or job.steps,
-        fingerprints=changes.fingerprints(job) | {changes.ORIGIN: changes.origin_fingerprint(job)},
+        fingerprints=changes.fingerprints(job)
+        | changes.READING
+        | {changes.ORIGIN: changes.origin_fingerprint(job)},
         output_names=list(job.output_names),
         compute_type=job.dtype.name,
         counters=Counters.initial(job.dtype),
@@ -99,6 +101,7 @@ def _continued(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
         counters = fresh | {"updates": counters["updates"]}
     return dataclasses.replace(
         saved,
+        fingerprints=changes.carried_over(job, checkpoint),
         schedule_steps=job.config.optim.schedule_steps or saved.schedule_steps,
         compute_type=job.dtype.name,
         counters=counters,

@@ -1,4 +1,7 @@
+import functools
+import importlib.util
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -79,6 +82,15 @@ class Data:
     def decode(self, ids):
         return self.tokenizer.decode(ids)
 
+    def stock(self, *turns, **arguments):
+        """The ids that `transformers` gives a chat."""
+        chat = self.tokenizer.apply_chat_template(list(turns), return_dict=True, **arguments)
+        return chat.input_ids
+
+    def ids(self, source, **options):
+        examples = self.load(source, max_length=4096, **options)
+        return [text.ids.tolist() for example in examples for text in example.texts]
+
     def texts(self, example):
         return [self.decode(text.ids) for text in example.texts]
 
@@ -101,6 +113,20 @@ def smollm():
 @pytest.fixture(scope="session")
 def roberta():
     return transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+
+
+@pytest.fixture(scope="session")
+def templated():
+    """`templated(name)` is the small tokenizer with one of the real templates in TRL's package."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return functools.cache(
+        lambda name: small_tokenizer(template=(folder / f"{name}.jinja").read_text())
+    )
+
+
+@pytest.fixture
+def qwen(data, templated):
+    return data.using(templated("qwen2_5"))
 
 
 @pytest.fixture

@@ -46,10 +46,30 @@ SAMPLES = {
         "overall_preference": 2,
     },
     "labelled_responses": {"prompt": "Q ", "responses": ["a", "b"], "labels": [True, False]},
+    "llmbar": {"input": "Q", "output_1": "b", "output_2": "a", "label": 2},
     "math_shepherd": {
         "input": "Q Step 1: a ки\nStep 2: 1- ки",
         "label": "Q Step 1: a +\nStep 2: 1- -",
     },
+    "named_pairs": {
+        "chosen_messages": [user("Q"), assistant("a")],
+        "rejected_messages": [user("Q"), assistant("b")],
+    },
+    "nemo": {
+        "context": [user("Q")],
+        "completions": [
+            {"rank": 1, "completion": [assistant("b")]},
+            {"rank": 0, "completion": [assistant("a")]},
+        ],
+    },
+    "openr": {
+        "question": "Q",
+        "reasoning_steps": [
+            {"solution_prefix": "Q\n\na", "mc_value": 0.5},
+            {"solution_prefix": "Q\n\na\n\nb", "mc_value": 0},
+        ],
+    },
+    "openr_flat": {"question": "Q", "partial_answer": "a", "mc_score": 0.25},
     "ovm": {
         "question": "Q",
         "outputs": [
@@ -73,12 +93,14 @@ SAMPLES = {
     "ranking": {"prompt": "Q ", "responses": ["c", "a", "b"], "scores": [1, 5, 5]},
     "responses": {"prompt": "Q ", "responses": ["a", "b"]},
     "rewardbench": {"prompt": "Q", "chosen": ["a"], "rejected": ["b", "c"], "subset": "Math"},
+    "rm_bench": {"prompt": "Q", "chosen": [*"abc"], "rejected": [*"def"], "domain": "chat"},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "Q"}],
         "chosen": {"from": "gpt", "value": "a"},
         "rejected": {"from": "gpt", "value": "b"},
     },
     "stepwise": {"prompt": "Q", "completions": ["a", "b"], "labels": [True, 0.25]},
+    "swift": {"messages": [user("Q"), assistant("a")], "rejected_response": "b"},
     "text": {"messages": [user("Q"), assistant("a")]},
     "ultrafeedback": {
         "instruction": "Q",

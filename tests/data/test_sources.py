@@ -220,7 +220,7 @@ GOOD = '{"text": "a", "label": 1}\n'
         ("a.jsonl", GOOD + '{"text": "b"}', "line 2: field 'label' is missing"),
         ("a.jsonl", GOOD + '{"text": "b", "label": NaN}', "line 2: .*finite"),
         ("a.jsonl", GOOD + '{"text": "b", "label": 1e39}', "line 2: .*finite"),
-        ("a.jsonl", GOOD + '{"text": true, "label": 1}', "line 2: field 'text' should be text"),
+        ("a.jsonl", GOOD + '{"text": [1], "label": 1}', "line 2: field 'text' has an item"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d", "label": 1}', "line 2: field 'text'.*UTF-8"),
         ("a.jsonl", GOOD + '{"text": "b", "lab', "line 2: this is not valid JSON"),
         ("a.jsonl", GOOD + "[1]", "line 2: a record should have named fields"),

@@ -1,4 +1,4 @@
-"""Worked examples of RewardBench's and ProcessBench's rules."""
+"""Worked examples of RewardBench's, RM-Bench's and ProcessBench's rules."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrm.data.example import Example, Text
-from jaxrm.inference.evaluation import processbench, rewardbench
+from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
 from jaxrm.inference.evaluation.assessment import Scored
 
 IDS = np.zeros(1, np.int32)
@@ -96,3 +96,22 @@ def test_processbench_needs_the_very_step_and_averages_its_subsets():
         "math": {"count": 2, "error_accuracy": 0, "correct_accuracy": 0, "f1": 0},
     }
     assert (found["f1"], found["undecided"]) == (1 / 3, 1)
+
+
+def styles(domain, right, wrong):
+    return Scored(Example((Text(IDS),) * 6, subset=domain), domain, np.array(right + wrong), [])
+
+
+def test_rm_bench_is_hard_where_the_wrong_reply_has_more_style():
+    likes_style = styles("", [1.5, 2.5, 3.5], [1, 2, 3])
+    draws = styles("", [1, 2, 3], [1, 2, 3])
+    found = rm_bench.metrics([likes_style, draws])["rm_bench"]
+    assert found == {"score": 0.5, "easy": 1, "normal": 0.5, "hard": 0}
+
+
+def test_rm_bench_weighs_its_domains_alike():
+    won, lost = ([1] * 3, [0] * 3), ([0] * 3, [1] * 3)
+    scored = [styles("chat", *won), styles("safety-refuse", *won)]
+    scored += [styles("safety-response", *lost)] * 3
+    found = rm_bench.metrics(scored)["rm_bench"]
+    assert (found["hard"], found["domains"]["safety"]["score"]) == (0.625, 0.25)

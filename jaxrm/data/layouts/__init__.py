@@ -67,6 +67,24 @@ def recognise(
     _check_columns(source, readable, reading)
     if name:
         return _by_name(name, () if reading.scoring else kinds)
+    return _best(source, readable, reading, kinds)
+
+
+def of_its_own(record: Record, reading: Reading, usual: Layout, kinds: Sequence[Kind]) -> Layout:
+    """The layout that a record of a list would have alone. For training, `usual` limits it."""
+    try:
+        own = _best("this record", [record], reading, kinds if reading.scoring else [usual.kind])
+    except UserError as error:
+        if reading.scoring and _matches([record], reading):
+            raise UserError(f"{record.where}: {error}") from None
+        return usual
+    is_alike = own.label_names(reading) == usual.label_names(reading)
+    return own if reading.scoring or is_alike else usual
+
+
+def _best(
+    source: str, readable: Sequence[Record], reading: Reading, kinds: Sequence[Kind]
+) -> Layout:
     matches = _matches(readable, reading)
     for kind in kinds:
         if fitting := {n: found for n, found in matches.items() if layouts()[n].kind == kind}:
@@ -83,7 +101,6 @@ def unused_columns(
     """The columns that the layout never looks at. None may be one that the user mapped."""
     used, asked = set(), set()
     for record in sample:
-        record.asked.clear()
         with contextlib.suppress(BadRecord):
             layout.drafts(record, reading)
             used |= record.used_keys()
@@ -104,14 +121,23 @@ def _matches(records: Sequence[Record], reading: Reading) -> dict[str, _Match]:
     names = {column_name(key) for keys in {record.keys for record in records} for key in keys}
     names |= {ours for ours, _ in reading.renames}
     matches = {}
-    for layout in layouts().values():
-        possible = list(filter(names.issuperset, layout.column_sets(reading)))
+    for layout, possible in _possible(frozenset(names), reading):
         found = [[c for c in possible if all(map(record.has, c))] for record in records]
         found = [sets for sets, r in zip(found, records, strict=True) if sets and layout.fits(r)]
         if found:
             columns = {name for sets in found for columns in sets for name in columns}
             matches[layout.name] = _Match(columns, len(found))
     return matches
+
+
+@functools.lru_cache(maxsize=64)
+def _possible(
+    names: frozenset[str], reading: Reading
+) -> list[tuple[Layout, list[tuple[str, ...]]]]:
+    """The layouts that these columns allow, each with those of its sets that they hold."""
+    sets = ((layout, layout.column_sets(reading)) for layout in layouts().values())
+    found = ((layout, list(filter(names.issuperset, columns))) for layout, columns in sets)
+    return [(layout, columns) for layout, columns in found if columns]
 
 
 def _most_specific(source: str, matches: dict[str, _Match]) -> Layout:

@@ -9,13 +9,15 @@ from jaxrm.data import chat
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Kind
+from jaxrm.data.layouts import context
+from jaxrm.data.layouts.context import PROMPTS
 from jaxrm.data.record import BadRecord, BadValue, Record, Renames, column_name, number, text
 from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
 
 T = TypeVar("T")
 
-PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
+PROMPTS_OR_CHATS = (*PROMPTS, *context.CHATS)
 RESPONSES = ("response", "completion", "output", "answer")
 
 
@@ -31,6 +33,12 @@ class Reading:
     as_chat: bool
     prompted: bool = False
     """Whether the source's records have a prompt column as a rule."""
+    all_chats: bool = False
+    """Whether some of the source's prompts are chats, so that the plain ones must be too."""
+
+    @property
+    def makes_chats(self) -> bool:
+        return self.as_chat or self.all_chats
 
     @classmethod
     def from_config(
@@ -102,15 +110,14 @@ class Layout:
         """Reads a record, with the optional columns that every layout has."""
         if record.problem:
             raise record.error(record.problem)
+        record.asked.clear()
         drafts = self.read(record, reading)
+        context.apply(record, drafts, reading.as_chat, reading.all_chats)
         weight = reading.extra(record, "weight", _weight)
         subset = reading.extra(record, "subset", text) or ""
         for draft in drafts:
-            draft.weight, draft.subset = 1.0 if weight is None else weight, subset
-            first = draft.texts[0]
-            if isinstance(first.prompt, list) or isinstance(first.response, list):
-                draft.template_arguments = chat.template_arguments(record)
-            elif not reading.as_chat and (self.kind == "steps" or not record.has("prompt")):
+            draft.weight, draft.subset = 1.0 if weight is None else weight, draft.subset or subset
+            if not reading.as_chat and (self.kind == "steps" or not record.has("prompt")):
                 _break_line_after_prompt(draft.texts)
             if self.kind == "preference":
                 draft.margin = reading.extra(record, "margin", number) or 0.0
@@ -122,7 +129,8 @@ class Layout:
 def _break_line_after_prompt(texts: Sequence[DraftText]) -> None:
     """A `prompt` runs straight into its response, as in TRL. A `question` must not."""
     prompt = texts[0].prompt
-    if isinstance(prompt, str) and prompt[-1:].strip() and not texts[0].whole:
+    is_plain = isinstance(texts[0].response, str) and not texts[0].whole
+    if is_plain and isinstance(prompt, str) and prompt[-1:].strip():
         prompt += "\n"
         for draft in texts:
             draft.prompt = prompt
@@ -139,22 +147,26 @@ def each(*choices: str | Sequence[str]) -> list[tuple[str, ...]]:
     return list(itertools.product(*([c] if isinstance(c, str) else c for c in choices)))
 
 
-def prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> chat.Content:
-    """The prompt. One that comes with a system prompt is a chat."""
+def prompt_of(record: Record, names: Sequence[str] = PROMPTS_OR_CHATS) -> chat.Content:
     name = record.first_of(names) or names[0]
-    prompt = chat.content(record, name)
-    detail = record.optional("input", text) if name == "instruction" else None
-    if detail and isinstance(prompt, str):
-        prompt = f"{prompt}\n{detail}"  # Alpaca's two halves of one request.
-    return with_system(record, prompt)
-
-
-def with_system(record: Record, prompt: chat.Content) -> chat.Content:
-    system = record.optional("system", text)
-    turns = chat.as_turns(prompt, "user")
-    if not system or (turns and turns[0]["role"] == "system"):
+    if not isinstance(prompt := chat.content(record, name), str):
         return prompt
-    return [chat.turn("system", system), *turns]
+    if name == "instruction" and (detail := record.optional("input", text)):
+        prompt = f"{prompt}\n{detail}"  # Alpaca's two halves of one request.
+    if not prompt and record.optional("system", text):
+        return chat.as_turns(prompt, "user")
+    return chat.steer_turns(prompt) or prompt
+
+
+def has_prompt(record: Record) -> bool:
+    """A chat is one only if it awaits a reply."""
+    if record.first_of(PROMPTS):
+        return True
+    try:
+        turns = record.get(record.first_of(context.CHATS) or "", chat.messages)
+    except BadRecord:
+        return False
+    return turns[-1]["role"] != "assistant"
 
 
 def chat_prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> chat.Messages:
@@ -163,24 +175,42 @@ def chat_prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> chat.Messa
 
 
 def replies(prompt: chat.Content, responses: Sequence[chat.Content]) -> list[DraftText]:
-    """One text for each response. Responses that are whole conversations bring their prompt."""
-    chats = [response for response in responses if isinstance(response, list)]
-    if len(chats) == len(responses) and all(_is_whole(turns, prompt) for turns in chats):
-        most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1]["role"] == "assistant")
-        differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
-        shared = next(differing, most)
-        return [DraftText(turns[:shared], turns[shared:]) for turns in chats]
-    if chats and isinstance(prompt, str):
-        prompt = chat.as_turns(prompt, "user") if prompt else []
-    return [DraftText(prompt, response) for response in responses]
+    """One text for each response.
+
+    Responses that are whole conversations bring their prompt. A bare reply beside them takes the
+    place of the first one's last reply.
+    """
+    wholes = [_whole(r, prompt) if isinstance(r, list) else None for r in responses]
+    if not (first := next(filter(None, wholes), None)):
+        if isinstance(prompt, str) and any(isinstance(r, list) for r in responses):
+            prompt = chat.as_turns(prompt, "user") if prompt else []
+        return [DraftText(prompt, response) for response in responses]
+    asked = max((i + 1 for i, turn in enumerate(first) if turn["role"] != "assistant"), default=0)
+    before = prompt if isinstance(prompt, list) and prompt else first[:asked]
+    chats = [
+        whole or [*before, *chat.as_turns(response, "assistant")]
+        for whole, response in zip(wholes, responses, strict=True)
+    ]
+    most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1]["role"] == "assistant")
+    differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
+    shared = next(differing, most)
+    return [DraftText(turns[:shared], turns[shared:], whole=True) for turns in chats]
 
 
-def _is_whole(turns: chat.Messages, prompt: chat.Content) -> bool:
+def _whole(turns: chat.Messages, prompt: chat.Content) -> chat.Messages | None:
+    """Turns that hold the end of the prompt, with the rest of it put in. None for a reply."""
+    is_reply = turns[0]["role"] in ("assistant", "tool")
     if isinstance(prompt, str):
-        return turns[0]["role"] != "assistant"
-    return turns[: len(prompt)] == prompt or (
-        turns[0]["role"] != "assistant" and prompt[-1] in turns
-    )
+        return None if is_reply else turns
+    if turns[: len(prompt)] == prompt:
+        return turns
+    if is_reply or prompt[-1] not in turns:
+        return None
+    if turns[0] == prompt[-1]:
+        return [*prompt, *turns[1:]]
+    held = set(map(repr, turns))
+    system = turns[:1] if turns[0]["role"] == "system" else []
+    return [*system, *(turn for turn in prompt if repr(turn) not in held), *turns[len(system) :]]
 
 
 def ranked(texts: list[DraftText], merits: Sequence[float]) -> Draft:

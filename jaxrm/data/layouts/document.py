@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import Layout, Reading, one_each
+from jaxrm.data.layouts.context import Context
 from jaxrm.data.record import Record, list_of, number, text, unpacked
 
 
@@ -32,7 +33,7 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
         scores = _one_or_more(record, "score", number)
         one_each(record, "score", scores, len(passages), "passages")
     answer = answers[0] if answers else ""
-    if reading.as_chat:
+    if reading.makes_chats or Context(record):
         draft = DraftText(question, answer)
     else:
         draft = DraftText(f"Question: {question}\nAnswer:", answer and f" {answer}", whole=True)

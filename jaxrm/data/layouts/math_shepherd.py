@@ -1,11 +1,18 @@
-"""Math-Shepherd: `input` has a tag after each step, and `label` is that text with + or - for it."""
+"""Math-Shepherd: `input` has a tag after each step, and `label` is that text with + or - for it.
+
+OpenRLHF's copy lists the signs alone, in `value`.
+"""
 
 from jaxrm.data.draft import Draft, Label
-from jaxrm.data.layouts.base import Layout, Reading, stepped
-from jaxrm.data.record import BadValue, Record, text
+from jaxrm.data.layouts.base import Layout, Reading, one_each, stepped
+from jaxrm.data.record import BadValue, Record, list_of, probability, text, unpacked
 
 _TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
 _SIGNS = {"+": 1.0, "-": 0.0}
+
+
+def _sign(value: object) -> Label:
+    return _SIGNS[value] if isinstance(value, str) and value in _SIGNS else probability(value)
 
 
 def _read(record: Record, reading: Reading) -> list[Draft]:
@@ -14,6 +21,8 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
         raise record.field_error("input", f"should end with the step tag {_TAG}")
 
     def signs(value: object) -> list[Label]:
+        if isinstance(unpacked(value), list):
+            return list_of(_sign)(value)
         labelled, at = text(value), 0
         labels: list[Label] = []
         for piece in pieces:
@@ -24,7 +33,12 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
             at += len(piece) + 1
         return labels
 
-    labels = reading.label(record, "label", signs) or [None] * len(pieces)
+    name = record.first_of(["label", "value", "labels"]) or "label"
+    unknown: list[Label] = [None] * len(pieces)
+    labels = reading.label(record, name, signs) or unknown
+    if reading.scoring and len(labels) != len(pieces):
+        labels = unknown
+    one_each(record, name, labels, len(pieces), "steps")
     start = max(pieces[0].find("Step 1:"), 0)
     steps = [piece.strip() for piece in (pieces[0][start:], *pieces[1:])]
     return [Draft([stepped(pieces[0][:start].rstrip(), steps, labels, reading)])]

@@ -1,7 +1,15 @@
 """ProcessBench: `steps`, and in `label` the first wrong one from 0, or -1 if all are right."""
 
 from jaxrm.data.draft import Draft, Label
-from jaxrm.data.layouts.base import PROMPTS, Layout, Reading, each, prompt_of, stepped
+from jaxrm.data.layouts.base import (
+    PROMPTS_OR_CHATS,
+    Layout,
+    Reading,
+    each,
+    has_prompt,
+    prompt_of,
+    stepped,
+)
 from jaxrm.data.record import BadValue, Record, integer, list_of, text
 
 
@@ -23,7 +31,7 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
 PROCESSBENCH = Layout(
     "processbench",
     "steps",
-    each(PROMPTS, "steps", "label"),
+    each(PROMPTS_OR_CHATS, "steps", "label"),
     _read,
-    fits=lambda record: not record.first_of(["labels", "step_labels"]),
+    fits=lambda record: has_prompt(record) and not record.first_of(["labels", "step_labels"]),
 )

@@ -3,10 +3,11 @@
 from jaxrm.data import chat
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import (
-    PROMPTS,
+    PROMPTS_OR_CHATS,
     Layout,
     Reading,
     each,
+    has_prompt,
     one_each,
     prompt_of,
     ranked,
@@ -50,13 +51,25 @@ def _read_unlabelled(record: Record, reading: Reading) -> list[Draft]:
 
 
 RANKING = Layout(
-    "ranking", "preference", each(PROMPTS, "responses", ["ranks", "scores"]), _read_ranking
+    "ranking",
+    "preference",
+    each(PROMPTS_OR_CHATS, "responses", ["ranks", "scores"]),
+    _read_ranking,
+    fits=has_prompt,
 )
 LABELLED = Layout(
     "labelled_responses",
     "labelled",
-    each(PROMPTS, "responses", "labels"),
+    each(PROMPTS_OR_CHATS, "responses", "labels"),
     _read_labelled,
+    fits=has_prompt,
     nested=True,
 )
-RESPONSES = Layout("responses", "text", each(PROMPTS, "responses"), _read_unlabelled, nested=True)
+RESPONSES = Layout(
+    "responses",
+    "text",
+    each(PROMPTS_OR_CHATS, "responses"),
+    _read_unlabelled,
+    fits=has_prompt,
+    nested=True,
+)

@@ -3,6 +3,7 @@
 from jaxrm.data.draft import Draft
 from jaxrm.data.layouts.base import Layout, Reading, chat_prompt_of, ranked, replies
 from jaxrm.data.layouts.pairs import SIDES
+from jaxrm.data.layouts.rm_bench import has_styles
 from jaxrm.data.record import Record, list_of, text, unpacked
 
 
@@ -24,6 +25,8 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
 
 def _fits(record: Record) -> bool:
     is_version_1 = record.has("subset") and record.has("chosen_model")
+    if has_styles(record):
+        return False
     return _is_version_2(record) or (is_version_1 and isinstance(record.raw("chosen"), str))
 
 

@@ -1,7 +1,16 @@
 """A prompt and a list of steps: with a label for each (TRL), or with none, to be scored."""
 
 from jaxrm.data.draft import Draft, Label
-from jaxrm.data.layouts.base import PROMPTS, Layout, Reading, each, one_each, prompt_of, stepped
+from jaxrm.data.layouts.base import (
+    PROMPTS_OR_CHATS,
+    Layout,
+    Reading,
+    each,
+    has_prompt,
+    one_each,
+    prompt_of,
+    stepped,
+)
 from jaxrm.data.layouts.ultrafeedback import has_rated_completions
 from jaxrm.data.record import Record, list_of, or_none, probability, text
 
@@ -22,7 +31,9 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
 
 def _fits(record: Record) -> bool:
     is_processbench = record.has("label") and not record.first_of(_LABELS)
+    if not has_prompt(record):
+        return False
     return not (has_rated_completions(record) or (is_processbench and record.has("steps")))
 
 
-STEPWISE = Layout("stepwise", "steps", each(PROMPTS, _STEPS), _read, fits=_fits)
+STEPWISE = Layout("stepwise", "steps", each(PROMPTS_OR_CHATS, _STEPS), _read, fits=_fits)

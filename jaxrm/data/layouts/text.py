@@ -5,33 +5,39 @@ import re
 from jaxrm.data import chat
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import (
-    PROMPTS,
     RESPONSES,
     Layout,
     Reading,
     each,
     prompt_of,
     replies,
-    with_system,
 )
+from jaxrm.data.layouts.context import CHATS, PROMPTS
 from jaxrm.data.record import Record, text
 
-_CHATS = ("messages", "conversations", "conversation")
 _WHOLE = ("prompt_answer", "text")
 _FIRST_STEP = re.compile(r"Solution:\s*|Step 1:")
 
-TEXT_COLUMNS = [*each(_CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
+TEXT_COLUMNS = [*each(CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
 
 
 def single_text(record: Record) -> DraftText:
-    if name := record.first_of(_CHATS):
-        return replies("", [with_system(record, record.get(name, chat.messages))])[0]
+    if name := record.first_of(CHATS):
+        return _chat_text(record, record.get(name, chat.messages))
     if name := record.first_of(_WHOLE):
         return _whole_text(record, name)
     response = record.first_of(RESPONSES)
     if not response and not record.first_of(PROMPTS):
         raise record.error("there is no text: expected text, messages, or prompt and response")
     return replies(prompt_of(record), [chat.content(record, response or "response")])[0]
+
+
+def _chat_text(record: Record, turns: chat.Messages) -> DraftText:
+    """A chat may leave its reply, or its prompt, to another column."""
+    if turns[-1]["role"] != "assistant" and (name := record.first_of(RESPONSES)):
+        return replies(turns, [chat.content(record, name)])[0]
+    is_reply = turns[0]["role"] == "assistant" and record.first_of(PROMPTS)
+    return replies(prompt_of(record) if is_reply else "", [turns])[0]
 
 
 def _whole_text(record: Record, name: str) -> DraftText:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrm.data.sources.datasets import DatasetSource, Role, is_dataset, is_saved, load_dataset
 from jaxrm.data.sources.files import SUFFIXES, Files, StandardInput, suffix
-from jaxrm.data.sources.source import Objects, Source
+from jaxrm.data.sources.source import Frame, Objects, Source, is_frame
 from jaxrm.errors import UserError
 
 MAX_WEIGHT = 1000
@@ -31,6 +31,8 @@ def find(source: Any, role: Role) -> list[Item]:
     """The sources in a comma-separated list. `role` picks the split where none is named."""
     if is_dataset(source):
         return [Item(DatasetSource.of("the data set", source, role))]
+    if is_frame(source):
+        return [Item(Frame(source))]
     if not isinstance(source, str | os.PathLike):
         if isinstance(source, Mapping) or not isinstance(source, Iterable):
             raise UserError(f"Records should come as a list of dicts, not {type(source).__name__}.")

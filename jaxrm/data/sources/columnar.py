@@ -1,10 +1,11 @@
 """Reads Parquet and Arrow. A column becomes Python values only if a layout asks for it."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from jaxrm.data.record import Record
+from jaxrm.data.record import Record, TypedFloat
 from jaxrm.errors import UserError
 
 BATCH_ROWS = 1024
@@ -58,8 +59,30 @@ class _Columns(dict[int, list[Any]]):
             column.validate()  # Arrow trusts the sizes and offsets that a file gives it.
             rows = column.slice(self._start, BATCH_ROWS)
             rows.validate(full=True)
-            self[position] = rows.to_pylist()
+            self[position] = [_as_saved(value, rows.type) for value in rows.to_pylist()]
         return self[position]
+
+
+def _as_saved(value: Any, kind: Any) -> Any:
+    """Undoes what Arrow does to a value of this type.
+
+    `datasets` keeps values of mixed types as JSON text, and a struct has a null for each key that
+    only other rows have.
+    """
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        try:
+            return json.loads(value, parse_float=TypedFloat)
+        except (ValueError, RecursionError):  # `datasets` checks only a column's first values.
+            return value
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {k: _as_saved(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # A map comes as its items.
+        return {key: _as_saved(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_saved(item, kind.value_type) for item in value]
+    return value
 
 
 class _Row:

@@ -1,6 +1,7 @@
 """What every source offers."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -42,14 +43,44 @@ class Objects:
                 yield Record(f"record {number}", problem=TOO_DEEP)
 
 
-def _plain(value: Any, levels: int) -> Any:
-    """The value with JSON's types in place of tuples and of NumPy's, which pandas gives."""
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """The rows of a pandas DataFrame."""
+
+    frame: Any
+    name: str = "the DataFrame"
+
+    def identity(self) -> None:
+        return None
+
+    def records(self, header_score: HeaderScore) -> Iterator[Record]:
+        keys, gaps = tuple(self.frame.columns), self.frame.isna().to_numpy()
+        for number, row in enumerate(self.frame.itertuples(index=False, name=None)):
+            where = f"{self.name}, row {number + 1}"
+            values = [None if gap else value for value, gap in zip(row, gaps[number], strict=True)]
+            try:
+                yield Record(where, keys, _plain(values, MAX_NESTING))
+            except RecursionError:
+                yield Record(where, problem=TOO_DEEP)
+
+
+def is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")  # Whoever holds one has imported the library.
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def _plain(value: Any, levels: int, from_arrow: bool = False) -> Any:
+    """The value with JSON's types in place of tuples and of NumPy's, which pandas gives.
+
+    Objects in an array came through Arrow, which gave each a null for every key of the others.
+    """
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+        value, from_arrow = value.tolist(), True
     if not isinstance(value, Mapping | list | tuple):
         return value
     if not levels:
         raise RecursionError
     if isinstance(value, Mapping):
-        return {key: _plain(item, levels - 1) for key, item in value.items()}
-    return [_plain(item, levels - 1) for item in value]
+        items = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
+        return {key: _plain(item, levels - 1, from_arrow) for key, item in items}
+    return [_plain(item, levels - 1, from_arrow) for item in value]

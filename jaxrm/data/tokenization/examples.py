@@ -10,16 +10,14 @@ import numpy as np
 from jaxrm.data.chat import TemplateRefusal
 from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Bools, Example, Floats, Ints, Text
+from jaxrm.data.layouts import context, unused
 from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.prefixes import common_start
-from jaxrm.data.record import MAX_RECORD_CHARACTERS, BadRecord, Record
+from jaxrm.data.record import MAX_RENDERED_CHARACTERS, BadRecord, Record
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.data.tokenization.truncation import Tokenized, truncate
 from jaxrm.errors import UserError
-
-MAX_RENDERED_CHARACTERS = 8 * MAX_RECORD_CHARACTERS
-"""For all the texts of a record, each with its own copy of the prompt."""
 
 _BATCH_CHARACTERS = 500_000
 _BATCH_EXAMPLES = 512
@@ -50,7 +48,8 @@ class Tokenizing:
         return batches
 
     def _pending(self, records: Iterable[Record]) -> Iterator[_Pending]:
-        for number, record in enumerate(records):
+        for record in records:
+            number = self.summary.records
             self.summary.records += 1
             try:
                 yield from self._render(record, number)
@@ -65,7 +64,8 @@ class Tokenizing:
 
     def _render(self, record: Record, number: int) -> list[_Pending]:
         pending, size = [], 0
-        for draft in self.layout.drafts(record, self.reading):
+        drafts = self.layout.drafts(record, self.reading)
+        for draft in drafts:
             draft.record = number
             pending.append(item := _Pending(record.where, draft, []))
             for text in draft.texts:
@@ -75,8 +75,11 @@ class Tokenizing:
                     raise record.error(str(error)) from None
                 size += len(item.rendered[-1].text)
                 if size > MAX_RENDERED_CHARACTERS:
-                    limit = f"the limit of {MAX_RENDERED_CHARACTERS:,} characters"
-                    raise record.error(f"its texts, each with the prompt, are longer than {limit}")
+                    raise record.too_much_text()
+        omissions = (m for item in pending for text in item.rendered for m in text.omissions)
+        self.summary.warn([*unused.warnings(record, drafts), *omissions], record.where)
+        if not self.reading.as_chat and (form := context.form(record, drafts)):
+            self.summary.forms[form] = self.summary.forms.get(form, 0) + 1
         if not pending:
             self._drop("no label")
         return pending
@@ -139,8 +142,12 @@ class Tokenizing:
             return "longer than max_length"
         if kind == "steps" and not any(text.step_labels_known.any() for text in texts):
             return "no labelled step within max_length" if lost else "no label"
-        if lost and kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
-            return "identical within max_length"
+        if kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
+            if lost:
+                return "identical within max_length"
+            said = [(text.prompt, text.response) for text in draft.texts]
+            if said.count(said[0]) < len(said):
+                return "identical once rendered"
         if lost and not any(text.has_response for text in cut):
             return "no response within max_length"
         return ""

@@ -17,6 +17,7 @@ from jaxrm.data.config import DataConfig, Truncation
 from jaxrm.data.draft import DraftText
 from jaxrm.data.example import Ints, Text
 from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.template import Template, prints_date, today
 from jaxrm.data.tokenization.truncation import Tokenized, truncate
 from jaxrm.errors import UserError
 
@@ -41,6 +42,7 @@ class TokenizationSettings:
     as_chat: bool = False
     max_document_length: int = 256
     form: str = "long"
+    date: str = ""
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":
@@ -61,6 +63,8 @@ class Rendered:
     step_ends: Sequence[int] = ()
     ending: str = ""
     """What closes the text: the terminator, or the template's end of a turn."""
+    omissions: Sequence[str] = ()
+    """A warning for each thing that the template left out."""
 
 
 class Tokenization:
@@ -74,6 +78,8 @@ class Tokenization:
                 f"The tokenizer of {tokenizer.name_or_path} gives no character offsets. "
                 "Use a model that has a tokenizer.json."
             )
+        if prints_date(tokenizer) and not settings.date:
+            settings = dataclasses.replace(settings, date=today())
         self.tokenizer = tokenizer
         self.settings = settings
         self.document_tokenizer = document_tokenizer
@@ -81,6 +87,7 @@ class Tokenization:
         self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
         self.terminator = self._terminator()
         """The text that is appended to a plain text."""
+        self._template = Template(tokenizer, self.fallback_template, settings.date)
 
     def but(self, **changes: Any) -> "Tokenization":
         settings = dataclasses.replace(self.settings, **changes)
@@ -136,16 +143,18 @@ class Tokenization:
 
     def _render_chat(self, draft: DraftText, arguments: dict[str, Any]) -> Rendered:
         prompt = chat.as_turns(draft.prompt, "user") if draft.prompt else []
-        text = self._apply(prompt + chat.as_turns(draft.response, "assistant"), arguments)
+        turns = prompt + chat.as_turns(draft.response, "assistant")
+        text = self._apply(turns, arguments)
+        omissions = self._template.omissions(turns, arguments, text, draft.response != [])
         start = 0
         if prompt and draft.response != []:
             asked = self._apply(prompt, arguments | _OPEN_REPLY)
             start = len(asked if text.startswith(asked) else common_start(asked, text))
         ending = self._end_of_turn if text.endswith(self._end_of_turn) else ""
-        return Rendered(text, True, start, _step_ends_in_chat(draft, text), ending)
+        return Rendered(text, True, start, _step_ends_in_chat(draft, text), ending, omissions)
 
     def _apply(self, turns: chat.Messages, arguments: dict[str, Any] | None = None) -> str:
-        return chat.render(self.tokenizer, self.fallback_template, turns, arguments or {})
+        return self._template.render(turns, arguments or {})
 
     @functools.cached_property
     def _end_of_turn(self) -> str:
@@ -226,7 +235,10 @@ class Tokenization:
         opening = bos if sample.startswith(bos) else ""
         return opening, re.findall(r"(?s)\w+\W|.{0,2}", sample.removeprefix(bos))[0]
 
-    def encode_prompt(self, prompt: chat.Content) -> Ints:
+    def prompt_omissions(self, turns: chat.Messages, arguments: dict[str, Any]) -> Sequence[str]:
+        return self._template.omissions(turns, arguments, "", has_reply=False)
+
+    def encode_prompt(self, prompt: chat.Content, arguments: dict[str, Any] | None = None) -> Ints:
         """The whole of a prompt, left open for a model to continue."""
         with _refusing("prompt"):
             if isinstance(prompt, str) and not self.settings.as_chat:
@@ -234,7 +246,7 @@ class Tokenization:
                 rendered = Rendered(prefix + record.text(prompt).removeprefix(prefix), False)
             else:
                 turns = chat.messages(chat.as_turns(prompt, "user"))
-                rendered = Rendered(self._apply(turns, _OPEN_REPLY), True)
+                rendered = Rendered(self._apply(turns, (arguments or {}) | _OPEN_REPLY), True)
         (uncut,) = self.tokenize([rendered])
         return uncut.ids[: len(uncut.ids) - uncut.closing]
 

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from jaxrm.data.tokenization.template import fixed_clock, prints_date
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import locate
@@ -88,6 +89,8 @@ def _remarks(trained: TrainedModel) -> str:
             f"The objective was `{trained.objective['name']}`, on texts of at most "
             f"{settings.max_length} tokens. "
         )
+    if prints_date(trained.tokenization.tokenizer):
+        remarks += f"The chat template prints a date, which the program fixes at {settings.date}. "
     if settings.as_chat:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
     return remarks + _WHY_TOKEN * (trained.task == "token") + _STEPS * trained.rates_steps
@@ -100,4 +103,7 @@ def _scoring(task: Task, tokenization: Tokenization) -> str:
         plain += f".removesuffix({terminator!r}) + {terminator!r}"
     fallback = tokenization.fallback_template
     template = f", chat_template={fallback!r}" if fallback else ""
+    if prints_date(tokenization.tokenizer):
+        clock = fixed_clock(tokenization.settings.date)
+        template = f", chat_template={clock!r} + tokenizer.get_chat_template()"
     return _SCORE.format(plain=plain, template=template, result=_RESULTS[task])

@@ -9,7 +9,7 @@ from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.record import column_name
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.evaluation import processbench, rewardbench
+from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
 from jaxrm.inference.evaluation.assessment import assess, gives_odds, own_objective
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import Reduce
@@ -36,6 +36,8 @@ def evaluate(
         )
     if examples.layout == "rewardbench":
         metrics |= rewardbench.metrics(assessment.scored, _ids(records, examples))
+    if examples.layout == "rm_bench":
+        metrics |= rm_bench.metrics(assessment.scored)
     if examples.kind == "steps":
         ids = _ids(records, examples) if examples.layout == "processbench" else [""] * len(examples)
         metrics |= processbench.metrics(assessment.scored, ids)

@@ -88,6 +88,7 @@ def _against_labels(assessment: Assessment) -> dict[str, Any]:
         found["auc"] = statistics.auc(scores, labels == 1)
     # Graded texts with one prompt are usually prefixes of one solution, and so are branches.
     are_rivals = (is_binary or assessment.examples.nested) and len(texts) == len(scored)
+    are_rivals &= not assessment.examples.layout.startswith("openr")
     if are_rivals and (curve := _best_of(scores, labels, prompts)):
         found["best_of_n"] = curve
     return found

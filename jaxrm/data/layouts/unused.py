@@ -1,0 +1,91 @@
+"""Finds the columns whose names promise words for the model, and whose words it does not get."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxrm.data.draft import Draft
+from jaxrm.data.layouts.context import CHATS, PROMPTS
+from jaxrm.data.record import BadRecord, Record, is_blank, unpacked
+
+PROMPT_PARTS = frozenset(
+    (
+        *PROMPTS,
+        *CHATS,
+        *("system", "system_prompt", "system_message", "history", "chat_history"),
+        *("context", "document", "documents", "image", "images", "videos", "audios"),
+        *("tools", "functions", "rejected_tools", "chat_template_kwargs"),
+    )
+)
+_MEANINGFUL = PROMPT_PARTS | {
+    *("response", "completion", "output", "responses", "completions", "outputs", "steps"),
+    *("candidate", "candidates", "chosen", "rejected", "response_a", "response_b", "tool_calls"),
+    *("response_c", "response_3", "response3", "output_3"),
+    *(f"{side}_{what}" for side in ("chosen", "rejected") for what in ("messages", "response")),
+}
+_NOT_WORDS = ("role", "from", "type", "loss_weight", "loss")
+_PIECES_COMPARED = 1000
+
+
+def warnings(record: Record, drafts: Sequence[Draft]) -> list[str]:
+    return [
+        f"The column {name!r} does not reach the model. Map it with --data.columns, or ignore it "
+        f"with --data.columns '{name}='"
+        for name in columns(record, drafts, _MEANINGFUL)
+    ]
+
+
+def columns(record: Record, drafts: Sequence[Draft], among: frozenset[str]) -> list[str]:
+    """Of a record that has just been read. A column that repeats what was read does not count."""
+    if not drafts:
+        return []
+    doubtful = (record.names() & among) - record.asked
+    first = drafts[0].texts[0]
+    if first.whole and isinstance(first.prompt, list):  # Whole chats bring their own prompt.
+        doubtful |= record.names() & set(PROMPTS)
+    said, found = _Said(drafts), []
+    for name in sorted(doubtful):
+        with contextlib.suppress(BadRecord):  # A column that occurs twice.
+            found += [] if said.holds(record.raw(name)) else [name]
+    return found
+
+
+class _Said:
+    def __init__(self, drafts: Sequence[Draft]) -> None:
+        self._drafts = drafts
+
+    def holds(self, value: Any) -> bool:
+        pieces = itertools.islice(_pieces(unpacked(value)), _PIECES_COMPARED)
+        if isinstance(value, str) and (is_blank(value) or value.strip() in self._whole):
+            return True
+        return all(piece in self._whole or _words(piece) in self._all for piece in pieces)
+
+    @functools.cached_property
+    def _whole(self) -> dict[str, None]:
+        texts = [text for draft in self._drafts for text in draft.texts]
+        parts = {id(part): part for text in texts for part in (text.prompt, text.response)}
+        arguments = self._drafts[0].template_arguments
+        return dict.fromkeys(_pieces([*parts.values(), arguments]))
+
+    @functools.cached_property
+    def _all(self) -> str:
+        return _words(" ".join(self._whole))
+
+
+def _words(text: str) -> str:
+    return " " + " ".join(re.findall(r"\w+|\S", text)) + " "
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    stack = [value]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, Mapping):
+            stack += reversed([item for key, item in value.items() if key not in _NOT_WORDS])
+        elif isinstance(value, list):
+            stack += reversed(value)
+        elif not is_blank(value):
+            yield str(value).strip() if isinstance(value, str | int | float) else "\0"

@@ -1,0 +1,136 @@
+"""A chat template with its date fixed, and a check of what it leaves out."""
+
+import contextlib
+import datetime
+import functools
+import json
+import re
+from typing import Any
+
+from jaxrm.data import chat, tools
+
+_MARK = re.compile(r"Mark\d+[crf]\d*kraM")
+_THINKING = re.compile(r"</?think>")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_REMEMBERED_SHAPES = 256
+_LOST = "the chat template leaves the reply out, so the model would not see it"
+_PART = "The chat template leaves out a part of the reply, such as its reasoning"
+
+
+def prints_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def today() -> str:
+    return datetime.datetime.now().date().isoformat()
+
+
+@functools.cache
+def fixed_clock(date: str) -> str:
+    """Jinja to put before a template, so that its `strftime_now` gives the start of this day.
+
+    It can't be an argument of the template: `transformers` passes in no functions.
+    """
+    day = datetime.datetime.fromisoformat(date)
+    codes = [f"%{letter}" for letter in "aAbBdeDFHIjmMpSTyYzZ"] + ["%-d", "%-m"]
+    filters = "".join(f"|replace('{code}','{day.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+class Template:
+    """`source` stands in for the tokenizer's own template."""
+
+    def __init__(self, tokenizer: Any, source: str | None, date: str) -> None:
+        self._tokenizer, self._source = tokenizer, source
+        self._clock = fixed_clock(date) if date and prints_date(tokenizer) else ""
+        self._probes: dict[int, tuple[str, ...]] = {}
+
+    def render(self, turns: chat.Messages, arguments: dict[str, Any]) -> str:
+        source = self._source
+        if self._clock:
+            source = self._clock + self._tokenizer.get_chat_template(None, arguments.get("tools"))
+        try:
+            return chat.render(self._tokenizer, source, turns, arguments)
+        except chat.TemplateRefusal:
+            if (spelt := list(map(tools.spelt_out, turns))) == turns:
+                raise
+        return chat.render(self._tokenizer, source, spelt, arguments)
+
+    def omissions(
+        self, turns: chat.Messages, arguments: dict[str, Any], text: str, has_reply: bool
+    ) -> tuple[str, ...]:
+        """A warning for each thing that `text` lacks. To lack the reply is a refusal."""
+        options = {key: bool(v) if key == "tools" else v for key, v in arguments.items()}
+        parts = (tuple(map(_shape, turns)), repr(options), has_reply)
+        if (shape := hash(parts)) not in self._probes:
+            if len(self._probes) >= _REMEMBERED_SHAPES:
+                self._probes.clear()
+            self._probes[shape] = self._probe(turns, arguments, has_reply)
+        found = self._probes[shape]
+        if has_reply:
+            found += self._rewriting(turns, arguments, text)
+        if _LOST in found:
+            raise chat.TemplateRefusal(_LOST)
+        return found
+
+    def _probe(
+        self, turns: chat.Messages, arguments: dict[str, Any], has_reply: bool
+    ) -> tuple[str, ...]:
+        """Renders marks in place of the words, which a text could also hold by chance."""
+        marked = [_marked(message, number) for number, message in enumerate(turns)]
+        tool = f"Mark{len(turns)}fkraM"
+        if arguments.get("tools"):
+            parameters = {"type": "object", "properties": {}, "required": []}
+            schema = {"name": tool, "description": "?", "parameters": parameters}
+            arguments = arguments | {"tools": tools.schemas([schema])}
+        try:
+            seen = set(_MARK.findall(self.render(marked, arguments)))
+        except chat.TemplateRefusal:  # It looks at the words themselves.
+            return ()
+        found = []
+        if arguments.get("tools") and tool not in seen:
+            found.append("The chat template leaves out the tools")
+        for number, message in enumerate(marked):
+            marks = set(_MARK.findall(json.dumps(message, default=str)))
+            if has_reply and number == len(turns) - 1:
+                found += [_PART if marks & seen else _LOST] if marks - seen else []
+            elif marks - seen - {f"Mark{number}rkraM"}:  # Earlier reasoning is dropped by design.
+                role = message["role"]
+                whose = f"the role {role}" if role in _ROLES else "a role that it does not know"
+                what = "a part of a turn" if marks & seen else "a turn"
+                found.append(f"The chat template leaves out {what} with {whose}")
+        return tuple(dict.fromkeys(found))
+
+    def _rewriting(
+        self, turns: chat.Messages, arguments: dict[str, Any], text: str
+    ) -> tuple[str, ...]:
+        """What a template drops for the reply's words, as R1's drops all before `</think>`."""
+        *before, reply = turns
+        if reply["role"] == "tool":
+            return ()
+        pieces = _THINKING.split(reply["content"])
+        if all(piece.strip() in text for piece in pieces):
+            return ()
+        with contextlib.suppress(chat.TemplateRefusal):
+            is_all = not reply.get("tool_calls")
+            if is_all and self.render([*before, reply | {"content": ""}], arguments) == text:
+                return (_LOST,)
+        return (_PART,)
+
+
+def _shape(message: chat.Message) -> tuple[Any, ...]:
+    filled = tuple(key for key, value in message.items() if value)
+    return message["role"], filled, len(message.get("tool_calls", ()))
+
+
+def _marked(message: chat.Message, number: int) -> chat.Message:
+    changes: dict[str, Any] = {key: f"Mark{number}rkraM" for key in _REASONING if message.get(key)}
+    if message["content"]:
+        changes["content"] = f"Mark{number}ckraM"
+    if calls := message.get("tool_calls"):
+        changes["tool_calls"] = [
+            call | {"function": {"name": f"Mark{number}f{i}kraM", "arguments": {}}}
+            for i, call in enumerate(calls)
+        ]
+    return message | changes
