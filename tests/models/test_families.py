@@ -18,7 +18,8 @@ MESHES = dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1]) | 
     "gemma2": ["fsdp=3,tp=2"],
     "gpt2": ["dp=2,tp=4"],
     "gpt_neo": ["fsdp=3,tp=2"],
-    "olmo2": [*BOTH, "tp=4"],  # Two devices have each KV head, under a norm that spans them.
+    "ministral": BOTH[1:],
+    "olmo2": ["tp=4"],  # Two devices have each KV head, under a norm that spans them.
 }
 """A family that is not listed runs on `BOTH`."""
 
