@@ -22,8 +22,8 @@ def refuse_other_maths(raw: dict[str, Any], path: Path) -> None:
             f"{path} turns is_causal off, so that a token sees those after it. jaxrm's attention "
             "is causal, which is what lets texts share a prefix."
         )
-    if key := next((key for key in _NOT_IMPLEMENTED if raw.get(key)), None):
-        raise UserError(f"{path} sets {key}, which jaxrm does not implement.")
+    if found := [key for key in _NOT_IMPLEMENTED if raw.get(key)]:
+        raise UserError(f"{path} sets {found[0]}, which jaxrm does not implement.")
     if raw.get("text_config"):
         refuse_other_maths(raw["text_config"], path)
 

@@ -18,7 +18,7 @@ def layer(
     **attention: Any,
 ) -> LayerSpec:
     """Llama's, with a `bias` on each of attention's projections and other `attention` features."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = _head_dim(config)
     usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "out_bias": bias}
     heads = {"heads": config.num_attention_heads, "kv_heads": config.num_key_value_heads}
     return LayerSpec(
@@ -29,6 +29,10 @@ def layer(
         norm=NormSpec(config.rms_norm_eps),
         rope=rope_of(config, head_dim, partial_rope),
     )
+
+
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def biased_layer(config: Any) -> LayerSpec:
@@ -43,7 +47,7 @@ def by_layer_type(config: Any, full: LayerSpec) -> list[LayerSpec]:
         )
     sliding = dataclasses.replace(full, window=config.sliding_window)
     if "sliding_attention" in config.rope_parameters:
-        rope = rope_of(config, full.mixer.head_dim, layer_type="sliding_attention")
+        rope = rope_of(config, _head_dim(config), layer_type="sliding_attention")
         sliding = dataclasses.replace(sliding, rope=rope)
     return [sliding if kind == "sliding_attention" else full for kind in config.layer_types]
 
