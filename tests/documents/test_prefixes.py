@@ -123,8 +123,8 @@ def test_a_document_is_encoded_once_and_shares_nodes_with_no_other(configure, tm
         batch = batches[place.batch]
         node = batch.targets.nodes[place.row, place.targets][-1]
         seen = (np.arange(batch.ids.shape[1]) <= node) & (batch.subtree_end[place.row] > node)
-        (place,) = set(batch.side_inputs.of_node[place.row, seen])
-        assert batch.side_inputs.ids[place.row, place].tobytes() == packing.items[i].side_key
+        (number,) = set(batch.side_inputs.of_node[place.row, seen])
+        assert batch.side_inputs.ids[place.row, number].tobytes() == packing.items[i].side_key
 
 
 def test_passages_are_drawn_by_score_from_the_seed_the_epoch_and_the_record(configure, tmp_path):

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxrm
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.training.step import Stepper
 from tests import runs
 from tests.resume import hooks, states
@@ -143,7 +144,7 @@ def test_a_second_run_is_refused_until_the_first_is_gone(settings, config, tmp_p
             time.sleep(0.05)
         with pytest.raises(jaxrm.UserError, match="Another run is using"):
             jaxrm.train(config)
-    with jaxrm.training.run_folder.RunFolder(config.output).locked():
+    with RunFolder(config.output).locked():
         pass
 
 
