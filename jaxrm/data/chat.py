@@ -48,6 +48,11 @@ def as_turns(content: Content, role: str) -> Messages:
     return [turn(role, content)] if isinstance(content, str) else content
 
 
+def gists(turns: Messages) -> list[str]:
+    """What each turn says, without keys such as `loss_weight` that only one copy of it may have."""
+    return [repr((turn["role"], turn["content"], turn.get("tool_calls"))) for turn in turns]
+
+
 def messages(value: Any) -> Messages:
     """A list of messages, or a single one, in the form that `transformers` takes."""
     value, turns = unpacked(value), Messages()

@@ -120,6 +120,7 @@ PLAIN = {"prompt": ASK["content"], "chosen": "Loin.", "rejected": "Blue."}
         HISTORY | {"chosen": [*CHAT, GOOD], "rejected": [*CHAT, BAD]},
         HISTORY | {"query": ASK["content"], "response": "Loin.", "rejected_response": "Blue."},
         WHOLE | {"prompt": CHAT},
+        WHOLE | {"prompt": [turn | {"loss_weight": 0} for turn in CHAT]},
         {"prompt": CHAT, "chosen": [*CHAT[1:], GOOD], "rejected": [*CHAT[1:], BAD]},
         {"chosen": [*CHAT, GOOD], "rejected": [BAD]},
         {"chosen": [*CHAT, GOOD], "rejected": "Blue."},

@@ -137,3 +137,9 @@ def test_a_mistake_gets_a_status_and_its_cause(client):
     of_unknown_length = (b" " * 100_000 for _ in range(50))
     assert client.post("/score", content=of_unknown_length).status_code == 413
     assert post(client, "/score", {"text": "a"}).keys() == {"score"}
+
+
+def test_a_column_that_goes_unused_is_logged_once(client, caplog):
+    for _ in range(2):
+        post(client, "/score", {"prompt": "Hi", "response": " you", "context": "A greeting."})
+    assert caplog.text.count("The column 'context' does not reach the model") == 1

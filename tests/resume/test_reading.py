@@ -8,6 +8,8 @@ import pytest
 
 import jaxrm
 from jaxrm.data.tokenization import texts
+from jaxrm.data.tokenization.template import fixed_clock
+from jaxrm.inference.generation import _plain_prompts
 from jaxrm.inference.loading import open_trained
 from jaxrm.training import job
 from tests import runs
@@ -22,7 +24,8 @@ def begun(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dated")
     shutil.copytree(tiny(), folder / "model")
     (folder / "model/chat_template.jinja").write_text(TEMPLATE)
-    config = runs.config(folder / "model", RECORDS, folder / "run", {"train.max_steps": 1})
+    config = runs.config(folder / "model", pd.DataFrame(RECORDS), folder / "run")
+    config = config.override({"train.max_steps": 1})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(job, "today", lambda: "2024-02-09")
         jaxrm.train(config)
@@ -48,6 +51,7 @@ def test_a_later_day_resumes_and_scores_with_the_first_one(again, run, caplog):
         tokenization = open_trained(model).tokenization
         ids = tokenization.encode_prompt([{"role": "user", "content": "Q"}])
         assert tokenization.tokenizer.decode(ids) == "09 Feb 2024 Q"
+    assert repr(fixed_clock("2024-02-09")) in (run.export / "README.md").read_text()
     with pytest.raises(jaxrm.UserError, match=r"--data\.date was '2024-02-09'"):
         runs.start(again.override({"data.date": "2024-02-10"}))
 
@@ -84,3 +88,11 @@ def test_a_scorer_reads_a_data_frame_and_a_list_of_many_layouts(begun):
     wins = [right > wrong for right in line["scores"][:3] for wrong in line["scores"][3:]]
     assert "rewardbench" not in found
     assert found["rm_bench"]["score"] == pytest.approx(sum(wins) / 9)
+
+
+def test_a_prompt_to_continue_gets_its_context(begun, caplog):
+    tokenization = open_trained(begun.output).tokenization
+    record = {"prompt": "Q", "system": "S", "history": [["H", "h"]], "context": "C"}
+    (prompt,) = _plain_prompts([record], tokenization)
+    assert tokenization.tokenizer.decode(prompt.ids) == "09 Feb 2024 S H h Q"
+    assert "record 1: The column 'context' does not reach" in caplog.text

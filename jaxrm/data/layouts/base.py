@@ -202,15 +202,19 @@ def _whole(turns: chat.Messages, prompt: chat.Content) -> chat.Messages | None:
     is_reply = turns[0]["role"] in ("assistant", "tool")
     if isinstance(prompt, str):
         return None if is_reply else turns
-    if turns[: len(prompt)] == prompt:
-        return turns
-    if is_reply or prompt[-1] not in turns:
+    if is_reply and prompt and prompt[0]["role"] != turns[0]["role"]:
         return None
-    if turns[0] == prompt[-1]:
+    ours, asked = chat.gists(turns), chat.gists(prompt)
+    if ours[: len(asked)] == asked:
+        return turns
+    if is_reply or asked[-1] not in ours:
+        return None
+    if ours[0] == asked[-1]:
         return [*prompt, *turns[1:]]
-    held = set(map(repr, turns))
+    held = set(ours)
+    lacking = (turn for turn, gist in zip(prompt, asked, strict=True) if gist not in held)
     system = turns[:1] if turns[0]["role"] == "system" else []
-    return [*system, *(turn for turn in prompt if repr(turn) not in held), *turns[len(system) :]]
+    return [*system, *lacking, *turns[len(system) :]]
 
 
 def ranked(texts: list[DraftText], merits: Sequence[float]) -> Draft:

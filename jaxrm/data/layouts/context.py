@@ -8,6 +8,7 @@ from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacke
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
 CHATS = ("messages", "conversations", "conversation")
+_COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 
 
 def two_texts(value: Any) -> list[str]:
@@ -70,12 +71,14 @@ class Context:
         if turns and turns[0]["role"] == "system":
             system, turns = turns[:1], turns[1:]
             self._record.asked.discard("system")  # It is unused, unless it says the same.
-        has_history = turns[: len(self._history)] == self._history
+        has_history = chat.gists(turns[: len(self._history)]) == chat.gists(self._history)
         return [*system, *([] if has_history else self._history), *turns]
 
 
 def apply(record: Record, drafts: list[Draft], as_chat: bool, all_chats: bool) -> None:
     """Gives each text its context, unless it is plain and nothing tells its prompt apart."""
+    if not all_chats and record.names().isdisjoint(_COLUMNS):
+        return
     if not drafts or not (_is_chat(first := drafts[0].texts[0]) or _as_chat(first)):
         return
     context = Context(record)
@@ -96,7 +99,7 @@ def apply(record: Record, drafts: list[Draft], as_chat: bool, all_chats: bool) -
 
 def form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain", ""]:
     """How a prompt and its responses are rendered. Empty for any other record."""
-    if not drafts or not record.first_of(PROMPTS) or record.first_of(CHATS):
+    if not drafts or not any(map(record.has, PROMPTS)) or any(map(record.has, CHATS)):
         return ""
     first = drafts[0].texts[0]
     return "chat" if _is_chat(first) else "plain" if _as_chat(first) else ""

@@ -42,7 +42,7 @@ def columns(record: Record, drafts: Sequence[Draft], among: frozenset[str]) -> l
     """Of a record that has just been read. A column that repeats what was read does not count."""
     if not drafts:
         return []
-    doubtful = (record.names() & among) - record.asked
+    doubtful = set(among.intersection(record.names())) - record.asked
     first = drafts[0].texts[0]
     if first.whole and isinstance(first.prompt, list):  # Whole chats bring their own prompt.
         doubtful |= record.names() & set(PROMPTS)
