@@ -91,8 +91,8 @@ class _Loader:
         reader = Reader(source, self.tokenization, self.config, self.kinds, self.scoring)
         if (identity := source.identity()) is not None:
             options = [getattr(self.config, field) for field in _READING_FIELDS]
+            options += [self.kinds, self.scoring]
             key = [source.name, identity, self.tokenization.fingerprint, options]
-            key += [self.kinds, self.scoring]
             cached = functools.partial(cached_store, self.config.cache_dir, key)
             try:
                 store = cached(lambda: reader.read(reader.records(), all_chats=False))

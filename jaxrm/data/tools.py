@@ -18,8 +18,8 @@ def calls(value: Any) -> list[Call]:
 def _call(value: Any) -> Call:
     call = unpacked(value)
     if isinstance(call, Mapping) and "function" not in call and "name" in call:
-        function = {key: item for key, item in call.items() if key not in ("id", "type")}
-        call = ({"id": call["id"]} if "id" in call else {}) | {"function": function}
+        named = {key: item for key, item in call.items() if key not in ("id", "type")}
+        call = ({"id": call["id"]} if "id" in call else {}) | {"function": named}
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadValue("a tool call with a name and arguments", value)

@@ -11,7 +11,16 @@ from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Kind
 from jaxrm.data.layouts import context
 from jaxrm.data.layouts.context import PROMPTS
-from jaxrm.data.record import BadRecord, BadValue, Record, Renames, column_name, number, text
+from jaxrm.data.record import (
+    BadRecord,
+    BadValue,
+    Record,
+    Renames,
+    column_name,
+    is_blank,
+    number,
+    text,
+)
 from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
 
@@ -153,7 +162,7 @@ def prompt_of(record: Record, names: Sequence[str] = PROMPTS_OR_CHATS) -> chat.C
         return prompt
     if name == "instruction" and (detail := record.optional("input", text)):
         prompt = f"{prompt}\n{detail}"  # Alpaca's two halves of one request.
-    if not prompt and record.optional("system", text):
+    if not prompt and not is_blank(record.raw("system")):
         return chat.as_turns(prompt, "user")
     return chat.steer_turns(prompt) or prompt
 
