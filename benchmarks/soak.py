@@ -38,9 +38,11 @@ TOPOLOGIES = (
     Topology("fsdp=2,tp=2", 4, processes=4),
     Topology("dp=2,fsdp=4", 8, processes=4),
 )
-MOST_CALLS = {"load": 30, "compile": 1, "step": 8, "validation": 1, "save": 60, "prune": 1}
+MOST_CALLS = {"load": 30, "compile": 1, "step": 8, "validation": 1, "save": 60}
+MOST_CALLS |= {"commit": 1, "prune": 1}
 """A kill comes within so many calls at its point, and so within about a dozen steps."""
-POINT_SHARES = {"load": 2, "compile": 1, "step": 7, "validation": 2, "save": 6, "prune": 2}
+POINT_SHARES = {"load": 2, "compile": 1, "step": 7, "validation": 2, "save": 5}
+POINT_SHARES |= {"commit": 1, "prune": 2}
 STEPS_PER_KILL, SPARE_STEPS = 5, 20
 TOLERANCE = 1e-5
 
@@ -129,14 +131,14 @@ def compare(unbroken: RunFolder, killed: RunFolder) -> dict[str, Any]:
         values = [[line[key] for line in log if key in line] for log in logs]
         report[f"{key}_error"] = max(abs(a - b) for a, b in zip(*values, strict=True))
     ends = [Checkpoint.open(r.checkpoints / str(saved_steps(r.checkpoints)[-1])) for r in runs]
-    for group in ends[0].groups:
+    for group, slots in ends[0].groups.items():
         report[f"{group}_error"] = max(
             float(
                 np.abs(
                     np.subtract(*(e.readers(group)[name](whole(slot.shape)) for e in ends))
                 ).max()
             )
-            for name, slot in ends[0].slots.items()
+            for name, slot in slots.items()
         )
     return report
 

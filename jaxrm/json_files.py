@@ -10,7 +10,9 @@ from typing import Any
 from jaxrm.errors import UserError
 
 FORMAT_VERSION = 1
-"""Of run folders, checkpoints and exports. Raising it needs a migration in `read_stamped`."""
+"""Of run folders and exports. Raising it needs a migration in `read_stamped`."""
+LATER_VERSIONS = {"state.json": 2}
+"""Of the files whose format has changed since, by name: a checkpoint's."""
 
 
 class DamagedFile(UserError):
@@ -42,7 +44,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_stamped(path: Path, content: dict[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION} | content)
+    write_json(path, {"format_version": LATER_VERSIONS.get(path.name, FORMAT_VERSION)} | content)
 
 
 def read_stamped(path: Path) -> dict[str, Any]:
@@ -50,10 +52,10 @@ def read_stamped(path: Path) -> dict[str, Any]:
     version = content.pop("format_version", None)
     if not isinstance(version, int):
         raise DamagedFile(f"{path} was not written by jaxrm: it has no format_version.")
-    if version > FORMAT_VERSION:
+    if version > (newest := LATER_VERSIONS.get(path.name, FORMAT_VERSION)):
         raise UserError(
             f"{path} has format version {version}, and this jaxrm reads up to version "
-            f"{FORMAT_VERSION}. Upgrade jaxrm."
+            f"{newest}. Upgrade jaxrm."
         )
     return content
 

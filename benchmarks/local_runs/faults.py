@@ -17,11 +17,12 @@ POINTS = {
     "compile": "jaxrm.training.step:Stepper._loss",
     "step": "jaxrm.training.loop:Loop._take_step",
     "validation": "jaxrm.training.job:TrainingJob.evaluate",
-    "save": "jaxrm.checkpoints.saver:write_array",
+    "save": "orbax.checkpoint._src.serialization.serialization:async_serialize_from_host",
+    "commit": "jaxrm.checkpoints.checkpoint:Checkpoint.write_state",
     "prune": "shutil:rmtree",
     "export": "jaxrm.hf.writing.export:write_shards",
 }
-"""The function that is called at each: once for each weight in `load` and in `save`."""
+"""The function that is called at each: once for each array in `load` and in `save`."""
 
 
 def before(point: str, action: Callable[..., object]) -> None:

@@ -1,106 +1,77 @@
-"""A checkpoint's arrays on disk: one Zarr 3 array each, unpadded, with a checksum on each chunk."""
+"""Orbax's arrays, a block at a time through TensorStore, and the checksum that guards each."""
 
-import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import tensorstore as ts
+from etils import epath
 
 from jaxrm.json_files import DamagedFile
-from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip, extent, whole
+from jaxrm.parallel.placement import Index, Reader, clip
+from jaxrm.parallel.sharding import Slot
 
 STATE_FILE = "state.json"
 CHUNK_BYTES = 16 << 20
-
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Outgoing:
-    """The pieces of one array that this process writes. Each is a whole number of chunks."""
-
-    shape: Shape
-    dtype: np.dtype
-    chunk: Shape
-    pieces: Iterable[tuple[Index, np.ndarray]]
+BLOCK_BYTES = 32 << 20
 
 
-def snapshot(arrays: Mapping[str, tuple[jax.Array, Shape]]) -> dict[str, Outgoing]:
-    """Copies on the host of each shard's first replica, so the arrays can be donated at once."""
-    firsts = {
-        name: [shard for shard in array.addressable_shards if shard.replica_id == 0]
-        for name, (array, _) in arrays.items()
+def open_array(path: epath.Path, spec: Any = (), **options: Any) -> ts.TensorStore:
+    usual = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": str(path)},
+        # Zeros are stored too, so that a missing chunk is an error rather than zeros.
+        "store_data_equal_to_fill_value": True,
+        "fill_missing_data_reads": False,
     }
-    for shard in (shard for shards in firsts.values() for shard in shards):
-        shard.data.copy_to_host_async()
-
-    def outgoing(array: jax.Array, shape: Shape, shards: list[jax.Shard]) -> Outgoing:
-        pieces = []
-        for shard in shards:
-            if all(extent(index := clip(shard.index, shape))):
-                block = np.asarray(shard.data)[whole(extent(index))]
-                pieces.append((index, block.copy() if shard.device.platform == "cpu" else block))
-        chunk = chunk_shape(shape, array.sharding.shard_shape(array.shape), array.dtype)
-        return Outgoing(shape, array.dtype, chunk, pieces)
-
-    return {name: outgoing(*arrays[name], shards) for name, shards in firsts.items()}
+    return ts.open(usual | dict(spec), **options).result()
 
 
-def chunk_shape(shape: Shape, shard: Shape, dtype: np.dtype) -> Shape:
-    """Chunks that lie within shards, so that no two processes write to the same file."""
-    chunk = list(shard)
-    if len(shape) > 2 and math.prod(shape) * dtype.itemsize > STAGING_BYTES:
-        chunk[0] = 1  # A large stack is read a layer at a time, and a chunk can't be read in part.
-    for axis, size in enumerate(chunk):
-        parts = math.ceil(math.prod(chunk) * dtype.itemsize / CHUNK_BYTES)
-        if shard[axis] < shape[axis]:
-            # Only a divisor will do. Where none is near, the next axis takes the rest of the cut.
-            near = (*range(parts, 4 * parts), *range(parts, 0, -1))
-            parts = next(n for n in near if size % n == 0)
-        chunk[axis] = math.ceil(size / parts)
-    return tuple(chunk)
+def array_reader(
+    path: epath.Path, slot: Slot, expected: int | None = None, driver: str = "zarr"
+) -> Reader:
+    """With an `expected` checksum, the first read passes over the whole array to compare it."""
 
+    @functools.cache
+    def opened() -> ts.TensorStore:
+        store = open_array(path, {"driver": driver}, shape=slot.shape, read=True)
+        if expected is not None:
+            cover = blocks(slot.shape, store.chunk_layout.read_chunk.shape or ())
+            require_sum(path, sum(int(checksum(store[i].read().result())) for i in cover), expected)
+        return store
 
-def write_array(path: Path, array: Outgoing, describe: bool = True) -> None:
-    """Of the processes that write one array, one is to `describe` it in `zarr.json`."""
-    metadata = {
-        "shape": array.shape,
-        "data_type": array.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": array.chunk}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
-    }
-    spec = _spec(path) | {"metadata": metadata}
-    store = ts.open(spec, open=True, create=describe, assume_metadata=not describe).result()
-    for index, block in array.pieces:
-        store[index].write(block, can_reference_source_data_indefinitely=True).result()
-
-
-def array_reader(path: Path, shape: Shape) -> Reader:
     def read(index: Index) -> np.ndarray:
         try:
-            store = ts.open(_spec(path), shape=shape, read=True).result()
-            return store[index].read().result()
+            return opened()[index].read().result().astype(slot.dtype, copy=False)
         except ValueError as error:
             raise DamagedFile(f"{path} is damaged: {brief(error)}.") from None
 
     return read
 
 
+def checksum(array: Any) -> Any:
+    """The wrapping sum of its bits as float32, which is the same however the array is split."""
+    return array.astype("float32").view("uint32").sum(dtype="uint32")
+
+
+def require_sum(path: epath.Path, found: int, expected: int) -> None:
+    if found % 2**32 != expected:
+        raise DamagedFile(f"{path} is damaged: its checksum has changed.")
+
+
+def blocks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
+    """Cover an array with groups of its chunks."""
+    block = list(chunk)
+    for axis in reversed(range(len(shape))):
+        room = max(BLOCK_BYTES // (4 * math.prod(block)), 1)
+        block[axis] *= min(room, math.ceil(shape[axis] / chunk[axis]))
+    for corner in itertools.product(*map(range, itertools.repeat(0), shape, block)):
+        yield clip(tuple(slice(a, a + n) for a, n in zip(corner, block, strict=True)), tuple(shape))
+
+
 def brief(error: BaseException) -> str:
     """An error's message without the source locations and specs that TensorStore appends."""
     return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].rstrip(". ")
-
-
-def _spec(path: Path) -> dict[str, Any]:
-    return {
-        "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": str(path)},
-        # Zeros are stored too, so that a missing chunk is an error rather than zeros.
-        "store_data_equal_to_fill_value": True,
-        "fill_missing_data_reads": False,
-    }

@@ -1,18 +1,22 @@
-"""One checkpoint: where a run stood, and readers for its arrays."""
+"""One checkpoint: where a run stood, and its arrays."""
 
 import dataclasses
-from pathlib import Path
+import functools
+from collections.abc import Mapping
 from typing import Any
 
-from jaxrm.checkpoints.arrays import STATE_FILE, array_reader
-from jaxrm.config.run import Config
-from jaxrm.json_files import DamagedFile, read_stamped
-from jaxrm.nn.weight import FLOAT32
-from jaxrm.parallel.placement import Reader
-from jaxrm.parallel.sharding import Slot
+import jax
+import jax.numpy as jnp
+from etils import epath
+from jax.sharding import Mesh
 
-GROUPS = ("weights", "mean", "mean_square")
-"""The trees of `State`. A checkpoint has a folder for each, with an array for each weight."""
+from jaxrm.checkpoints import format_one
+from jaxrm.checkpoints.arrays import STATE_FILE, array_reader, checksum, require_sum
+from jaxrm.config.run import Config
+from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.parallel import hosts
+from jaxrm.parallel.placement import Reader, place_all, whole
+from jaxrm.parallel.sharding import Slot
 
 
 @dataclasses.dataclass
@@ -34,52 +38,84 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: epath.Path
     config: Config
     progress: Progress
-    slots: dict[str, Slot]
-    """The shape and the logical axes of each weight that trains."""
+    groups: dict[str, dict[str, Slot]]
+    """The arrays of `weights`, which are those that train, and of `optimizer` if it is kept."""
     tp_sizes: list[int]
-    """Those that the model allows. With `slots`, resharding needs nothing else of the model."""
-    groups: tuple[str, ...] = GROUPS
+    """Those that the model allows. With `groups`, resharding needs nothing else of the model."""
     dtype: str = "float32"
     """Of the stored weights."""
+    checksums: dict[str, dict[str, int]] | None = None
+    """Format 1 has none."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, path: epath.PathLike) -> "Checkpoint":
+        folder = epath.Path(path)
         state = read_stamped(folder / STATE_FILE)
         try:
-            slots = {
-                name: Slot(tuple(array["shape"]), tuple(array["axes"]), FLOAT32, trainable=True)
-                for name, array in state["arrays"].items()
+            state = format_one.upgraded(state) if "arrays" in state else state
+            groups = {
+                group: {
+                    name: Slot(tuple(shape), tuple(axes), jnp.dtype(dtype), over_dp=over_dp)
+                    for name, (shape, axes, dtype, over_dp) in arrays.items()
+                }
+                for group, arrays in state["groups"].items()
             }
             config, progress = Config.from_json(state["config"]), Progress(**state["progress"])
-            groups = tuple(state["groups"])
-            return cls(folder, config, progress, slots, state["tp_sizes"], groups, state["dtype"])
-        except (AttributeError, KeyError, TypeError) as error:
+            rest = state["tp_sizes"], state["dtype"], state["checksums"]
+            return cls(folder, config, progress, groups, *rest)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFile(f"{folder / STATE_FILE} is damaged: {error!r}.") from None
 
-    def to_json(self) -> dict[str, Any]:
-        return {
+    def write_state(self, folder: epath.Path, checksums: dict[str, dict[str, Any]]) -> None:
+        state = {
             "config": self.config.to_json(),
             "progress": dataclasses.asdict(self.progress),
-            "arrays": {n: {"shape": s.shape, "axes": s.axes} for n, s in self.slots.items()},
+            "groups": jax.tree.map(
+                lambda s: (s.shape, s.axes, s.dtype.name, s.over_dp), self.groups
+            ),
             "tp_sizes": self.tp_sizes,
-            "groups": self.groups,
             "dtype": self.dtype,
+            "checksums": jax.tree.map(int, checksums),
         }
+        write_stamped(folder / STATE_FILE, state)
 
-    def readers(self, group: str = "weights") -> dict[str, Reader]:
-        """They give float32, also of a checkpoint that was rounded."""
-        stored = {n: array_reader(self.folder / group / n, s.shape) for n, s in self.slots.items()}
-        return stored if self.dtype == "float32" else {n: _widened(r) for n, r in stored.items()}
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self.groups["weights"]
+
+    def readers(self, group: str = "weights", checked: bool = True) -> dict[str, Reader]:
+        """They give each slot's own type, also of a checkpoint that was rounded."""
+        if self.checksums is None:
+            updates = self.progress.counters["updates"]
+            return format_one.readers(self.folder, group, self.groups[group], updates)
+        sums = self.checksums[group] if checked else {}
+        slots = self.groups[group].items()
+        return {n: array_reader(self.folder / group / n, s, sums.get(n)) for n, s in slots}
+
+    def place(self, group: str, slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.Array]:
+        """Each process reads its own slices, and the devices check the whole. All must call it."""
+        arrays = hosts.together(lambda: place_all(slots, self.readers(group, checked=False), mesh))
+        if self.checksums:
+            for name, found in jax.device_get(device_checksums(arrays, slots)).items():
+                require_sum(self.folder / group / name, int(found), self.checksums[group][name])
+        return arrays
 
 
-def _widened(read: Reader) -> Reader:
-    return lambda index: read(index).astype(FLOAT32)
+def device_checksums(arrays: Any, slots: Any) -> Any:
+    """Of a tree of arrays, without their padding."""
+    leaves, structure = jax.tree.flatten(arrays)
+    return structure.unflatten(_checksums(leaves, tuple(s.shape for s in jax.tree.leaves(slots))))
 
 
-def saved_steps(folder: Path) -> list[int]:
+@functools.partial(jax.jit, static_argnums=1)
+def _checksums(arrays: list[jax.Array], shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+    return [checksum(array[whole(shape)]) for array, shape in zip(arrays, shapes, strict=True)]
+
+
+def saved_steps(folder: epath.PathLike) -> list[int]:
     """The committed checkpoints in a run's `checkpoints/`, oldest first."""
-    names = (path.name for path in folder.glob("*"))
+    names = (path.name for path in epath.Path(folder).glob("*"))
     return sorted(int(name) for name in names if name.isdecimal())

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 import shutil
@@ -11,18 +10,17 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
-from jaxrm.checkpoints.arrays import STATE_FILE, Outgoing, Shape, brief, chunk_shape, write_array
+from jaxrm.checkpoints.arrays import CHUNK_BYTES, STATE_FILE, blocks, brief, checksum, open_array
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import RunError, UserError
-from jaxrm.json_files import DamagedFile, write_stamped
-from jaxrm.parallel.placement import Index, Reader, clip
+from jaxrm.json_files import DamagedFile, write_json, write_stamped
+from jaxrm.parallel.placement import STAGING_BYTES
 from jaxrm.parallel.sharding import MeshShape, Slot
 
 logger = logging.getLogger(__name__)
-
-BLOCK_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,45 +97,61 @@ def _rewrite(
     settings = {"mesh": str(target.mesh), "cpu_devices": None, "output": str(output)}
     new = dataclasses.replace(
         old,
-        folder=draft.checkpoints / str(progress.step),
+        folder=epath.Path(draft.checkpoints) / str(progress.step),
         config=old.config.override(settings),
         progress=progress,
-        groups=old.groups[:1] if target.weights_only else old.groups,
+        groups={"weights": old.slots} if target.weights_only else old.groups,
         dtype=target.dtype or old.dtype,
     )
     try:
-        for group in new.groups:
-            # Squares of gradients would vanish in float16.
-            narrow_moment = group != "weights" and new.dtype == "float16"
-            dtype = jnp.dtype("bfloat16" if narrow_moment else new.dtype)
-            for name, read in old.readers(group).items():
-                array = _outgoing(name, old.slots[name], read, target.mesh, dtype)
-                write_array(new.folder / group / name, array)
+        checksums = {group: _copy_group(old, new, group, target.mesh) for group in new.groups}
     except DamagedFile:
-        shutil.rmtree(new.folder, ignore_errors=True)
+        new.folder.rmtree(missing_ok=True)
         raise
-    write_stamped(new.folder / STATE_FILE, new.to_json())
+    new.write_state(new.folder, checksums)
     logger.info("Step %d is rewritten for %s.", progress.step, target.mesh)
     return new
 
 
-def _outgoing(name: str, slot: Slot, read: Reader, mesh: MeshShape, dtype: np.dtype) -> Outgoing:
-    def convert(index: Index) -> tuple[Index, np.ndarray]:
-        try:
-            with np.errstate(over="raise"):
-                return index, read(index).astype(dtype, copy=False)
-        except FloatingPointError:
-            raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
+def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -> dict[str, int]:
+    """Write what Orbax would, which needs devices and whole arrays. Returns the checksums."""
+    sums, tree = dict.fromkeys(new.groups[group], 0), {}
+    for name, read in old.readers(group).items():
+        slot = new.groups[group][name]
+        dtype = jnp.dtype(new.dtype if group == "weights" else slot.dtype)
+        if slot.over_dp and dtype == "float32" and new.dtype != "float32":
+            dtype = jnp.dtype("bfloat16")  # Squares of gradients would vanish in float16.
+        chunk = chunk_shape(slot, mesh)
+        spec = {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+        store = open_array(new.folder / group / name, spec, dtype=dtype, create=True)
+        for index in blocks(slot.shape, chunk):
+            try:
+                with np.errstate(over="raise"):
+                    block = read(index).astype(dtype, copy=False)
+            except FloatingPointError:
+                raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
+            store[index].write(block, can_reference_source_data_indefinitely=True).result()
+            sums[name] = (sums[name] + int(checksum(block))) % 2**32
+        tree[str((name,))] = {
+            "key_metadata": [{"key": name, "key_type": 2}],
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+    if tree:
+        listing = {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
+        write_json(new.folder / group / "_METADATA", listing)
+    return sums
 
-    chunk = chunk_shape(slot.shape, slot.shard_shape(mesh), dtype)
-    return Outgoing(slot.shape, dtype, chunk, map(convert, _blocks(slot.shape, chunk)))
 
-
-def _blocks(shape: Shape, chunk: Shape) -> Iterator[Index]:
-    """Cover an array with groups of chunks: the fewer, the less often the source's are read."""
-    block = list(chunk)
-    for axis in reversed(range(len(shape))):
-        room = max(BLOCK_BYTES // (4 * math.prod(block)), 1)
-        block[axis] *= min(room, math.ceil(shape[axis] / chunk[axis]))
-    for corner in itertools.product(*map(range, itertools.repeat(0), shape, block)):
-        yield clip(tuple(slice(at, at + n) for at, n in zip(corner, block, strict=True)), shape)
+def chunk_shape(slot: Slot, mesh: MeshShape) -> list[int]:
+    """Chunks that lie within shards, so that no process reads another's bytes."""
+    chunk = list(slot.shard_shape(mesh))
+    if len(chunk) > 2 and slot.nbytes > STAGING_BYTES:
+        chunk[0] = 1
+    for axis, size in enumerate(chunk):
+        parts = math.ceil(4 * math.prod(chunk) / CHUNK_BYTES)
+        if size < slot.shape[axis]:
+            # Only a divisor will do. Where none is near, the next axis takes the rest of the cut.
+            near = (*range(parts, 4 * parts), *range(parts, 0, -1))
+            parts = next(n for n in near if size % n == 0)
+        chunk[axis] = math.ceil(size / parts)
+    return chunk

@@ -1,97 +1,140 @@
-"""Write checkpoints in the background, and prune older ones once a new one is committed.
-
-Orbax runs the save: the draft folder, the hosts' barriers and the commit. Its own array handler
-is not used, because it would store the padding that a mesh adds, and because it can neither
-detect a changed byte nor copy an array that is larger than memory.
-"""
+"""Save in the background with Orbax's `CheckpointManager`, and stop all processes if one fails."""
 
 import contextlib
-import dataclasses
 import logging
+import math
 import shutil
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
-from jaxrm.checkpoints.arrays import STATE_FILE, Outgoing, brief, write_array
-from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.arrays import CHUNK_BYTES, brief, open_array
+from jaxrm.checkpoints.checkpoint import Checkpoint, device_checksums, saved_steps
 from jaxrm.errors import RunError, UserError
-from jaxrm.json_files import DamagedFile, write_stamped
+from jaxrm.json_files import DamagedFile
 from jaxrm.parallel import hosts
+from jaxrm.parallel.placement import STAGING_BYTES
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 3600
+PRUNED = "pruned"
+"""Old checkpoints move here first, so that a half-deleted folder never passes for a whole one."""
 
 # Orbax's threads would print the traceback of a failure that `Saver.wait` explains.
 logging.getLogger("absl").addFilter(
-    lambda record: not str(record.threadName).startswith(("async_save", "metadata_store"))
+    lambda record: record.threadName == "MainThread" or "orbax" not in record.pathname
 )
 
 
-class _Handler(ocp.AsyncCheckpointHandler):
-    """Hands Orbax's draft folder to `Saver`, and its write back to Orbax."""
-
-    async def async_save(self, directory: Any, args: "_Write") -> list[Any]:
-        return [args.start(Path(directory))]
-
-    def save(self, directory: Any, args: "_Write") -> None:
-        args.start(Path(directory)).result()
-
-    def restore(self, directory: Any) -> Checkpoint:
-        return Checkpoint.open(Path(directory))
-
-
-@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
-@dataclasses.dataclass
-class _Write(ocp.args.CheckpointArgs):
-    start: Callable[[Path], Future]
+class _ArrayHandler(ocp.type_handlers.ArrayHandler):
+    def typestr(self) -> str:
+        return "np.ndarray"  # What Orbax restores when it is given no sharding.
 
 
 class Saver:
     """Every process calls `save` and `wait`, at the same steps."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self.keep = folder, keep
-        options = ocp.options.AsyncOptions(TIMEOUT_SECONDS, create_directories_asynchronously=False)
-        self._orbax = ocp.AsyncCheckpointer(_Handler(), async_options=options)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._target: Path | None = None
-        self._stages: list[Future] = []
-        """Of the save in progress: this process's write, and then the commit."""
+    def __init__(self, folder: epath.PathLike, keep: int) -> None:
+        self.folder, self.keep = epath.Path(folder), keep
+        # Replicas take turns by array. Slices of every array would be copies on the devices.
+        arrays = _ArrayHandler(
+            use_replica_parallel=False,
+            balance_arrays_across_replicas=True,
+            enable_write_sharding_file=False,
+        )
+        # Without OCDBT, each process writes files of its own, and none has to merge them.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,
+            use_compression=False,
+            enable_pinned_host_transfer=False,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+                (jax.Array, arrays)
+            ),
+        )
+        options = ocp.CheckpointManagerOptions(
+            create=False,
+            save_root_metadata=False,
+            lightweight_initialize=True,
+            preservation_policy=self,
+            todelete_subdir=PRUNED,
+            async_options=ocp.AsyncOptions(TIMEOUT_SECONDS, _barrier, self._complete, False),
+        )
+        handlers = dict.fromkeys(("weights", "optimizer"), handler)
+        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: futures.Future | None = None
 
-    def save(self, checkpoint: Checkpoint, arrays: dict[str, Outgoing]) -> None:
-        def start(draft: Path) -> Future:
-            self._stages = [self._thread.submit(_write, draft, checkpoint, arrays)]
-            return self._stages[0]
-
+    def save(self, checkpoint: Checkpoint, arrays: dict[str, dict[str, jax.Array]]) -> None:
+        """Returns once the arrays are on the host, so they can be donated at once."""
         self.wait()
-        self._target = checkpoint.folder
+        self._checkpoint, self._checksums = checkpoint, device_checksums(arrays, checkpoint.groups)
+        self._padded = jax.tree.map(lambda array: array.shape, arrays)
+        items = {
+            group: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree))
+            for group, tree in arrays.items()
+            if tree
+        }
         with self._explaining():
-            self._orbax.save(checkpoint.folder, args=_Write(start))
-        self._stages.append(self._thread.submit(self._commit_and_prune))
+            self._manager.save(
+                checkpoint.progress.step, args=ocp.args.Composite(**items), force=True
+            )
+        self._pending = self._thread.submit(self._commit)
 
     def has_failed(self) -> bool:
-        return any(stage.done() and stage.exception() for stage in self._stages)
+        return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def wait(self) -> None:
         """Until the save in progress is committed. Raises if it has failed in any process."""
-        if self._stages:
-            (written, committed), self._stages = self._stages, []
-            # Together, or the others would wait at Orbax's barrier for a process that has failed.
-            hosts.together(lambda: self._result(written))
-            self._result(committed)
+
+        def running() -> list[int]:
+            with self._explaining():
+                return [bool(futures.wait([pending], 0.1).not_done or pending.result())]
+
+        pending: Any = self._pending
+        self._pending = None
+        # In turns, since Orbax keeps the others at a barrier that a failed process never reaches.
+        while pending and any(hosts.poll(lambda: hosts.together(running))()):
+            pass
 
     def close(self) -> None:
         """Let a save in progress end, whatever comes of it. A failing process can call it alone."""
-        self._thread.shutdown(wait=bool(self._stages))
+        self._thread.shutdown(wait=bool(self._pending))
 
-    def _result(self, stage: Future) -> None:
-        with self._explaining():
-            stage.result()
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax's `PreservationPolicy`: the latest, and the best model that each of them names."""
+        latest = [checkpoint.step for checkpoint in checkpoints[-self.keep :]]
+        kept = {*latest, self._checkpoint.progress.best_step}
+        for step in latest[:-1]:
+            with contextlib.suppress(DamagedFile):
+                kept.add(Checkpoint.open(self.folder / str(step)).progress.best_step)
+        return [checkpoint.step in kept for checkpoint in checkpoints]
+
+    def _complete(self) -> None:
+        """Orbax calls this in process 0, after every process's writes and before its commit."""
+        final = self.folder / str(self._checkpoint.progress.step)
+        draft = ocp.path.atomicity_defaults.get_default_temporary_path_class(final).from_final(
+            final
+        )
+        for group, slots in self._checkpoint.groups.items():
+            for name, slot in slots.items():
+                # On the devices, a cut array could not be split as it is, and might not fit.
+                if self._padded[group][name] != slot.shape:
+                    open_array(draft.get() / group / name).resize(None, slot.shape).result()
+        self._checkpoint.write_state(draft.get(), self._checksums)
+
+    def _commit(self) -> None:
+        """In each process. The save counts as done, or as failed, when this ends."""
+        self._manager.wait_until_finished()
+        if hosts.is_primary():
+            (self.folder / PRUNED).rmtree(missing_ok=True)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -101,39 +144,46 @@ class Saver:
             older = saved_steps(self.folder)
             kept = f"The checkpoint of step {older[-1]} is whole, and the" if older else "The"
             raise RunError(
-                f"Saving {self._target} failed: {brief(error)}. {kept} same command continues "
-                "once the cause is mended."
+                f"Saving {self._checkpoint.folder} failed: {brief(error)}. {kept} same command "
+                "continues once the cause is mended."
             ) from None
 
-    def _commit_and_prune(self) -> None:
-        self._orbax.wait_until_finished()
-        if not hosts.is_primary():
-            return
-        steps = saved_steps(self.folder)
-        kept: set[int | None] = set(steps[-self.keep :])
-        for step in steps[-self.keep :]:
-            with contextlib.suppress(DamagedFile):
-                kept.add(Checkpoint.open(self.folder / str(step)).progress.best_step)
-        for step in set(steps) - kept:
-            # Renamed first, so that a half-deleted folder never passes for a checkpoint.
-            shutil.rmtree((self.folder / str(step)).rename(self.folder / f"{step}.pruned"))
+
+def _unless_late_write(error: Any, hook: Any = sys.unraisablehook) -> None:
+    """After one write has failed, each of the others would report that nothing awaits it."""
+    if error.object is not None or str(error.exc_value) != "Event loop is closed":
+        hook(error)
 
 
-def _write(draft: Path, checkpoint: Checkpoint, arrays: dict[str, Outgoing]) -> None:
-    while arrays:  # Popped, so that each copy is freed once it is on disk.
-        name, array = arrays.popitem()
-        write_array(draft / name, array, describe=hosts.is_primary())
-    if hosts.is_primary():
-        write_stamped(draft / STATE_FILE, checkpoint.to_json())
+sys.unraisablehook = _unless_late_write
 
 
-def clear_leftovers(folder: Path) -> None:
+def _barrier(*, key: str, timeout_ms: int) -> None:
+    """Orbax's own, but for the one at which a failed save would wait before it raises."""
+    if not (sys.exception() and threading.current_thread().name == "save_finalize"):
+        ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
+
+
+def _chunking(array: jax.Array) -> ocp.SaveArgs:
+    """A chunk can't be read in part, and a large stack is read a layer at a time."""
+    sides = array.sharding.shard_shape(array.shape)[-2:]
+    # Orbax cuts a side by its divisors. Past a large prime, it would write a file for each row.
+    least = max((4 * math.prod(sides) // n * _largest_prime(n) for n in sides), default=0)
+    by_layer = array.ndim > 2 and array.nbytes > STAGING_BYTES
+    return ocp.SaveArgs(chunk_byte_size=max(CHUNK_BYTES, least), shard_axes=(0,) * by_layer)
+
+
+def _largest_prime(n: int) -> int:
+    return next((_largest_prime(n // d) for d in range(2, math.isqrt(n) + 1) if n % d == 0), n)
+
+
+def clear_leftovers(folder: epath.PathLike) -> None:
     """Remove what a killed run left half written or half deleted."""
-    for path in folder.glob("*.orbax-checkpoint-tmp*"):
+    for path in epath.Path(folder).glob("*.orbax-checkpoint-tmp*"):
         logger.warning("The checkpoint %s was left half written, and is removed.", path)
-        shutil.rmtree(path)
-    for path in folder.glob("*.pruned"):
-        shutil.rmtree(path)
+        path.rmtree()
+    for path in epath.Path(folder).glob(f"*{PRUNED}"):
+        path.rmtree()
 
 
 def check_space(folder: Path, checkpoint_bytes: int, at_once: int, export_bytes: int) -> None:

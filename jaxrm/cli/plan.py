@@ -151,7 +151,7 @@ def _report(plan: Plan, mesh: Mesh, target: str | None) -> dict[str, Any]:
             "usable": plan.usable,
             "compiled": reported,
             "compiled_corrected": corrected,
-            "checkpoint": memory.checkpoint_bytes(plan.model),
+            "checkpoint": memory.checkpoint_bytes(plan.model, plan.config.optim),
         },
         "estimates": ["activations", "total", "compiled", "compiled_corrected"],
         "compiled": compiled,

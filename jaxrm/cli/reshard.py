@@ -29,7 +29,7 @@ class Options:
     cpu_devices: int | None = None
     """The number of devices, if an axis of the mesh is -1."""
     weights_only: bool = False
-    """Leave AdamW's moments out: two thirds of the size. They start again at zero."""
+    """Leave the optimizer's state out: with AdamW, two thirds of the size. It starts anew."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The stored type; by default, the source's. With a 16-bit one, moments are bfloat16."""
 

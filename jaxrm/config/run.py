@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrm.data.config import DataConfig
 from jaxrm.errors import UserError
@@ -12,7 +12,13 @@ from jaxrm.models.config import ModelConfig
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel.hosts import HostsConfig
 
+if TYPE_CHECKING:
+    Transformation = Callable[[Any], Any] | None
+else:
+    Transformation = str | None  # The command line only shows whether a config has one.
+
 IN_MEMORY = "(records in memory)"
+A_FUNCTION = "(a function)"
 Schedule = Literal[
     "linear",
     "cosine",
@@ -60,7 +66,7 @@ class TrainConfig:
 @dataclasses.dataclass(frozen=True)
 class OptimConfig:
     lr: float = 1e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     encoder_lr_share: float = 1 / 3
     """The rate of a document encoder, as a share of `lr`."""
     schedule: Schedule = "linear"
@@ -72,19 +78,32 @@ class OptimConfig:
     cycles: int = 1
     """Cycles of `cosine_with_restarts`."""
     beta1: float = 0.9
-    """Decay of the gradient's mean."""
+    """Decay of the gradient's mean, in AdamW and Lion."""
     beta2: float = 0.999
-    """Decay of the gradient's mean square."""
+    """Decay of AdamW's mean square, and of Lion's momentum."""
     eps: float = 1e-8
-    """Added to the root of the mean square."""
+    """Added to the root of AdamW's mean square."""
     weight_decay: float = 0.0
     """Decoupled, as in PyTorch. Biases and norms are spared."""
     clip: float = 1.0
     """The largest norm of a step's gradient; 0 for no limit."""
     reduce_dtype: Literal["compute", "float32"] = "compute"
     """The type in which gradients are summed over fsdp. In float32 twice as many bytes move."""
+    name: Literal["adamw", "adafactor", "lion", "muon"] = "adamw"
+    """The optimizer. `muon` takes the layers' matrices, and leaves the rest to AdamW."""
+    transformation: Transformation = None
+    """In a config file, your own optimizer: a function from the learning rate to an
+    `optax.GradientTransformation`. It takes the place of `name`, the betas and the decay."""
 
     def __post_init__(self) -> None:
+        own: Any = self.transformation
+        if own not in (None, A_FUNCTION) and not callable(own):
+            raise UserError(
+                "optim.transformation must be a function of the learning rate, in a config file: "
+                "`lambda lr: optax.sgd(lr, momentum=0.9)`."
+            )
+        if self.name not in (names := typing.get_args(OptimConfig.__annotations__["name"])):
+            raise UserError(f"--optim.name must be one of {', '.join(names)}, not {self.name!r}.")
         _require("optim", self, 0, "lr", "encoder_lr_share", "warmup", "weight_decay", "clip")
         _require("optim", self, 1, "schedule_steps", "cycles")
         _require("optim", self, 1e-30, "eps")
@@ -176,6 +195,7 @@ class Config:
         flat = self.flatten()
         sources = ("data.train", "data.valid", "data.test")
         named = {key: IN_MEMORY for key in sources if not isinstance(flat[key], str | None)}
+        named |= {"optim.transformation": A_FUNCTION} if self.optim.transformation else {}
         return dataclasses.asdict(self.override(named))
 
     @classmethod

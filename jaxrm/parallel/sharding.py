@@ -75,8 +75,8 @@ class MeshShape:
     def data_shards(self) -> int:
         return self.dp * self.fsdp
 
-    def size(self, axis: str | None) -> int:
-        return getattr(self, axis) if axis else 1
+    def size(self, *axes: str | None) -> int:
+        return math.prod(getattr(self, axis) for axis in axes if axis)
 
     def build(self, devices: Sequence[Any]) -> Mesh:
         """`tp` varies fastest and `dp` slowest, so the busiest axes stay inside a host."""
@@ -119,6 +119,21 @@ class Slot:
     """The layers that are stacked along the first axis."""
     group: str = ""
     """Names weights that may have a learning rate of their own."""
+    over_dp: bool = False
+    """Whether `dp` splits it too, as it does an optimizer's copy of a matrix."""
+
+    @property
+    def stacked(self) -> int:
+        """How many leading axes run over layers and experts, and so over separate tensors."""
+        return ("layers" in self.axes) + ("experts" in self.axes)
+
+    @property
+    def splits(self) -> list[tuple[str, ...]]:
+        """For each axis, the mesh axes that split it."""
+        splits: list[tuple[str, ...]] = [(axis,) if axis else () for axis in self.mesh_axes]
+        if self.over_dp and len(own := range(self.stacked, len(self.shape))) > 1:
+            splits[max(own, key=lambda i: (self.axes[i] == "embed", self.shape[i]))] += ("dp",)
+        return splits
 
     @property
     def mesh_axes(self) -> tuple[str | None, ...]:
@@ -127,23 +142,23 @@ class Slot:
     @property
     def replica_axes(self) -> tuple[str, ...]:
         """The mesh axes along which devices hold the same piece."""
-        return tuple(axis for axis in AXES if axis not in self.mesh_axes)
+        return tuple(axis for axis in AXES if not any(axis in split for split in self.splits))
 
     @property
     def spec(self) -> P:
-        return P(*self.mesh_axes)
+        return P(*self.splits)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def shard_shape(self, mesh: MeshShape) -> tuple[int, ...]:
-        pairs = zip(self.shape, self.mesh_axes, strict=True)
-        return tuple(-(-size // mesh.size(axis)) for size, axis in pairs)
+        pairs = zip(self.shape, self.splits, strict=True)
+        return tuple(-(-size // mesh.size(*axes)) for size, axes in pairs)
 
     def padded_shape(self, mesh: MeshShape) -> tuple[int, ...]:
-        pairs = zip(self.shard_shape(mesh), self.mesh_axes, strict=True)
-        return tuple(size * mesh.size(axis) for size, axis in pairs)
+        pairs = zip(self.shard_shape(mesh), self.splits, strict=True)
+        return tuple(size * mesh.size(*axes) for size, axes in pairs)
 
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         shape = self.padded_shape(MeshShape.of(mesh))

@@ -16,6 +16,7 @@ MAY_CHANGE = (
     *("train.epochs", "train.max_steps", "optim.schedule_steps", "train.max_bad_steps"),
     *("train.micro_batch_tokens", "train.remat", "train.profile", "eval.every"),
     "optim.reduce_dtype",
+    "optim.transformation",  # The structure of its state is compared instead.
     *("data.train", "data.valid", "data.test"),  # Their contents are compared instead.
     *(f"data.{name}" for name in HARMLESS_FIELDS),
 )
@@ -93,6 +94,8 @@ def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     saved, asked, progress = checkpoint.config.flatten(), job.config.flatten(), checkpoint.progress
     fixed = (name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE))
     changed = {name for name in fixed if asked[name] != saved[name]}
+    if bool(asked["optim.transformation"]) != bool(saved["optim.transformation"]):
+        changed.add("optim.transformation")
     if job.dtype.name == progress.compute_type:
         changed.discard("model.dtype")
     if not _is_read_alike(checkpoint):  # The corrections may call for these.
@@ -119,4 +122,10 @@ def _changed_contents(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     shapes = [{n: s.shape for n, s in d.items()} for d in (checkpoint.slots, job.model.trainable)]
     if not changes and shapes[0] != shapes[1]:
         return [f"--model.name {asked['model.name']!r} now holds a model of another shape"]
+    now = job.stepper.optimizer.slots
+    states = [checkpoint.groups.get("optimizer", now), now]
+    old, new = ({f"{n} {s.dtype}{list(s.shape)}" for n, s in d.items()} for d in states)
+    if not changes and old != new:
+        had, has = (min(only, default="nothing") for only in (old - new, new - old))
+        return [f"the optimizer's state has another structure, with {has} in the place of {had}"]
     return changes

@@ -109,7 +109,7 @@ class TrainingJob:
     def _fit(self, attention: Execution) -> None:
         config, shape = self.config, MeshShape.of(self.mesh)
         execution, shapes = fit_training(
-            self.model, shape, self.hardware, attention, config.train, self._needs
+            self.model, shape, self.hardware, attention, config.train, self._needs, config.optim
         )
         share = config.data.share_prefixes
         self.forward = ShardedForward(self.model.network, self.mesh, execution, shapes, share)

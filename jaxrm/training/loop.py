@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrm.checkpoints.arrays import snapshot
-from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, Progress
+from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import Saver
 from jaxrm.errors import RunError, UserError
@@ -21,9 +20,10 @@ from jaxrm.parallel.signals import StopRequest
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.loggers import Watcher
 from jaxrm.training.meter import Meter
-from jaxrm.training.optimizer import Arrays, State
+from jaxrm.training.optimizer import Arrays
 from jaxrm.training.profiling import traced
 from jaxrm.training.schedules import learning_rate
+from jaxrm.training.state import State
 from jaxrm.training.step import Prepared
 
 logger = logging.getLogger(__name__)
@@ -195,20 +195,14 @@ class Loop:
         if hosts.is_primary():
             self.folder.sync_metrics()
         counters = {k: v.item() for k, v in jax.device_get(self.state.counters)._asdict().items()}
-        model = self.job.model
         checkpoint = Checkpoint(
-            self.folder.checkpoints / str(self.progress.step),
+            self.saver.folder / str(self.progress.step),
             self.config,
             dataclasses.replace(self.progress, counters=counters),
-            model.trainable,
-            model.spec.tp_sizes,
+            {"weights": self.job.model.trainable, "optimizer": self.job.stepper.optimizer.slots},
+            self.job.model.spec.tp_sizes,
         )
-        arrays = {
-            f"{group}/{name}": (array, model.trainable[name].shape)
-            for group in GROUPS
-            for name, array in getattr(self.state, group).items()
-        }
-        self.saver.save(checkpoint, snapshot(arrays))
+        self.saver.save(checkpoint, {name: getattr(self.state, name) for name in checkpoint.groups})
         if self.config.checkpoint.blocking:
             self.saver.wait()
         self._saved_at = time.monotonic()

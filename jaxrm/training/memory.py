@@ -5,7 +5,7 @@ import typing
 
 import jax
 
-from jaxrm.config.run import TrainConfig
+from jaxrm.config.run import OptimConfig, TrainConfig
 from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
@@ -15,6 +15,7 @@ from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.stack import Execution, Remat
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training.optimizer import state_slots
 
 GIB = 1 << 30
 MEMORY_ADVICE = (
@@ -30,6 +31,7 @@ class Footprint:
     weights: int
     accumulator: int
     moments: int
+    """The optimizer's state."""
     activations: int
 
     @property
@@ -38,12 +40,13 @@ class Footprint:
 
 
 def footprint(
-    model: ModelDefinition, mesh: MeshShape, execution: Execution, tokens: int
+    model: ModelDefinition, mesh: MeshShape, execution: Execution, tokens: int, optim: OptimConfig
 ) -> Footprint:
     trainable = shard_bytes(model.trainable.values(), mesh)
     fixed = gathered_bytes(model, mesh, execution.dtype)
     activations = fixed + tokens * _token_bytes(model, mesh, execution)
-    return Footprint(shard_bytes(model.slots.values(), mesh), trainable, 2 * trainable, activations)
+    state = shard_bytes(state_slots(optim, model.trainable).values(), mesh)
+    return Footprint(shard_bytes(model.slots.values(), mesh), trainable, state, activations)
 
 
 def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) -> int:
@@ -67,6 +70,7 @@ def fit_training(
     execution: Execution,
     config: TrainConfig,
     demand: Demand,
+    optim: OptimConfig,
 ) -> tuple[Execution, list[BatchShape]]:
     """The fastest remat policy with room for enough tokens, and the micro-batches' shapes."""
     share = min(int(1.15 * demand.step / mesh.data_shards), most_tokens(model, hardware))
@@ -75,12 +79,12 @@ def fit_training(
     enough = max(least, min(wanted, 1024 if hardware.platform == "cpu" else 4096))
     for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
         execution = dataclasses.replace(execution, remat=policy)
-        spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0).total
+        spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0, optim).total
         room = int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
         if room >= enough:
             break
     if room < least and not config.micro_batch_tokens:
-        need = footprint(model, mesh, execution, least).total / USABLE
+        need = footprint(model, mesh, execution, least, optim).total / USABLE
         raise UserError(
             f"On the mesh {mesh}, each device needs about {need / GIB:.1f} GiB and has "
             f"{hardware.memory / GIB:.1f}. {MEMORY_ADVICE} To try anyway, set "
@@ -91,5 +95,6 @@ def fit_training(
     return execution, shapes_for(execution, tokens, demand, STEP_FRACTIONS, usual_tokens)
 
 
-def checkpoint_bytes(model: ModelDefinition) -> int:
-    return 3 * sum(slot.nbytes for slot in model.trainable.values())
+def checkpoint_bytes(model: ModelDefinition, optim: OptimConfig) -> int:
+    slots = model.trainable | state_slots(optim, model.trainable)
+    return sum(slot.nbytes for slot in slots.values())

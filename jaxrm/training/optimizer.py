@@ -1,85 +1,158 @@
-"""AdamW with clipping, a guard against non-finite gradients, and float16's loss scale."""
+"""An Optax transformation, applied to each matrix of each layer, whole and without its padding.
 
-from collections.abc import Mapping
-from typing import NamedTuple
+Its state is a flat dict of arrays with slots, like the weights, so it is placed, saved, resharded
+and planned as they are.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
+from jax.sharding import Mesh
 
 from jaxrm.config.run import OptimConfig
-from jaxrm.parallel.sharding import Slot
+from jaxrm.errors import UserError
+from jaxrm.parallel.placement import whole
+from jaxrm.parallel.sharding import MeshShape, Slot
 
 Arrays = dict[str, jax.Array]
-INITIAL_LOSS_SCALE = 2.0**14
-GROWTH_INTERVAL = 2000
-"""The loss scale doubles after this many finite steps, and halves at each that is not."""
+LOOP_BYTES = 64 << 20
+"""A stack with more than this on a device is updated a layer at a time, in place."""
+MUON_RMS = 0.2
+"""Muon's steps are scaled to the size that AdamW's usually have, so that one rate serves both."""
 
 
-class Counters(NamedTuple):
-    updates: jax.Array
-    loss_scale: jax.Array
-    finite_streak: jax.Array
+def transformation(config: OptimConfig, slot: Slot, lr: Any) -> optax.GradientTransformation:
+    decay = config.weight_decay * slot.decays
+    if callable(config.transformation):
+        return config.transformation(lr)
+    if config.transformation:
+        raise UserError("A saved config lacks its optim.transformation. Pass the config file.")
+    if config.name == "adafactor":
+        # By default it would never move a weight from zero, and its decay would ignore the rate.
+        return optax.adafactor(lr, multiply_by_parameter_scale=False, weight_decay_rate=lr * decay)
+    if config.name == "lion":
+        return optax.lion(lr, config.beta1, config.beta2, weight_decay=decay)
+    if (
+        config.name == "muon"
+        and slot.stacked
+        and slot.decays
+        and len(slot.axes) == slot.stacked + 2
+    ):
+        return optax.contrib.muon(lr, weight_decay=decay, consistent_rms=MUON_RMS)
+    return optax.adamw(lr, config.beta1, config.beta2, config.eps, weight_decay=decay)
 
-    @staticmethod
-    def initial(dtype: np.dtype) -> dict[str, float]:
-        scale = INITIAL_LOSS_SCALE if dtype == jnp.float16 else 1.0
-        return {"updates": 0, "loss_scale": scale, "finite_streak": 0}
+
+@functools.lru_cache(1024)
+def _state_of(config: OptimConfig, name: str, slot: Slot) -> tuple[dict[str, Slot], Any]:
+    """The slots of one weight's state, in the order of its leaves, and its structure."""
+    n = slot.stacked
+    matrix = jax.ShapeDtypeStruct(slot.shape[n:], slot.dtype)
+    state = jax.eval_shape(transformation(config, slot, config.lr).init, {name: matrix})
+    slots = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
+        alike = leaf.shape == matrix.shape
+        slots[".".join([name, *(key for key in keys if key != name)])] = dataclasses.replace(
+            slot,
+            shape=slot.shape[:n] + leaf.shape,
+            axes=slot.axes if alike else slot.axes[:n] + (None,) * leaf.ndim,
+            dtype=leaf.dtype,
+            over_dp=alike,
+        )
+    return slots, jax.tree.structure(state)
 
 
-class State(NamedTuple):
-    """All that a step changes. The three trees have the same names: the weights that train."""
-
-    weights: Arrays
-    mean: Arrays
-    mean_square: Arrays
-    counters: Counters
+def state_slots(config: OptimConfig, weights: Mapping[str, Slot]) -> dict[str, Slot]:
+    return {k: s for name in weights for k, s in _state_of(config, name, weights[name])[0].items()}
 
 
-def apply_update(
-    state: State,
-    gradients: Arrays,
-    norm: jax.Array,
-    rates: Arrays,
-    config: OptimConfig,
-    slots: Mapping[str, Slot],
-    scales_loss: bool,
-) -> State:
-    """`gradients` still carry the loss scale, and `norm` is their global norm without it.
+class Optimizer:
+    def __init__(self, config: OptimConfig, weights: Mapping[str, Slot], mesh: Mesh) -> None:
+        self.config, self.weights, self.mesh = config, weights, MeshShape.of(mesh)
+        if callable(config.transformation):
+            _check_own(config.transformation, weights)
+        self.slots = state_slots(config, weights)
+        self.shardings = {name: slot.abstract(mesh).sharding for name, slot in self.slots.items()}
+        self.init = jax.jit(self._init, out_shardings=self.shardings)
 
-    If that is not finite, only the loss scale changes.
-    """
-    shrink = jnp.minimum(config.clip / (norm + 1e-6), 1) if config.clip else 1
-    gradients = optax.tree.scale(shrink / state.counters.loss_scale, gradients)
-    finite, count = jnp.isfinite(norm), state.counters.updates + 1
-    moments = (
-        optax.tree.update_moment(gradients, state.mean, config.beta1, 1),
-        optax.tree.update_moment(gradients, state.mean_square, config.beta2, 2),
+    def _init(self, weights: Arrays) -> Arrays:
+        state = {}
+        for name, slot in self.weights.items():
+            init = _each_matrix(transformation(self.config, slot, self.config.lr).init, slot)
+            leaves = jax.tree.leaves(init({name: weights[name][whole(slot.shape)]}))
+            state |= dict(zip(_state_of(self.config, name, slot)[0], leaves, strict=True))
+        return {
+            k: _padded(state[k], slot.padded_shape(self.mesh)) for k, slot in self.slots.items()
+        }
+
+    def apply(
+        self, name: str, arrays: Arrays, gradient: jax.Array, scale: Any, lr: Any, finite: Any
+    ) -> Arrays:
+        """The weight `name` and its state, out of `arrays`, after a step of `scale * gradient`."""
+        slot = self.weights[name]
+        own, structure = _state_of(self.config, name, slot)
+        slots, rule = [slot, *own.values()], transformation(self.config, slot, lr)
+
+        def move(gradient: jax.Array, weight: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+            state = structure.unflatten(leaves)
+            updates, state = rule.update({name: scale * gradient}, state, {name: weight})
+            return jax.tree.leaves((optax.apply_updates({name: weight}, updates), state))
+
+        def step(gradient: jax.Array, old: list[jax.Array]) -> list[jax.Array]:
+            cut = [a[whole(s.shape)] for a, s in zip([gradient, *old], [slot, *slots], strict=True)]
+            new = zip(_each_matrix(move, slot)(*cut), old, strict=True)
+            return [jnp.where(finite, _padded(a, b.shape).astype(b.dtype), b) for a, b in new]
+
+        def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
+            layer = [lax.dynamic_slice_in_dim(stack, i, 1) for stack in (gradient, *stacks)]
+            new = zip(stacks, step(layer[0], lax.optimization_barrier(layer[1:])), strict=True)
+            return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
+
+        old = [arrays[key] for key in (name, *own)]
+        looped = slot.stacked and 4 * np.prod(slot.shard_shape(self.mesh)) > LOOP_BYTES
+        new = lax.fori_loop(0, slot.shape[0], step_layer, old) if looped else step(gradient, old)
+        return dict(zip((name, *own), new, strict=True))
+
+
+def _each_matrix(function: Callable[..., Any], slot: Slot) -> Callable[..., Any]:
+    for _ in range(slot.stacked):
+        function = jax.vmap(function)
+    return function
+
+
+def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    padding = [(0, n - m, 0) for n, m in zip(shape, array.shape, strict=True)]
+    return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+
+def _check_own(make: Callable[[Any], Any], slots: Mapping[str, Slot]) -> None:
+    """Refuse a transformation whose result would change because it gets one weight at a time."""
+    rule, rng = make(0.1), np.random.default_rng(0)
+    shapes = {name: (2,) * (len(slot.shape) - slot.stacked) for name, slot in slots.items()}
+    weights, gradients = (
+        {name: rng.normal(0, size, shape).astype("float32") for name, shape in shapes.items()}
+        for size in (1, 1e3)
     )
-    mean, mean_square = optax.tree.where(finite, moments, (state.mean, state.mean_square))
 
-    def move(weights: Arrays, mean: Arrays, mean_square: Arrays) -> Arrays:
-        mean = optax.tree.bias_correction(mean, config.beta1, count)
-        mean_square = optax.tree.bias_correction(mean_square, config.beta2, count)
-        moved = {}
-        for name, weight in weights.items():
-            direction = mean[name] / (jnp.sqrt(mean_square[name]) + config.eps)
-            decay = config.weight_decay * slots[name].decays
-            moved[name] = weight - rates[name] * (direction + decay * weight)
-        return moved
+    def updates(*names: str) -> list[Arrays]:
+        own, found = {name: weights[name] for name in names}, []
+        state = rule.init(own)
+        for step in ({name: gradients[name] for name in names}, own):
+            update, state = rule.update(step, state, own)
+            found.append(update)
+        return found
 
-    # The branch also keeps XLA from fusing the two stages, for which it would copy both moments.
-    weights = jax.lax.cond(
-        finite, move, lambda weights, *_: weights, state.weights, mean, mean_square
-    )
-    return State(weights, mean, mean_square, _count(state.counters, finite, scales_loss))
-
-
-def _count(counters: Counters, finite: jax.Array, scales_loss: bool) -> Counters:
-    streak = jnp.where(finite, counters.finite_streak + 1, 0)
-    scale = counters.loss_scale
-    if scales_loss:
-        grown = jnp.where(streak % GROWTH_INTERVAL == 0, scale * 2, scale)
-        scale = jnp.where(finite, grown, jnp.maximum(scale / 2, 1))
-    return Counters(counters.updates + finite, scale, streak)
+    joint, apart = jax.jit(lambda: (updates(*slots), {name: updates(name) for name in slots}))()
+    for name in slots:
+        if not np.allclose(*([u[name] for u in us] for us in (joint, apart[name])), 1e-3, 1e-6):
+            raise UserError(
+                f"optim.transformation is given one matrix at a time, but its update of {name} "
+                "depends on other weights. To clip the gradient's global norm, use --optim.clip."
+            )

@@ -57,7 +57,9 @@ class Plan:
         example = longest * _texts_in_example(make_objective(config.objective))
         demand = Demand(longest, example, example * config.train.batch_size)
         paths = choose_attention(model, hardware, dtype)
-        fit = functools.partial(memory.fit_training, model, mesh, hardware, paths, demand=demand)
+        fit = functools.partial(
+            memory.fit_training, model, mesh, hardware, paths, demand=demand, optim=config.optim
+        )
         try:
             execution, found = fit(config.train)
         except UserError:
@@ -67,7 +69,9 @@ class Plan:
 
     @property
     def footprint(self) -> memory.Footprint:
-        return memory.footprint(self.model, self.mesh, self.execution, self.shape.tokens)
+        return memory.footprint(
+            self.model, self.mesh, self.execution, self.shape.tokens, self.config.optim
+        )
 
     @property
     def usable(self) -> int:
@@ -198,7 +202,10 @@ def training_mesh(config: Config, started: MeshShape, hardware: Hardware) -> Mes
     tokens = max(_longest_text(config, base), config.train.micro_batch_tokens or 0)
     meshes = MeshShape.spreading(started.devices, started.fsdp)
     usable = hardware.memory * USABLE
-    roomy = (m for m in meshes if memory.footprint(model, m, leanest, tokens).total <= usable)
+    need = functools.partial(
+        memory.footprint, model, execution=leanest, tokens=tokens, optim=config.optim
+    )
+    roomy = (mesh for mesh in meshes if need(mesh).total <= usable)
     return next(roomy, meshes[-1])
 
 

@@ -1,25 +1,23 @@
 """The state that a run starts from: its latest sound checkpoint, or the pretrained model."""
 
 import dataclasses
-import functools
 import logging
-import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
+from etils import epath
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, Progress, saved_steps
+from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import UserError
 from jaxrm.json_files import DamagedFile
 from jaxrm.parallel import hosts
-from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.parallel.placement import place_all
 from jaxrm.training import changes
 from jaxrm.training.job import TrainingJob
-from jaxrm.training.optimizer import Arrays, Counters, State
+from jaxrm.training.state import Counters, State
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +28,11 @@ def load_state(job: TrainingJob, folder: RunFolder) -> tuple[State, Progress]:
         {"what they find in --output": (folder.checkpoints.is_dir(), steps)},
         "Every host must see the same folder, on a shared file system.",
     )
-    damaged: list[Path] = []
+    damaged: list[epath.Path] = []
     for step in reversed(steps):
-        path = folder.checkpoints / str(step)
+        path = epath.Path(folder.checkpoints) / str(step)
         try:
-            restored = hosts.together(functools.partial(_restore, job, path))
+            restored = _restore(job, path)
         except DamagedFile as error:
             logger.warning("The checkpoint of step %d can't be used. %s", step, error)
             damaged.append(path)
@@ -49,10 +47,11 @@ def load_state(job: TrainingJob, folder: RunFolder) -> tuple[State, Progress]:
         )
     if folder.read_metrics():
         logger.warning("The earlier run in %s saved no checkpoint. Starting again.", folder.path)
-    return hosts.together(lambda: _initial(job))
+    weights, progress = hosts.together(lambda: _initial(job))
+    return State(weights, job.stepper.optimizer.init(weights), _counters(job, progress)), progress
 
 
-def _initial(job: TrainingJob) -> tuple[State, Progress]:
+def _initial(job: TrainingJob) -> tuple[dict[str, jax.Array], Progress]:
     progress = Progress(
         step=0,
         schedule_steps=job.config.optim.schedule_steps or job.steps,
@@ -64,31 +63,33 @@ def _initial(job: TrainingJob) -> tuple[State, Progress]:
         counters=Counters.initial(job.dtype),
     )
     readers = job.model.initial_readers(job.config.train.seed)
-    weights = place_all(job.model.trainable, readers, job.mesh)
-    return State(weights, _zeros(job), _zeros(job), _counters(job, progress)), progress
+    return place_all(job.model.trainable, readers, job.mesh), progress
 
 
-def _restore(job: TrainingJob, path: Path) -> tuple[State, Progress]:
-    checkpoint = Checkpoint.open(path)
-    if str(checkpoint.progress.step) != path.name:
-        raise DamagedFile(f"{path} holds step {checkpoint.progress.step!r}.")
-    changes.refuse_changes(job, checkpoint)
-    weights, mean, mean_square = (
-        place_all(job.model.trainable, checkpoint.readers(group), job.mesh)
-        if group in checkpoint.groups
-        else _zeros(job)
-        for group in GROUPS
-    )
+def _restore(job: TrainingJob, path: epath.Path) -> tuple[State, Progress]:
+    def opened() -> Checkpoint:
+        checkpoint = Checkpoint.open(path)
+        if str(checkpoint.progress.step) != path.name:
+            raise DamagedFile(f"{path} holds step {checkpoint.progress.step!r}.")
+        changes.refuse_changes(job, checkpoint)
+        return checkpoint
+
+    checkpoint, optimizer = hosts.together(opened), job.stepper.optimizer
+    weights = checkpoint.place("weights", job.model.trainable, job.mesh)
+    if "optimizer" in checkpoint.groups:
+        state = checkpoint.place("optimizer", optimizer.slots, job.mesh)
+    else:
+        state = optimizer.init(weights)
     progress = _continued(job, checkpoint)
-    return State(weights, mean, mean_square, _counters(job, progress)), progress
+    return State(weights, state, _counters(job, progress)), progress
 
 
 def _continued(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
     """The saved progress for this job, with a warning wherever the run won't continue exactly."""
     saved, fresh = checkpoint.progress, Counters.initial(job.dtype)
     counters = saved.counters
-    if checkpoint.groups != GROUPS:
-        logger.warning("%s holds weights only: AdamW's moments start at zero.", checkpoint.folder)
+    if "optimizer" not in checkpoint.groups:
+        logger.warning("%s holds weights only: the optimizer starts anew.", checkpoint.folder)
         counters = fresh
     if checkpoint.dtype != "float32":
         logger.warning("%s was rounded to %s.", checkpoint.folder, checkpoint.dtype)
@@ -108,10 +109,6 @@ def _continued(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
     )
 
 
-def _zeros(job: TrainingJob) -> Arrays:
-    return zeros({name: slot.abstract(job.mesh) for name, slot in job.model.trainable.items()})
-
-
 def _counters(job: TrainingJob, progress: Progress) -> Counters:
     def replicate(name: str) -> jax.Array:
         value = np.array(progress.counters[name], "float32" if name == "loss_scale" else "int32")
@@ -120,8 +117,8 @@ def _counters(job: TrainingJob, progress: Progress) -> Counters:
     return Counters(*map(replicate, Counters._fields))
 
 
-def _set_aside(paths: list[Path]) -> None:
+def _set_aside(paths: list[epath.Path]) -> None:
     for path in paths:
         aside = path.with_suffix(".damaged")
-        shutil.rmtree(aside, ignore_errors=True)
+        aside.rmtree(missing_ok=True)
         path.rename(aside)

@@ -83,6 +83,7 @@ def _check_agreement(job: TrainingJob) -> None:
     job.agree_on_attention()
     own = ("hosts.", "output", "data.train", "data.valid", "data.test", "data.cache_dir")
     settings = {f"--{k}": v for k, v in job.config.flatten().items() if not k.startswith(own)}
+    settings["--optim.transformation"] = job.stepper.optimizer.slots
     contents: dict[str, Any] = {
         f"the contents of --{k}": v for k, v in changes.fingerprints(job).items()
     }
@@ -123,7 +124,7 @@ def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
     at_once = min(every.keep + validates + 1, job.steps)
     if not any((every.every, every.every_epochs, every.every_minutes, validates)):
         at_once = 1
-    size = memory.checkpoint_bytes(job.model)
+    size = memory.checkpoint_bytes(job.model, job.config.optim)
     check_space(folder.checkpoints, size, at_once, export_bytes(job.model))
 
 
@@ -150,8 +151,7 @@ def _finish(loop: Loop) -> dict[str, Any]:
     if job.splits.test:
         if checkpoint.progress.step != loop.progress.step:
             del weights
-            slots, readers = job.model.trainable, checkpoint.readers()
-            weights = hosts.together(lambda: place_all(slots, readers, job.mesh))
+            weights = checkpoint.place("weights", job.model.trainable, job.mesh)
         metrics = job.evaluate(weights | loop.frozen, job.splits.test)
         tested = {f"test/{key}": value for key, value in metrics.items()}
         loop.log({"step": checkpoint.progress.step} | tested)

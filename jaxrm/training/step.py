@@ -5,7 +5,6 @@ gradient. The parts for `fsdp` are summed as they arise, by the transpose of the
 A weight's other replicas, those along `dp` above all, are summed once a step, in `update`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +22,10 @@ from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
 from jaxrm.parallel.placement import zeros
+from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.sharding import AXES, DATA_AXES, MeshShape, Slot
-from jaxrm.training.optimizer import Arrays, State, apply_update
+from jaxrm.training.optimizer import Arrays, Optimizer
+from jaxrm.training.state import State
 
 
 class Prepared(NamedTuple):
@@ -55,15 +56,27 @@ class Stepper:
         trainable = {name: slot.spec for name, slot in self.slots.items()}
         frozen = {name: slot.spec for name, slot in slots.items() if not slot.trainable}
         totals = {name: _total_spec(slot) for name, slot in self.slots.items()}
-        state: Any = State(trainable, trainable, trainable, P())  # type: ignore[arg-type]
         self.accumulate = forward.compile(
             self._accumulate,
             (totals, trainable, frozen, ROWS, P()),
             (totals, P()),
             donate_argnums=0,
         )
-        self.update = forward.compile(
-            self._update, (state, totals, P()), (state, totals, P(), P()), donate_argnums=(0, 1)
+        self.optimizer = Optimizer(optim, self.slots, forward.mesh)
+        self._sum = jax.shard_map(
+            self._sum_replicas,
+            mesh=forward.mesh,
+            in_specs=(totals,),
+            out_specs=(totals, trainable, P()),
+            check_vma=False,
+        )
+        state = {name: slot.spec for name, slot in self.optimizer.slots.items()}
+        results = (State(trainable, state, P()), totals, P(), P())  # type: ignore[arg-type]
+        self.update = jax.jit(
+            self._update,
+            out_shardings=jax.tree.map(lambda spec: NamedSharding(forward.mesh, spec), results),
+            donate_argnums=(0, 1),
+            compiler_options=compiler_options(forward.mesh),
         )
         # Not a part of `update`, in which XLA would copy the totals to free their buffers early.
         self._clear = forward.compile(
@@ -75,7 +88,7 @@ class Stepper:
         """The gradient accumulator: each weight's shape behind an axis of its replicas."""
 
         def abstract(slot: Slot) -> jax.ShapeDtypeStruct:
-            replicas = math.prod(map(self.mesh.size, slot.replica_axes))
+            replicas = self.mesh.size(*slot.replica_axes)
             sharding = NamedSharding(self.forward.mesh, _total_spec(slot))
             shape = (replicas, *slot.padded_shape(self.mesh))
             return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
@@ -158,28 +171,41 @@ class Stepper:
         loss = self.objective.combine(driving, token_loss)["loss"]
         return loss / self.mesh.tp, self.objective.combine(reported, token_loss)
 
-    def _update(
-        self, state: State, totals: Arrays, lr: jax.Array
-    ) -> tuple[State, Arrays, jax.Array, jax.Array]:
-        """Also returns the summed gradient, which lets the sum happen in place."""
-        scale = state.counters.loss_scale
+    def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        """The sums, in the accumulator's shape and in the weights', and their squared norms."""
         summed, squares = {}, {}
         for name, slot in self.slots.items():
             axes = tuple(axis for axis in slot.replica_axes if self.mesh.size(axis) > 1)
             summed[name] = lax.psum(totals[name], axes)
-            replicas = math.prod(map(self.mesh.size, slot.replica_axes))
-            squares[name] = jnp.square(summed[name]).sum() / replicas
-        norm = jnp.sqrt(lax.psum(sum(squares.values()), AXES)) / scale
-        rates = dict.fromkeys(self.slots, lr)
-        for group, share in self.optim.rate_shares().items():
-            if names := [name for name, slot in self.slots.items() if slot.group == group]:
+            square = jnp.square(summed[name]).sum() / self.mesh.size(*axes)
+            squares[slot.group] = squares.get(slot.group, 0) + square
+        return summed, {name: total[0] for name, total in summed.items()}, lax.psum(squares, AXES)
+
+    def _update(
+        self, state: State, totals: Arrays, lr: jax.Array
+    ) -> tuple[State, Arrays, jax.Array, jax.Array]:
+        """Also returns the summed gradient, which lets the sum happen in place.
+
+        If its norm is not finite, only the loss scale changes.
+        """
+        summed, gradients, squares = self._sum(totals)
+        scale, clip, shares = state.counters.loss_scale, self.optim.clip, self.optim.rate_shares()
+        norm = jnp.sqrt(sum(squares.values())) / scale
+        shrink = (jnp.minimum(clip / (norm + 1e-6), 1) if clip else 1) / scale
+        arrays, finite = state.weights | state.optimizer, jnp.isfinite(norm)
+        dtype = self.forward.execution.dtype
+        with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
+            for name, slot in self.slots.items():
                 # A step that skips a group doesn't decay it either.
-                used = lax.psum(sum(squares[name] for name in names), AXES) > 0
-                rates |= dict.fromkeys(names, lr * share * used)
-        gradients = {name: total[0] for name, total in summed.items()}
-        scales_loss = self.forward.execution.dtype == jnp.float16
-        state = apply_update(state, gradients, norm, rates, self.optim, self.slots, scales_loss)
-        return state, summed, norm, scale
+                share = (
+                    shares[slot.group] * (squares[slot.group] > 0) if slot.group in shares else 1
+                )
+                arrays |= self.optimizer.apply(
+                    name, arrays, gradients[name], shrink, lr * share, finite
+                )
+        weights, optimizer = ({name: arrays[name] for name in tree} for tree in state[:2])
+        counters = state.counters.advanced(finite, scales_loss=dtype == jnp.float16)
+        return State(weights, optimizer, counters), summed, norm, scale
 
 
 def _total_spec(slot: Slot) -> P:

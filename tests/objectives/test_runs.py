@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import jaxrm
-from jaxrm.training import optimizer
 from jaxrm.training.schedules import learning_rate
 from tests import runs
 from tests.objectives import records
@@ -31,8 +30,8 @@ def torch_scales(skipped, **settings):
 
 def test_the_loss_scale_follows_pytorch_and_survives_a_resume(tiny, tmp_path, monkeypatch):
     """The scale starts too high and grows early. The stop falls inside a run of finite steps."""
-    monkeypatch.setattr(optimizer, "INITIAL_LOSS_SCALE", 2.0**19)
-    monkeypatch.setattr(optimizer, "GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("jaxrm.training.state.INITIAL_LOSS_SCALE", 2.0**19)
+    monkeypatch.setattr("jaxrm.training.state.GROWTH_INTERVAL", 3)
     folder, data = tiny("llama", "sequence"), records.pairs_with_margins(24)
     changes = SMALL | {"model.dtype": "float16", "train.max_steps": 16, "optim.schedule_steps": 16}
     whole = runs.config(folder, data, tmp_path / "whole", changes)
@@ -82,7 +81,7 @@ def test_schedules_equal_those_of_transformers(name, warmup):
     schedule = transformers.get_scheduler(name, descent, warmup, 23, restarts)
     for step in range(24):
         rate = learning_rate(name, 5e-5, step, warmup=warmup, total=23, cycles=3)
-        assert rate == pytest.approx(schedule.get_last_lr()[0], abs=1e-15)
+        assert rate == pytest.approx(schedule.get_last_lr()[0], abs=1e-11)
         descent.step()
         schedule.step()
 

@@ -10,7 +10,7 @@ import time
 import jax
 from local_runs.faults import before
 
-from jaxrm.checkpoints import checkpoint, saver
+from jaxrm.checkpoints import checkpoint
 
 
 def environment(variables, index):
@@ -21,28 +21,39 @@ def full_disk(step, process, index):
     """The fifth array of that step's checkpoint finds no room."""
     written = []
 
-    def write(path, *args, **options):
-        if path.parents[1].name.startswith(f"{step}."):
-            written.append(path)
+    def write(array, spec, **options):
+        if _is_of(step, spec):
+            written.append(spec)
         if len(written) == 5 and index == process:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before("save", write)
 
 
+def _is_of(step, spec):
+    return f"/checkpoints/{step}." in spec["kvstore"]["path"]
+
+
+def failed_commit(step, index):
+    def complete(saved, *args):
+        if saved.progress.step == step:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before("commit", complete)
+
+
 def tiny_files(step, index):
     """The system itself refuses the writes of that step's checkpoint, inside TensorStore."""
-    write, limits = saver.write_array, resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def limited(path, *args, **options):
-        if path.parents[1].name.startswith(f"{step}."):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (8, limits[1]))
-        try:
-            write(path, *args, **options)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    def limit(array, spec, **options):
+        if _is_of(step, spec):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
 
-    saver.write_array = limited
+    before("save", limit)
+    before(
+        "jaxrm.checkpoints.saver:brief", lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    )
 
 
 def write_after(step, index):
@@ -72,14 +83,14 @@ def pause(marker, index):
 def record_reads(log, index):
     make_reader = checkpoint.array_reader
 
-    def recording(path, shape):
+    def recording(path, *args):
         def read(slices):
             with log.open("a") as file:
                 box = [(part.start, part.stop) for part in slices]
                 file.write(json.dumps([index, f"{path.parent.name}/{path.name}", box]) + "\n")
-            return make_reader(path, shape)(slices)
+            return make_reader(path, *args)(slices)
 
-        return read if path.parent.name != "weights" else make_reader(path, shape)
+        return read if path.parent.name != "weights" else make_reader(path, *args)
 
     checkpoint.array_reader = recording
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxrm
-from jaxrm.checkpoints.checkpoint import GROUPS, Checkpoint, saved_steps
+from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.parallel.placement import whole
 
 
@@ -29,7 +29,7 @@ def latest(run):
 
 def arrays(checkpoint):
     return {
-        f"{group}/{name}": read(whole(checkpoint.slots[name].shape))
+        f"{group}/{name}": read(whole(checkpoint.groups[group][name].shape))
         for group in checkpoint.groups
         for name, read in checkpoint.readers(group).items()
     }
@@ -55,7 +55,7 @@ def assert_same_end(run, unbroken, atol=1e-5):
 
 def held(state):
     """What the devices hold, padding included, by the names that `arrays` gives."""
-    trees = {group: getattr(state, group) for group in GROUPS}
+    trees = {group: getattr(state, group) for group in ("weights", "optimizer")}
     return {f"{g}/{name}": np.asarray(a) for g, tree in trees.items() for name, a in tree.items()}
 
 

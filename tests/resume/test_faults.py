@@ -22,7 +22,7 @@ from tests import runs
 from tests.resume import hooks, states
 
 ALONE = Topology("fsdp=1", 1)
-CHUNK = "mean_square/decoder.embed/c.1.0"
+CHUNK = "optimizer/decoder.embed.0.nu/1.0"
 
 
 def cut_short(path):
@@ -37,10 +37,10 @@ DAMAGES = {
     "a short chunk": lambda c: cut_short(c / CHUNK),
     "a changed bit": lambda c: flip_a_bit(c / CHUNK),
     "a missing chunk": lambda c: (c / CHUNK).unlink(),
-    "a missing group": lambda c: shutil.rmtree(c / "mean"),
-    "short metadata": lambda c: cut_short(c / "weights/decoder.embed/zarr.json"),
+    "a missing group": lambda c: shutil.rmtree(c / "optimizer"),
+    "short metadata": lambda c: cut_short(c / "weights/decoder.embed/.zarray"),
     "a short state": lambda c: cut_short(c / "state.json"),
-    "a hollow state": lambda c: (c / "state.json").write_text('{"format_version": 1}'),
+    "a hollow state": lambda c: (c / "state.json").write_text('{"format_version": 2}'),
     "another step's state": lambda c: shutil.copy(c.parent / "6" / "state.json", c),
     "an empty folder": lambda c: (shutil.rmtree(c), c.mkdir()),
 }
@@ -56,12 +56,18 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, stopped, confi
     assert (stopped.checkpoints / "7.damaged").is_dir()
 
 
+def test_a_changed_bit_of_a_weight_is_not_exported(stopped, capsys):
+    flip_a_bit(stopped.checkpoints / "7/weights/decoder.embed/1.0")
+    status, _, err = runs.command(capsys, "export", stopped.path, "--step", 7)
+    assert status == 2 and "decoder.embed is damaged" in err and not stopped.export.exists()
+
+
 def test_after_a_kill_in_a_save_and_damage_the_same_steps_are_saved_again(
     stopped, settings, unbroken
 ):
     settings |= {"checkpoint.every": 1, "checkpoint.keep": 9}
-    (ending,) = train(settings, ALONE, Signal(SIGKILL, "save", call=12))
-    assert ending.status == -SIGKILL and any(stopped.checkpoints.glob("8.*/*/*/c.*"))
+    (ending,) = train(settings, ALONE, Signal(SIGKILL, "commit"))
+    assert ending.status == -SIGKILL and any(stopped.checkpoints.glob("8.*/*/*/0.0"))
     cut_short(stopped.checkpoints / "7" / CHUNK)
     with stopped.metrics.open("a") as file:
         file.write('{"step": 9, "lo')
@@ -86,8 +92,8 @@ def test_a_run_with_no_sound_checkpoint_does_not_start_again(stopped, config):
 @pytest.mark.parametrize("file", ["checkpoints/7/state.json", "config.json"])
 def test_a_newer_format_is_refused_and_left_alone(file, stopped, config):
     path = stopped.path / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(jaxrm.UserError, match=r"format version 2.*Upgrade jaxrm"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(jaxrm.UserError, match=r"format version 3.*Upgrade jaxrm"):
         jaxrm.train(config)
     assert saved_steps(stopped.checkpoints)[-1] == 7
 
@@ -129,7 +135,7 @@ def test_a_full_disk_ends_the_run_and_spares_the_only_checkpoint(settings, run, 
 def test_too_little_space_is_refused_before_the_first_step(config, run, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
     with pytest.raises(
-        jaxrm.UserError, match=r"has 48.8 KiB free.*4 more checkpoints of 27\.\d KiB"
+        jaxrm.UserError, match=r"has 48.8 KiB free.*4 more checkpoints of 28\.\d KiB"
     ):
         jaxrm.train(config)
     assert run.read_metrics() == []
@@ -159,7 +165,7 @@ def test_repeated_non_finite_steps_stop_with_a_diagnosis(config, run, tmp_path):
     assert runs.metrics(run.path, "skipped") == [True] * 4
     saved = states.latest(run.path)
     assert (saved.progress.step, saved.progress.bad_steps) == (3, 3)
-    assert not states.arrays(saved)["mean/decoder.embed"].any()
+    assert not states.arrays(saved)["optimizer/decoder.embed.0.mu"].any()
 
 
 def test_out_of_memory_gives_advice(settings, monkeypatch, capsys):

@@ -82,15 +82,20 @@ def test_sigterm_to_one_stops_both_and_any_number_continues(
     shape = states.latest(run.path).slots[name].shape
     times_read = np.zeros((4, *shape), int)
     for process, array, box in map(json.loads, reads.read_text().splitlines()):
-        if array == f"mean/{name}":
+        if array == f"optimizer/{name}.0.mu":
             times_read[(process, *(slice(*ends) for ends in box))] += 1
     assert (times_read.sum(0) == 1).all() and (times_read.reshape(4, -1).mean(1) == 0.25).all()
 
 
-def test_a_save_that_fails_in_one_ends_both_and_commits_nothing(stopped, settings):
+@pytest.mark.parametrize(
+    "fault",
+    [partial(hooks.full_disk, 9, 1), partial(hooks.failed_commit, 9)],
+    ids=["write", "commit"],
+)
+def test_a_save_that_fails_in_one_ends_both_and_commits_nothing(fault, stopped, settings):
     """The first checkpoint is due by the clock, which the processes must agree on too."""
     settings |= {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 1}
-    endings = train(settings, SPLIT, partial(hooks.full_disk, 9, 1))
+    endings = train(settings, SPLIT, fault)
     for ending in endings:
         assert ending.status == 1 and "No space left" in ending.err, ending
         assert "step 8 is whole" in ending.err and "Traceback" not in ending.err
@@ -112,8 +117,8 @@ def test_a_failure_in_one_leaves_none_waiting(fault, status, settings, run):
 
 
 def test_damage_that_one_process_finds_sends_both_back(stopped, settings):
-    """Only the second half of the embedding's columns is damaged, and only process 1 reads it."""
-    (stopped.checkpoints / "7" / "mean" / "decoder.embed" / "c.0.1").write_bytes(b"")
+    """Only the last of the embedding's columns are damaged, and only process 1 reads them."""
+    (stopped.checkpoints / "7/optimizer/decoder.embed.0.mu/0.3").write_bytes(b"")
     primary, other = train(settings, SPLIT, Signal(SIGTERM, "load"))
     assert (primary.status, other.status) == (143, 143), (primary, other)
     assert "In process 1" in primary.err and json.loads(primary.out)["resumed_from"] == 6

@@ -67,8 +67,10 @@ def test_one_device_of_24_gb_is_refused_with_alternatives_that_fit(plan, mistral
     [
         runs.on_mesh("fsdp=3,tp=2"),
         runs.on_mesh("dp=2,tp=4") | {"model.tune": "lora", "model.quantize": "nf4"},
+        runs.on_mesh("dp=3,fsdp=2") | {"optim.name": "muon"},
+        runs.on_mesh("dp=2") | {"optim.name": "adafactor"},
     ],
-    ids=["padded", "QLoRA"],
+    ids=["padded", "QLoRA", "Muon", "Adafactor"],
 )
 def test_the_state_sizes_are_the_bytes_really_held(changes, plan, settings, config):
     status, out, err = plan(*states.flags(settings | changes), "--json")
@@ -76,7 +78,7 @@ def test_the_state_sizes_are_the_bytes_really_held(changes, plan, settings, conf
     job, state, frozen = runs.start(config.override(changes))
     trees = {
         "weights": (state.weights, frozen),
-        "moments": (state.mean, state.mean_square),
+        "moments": state.optimizer,
         "accumulator": zeros(job.stepper.abstract_totals()),
     }
     for name, tree in trees.items():
@@ -87,7 +89,7 @@ def test_the_state_sizes_are_the_bytes_really_held(changes, plan, settings, conf
 
 
 def test_the_checkpoint_size_is_what_the_arrays_take_on_disk(plan, settings, unbroken):
-    chunks = [path.stat().st_size - 4 for path in unbroken.checkpoints.glob("12/*/*/c*")]
+    chunks = [path.stat().st_size for path in unbroken.checkpoints.glob("12/*/*/[0-9]*")]
     _, out, _ = plan(*states.flags(settings), "--cpu-devices=1", "--json")
     assert json.loads(out)["bytes"]["checkpoint"] == sum(chunks)
 

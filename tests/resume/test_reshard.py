@@ -15,7 +15,6 @@ import jaxrm
 from jaxrm.checkpoints import arrays, checkpoint, reshard
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.json_files import write_stamped
 from jaxrm.parallel import placement, runtime
 from jaxrm.parallel.sharding import MeshShape, Slot
 from tests import runs
@@ -59,9 +58,9 @@ def test_each_file_is_one_shard_of_the_new_mesh(rewrite, copy):
         states.arrays(states.latest(copy.path))["weights/decoder.embed"], ((0, 1), (0, 0))
     )
     for row, column in np.ndindex(4, 2):
-        file = copy.checkpoints / "7" / "weights" / "decoder.embed" / f"c.{row}.{column}"
+        file = copy.checkpoints / "7" / "weights" / "decoder.embed" / f"{row}.{column}"
         shard = table[8 * row : 8 * row + 8, 8 * column : 8 * column + 8]
-        assert file.read_bytes()[:-4] == shard.astype("<f4").tobytes()
+        assert file.read_bytes() == shard.astype("<f4").tobytes()
 
 
 def test_it_starts_no_device_and_needs_no_model(stopped, copy, tmp_path):
@@ -84,9 +83,9 @@ def test_one_checkpoint_brings_its_metrics_and_forgets_a_best_that_it_lacks(rewr
 
 def test_weights_only_resumes_with_new_moments(rewrite, stopped, copy, config, caplog):
     assert rewrite("--weights-only")[0] == 0
-    assert not list(copy.checkpoints.glob("*/mean*"))
+    assert not list(copy.checkpoints.glob("*/optimizer"))
     _, state, _ = runs.start(config.override({"output": str(copy.path)}))
-    assert "moments start at zero" in caplog.text and state.counters.updates == 0
+    assert "optimizer starts anew" in caplog.text and state.counters.updates == 0
     for name, saved in states.arrays(states.latest(stopped.path)).items():
         np.testing.assert_array_equal(states.held(state)[name], saved * name.startswith("weights/"))
 
@@ -96,16 +95,16 @@ def test_another_dtype_is_stored_and_trains_in_float32(
     dtype, rewrite, stopped, copy, config, caplog
 ):
     assert rewrite(f"--dtype {dtype}")[0] == 0
-    assert (copy.checkpoints / "7/weights/decoder.embed/c.0.0").stat().st_size == 16 * 8 * 2 + 4
+    assert (copy.checkpoints / "7/weights/decoder.embed/0.0").stat().st_size == 16 * 8 * 2
     found = states.held(runs.start(config.override({"output": str(copy.path)}))[1])
     assert f"rounded to {dtype}" in caplog.text
     for name, saved in states.arrays(states.latest(stopped.path)).items():
         rounded = saved.astype(jnp.dtype(dtype if name.startswith("weights/") else "bfloat16"))
-        np.testing.assert_array_equal(found[name], rounded.astype("float32"), strict=True)
+        np.testing.assert_array_equal(found[name], rounded.astype(saved.dtype), strict=True)
 
 
 def test_a_damaged_checkpoint_is_left_out_or_refused(rewrite, stopped, copy):
-    shutil.rmtree(stopped.checkpoints / "7" / "mean")
+    shutil.rmtree(stopped.checkpoints / "7" / "optimizer")
     status, _, err = rewrite(source=stopped.checkpoints / "7")
     assert status == 2 and "damaged" in err and not list(copy.path.parent.glob("*copy*"))
     status, _, err = rewrite()
@@ -133,27 +132,25 @@ def test_a_mistake_writes_nothing(flags, words, rewrite, stopped, tmp_path):
 
 def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monkeypatch):
     """With limits of 64 KiB, for a stack of 4 MiB."""
-    limits = {arrays: ["CHUNK_BYTES", "STAGING_BYTES"], placement: ["STAGING_BYTES"]}
-    for module, names in (limits | {reshard: ["BLOCK_BYTES"]}).items():
+    limits = {reshard: ["CHUNK_BYTES", "STAGING_BYTES"], placement: ["STAGING_BYTES"]}
+    for module, names in (limits | {arrays: ["BLOCK_BYTES"]}).items():
         for name in names:
             monkeypatch.setattr(module, name, 64 << 10)
     slot = Slot((8, 509, 256), (None, "mlp", "embed"), FLOAT32, layers=range(8))
     stack = np.random.default_rng(0).random(slot.shape, np.float32)
-    old = states.latest(stopped.path)
-    old = dataclasses.replace(old, slots={"stack": slot}, groups=("weights",))
-    write_stamped(old.folder / "state.json", old.to_json())
-    chunk = arrays.chunk_shape(slot.shape, slot.shape, FLOAT32)
-    pieces = [(placement.whole(slot.shape), stack)]
-    arrays.write_array(
-        old.folder / "weights/stack", arrays.Outgoing(slot.shape, FLOAT32, chunk, pieces)
-    )
+    old = dataclasses.replace(states.latest(stopped.path), groups={"weights": {"stack": slot}})
+    old.write_state(old.folder, {"weights": {"stack": arrays.checksum(stack)}})
+    path = old.folder / "weights/stack"
+    arrays.open_array(path, shape=slot.shape, dtype=FLOAT32, create=True).write(stack).result()
 
     sizes, make_reader = [], checkpoint.array_reader
 
-    def measuring(path, shape):
+    def measuring(*args):
+        inner = make_reader(*args)
+
         def read(index):
             sizes.append(4 * math.prod(placement.extent(index)))
-            return make_reader(path, shape)(index)
+            return inner(index)
 
         return read
 
@@ -180,7 +177,7 @@ def test_chunks_never_cross_shards_and_are_neither_huge_nor_tiny():
         )
         for slot in (table, stack):
             shard = slot.shard_shape(mesh)
-            chunk = arrays.chunk_shape(slot.shape, shard, FLOAT32)
+            chunk = reshard.chunk_shape(slot, mesh)
             for size, held, cut in zip(slot.shape, shard, chunk, strict=True):
                 assert held == size or held % cut == 0
             smallest = min(math.prod(shard[-2:]), arrays.CHUNK_BYTES // 4) / 8

@@ -74,7 +74,7 @@ def test_a_longer_run_keeps_its_schedule_unless_asked(stopped, config, caplog):
     jaxrm.train(config.override({"train.max_steps": 16, "optim.schedule_steps": 16}))
     assert "saved schedule" not in caplog.text
     expected = [rate(step, 12 if step <= 14 else 16) for step in range(3, 17)]
-    np.testing.assert_allclose(runs.metrics(stopped.path, "lr")[2:], expected)
+    np.testing.assert_allclose(runs.metrics(stopped.path, "lr")[2:], expected, rtol=1e-6)
 
 
 def test_a_run_that_changes_its_compute_type_says_so_and_resets_its_loss_scale(

@@ -54,7 +54,7 @@ def test_a_non_finite_gradient_changes_nothing_and_the_next_step_is_clean(tiny, 
     poisoned.batches[0].terms.weights[0, 0] = np.nan
     state, report = job.stepper.step(state, frozen, poisoned, 1e-3)
     assert np.isnan(report.grad_norm)
-    jax.tree.map(np.testing.assert_array_equal, state[:3], before[:3])
+    jax.tree.map(np.testing.assert_array_equal, state[:2], before[:2])
     assert state.counters.updates == 1
 
     state, report = job.stepper.step(state, frozen, job.prepare(2), 1e-3)
@@ -79,7 +79,8 @@ def test_a_tiny_rate_moves_weights_that_came_in_bfloat16(tiny, tmp_path):
         jaxrm.train(config.override({"train.max_steps": steps}))
 
     saved = find_checkpoint(tmp_path / "run")
-    norm = [saved.readers(group)["decoder.norm.scale"](np.s_[0:32,]) for group in saved.groups]
+    readers = saved.readers() | saved.readers("optimizer")
+    norm = [readers[f"decoder.norm.scale{end}"](np.s_[0:32,]) for end in ("", ".0.mu", ".0.nu")]
     assert [array.dtype for array in norm] == [np.float32] * 3
     moved = np.abs(norm[0] - model.model.norm.weight.detach().float().numpy())
     assert 2e-5 < np.median(moved) < 1e-4

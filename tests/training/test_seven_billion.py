@@ -15,8 +15,8 @@ from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
-from jaxrm.training.optimizer import Counters, State
 from jaxrm.training.plan import Plan
+from jaxrm.training.state import Counters, State
 from jaxrm.training.step import Stepper
 
 GIB = 2**30
@@ -42,7 +42,8 @@ def lower_update(plan, mesh):
     forward = ShardedForward(plan.model.network, mesh, plan.execution, [plan.shape])
     stepper = Stepper(forward, make_objective(plan.config.objective), plan.config.optim)
     weights = {name: slot.abstract(mesh) for name, slot in plan.model.trainable.items()}
-    state = State(weights, weights, weights, Counters(jnp.int32(0), jnp.float32(1), jnp.int32(0)))
+    moments = {name: slot.abstract(mesh) for name, slot in stepper.optimizer.slots.items()}
+    state = State(weights, moments, Counters(jnp.int32(0), jnp.float32(1), jnp.int32(0)))
     return stepper.update.lower(state, stepper.abstract_totals(), jnp.float32(0))
 
 
@@ -73,7 +74,7 @@ def test_it_needs_under_40_gib_a_device(plan_on):
         for program in (plan.lower(mesh), lower_update(plan, mesh))
     )
     assert sum(array.nbytes for array in jax.live_arrays()) - held < GIB
-    assert update.argument_size_in_bytes == pytest.approx(16 * 7.24e9 / 4, rel=0.01)
+    assert update.argument_size_in_bytes == pytest.approx((8 / 4 + 8 / 8) * 7.24e9, rel=0.01)
     temporaries = max(accumulate.temp_size_in_bytes, update.temp_size_in_bytes)
     print(update.argument_size_in_bytes / GIB, temporaries / GIB)
     assert update.argument_size_in_bytes + temporaries < 40 * GIB

@@ -12,7 +12,7 @@ from pathlib import Path
 from local_runs.inputs import small_run
 
 import jaxrm
-from jaxrm.json_files import FORMAT_VERSION
+from jaxrm.json_files import LATER_VERSIONS
 from tests import runs
 from tests.resume import states
 
@@ -38,7 +38,7 @@ def make():
 
 
 if __name__ == "__main__":
-    archive = Path(__file__).resolve().with_name(f"v{FORMAT_VERSION}")
+    archive = Path(__file__).resolve().with_name(f"v{max(LATER_VERSIONS.values())}")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         make()
         shutil.make_archive(str(archive), "zip")
