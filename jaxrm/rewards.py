@@ -114,5 +114,8 @@ def compute_score(
 def _scorer(model: str, options: tuple[tuple[str, Any], ...]) -> "Scorer":
     """Loaded at the first call, in the process that makes it, so that a `Reward` pickles."""
     from jaxrm.inference.scorer import Scorer
+    from jaxrm.parallel.launchers import take_own_gpu
 
+    if dict(options).get("mesh", "auto") == "auto":
+        take_own_gpu()
     return Scorer(model, **dict(options))

@@ -11,6 +11,7 @@ import jax
 from jaxrm.doctor.result import Finding
 from jaxrm.errors import RunError
 from jaxrm.parallel import hosts
+from jaxrm.parallel.file_locks import require_locks
 
 
 class Scratch:
@@ -22,10 +23,12 @@ class Scratch:
 
     def open_in(self, parent: str | Path) -> Finding:
         token = hosts.gather_later([secrets.randbits(32)])()[0, 0]
-        path = Path(parent).resolve() / f".jaxrm-doctor-{token:08x}"
+        path = Path(parent).absolute() / f".jaxrm-doctor-{token:08x}"
         hosts.on_primary(lambda: self._make(path))
+        path = path.resolve()  # Not before it exists: NFS remembers "not found".
         hosts.together(lambda: _sign(path))
         hosts.together(lambda: _read_signatures(path))
+        hosts.together(lambda: require_locks(path.parent))
         self.path, free = path, shutil.disk_usage(path).free
         who = "writable" if jax.process_count() == 1 else "shared by all processes"
         summary = f"{parent} is {who}, with {free / 2**30:.1f} GiB free"

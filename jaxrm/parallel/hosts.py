@@ -29,11 +29,11 @@ _MESSAGE_WORDS = 256
 @dataclasses.dataclass(frozen=True)
 class HostsConfig:
     coordinator: str | None = None
-    """HOST:PORT of process 0. Slurm, Open MPI 4 and TPU pods need none of these three flags."""
+    """HOST:PORT of process 0. Slurm, torchrun, Open MPI 4 and TPU pods need no --hosts flag."""
     count: int | None = None
     """The number of processes. With 1, a process trains alone under any launcher."""
     index: int | None = None
-    """This process's number, from 0."""
+    """This process's number, from 0. A pod of a Kubernetes indexed job knows its own."""
 
     def __post_init__(self) -> None:
         if self.coordinator is not None:

@@ -1,4 +1,4 @@
-"""Join the other processes of a run, as named by flags, Open MPI, Slurm or a TPU pod."""
+"""Join the other processes of a run, as named by flags, torchrun, Open MPI, Slurm or a TPU pod."""
 
 import dataclasses
 import logging
@@ -24,7 +24,9 @@ class Launch:
     """JAX's name for the launcher, if JAX can work out the coordinator from it."""
     count: int | None = None
     index: int | None = None
-    alone_on_host: bool = False
+    gpu: int | None = None
+    """The process's rank on its host, if it shares the host with others."""
+    coordinator: str | None = None
 
 
 def join(config: HostsConfig, emulated: bool) -> None:
@@ -44,14 +46,29 @@ def join(config: HostsConfig, emulated: bool) -> None:
         ) from None
 
 
+def take_own_gpu() -> None:
+    """For one rank of another library's trainer. It has no effect once JAX has started."""
+    env = os.environ
+    if jax.config.values["jax_cuda_visible_devices"] != "all":
+        return
+    launch = _open_mpi(env) or _slurm(env) or Launch()
+    rank = env.get("LOCAL_RANK", "")  # Accelerate and DeepSpeed set it too, and -1 means none.
+    own = _own_gpus(int(rank) if rank.isdecimal() else launch.gpu, env)
+    if ids := env.get("JAX_LOCAL_DEVICE_IDS") or ",".join(map(str, own)):
+        for maker in ("cuda", "rocm"):
+            jax.config.update(f"jax_{maker}_visible_devices", ids)
+
+
 def _arguments(config: HostsConfig, emulated: bool) -> dict[str, Any] | None:
     env = os.environ
-    launch = _open_mpi(env) or _slurm(env) or (None if emulated else _tpu_pod(env))
+    launch = _torchrun(env) or _open_mpi(env) or _slurm(env)
+    launch = launch or (None if emulated else _tpu_pod(env))
     if config.count == 1 or (launch is None and config == HostsConfig()):
         return None
-    launch = launch or Launch()
+    launch = launch or _indexed_job(env)
+    coordinator = config.coordinator or env.get("JAX_COORDINATOR_ADDRESS") or launch.coordinator
     settings = {
-        "coordinator": config.coordinator or env.get("JAX_COORDINATOR_ADDRESS"),
+        "coordinator": coordinator,
         "count": config.count or launch.count,
         "index": launch.index if config.index is None else config.index,
     }
@@ -62,26 +79,44 @@ def _arguments(config: HostsConfig, emulated: bool) -> dict[str, Any] | None:
             "given. To train alone, pass --hosts.count 1."
         )
     arguments: dict[str, Any] = {
-        "coordinator_address": settings["coordinator"],
+        "coordinator_address": coordinator,
         "num_processes": settings["count"],
         "process_id": settings["index"],
         # Always named: left to guess, JAX asks a Kubernetes server wherever it sees one.
         "cluster_detection_method": launch.method,
     }
     if "JAX_LOCAL_DEVICE_IDS" not in env:
-        arguments["local_device_ids"] = _own_gpus(launch, env)
-    if (config.coordinator or "").startswith(("localhost:", "127.0.0.1:")):
-        arguments["coordinator_bind_address"] = config.coordinator  # Else on every interface.
+        arguments["local_device_ids"] = _own_gpus(launch.gpu, env)
+    named = coordinator if coordinator == launch.coordinator else config.coordinator
+    if (named or "").startswith(("localhost:", "127.0.0.1:")):
+        arguments["coordinator_bind_address"] = named  # Else on every interface.
     return arguments
 
 
-def _own_gpus(launch: Launch, env: Environment) -> list[int]:
+def _own_gpus(rank: int | None, env: Environment) -> list[int]:
     """The GPU with this process's rank on its host; or an empty list, for all that it can see."""
-    rank = env.get("OMPI_COMM_WORLD_LOCAL_RANK") or env.get("SLURM_LOCALID")
     given_one = "," not in env.get("CUDA_VISIBLE_DEVICES", ",")
-    if launch.count is None or rank is None or launch.alone_on_host or given_one:
-        return []
-    return [int(rank)]
+    return [] if rank is None or given_one else [rank]
+
+
+def _rank_on_host(env: Environment, name: str, alone: bool) -> int | None:
+    return None if alone or name not in env else int(env[name])
+
+
+def _torchrun(env: Environment) -> Launch | None:
+    """Before the launchers that may have started it. Scripts export `RANK` too, but no run id."""
+    if "TORCHELASTIC_RUN_ID" not in env or (count := int(env.get("WORLD_SIZE", 1))) <= 1:
+        return None
+    on_host = int(env["LOCAL_WORLD_SIZE"])
+    host = "127.0.0.1" if on_host == count else env["MASTER_ADDR"]
+    # torchrun's own store listens on MASTER_PORT.
+    port = env.get("JAX_COORDINATOR_PORT") or int(env["MASTER_PORT"]) + 1
+    return Launch(
+        count=count,
+        index=int(env["RANK"]),
+        gpu=_rank_on_host(env, "LOCAL_RANK", on_host == 1),
+        coordinator=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+    )
 
 
 def _open_mpi(env: Environment) -> Launch | None:
@@ -90,15 +125,22 @@ def _open_mpi(env: Environment) -> Launch | None:
         return None
     method = "ompi" if "OMPI_MCA_orte_hnp_uri" in env else "deactivate"  # Version 5 has no ORTE.
     alone = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-    return Launch(method, count, int(env["OMPI_COMM_WORLD_RANK"]), alone)
+    gpu = _rank_on_host(env, "OMPI_COMM_WORLD_LOCAL_RANK", alone)
+    return Launch(method, count, int(env["OMPI_COMM_WORLD_RANK"]), gpu)
 
 
 def _slurm(env: Environment) -> Launch | None:
     """By the step's tasks: a batch script that runs no `srun` has the job's variables too."""
     if (count := int(env.get("SLURM_STEP_NUM_TASKS", 1))) <= 1:
         return None
-    alone = env.get("SLURM_STEP_NUM_NODES") == str(count)
-    return Launch("slurm", count, int(env["SLURM_PROCID"]), alone)
+    gpu = _rank_on_host(env, "SLURM_LOCALID", env.get("SLURM_STEP_NUM_NODES") == str(count))
+    return Launch("slurm", count, int(env["SLURM_PROCID"]), gpu)
+
+
+def _indexed_job(env: Environment) -> Launch:
+    """Kubernetes numbers the pods of a sweep too, so only flags ask for this."""
+    index = env.get("JOB_COMPLETION_INDEX")
+    return Launch(index=int(index) if index else None)
 
 
 def _tpu_pod(env: Environment) -> Launch | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
@@ -39,10 +40,10 @@ def start(mesh: str, cpu_devices: int | None) -> Mesh:
     `auto` gives `fsdp` within a host and `dp` across hosts.
     """
     emulate(cpu_devices)
-    _use_compilation_cache()
     if _only_cpu() and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
     devices = jax.devices()
+    _choose_compilation_cache()
     if cpu_devices is not None:
         devices = [
             device
@@ -110,8 +111,21 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def _use_compilation_cache() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+def _choose_compilation_cache() -> None:
+    """Several processes keep none by default, so that they all compile each program.
+
+    Only process 0 writes to a cache. On GPUs, XLA shares a program's autotuning out among the
+    processes, and one that compiles waits a day for one that had a hit. A shared folder doesn't
+    rule that out: another run may add the program between two processes' look-ups.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if jax.process_count() > 1:
+        if folder and jax.default_backend() == "gpu":
+            if jax.process_index() == 0 and jax.config.values["jax_enable_compilation_cache"]:
+                logger.warning("Several processes on GPUs can't use the compile cache %s.", folder)
+            jax.config.update("jax_enable_compilation_cache", False)
+            compilation_cache.reset_cache()  # JAX reads that setting once.
+    elif folder is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = home / "jaxrm" / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))

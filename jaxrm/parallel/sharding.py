@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -79,9 +80,27 @@ class MeshShape:
         return math.prod(getattr(self, axis) for axis in axes if axis)
 
     def build(self, devices: Sequence[Any]) -> Mesh:
-        """`tp` varies fastest and `dp` slowest, so the busiest axes stay inside a host."""
-        ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
-        return Mesh(np.reshape(ordered, (self.dp, self.fsdp, self.tp)), AXES)
+        return Mesh(self.arrange(devices), AXES)
+
+    def arrange(self, devices: Sequence[Any]) -> np.ndarray:
+        """`tp` varies fastest and `dp` slowest, so the busiest axes stay inside a host.
+
+        A TPU's fast links join neighbouring chips, whatever their hosts, so JAX places those.
+        """
+        sizes = (self.dp, self.fsdp, self.tp)
+        if devices[0].platform != "tpu":
+            return np.reshape(sorted(devices, key=lambda d: (d.process_index, d.id)), sizes)
+        chips = sorted(devices, key=lambda chip: chip.id)
+        slices = len({getattr(chip, "slice_index", 0) for chip in chips})
+        if slices == 1:
+            return mesh_utils.create_device_mesh(sizes, chips, allow_split_physical_axes=True)
+        dp = math.gcd(self.dp, slices)
+        fsdp = math.gcd(self.fsdp, slices // dp)
+        across = (dp, fsdp, slices // dp // fsdp)
+        within = [size // count for size, count in zip(sizes, across, strict=True)]
+        return mesh_utils.create_hybrid_device_mesh(
+            within, across, chips, allow_split_physical_axes=True
+        )
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={self.size(axis)}" for axis in AXES)

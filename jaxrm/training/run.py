@@ -16,6 +16,7 @@ from jaxrm.errors import RunError
 from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
 from jaxrm.parallel import hosts, launchers, runtime
+from jaxrm.parallel.file_locks import require_locks
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.parallel.signals import stop_requests
@@ -44,10 +45,9 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
     job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh)))
     _check_agreement(job)
-    folder = RunFolder(config.output)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_explaining_faults(job))
-        hosts.on_primary(lambda: stack.enter_context(folder.locked()))
+        folder = hosts.primary_first(lambda: _open_folder(config.output, stack))
         with stop_requests() as stop:
             loop = _start(job, folder)
             resumed_from = loop.progress.step
@@ -75,6 +75,15 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         summary = finite_or_null(summary)
         hosts.on_primary(lambda: write_stamped(folder.summary, summary))
     return summary
+
+
+def _open_folder(output: str, stack: contextlib.ExitStack) -> RunFolder:
+    """No other process may look before process 0 has made it: NFS remembers "not found"."""
+    folder = RunFolder(output)
+    require_locks(output)
+    if hosts.is_primary():
+        stack.enter_context(folder.locked())
+    return folder
 
 
 def _check_agreement(job: TrainingJob) -> None:
