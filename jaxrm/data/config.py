@@ -57,6 +57,8 @@ class DataConfig:
     """Put after every plain text that does not end with it: eos, none, or the text itself."""
     step_separator: str = "\n"
     """Put after each step of a solution that is given as a list of steps."""
+    steps_apart: bool = False
+    """Tokenize a prompt, each step and each separator apart, so that no token spans two."""
     as_chat: bool = False
     """Render a plain prompt and response as a user's and an assistant's turn."""
     date: str = ""

@@ -216,7 +216,8 @@ class ModelDefinition:
         if stored is None:
             head = HeadSpec(config.head, outputs, config.head_bias, config.head_dropout)
         elif len(stored.labels) == outputs:
-            head = HeadSpec(stored.kind, outputs, "head.bias" in stored.names, config.head_dropout)
+            bias, two_layers = "head.bias" in stored.names, "head.inner_kernel" in stored.names
+            head = HeadSpec(stored.kind, outputs, bias, config.head_dropout, two_layers)
         else:
             raise UserError(
                 f"{stored.source} is a classifier with {len(stored.labels)} outputs, "

@@ -71,7 +71,7 @@ def _sample_ids(tokenization: Tokenization) -> list[list[int]]:
 def copy_tokenizer(
     source: Path, folder: Path, pad: str | None, tokenizer_class: str | None = None
 ) -> None:
-    """Byte for byte, but for the files that must name another pad token or class.
+    """Byte for byte, but for the settings that must change, or that `transformers` 4 can't read.
 
     The pad is written unless the files name it: a class's default pad is none in `transformers` 4.
     The class matters in a folder without a `config.json`, by which it is otherwise chosen.
@@ -91,8 +91,18 @@ def copy_tokenizer(
         fast = "PreTrainedTokenizerFast" if generic else f"{tokenizer_class}Fast"
         if saved.get("tokenizer_class") not in (tokenizer_class, fast):
             changes["tokenizer_class"] = fast
-    if changes:
-        write_json(settings, saved | changes)
+    if (written := _for_both_majors(saved | changes)) != saved:
+        write_json(settings, written)
+
+
+def _for_both_majors(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 fails on two things that 5 saves. Version 5 still reads the older spellings."""
+    settings = dict(settings)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return settings
 
 
 def _pads_named(*files: Path) -> set[str | None]:

@@ -13,6 +13,7 @@ from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.heads import weigh_rows
+from jaxrm.hf.reading.published import TWO_LAYERS
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel.placement import Reader, whole
 
@@ -34,6 +35,11 @@ class TrainedModel:
     @property
     def task(self) -> Task:
         return self.model.task(self.per_token)
+
+    @property
+    def two_layers(self) -> bool:
+        """No stock class has such a head, so it is exported in the class that it came in."""
+        return self.model.head is not None and self.model.head.two_layers
 
     @property
     def rates_steps(self) -> bool:
@@ -91,9 +97,11 @@ class TrainedModel:
         return (changed / total) ** 0.5 if total else 0.0
 
     def head_tensors(self) -> Named:
-        if self.task == "sequence":
+        if self.two_layers:
+            yield from ((theirs, self.read(ours)) for ours, theirs in TWO_LAYERS.items())
+        elif self.task == "sequence":
             yield "score.weight", self._folded_head()[0]
-        if self.task == "token":
+        elif self.task == "token":
             module = self.model.base.family.token_head
             yield from zip((f"{module}.weight", f"{module}.bias"), self._folded_head(), strict=True)
 

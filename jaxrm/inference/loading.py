@@ -1,8 +1,9 @@
 """Open a model for use: a hub id, an export, an adapter, a run, a checkpoint or a state dict."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint, load_trained
 from jaxrm.checkpoints.run_folder import RunFolder
@@ -74,7 +75,12 @@ def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = ""
     head = initial.head
     names = tuple(notes.get("labels", head.labels)) if head else ()
     default = {"max_length": min(base.spec.context, DEFAULT_MAX_LENGTH)}
-    added = initial.head_file.convention.tokenization if initial.head_file else {}
+    added: Mapping[str, Any] = {}
+    if initial.head_file:
+        added = initial.head_file.convention.tokenization
+    published = None if state_dict else base.published
+    if published:
+        added = published.tokenization(base.tokenizer)
     settings = from_json(TokenizationSettings, notes.get("encoder", {**default, **added}))
     model = ModelDefinition(
         base,
@@ -85,7 +91,9 @@ def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = ""
         training=False,
         initial=initial,
     )
-    objective = notes.get("objective", {})
+    objective = notes.get(
+        "objective", {"name": "process"} if published and published.rates_steps else {}
+    )
     per_token = head is not None and head.per_token
     if objective:
         per_token = make_objective(from_json(ObjectiveConfig, objective)).per_token

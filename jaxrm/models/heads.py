@@ -1,6 +1,6 @@
 """Heads: from the hidden state at a read-out to its scores, always in float32.
 
-Every head is affine in the hidden state, which is what lets each be exported as a stock one.
+Every new head is affine in the hidden state, which is what lets each be exported as a stock one.
 """
 
 import dataclasses
@@ -32,6 +32,8 @@ class HeadSpec:
     outputs: int = 1
     bias: bool = False
     dropout: float = 0.0
+    two_layers: bool = False
+    """`h` first goes through a square layer and a ReLU, as in some published models."""
 
 
 class Head(nnx.Module):
@@ -45,6 +47,9 @@ class Head(nnx.Module):
         self.bias: Weight | None = make.vector(spec.outputs) if spec.bias else None
         if spec.kind == "verifier":
             self.gain, self.shift = make.vector(1), make.vector(1)
+        if spec.two_layers:
+            self.inner_kernel = make.matrix((hidden, hidden), (None, None))
+            self.inner_bias = make.vector(hidden)
 
     def __call__(
         self,
@@ -60,6 +65,9 @@ class Head(nnx.Module):
             kernel = gather_fsdp(kernel, 1, hidden.shape[-1])
         if self.spec.kind == "verifier":
             hidden = self.gain.local(jnp.float32) * hidden + self.shift.local(jnp.float32)
+        if self.spec.two_layers:
+            inner = jnp.matmul(hidden, self.inner_kernel.local(jnp.float32).T, precision="highest")
+            hidden = jax.nn.relu(inner + self.inner_bias.local(jnp.float32))
         if dropout_keys is not None:
             hidden = _dropout(hidden, dropout_keys, self.spec.dropout)
         scores = jnp.matmul(hidden, kernel.T, precision="highest")

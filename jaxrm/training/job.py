@@ -94,6 +94,13 @@ class TrainingJob:
     def log_surprises(self) -> None:
         model, base = self.model, self.model.base
         model.log_surprises()
+        usual = base.published.tokenization(base.tokenizer) if base.published else {}
+        settings = self.tokenization.settings
+        if flags := [f"--data.{k} {v!r}" for k, v in usual.items() if getattr(settings, k) != v]:
+            logger.warning(
+                "%s learnt from other tokens than this run gives it. For its own, pass %s.",
+                *(base.name, " ".join(flags)),
+            )
         task, as_adapter = model.task(self.objective.per_token), not why_not_adapter(model)
         if not model.extension and (reason := why_no_stock_class(base, task, as_adapter)):
             logger.warning(reason)

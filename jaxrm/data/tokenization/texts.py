@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,7 @@ class TokenizationSettings:
     max_document_length: int = 256
     form: str = "long"
     date: str = ""
+    steps_apart: bool = False
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":
@@ -134,6 +136,8 @@ class Tokenization:
         return self._render_chat(draft, template_arguments)
 
     def _render_plain(self, prompt: str, response: str, step_ends: Sequence[int] = ()) -> Rendered:
+        if self.settings.steps_apart and step_ends and prompt and not prompt.endswith("\n"):
+            prompt += "\n"
         body = prompt + response
         before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
         after = "" if body.endswith(self.terminator) else self.terminator
@@ -168,9 +172,11 @@ class Tokenization:
 
     def tokenize(self, rendered: Sequence[Rendered]) -> list[Tokenized]:
         """Tokenizes many texts at once, on every core."""
-        tokenized: dict[int, Tokenized] = {}
+        apart = self.settings.steps_apart
+        tokenized = {i: self._apart(r) for i, r in enumerate(rendered) if apart and r.step_ends}
+        whole = [i for i in range(len(rendered)) if i not in tokenized]
         for templated in (False, True):
-            chosen = [i for i, item in enumerate(rendered) if item.templated == templated]
+            chosen = [i for i in whole if rendered[i].templated == templated]
             texts = [rendered[i].text for i in chosen]
             encodings = _encodings(self.tokenizer, texts, add_special_tokens=not templated)
             for i, encoding in zip(chosen, encodings, strict=True):
@@ -190,6 +196,28 @@ class Tokenization:
         if has_bos and not rendered.templated:  # The text brought its own.
             ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
         return Tokenized(ids, start, ends, max(first, int(has_bos)), closing)
+
+    def _apart(self, rendered: Rendered) -> Tokenized:
+        """In one piece, a full stop and the line break after it could be one token."""
+        text, separator, ends = rendered.text, self.settings.step_separator, rendered.step_ends
+        start, ending = rendered.response_start, max(len(text) - len(rendered.ending), *ends)
+        separators = (end - len(separator) for end in ends if text.endswith(separator, 0, end))
+        cuts = sorted({0, start, *separators, *ends, ending, len(text)})
+        parts = [text[a:b] for a, b in itertools.pairwise(cuts)]
+        pieces = [e.ids for e in _encodings(self.tokenizer, parts, add_special_tokens=False)]
+        has_bos = text.startswith(self.tokenizer.bos_token or "\0")
+        opening = [] if rendered.templated or has_bos else self._opening
+        closing = [] if rendered.templated else self._closing
+        counts = itertools.accumulate(map(len, pieces), initial=len(opening))
+        before = dict(zip(cuts, counts, strict=True))
+        ids = np.array([*opening, *itertools.chain(*pieces), *closing], np.int32)
+        return Tokenized(
+            ids,
+            before[start] if start else 0,
+            [max(before[end] - 1, 0) for end in ends],
+            max(len(opening), has_bos),
+            len(ids) - before[ending],
+        )
 
     def encode_documents(self, passages: Sequence[str]) -> list[Ints]:
         """Passages in the document tokenizer's ids, cut to length with their ending kept."""

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from jaxrm.hf.multimodal import as_text_model
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.heads import SIDE_FILES
 from jaxrm.hf.reading.hub import fetch, locate
+from jaxrm.hf.reading.published import recognize
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
 from jaxrm.json_files import read_json, read_stamped
@@ -64,6 +66,10 @@ class ModelFolder:
         text = self.multimodal.text_config(raw) if self.multimodal else raw
         self.config = config_file.parse(text, self.family, path)
         self.spec = self.family.spec(self.config)
+        self.published = recognize(raw, self.weights, self._tensor_names)
+        """Set for a reward model with a class of its own."""
+        if self.published:
+            self.config.id2label = dict(enumerate(self.published.labels))
         self.notes = read_stamped(own / NOTES_FILE) if (own / NOTES_FILE).exists() else {}
         """How jaxrm trained the model, if it did: its tokenization and its objective."""
 
@@ -77,8 +83,16 @@ class ModelFolder:
                 "--model.adapter."
             ) from None
 
+    def _tensor_names(self) -> Collection[str]:
+        """From an index where there is one, so that no shard is downloaded."""
+        for index in fetch(self.weights, ("*.index.json",)).glob("*.index.json"):
+            return read_json(index).get("weight_map", ())
+        return self._stored if has_weights(self.folder) or not Path(self.weights).is_dir() else ()
+
     @property
     def task(self) -> Task:
+        if self.published:
+            return "token" if self.published.has_bias else "sequence"
         architecture = (self.config.architectures or [""])[0]
         return next((t for t, end in CLASSIFIERS.items() if architecture.endswith(end)), "causal")
 

@@ -12,6 +12,7 @@ from jaxrm.hf.adapters.peft import Adapter, Factors
 from jaxrm.hf.links import Link, check_strictly, link_decoder
 from jaxrm.hf.reading.folder import ModelFolder, has_weights
 from jaxrm.hf.reading.heads import StoredHead
+from jaxrm.hf.reading.published import refuse_unknown_head
 from jaxrm.hf.reading.state_dicts import VALUE_HEAD, StateDict
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.config import ModelConfig
@@ -58,7 +59,11 @@ class InitialWeights:
             return self.head_file.head
         if self.adapter and self.adapter.head:
             return self.adapter.head
+        if base.published:
+            return base.published.head(base.weights, lambda: base.tensors)
         if base.task == "causal":
+            if not self._value_head_inside:
+                refuse_unknown_head(base.raw_config, base.weights)
             return self._value_head_inside
         names = {"head.kernel": f"{self._classifier}.weight"}
         if base.task == "token" and getattr(base.config, "token_classification_bias", True):
@@ -89,7 +94,9 @@ class InitialWeights:
                 tensors[lm_head] = self.lm_head(wanted[lm_head])
             return tensors
         ignored = [family.ignored, f"^{re.escape(lm_head)}"]
-        if base.task != "causal":
+        if base.published:
+            ignored += [f"^{re.escape(name)}" for name in base.published.names.values()]
+        elif base.task != "causal":
             ignored.append(rf"^{self._classifier}\.{'weight' if base.task == 'sequence' else '.*'}")
         elif self._value_head_inside:
             ignored += [f"^{re.escape(name)}" for name in VALUE_HEAD.head.values()]

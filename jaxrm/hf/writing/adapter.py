@@ -25,6 +25,8 @@ def why_not_adapter(model: ModelDefinition) -> str | None:
         return "its backbone's own weights were trained"
     if not any(name.endswith(".a") for name in model.slots):
         return "it has no LoRA weights"
+    if model.base.published:
+        return "its base has a class of its own, which PEFT can't load"
     if model.initial.replaces_backbone:
         return f"its base is the state dict {model.config.warm_start}, which PEFT can't load"
     return None

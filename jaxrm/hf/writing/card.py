@@ -9,6 +9,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.engines import engines_section
 from jaxrm.hf.writing.loading_program import loading_program
 
 _PIPELINES = {
@@ -56,6 +57,10 @@ _STEPS = (
     "It rates steps: the output at a step's last token is the logit of the step being right. With "
     "two outputs, that logit is the second less the first. "
 )
+_APART = (
+    "Tokenize the prompt, each step and each separator apart, and join the ids: `encode` below "
+    "takes a text in one piece, which gives other ids. "
+)
 
 
 def model_card(trained: TrainedModel, as_adapter: bool) -> str:
@@ -78,6 +83,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
             "",
             f"{_remarks(trained)}Using it takes only {needs}:",
             *("", f"{fence}python", program + fence, ""),
+            *engines_section(trained, as_adapter),
         ]
     )
 
@@ -93,7 +99,11 @@ def _remarks(trained: TrainedModel) -> str:
         remarks += f"The chat template prints a date, which the program fixes at {settings.date}. "
     if settings.as_chat:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
-    return remarks + _WHY_TOKEN * (trained.task == "token") + _STEPS * trained.rates_steps
+    remarks += _WHY_TOKEN * (trained.task == "token")
+    if trained.rates_steps:
+        separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
+        remarks += f"{_STEPS}Each step ends in {separator}. " + _APART * settings.steps_apart
+    return remarks
 
 
 def _scoring(task: Task, tokenization: Tokenization) -> str:

@@ -15,6 +15,7 @@ from jaxrm.hf.config_file import for_both_majors
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
+from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
@@ -88,8 +89,10 @@ def _write_merged(
     base, task = trained.model.base, trained.task
     family, found = base.family, loading_class(base, task, as_adapter=False)
     config = for_both_majors(base.config, family, dtype)
-    config["architectures"] = [found.name]
-    config.pop("auto_map", None)
+    own = QWEN_CLASSES[len(trained.label_names)] if trained.two_layers else found.name
+    config["architectures"] = [own]
+    for key in ("auto_map", *OPENRLHF_KEYS):  # A mean and deviation are in the head by now.
+        config.pop(key, None)
     if task != "causal":
         config |= _labels(trained.label_names) | {"pad_token_id": pad_id}
         config["vocab_size"] = max(config["vocab_size"], pad_id + 1)

@@ -25,6 +25,20 @@ class {name}(Generic{suffix}, {prefix}PreTrainedModel):
 
 '''
 
+_TWO_LAYERS = '''\
+
+class RewardModel(Qwen2ForTokenClassification):
+    """The Auto classes would put a new, random layer in place of this head."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        width, linear = config.hidden_size, torch.nn.Linear
+        self.score = torch.nn.Sequential(
+            linear(width, width), torch.nn.ReLU(), linear(width, config.num_labels)
+        )
+
+'''
+
 
 def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     model, base = trained.model, trained.model.base
@@ -36,7 +50,10 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     in_two_steps = as_adapter and (not found.stock or bool(place.subfolder))
     of_peft = "PeftModel" if in_two_steps else f"AutoPeftModel{suffix}"
     imports, definition, arguments = ["AutoTokenizer"], "", ['attn_implementation="eager",']
-    if not found.stock:
+    if trained.two_layers:
+        loader, definition = "RewardModel", _TWO_LAYERS
+        imports.append("Qwen2ForTokenClassification")
+    elif not found.stock:
         prefix = base.family.class_prefix
         config = f"{prefix}Config" if found.multimodal else type(base.config).__name__
         imports += [config, f"{prefix}PreTrainedModel"]

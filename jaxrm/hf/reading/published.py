@@ -1,0 +1,116 @@
+"""Reward models that were published with classes of their own. None of their code is run."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.hf.reading.heads import StoredHead
+from jaxrm.hf.reading.state_dicts import VALUE_HEAD
+from jaxrm.hf.reading.tensors import Tensor
+
+TWO_LAYERS = {
+    "head.inner_kernel": "score.0.weight",
+    "head.inner_bias": "score.0.bias",
+    "head.kernel": "score.2.weight",
+    "head.bias": "score.2.bias",
+}
+QWEN_CLASSES = {1: "Qwen2ForRewardModel", 2: "Qwen2ForProcessRewardModel"}
+"""Those with that head, by their number of outputs."""
+OPENRLHF_KEYS = ("value_head_prefix", "normalize_reward", "mean", "std")
+_OPENRLHF_CLASSES = ("RewardModel", "CriticModel", "LLMForSequenceRegression")
+_HAS_HEAD = r"Reward|Critic|Regression|[a-z\d]For(?!CausalLM|ConditionalGeneration)[A-Z]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    names: Mapping[str, str]
+    """From our head's weights to its tensors."""
+    labels: tuple[str, ...] = ("score",)
+    rates_steps: bool = False
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The `--data` settings that give the tokens of its model card."""
+    starts_with_bos: bool = False
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    @property
+    def has_bias(self) -> bool:
+        return "head.bias" in self.names or self.mean != 0
+
+    def tokenization(self, tokenizer: Any) -> dict[str, Any]:
+        bos = {"prefix": tokenizer.bos_token or ""} if self.starts_with_bos else {}
+        return {**self.settings, **bos}
+
+    def head(self, source: str, tensors: Callable[[], Mapping[str, Tensor]]) -> StoredHead:
+        """The mean and deviation become part of it, so that training and exports keep them."""
+        if (self.mean, self.deviation) == (0, 1):
+            return StoredHead(source, self.names, tensors, self.labels, per_token=self.rates_steps)
+        kernel = self.names["head.kernel"]
+
+        def normalized() -> dict[str, Tensor]:
+            if kernel not in (found := tensors()):
+                raise UserError(f"{source} lacks the tensor {kernel}, of its head.")
+            return {
+                kernel: Tensor.of(found[kernel].whole().astype(float) / self.deviation),
+                "mean": Tensor.of(np.array([-self.mean / self.deviation])),
+            }
+
+        names = {**self.names, **({"head.bias": "mean"} if self.has_bias else {})}
+        return StoredHead(source, names, normalized, self.labels)
+
+
+_QWEN_RM = Published(TWO_LAYERS, settings={"as_chat": True})
+_QWEN_PRM = Published(
+    TWO_LAYERS, ("wrong", "right"), True, {"as_chat": True, "step_separator": "<extra_0>"}
+)
+_SKYWORK_PRM = Published(
+    VALUE_HEAD.head,
+    rates_steps=True,
+    settings={"as_chat": False, "step_separator": "\n", "steps_apart": True},
+    starts_with_bos=True,
+)
+
+
+def recognize(
+    config: Mapping[str, Any], source: str, tensor_names: Callable[[], Collection[str]]
+) -> Published | None:
+    """The tensors are asked for only where one class name has stood for two heads."""
+    name = class_name(config)
+    if name == QWEN_CLASSES[2]:
+        return _QWEN_PRM
+    if name == "Qwen2ForPrmModel":
+        return _SKYWORK_PRM
+    if name == QWEN_CLASSES[1]:
+        return _SKYWORK_PRM if VALUE_HEAD.head["head.kernel"] in tensor_names() else _QWEN_RM
+    if name not in _OPENRLHF_CLASSES:
+        return None
+    prefix = config.get("value_head_prefix") or (
+        "value_head" if "value_head.weight" in tensor_names() else "score"
+    )
+    mean, deviation = config.get("mean", 0), config.get("std", 1)
+    numbers = all(type(n) in (int, float) and math.isfinite(n) for n in (mean, deviation))
+    if not (numbers and deviation > 0):
+        raise UserError(
+            f"The config.json of {source} has mean {mean!r} and std {deviation!r}. Both must be "
+            "numbers, and std above 0. For raw scores, remove the two."
+        )
+    return Published({"head.kernel": f"{prefix}.weight"}, mean=mean, deviation=deviation)
+
+
+def refuse_unknown_head(config: Mapping[str, Any], source: str) -> None:
+    """For a model in which no head was found, and which would pass for a language model."""
+    if re.search(_HAS_HEAD, name := class_name(config)):
+        raise UserError(
+            f"{source} is a {name}, whose head jaxrm doesn't know, and it runs no code from a "
+            "model's files. It reads transformers' sequence and token classifiers, TRL's value "
+            "head, Qwen2.5-Math's RM and PRM, Skywork's PRM and OpenRLHF's reward models."
+        )
+
+
+def class_name(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
