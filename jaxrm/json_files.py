@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.errors import UserError
+from jaxrm.storage.drafts import beside
 
 FORMAT_VERSION = 1
 """Of run folders and exports. Raising it needs a migration in `read_stamped`."""
@@ -31,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
-    draft = path.with_name(path.name + ".draft")
+    draft = beside(path, "draft")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()

@@ -1,6 +1,8 @@
 """The model that a run has trained, read from a checkpoint on the host."""
 
+import contextlib
 import dataclasses
+import hashlib
 import logging
 from pathlib import Path
 
@@ -9,8 +11,10 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.errors import UserError
-from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf import fingerprints
+from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.registry import make_objective
 
@@ -39,16 +43,69 @@ def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     return Checkpoint.open(folder / str(step))
 
 
+def model_source(path: Path) -> Path | Checkpoint:
+    """The model that `path` stands for. A run stands for its best, whatever was exported."""
+    run = RunFolder(path)
+    if not is_run_or_checkpoint(path):
+        parent = RunFolder(run.path.parent)
+        if run.path == parent.export and parent.exists() and not (path / NOTES_FILE).exists():
+            raise UserError(
+                f"{path} has lost its {NOTES_FILE}, which says how the model reads a text. Move "
+                f"the folder away, and run `jaxrm export` on {parent.path}."
+            )
+        return path
+    step = run.exported_step()
+    if step is None or not run.export.exists():
+        return find_checkpoint(path)
+    if _export_holds(run, step):
+        return run.export
+    if step not in saved_steps(run.checkpoints):
+        raise UserError(
+            f"The model of {path} is that of step {step}, whose checkpoint is gone, and "
+            f"{run.export} holds another or has lost its {NOTES_FILE}. Name a checkpoint instead."
+        )
+    logger.warning(
+        "%s holds another model than the run's, or has lost its %s. Using the checkpoint of "
+        "step %d.",
+        *(run.export, NOTES_FILE, step),
+    )
+    return find_checkpoint(path, step)
+
+
+def _export_holds(run: RunFolder, step: int) -> bool:
+    try:
+        notes = read_stamped(run.export / NOTES_FILE)
+    except DamagedFile:
+        return False
+    if "step" not in notes:  # Format 1 did not record it.
+        return True
+    if (folder := run.checkpoints / str(step)).exists():
+        with contextlib.suppress(OSError):
+            return notes["checkpoint"] == _fingerprint(folder)
+    return notes["step"] == step and notes["checkpoint"] is not None
+
+
+def _fingerprint(checkpoint: Path) -> str:
+    return hashlib.sha256((checkpoint / STATE_FILE).read_bytes()).hexdigest()[:16]
+
+
 def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> TrainedModel:
     config, names = checkpoint.config, tuple(checkpoint.progress.output_names)
     base = base or ModelFolder(config.model.name)
     objective = make_objective(config.objective)
     model = make_model(config, base, objective, names, FLOAT32)
-    if model.frozen_fingerprint() != checkpoint.progress.fingerprints["model.name"]:
-        raise UserError(f"{base.name} has changed since {checkpoint.folder} was trained on it.")
+    before = checkpoint.progress.fingerprints
+    parts = fingerprints.changed(before, fingerprints.of_files(model))
+    if parts or model.frozen_fingerprint() != before["model.name"]:
+        raise UserError(
+            f"{base.name} has changed since {checkpoint.folder} was trained on it, in its "
+            f"{parts or 'weights'}."
+        )
     readers = (
         model.initial_readers(config.train.seed) if model.frozen else {}
     ) | checkpoint.readers()
     tokenization = make_tokenization(config, base)
     settings = dataclasses.asdict(config.objective)
-    return TrainedModel(model, readers, tokenization, settings, names, objective.per_token)
+    trained = TrainedModel(model, readers, tokenization, settings, names, objective.per_token)
+    step, source = checkpoint.progress.step, _fingerprint(checkpoint.folder)
+    return dataclasses.replace(trained, step=step, checkpoint=source)

@@ -22,7 +22,8 @@ class Options:
     run: tyro.conf.Positional[Path]
     """A run folder or a checkpoint; or an adapter, a model or a state dict to convert."""
     output: Path | None = None
-    """Where to write. By default in the run: export/, export-FORMAT/ or state_dict.pt."""
+    """Where to write. By default in the run: export/ for its best model, or a name that says what
+    differs, as in export-merged/ or export-step-40/; or state_dict.pt."""
     format: Format = "auto"
     """`auto` is an adapter after LoRA, and else merged. `merged_unquantized` merges into the
     weights from before NF4, which changes the scores. `state_dict` is the value model's file."""
@@ -41,13 +42,24 @@ def main(argv: list[str]) -> None:
     trained, run = _open(options), RunFolder(options.run)
     if options.output is None and not run.exists():
         raise UserError(f"Say where to write the model of {options.run}, with --output.")
-    names = {"auto": run.export.name, "state_dict": "state_dict.pt"}
-    output = options.output or run.path / names.get(options.format, f"export-{options.format}")
+    output = options.output or run.path / _default_name(options, run, trained.step)
     try:
         export(trained, output, options.dtype, options.format)
     except OSError as error:
         raise UserError(f"Can't write {output}: {error}") from None
     print(output)
+
+
+def _default_name(options: Options, run: RunFolder, step: int | None) -> str:
+    """`export` is kept for the run's own model, exactly as it was trained."""
+    own = step is None or step == (run.exported_step() or find_checkpoint(run.path).progress.step)
+    ending = "" if own else f"-step-{step}"
+    if options.format == "state_dict":
+        return f"state_dict{ending}.pt"
+    marks = [options.format] * (options.format != "auto")
+    marks += [options.dtype] * (options.dtype != "float32")
+    marks += ["rebased"] * bool(options.base or options.quantize)
+    return "-".join([run.export.name, *marks]) + ending
 
 
 def _open(options: Options) -> TrainedModel:

@@ -1,11 +1,12 @@
 """Pick the command, and turn failures into one message and an exit status."""
 
+import contextlib
 import difflib
 import importlib
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxrm.cli import console
 from jaxrm.errors import RunError, UserError
@@ -32,16 +33,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 2 for a user's mistake, 1 for a failed run, and 128 + N when signal N stops it."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     try:
-        with console.logging_to_stderr():
+        with _flushing(), console.logging_to_stderr():
             _run(command, arguments)
     except (UserError, RunError) as error:
         console.print_error(str(error))
         sys.exit(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
         sys.exit(141)
+    except OSError as error:
+        console.print_error(str(error))
+        sys.exit(1)
+
+
+@contextlib.contextmanager
+def _flushing() -> Iterator[None]:
+    """So that a result which can't be written is a failure of the command."""
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError as error:
+            # Or Python would complain again, when it flushes at its exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def _run(command: str, arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ import tyro
 from jaxrm.cli.arguments import parse_options
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
-from jaxrm.report.page import render
+from jaxrm.report.page import is_replaceable, render
 from jaxrm.report.runs import add_scores, read_run
 
 
@@ -45,6 +45,8 @@ def main(argv: list[str]) -> None:
     output = options.output or (options.runs[0] if len(runs) == 1 else Path()) / "report.html"
     if output.is_dir() or not output.parent.is_dir():
         raise UserError(f"--output {output} should be a file in a folder that exists.")
+    if output.is_file() and not is_replaceable(output):
+        raise UserError(f"{output} exists and is not a report of jaxrm's. Choose another --output.")
     loading = {"mesh": options.mesh, "cpu_devices": options.cpu_devices, "dtype": options.dtype}
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():

@@ -12,14 +12,15 @@ from safetensors.numpy import save_file
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.documents.bert_files import BertFolder
 from jaxrm.errors import UserError
+from jaxrm.hf import fingerprints
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
+from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import open_safetensors
 from jaxrm.hf.tokenizer import copy_tokenizer
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.replacing import replacing
-from jaxrm.json_files import write_stamped
+from jaxrm.hf.writing.export import provenance
+from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 
@@ -46,15 +47,19 @@ def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str
         "encoder": dataclasses.asdict(trained.tokenization.settings),
         "objective": trained.objective,
         "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
-    }
-    with replacing(folder) as draft:
+        "base": _lm_files(model),
+    } | provenance(trained, exact=dtype == FLOAT32)
+    with replacing(folder, notes) as draft:
         save_file({name: trained.read(name).astype(dtype) for name in names}, draft / WEIGHTS_FILE)
         source = BertFolder(model.config.encoder).folder
         (draft / ENCODER_FOLDER).mkdir()
         shutil.copyfile(source / "config.json", draft / ENCODER_FOLDER / "config.json")
         copy_tokenizer(source, draft / ENCODER_FOLDER, pad=None)
-        write_stamped(draft / NOTES_FILE, notes)
-        (draft / "README.md").write_text(CARD, encoding="utf-8")
+        (draft / CARD_FILE).write_text(CARD, encoding="utf-8")
+
+
+def _lm_files(model: ModelDefinition) -> dict[str, str]:
+    return {k: v for k, v in fingerprints.of_files(model).items() if k != "document encoder"}
 
 
 def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> TrainedModel:
@@ -69,10 +74,13 @@ def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> Traine
     model = ModelDefinition(lm, config, outputs=None, logits=True, dtype=FLOAT32, training=False)
     if model.frozen_fingerprint() != saved["lm"]:
         raise UserError(f"{name} was trained for an LM with other weights than {lm.name}'s.")
+    if parts := fingerprints.changed(notes.get("base", {}), _lm_files(model)):
+        raise UserError(f"{name} was trained for an LM with another {parts} than {lm.name}'s.")
     found = {n: tensor.shape for n, tensor in open_safetensors(folder / WEIGHTS_FILE).items()}
     wanted = {n: slot.shape for n, slot in model.slots.items() if n.startswith("prefixes.")}
     if wrong := sorted(dict(found.items() ^ wanted.items())):
         raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
     settings = TokenizationSettings(**notes["encoder"])
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
-    return TrainedModel(model, model.initial_readers(), tokenization, notes["objective"], ())
+    readers, step = model.initial_readers(), notes.get("step")
+    return TrainedModel(model, readers, tokenization, notes["objective"], (), step=step)

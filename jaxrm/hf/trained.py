@@ -31,6 +31,10 @@ class TrainedModel:
     label_names: tuple[str, ...]
     per_token: bool = False
     """Whether the head is meant to be read elsewhere than at the last token too."""
+    step: int | None = None
+    """Of the run that trained it, if that is known."""
+    checkpoint: str | None = None
+    """A fingerprint of the checkpoint that it is read from."""
 
     @property
     def task(self) -> Task:

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint, load_trained
-from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.checkpoint import Checkpoint
+from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.config.run import from_json
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import open_extension
+from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.json_files import read_stamped
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
@@ -39,10 +39,7 @@ def open_trained(
     `base` is the model that a state dict belongs to, or where an adapter's base is now.
     `quantize` overrides how the backbone was held in training.
     """
-    path, run = Path(name), RunFolder(name)
-    finished = (
-        run.summary.exists() and run.export.exists() and read_stamped(run.summary)["finished"]
-    )
+    path = Path(name)
     if path.is_file():
         if not base:
             raise UserError(
@@ -50,15 +47,16 @@ def open_trained(
                 "tokenizer, with --base."
             )
         trained = _open_pretrained(ModelFolder(base), quantize, state_dict=str(path))
-    elif finished or not is_run_or_checkpoint(path):
-        source = str(run.export if finished else name)
-        trained = open_extension(source, base) or _open_pretrained(
-            ModelFolder(source, base), quantize
+    elif not isinstance(source := model_source(path), Checkpoint):
+        folder = str(name if source == path else source)
+        trained = open_extension(folder, base) or _open_pretrained(
+            ModelFolder(folder, base), quantize
         )
+        check_adapter_base(trained.model, named=bool(base))
     elif base or quantize:
         raise UserError(f"--base and --quantize don't apply to a checkpoint. Export {path} first.")
     else:
-        trained = load_trained(find_checkpoint(path))
+        trained = load_trained(source)
     if max_length is None:
         return trained
     if max_length < 2:
@@ -98,4 +96,5 @@ def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = ""
     if objective:
         per_token = make_objective(from_json(ObjectiveConfig, objective)).per_token
     tokenization = Tokenization(base.tokenizer, settings)
-    return TrainedModel(model, model.initial_readers(), tokenization, objective, names, per_token)
+    readers, step = model.initial_readers(), notes.get("step")
+    return TrainedModel(model, readers, tokenization, objective, names, per_token, step)

@@ -30,6 +30,18 @@ def evaluate(
     return measure(objective, order, items, run(to_run))
 
 
+def metric_names(objective: Objective, examples: ExampleSet, outputs: int) -> list[str]:
+    """The keys that `evaluate` will give, found with no model. Some depend on the data."""
+
+    def blank(item: Readouts) -> Result:
+        texts = range(len(item.example.texts))
+        scores = [np.zeros((item.read(text), outputs), np.float32) for text in texts]
+        losses = [np.zeros(item.predicted(text), np.float32) for text in texts]
+        return Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
+
+    return list(evaluate(objective, examples, lambda items: map(blank, items)))
+
+
 def measure(
     objective: Objective, order: Sequence[int], items: Iterable[Readouts], results: Iterable[Result]
 ) -> dict[str, float]:

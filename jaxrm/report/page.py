@@ -1,6 +1,7 @@
 """Fill the page's template. It escapes every value, and the page has no script."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,6 +12,13 @@ from jaxrm.report.runs import Run
 
 _ALWAYS_SHOWN = ("model.name", "objective.name", "data.train")
 _NEVER_SHOWN = ("output",)
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether the file is empty, or a page that `render` made."""
+    with path.open("rb") as file:
+        head = file.read(1024).lstrip()
+    return not head or (head.startswith(b"<!doctype html>") and b"\n<title>jaxrm: " in head)
 
 
 def render(runs: Sequence[Run]) -> str:

@@ -9,6 +9,8 @@ import numpy as np
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.data.config import HARMLESS_FIELDS
 from jaxrm.errors import UserError
+from jaxrm.hf.fingerprints import changed as changed_parts
+from jaxrm.hf.fingerprints import of_files
 from jaxrm.training.job import TrainingJob
 
 MAY_CHANGE = (
@@ -31,11 +33,11 @@ logger = logging.getLogger(__name__)
 
 
 def fingerprints(job: TrainingJob) -> dict[str, str]:
-    """Of what a run reads again each time that it starts, by the setting that names it."""
+    """Of what a run reads again at each start, by its setting or its part of the model."""
     return {
         **_data_fingerprints(job),
         "model.name": job.model.frozen_fingerprint(),
-    }
+    } | of_files(job.model)
 
 
 def origin_fingerprint(job: TrainingJob) -> str:
@@ -113,11 +115,14 @@ def _changed_contents(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     before = checkpoint.progress.fingerprints
     if not _is_read_alike(checkpoint):
         before = before | _data_fingerprints(job)
+    current = fingerprints(job)
+    if parts := changed_parts(before, {k: v for k, v in current.items() if k not in asked}):
+        return [f"--model.name {asked['model.name']!r} has changed in its {parts}"]
     changes = [
         f"--{name} was {saved[name]!r} (fingerprint {before[name][:8] or 'none'}) and is now "
         f"{asked[name]!r}, with other contents ({now[:8] or 'none'})"
-        for name, now in fingerprints(job).items()
-        if before[name] != now
+        for name, now in current.items()
+        if name in asked and before[name] != now
     ]
     shapes = [{n: s.shape for n, s in d.items()} for d in (checkpoint.slots, job.model.trainable)]
     if not changes and shapes[0] != shapes[1]:

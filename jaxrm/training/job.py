@@ -30,7 +30,7 @@ from jaxrm.json_files import DamagedFile
 from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
-from jaxrm.objectives.evaluation import evaluate
+from jaxrm.objectives.evaluation import evaluate, metric_names
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
@@ -81,9 +81,17 @@ class TrainingJob:
         self.model = make_model(
             self.config, base, self.objective, self.output_names, self.dtype, shape.tp
         )
+        self._check_best_by()
         self._needs = self._demand(longest)
         longest = self._needs.longest_text
         self._fit(checked_attention(self.model, mesh, self.hardware, self.dtype, longest))
+
+    def _check_best_by(self) -> None:
+        wanted, examples = self.config.eval.best_by, next(iter(self.splits.valid.values()), None)
+        if examples and wanted != "loss":
+            names = metric_names(self.objective, examples, len(self.output_names))
+            if wanted not in names:
+                raise UserError(f"--eval.best_by {wanted!r} is not one of {', '.join(names)}.")
 
     def agree_on_attention(self) -> None:
         """Give up the paths that another process can't use. Every process calls this."""

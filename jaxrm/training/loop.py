@@ -13,7 +13,7 @@ import jax
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import Saver
-from jaxrm.errors import RunError, UserError
+from jaxrm.errors import RunError
 from jaxrm.json_files import write_json
 from jaxrm.parallel import hosts
 from jaxrm.parallel.signals import StopRequest
@@ -181,10 +181,6 @@ class Loop:
         self.log({"step": progress.step} | line)
         if (predictions := self.job.predictions(weights)) and hosts.is_primary():
             write_json(self.folder.predictions, predictions)
-        if rule.best_by not in first:
-            self._save()  # So that the mended command loses no step.
-            self.saver.wait()
-            raise UserError(f"--eval.best_by {rule.best_by!r} is not one of {', '.join(first)}.")
         improved = rule.improves(first[rule.best_by], progress.best_metrics.get(rule.best_by))
         if improved:
             progress.best_step, progress.best_metrics = progress.step, first

@@ -13,6 +13,7 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import check_space, clear_leftovers
 from jaxrm.config.run import Config
 from jaxrm.errors import RunError
+from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
 from jaxrm.parallel import hosts, launchers, runtime
@@ -43,6 +44,8 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         mesh = runtime.start(config.mesh, config.cpu_devices)
     if not hosts.is_primary():
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
+    folder = RunFolder(config.output)
+    hosts.on_primary(folder.refuse_foreign)
     job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh)))
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
@@ -60,6 +63,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
             "step": loop.progress.step,
             "resumed_from": resumed_from or None,
             "mesh": str(MeshShape.of(job.mesh)),
+            "skipped_steps": _skipped_steps(folder),
             "best_step": loop.progress.best_step,
         } | {f"valid/{key}": value for key, value in loop.progress.best_metrics.items()}
         if not loop.progress.step:
@@ -86,6 +90,11 @@ def _open_folder(output: str, stack: contextlib.ExitStack) -> RunFolder:
     return folder
 
 
+def _skipped_steps(folder: RunFolder) -> int:
+    lines = hosts.on_primary(folder.read_metrics) or []
+    return hosts.poll(lambda: [sum(bool(line.get("skipped")) for line in lines)])()[0]
+
+
 def _check_agreement(job: TrainingJob) -> None:
     if jax.process_count() == 1:
         return
@@ -93,8 +102,9 @@ def _check_agreement(job: TrainingJob) -> None:
     own = ("hosts.", "output", "data.train", "data.valid", "data.test", "data.cache_dir")
     settings = {f"--{k}": v for k, v in job.config.flatten().items() if not k.startswith(own)}
     settings["--optim.transformation"] = job.stepper.optimizer.slots
+    named = {name: f"--{name}" for name in job.config.flatten()}
     contents: dict[str, Any] = {
-        f"the contents of --{k}": v for k, v in changes.fingerprints(job).items()
+        f"the contents of {named.get(k, k)}": v for k, v in changes.fingerprints(job).items()
     }
     contents["the records of each set"] = [examples.fingerprint for examples in job.sets.values()]
     devices = {"their devices": (MeshShape.of(job.mesh), job.forward.shapes, job.forward.execution)}
@@ -106,6 +116,7 @@ def _check_agreement(job: TrainingJob) -> None:
 def _start(job: TrainingJob, folder: RunFolder) -> Loop:
     config = job.config
     hosts.on_primary(lambda: _check_folder(job, folder))
+    hosts.together(lambda: check_adapter_base(job.model, named=not job.model.base.is_adapter))
     _describe(job)
     state, progress = load_state(job, folder)
     frozen = hosts.together(lambda: _load_frozen(job))
@@ -167,7 +178,13 @@ def _finish(loop: Loop) -> dict[str, Any]:
     del weights
     hosts.on_primary(lambda: export(load_trained(checkpoint, job.model.base), folder.export))
     logger.info("The model of step %d is in %s.", checkpoint.progress.step, folder.export)
-    return tested | {"export": str(folder.export)}
+    step = checkpoint.progress.step
+    exported = {"export": str(folder.export), "exported_step": step}
+    if loop.progress.best_step not in (None, step):  # The best's figures are not this model's.
+        lines = [line for line in folder.read_metrics() if line["step"] == step]
+        found = {key: value for line in lines for key, value in line.items()}
+        tested |= {f"valid/{k}": found.get(f"valid/{k}") for k in loop.progress.best_metrics}
+    return tested | exported
 
 
 @contextlib.contextmanager

@@ -97,6 +97,13 @@ def test_a_changed_base_is_noticed(source, tensor, home, monkeypatch, capsys):
         assert status == 2 and "fingerprint" in err
         status, _, err = runs.command(capsys, "export", "run", "--output", "other")
         assert status == 2 and "has changed" in " ".join(err.split())
+        if source == "base":
+            merge = ("export", "run/export", "--format", "merged", "--output", "other")
+            status, _, err = runs.command(capsys, *merge)
+            assert status == 2 and "differs in its weights" in err
+            status, _, err = runs.command(capsys, *merge, "--base", "base")
+            assert status == 0 and "warning: base differs in its weights" in err
+            assert runs.command(capsys, *merge, "--base", "kept")[::2] == (0, "")
     finally:
         shutil.rmtree(home / source)
         kept.rename(home / source)

@@ -10,7 +10,6 @@ import pytest
 from local_runs.inputs import save_model, save_pairs
 
 import jaxrm
-from jaxrm.checkpoints.checkpoint import saved_steps
 from tests import runs
 from tests.resume import states
 
@@ -101,11 +100,11 @@ def test_checkpoints_fall_on_epochs_and_the_best_outlives_the_latest(config, run
     assert sorted(path.name for path in run.checkpoints.iterdir()) == ["15", "17", "4"]
 
 
-def test_a_misspelt_metric_loses_no_step(config, run):
-    with pytest.raises(jaxrm.UserError, match="'acuracy' is not one of"):
+def test_a_misspelt_metric_is_refused_before_training(config, run):
+    with pytest.raises(jaxrm.UserError, match=r"'acuracy' is not one of count, .*accuracy"):
         jaxrm.train(config.override({"eval.best_by": "acuracy"}))
-    assert saved_steps(run.checkpoints)[-1] == 4
-    assert runs.start(config.override({"eval.best_by": "accuracy"}))[1].counters.updates == 4
+    assert not run.path.exists()
+    runs.start(config.override({"eval.best_by": "accuracy"}))
 
 
 def test_a_stop_ends_the_profile_and_keeps_it(config, run):

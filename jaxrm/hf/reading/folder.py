@@ -1,6 +1,7 @@
 """A Hugging Face model, opened without its weights."""
 
 import functools
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -18,6 +19,8 @@ from jaxrm.hf.reading.published import recognize
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
 from jaxrm.json_files import read_json, read_stamped
+
+logger = logging.getLogger(__name__)
 
 NOTES_FILE = "jaxrm.json"
 Task = Literal["causal", "sequence", "token"]
@@ -72,6 +75,12 @@ class ModelFolder:
             self.config.id2label = dict(enumerate(self.published.labels))
         self.notes = read_stamped(own / NOTES_FILE) if (own / NOTES_FILE).exists() else {}
         """How jaxrm trained the model, if it did: its tokenization and its objective."""
+        if not self.notes and _has_our_card(own):
+            logger.warning(
+                "%s was exported by jaxrm and has lost its %s. Texts may be read otherwise than "
+                "in training.",
+                *(name, NOTES_FILE),
+            )
 
     def _fetch_base(self) -> Path:
         try:
@@ -136,6 +145,11 @@ class ModelFolder:
 
 def has_weights(folder: Path) -> bool:
     return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def _has_our_card(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"\ntags: [jaxrm]\n" in card.read_bytes()
 
 
 def _base_of(name: str, folder: Path) -> str:

@@ -11,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrm.errors import UserError
+from jaxrm.hf import fingerprints
 from jaxrm.hf.config_file import for_both_majors
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
-from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
+from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
 from jaxrm.hf.writing.card import model_card
 from jaxrm.hf.writing.classes import loading_class
-from jaxrm.hf.writing.replacing import replacing
+from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.hf.writing.shards import write_shards
 from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
-from jaxrm.json_files import write_json, write_stamped
+from jaxrm.json_files import write_json
 
 logger = logging.getLogger(__name__)
 
@@ -57,18 +58,24 @@ def export(
     notes: dict[str, Any] = {
         "encoder": dataclasses.asdict(trained.tokenization.settings),
         "objective": trained.objective,
-    }
-    with replacing(folder) as draft:
+    } | provenance(trained, exact=dtype == "float32" and form != "merged_unquantized")
+    if as_adapter:
+        notes |= {"quantize": model.config.quantize, "labels": trained.label_names}
+        notes["base"] = fingerprints.of_base(model)
+    with replacing(folder, notes) as draft:
         if as_adapter:
             write_adapter(trained, draft, jnp.dtype(dtype))
-            notes |= {"quantize": model.config.quantize, "labels": trained.label_names}
         else:
             _write_merged(trained, draft, dtype, pad_id, form == "merged_unquantized")
         write_verifier(trained, draft)
         tokenizer_class = type(tokenizer).__name__ if as_adapter else None
         copy_tokenizer(model.base.tokenizer_folder, draft, pad, tokenizer_class)
-        write_stamped(draft / NOTES_FILE, notes)
-        (draft / "README.md").write_text(model_card(trained, as_adapter), encoding="utf-8")
+        (draft / CARD_FILE).write_text(model_card(trained, as_adapter), encoding="utf-8")
+
+
+def provenance(trained: TrainedModel, exact: bool) -> dict[str, Any]:
+    """Only an export that scores as its checkpoint does may stand in for it."""
+    return {"step": trained.step, "checkpoint": trained.checkpoint if exact else None}
 
 
 def export_bytes(model: ModelDefinition) -> int:

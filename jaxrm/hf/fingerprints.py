@@ -1,0 +1,77 @@
+"""Notice that a model which a checkpoint or an adapter depends on has changed in place."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from jaxrm.errors import UserError
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.hf.reading.folder import NOTES_FILE
+from jaxrm.hf.reading.hub import fetch
+from jaxrm.hf.tokenizer import TOKENIZER_FILES
+from jaxrm.json_files import read_json, read_stamped
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "name_or_path", "use_cache")
+
+
+def of_files(model: ModelDefinition) -> dict[str, str]:
+    """Of what is read again whenever the model is opened, besides weights."""
+    found = {
+        "config.json": _digest(model.base.folder, ["config.json"]),
+        "tokenizer": _digest(model.base.tokenizer_folder, TOKENIZER_FILES),
+    }
+    if model.config.encoder:
+        files = ("config.json", *TOKENIZER_FILES)
+        found["document encoder"] = _digest(fetch(model.config.encoder, files), files)
+    return found
+
+
+def of_base(model: ModelDefinition) -> dict[str, str]:
+    """Of what an adapter's export does not hold: the config, and a sample of each weight."""
+    digests = {"weights": hashlib.sha256(), "LM head": hashlib.sha256()}
+    parts = {n: "LM head" if n == "decoder.unembed" else "weights" for n in model.links}
+    tensors = {(theirs, parts[n]) for n, link in model.links.items() for theirs in link.names}
+    for theirs, part in sorted(tensors):
+        digests[part].update(model.original_tensors[theirs].sample().tobytes())
+    found = {part: digests[part].hexdigest() for part in sorted(set(parts.values()))}
+    return found | {"config.json": _digest(model.base.folder, ["config.json"])}
+
+
+def changed(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """The parts that differ, in words. One that was not stored can't be compared."""
+    return " and ".join(part for part, digest in now.items() if before.get(part, digest) != digest)
+
+
+def check_adapter_base(model: ModelDefinition, named: bool) -> None:
+    """A base that the user has `named` may be another on purpose, and gets only a warning."""
+    adapter = model.initial.adapter
+    if not adapter or model.initial.replaces_backbone or not (adapter.folder / NOTES_FILE).exists():
+        return
+    before = read_stamped(adapter.folder / NOTES_FILE).get("base")
+    if before and (parts := changed(before, of_base(model))):
+        message = (
+            f"{model.base.weights} differs in its {parts} from the base on which the adapter "
+            f"{adapter.folder} was trained."
+        )
+        if not named:
+            raise UserError(
+                f"{message} Name the original with --base; or, to train, with --model.name, and "
+                "the adapter with --model.adapter."
+            )
+        logger.warning("%s Its scores will differ too.", message)
+
+
+def _digest(folder: Path, patterns: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+        if path.name.endswith("config.json"):  # Saving one again reorders it, and stamps it.
+            settings = {k: v for k, v in read_json(path).items() if k not in _WITHOUT_EFFECT}
+            content = json.dumps(settings, sort_keys=True).encode()
+        else:
+            content = path.read_bytes()
+        digest.update(path.name.encode() + content)
+    return digest.hexdigest()
