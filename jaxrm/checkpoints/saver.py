@@ -169,7 +169,7 @@ def _chunking(array: jax.Array) -> ocp.SaveArgs:
     sides = array.sharding.shard_shape(array.shape)[-2:]
     # Orbax cuts a side by its divisors. Past a large prime, it would write a file for each row.
     least = max((4 * math.prod(sides) // n * _largest_prime(n) for n in sides), default=0)
-    by_layer = array.ndim > 2 and array.nbytes > STAGING_BYTES
+    by_layer = array.ndim > 2 and 4 * array.size > STAGING_BYTES
     return ocp.SaveArgs(chunk_byte_size=max(CHUNK_BYTES, least), shard_axes=(0,) * by_layer)
 
 

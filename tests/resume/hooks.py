@@ -95,6 +95,15 @@ def record_reads(log, index):
     checkpoint.array_reader = recording
 
 
+def record_writes(log, index):
+    def record(slices, spec, **options):
+        group = spec["kvstore"]["path"].split("/")[-2].partition(".")[0]
+        with log.open("a") as file:
+            file.write(json.dumps([index, group, int(slices.nbytes)]) + "\n")
+
+    before("save", record)
+
+
 def no_devices(index):
     """JAX raises as soon as anything asks it for a device."""
     jax.config.update("jax_platforms", "nonesuch")

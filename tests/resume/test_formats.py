@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import jaxrm
+from jaxrm.json_files import LATER_VERSIONS
 from tests import runs
 from tests.resume import states
 
 
 @pytest.mark.parametrize("kind", ["all", "lora"])
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", range(1, max(LATER_VERSIONS.values()) + 1))
 def test_an_archived_run_resumes_and_its_export_scores(version, kind, tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parent / "formats" / f"v{version}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
