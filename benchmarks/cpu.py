@@ -66,6 +66,11 @@ class Suite:
             Entry("peer, default batches", "peer", slow),
         ]
 
+    def dpo(self) -> list[Entry]:
+        task = dataclasses.replace(self._training_task("hh"), model=SMOLLM, dpo=True)
+        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
+        return [Entry("jaxrm", "ours", task), Entry("peer, default batches", "peer", slow)]
+
     def bfloat16(self) -> list[Entry]:
         task = dataclasses.replace(self._training_task("hh"), dtype="bfloat16", repeats=1)
         return [
@@ -97,6 +102,7 @@ ROWS: dict[str, Callable[[Suite], list[Entry]]] = {
     "train-hh": lambda suite: suite.training("hh"),
     "train-value": lambda suite: suite.training("value"),
     **{f"train-{name}": functools.partial(Suite.shape, name=name) for name in SHAPES},
+    "dpo-hh": Suite.dpo,
     "score-hh": lambda suite: suite.scoring("hh"),
     "score-value": lambda suite: suite.scoring("value"),
     "whole-command": Suite.whole_command,

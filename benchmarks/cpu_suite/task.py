@@ -28,6 +28,8 @@ class Task:
     dtype: str = "float32"
     max_length: int = 2048
     """No text of either data set is longer."""
+    dpo: bool = False
+    """Train a causal LM on the pairs, in place of a reward model."""
     share: bool = True
     """jaxrm only."""
     micro_batch: int | None = None

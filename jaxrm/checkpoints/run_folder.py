@@ -33,6 +33,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"
         self.profile = self.path / "profile"
+        self.reference = self.path / "reference.json"
         self.predictions = self.path / "predictions.json"
         self.wandb_id = self.path / "wandb_id.txt"
 

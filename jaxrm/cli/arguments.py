@@ -2,12 +2,12 @@
 
 import argparse
 import dataclasses
-import difflib
 from collections.abc import Collection, Sequence
 from typing import Annotated, Literal, TypeVar
 
 import tyro
 
+from jaxrm.config.data_file import hint
 from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
@@ -49,11 +49,8 @@ def _field(argument: str) -> str:
 
 def _refuse_unknown(argv: Sequence[str], fields: Collection[str]) -> None:
     for flag in (a for a in argv if a.startswith("--") and _field(a) not in fields):
-        name = _field(flag)
-        elsewhere = [field for field in fields if field.endswith("." + name.split(".")[-1])]
-        close = elsewhere[:1] or difflib.get_close_matches(name, fields, n=1)
-        hint = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
-        raise UserError(f"There is no flag {flag.partition('=')[0]}. {hint}")
+        advice = hint(_field(flag), fields, "--") or "--help lists the flags."
+        raise UserError(f"There is no flag {flag.partition('=')[0]}. {advice}")
 
 
 def _with_boolean_values(argv: Sequence[str], booleans: Collection[str]) -> list[str]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from jaxrm.config.run import Config
+from jaxrm.config.run import IN_MEMORY, Config
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
+from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import extension_of
 from jaxrm.hf.reading.folder import ModelFolder
@@ -20,6 +21,12 @@ def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
 
 
 def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokenization, Splits]:
+    for name, value in config.flatten().items():
+        if isinstance(value, str) and value == IN_MEMORY:
+            raise UserError(
+                f"In the run that wrote this config, {name} came from Python. Name a file with "
+                f"--{name}, or override it from Python again."
+            )
     tokenization = make_tokenization(config, base or ModelFolder(config.model.name))
     kinds = make_objective(config.objective).kinds
     return tokenization, load_splits(config.data, tokenization, kinds=kinds, seed=config.train.seed)

@@ -1,9 +1,10 @@
-"""Load a config from a Python file, or a recipe by its name."""
+"""Load a config from a file, or a recipe by its name."""
 
 import runpy
 import traceback
 from pathlib import Path
 
+from jaxrm.config import data_file
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
 
@@ -17,14 +18,32 @@ def recipe_names() -> list[str]:
 
 
 def load_config(name: str | Path) -> Config:
-    """Run the file `name`, or the recipe of that name, and call its `get_config()`."""
-    path = Path(name)
+    """A recipe, a YAML or JSON file, or a Python file that defines `get_config()`."""
+    return _load(name, f"--config {name}", ())
+
+
+def _load(name: str | Path, subject: str, extending: tuple[Path, ...]) -> Config:
+    path = extending[-1].parent / name if extending else Path(name)
     if not path.is_file():
         path = RECIPES / f"{str(name).removesuffix('.py')}.py"
     if not path.is_file():
         raise UserError(
-            f"--config {name} is not a file, nor one of the recipes: {', '.join(recipe_names())}."
+            f"{subject} is not a file, nor one of the recipes: {', '.join(recipe_names())}."
         )
+    if path.suffix.lower() not in data_file.SUFFIXES:
+        return _run(path)
+    if any(map(path.samefile, extending)):
+        raise UserError(f"{subject} leads back to itself.")
+    settings, base = data_file.read_settings(path), Config()
+    if parent := settings.pop("extends", None):
+        base = _load(parent, f"{path}: extends {parent!r}", (*extending, path))
+    try:
+        return base.override(settings)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _run(path: Path) -> Config:
     try:
         config = runpy.run_path(str(path)).get("get_config", lambda: None)()
     except Exception as error:  # The user's own code.

@@ -20,6 +20,8 @@ class Targets(NamedTuple):
     ids: Array
     weights: Array
     used: Array
+    reads: Array
+    """Its text's first read. With no head, that reads the sum of its targets' log-probabilities."""
 
 
 class TermRows(NamedTuple):

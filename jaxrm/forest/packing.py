@@ -104,7 +104,7 @@ class Packing:
             batch.targets.nodes[at] = path[first - 1 : -1]
             batch.targets.ids[at] = item.example.texts[text].ids[first:]
             batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
-            batch.targets.used[at] = True
+            batch.targets.used[at], batch.targets.reads[at] = True, place.reads.start
 
     def needing_scores(self) -> list[int]:
         """The micro-batches that hold part of a term whose other part is elsewhere."""
@@ -129,7 +129,7 @@ def _padding(shape: tuple[int, int], like: Readouts) -> Batch:
 
     keys = np.zeros((*shape, 2), np.uint32) if like.dropout_seed else None
     reads = Reads(slots(), keys) if like.reads else None
-    targets = Targets(slots(), zeros(), zeros(np.float32), zeros(np.bool_))
+    targets = Targets(slots(), zeros(), zeros(np.float32), zeros(np.bool_), zeros())
     batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict_from else None)
     if like.side_input is None:
         return batch

@@ -36,7 +36,8 @@ class SideInput(NamedTuple):
 class Readouts:
     example: Example
     reads: tuple[Ints, ...] | None = None
-    """For each text, the positions at which the head is read."""
+    """For each text, the positions at which the head is read. With no head, a text's one read
+    gives the summed log-probability of the tokens from `predict_from` on."""
     terms: Terms | None = None
     predict_from: tuple[int, ...] | None = None
     """For each text, the first token that counts in the language-model loss; at least 1."""

@@ -45,6 +45,9 @@ class Network(nnx.Module):
             states = _at(hidden.astype(execution.dtype), targets.nodes)
             table = decoder.gathered_table(execution.dtype)
             losses, predictions = cross_entropy(states, targets.ids, targets.used, table)
+            if batch.reads is not None and self.head is None:
+                rows, own = jnp.arange(len(losses))[:, None], jnp.where(targets.used, -losses, 0)
+                scores = jnp.zeros_like(own).at[rows, targets.reads].add(own)[..., None]
             if compare:
                 plain = _at(decoder(batch.ids, context)[0].astype(execution.dtype), targets.nodes)
                 divergences = divergence(states, plain, targets.used, table)

@@ -15,6 +15,7 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.reference import ReferenceValues
 
 Scores = Float[Array, "... members outputs"]
 Targets = Float[Array, "... values"]
@@ -35,6 +36,8 @@ class Objective:
     uses_logits: bool = False
     uses_divergence: bool = False
     """Whether `combine` needs `means["kl"]`: the divergence from the LM without its extension."""
+    reference: ReferenceValues | None = None
+    """If it has these, the trainer fills them with its reads of the model before training."""
     per_token: ClassVar[bool] = False
     """Whether the trained head is meant to be read before a text's last token too."""
     label_names: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Bradley-Terry: `-log sigmoid(chosen - rejected - margin)`, averaged over a record's pairs."""
 
 import functools
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ class BradleyTerry(Preference):
     is better, the margin, and how much the term counts in the accuracy.
     """
 
-    options = ("label_smoothing", "center_rewards", "per_token")
+    options: ClassVar[tuple[str, ...]] = ("label_smoothing", "center_rewards", "per_token")
 
     def readouts(self, example: Example) -> Readouts:
         ranks = tuple([text.rank for text in example.texts])

@@ -10,9 +10,12 @@ from jaxrm.errors import UserError
 class ObjectiveConfig:
     name: str = "bradley_terry"
     """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, causal_lm,
-    or answer (for a document encoder)."""
+    dpo, or answer (for a document encoder)."""
     label_smoothing: float = 0.0
-    """The probability that a label is the wrong way round. For bradley_terry, binary, process."""
+    """The probability that a label is the wrong way round. For bradley_terry, binary, process
+    and dpo."""
+    beta: float = 0.1
+    """Scales the log-ratio to the reference: a higher one keeps the model nearer it. For dpo."""
     center_rewards: float = 0.0
     """The weight of the penalty (chosen + rejected)^2. For bradley_terry and plackett_luce."""
     per_token: bool = False
@@ -29,6 +32,8 @@ class ObjectiveConfig:
     """The first epochs, which skip the document and its encoder. For answer."""
 
     def __post_init__(self) -> None:
+        if not 0 < self.beta < math.inf:
+            raise UserError(f"--objective.beta must be above 0, not {self.beta}.")
         for name, limit in (
             ("label_smoothing", 0.5),
             ("center_rewards", math.inf),

@@ -26,6 +26,7 @@ from jaxrm.training.job import TrainingJob
 from jaxrm.training.loop import Loop
 from jaxrm.training.optimizer import Arrays
 from jaxrm.training.plan import with_room
+from jaxrm.training.reference import fill_reference
 from jaxrm.training.resume import load_state
 
 logger = logging.getLogger(__name__)
@@ -122,6 +123,7 @@ def _start(job: TrainingJob, folder: RunFolder) -> Loop:
     frozen = hosts.together(lambda: _load_frozen(job))
     skipped = list(dict.fromkeys(m for examples in job.sets.values() for m in examples.skipped))
     hosts.on_primary(lambda: folder.begin(config, progress.step, skipped))
+    fill_reference(job, folder, state.weights | frozen, progress.step)
     loop = Loop(job, folder, state, frozen, progress)
     if job.steps != progress.schedule_steps and not config.optim.schedule_steps:
         logger.warning(

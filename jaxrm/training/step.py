@@ -51,7 +51,7 @@ class Stepper:
         self.slots = {name: slot for name, slot in slots.items() if slot.trainable}
         self.mesh = MeshShape.of(forward.mesh)
         head = forward.network.head
-        self.outputs = head.spec.outputs if head else 0
+        self.outputs = head.spec.outputs if head else 1
 
         trainable = {name: slot.spec for name, slot in self.slots.items()}
         frozen = {name: slot.spec for name, slot in slots.items() if not slot.trainable}

@@ -1,0 +1,74 @@
+"""Compute a reference's values once, from the model before training, and keep them with the run."""
+
+import base64
+import itertools
+import logging
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.data.order import prefix_order
+from jaxrm.forest.readouts import Readouts
+from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.models.forward import Weights
+from jaxrm.objectives.reference import ReferenceValues, keys_of
+from jaxrm.parallel import hosts
+from jaxrm.parallel.placement import place_all
+from jaxrm.training.job import TrainingJob
+
+logger = logging.getLogger(__name__)
+
+
+def fill_reference(job: TrainingJob, folder: RunFolder, weights: Weights, step: int) -> None:
+    """`weights` are all the model's, after `step` steps. Every process calls this."""
+    if (reference := job.objective.reference) is None:
+        return
+    if step:
+        _read(folder, reference)
+    hosts.require_same({"the reference's values": len(reference.keys)}, "Is --output shared?")
+    missing = (item for item in _needed(job) if np.isnan(reference.of(item)).any())
+    if (first := next(missing, None)) is None:
+        return
+    logger.info("Computing the reference's log-probabilities, which the run then keeps.")
+    if step:  # These take the room of the gradient, which does not exist yet.
+        readers = job.model.initial_readers(job.config.train.seed)
+        weights = {**weights, **place_all(job.model.trainable, readers, job.mesh)}
+    items, to_run = itertools.tee(itertools.chain([first], missing))
+    results = tqdm(job.forward.run(weights, to_run), unit=" examples", leave=False, disable=None)
+    keys, values = [], []
+    for item, result in zip(items, results, strict=True):
+        keys.append(keys_of(item))
+        values.append(np.ravel(result.scores))
+    reference.add(np.concatenate(keys), np.concatenate(values))
+    hosts.on_primary(lambda: _write(folder, reference))
+
+
+def _needed(job: TrainingJob) -> Iterator[Readouts]:
+    """A run that ends within its first epoch needs only some of its training examples."""
+    steps = range(min(job.steps, job.order.steps_per_epoch))
+    for examples in job.sets.values():
+        order = prefix_order(examples)
+        if examples is job.splits.train:
+            order = order[np.isin(order, np.concatenate([job.order.indices(n) for n in steps]))]
+        yield from (job.objective.readouts(examples[i]) for i in order.tolist())
+
+
+def _write(folder: RunFolder, reference: ReferenceValues) -> None:
+    stored = {"keys": reference.keys.tobytes(), "values": reference.values.tobytes()}
+    content = {name: base64.b64encode(data).decode() for name, data in stored.items()}
+    write_stamped(folder.reference, content | {"crc32": zlib.crc32(b"".join(stored.values()))})
+
+
+def _read(folder: RunFolder, reference: ReferenceValues) -> None:
+    try:
+        content = read_stamped(folder.reference)
+        keys, values = (base64.b64decode(content[name]) for name in ("keys", "values"))
+        if zlib.crc32(keys + values) != content["crc32"]:
+            raise ValueError("its checksum is wrong")
+    except (DamagedFile, KeyError, TypeError, ValueError) as error:
+        logger.warning("The reference's values in %s can't be used: %s", folder.reference, error)
+    else:
+        reference.add(np.frombuffer(keys, "<u8"), np.frombuffer(values, "<f4"))
