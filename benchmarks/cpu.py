@@ -67,7 +67,9 @@ class Suite:
         ]
 
     def dpo(self) -> list[Entry]:
-        task = dataclasses.replace(self._training_task("hh"), model=SMOLLM, dpo=True)
+        for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+            auto.from_pretrained(SMOLLM).save_pretrained(self.folder / "lm")
+        task = dataclasses.replace(self._training_task("hh"), model=f"{self.folder}/lm", dpo=True)
         slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
         return [Entry("jaxrm", "ours", task), Entry("peer, default batches", "peer", slow)]
 

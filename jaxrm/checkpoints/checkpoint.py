@@ -32,6 +32,8 @@ class Progress:
     counters: dict[str, float]
     best_step: int | None = None
     best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    since_best: int = 0
+    """Validations since the last new best."""
     bad_steps: int = 0
     loss_average: float | None = None
 

@@ -51,6 +51,8 @@ def reshard(source: Path, output: Path, target: Target) -> None:
         write_stamped(draft.config, written[-1].config.to_json())
         if run:
             draft.rewrite_metrics(run.metrics_until(written[-1].progress.step))
+            if run.reference.exists():
+                draft.reference.write_bytes(run.reference.read_bytes())
 
 
 def _checkpoints_of(source: Path) -> tuple[list[Path], RunFolder | None]:

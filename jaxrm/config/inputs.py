@@ -1,5 +1,7 @@
 """From a config to the model and the tokenized data that it names."""
 
+import dataclasses
+
 import numpy as np
 
 from jaxrm.config.run import IN_MEMORY, Config
@@ -15,6 +17,8 @@ from jaxrm.objectives.registry import make_objective
 
 def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
     settings = TokenizationSettings.from_config(config.data)
+    if make_objective(config.objective).reference:
+        settings = dataclasses.replace(settings, keep_ending=False)
     extension = extension_of(config.model, base.spec)
     side = extension.tokenizer(settings.max_document_length) if extension else None
     return Tokenization(base.tokenizer, settings, side)

@@ -18,6 +18,7 @@ else:
     Transformation = str | None  # The command line only shows whether a config has one.
 
 IN_MEMORY = "(records in memory)"
+MEAN = "mean/"
 A_FUNCTION = "(a function)"
 Schedule = Literal[
     "linear",
@@ -121,12 +122,15 @@ class EvalConfig:
     every: int | None = None
     """Steps between validations; by default, an epoch. The last step is always validated."""
     best_by: str = "loss"
-    """The metric of the first validation set that picks the best model."""
+    """The metric of the first validation set that picks the best model. `mean/accuracy` is the
+    mean over all the sets, each counting alike."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """`auto` is lowest for a loss or a perplexity, and highest for anything else."""
+    patience: int | None = None
+    """End the run after this many validations in a row without a new best."""
 
     def __post_init__(self) -> None:
-        _require("eval", self, 1, "every")
+        _require("eval", self, 1, "every", "patience")
 
     def improves(self, value: float, best: float | None) -> bool:
         lowest = self.best_is == "lowest" or (

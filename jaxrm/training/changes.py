@@ -16,7 +16,7 @@ from jaxrm.training.job import TrainingJob
 MAY_CHANGE = (
     *("output", "mesh", "cpu_devices", "hosts", "checkpoint", "log", "model.attention"),
     *("train.epochs", "train.max_steps", "optim.schedule_steps", "train.max_bad_steps"),
-    *("train.micro_batch_tokens", "train.remat", "train.profile", "eval.every"),
+    *("train.micro_batch_tokens", "train.remat", "train.profile", "eval.every", "eval.patience"),
     "optim.reduce_dtype",
     "optim.transformation",  # The structure of its state is compared instead.
     *("data.train", "data.valid", "data.test"),  # Their contents are compared instead.

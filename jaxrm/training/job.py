@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import load_data, make_model, name_outputs
-from jaxrm.config.run import Config
+from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
 from jaxrm.data.tokenization.template import prints_date, today
@@ -62,6 +62,8 @@ class TrainingJob:
         self.tokenization, self.splits = load_data(self.config, base)
         train, test = self.splits.train, self.splits.test
         self.sets = {"train": train, **self.splits.valid} | ({"test": test} if test else {})
+        if config.eval.patience and not self.splits.valid:
+            raise UserError("--eval.patience needs --data.valid or --data.valid_fraction.")
         self.objective = objective.for_data(train)
         for examples in self.sets.values():
             objective.for_data(examples)  # Refuses now what it would refuse hours into the run.
@@ -87,8 +89,9 @@ class TrainingJob:
         self._fit(checked_attention(self.model, mesh, self.hardware, self.dtype, longest))
 
     def _check_best_by(self) -> None:
-        wanted, examples = self.config.eval.best_by, next(iter(self.splits.valid.values()), None)
-        if examples and wanted != "loss":
+        wanted, sets = self.config.eval.best_by.removeprefix(MEAN), [*self.splits.valid.values()]
+        judged = sets[:1] if wanted == self.config.eval.best_by else sets
+        for examples in judged if wanted != "loss" else ():
             names = metric_names(self.objective, examples, len(self.output_names))
             if wanted not in names:
                 raise UserError(f"--eval.best_by {wanted!r} is not one of {', '.join(names)}.")

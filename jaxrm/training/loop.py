@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import statistics
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import jax
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import Saver
+from jaxrm.config.run import MEAN
 from jaxrm.errors import RunError
 from jaxrm.json_files import write_json
 from jaxrm.parallel import hosts
@@ -66,14 +68,20 @@ class Loop:
             prepared = stack.enter_context(self.job.prefetch(steps))
             self._stop = stop
             self._ask_processes()
-            if not self._hear_processes().signal:
+            if not (self._hear_processes().signal or self.out_of_patience):
                 self.meter.restart_clock()
                 for step in stack.enter_context(self._profiled(steps)):
                     self._take_step(step, next(prepared))
                     if self._after_step(step + 1):
                         break
             self.saver.wait()
-        return self.progress.step >= self.job.steps
+        if self.out_of_patience:
+            logger.info("No new best in %d validations: the run ends.", self.progress.since_best)
+        return self.progress.step >= self.job.steps or self.out_of_patience
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.progress.since_best >= (self.config.eval.patience or math.inf)
 
     def _profiled(self, steps: range) -> contextlib.AbstractContextManager[Iterable[int]]:
         if not self.config.train.profile:
@@ -110,7 +118,7 @@ class Loop:
         if validating or saving:
             self._record_steps(leaving=0)
             if validating:
-                saving = self._validate() or saving
+                saving = self._validate() or saving or self.out_of_patience
                 self._ask_processes()  # It may have taken long.
                 status = self._hear_processes()
             if saving or status.signal:
@@ -118,7 +126,7 @@ class Loop:
             self.meter.restart_clock()
         if not status.signal:
             self._ask_processes()
-        return bool(status.signal)
+        return bool(status.signal) or self.out_of_patience
 
     def _ask_processes(self) -> None:
         """The answers travel behind the last step, and are read once the next is on its way."""
@@ -177,11 +185,15 @@ class Loop:
             prefix = "valid" if name == "valid" else f"valid/{name}"
             line |= {f"{prefix}/{key}": value for key, value in metrics.items()}
         first = next(iter(results.values()))
+        if (metric := rule.best_by.removeprefix(MEAN)) != rule.best_by:
+            mean = statistics.fmean(metrics.get(metric, math.nan) for metrics in results.values())
+            first = first | {rule.best_by: mean}
         line |= {f"valid/{key}": value for key, value in first.items()}
         self.log({"step": progress.step} | line)
         if (predictions := self.job.predictions(weights)) and hosts.is_primary():
             write_json(self.folder.predictions, predictions)
         improved = rule.improves(first[rule.best_by], progress.best_metrics.get(rule.best_by))
+        progress.since_best = 0 if improved else progress.since_best + 1
         if improved:
             progress.best_step, progress.best_metrics = progress.step, first
         return improved

@@ -62,6 +62,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
             "finished": finished,
             "signal": loop.signal or None,
             "step": loop.progress.step,
+            "out_of_patience": loop.out_of_patience,
             "resumed_from": resumed_from or None,
             "mesh": str(MeshShape.of(job.mesh)),
             "skipped_steps": _skipped_steps(folder),

@@ -10,6 +10,7 @@ import trl
 
 import jaxrm
 from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.config.inputs import load_data
 from jaxrm.data.example import Example, Text
 from jaxrm.objectives.dpo import response_starts
 from jaxrm.training.reference import fill_reference
@@ -116,3 +117,9 @@ def test_smoothed_rankings_over_several_micro_batches_equal_pytorch(tiny, tmp_pa
 def test_both_sides_count_from_the_same_token(first, second, starts):
     texts = tuple(Text(np.int32(ids), start) for ids, start in (first, second))
     assert response_starts(Example(texts)) == starts
+
+
+def test_a_cut_response_is_not_taught_to_end(tiny, tmp_path):
+    pair = [{"prompt": "Q:", "chosen": " a" * 99, "rejected": " b"}]
+    _, splits = load_data(runs.config(tiny(), pair, tmp_path, DPO))
+    assert [text.ids[-1] == 2 for text in splits.train[0].texts] == [False, True]

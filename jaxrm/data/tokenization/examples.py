@@ -129,7 +129,7 @@ class Tokenizing:
         scored_at_end = kind in ("labelled", "preference") or (
             kind == "text" and self.reading.scoring
         )
-        return truncate(texts, limit, settings.truncate, scored_at_end)
+        return truncate(texts, limit, settings.truncate, scored_at_end and settings.keep_ending)
 
     def _reason_to_drop(
         self, draft: Draft, texts: Sequence[Text], cut: Sequence[Tokenized], lost: int

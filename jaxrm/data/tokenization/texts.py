@@ -43,12 +43,14 @@ class TokenizationSettings:
     as_chat: bool = False
     max_document_length: int = 256
     form: str = "long"
+    keep_ending: bool = True
+    """Whether a cut pair keeps its ending. Not for DPO, which would learn to end texts there."""
     date: str = ""
     steps_apart: bool = False
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":
-        fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(cls)}
+        fields = {f.name: getattr(config, f.name, f.default) for f in dataclasses.fields(cls)}
         if config.form == "short":
             fields["max_length"] = min(config.max_length, SHORT_FORM_LENGTH)
         return cls(**fields)
