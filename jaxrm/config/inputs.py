@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxrm.config.run import IN_MEMORY, Config
+from jaxrm.config.run import A_FUNCTION, IN_MEMORY, Config
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
@@ -26,10 +26,11 @@ def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
 
 def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokenization, Splits]:
     for name, value in config.flatten().items():
-        if isinstance(value, str) and value == IN_MEMORY:
+        if isinstance(value, str) and value in (IN_MEMORY, A_FUNCTION):
+            flag = f", or name a file with --{name}" * (value == IN_MEMORY)
             raise UserError(
-                f"In the run that wrote this config, {name} came from Python. Name a file with "
-                f"--{name}, or override it from Python again."
+                f"In the run that wrote this config, {name} came from Python. Override it from "
+                f"Python again{flag}."
             )
     tokenization = make_tokenization(config, base or ModelFolder(config.model.name))
     kinds = make_objective(config.objective).kinds

@@ -7,6 +7,7 @@ import shlex
 import numpy as np
 
 from jaxrm.checkpoints.checkpoint import Checkpoint
+from jaxrm.config.run import MEAN
 from jaxrm.data.config import HARMLESS_FIELDS
 from jaxrm.errors import UserError
 from jaxrm.hf.fingerprints import changed as changed_parts
@@ -86,10 +87,10 @@ def _is_read_alike(checkpoint: Checkpoint) -> bool:
 
 
 def _data_fingerprints(job: TrainingJob) -> dict[str, str]:
-    return {
-        "data.train": job.splits.train.fingerprint,
-        "data.valid": next((valid.fingerprint for valid in job.splits.valid.values()), ""),
-    }
+    """Of the validation sets, only those that pick the best model count."""
+    valid = [examples.fingerprint for examples in job.splits.valid.values()]
+    judging = valid if job.config.eval.best_by.startswith(MEAN) else valid[:1]
+    return {"data.train": job.splits.train.fingerprint, "data.valid": "".join(judging)}
 
 
 def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
