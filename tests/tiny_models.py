@@ -43,6 +43,10 @@ FAMILIES = {
     | _ORIGINAL
     | {"head_dim": 4, "sliding_window": 8, "partial_rotary_factor": 0.5}
     | {"rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [4.0]}},
+    "qwen3_5_text": _LLAMA
+    | {"layer_types": ["linear_attention", "full_attention"], "attention_bias": True}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "partial_rotary_factor": 0.5}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6},
     "gpt_neox": {
         "hidden_size": 32,
         "intermediate_size": 50,
@@ -64,6 +68,11 @@ MULTIMODAL = {
         "gemma3_text",
         {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "patch_size": 2}
+        | {"out_hidden_size": 32, "num_position_embeddings": 4},
     ),
 }
 """Each one's text family, and its vision config."""
@@ -112,8 +121,10 @@ def save(folder, family, task, **changes):
     auto_class = transformers.AutoModelForImageTextToText if whole else AUTO_CLASSES[task]
     model = auto_class.from_config(make_config(family, **changes))
     with torch.no_grad():  # As initialized, biases, norms and attention would hardly matter.
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # And a delta net would forget within a token or two.
+                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
 

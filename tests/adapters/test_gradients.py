@@ -64,6 +64,7 @@ CASES = {
     "NF4, blocks span rows": ("gpt2", {}, {}, NF4 | runs.on_mesh("fsdp=3,tp=2")),
     "NF4, padded inputs": ("gpt_neox", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=4")),
     "NF4, fused tensors": ("phi3", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=4")),
+    "NF4, delta net": ("qwen3_5_text", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=2")),
     "NF4, tp splits blocks": (
         *("qwen2", peft_models.WIDE, {}),
         NF4 | {"model.freeze_layers": 1} | runs.on_mesh("fsdp=3,tp=2"),

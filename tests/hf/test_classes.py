@@ -43,6 +43,7 @@ def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, 
         *((f, head) for f in tiny_models.MULTIMODAL for head in ({}, BIAS)),
         ("olmo3", BIAS),
         ("phi3", {}),
+        ("qwen3_5_text", BIAS),
     ],
 )
 def test_the_card_loads_the_export(family, head, form, tiny, tmp_path):

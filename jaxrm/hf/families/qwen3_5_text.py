@@ -6,9 +6,15 @@ from typing import Any
 from jaxrm.errors import UserError
 from jaxrm.hf.families import qwen3
 from jaxrm.hf.family import decoder
+from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.rope import rope_of
 from jaxrm.models.spec import AttentionSpec, DecoderSpec, DeltaNetSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
+
+_SIZES = (
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"),
+    *("linear_key_head_dim", "linear_value_head_dim"),
+)
 
 
 def layers(config: Any, mlp: MlpSpec) -> list[LayerSpec]:
@@ -38,8 +44,11 @@ def layers(config: Any, mlp: MlpSpec) -> list[LayerSpec]:
 
 
 def _delta_net(config: Any) -> DeltaNetSpec:
+    for key in _SIZES:
+        if getattr(config, key) < 1:
+            raise UserError(f"The model's {key} must be at least 1, not {getattr(config, key)}.")
     heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
-    if key_heads < 1 or heads % key_heads:
+    if heads % key_heads:
         raise UserError(
             f"The model's linear_num_value_heads ({heads}) must be a multiple of its "
             f"linear_num_key_heads ({key_heads})."
@@ -78,4 +87,5 @@ FAMILY = dataclasses.replace(
         "delta.log_speed": "linear_attn.A_log",
     },
     ignored=rf"{qwen3.FAMILY.ignored}|^mtp\..*",  # A further layer, for speculative decoding.
+    multimodal=Multimodal("qwen3_5", ("visual",)),
 )
