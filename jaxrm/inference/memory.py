@@ -36,10 +36,8 @@ def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
     mixer, inner = layer.mixer, (1 + layer.mlp.gated) * -(-layer.mlp.width // tp)
     if isinstance(mixer, DeltaNetSpec):
         return 0, (mixer.weights - mixer.heads * mixer.value_dim) // tp, inner
-    queries, keys = (
-        mixer.heads * mixer.head_dim // tp,
-        max(mixer.kv_heads // tp, 1) * mixer.head_dim,
-    )
+    queries = mixer.heads * mixer.head_dim // tp
+    keys = max(mixer.kv_heads // tp, 1) * mixer.head_dim
     return queries, (1 + mixer.gated) * queries + 2 * keys, inner
 
 

@@ -107,9 +107,21 @@ def _decays(
 
 @jax.custom_vjp
 def _inverse(lower: Array) -> Array:
-    """Of `1 + lower`, by substitution. A series of its powers overflows where keys repeat."""
-    one = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return lax.linalg.triangular_solve(lower, one, left_side=True, lower=True, unit_diagonal=True)
+    """Of `1 + lower`, from those of its diagonal blocks, which double in size.
+
+    A series of its powers overflows where keys repeat. And LAPACK's solver, which JAX would call
+    on a CPU, can hang when several emulated devices share the threads.
+    """
+    slots = jnp.arange(size := lower.shape[-1])
+    apart = slots[:, None] ^ slots
+
+    def double(level: Array, inverse: Array) -> Array:
+        joining = jnp.where(apart >> level == 1, lower, 0)
+        with jax.default_matmul_precision("highest"):
+            return inverse - inverse @ joining @ inverse
+
+    pairs = jnp.eye(size) - jnp.where(apart == 1, lower, 0)
+    return lax.fori_loop(1, (size - 1).bit_length(), double, pairs)
 
 
 _inverse.defvjp(

@@ -9,7 +9,14 @@ from jaxrm.config.run import OptimConfig, TrainConfig
 from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.inference.memory import USABLE, gathered_bytes, shard_bytes, widths, working_bytes
+from jaxrm.inference.memory import (
+    USABLE,
+    delta_net_bytes,
+    gathered_bytes,
+    shard_bytes,
+    widths,
+    working_bytes,
+)
 from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, most_tokens, shapes_for
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.stack import Execution, Remat
@@ -53,7 +60,10 @@ def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) 
     """What the layers keep for the backward pass, and what one of them needs while it runs."""
     spec, size = model.spec, execution.dtype.itemsize
     total = working_bytes(model, mesh, execution.dtype)
-    for layer in spec.layers[len(spec.layers) - model.trained_layers :]:
+    trained = spec.layers[len(spec.layers) - model.trained_layers :]
+    # A delta net's backward pass has gradients of all that, and its convolution's inputs too.
+    total += 2 * max((delta_net_bytes(layer, mesh.tp) for layer in trained), default=0)
+    for layer in trained:
         queries, of_mixer, inner = widths(layer, mesh.tp)
         projections = of_mixer + inner + (1 + layer.post_norms) * spec.hidden
         kept = {"full": 0, "attention": queries, "projections": queries + projections}

@@ -20,6 +20,7 @@ MESHES = dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1]) | 
     "gpt_neo": ["fsdp=3,tp=2"],
     "ministral": BOTH[1:],
     "olmo2": ["tp=4"],  # Two devices have each KV head, under a norm that spans them.
+    "qwen3_5_text": BOTH[1:],  # test_delta_net.py has it on one device.
 }
 """A family that is not listed runs on `BOTH`."""
 
