@@ -14,9 +14,9 @@ RECIPE = Path(__file__).parents[2] / "configs" / "vm_mistral.py"
 LAYERS, LAYER_BYTES = 32, 416 << 20
 
 
-def plan(folder, *flags, **sizes):
-    """The folder holds nothing but a `config.json`, which is Mistral-7B's but for `sizes`."""
-    transformers.MistralConfig(vocab_size=32001, **sizes).save_pretrained(folder)
+def plan(folder, *flags, config=None, **sizes):
+    """The folder holds nothing but a `config.json`, by default Mistral-7B's but for `sizes`."""
+    (config or transformers.MistralConfig(vocab_size=32001, **sizes)).save_pretrained(folder)
     command = [sys.executable, "-m", "jaxrm", "plan", "--config", RECIPE, "--model.name", folder]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -56,3 +56,11 @@ def test_the_text_names_the_card_and_the_stand_in(tmp_path):
     text = plan(tmp_path, "--gpu", "A100", "--devices", "2", **sizes, **heads)
     assert "On the mesh dp=1,fsdp=2,tp=1" in text and "compiles for the A100" in text
     assert "The Pallas kernel stands in for cuDNN" in text and "x all-gather" in text
+
+
+def test_qwen3_5_at_9b_compiles_for_8_h100s_as_estimated(tmp_path):
+    flags = ["--gpu", "h100", "--devices", "8", "--json", "--train.batch_size", "256"]
+    report = json.loads(plan(tmp_path, *flags, config=transformers.Qwen3_5Config()))
+    assert report["fits"] and report["trainable_weights"] > 8.9e9
+    estimate = report["bytes"]["activations"]
+    assert estimate == pytest.approx(report["compiled"]["temporaries"], rel=0.25)

@@ -12,16 +12,19 @@ from tests.hf import folders, scores
 
 FAMILIES = list(tiny_models.FAMILIES)
 BOTH = ["dp=1", "fsdp=2,tp=2"]
-MESHES = dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1]) | {
-    "qwen2": ["dp=2,fsdp=2,tp=2"],
-    "qwen3": ["fsdp=2,tp=4"],
-    "gemma2": ["fsdp=3,tp=2"],
-    "gpt2": ["dp=2,tp=4"],
-    "gpt_neo": ["fsdp=3,tp=2"],
-    "ministral": BOTH[1:],
-    "olmo2": ["tp=4"],  # Two devices have each KV head, under a norm that spans them.
-    "qwen3_5_text": BOTH[1:],  # test_delta_net.py has it on one device.
-}
+MESHES = (
+    dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1])
+    | {
+        "qwen2": ["dp=2,fsdp=2,tp=2"],
+        "qwen3": ["fsdp=2,tp=4"],
+        "gemma2": ["fsdp=3,tp=2"],
+        "gpt2": ["dp=2,tp=4"],
+        "gpt_neo": ["fsdp=3,tp=2"],
+        "ministral": BOTH[1:],
+        "olmo2": ["tp=4"],  # Two devices have each KV head, under a norm that spans them.
+        "qwen3_5_text": BOTH[1:],
+    }
+)
 """A family that is not listed runs on `BOTH`."""
 
 
