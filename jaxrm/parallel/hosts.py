@@ -110,6 +110,12 @@ def on_primary(action: Callable[[], T]) -> T | None:
     return together(lambda: action() if is_primary() else None)
 
 
+def primary_says(ask: Callable[[], str]) -> str:
+    """The short text that `ask` gives in process 0, in every process."""
+    text = (on_primary(ask) or "").encode().ljust(4 * _MESSAGE_WORDS)
+    return gather_later(np.frombuffer(text, np.uint32))()[0].tobytes().decode().rstrip()
+
+
 def primary_first(action: Callable[[], T]) -> T:
     """Run `action` in process 0 and then in the others, which find what it has cached."""
     together(lambda: None)  # The first exchange opens the connections, and would not wait long.

@@ -47,7 +47,7 @@ _DECODED_TEXTS = 3
 class TrainingJob:
     """Making one loads no weights."""
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    def __init__(self, config: Config, mesh: Mesh, *, day: str = "") -> None:
         self.config = dataclasses.replace(config, model=config.model.with_absolute_paths())
         self.mesh = mesh
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
@@ -58,7 +58,7 @@ class TrainingJob:
         _refuse_conflicts(config, objective, base)
 
         if prints_date(base.tokenizer) and not config.data.date:
-            self.config = self.config.override({"data.date": _first_day(config)})
+            self.config = self.config.override({"data.date": day or first_day(config)})
         self.tokenization, self.splits = load_data(self.config, base)
         train, test = self.splits.train, self.splits.test
         self.sets = {"train": train, **self.splits.valid} | ({"test": test} if test else {})
@@ -192,7 +192,7 @@ class TrainingJob:
         return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short)
 
 
-def _first_day(config: Config) -> str:
+def first_day(config: Config) -> str:
     """The date that the run in `config.output` has saved for its template, or else today's."""
     folder = RunFolder(config.output).checkpoints
     for step in reversed(saved_steps(folder)):

@@ -22,7 +22,7 @@ from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.parallel.signals import stop_requests
 from jaxrm.training import changes, loggers, memory
-from jaxrm.training.job import TrainingJob
+from jaxrm.training.job import TrainingJob, first_day
 from jaxrm.training.loop import Loop
 from jaxrm.training.optimizer import Arrays
 from jaxrm.training.plan import with_room
@@ -45,9 +45,9 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         mesh = runtime.start(config.mesh, config.cpu_devices)
     if not hosts.is_primary():
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
-    folder = RunFolder(config.output)
-    hosts.on_primary(folder.refuse_foreign)
-    job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh)))
+    hosts.on_primary(lambda: RunFolder(config.output).refuse_foreign())
+    day = hosts.primary_says(lambda: first_day(config)) if jax.process_count() > 1 else ""
+    job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh), day=day))
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_explaining_faults(job))

@@ -10,6 +10,7 @@ import numpy as np
 from local_runs.faults import before
 
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training import job
 
 
 def own_home(folder, index):
@@ -46,6 +47,11 @@ def nfs(output, index):
 
     for name in ("stat", "lstat", "listdir", "scandir"):
         setattr(os, name, remembering(getattr(os, name)))
+
+
+def dated_template(index):
+    """With one, a run looks in its folder for the date that it began with."""
+    job.prints_date = lambda tokenizer: True
 
 
 def ring_of_chips(index):

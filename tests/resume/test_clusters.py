@@ -28,6 +28,7 @@ def test_a_first_run_of_two_pods_with_their_own_homes_on_nfs(settings, run, unbr
         partial(clusters.own_home, tmp_path),
         partial(clusters.nfs, run.path),
         clusters.ring_of_chips,
+        clusters.dated_template,
     ]
     with Children(commands, tmp_path / "logs", cluster) as pods:
         endings = pods.wait()
