@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
 from jaxrm.config.run import OptimConfig
@@ -112,7 +113,9 @@ class Optimizer:
 
         def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
             layer = [lax.dynamic_slice_in_dim(stack, i, 1) for stack in (gradient, *stacks)]
-            new = zip(stacks, step(layer[0], lax.optimization_barrier(layer[1:])), strict=True)
+            # The barrier keeps a stack from being read while it is written, for which XLA copies it.
+            old = lax.optimization_barrier([_row_major(one) for one in layer[1:]])
+            new = zip(stacks, map(_row_major, step(_row_major(layer[0]), old)), strict=True)
             return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
 
         old = [arrays[key] for key in (name, *own)]
@@ -125,6 +128,11 @@ def _each_matrix(function: Callable[..., Any], slot: Slot) -> Callable[..., Any]
     for _ in range(slot.stacked):
         function = jax.vmap(function)
     return function
+
+
+def _row_major(array: jax.Array) -> jax.Array:
+    """Left free, a GPU's compiler transposes a whole stack to suit the gather of one layer."""
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
