@@ -9,16 +9,18 @@ import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrm.errors import RunError, UserError
+from jaxrm.inference.remarks import Tally
 
 if TYPE_CHECKING:
-    from jaxrm.inference.scorer import Scorer
+    from jaxrm.inference.engine import InferenceEngine
 
 __all__ = ["Reward", "compute_score"]
 
 _RECORDS_AT_ONCE = 256
+_IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
 _in_process = threading.Lock()
 """verl calls from many threads, and a tokenizer takes one."""
 
@@ -27,17 +29,26 @@ class Reward:
     """A reward function for TRL's `GRPOTrainer`.
 
     `model` is the URL of a `jaxrm serve`, or a model to load here, with `Scorer`'s `options`.
-    A server that is busy or not up yet is asked again for `timeout` seconds.
+    A server takes only `truncate`, `as_chat` and `special_tokens` of those. If it is busy or not up
+    yet, it is asked again for `timeout` seconds. `reduce` is as in `Scorer.score`.
     """
 
     def __init__(
-        self, model: str | Path, *, api_key: str = "", timeout: float = 600, **options: Any
+        self,
+        model: str | Path,
+        *,
+        api_key: str = "",
+        timeout: float = 600,
+        reduce: Literal["min", "product", "last"] | None = None,
+        **options: Any,
     ) -> None:
         self._model, self._timeout, self._options = str(model), timeout, tuple(options.items())
         self._api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
         self._is_remote = self._model.startswith(("http://", "https://"))
-        if self._is_remote and options:
-            raise UserError(f"A server has its own {', '.join(options)}. Set that in jaxrm serve.")
+        if self._is_remote and (own := [name for name in options if name not in _IN_REQUESTS]):
+            raise UserError(f"A server has its own {', '.join(own)}. Set that in jaxrm serve.")
+        self._reduce = reduce
+        self._tally: Tally | None = None
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
         """One reward for each prompt and completion. Both are plain text, or both are messages."""
@@ -45,9 +56,18 @@ class Reward:
         if self._is_remote:
             starts = range(0, len(records), _RECORDS_AT_ONCE)
             lines = [line for i in starts for line in self._ask(records[i : i + _RECORDS_AT_ONCE])]
+            self._tally = self._tally or Tally()
+            for line in lines:
+                self._tally.add(line)
+            self._tally.warn()
         else:
             with _in_process:
-                lines = _scorer(self._model, self._options).score(records)
+                engine = _engine(self._model, self._options)
+                self._tally = self._tally or engine.tally()
+                lines = list(engine.score_records(records, reduce=self._reduce, tally=self._tally))
+        for number, line in enumerate(lines, 1):
+            if "error" in line:
+                raise RunError(f"{self._model}, completion {number}: {line['error']}")
         if lines and isinstance(lines[0]["score"], list):
             raise UserError(f"A reward is one number, and {self._model} gives several.")
         return [line["score"] for line in lines]
@@ -55,7 +75,9 @@ class Reward:
     def _ask(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
         request = urllib.request.Request(
             self._model.rstrip("/") + "/score",
-            json.dumps({"records": records}).encode(),
+            json.dumps(
+                {"records": records, "reduce": self._reduce, **dict(self._options)}
+            ).encode(),
             {"Content-Type": "application/json"},
         )
         if self._api_key:
@@ -107,15 +129,21 @@ def compute_score(
         prompt = list(prompt)  # Parquet gives messages as an array.
     elif chat:
         prompt = [{"role": "user", "content": prompt}]
-    return Reward(model, **options or {})([prompt], [solution_str])[0]
+    return _reward(model, tuple((options or {}).items()))([prompt], [solution_str])[0]
 
 
 @functools.cache
-def _scorer(model: str, options: tuple[tuple[str, Any], ...]) -> "Scorer":
+def _reward(model: str, options: tuple[tuple[str, Any], ...]) -> Reward:
+    """One for all of verl's calls, so that it warns once."""
+    return Reward(model, **dict(options))
+
+
+@functools.cache
+def _engine(model: str, options: tuple[tuple[str, Any], ...]) -> "InferenceEngine":
     """Loaded at the first call, in the process that makes it, so that a `Reward` pickles."""
-    from jaxrm.inference.scorer import Scorer
+    from jaxrm.inference.engine import InferenceEngine
     from jaxrm.parallel.launchers import take_own_gpu
 
     if dict(options).get("mesh", "auto") == "auto":
         take_own_gpu()
-    return Scorer(model, **dict(options))
+    return InferenceEngine(model, **dict(options))

@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
 from jaxrm.config.data_file import hint
 from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
+from jaxrm.data.tokenization.preparing import SpecialTokens
 from jaxrm.errors import UserError
 
 T = TypeVar("T")
@@ -40,7 +41,8 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    return tyro.cli(options, args=list(argv), prog=prog, config=_MARKERS)
+    args = _with_boolean_values(argv, {"as_chat", "data.as_chat"})
+    return tyro.cli(options, args=args, prog=prog, config=_MARKERS)
 
 
 def _field(argument: str) -> str:
@@ -61,7 +63,7 @@ def _with_boolean_values(argv: Sequence[str], booleans: Collection[str]) -> list
         if argument.startswith("--") and _field(argument) in booleans:
             flag, equals, value = argument.partition("=")
             if not equals:
-                value = rest.pop(0) if rest and not rest[0].startswith("-") else "True"
+                value = rest.pop(0) if rest and rest[0].lower() in ("true", "false") else "True"
             argument = f"{flag}={value.capitalize()}"
         result.append(argument)
     return result
@@ -90,13 +92,33 @@ class ModelOptions:
     ] = None
     """As in training. By default `auto`, or for a checkpoint what its run used."""
 
-    def loading(self) -> dict:
+    def loading(self) -> dict[str, Any]:
         """The arguments of `Scorer`."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(ModelOptions)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileOptions(ModelOptions):
+class ScoringOptions(ModelOptions):
+    """The flags of every command that scores."""
+
+    truncate: Annotated[
+        Literal["left", "right"] | None, tyro.conf.arg(aliases=["--data.truncate"])
+    ] = None
+    """Whether a longer text loses its start or its end. By default as in training."""
+    as_chat: Annotated[bool | None, tyro.conf.arg(aliases=["--data.as-chat"])] = None
+    """Render a plain prompt and response as two turns. By default as in training."""
+    special_tokens: SpecialTokens = "parse"
+    """With `text`, a control token that a message or a response spells stays text."""
+    reduce: Literal["min", "product", "last"] | None = None
+    """How a solution's step scores become one score. By default `min` for a process model."""
+
+    def loading(self) -> dict[str, Any]:
+        names = ("truncate", "as_chat", "special_tokens")
+        return super().loading() | {name: getattr(self, name) for name in names}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileOptions(ScoringOptions):
     """The flags of every command that runs a trained model over records."""
 
     file: tyro.conf.Positional[str]

@@ -10,10 +10,10 @@ import tyro
 
 from jaxrm.cli.arguments import FileOptions, parse_options
 from jaxrm.cli.console import plain
+from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
-from jaxrm.inference.lines import Reduce
 from jaxrm.json_files import finite_or_null
 
 
@@ -23,8 +23,6 @@ class Options(FileOptions):
 
     json: bool = False
     """Print one JSON object."""
-    reduce: Reduce = "min"
-    """How the scores of a solution's steps become one score."""
     attributes: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.attributes"])] = ()
     """The columns that hold the labels. By default `label`, or the names of several outputs."""
     skip_bad_records: Annotated[bool, tyro.conf.arg(aliases=["--data.skip-bad-records"])] = False
@@ -42,6 +40,8 @@ def main(argv: list[str]) -> None:
     else:
         shown = "\n\n".join("\n".join(_lines(table)) for table in tables(metrics))
         print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    if failed := metrics.get("failed"):
+        raise RunError(f"Examples without a score: {failed:,}. The figures leave them out.")
 
 
 def _lines(table: Table) -> Iterator[str]:

@@ -4,8 +4,8 @@ import dataclasses
 import json
 
 from jaxrm.cli.arguments import FileOptions, parse_options
+from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.lines import Reduce
 from jaxrm.json_files import finite_or_null
 
 
@@ -15,16 +15,21 @@ class Options(FileOptions):
 
     ids: bool = False
     """Also print the token ids that were scored."""
-    reduce: Reduce = "min"
-    """How a process reward model's step scores become one score."""
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm score")
     engine = InferenceEngine(**options.loading())
-    lines = engine.lines(ids=options.ids, reduce=options.reduce)
-    examples = engine.read(
-        options.file, scoring=True, layout=options.layout, columns=options.columns
+    tally = engine.tally()
+    lines = engine.score_records(
+        options.file,
+        ids=options.ids,
+        reduce=options.reduce,
+        tally=tally,
+        layout=options.layout,
+        columns=options.columns,
     )
-    for line in engine.score(examples, lines):
+    for line in lines:
         print(json.dumps(finite_or_null(line)))
+    if failed := tally.counts["error"]:
+        raise RunError(f"Records without a score: {failed:,}. Their lines have the key `error`.")

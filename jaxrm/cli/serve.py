@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 
-from jaxrm.cli.arguments import ModelOptions, parse_options
+from jaxrm.cli.arguments import ScoringOptions, parse_options
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.parallel.signals import stop_requests
@@ -13,7 +13,7 @@ from jaxrm.server.config import ServerConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(ServerConfig, ModelOptions):
+class Options(ServerConfig, ScoringOptions):
     """Serve a model's scores: /score, OpenRLHF's /get_reward, vLLM's /classify and /pooling."""
 
 

@@ -21,6 +21,8 @@ class DraftText:
     rank: int = 0
     whole: bool = False
     """It came as one string or chat. A string is never recast as a chat of prompt and response."""
+    opened: bool = False
+    """The template has rendered the prompt already, and left the reply open."""
 
 
 @dataclasses.dataclass
@@ -36,4 +38,5 @@ class Draft:
     documents: Sequence[str] = ()
     document_scores: Sequence[float] = ()
     answers: Sequence[str] = ()
+    remarks: dict[str, Any] = dataclasses.field(default_factory=dict)
     template_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -5,7 +5,7 @@ one, and every process makes all of a step's.
 """
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,3 +71,5 @@ class Example:
     """Every answer that counts as right, for a record with a document."""
     tokens_cut: int = 0
     """How many tokens truncation took from its texts."""
+    remarks: dict[str, Any] | None = None
+    """For a trained model's input only: the record's `id`, and counts of what was noticed."""

@@ -15,6 +15,7 @@ from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet, Part
 from jaxrm.data.reader import MixedForms, Reader, log_warnings
 from jaxrm.data.store import Store, Summary
+from jaxrm.data.tokenization.preparing import Preparing
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
@@ -64,9 +65,10 @@ def load_examples(
     config: DataConfig,
     kinds: Collection[Kind] | None = None,
     scoring: bool = False,
+    preparing: Preparing | None = None,
 ) -> ExampleSet:
     """Reads one source. With `scoring`, labels are optional and every record gives an example."""
-    loader = _Loader(tokenization, config, tuple(kinds or ()), scoring)
+    loader = _Loader(tokenization, config, tuple(kinds or ()), scoring, preparing)
     items = sources.find(source, "any")
     if scoring and len(items) > 1:
         raise UserError(f"Score one source at a time, not {source!r}. A glob can name many files.")
@@ -79,6 +81,7 @@ class _Loader:
     config: DataConfig
     kinds: tuple[Kind, ...]
     scoring: bool
+    preparing: Preparing | None = None
 
     def examples(self, items: Sequence[sources.Item]) -> ExampleSet:
         if weighted := [item.source.name for item in items if item.weight != 1]:
@@ -88,10 +91,12 @@ class _Loader:
         return examples
 
     def store(self, source: sources.Source) -> Store:
-        reader = Reader(source, self.tokenization, self.config, self.kinds, self.scoring)
+        reader = Reader(
+            source, self.tokenization, self.config, self.kinds, self.scoring, self.preparing
+        )
         if (identity := source.identity()) is not None:
             options = [getattr(self.config, field) for field in _READING_FIELDS]
-            options += [self.kinds, self.scoring]
+            options += [self.kinds, self.scoring, self.preparing and repr(self.preparing.use)]
             key = [source.name, identity, self.tokenization.fingerprint, options]
             cached = functools.partial(cached_store, self.config.cache_dir, key)
             try:

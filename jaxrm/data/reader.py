@@ -14,6 +14,7 @@ from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.record import Record
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.examples import Tokenizing
+from jaxrm.data.tokenization.preparing import Preparing
 from jaxrm.data.tokenization.texts import Tokenization
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Reader:
     config: DataConfig
     kinds: tuple[Kind, ...]
     scoring: bool
+    preparing: Preparing | None = None
 
     @property
     def is_list(self) -> bool:
@@ -59,7 +61,13 @@ class Reader:
         summary.all_chats = all_chats
         join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
         work = Tokenizing(
-            layout, reading, self.tokenization, summary, config.skip_bad_records, join_blocks
+            layout,
+            reading,
+            self.tokenization,
+            summary,
+            config.skip_bad_records,
+            join_blocks,
+            self.preparing,
         )
         everything: Iterable[Record] = itertools.chain(sample, records)
         if len(sample) == _SAMPLE_RECORDS:

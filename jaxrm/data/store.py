@@ -43,7 +43,7 @@ _TABLES: dict[str, np.dtype] = {
     "documents": np.dtype([("document_ids_start", "<i8"), ("document_ids_stop", "<i8")]),
     "document_ids": np.dtype("<i4"),
     "document_scores": np.dtype("<f4"),
-    "notes": np.dtype("u1"),  # JSON: an example's subset and answers.
+    "notes": np.dtype("u1"),  # JSON: an example's subset, answers and any remarks.
 }
 _SORTED = "sorted.npy"
 _SUMMARY = "summary.json"
@@ -116,14 +116,15 @@ class Store:
         tables = self.tables
         t0, t1, d0, d1, n0, n1, record, key, cut, _, *floats = tables["examples"][index].item()
         weight, margin, preference = floats
-        subset, answers = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
+        notes = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
+        subset, answers, *remarks = notes
         texts = tuple(map(self._text, tables["texts"][t0:t1].tolist()))
         example = Example(texts, record, key, weight, margin, preference, subset, tokens_cut=cut)
         if d1 > d0:
             spans = tables["documents"][d0:d1].tolist()
             example.documents = tuple(tables["document_ids"][start:stop] for start, stop in spans)
             example.document_scores = tables["document_scores"][d0:d1]
-        example.answers = tuple(answers)
+        example.answers, example.remarks = tuple(answers), remarks[0] if remarks else None
         return example
 
     def _text(self, row: tuple[int, ...]) -> Text:
@@ -194,8 +195,9 @@ class _Rows:
 
     def add_example(self, example: Example) -> None:
         notes = b""
-        if example.subset or example.answers:
-            notes = json.dumps([example.subset, example.answers]).encode()
+        remarks = [example.remarks] if example.remarks else []  # Training data has none.
+        if example.subset or example.answers or remarks:
+            notes = json.dumps([example.subset, example.answers, *remarks]).encode()
         self._add("document_scores", example.document_scores)
         row = (
             *self._add("texts", [self._text_row(text) for text in example.texts]),

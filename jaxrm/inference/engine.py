@@ -1,8 +1,10 @@
 """A trained model on a mesh: what the scorer, the evaluation, the report and the server share."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,14 +15,20 @@ from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
+from jaxrm.data.sources.datasets import is_dataset
+from jaxrm.data.sources.source import is_frame
+from jaxrm.data.tokenization.control_tokens import ControlTokens
+from jaxrm.data.tokenization.preparing import Preparing, SpecialTokens, Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.inference import sizes
-from jaxrm.inference.lines import Lines, Reduce
+from jaxrm.inference.lines import Lines, Reduce, remarks_of
 from jaxrm.inference.loading import Quantize, open_trained
 from jaxrm.inference.memory import scoring_mesh
 from jaxrm.inference.paths import agreed_attention, checked_attention
+from jaxrm.inference.remarks import Tally
+from jaxrm.inference.results import run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
@@ -29,6 +37,12 @@ from jaxrm.parallel.sharding import AUTO, MeshShape
 
 Attention = Literal["auto", "portable", "pallas"] | None
 
+Side = Literal["left", "right"]
+
+VALUE_OBJECTIVES = ("regression", "verifier")
+"""Their scores are on the labels' own scale. Those of all others are logits."""
+_RATE_PARTS = (*VALUE_OBJECTIVES, "binary")
+"""Objectives whose models may have learnt from unfinished solutions."""
 WINDOW = 8192
 """How many examples of a source are sorted together for their common starts, and held at once."""
 
@@ -47,17 +61,28 @@ class InferenceEngine:
         base: str | None = None,
         quantize: Quantize = None,
         attention: Attention = None,
+        truncate: Side | None = None,
+        as_chat: bool | None = None,
+        special_tokens: SpecialTokens = "parse",
     ) -> None:
         """`attention` is as `--model.attention`. By default a checkpoint keeps its run's."""
         if attention not in (None, "auto", "portable", "pallas"):
             raise UserError(f"attention should be auto, portable or pallas, not {attention!r}.")
         if dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise UserError(f"dtype should be auto, float32, bfloat16 or float16, not {dtype!r}.")
+        _check_choice("truncate", truncate, Side)
+        _check_choice("special_tokens", special_tokens, SpecialTokens)
+        if as_chat not in (None, True, False):
+            raise UserError(f"as_chat should be True or False, not {as_chat!r}.")
         self.name, self.mesh = str(model), runtime.start(mesh, cpu_devices)
         self._hardware = runtime.Hardware.of(self.mesh)
         self._dtype = self._hardware.compute_type(dtype)
         self.trained = open_trained(model, max_length, base=base, quantize=quantize)
-        self.tokenization = self.trained.tokenization
+        self._asked = {"truncate": truncate, "as_chat": as_chat, "special_tokens": special_tokens}
+        self.tokenization = self.trained.tokenization.but(
+            **_given(truncate=truncate, as_chat=as_chat)
+        )
+        self._preparings: dict[tuple[Any, ...], Preparing] = {}
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if attention:
             self.model.config = dataclasses.replace(self.model.config, attention=attention)
@@ -81,12 +106,55 @@ class InferenceEngine:
                 f"{self.name} is a causal LM with no head to score with. Train one first."
             )
 
-    def read(self, records: Any, *, scoring: bool, **options: Any) -> ExampleSet:
+    @property
+    def gives_values(self) -> bool:
+        return self.trained.objective.get("name") in VALUE_OBJECTIVES
+
+    def reduce_for(self, asked: Reduce | None) -> Reduce | None:
+        """How step scores become one score. None if a text is scored at its last token."""
+        _check_choice("reduce", asked, Reduce)
+        return asked or ("min" if self.trained.rates_steps else None)
+
+    def preparing(
+        self, reduce: Reduce | None = None, *, steps: bool = True, **changes: Any
+    ) -> Preparing:
+        """The way from a record to the tokens that are scored, for every command and route.
+
+        `changes` override `truncate`, `as_chat` and `special_tokens`. Without `steps`, no response
+        is split.
+        """
+        trained, asked = self.trained, self._asked | _given(**changes)
+        rates_parts = trained.rates_steps or trained.objective.get("name") in _RATE_PARTS
+        at_steps = steps and self.reduce_for(reduce) and rates_parts
+        has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
+        use = Use(
+            "response" if not self.has_head else "steps" if at_steps else "end",
+            asked.pop("special_tokens"),  # type: ignore[arg-type]
+            from_elsewhere=not trained.objective,
+            expects_chats=has_template and not trained.objective and asked["as_chat"] is not False,
+        )
+        if (key := (use, *asked.values())) not in self._preparings:
+            tokenization = self.tokenization.but(**_given(**asked))
+            self._preparings[key] = Preparing(tokenization, self._control_tokens, use)
+        return self._preparings[key]
+
+    @functools.cached_property
+    def _control_tokens(self) -> ControlTokens:
+        own = self.tokenization
+        return ControlTokens(own.tokenizer, own.marks.around, own.settings.step_separator)
+
+    def read(
+        self, records: Any, *, scoring: bool, reduce: Reduce | None = None, **options: Any
+    ) -> ExampleSet:
         """Tokenize records. `options` are fields of `DataConfig`, such as `layout`."""
         kinds = options.pop("kinds", None)
-        config = DataConfig(**options)
         examples = load_examples(
-            records, self.tokenization, config=config, kinds=kinds, scoring=scoring
+            records,
+            self.tokenization,
+            config=DataConfig(**options),
+            kinds=kinds,
+            scoring=scoring,
+            preparing=None if self.model.extension else self.preparing(reduce),
         )
         self.model.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
@@ -129,18 +197,56 @@ class InferenceEngine:
         for start in range(0, len(examples), WINDOW):
             order = np.argsort(places[start : start + WINDOW])
             items = [readouts(examples[start + i]) for i in order]
-            done = list(zip(items, forward.run(self.weights, items), strict=True))
+            done = list(zip(items, run_apart(forward, self.weights, items), strict=True))
             yield from (done[i] for i in np.argsort(order))
 
-    def lines(self, *, ids: bool = False, reduce: Reduce = "min") -> Lines:
+    def lines(self, *, ids: bool = False, reduce: Reduce | None = None) -> Lines:
         self.require_scores()
-        return Lines(self.has_head, self.trained.rates_steps, reduce, ids)
+        reduce = self.reduce_for(reduce)
+        return Lines(self.has_head, self.trained.rates_steps, self.gives_values, reduce, ids)
 
-    def score(self, examples: ExampleSet, lines: Lines) -> Iterator[dict[str, Any]]:
-        """A line for each record, in order, as soon as its window is done."""
+    def tally(self, unit: str = "records") -> Tally:
+        return Tally(self.tokenization.settings.max_length, unit)
+
+    def score(
+        self, examples: ExampleSet, lines: Lines, tally: Tally | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """A line for each record, in order, as soon as its window is done; then the warnings."""
+        tally = tally or self.tally()
         scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
-        for number, record in itertools.groupby(scored, lambda pair: pair[0].record):
-            yield lines.of_record(list(record), examples.layout_of(number))
+        for number, group in itertools.groupby(scored, lambda pair: pair[0].record):
+            line = lines.of_record(record := list(group), examples.layout_of(number))
+            tally.add(remarks_of(example for example, _ in record) | line)
+            yield line
+        tally.warn()
+
+    def score_records(
+        self,
+        records: Any,
+        *,
+        ids: bool = False,
+        reduce: Reduce | None = None,
+        tally: Tally | None = None,
+        **options: Any,
+    ) -> Iterator[dict[str, Any]]:
+        """`read` and `score`. A string in a list of records is a `text`."""
+        lines = self.lines(ids=ids, reduce=reduce)
+        is_named = isinstance(records, str | Path | Mapping) or is_dataset(records)
+        if not (is_named or is_frame(records)) and isinstance(records, Iterable):
+            records = [{"text": r} if isinstance(r, str) else r for r in records]
+            if not records:
+                return iter(())
+        return self.score(self.read(records, scoring=True, reduce=reduce, **options), lines, tally)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _check_choice(name: str, value: Any, choices: Any) -> None:
+    *others, last = typing.get_args(choices)
+    if value not in (None, *others, last):
+        raise UserError(f"{name} should be {', '.join(others)} or {last}, not {value!r}.")
 
 
 def _row_class(length: int) -> int:

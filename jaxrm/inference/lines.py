@@ -1,7 +1,9 @@
 """What is read of a text that is scored, and the line that its record gets."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,22 +12,35 @@ from scipy import special
 from jaxrm.data.example import Example, Text
 from jaxrm.data.layouts.base import Layout
 from jaxrm.data.store import Summary
-from jaxrm.errors import UserError
+from jaxrm.data.tokenization.preparing import PASSED_THROUGH
 from jaxrm.forest.readouts import Readouts
+from jaxrm.inference.remarks import IN_LINES
+from jaxrm.inference.results import is_finite
 from jaxrm.models.forward import Result
 
 Reduce = Literal["min", "product", "last"]
-_REDUCERS: dict[Reduce, Callable[[np.ndarray], Any]] = {
-    "min": np.min,
-    "product": np.prod,
-    "last": lambda steps: steps[-1],
-}
+NOT_FINITE = "The model gave a score that is not finite. Try a wider --dtype."
 
 
-def reducer(name: Reduce) -> Callable[[np.ndarray], Any]:
-    if name not in _REDUCERS:
-        raise UserError(f"reduce should be min, product or last, not {name!r}.")
-    return _REDUCERS[name]
+def reduced(steps: np.ndarray, reduce: Reduce, are_logits: bool) -> float:
+    """One score on the steps' own scale. Of logits, a product is that of their probabilities."""
+    if reduce != "product":
+        return float(steps.min() if reduce == "min" else steps[-1])
+    if not are_logits:
+        return float(steps.prod())
+    log = min(special.log_expit(steps).sum(), -np.finfo(float).tiny)
+    return float(log - np.log(-np.expm1(log)))
+
+
+def remarks_of(examples: Iterable[Example]) -> dict[str, Any]:
+    """A record's remarks: the counts of its examples, summed."""
+    given, counts = {}, collections.Counter[str]()
+    for name, value in (item for e in examples for item in (e.remarks or {}).items()):
+        if name in PASSED_THROUGH:
+            given[name] = value
+        else:
+            counts[name] += value
+    return given | counts
 
 
 def step_logits(outputs: np.ndarray) -> np.ndarray:
@@ -40,11 +55,11 @@ class Lines:
     """Without one, a text's score is the log-probability of its response."""
     rates_steps: bool
     """Whether the head gives logits of a step being right: one, or (wrong, right)."""
-    reduce: Reduce = "min"
+    gives_values: bool = False
+    """Whether its scores are on the labels' own scale. Those of all other heads are logits."""
+    reduce: Reduce | None = None
+    """Without one, a text is scored at its last token."""
     ids: bool = False
-
-    def __post_init__(self) -> None:
-        reducer(self.reduce)
 
     def readouts(self, example: Example) -> Readouts:
         texts = example.texts
@@ -58,16 +73,35 @@ class Lines:
         found: dict[str, Any] = {}
         if not self.has_head:
             found["score"] = -float(result.token_losses[index].sum())
-        elif self.rates_steps:
-            *steps, last = special.expit(step_logits(result.scores[index])).tolist()
-            found["score"] = float(_REDUCERS[self.reduce](np.array(steps or [last])))
-            found["step_scores"] = steps
-        else:
-            *steps, found["score"] = (row.squeeze().tolist() for row in result.scores[index])
-            found |= {"step_scores": steps} if steps else {}
+            return self._with_ids(found, text)
+        outputs = result.scores[index].astype(np.float64)
+        if not np.isfinite(outputs).all():  # A sigmoid or a minimum would hide an infinity.
+            outputs = np.full_like(outputs, math.nan)
+        if self.rates_steps:
+            outputs = step_logits(outputs)[:, None]
+        steps, whole = outputs[:-1], outputs[-1]
+        if self.reduce and len(steps):
+            whole = np.array([reduced(s, self.reduce, not self.gives_values) for s in steps.T])
+        if self.rates_steps:
+            steps, whole = special.expit(steps), special.expit(whole)
+        found["score"] = whole.squeeze().tolist()
+        if len(steps) or self.rates_steps:
+            found["step_scores"] = [step.squeeze().tolist() for step in steps]
+        return self._with_ids(found, text)
+
+    def _with_ids(self, found: dict[str, Any], text: Text) -> dict[str, Any]:
         return found | ({"input_ids": text.ids.tolist()} if self.ids else {})
 
     def of_record(
+        self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
+    ) -> dict[str, Any]:
+        remarks = remarks_of(example for example, _ in record)
+        line = {name: remarks[name] for name in PASSED_THROUGH if name in remarks}
+        line |= self._scores(record, of)
+        line |= {name: remarks[name] for name in IN_LINES if name in remarks}
+        return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
+
+    def _scores(
         self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
     ) -> dict[str, Any]:
         texts = [self.of_text(t, r, i) for e, r in record for i, t in enumerate(e.texts)]

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrm.data.sources.datasets import is_dataset
-from jaxrm.data.sources.source import is_frame
-from jaxrm.inference.engine import Attention, InferenceEngine
+from jaxrm.data.tokenization.preparing import SpecialTokens
+from jaxrm.inference.engine import Attention, InferenceEngine, Side
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
 from jaxrm.inference.loading import Quantize
@@ -21,7 +20,8 @@ class Scorer:
     training, and cut to `max_length` tokens: by default, the length that the model trained with.
     `base` is the model that a state dict belongs to, or where an adapter's base is now, and
     `quantize` how the base was held when an adapter from elsewhere was trained. `attention` is as
-    `--model.attention`.
+    `--model.attention`. `truncate` and `as_chat` override what the model trained with. With
+    `special_tokens="text"`, a control token that a message or a response spells stays text.
     """
 
     def __init__(
@@ -35,6 +35,9 @@ class Scorer:
         base: str | None = None,
         quantize: Quantize = None,
         attention: Attention = None,
+        truncate: Side | None = None,
+        as_chat: bool | None = None,
+        special_tokens: SpecialTokens = "parse",
     ) -> None:
         self._engine = InferenceEngine(
             model,
@@ -45,6 +48,9 @@ class Scorer:
             base=base,
             quantize=quantize,
             attention=attention,
+            truncate=truncate,
+            as_chat=as_chat,
+            special_tokens=special_tokens,
         )
         self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
@@ -56,27 +62,21 @@ class Scorer:
         records: Records,
         *,
         ids: bool = False,
-        reduce: Reduce = "min",
+        reduce: Reduce | None = None,
         layout: str = "",
         columns: str = "",
     ) -> list[dict[str, Any]]:
         """One result for each record, in order: the lines that `jaxrm score` prints.
 
         `records` names a source, or is a list of records. A string in a list is `{"text": ...}`.
-        `reduce` makes one score of a process reward model's step scores.
+        `reduce` makes one score of a solution's step scores. A record whose score overflows gets
+        NaN, and the key `error`.
         """
-        lines = self._engine.lines(ids=ids, reduce=reduce)
-        is_named = isinstance(records, str | Path | Mapping) or is_dataset(records)
-        is_named |= is_frame(records)
-        if not is_named and isinstance(records, Iterable):
-            records = [{"text": r} if isinstance(r, str) else r for r in records]
-            if not records:
-                return []
-        examples = self._engine.read(records, scoring=True, layout=layout, columns=columns)
-        return list(self._engine.score(examples, lines))
+        options: dict[str, Any] = {"layout": layout, "columns": columns}
+        return list(self._engine.score_records(records, ids=ids, reduce=reduce, **options))
 
     def evaluate(
-        self, records: Records, *, reduce: Reduce = "min", layout: str = "", columns: str = ""
+        self, records: Records, *, reduce: Reduce | None = None, layout: str = "", columns: str = ""
     ) -> dict[str, Any]:
         """`count` and the task's metrics, as `jaxrm eval --json` prints them."""
         return evaluate(self._engine, records, reduce=reduce, layout=layout, columns=columns)

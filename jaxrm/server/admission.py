@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from fastapi import Request
 
@@ -14,6 +15,7 @@ BODY_SECONDS = 60
 """A client that stalls must not keep its place, or hold up a shutdown, for ever."""
 _DISCARDED_BYTES = 64_000_000
 
+T = TypeVar("T")
 Hold = Callable[[int], None]
 """Counts so many more bytes against the queue, until the request is answered."""
 
@@ -54,7 +56,7 @@ class Admission:
             self._requests -= 1
             self._bytes -= held
 
-    async def body(self, request: Request, hold: Hold) -> bytes:
+    async def body(self, request: Request, hold: Hold) -> bytearray:
         limit, body = self._config.max_request_bytes, bytearray()
         too_large = Refusal(413, f"The body is larger than the limit of {limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > limit:
@@ -68,7 +70,20 @@ class Admission:
                     body += chunk
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive in {BODY_SECONDS} seconds.") from None
-        return bytes(body)
+        return body
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work if the client leaves first. The body must have been read."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise Refusal(499, "The client closed the connection.")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 async def discard_body(request: Request) -> None:

@@ -2,22 +2,29 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import itertools
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
 from jaxrm.errors import UserError
+from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.lines import NOT_FINITE
+from jaxrm.inference.results import is_finite, joined
+from jaxrm.json_files import finite_or_null
 from jaxrm.server import openrlhf, score, vllm
-from jaxrm.server.admission import Admission, discard_body
+from jaxrm.server.admission import Admission, Hold, discard_body, while_connected
 from jaxrm.server.batcher import Batcher
 from jaxrm.server.config import Refusal, ServerConfig
-from jaxrm.server.intake import Intake, Work, parse
+from jaxrm.server.intake import QUICK_CHARACTERS, Intake, NotQuick, Work, parse
 from jaxrm.server.monitor import Monitor
 
 logger = logging.getLogger(__name__)
@@ -32,6 +39,13 @@ _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
+class _Prepared(NamedTuple):
+    work: Work
+    intake: Intake
+    portions: list[list[Readouts]]
+    places: list[int]
+
+
 class Service:
     """`app` answers 503 until a thread runs `batcher`, and that has compiled its shapes."""
 
@@ -39,8 +53,13 @@ class Service:
         engine.require_scores()
         engine.model.spec.check_tokens(engine.tokenization.settings.max_length, 0)
         self._engine, self._monitor = engine, Monitor()
-        self._admission, self._intake = Admission(config, self._monitor), Intake(engine, config)
-        self._tokenizing = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
+        self._config, self._tally = config, engine.tally()
+        self._warned: set[str] = set()
+        self._admission = Admission(config, self._monitor)
+        # Making it settles the tokenizer, which threads can share only while none changes it.
+        engine.preparing(config.reduce)
+        self._quick = concurrent.futures.ThreadPoolExecutor(1, "short requests")
+        self._slow = concurrent.futures.ThreadPoolExecutor(1, "long requests")
         self.batcher = Batcher(engine, config, self._monitor)
         self.app = FastAPI(openapi_url=None)
         self.app.get("/health")(self._health)
@@ -81,16 +100,49 @@ class Service:
             raise Refusal(503, "The model is loading. /health says when it is ready.")
         with self._admission.place() as hold:
             body = await self._admission.body(request, hold)
-            work = await asyncio.wrap_future(self._tokenizing.submit(self._prepare, path, body))
-            hold(sum(text.ids.nbytes for item in work.items for text in item.example.texts))
-            submitted = asyncio.wrap_future(self.batcher.submit(work.items)) if work.items else None
-            return _json(work.reply(await submitted if submitted else []))
+            return await while_connected(request, self._score(path, body, hold))
 
-    def _prepare(self, path: str, body: bytes) -> Work:
-        work, row = ROUTES[path](self._intake, parse(body)), self.batcher.row_length
+    async def _score(self, path: str, body: bytearray, hold: Hold) -> Response:
+        work, intake, portions, places = await self._tokenized(path, body)
+        hold(sum(t.ids.nbytes for item in work.items for t in item.example.texts))
+        self._count(intake)
+        found = []
+        for portion in portions:
+            found += await asyncio.wrap_future(self.batcher.submit(portion))
+        texts = (found[place] for place in places)
+        results = [joined(list(itertools.islice(texts, len(i.example.texts)))) for i in work.items]
+        if all(map(is_finite, results)):
+            return _json(work.reply(results))
+        reply = finite_or_null(work.reply(results)) if work.reports_errors else {}
+        return _json(reply | {"error": {"message": NOT_FINITE, "code": 500}}, 500)
+
+    async def _tokenized(self, path: str, body: bytearray) -> _Prepared:
+        run, gone = asyncio.get_running_loop().run_in_executor, threading.Event()
+        try:
+            if len(body) <= 2 * QUICK_CHARACTERS:
+                with contextlib.suppress(NotQuick):
+                    return await run(self._quick, self._prepare, path, body, gone, True)
+            return await run(self._slow, self._prepare, path, body, gone, False)
+        finally:
+            gone.set()
+
+    def _prepare(self, path: str, body: bytearray, gone: threading.Event, quick: bool) -> _Prepared:
+        intake = Intake(self._engine, self._config, gone, quick)
+        work, row = ROUTES[path](intake, parse(body)), self.batcher.row_length
         if any(i.load(t) > row for i in work.items for t in range(len(i.example.texts))):
             raise Refusal(413, f"A text may have {row - 1:,} steps.")
-        return work
+        return _Prepared(work, intake, *self.batcher.portions(work.items))
+
+    def _count(self, intake: Intake) -> None:
+        for message in intake.warnings - self._warned:
+            self._warned.add(message)
+            logger.warning("%s. This is said once, of the first such request.", message)
+        for remarks in intake.remarks:
+            self._tally.add(remarks)
+            self._monitor.records_cut.inc("tokens_cut" in remarks)
+            for name in remarks.keys() & self._monitor.remarks:
+                self._monitor.remarks[name].inc(remarks[name])
+        self._tally.warn()
 
 
 def _failure(error: Exception) -> Response:

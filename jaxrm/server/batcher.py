@@ -15,8 +15,9 @@ from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.trees import TrieSize
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.results import by_text, run_apart
 from jaxrm.models.forward import Result, ShardedForward
-from jaxrm.server.config import Refusal, ServerConfig
+from jaxrm.server.config import ServerConfig
 from jaxrm.server.monitor import Monitor
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ FRACTIONS = (1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32)
 """More sizes than a file needs, since a batch here may be anything from one text up."""
 MICRO_BATCHES = 2
 """A batch closes once it fills this many, so that its first request is not kept waiting."""
+_LOOK_AHEAD = 1024
+"""How many waiting jobs are searched for the rest of a batch's groups."""
 
 
 class _Request(NamedTuple):
@@ -57,6 +60,23 @@ class Batcher:
         self._changed, self._closed = threading.Condition(), False
         self.ready = False
 
+    def portions(self, items: Sequence[Readouts]) -> tuple[list[list[Readouts]], list[int]]:
+        """A request's texts in runs of about a batch, and the place of each text among them all.
+
+        They are submitted one after another, so that other requests get their turns.
+        """
+        texts = [text for item in items for text in by_text(item)]
+        order = sorted(range(len(texts)), key=lambda t: texts[t].example.texts[0].ids.tobytes())
+        portions: list[list[Readouts]] = []
+        trie = TrieSize()
+        for text in (texts[t] for t in order):
+            if not portions or trie.nodes >= self._batch_tokens:
+                portions.append([])
+                trie = TrieSize()
+            portions[-1].append(text)
+            trie.add(text.example.texts[0].ids)
+        return portions, np.argsort(order).tolist()
+
     def submit(self, items: Sequence[Readouts]) -> concurrent.futures.Future[list[Result]]:
         job = _Request(items, concurrent.futures.Future())
         with self._changed:
@@ -82,7 +102,8 @@ class Batcher:
         self.ready = True
         when_ready()
         while jobs := self._next_batch():
-            self._answer([job for job in jobs if job.results.set_running_or_notify_cancel()])
+            if wanted := [job for job in jobs if job.results.set_running_or_notify_cancel()]:
+                self._answer(wanted)
 
     def _next_batch(self) -> list[_Request]:
         with self._changed:
@@ -90,7 +111,7 @@ class Batcher:
             self._changed.wait_for(lambda: self._waiting or self._closed)
         if was_idle:
             time.sleep(self._wait)
-        chosen = _choose(self._waiting[:], self._batch_tokens)
+        chosen = _choose(self._waiting[:_LOOK_AHEAD], self._batch_tokens)
         with self._changed:  # Newcomers only join at the end.
             return [self._waiting.pop(place) for place in reversed(chosen)]
 
@@ -103,23 +124,18 @@ class Batcher:
                 jobs[0].results.set_exception(error)
                 return
             logger.warning("A batch failed (%.200r). Its requests run one at a time.", error)
-            answers = [None] * len(jobs)
-        for job, results in zip(jobs, answers, strict=True):
-            if results is not None:
-                job.results.set_result(results)
-            elif len(jobs) > 1:
+            for job in jobs:
                 self._answer([job])
-            else:
-                message = "The model gave a score that is not finite. Try a wider --dtype."
-                job.results.set_exception(Refusal(500, message))
+            return
+        for job, results in zip(jobs, answers, strict=True):
+            job.results.set_result(results)
 
-    def _compute(self, jobs: list[_Request]) -> list[list[Result] | None]:
-        """None for a job with a score that is not finite, which can spread along a row."""
+    def _compute(self, jobs: list[_Request]) -> list[list[Result]]:
         items = [item for job in jobs for item in job.items]
         items.sort(key=lambda item: item.example.texts[0].ids.tobytes())
-        results = dict(zip(items, self._forward.run(self._engine.weights, items), strict=True))
-        answers = ([results[item] for item in job.items] for job in jobs)
-        return [own if all(map(_is_finite, own)) else None for own in answers]
+        found = run_apart(self._forward, self._engine.weights, items)
+        results = dict(zip(items, found, strict=True))
+        return [[results[item] for item in job.items] for job in jobs]
 
 
 def _choose(waiting: Sequence[_Request], budget: int) -> list[int]:
@@ -129,6 +145,9 @@ def _choose(waiting: Sequence[_Request], budget: int) -> list[int]:
     """
     trie, chosen = TrieSize(), []
     for place, job in enumerate(waiting):
+        if job.results and job.results.cancelled():  # It takes no room, and leaves the queue.
+            chosen.append(place)
+            continue
         texts = [text.ids for item in job.items for text in item.example.texts]
         if trie.nodes < budget or 2 * trie.shared(texts[0]) > sum(map(len, texts)):
             chosen.append(place)
@@ -137,7 +156,3 @@ def _choose(waiting: Sequence[_Request], budget: int) -> list[int]:
         if trie.nodes >= 2 * budget:
             break
     return chosen
-
-
-def _is_finite(result: Result) -> bool:
-    return all(np.isfinite(values).all() for values in (*result.scores, *result.token_losses))

@@ -1,8 +1,10 @@
 """Where the server listens, and how much it takes on."""
 
 import dataclasses
+from typing import Literal
 
 from jaxrm.errors import UserError
+from jaxrm.inference.lines import Reduce
 
 
 class Refusal(Exception):
@@ -25,14 +27,19 @@ class ServerConfig:
     """The largest body, and the most characters in its texts with their prompts. Past it: 413."""
     max_texts: int = 1024
     """The most texts in a request, and the most steps or messages in a text. Past it: 413."""
-    max_queue: int = 1024
+    max_queue: int = 65_536
     """The most requests that are open at once. Past it: 429."""
-    max_queue_bytes: int = 256_000_000
+    max_queue_bytes: int = 1_000_000_000
     """The most that open requests may hold, in bodies and tokens. Past it: 429."""
     wait_ms: float = 2.0
     """How long a request to an idle server waits for others to share its batch."""
     row_tokens: int = 3072
     """The tokens in a device's row, if --max-length is less. A larger group repeats its prompt."""
+    reduce: Reduce | None = None
+    """How step scores become one, unless a request says. By default `min` for a process model."""
+    pooling_task: Literal["token_classify", "classify", "auto"] = "token_classify"
+    """What /pooling does without a `task`. `auto` is vLLM's rule: `classify`, unless the model is
+    a token classifier."""
 
     def __post_init__(self) -> None:
         for name in ("max_request_bytes", "max_texts", "max_queue", "row_tokens"):

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import logging
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,22 +11,30 @@ import pydantic
 
 from jaxrm.data import layouts
 from jaxrm.data.config import DataConfig
-from jaxrm.data.draft import Draft
+from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.example import Example, Text
 from jaxrm.data.layouts.base import Layout, Reading
-from jaxrm.data.record import Record, TypedFloat
+from jaxrm.data.record import Record, TypedFloat, text
 from jaxrm.data.sources.source import Objects
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.examples import Tokenizing
+from jaxrm.data.tokenization.preparing import Preparing
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.lines import remarks_of
 from jaxrm.models.forward import Result
 from jaxrm.server.config import Refusal, ServerConfig
 
-logger = logging.getLogger(__name__)
-
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+Tokens = tuple[list[Example], Summary]
+
+QUICK_CHARACTERS = 100_000
+"""A request with more than these waits for a thread of its own, and holds up no short one."""
+
+
+class NotQuick(Exception):
+    """The request has more than `QUICK_CHARACTERS`."""
 
 
 class Work(NamedTuple):
@@ -34,9 +42,11 @@ class Work(NamedTuple):
 
     items: list[Readouts]
     reply: Callable[[list[Result]], Any]
+    reports_errors: bool = False
+    """Whether its reply can say which records got no finite score."""
 
 
-def parse(body: bytes) -> dict[str, Any]:
+def parse(body: bytearray) -> dict[str, Any]:
     try:
         content = json.loads(body, parse_float=TypedFloat)
     except (ValueError, RecursionError) as error:
@@ -56,37 +66,39 @@ def validated(schema: type[Schema], content: dict[str, Any]) -> Schema:
 
 
 class Intake:
-    """Sizes are checked before anything is tokenized. It is for one thread, as tokenizers are."""
+    """Of one request. Sizes are checked before anything is tokenized."""
 
-    def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
-        self.engine, self._config, self._tokenization = engine, config, engine.tokenization
-        self._reading = Reading.from_config(DataConfig(), self._tokenization.settings, scoring=True)
-        self._warned: set[str] = set()
+    def __init__(
+        self, engine: InferenceEngine, config: ServerConfig, gone: threading.Event, quick: bool
+    ) -> None:
+        self.engine, self.config, self._gone, self._quick = engine, config, gone, quick
+        self.remarks: list[dict[str, Any]] = []
+        """Of each record that it has tokenized."""
+        self.warnings: set[str] = set()
 
-    def records(self, values: Sequence[Any]) -> list[tuple[list[Example], Summary]]:
+    def records(self, values: Sequence[Any], preparing: Preparing) -> list[Tokens]:
         """The examples of each record, as `jaxrm score` reads them. Each has its own layout."""
         self._check_count(len(values))
-        records = list(Objects(values).records(len))
+        records, reading = list(Objects(values).records(len)), _reading(preparing)
         for value in (value for record in records for value in record.values):
             self._check_count(len(value) if isinstance(value, list) else 0)
-        found = [layouts.recognise(r.where, [r], self._reading, "", ()) for r in records]
-        both = list(zip(records, found, strict=True))
-        self._check_texts(
-            d for record, layout in both for d in layout.drafts(record, self._reading)
-        )
-        return list(itertools.starmap(self._tokenize, both))
+        found = [layouts.recognise(r.where, [r], reading, "", ()) for r in records]
+        return self._tokenize(list(zip(records, found, strict=True)), preparing)
 
-    def rendered(self, texts: Sequence[str]) -> list[Example]:
-        """Texts that a client may have put through the chat template already."""
+    def rendered(
+        self, texts: Sequence[str], preparing: Preparing, prompts: Sequence[Any] = ()
+    ) -> list[Example]:
+        """Texts that a client may have put through the chat template, and what they start with."""
         self._check_count(len(texts))
-        return self._checked(
-            [Example((self._tokenization.encode_rendered(text),)) for text in texts]
-        )
+        both = itertools.zip_longest(texts, prompts[: len(texts)])
+        records = Objects({"text": whole, "prompt": prompt} for whole, prompt in both).records(len)
+        found = self._tokenize([(record, _QUERY) for record in records], preparing)
+        return [example for (example,), _ in found]
 
     def token_ids(self, lists: Sequence[Sequence[int]]) -> list[Example]:
         """Texts that are scored exactly as they come."""
         self._check_count(len(lists))
-        limit, vocab = self._tokenization.settings.max_length, self.engine.model.spec.vocab
+        limit, vocab = self.engine.tokenization.settings.max_length, self.engine.model.spec.vocab
         for ids in lists:
             if len(ids) > limit:
                 raise Refusal(413, f"A list of {len(ids):,} ids is past the limit of {limit:,}.")
@@ -94,29 +106,34 @@ class Intake:
                 raise UserError(f"A text needs at least one id, each from 0 to {vocab - 1}.")
         return self._checked([Example((Text(np.array(ids, np.int32)),)) for ids in lists])
 
-    def _tokenize(self, record: Record, layout: Layout) -> tuple[list[Example], Summary]:
-        summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
-        work = Tokenizing(layout, self._reading, self._tokenization, summary, False, False)
-        examples = list(itertools.chain.from_iterable(work.batches([record])))
-        for message in summary.warnings.keys() - self._warned:
-            self._warned.add(message)
-            logger.warning("%s. This is said once, of the first such request.", message)
-        if not examples:
-            raise record.error("there is no text to score")
-        return self._checked(examples), summary
+    def _tokenize(self, records: list[tuple[Record, Layout]], preparing: Preparing) -> list[Tokens]:
+        reading, tokenization, found = _reading(preparing), preparing.tokenization, []
+        self._check_texts(d for record, layout in records for d in layout.drafts(record, reading))
+        for record, layout in records:
+            if self._gone.is_set():
+                raise Refusal(499, "The client closed the connection.")
+            summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
+            work = Tokenizing(layout, reading, tokenization, summary, False, False, preparing)
+            examples = list(itertools.chain.from_iterable(work.batches([record])))
+            if not examples:
+                raise record.error("there is no text to score")
+            self.warnings.update(summary.warnings)
+            self.remarks.append(remarks_of(examples))
+            found.append((self._checked(examples), summary))
+        return found
 
     def _checked(self, examples: list[Example]) -> list[Example]:
-        for text in (text for example in examples for text in example.texts):
-            self.engine.model.spec.check_tokens(len(text.ids), int(text.ids.max()))
+        for ids in (each.ids for example in examples for each in example.texts):
+            self.engine.model.spec.check_tokens(len(ids), int(ids.max()))
         return examples
 
     def _check_count(self, count: int) -> None:
-        if count > (limit := self._config.max_texts):
+        if count > (limit := self.config.max_texts):
             raise Refusal(413, f"A request may have {limit:,} texts, and a list as many items.")
 
     def _check_texts(self, drafts: Iterable[Draft]) -> None:
         """A prompt is tokenized once for each response, so a small body can ask for much."""
-        characters, limit = 0, self._config.max_request_bytes
+        characters, limit = 0, self.config.max_request_bytes
         texts = (
             (t.prompt, t.response, d.template_arguments or "") for d in drafts for t in d.texts
         )
@@ -127,3 +144,21 @@ class Intake:
                 raise Refusal(
                     413, f"The texts, each with its prompt, have more than {limit:,} characters."
                 )
+        if self._quick and characters > QUICK_CHARACTERS:
+            raise NotQuick
+
+
+def _reading(preparing: Preparing) -> Reading:
+    return Reading.from_config(DataConfig(), preparing.tokenization.settings, scoring=True)
+
+
+def _read_query(record: Record, reading: Reading) -> list[Draft]:
+    whole, prompt = record.get("text", text), record.raw("prompt")
+    if isinstance(prompt, str) and prompt and prompt != whole and prompt in whole:
+        # A query is decoded from tokens, so it may have a BOS that its prompt lacks.
+        start = whole.index(prompt) + len(prompt)
+        return [Draft([DraftText(whole[:start], whole[start:], whole=not reading.as_chat)])]
+    return [Draft([DraftText("", whole, whole=True)])]
+
+
+_QUERY = Layout("query", "text", (), _read_query)

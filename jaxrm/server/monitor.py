@@ -14,6 +14,13 @@ class Monitor:
         self.text_tokens = self._counter("text_tokens", "Tokens in the texts scored.")
         self.computed_tokens = self._counter("computed_tokens", "The same, once merged in trees.")
         self.slots = self._counter("slots", "Token slots computed, padding included.")
+        self.remarks = {
+            "tokens_cut": self._counter("tokens_cut", "Tokens that truncation took."),
+            "responses_lost": self._counter("responses_lost", "Responses that it took whole."),
+            "steps_lost": self._counter("steps_lost", "Steps that it took whole."),
+            "control_tokens": self._counter("control_tokens", "Spelt in messages and responses."),
+        }
+        self.records_cut = self._counter("records_cut", "Records that lost tokens.")
         self.open_requests = self._gauge("open_requests", "Requests accepted and not answered.")
         self.open_bytes = self._gauge("open_bytes", "What those hold, in bodies and tokens.")
         self.seconds = Histogram(

@@ -10,16 +10,20 @@ from jaxrm.server.intake import Intake, Work, validated
 
 
 class _Request(pydantic.BaseModel):
-    """A query holds its prompt, so the fields `prompts` and `labels` are not needed."""
+    """A query holds its prompt. `prompts` only says where the response starts."""
 
     query: list[str]
+    prompts: Any = None
 
 
 def get_reward(intake: Intake, content: dict[str, Any]) -> Work:
-    lines, names = intake.engine.lines(), intake.engine.trained.label_names
+    engine, reduce = intake.engine, intake.config.reduce
+    lines, names = engine.lines(reduce=reduce), engine.trained.label_names
     if len(names) > 1 and not lines.rates_steps:
         raise UserError(f"A reward is one number, and this model gives {len(names)}. Use /score.")
-    examples = intake.rendered(validated(_Request, content).query)
+    request = validated(_Request, content)
+    prompts = request.prompts if isinstance(request.prompts, list) and engine.has_head else []
+    examples = intake.rendered(request.query, engine.preparing(reduce), prompts)
 
     def reply(results: list[Result]) -> Any:
         scored = zip(examples, results, strict=True)

@@ -1,8 +1,10 @@
 """Listen, load the model meanwhile, and serve until told to stop."""
 
 import concurrent.futures
+import contextlib
 import ipaddress
 import logging
+import resource
 import socket
 
 import uvicorn
@@ -14,12 +16,16 @@ from jaxrm.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
+_BACKLOG = 16_384
+"""An RL trainer opens a connection for each rollout, all at once. The system may allow fewer."""
+
 
 class Server:
     """Making one takes the port, so that a taken one is reported before any weights load."""
 
     def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         self.service = Service(engine, config)
+        _allow_connections(config.max_queue)
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         try:
             self._socket = socket.create_server((config.host, config.port), family=family)
@@ -35,7 +41,9 @@ class Server:
             )
         # uvicorn's own log config would close every handler that the process has.
         self._http = uvicorn.Server(
-            uvicorn.Config(self.service.app, log_config=None, timeout_keep_alive=75)
+            uvicorn.Config(
+                self.service.app, log_config=None, timeout_keep_alive=75, backlog=_BACKLOG
+            )
         )
 
     def run(self) -> None:
@@ -53,3 +61,12 @@ class Server:
 
     def stop(self) -> None:
         self._http.should_exit = True
+
+
+def _allow_connections(count: int) -> None:
+    """Each is an open file, and a shell usually allows 1,024 of those."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

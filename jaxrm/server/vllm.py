@@ -52,7 +52,8 @@ def classify(intake: Intake, content: dict[str, Any]) -> Work:
 
 def pooling(intake: Intake, content: dict[str, Any]) -> Work:
     request = validated(_PoolingRequest, content)
-    per_token = request.task != "classify"
+    task = request.task or intake.config.pooling_task
+    per_token = intake.engine.trained.task == "token" if task == "auto" else task != "classify"
 
     def entry(values: Floats) -> dict[str, Any]:
         values = values if per_token else values[0]
@@ -105,16 +106,17 @@ def _work(
 def _examples(intake: Intake, request: _Request) -> list[Example]:
     if (request.input is None) == (request.messages is None):
         raise UserError("The body needs either 'input' or 'messages'.")
+    preparing = intake.engine.preparing(steps=False)
     if request.messages is not None:
         flags = request.model_dump(include={"add_generation_prompt", "continue_final_message"})
         arguments = flags | (request.chat_template_kwargs or {})
-        return intake.records([{"messages": request.messages, "chat_template_kwargs": arguments}])[
-            0
-        ][0]
+        record = {"messages": request.messages, "chat_template_kwargs": arguments}
+        ((examples, _),) = intake.records([record], preparing)
+        return examples
     items = request.input if isinstance(request.input, list) else [request.input]
     types = set(map(type, items))
     if types == {str}:
-        return intake.rendered(items)
+        return intake.rendered(items, preparing)
     if types == {int} and items is request.input:
         return intake.token_ids([items])
     if types == {list} and all(type(token) is int for ids in items for token in ids):

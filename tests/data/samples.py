@@ -70,6 +70,7 @@ SAMPLES = {
         ],
     },
     "openr_flat": {"question": "Q", "partial_answer": "a", "mc_score": 0.25},
+    "next_steps": {"prompt": "Q", "steps": ["a"], "responses": ["b", "c"]},
     "ovm": {
         "question": "Q",
         "outputs": [

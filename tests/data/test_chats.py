@@ -169,7 +169,9 @@ def test_a_prompt_may_end_with_a_result_and_a_reply_may_have_its_own_column(qwen
     ("column", "value"), [("system", "route"), ("history", [["route", "?"]]), ("tools", TOOLS)]
 )
 def test_every_layout_takes_its_context(qwen, caplog, name, column, value):
-    examples = qwen.load([SAMPLES[name] | {column: value}], max_length=4096)
+    examples = qwen.load(
+        [SAMPLES[name] | {column: value}], max_length=4096, scoring=name == "next_steps"
+    )
     assert all("route" in text for example in examples for text in qwen.texts(example))
     assert examples.layout == name and not caplog.text
 

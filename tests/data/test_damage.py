@@ -93,6 +93,7 @@ JUNK = [None, "", " ", "x", "[", "[1]", -1, 2.5, 10**30, True, [], [[]], [None],
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("scoring", [False, True])
 def test_damaged_records(data, name, scoring):
+    scoring |= name == "next_steps"  # It has no labels.
     rng = random.Random(name)
     loaders = [loader(data), loader(data, as_chat=True, max_length=9, truncate="left")]
     for _ in range(50):

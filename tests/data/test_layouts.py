@@ -46,6 +46,7 @@ TEXTS = {
     "nemo": A_BEATS_B,
     "openr": [plain("Q\n\na"), plain("Q\n\na\n\nb")],
     "openr_flat": [plain("Q\na")],
+    "next_steps": [plain("Q\na\nb\n"), plain("Q\na\nc\n")],
     "ovm": [plain("Q\na\nb"), plain("Q\nc")],
     "ovm_flat": [plain("Q\na")],
     "pairs": A_BEATS_B,
@@ -66,7 +67,7 @@ TEXTS = {
 
 @pytest.mark.parametrize("name", layouts())
 def test_every_layout_is_recognised_and_read(data, name):
-    examples = data.load([SAMPLES[name]])
+    examples = data.load([SAMPLES[name]], scoring=name == "next_steps")
     assert examples.layout == name
     assert [data.texts(example) for example in examples] == TEXTS[name]
     assert examples.nested == (len(TEXTS[name]) > 1)

@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 
 import jaxrm
 from tests import runs
-from tests.inference.references import solutions, stock, stock_logits, stock_scores, stock_steps
+from tests.inference.references import solutions, stock, stock_scores, stock_steps
 
 
 def near(value):
@@ -144,10 +144,16 @@ def test_a_few_repeated_prompts_make_no_best_of_n(rater):
     assert [row["n"] for row in rater.evaluate(records * 2 + records[:2])["best_of_n"]] == [1, 2]
 
 
-def test_a_process_model_ranks_whole_texts_by_its_odds(rater, step_rater):
-    texts, labels = texts_and_labels(questions())
-    right = [stock_logits(step_rater, text)[-1].softmax(-1)[1].item() for text in texts]
-    assert rater.evaluate(questions())["loss"] == near(sklearn.log_loss(labels.ravel(), right))
+@pytest.mark.parametrize(("reduce", "join"), [(None, np.min), ("product", np.prod)])
+def test_a_process_model_ranks_responses_by_their_steps(rater, step_rater, reduce, join):
+    records = [q | {"responses": [f"{r}\nso" for r in q["responses"]]} for q in questions()[:6]]
+    right = [
+        join(stock_steps(step_rater, {"problem": record["prompt"], "steps": reply.split("\n")}))
+        for record in records
+        for reply in record["responses"]
+    ]
+    expected = sklearn.log_loss(texts_and_labels(records)[1].ravel(), right)
+    assert rater.evaluate(records, reduce=reduce)["loss"] == near(expected)
 
 
 def as_trained_with(scorer, monkeypatch, objective):

@@ -15,6 +15,7 @@ from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, BadRecord, Record
 from jaxrm.data.store import Summary
+from jaxrm.data.tokenization.preparing import Preparing, losses
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.data.tokenization.truncation import Tokenized, truncate
 from jaxrm.errors import UserError
@@ -40,6 +41,7 @@ class Tokenizing:
     summary: Summary
     skip_bad_records: bool
     join_blocks: bool
+    preparing: Preparing | None = None
 
     def batches(self, records: Iterable[Record]) -> Iterator[list[Example]]:
         batches = map(self._examples, _batched(self._pending(records)))
@@ -65,27 +67,36 @@ class Tokenizing:
     def _render(self, record: Record, number: int) -> list[_Pending]:
         pending, size = [], 0
         drafts = self.layout.drafts(record, self.reading)
+        unread, form = unused.warnings(record, drafts), context.form(record, drafts)
         for draft in drafts:
             draft.record = number
-            pending.append(item := _Pending(record.where, draft, []))
-            for text in draft.texts:
-                try:
-                    item.rendered.append(self.tokenization.render(text, draft.template_arguments))
-                except TemplateRefusal as error:
-                    raise record.error(str(error)) from None
-                size += len(item.rendered[-1].text)
-                if size > MAX_RENDERED_CHARACTERS:
-                    raise record.too_much_text()
+            rendered = []
+            try:
+                for text in self._texts(draft, record):
+                    rendered.append(text)
+                    size += len(text.text)
+                    if size > MAX_RENDERED_CHARACTERS:
+                        raise record.too_much_text()
+            except TemplateRefusal as error:
+                raise record.error(str(error)) from None
+            rendered = self.preparing.clip(rendered) if self.preparing else rendered
+            pending.append(_Pending(record.where, draft, rendered))
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)
-        self.summary.warn([*unused.warnings(record, drafts), *omissions], record.where)
-        if not self.reading.as_chat and (form := context.form(record, drafts)):
+        self.summary.warn([*unread, *omissions], record.where)
+        if form and not self.reading.as_chat:
             self.summary.forms[form] = self.summary.forms.get(form, 0) + 1
         if not pending:
             self._drop("no label")
         return pending
 
+    def _texts(self, draft: Draft, record: Record) -> Iterator[Rendered]:
+        if self.preparing:
+            return self.preparing.render(draft, record, self.layout.kind)
+        return (self.tokenization.render(text, draft.template_arguments) for text in draft.texts)
+
     def _examples(self, batch: Sequence[_Pending]) -> list[Example]:
-        texts = iter(self.tokenization.tokenize([text for item in batch for text in item.rendered]))
+        tokenize = (self.preparing or self.tokenization).tokenize
+        texts = iter(tokenize([text for item in batch for text in item.rendered]))
         if self.tokenization.document_tokenizer is None:
             for item in batch:
                 item.draft.documents = item.draft.document_scores = ()
@@ -102,6 +113,7 @@ class Tokenizing:
         draft, cut = item.draft, self._truncate(uncut)
         texts = tuple(map(_text, draft.texts, cut))
         lost = sum(len(text.ids) for text in uncut) - sum(len(text.ids) for text in cut)
+        lost += sum(text.tokens_clipped for text in item.rendered)
         if self.reading.scoring:
             if not all(len(text.ids) for text in texts):
                 raise UserError(f"{item.where}: an empty text cannot be scored.")
@@ -120,6 +132,7 @@ class Tokenizing:
             document_scores=np.array(draft.document_scores, np.float32),
             answers=tuple(draft.answers),
             tokens_cut=lost,
+            remarks=draft.remarks | losses(draft, cut, lost) if self.preparing else None,
         )
 
     def _truncate(self, texts: list[Tokenized]) -> list[Tokenized]:
@@ -129,6 +142,8 @@ class Tokenizing:
         scored_at_end = kind in ("labelled", "preference") or (
             kind == "text" and self.reading.scoring
         )
+        if self.preparing and self.preparing.use.read_at != "response":
+            scored_at_end = self.preparing.use.read_at == "end"
         return truncate(texts, limit, settings.truncate, scored_at_end and settings.keep_ending)
 
     def _reason_to_drop(

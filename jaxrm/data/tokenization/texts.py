@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxrm.data.example import Ints, Text
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.tokenization.template import Template, prints_date, today
 from jaxrm.data.tokenization.truncation import Tokenized, truncate
+from jaxrm.data.tokenization.turn_marks import TurnMarks
 from jaxrm.errors import UserError
 
 SHORT_FORM_LENGTH = 128
@@ -69,6 +69,10 @@ class Rendered:
     """What closes the text: the terminator, or the template's end of a turn."""
     omissions: Sequence[str] = ()
     """A warning for each thing that the template left out."""
+    disguised: bool = False
+    """It holds control tokens that must stay text. See `ControlTokens`."""
+    tokens_clipped: int = 0
+    """About how many tokens were taken out of it before tokenizing."""
 
 
 class Tokenization:
@@ -128,6 +132,9 @@ class Tokenization:
     def render(self, draft: DraftText, template_arguments: dict[str, Any]) -> Rendered:
         prompt, response = draft.prompt, draft.response
         if isinstance(prompt, str) and isinstance(response, str):
+            if draft.opened:
+                ends, ending = [len(prompt) + end for end in draft.step_ends], self.marks.ending
+                return Rendered(prompt + response + ending, True, len(prompt), ends, ending)
             recast = self.settings.as_chat and not draft.step_ends
             if recast and (turns := chat.transcript_turns(prompt + response)):
                 return self._render_chat(DraftText(turns[:-1], turns[-1:]), template_arguments)
@@ -156,21 +163,15 @@ class Tokenization:
         if prompt and draft.response != []:
             asked = self._apply(prompt, arguments | _OPEN_REPLY)
             start = len(asked if text.startswith(asked) else common_start(asked, text))
-        ending = self._end_of_turn if text.endswith(self._end_of_turn) else ""
+        ending = self.marks.ending if text.endswith(self.marks.ending) else ""
         return Rendered(text, True, start, _step_ends_in_chat(draft, text), ending, omissions)
 
     def _apply(self, turns: chat.Messages, arguments: dict[str, Any] | None = None) -> str:
         return self._template.render(turns, arguments or {})
 
     @functools.cached_property
-    def _end_of_turn(self) -> str:
-        """What the template puts after the last reply."""
-        reply = "The last reply"
-        try:
-            text = self._apply([chat.turn("user", "A question"), chat.turn("assistant", reply)])
-        except chat.TemplateRefusal:
-            return ""
-        return text.rpartition(reply)[2] if reply in text else ""
+    def marks(self) -> TurnMarks:
+        return TurnMarks.of(self._apply, self.tokenizer)
 
     def tokenize(self, rendered: Sequence[Rendered]) -> list[Tokenized]:
         """Tokenizes many texts at once, on every core."""
@@ -182,16 +183,17 @@ class Tokenization:
             texts = [rendered[i].text for i in chosen]
             encodings = _encodings(self.tokenizer, texts, add_special_tokens=not templated)
             for i, encoding in zip(chosen, encodings, strict=True):
-                tokenized[i] = self._locate(rendered[i], encoding)
+                tokenized[i] = self.locate(rendered[i], encoding)
         return [tokenized[i] for i in range(len(rendered))]
 
-    def _locate(self, rendered: Rendered, encoding: Any) -> Tokenized:
+    def locate(self, rendered: Rendered, encoding: Any) -> Tokenized:
         ids = np.array(encoding.ids, np.int32)
         first = 0 if rendered.templated else len(self._opening)
         stop = len(ids) - (0 if rendered.templated else len(self._closing))
         spans = _Spans(rendered.text, encoding, first, stop)
         start = spans.token_from(rendered.response_start) if rendered.response_start else 0
-        ends = [spans.last_token(end) for end in rendered.step_ends]
+        last_tokens = {end: spans.last_token(end) for end in set(rendered.step_ends)}
+        ends = [last_tokens[end] for end in rendered.step_ends]
         ending = spans.token_from(len(rendered.text) - len(rendered.ending))
         closing = len(ids) - (ending if rendered.ending else stop)
         has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
@@ -243,27 +245,14 @@ class Tokenization:
             raise UserError("An empty text cannot be scored.")
         return Text(cut.ids)
 
+    def unended_chat(self, text: str) -> str | None:
+        """A chat that the template rendered, without its ending; None for any other text."""
+        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token
+        return self.marks.unended(text, bos or "", eos or "")
+
     def _complete_chat(self, text: str) -> Rendered | None:
-        """The template's own spelling of a chat that it rendered; None for any other text.
-
-        Clients often strip the BOS or the last line break.
-        """
-        ending, bos = self._end_of_turn, self.tokenizer.bos_token or ""
-        if not (ending.strip() and text.rstrip().endswith(ending.rstrip())):
-            return None
-        # EOS may end plain texts and chats alike, so the start must be the template's too.
-        opening, mark = self._start_of_chat
-        if not text.removeprefix(bos).startswith(mark):
-            return None
-        body = text.removeprefix(bos).rstrip().removesuffix(ending.rstrip())
-        return Rendered(opening + body + ending, True, ending=ending)
-
-    @functools.cached_property
-    def _start_of_chat(self) -> tuple[str, str]:
-        """The template's BOS, if any, and what follows it: a word such as `User:`, or `<|`."""
-        sample, bos = self._apply([chat.turn("user", "?")]), self.tokenizer.bos_token or ""
-        opening = bos if sample.startswith(bos) else ""
-        return opening, re.findall(r"(?s)\w+\W|.{0,2}", sample.removeprefix(bos))[0]
+        body, ending = self.unended_chat(text), self.marks.ending
+        return None if body is None else Rendered(body + ending, True, ending=ending)
 
     def prompt_omissions(self, turns: chat.Messages, arguments: dict[str, Any]) -> Sequence[str]:
         return self._template.omissions(turns, arguments, "", has_reply=False)
@@ -323,12 +312,12 @@ class _Spans:
 def _step_ends_in_chat(draft: DraftText, text: str) -> list[int]:
     if not draft.step_ends:
         return []
-    assert isinstance(draft.response, str)
-    body = draft.response.strip()  # Templates may trim a reply.
+    reply = chat.as_turns(draft.response, "assistant")[-1]["content"]
+    body = reply.strip()  # Templates may trim a reply.
     if (found := text.rfind(body)) < 0:
         raise chat.TemplateRefusal("the chat template rewrites the reply, so its steps are lost")
-    origin = found - (len(draft.response) - len(draft.response.lstrip()))
-    kept = len(common_start(draft.response[found - origin :], text[found:]))
+    origin = found - (len(reply) - len(reply.lstrip()))
+    kept = len(common_start(reply[found - origin :], text[found:]))
     return [min(origin + end, found + kept) for end in draft.step_ends]
 
 

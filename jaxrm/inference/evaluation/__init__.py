@@ -4,15 +4,16 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrm.data import sources
+import numpy as np
+
 from jaxrm.data.example import Kind
-from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.record import column_name
+from jaxrm.data.example_set import ExampleSet, Part
+from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
 from jaxrm.inference.evaluation.assessment import assess, gives_odds, own_objective
 from jaxrm.inference.evaluation.summary import summarize
-from jaxrm.inference.lines import Reduce
+from jaxrm.inference.lines import NOT_FINITE, Reduce
 
 logger = logging.getLogger(__name__)
 
@@ -20,26 +21,33 @@ _JUDGED_KINDS: tuple[Kind, ...] = ("preference", "steps", "labelled")
 
 
 def evaluate(
-    engine: InferenceEngine, records: Any, *, reduce: Reduce = "min", **options: Any
+    engine: InferenceEngine, records: Any, *, reduce: Reduce | None = None, **options: Any
 ) -> dict[str, Any]:
     """`options` are fields of `DataConfig`, such as `layout`."""
     if engine.model.extension:
         return engine.model.extension.evaluate(engine, records, **options)
     records = list(records) if isinstance(records, Iterator) else records
-    examples = read_labelled(engine, records, **options)
+    examples = read_labelled(engine, records, reduce=reduce, **options)
     assessment = assess(engine, examples, reduce)
-    metrics = summarize(assessment)
-    if metrics["truncated"]:
-        logger.warning(
-            "%d of %d examples were cut to %d tokens. --max-length raises the limit.",
-            *(metrics["truncated"], len(examples), engine.tokenization.settings.max_length),
-        )
+    if failed := assessment.failed:
+        if len(failed) == len(examples):
+            raise RunError(NOT_FINITE)
+        first = examples.place(failed[0])
+        logger.warning("%s, and %d more: %s", first, len(failed) - 1, NOT_FINITE)
+        examples = _without(examples, failed)
+        assessment = assess(engine, examples, reduce)
+    metrics = summarize(assessment) | ({"failed": len(failed)} if failed else {})
+    tally, ids = engine.tally("examples"), []
+    for remarks in (example.remarks or {} for example in examples):
+        tally.add(remarks)
+        ids.append(str(remarks.get("id", "")))
+    tally.warn()
     if examples.layout == "rewardbench":
-        metrics |= rewardbench.metrics(assessment.scored, _ids(records, examples))
+        metrics |= rewardbench.metrics(assessment.scored, ids)
     if examples.layout == "rm_bench":
         metrics |= rm_bench.metrics(assessment.scored)
     if examples.kind == "steps":
-        ids = _ids(records, examples) if examples.layout == "processbench" else [""] * len(examples)
+        ids = ids if examples.layout == "processbench" else [""] * len(examples)
         metrics |= processbench.metrics(assessment.scored, ids)
     return metrics
 
@@ -55,12 +63,8 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
     return engine.read(records, scoring=False, kinds=kinds, **options)
 
 
-def _ids(records: Any, examples: ExampleSet) -> list[str]:
-    """The `id` of each example's record, which two benchmarks group by. Empty where unknown."""
-    found = []
-    for item, part in zip(sources.find(records, "any"), examples.parts, strict=True):
-        is_spent = isinstance(item.source, sources.StandardInput)
-        again = () if is_spent else item.source.records(lambda row: "id" in map(column_name, row))
-        ids = dict(enumerate(str(record.raw("id") or "") for record in again))
-        found += [ids.get(number, "") for number in part.column("record").tolist()]
-    return found
+def _without(examples: ExampleSet, places: list[int]) -> ExampleSet:
+    kept = ~np.isin(np.arange(len(examples)), places)
+    each = np.split(kept, np.cumsum([len(part.chosen) for part in examples.parts])[:-1])
+    both = zip(examples.parts, each, strict=True)
+    return ExampleSet([Part(part.store, part.chosen[own]) for part, own in both])

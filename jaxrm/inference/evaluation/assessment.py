@@ -14,8 +14,9 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.lines import Reduce, reducer, step_logits
+from jaxrm.inference.engine import VALUE_OBJECTIVES, InferenceEngine
+from jaxrm.inference.lines import Reduce, reduced, step_logits
+from jaxrm.inference.results import is_finite, run_apart
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
 from jaxrm.objectives.base import Objective
@@ -23,8 +24,6 @@ from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.process import Process
 from jaxrm.objectives.registry import make_objective
 
-VALUE_OBJECTIVES = ("regression", "verifier")
-"""Their scores are on the labels' own scale. Those of all others are logits."""
 _NEVER_SURE = 1e-6
 
 
@@ -45,6 +44,8 @@ class Assessment:
     figures: dict[str, float]
     scored: list[Scored]
     """In the data's order. Empty for a model with no head, or with several attributes."""
+    failed: list[int]
+    """The examples with a score that is not finite."""
 
 
 def own_objective(engine: InferenceEngine) -> Objective | None:
@@ -61,34 +62,58 @@ def gives_odds(engine: InferenceEngine) -> bool:
     return trained.rates_steps or (not trained.objective and len(trained.label_names) == 2)
 
 
-def assess(engine: InferenceEngine, examples: ExampleSet, reduce: Reduce = "min") -> Assessment:
-    objective, join_steps = _objective_for(engine, examples), reducer(reduce)
+def assess(
+    engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
+) -> Assessment:
+    objective, join = _objective_for(engine, examples), engine.reduce_for(reduce)
     name, forward = objective.config.name, engine.forward_for(examples)
-    rescale = _rescaling(engine, name)
+    rescale, are_logits = _rescaling(engine, name), not engine.gives_values
     keeps = engine.has_head and len(examples.label_names) == 1
     sources = [p.store.summary.source for p in examples.parts for _ in p.chosen]
     scored: dict[int, Scored] = {}
+    failed: list[int] = []
+    by_steps = engine.has_head and join and name != "process"
 
-    def keep(index: int, scores: list[Floats]) -> None:
-        example, steps = examples[index], []
+    def with_steps(item: Readouts) -> Readouts:
+        both = zip(item.reads or (), item.example.texts, strict=True)
+        return dataclasses.replace(item, reads=tuple(np.append(r, t.step_ends) for r, t in both))
+
+    def one_score(outputs: Floats, steps: int) -> Floats:
+        """The objective's own reads, with the last replaced by what the steps reduce to."""
+        if not (steps and join):
+            return outputs
+        outputs = step_logits(outputs)[:, None] if engine.trained.rates_steps else outputs
+        whole = [reduced(each, join, are_logits) for each in outputs[-steps:].astype(float).T]
+        return np.vstack([outputs[: -steps - 1], whole]).astype(np.float32)
+
+    def keep(index: int, example: Example, outputs: list[Floats], scores: list[Floats]) -> None:
+        steps = []
         if name == "process":
             steps = [special.expit(step_logits(text)) for text in scores]
-            whole = [join_steps(text) if len(text) else np.nan for text in steps]
+            own = (step_logits(text) for text in outputs)
+            whole = [reduced(s, join or "min", are_logits) if len(s) else np.nan for s in own]
+            whole = special.expit(whole).tolist() if are_logits else whole
         else:
             whole = [text[-1, 0] for text in scores]  # Every objective's last read is at the end.
         subset = example.subset or (sources[index] if len(examples.parts) > 1 else "")
         scored[index] = Scored(example, subset, np.array(whole, np.float64), steps)
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
-        results = forward.run(engine.weights, items)
+        results = run_apart(forward, engine.weights, map(with_steps, items) if by_steps else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
-            scores = [rescale(text) for text in result.scores]
+            example, outputs = examples[index], result.scores
+            if not is_finite(result):
+                failed.append(index)
+            if by_steps:
+                both = zip(outputs, example.texts, strict=True)
+                outputs = [one_score(own, len(text.step_ends)) for own, text in both]
+            scores = [rescale(text) for text in outputs]
             if keeps:
-                keep(index, scores)
+                keep(index, example, outputs, scores)
             yield dataclasses.replace(result, scores=scores)
 
     figures = evaluation.evaluate(objective, examples, run)
-    return Assessment(examples, name, figures, [scored[i] for i in sorted(scored)])
+    return Assessment(examples, name, figures, [scored[i] for i in sorted(scored)], sorted(failed))
 
 
 def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
@@ -115,7 +140,7 @@ def _rescaling(engine: InferenceEngine, objective: str) -> Callable[[Floats], Fl
     if gives_odds(engine):
         squash = special.expit if objective in VALUE_OBJECTIVES else np.asarray
         return lambda scores: squash(step_logits(scores))[:, None].astype(np.float32)
-    if objective == "process" and engine.trained.objective.get("name") in VALUE_OBJECTIVES:
+    if objective == "process" and engine.gives_values:
         return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
     return np.asarray
 

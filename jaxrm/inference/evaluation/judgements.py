@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.example import Text
-from jaxrm.inference.evaluation.assessment import VALUE_OBJECTIVES, Assessment, Scored
+from jaxrm.inference.engine import VALUE_OBJECTIVES
+from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.objectives.regression import TOLERANCE
 
 

@@ -1,0 +1,65 @@
+"""Takes out of very long texts what truncation is sure to cut, so that it is never tokenized."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxrm.data.config import Truncation
+from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.texts import Rendered
+
+SHORTEST_WINDOW = 8192
+CHARACTERS_PER_TOKEN = 8
+"""Of a first window. It grows until it really holds enough tokens."""
+_SPARE_TOKENS = 64
+"""Tokens beside a gap may differ from the whole text's, so they must be among those cut."""
+_HEAD = 256
+"""Characters that are left at the start, for the BOS."""
+
+Count = Callable[[Rendered, int, int], int]
+"""How many tokens a text has from one character to another."""
+
+
+def clip(texts: Sequence[Rendered], limit: int, side: Truncation, count: Count) -> list[Rendered]:
+    """`truncate` keeps the same tokens of the results as of an example's whole `texts`."""
+    least = max(SHORTEST_WINDOW, CHARACTERS_PER_TOKEN * limit)
+    if all(len(text.text) <= 2 * least for text in texts):
+        return list(texts)
+
+    def window(text: Rendered, edge: int, direction: int, room: int) -> tuple[int, float]:
+        """Characters from `edge` that hold enough tokens, and the tokens in each; or all."""
+        size = least
+        while 2 * size < room:
+            start, stop = sorted((edge, edge + direction * size))
+            if (tokens := count(text, start, stop)) >= limit + _SPARE_TOKENS:
+                return size, tokens / size
+            size *= 4
+        return room, 0.0
+
+    origin = 0
+    if side == "left":  # What is kept starts at the end of the common start, or before it.
+        origin = len(common_start(*(text.text for text in texts)))
+        size, rate = window(texts[0], origin, -1, origin - _HEAD)
+        texts = [_without(text, _HEAD, origin - size, rate) for text in texts]
+        origin = _HEAD + size
+    clipped = []
+    for text in texts:
+        stop = len(text.text) - len(text.ending)
+        size, rate = window(text, origin, 1, stop - origin)
+        clipped.append(_without(text, origin + size, stop, rate))
+    return clipped
+
+
+def _without(text: Rendered, start: int, stop: int, rate: float) -> Rendered:
+    if stop <= start:
+        return text
+    places = np.array([text.response_start, *text.step_ends])
+    response_start, *step_ends = (places - (places.clip(start, stop) - start)).tolist()
+    return dataclasses.replace(
+        text,
+        text=text.text[:start] + text.text[stop:],
+        response_start=response_start,
+        step_ends=step_ends,
+        tokens_clipped=text.tokens_clipped + round(rate * (stop - start)),
+    )

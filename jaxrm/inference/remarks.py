@@ -1,0 +1,51 @@
+"""Counts of what happened to records on their way to a score, and one warning for each kind.
+
+It imports nothing heavy, since a client of the server counts too.
+"""
+
+import collections
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+IN_LINES = ("tokens_cut", "responses_lost", "steps_lost", "control_tokens")
+"""A record's line has these counts, unless they are 0."""
+
+_WARNINGS = {
+    "tokens_cut": "were cut to {limit}. --max-length raises the limit, and --truncate chooses "
+    "the side.",
+    "responses_lost": "lost a whole response, whose score then says nothing about it. "
+    "--truncate left keeps responses.",
+    "steps_lost": "lost whole steps, which do not count in their scores.",
+    "control_tokens": "spell control tokens in a message or a response. These can forge turns, "
+    "unless --special-tokens is text.",
+    "plain_texts": "are plain text, but the model has a chat template and probably expects it. "
+    "Give messages, or a prompt and a response with --as-chat.",
+    "rendered_prompts": "have a prompt that the chat template has rendered, and are scored as "
+    "plain text. If the model trained on chats, --as-chat ends them as chats.",
+    "unmarked_responses": "do not say where the response starts, so all after the first line is "
+    "taken for steps. Give a prompt and a response.",
+    "error": "got a score that is not finite. Try a wider --dtype.",
+}
+
+
+class Tally:
+    def __init__(self, max_length: int | None = None, unit: str = "records") -> None:
+        self._limit, self._unit = f"{max_length} tokens" if max_length else "length", unit
+        self.total, self.counts = 0, collections.Counter[str]()
+        self._said: set[str] = set()
+
+    def add(self, remarks: Mapping[str, Any]) -> None:
+        """Of one record."""
+        self.total += 1
+        self.counts.update(kind for kind in remarks if kind in _WARNINGS)
+
+    def warn(self) -> None:
+        """Of each kind that it has not warned of yet."""
+        for kind, message in _WARNINGS.items():
+            if self.counts[kind] and kind not in self._said:
+                self._said.add(kind)
+                share = f"{self.counts[kind]:,} of {self.total:,} {self._unit}"
+                logger.warning("%s %s", share, message.format(limit=self._limit))
