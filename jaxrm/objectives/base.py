@@ -76,6 +76,14 @@ class Objective:
         """The read-outs for training, which may depend on these three numbers and on no others."""
         return self.readouts(example)
 
+    def measured(self, example: Example) -> Readouts:
+        """The read-outs for evaluation. If they leave out the terms, `sums` stands in for those."""
+        return self.readouts(example)
+
+    def sums(self, item: Readouts, result: Result) -> tuple[dict[str, float], float]:
+        """The weighted sums of `term_values` over terms too many to list, and their mass."""
+        return {}, 0.0
+
     def largest_load(self, examples: ExampleSet) -> int:
         """A bound on `Readouts.load` over these examples, where that can exceed a text's length."""
         return 0

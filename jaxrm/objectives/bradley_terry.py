@@ -1,16 +1,25 @@
 """Bradley-Terry: `-log sigmoid(chosen - rejected - margin)`, averaged over a record's pairs."""
 
+import collections
 import functools
+import itertools
+from collections.abc import Callable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxrm.data.example import Example
 from jaxrm.data.prefixes import common_length
 from jaxrm.forest.readouts import Readouts, Terms, last_tokens
+from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Scores, Targets, Values, logistic_loss
-from jaxrm.objectives.preference import Preference
+from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.preference import LONG_RANKING, Preference
+
+_TILE = 512
 
 
 class BradleyTerry(Preference):
@@ -27,6 +36,26 @@ class BradleyTerry(Preference):
             return _at_each_token(example, terms)
         return Readouts(example, last_tokens(example), terms)
 
+    def measured(self, example: Example) -> Readouts:
+        if len(example.texts) <= LONG_RANKING or self.config.per_token:
+            return self.readouts(example)
+        return Readouts(example, last_tokens(example))
+
+    def sums(self, item: Readouts, result: Result) -> tuple[dict[str, float], float]:
+        example, count = item.example, len(item.example.texts)
+        ranks = np.array([text.rank for text in example.texts])
+        order = np.argsort(ranks, kind="stable")
+        columns = np.concatenate(result.scores)[order, 0], ranks[order], np.arange(count)
+        texts = np.pad(np.stack(columns), [(0, 0), (0, -count % _TILE)], constant_values=-1)
+        tiles = np.split(texts.astype(np.float32), texts.shape[1] // _TILE, axis=1)
+        totals: dict[str, float] = collections.defaultdict(float)
+        for better, worse in itertools.combinations_with_replacement(tiles, 2):
+            found = _tile_sums(self.config)(better, worse, example.preference, example.margin)
+            for name, rows in found.items():
+                totals[name] += float(np.asarray(rows).sum(dtype=np.float64))
+        weight = example.weight / (count * (count - 1) / 2)
+        return {name: weight * total for name, total in totals.items()}, example.weight
+
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         first, second = scores[..., 0, 0], scores[..., 1, 0]
         label, margin, decided = jnp.moveaxis(targets, -1, 0)
@@ -34,6 +63,22 @@ class BradleyTerry(Preference):
         if self.config.center_rewards:
             loss += self.config.center_rewards * jnp.square(first + second)
         return {"loss": loss} | self.verdicts((first - second) * jnp.sign(label - 0.5), decided)
+
+
+@functools.cache
+def _tile_sums(config: ObjectiveConfig) -> Callable[..., Values]:
+    """Over the pairs of two runs of texts, each given as rows of scores, ranks and places."""
+
+    def sums(better: Array, worse: Array, preference: Array, margin: Array) -> Values:
+        first, second = jnp.broadcast_arrays(better[:, :, None], worse[:, None, :])
+        tied, is_pair = first[1] == second[1], (first[2] >= 0) & (first[2] < second[2])
+        both = zip((0.5, 0, 0), (preference, margin, preference != 0.5), strict=True)
+        targets = jnp.stack([jnp.where(tied, *choices) for choices in both], axis=-1)
+        scores = jnp.stack([first[0], second[0]], axis=-1)[..., None]
+        values = BradleyTerry(config).term_values(scores, targets)
+        return {name: jnp.where(is_pair, value, 0).sum(1) for name, value in values.items()}
+
+    return jax.jit(sums)
 
 
 @functools.lru_cache(16)

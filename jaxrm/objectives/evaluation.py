@@ -16,7 +16,7 @@ from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Objective
 
-_TERMS_AT_ONCE = 4096
+_MEMBERS_AT_ONCE = 8192
 
 
 def evaluate(
@@ -26,7 +26,7 @@ def evaluate(
 ) -> dict[str, float]:
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
-    items, to_run = itertools.tee(objective.readouts(examples[i]) for i in order)
+    items, to_run = itertools.tee(objective.measured(examples[i]) for i in order)
     return measure(objective, order, items, run(to_run))
 
 
@@ -57,6 +57,8 @@ def measure(
         observations[index] = objective.observe(item, result)
         if item.terms:
             terms.add(item.terms, np.concatenate(result.scores))
+        else:
+            terms.add_sums(*objective.sums(item, result))
         if item.predict_from:
             losses, predicts = np.concatenate(result.token_losses), True
             token_sum += item.example.weight * float(losses.sum(dtype=np.float64))
@@ -80,11 +82,16 @@ class _TermMeans:
     def add(self, terms: Terms, scores: Floats) -> None:
         members = scores[terms.reads]
         unlike = self._waiting and self._waiting[0][0].shape[1:] != members.shape[1:]
-        if unlike or self._count + len(members) > _TERMS_AT_ONCE:
+        if unlike or self._count + len(members) > _block_size(members):
             self._flush()
         self._waiting.append((members, terms.targets, terms.weights))
         self._mass += terms.mass
         self._count += len(members)
+
+    def add_sums(self, sums: dict[str, float], mass: float) -> None:
+        self._mass += mass
+        for name, total in sums.items():
+            self._sums[name] += total
 
     def means(self) -> dict[str, Any]:
         self._flush()
@@ -95,12 +102,12 @@ class _TermMeans:
             return
         scores, targets, weights = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting, self._count = [], 0
-        for start in range(0, len(weights), _TERMS_AT_ONCE):
-            block = slice(start, start + _TERMS_AT_ONCE)
+        size = _block_size(scores)
+        for start in range(0, len(weights), size):
+            block = slice(start, start + size)
             used = weights[block].astype(np.float64)
-            for name, value in self._values(
-                _padded(scores[block]), _padded(targets[block])
-            ).items():
+            values = self._values(_padded(scores[block], size), _padded(targets[block], size))
+            for name, value in values.items():
                 self._sums[name] += used @ np.asarray(value)[: len(used)]
 
 
@@ -111,5 +118,9 @@ def _compiled(kind: type[Objective], config: Any, label_names: tuple[str, ...]) 
     return jax.jit(objective.term_values)
 
 
-def _padded(block: Floats) -> Floats:
-    return np.pad(block, [(0, _TERMS_AT_ONCE - len(block))] + [(0, 0)] * (block.ndim - 1))
+def _block_size(members: Floats) -> int:
+    return max(_MEMBERS_AT_ONCE // max(members.shape[1], 2), 1)
+
+
+def _padded(block: Floats, size: int) -> Floats:
+    return np.pad(block, [(0, size - len(block))] + [(0, 0)] * (block.ndim - 1))

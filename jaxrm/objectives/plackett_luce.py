@@ -5,13 +5,14 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms, last_tokens
 from jaxrm.objectives.base import Scores, Targets, Values
-from jaxrm.objectives.preference import Preference
+from jaxrm.objectives.preference import LONG_RANKING, Preference
 
 
 class PlackettLuce(Preference):
@@ -35,8 +36,16 @@ class PlackettLuce(Preference):
         return fitted
 
     def readouts(self, example: Example) -> Readouts:
+        return self._padded(example, self.width)
+
+    def measured(self, example: Example) -> Readouts:
+        """One long ranking must not make all the others as costly."""
+        own = 1 << (len(example.texts) - 1).bit_length()
+        return self._padded(example, min(self.width, max(own, LONG_RANKING)))
+
+    def _padded(self, example: Example, width: int) -> Readouts:
         count = len(example.texts)
-        padding = (0, max(self.width - count, 0))
+        padding = (0, max(width - count, 0))
         places = np.array([text.rank + 1 for text in example.texts], np.float32)
         terms = Terms(
             reads=np.pad(np.arange(count, dtype=np.int32), padding)[None],
@@ -48,19 +57,32 @@ class PlackettLuce(Preference):
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         reward, present = scores[..., 0], targets > 0
-        own, other = targets[..., :, None], targets[..., None, :]
-        lead = reward[..., :, None] - reward[..., None, :]
-        surprise = jax.nn.logsumexp(jnp.where(other >= own, -lead, -jnp.inf), axis=-1)
-        loss = (present * surprise / (other == own).sum(-1)).sum(-1)
+        loss = jnp.vectorize(_surprise, signature="(n),(n)->()")(reward, targets)
         if self.config.center_rewards:
             mean = (present * reward).sum(-1) / present.sum(-1).clip(1)
             loss += self.config.center_rewards * jnp.square(2 * mean)
 
         pairs = present.sum(-1) * (present.sum(-1) - 1) / 2
-        decided = ((own > 0) & (other > own)) / pairs.clip(1)[..., None, None]
-        return {"loss": loss} | {
-            name: value.sum((-2, -1)) for name, value in self.verdicts(lead, decided).items()
-        }
+
+        def against_the_rest(member: tuple[Array, Array]) -> Values:
+            own, place = (each[..., None] for each in member)
+            verdicts = self.verdicts(own - reward, ((place > 0) & (targets > place)) * 1.0)
+            return {name: value.sum(-1) for name, value in verdicts.items()}
+
+        members = jnp.moveaxis(reward, -1, 0), jnp.moveaxis(targets, -1, 0)
+        each = jax.lax.map(
+            against_the_rest, jax.lax.stop_gradient(members), batch_size=LONG_RANKING
+        )
+        return {"loss": loss} | {name: value.sum(0) / pairs.clip(1) for name, value in each.items()}
+
+
+def _surprise(rewards: Array, places: Array) -> Array:
+    """Of one ranking. Sorted by place, those left at each pick are a suffix, so no pair is held."""
+    order = jnp.argsort(places)
+    rewards, places = rewards[order], places[order]
+    first, stop = (jnp.searchsorted(places, places, side) for side in ("left", "right"))
+    left = jax.lax.cumlogsumexp(rewards, reverse=True)[first]
+    return ((places > 0) * (left - rewards) / (stop - first)).sum()
 
 
 OBJECTIVE = PlackettLuce

@@ -7,6 +7,9 @@ from jaxtyping import Array
 
 from jaxrm.objectives.base import Objective, Values
 
+LONG_RANKING = 64
+"""Evaluation holds all the pairs of a ranking at once only up to so many texts."""
+
 
 class Preference(Objective):
     """Accuracy is over the pairs that have a winner. Equal scores count half, and as `ties`."""

@@ -10,7 +10,12 @@ from scipy import special
 from jaxrm.data.example import Text
 from jaxrm.inference.engine import VALUE_OBJECTIVES
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
+from jaxrm.inference.evaluation.statistics import BINS
 from jaxrm.objectives.regression import TOLERANCE
+
+_LISTED = 12
+"""The most texts of a ranking whose pairs each get a row."""
+_PAIRS_AT_ONCE = 1 << 16
 
 
 class Judgement(NamedTuple):
@@ -25,6 +30,10 @@ class Judgement(NamedTuple):
     """What the data says of the same event."""
     longer: int = 0
     """For a pair: 1 if the better text is the longer, and -1 if it is the shorter."""
+    alike: int = 1
+    """How many pairs it stands for. They differ only in `predicted`, within one bin."""
+    variance: float = 0.0
+    """Of their `predicted`."""
 
 
 def judge(assessment: Assessment) -> np.recarray:
@@ -33,6 +42,8 @@ def judge(assessment: Assessment) -> np.recarray:
     for index, scored in enumerate(assessment.scored):
         if kind == "labelled":
             rows.append(_label(index, scored, assessment.objective))
+        elif kind == "preference" and len(scored.scores) > _LISTED:
+            rows += _pairs_by_kind(index, scored)
         else:
             rows += (_pairs if kind == "preference" else _steps)(index, scored)
     return np.array(rows, list(Judgement.__annotations__.items())).view(np.recarray)
@@ -53,6 +64,39 @@ def _pairs(index: int, scored: Scored) -> Iterator[Judgement]:
         observed = 0.5 + np.sign(lead) * (label - 0.5)
         hit, weight = _agreement(lead, label), example.weight / len(pairs)
         yield Judgement(index, weight, hit, special.expit(abs(lead)), observed, longer)
+
+
+def _pairs_by_kind(index: int, scored: Scored) -> Iterator[Judgement]:
+    """`_pairs`, counted in blocks, with a row for each verdict, length and bin."""
+    example, label, count = scored.example, scored.example.preference, len(scored.scores)
+    if label == 0.5:
+        return
+    ranks, lengths = np.array([(text.rank, len(text.ids)) for text in example.texts], np.int32).T
+    order = np.argsort(ranks, kind="stable")
+    ranks, lengths, scores = ranks[order], lengths[order], scored.scores[order]
+    kinds, rows = 3 * 3 * BINS, max(_PAIRS_AT_ONCE // count, 1)
+    moments = np.zeros((3, kinds + 1))
+    for start in range(0, count, rows):
+        own = slice(start, start + rows), None
+        worse = slice(np.searchsorted(ranks, ranks[start], "right"), None)
+        lead = scores[own] - scores[worse]
+        predicted = 1 / (1 + np.exp(-np.abs(lead)))
+        bins = np.ceil(predicted * BINS).astype(np.int8) - 1
+        kind = (_side(lead, 0) * 3 + _side(lengths[own], lengths[worse])) * BINS + bins
+        places = np.where(ranks[own] < ranks[worse], kind, kinds).ravel().astype(np.intp)
+        for total, values in zip(moments, (None, predicted, predicted**2), strict=True):
+            total += np.bincount(places, None if values is None else values.ravel(), kinds + 1)
+    for place in np.flatnonzero(moments[0, :kinds]).tolist():
+        alike, (mean, square) = moments[0, place], moments[1:, place] / moments[0, place]
+        sign, longer = place // BINS // 3 - 1, (place // BINS % 3 - 1) * np.sign(label - 0.5)
+        weight = example.weight * alike / (count * (count - 1) / 2)
+        verdict = _agreement(sign, label), mean, 0.5 + sign * (label - 0.5)
+        yield Judgement(index, weight, *verdict, longer, alike, square - mean**2)
+
+
+def _side(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
+    """0 where `a` is the smaller, 1 where they are equal, and 2 where it is the larger."""
+    return (a > b).view(np.int8) + (a >= b).view(np.int8)
 
 
 def _label(index: int, scored: Scored, objective: str) -> Judgement:

@@ -34,13 +34,26 @@ def interval(values: np.ndarray, weights: np.ndarray, prompts: np.ndarray) -> li
     return [float(end) for end in found.confidence_interval]
 
 
-def calibration(predicted: np.ndarray, observed: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """In bins of equal width, of which the empty ones are left out."""
-    place = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], predicted)
+def bin_of(predicted: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], predicted)
+
+
+def calibration(
+    predicted: np.ndarray,
+    observed: np.ndarray,
+    weights: np.ndarray,
+    counts: np.ndarray | int = 1,
+    variances: np.ndarray | float = 0.0,
+) -> dict[str, Any]:
+    """In bins of equal width, of which the empty ones are left out.
+
+    A prediction may be the mean of `counts` that share a bin and an observation.
+    """
+    place = bin_of(predicted)
     members = [place == number for number in np.unique(place[weights > 0])]
     bins = [
         {
-            "count": int(inside.sum()),
+            "count": int((inside * counts).sum()),
             "predicted": mean(predicted, weights * inside),
             "observed": mean(observed, weights * inside),
         }
@@ -49,7 +62,7 @@ def calibration(predicted: np.ndarray, observed: np.ndarray, weights: np.ndarray
     gaps = np.array([abs(row["predicted"] - row["observed"]) for row in bins])
     return {
         "ece": mean(gaps, np.array([weights @ inside for inside in members])),
-        "brier": mean(np.square(predicted - observed), weights),
+        "brier": mean(np.square(predicted - observed) + variances, weights),
         "bins": bins,
     }
 
@@ -71,5 +84,8 @@ def auc(scores: np.ndarray, right: np.ndarray) -> float:
 def best_of(n: int, scores: np.ndarray, labels: np.ndarray) -> float:
     """The mean label of the top-scored text, over all ways to draw `n`. Equal scores share."""
     _, level, counts = np.unique(scores, return_inverse=True, return_counts=True)
-    draws_within = [math.comb(k, n) / math.comb(len(scores), n) for k in np.cumsum(counts).tolist()]
+    # The chance that all `n` are among the lowest `k`, from all of them downwards.
+    sizes = np.arange(len(scores), 0, -1)
+    within = np.cumprod([1, *((sizes - n).clip(0) / sizes)])[::-1]
+    draws_within = within[np.cumsum(counts)]
     return float(np.diff([0, *draws_within]) @ (np.bincount(level, labels) / counts))

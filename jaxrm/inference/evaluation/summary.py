@@ -23,7 +23,9 @@ def summarize(assessment: Assessment) -> dict[str, Any]:
         return found
     found |= _accuracies(rows, scored)
     if rows.observed.min() >= 0 and rows.observed.max() <= 1:
-        found["calibration"] = statistics.calibration(rows.predicted, rows.observed, rows.weight)
+        found["calibration"] = statistics.calibration(
+            rows.predicted, rows.observed, rows.weight, rows.alike, rows.variance
+        )
     if examples.kind == "preference":
         return found | {"length_bias": _length_bias_of_pairs(rows, scored)}
     return found | _against_labels(assessment)
