@@ -159,15 +159,15 @@ def test_a_reward_takes_its_ranks_gpu(environment, options, gpus):
 
     def scorer(*args, **settings):
         told = _options_from_jax_configs("cuda").get("visible_devices")
-        return mock.Mock(score=lambda records: [{"score": told == gpus}])
+        return mock.Mock(score_records=lambda records, **_: [{"score": told == gpus}])
 
     try:
         with (
             mock.patch.dict(os.environ, environment, clear=True),
-            mock.patch("jaxrm.inference.scorer.Scorer", scorer),
+            mock.patch("jaxrm.inference.engine.InferenceEngine", scorer),
         ):
             assert rewards.Reward("model", **options)(["a"], ["b"]) == [True]
     finally:
-        rewards._scorer.cache_clear()
+        rewards._engine.cache_clear()
         for maker in ("cuda", "rocm"):
             jax.config.update(f"jax_{maker}_visible_devices", "all")
