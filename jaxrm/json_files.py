@@ -2,13 +2,12 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxrm.errors import UserError
-from jaxrm.storage.drafts import beside
+from jaxrm.storage import files
 
 FORMAT_VERSION = 1
 """Of run folders and exports. Raising it needs a migration in `read_stamped`."""
@@ -22,7 +21,7 @@ class DamagedFile(UserError):
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(files.read(path))
     except (OSError, ValueError) as error:
         raise DamagedFile(f"Can't read {path}: {error}") from None
     if not isinstance(content, dict):
@@ -32,12 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
-    draft = beside(path, "draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    files.replace(path, text.encode())
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,76 @@ import tensorstore as ts
 from etils import epath
 
 from jaxrm.json_files import DamagedFile
-from jaxrm.parallel.placement import Index, Reader, clip
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip
+from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.storage import buckets
+from jaxrm.storage.paths import has_scheme
 
 STATE_FILE = "state.json"
 CHUNK_BYTES = 16 << 20
 BLOCK_BYTES = 32 << 20
 
 
-def open_array(path: epath.Path, spec: Any = (), **options: Any) -> ts.TensorStore:
+def open_array(path: epath.Path | ts.KvStore, spec: Any = (), **options: Any) -> ts.TensorStore:
     usual = {
         "driver": "zarr",
-        "kvstore": {"driver": "file", "path": str(path)},
         # Zeros are stored too, so that a missing chunk is an error rather than zeros.
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,
     }
-    return ts.open(usual | dict(spec), **options).result()
+    if isinstance(path, ts.KvStore):
+        return ts.open(usual | dict(spec), kvstore=path, **options).result()
+    on_disk = {"kvstore": {"driver": "file", "path": str(path)}}
+    return ts.open(usual | on_disk | dict(spec), **options).result()
+
+
+def array_metadata(slot: Slot, chunk: Sequence[int]) -> dict[str, Any]:
+    """With `tree_metadata`, what Orbax would write."""
+    return {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+
+
+def tree_metadata(names: Iterable[str]) -> dict[str, Any]:
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    tree = {
+        str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
+        for name in names
+    }
+    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
+
+
+class _DiskArray:
+    def __init__(self, place: epath.Path | ts.KvStore, slot: Slot, driver: str) -> None:
+        self._store = open_array(place, {"driver": driver}, shape=slot.shape, read=True)
+        self.chunk = self._store.chunk_layout.read_chunk.shape or ()
+
+    def read(self, index: Index) -> np.ndarray:
+        return self._store[index].read().result()
+
+
+class _BucketArray(_DiskArray):
+    """Fetches the chunks of each block into memory, so that TensorStore needs no credentials."""
+
+    def __init__(self, path: epath.Path, slot: Slot, driver: str) -> None:
+        self._path, self._slot, self._driver = path, slot, driver
+        key = "zarr.json" if driver == "zarr3" else ".zarray"
+        self._metadata = {key: buckets.read(path / key)}
+        super().__init__(_in_memory(self._metadata), slot, driver)
+
+    def read(self, index: Index) -> np.ndarray:
+        parts = zip(clip(index, self._slot.shape), self.chunk, strict=True)
+        grid = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in parts))
+        prefix = ["c"] * (self._driver == "zarr3")
+        keys = [".".join([*prefix, *map(str, place)]) or "0" for place in grid]
+        chunks = buckets.each(lambda key: buckets.read(self._path / key), keys)
+        memory = _in_memory(self._metadata | dict(zip(keys, chunks, strict=True)))
+        return _DiskArray(memory, self._slot, self._driver).read(index)
+
+
+def _in_memory(objects: dict[str, bytes | None]) -> ts.KvStore:
+    memory = ts.KvStore.open("memory://").result()
+    for key, content in objects.items():
+        memory.write(key, content).result()
+    return memory
 
 
 def array_reader(
@@ -35,17 +88,19 @@ def array_reader(
 ) -> Reader:
     """With an `expected` checksum, the first read passes over the whole array to compare it."""
 
+    stored = _BucketArray if has_scheme(path) else _DiskArray
+
     @functools.cache
-    def opened() -> ts.TensorStore:
-        store = open_array(path, {"driver": driver}, shape=slot.shape, read=True)
+    def opened() -> _DiskArray:
+        array = stored(path, slot, driver)
         if expected is not None:
-            cover = blocks(slot.shape, store.chunk_layout.read_chunk.shape or ())
-            require_sum(path, sum(int(checksum(store[i].read().result())) for i in cover), expected)
-        return store
+            cover = blocks(slot.shape, array.chunk)
+            require_sum(path, sum(int(checksum(array.read(i))) for i in cover), expected)
+        return array
 
     def read(index: Index) -> np.ndarray:
         try:
-            return opened()[index].read().result().astype(slot.dtype, copy=False)
+            return opened().read(index).astype(slot.dtype, copy=False)
         except ValueError as error:
             raise DamagedFile(f"{path} is damaged: {brief(error)}.") from None
 
@@ -70,6 +125,21 @@ def blocks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
         block[axis] *= min(room, math.ceil(shape[axis] / chunk[axis]))
     for corner in itertools.product(*map(range, itertools.repeat(0), shape, block)):
         yield clip(tuple(slice(a, a + n) for a, n in zip(corner, block, strict=True)), tuple(shape))
+
+
+def chunk_shape(slot: Slot, mesh: MeshShape) -> list[int]:
+    """Chunks that lie within shards, so that no process reads another's bytes."""
+    chunk = list(slot.shard_shape(mesh))
+    if len(chunk) > 2 and slot.nbytes > STAGING_BYTES:
+        chunk[0] = 1
+    for axis, size in enumerate(chunk):
+        parts = math.ceil(4 * math.prod(chunk) / CHUNK_BYTES)
+        if size < slot.shape[axis]:
+            # Only a divisor will do. Where none is near, the next axis takes the rest of the cut.
+            near = (*range(parts, 4 * parts), *range(parts, 0, -1))
+            parts = next(n for n in near if size % n == 0)
+        chunk[axis] = math.ceil(size / parts)
+    return chunk
 
 
 def brief(error: BaseException) -> str:

@@ -17,6 +17,8 @@ from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import Reader, place_all, whole
 from jaxrm.parallel.sharding import Slot
+from jaxrm.storage import buckets
+from jaxrm.storage.paths import has_scheme, locate
 
 
 @dataclasses.dataclass
@@ -119,5 +121,9 @@ def _checksums(arrays: list[jax.Array], shapes: tuple[tuple[int, ...], ...]) -> 
 
 def saved_steps(folder: epath.PathLike) -> list[int]:
     """The committed checkpoints in a run's `checkpoints/`, oldest first."""
-    names = (path.name for path in epath.Path(folder).glob("*"))
+    if has_scheme(folder):
+        entries = (name.partition("/") for name in buckets.listing(locate(folder)))
+        names = [step for step, _, rest in entries if rest == STATE_FILE]
+    else:
+        names = [path.name for path in epath.Path(folder).glob("*")]
     return sorted(int(name) for name in names if name.isdecimal())

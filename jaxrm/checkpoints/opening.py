@@ -17,18 +17,20 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.registry import make_objective
+from jaxrm.storage import files
+from jaxrm.storage.paths import absolute
 
 logger = logging.getLogger(__name__)
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
-    return (path / STATE_FILE).exists() or RunFolder(path).exists()
+    return files.exists(path / STATE_FILE) or RunFolder(path).exists()
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     """`path` if it is a checkpoint; else the run's at `step`, or its best, or else its latest."""
-    if (path / STATE_FILE).exists():
-        return Checkpoint.open(path.resolve())
+    if files.exists(path / STATE_FILE):
+        return Checkpoint.open(absolute(path))
     folder = RunFolder(path).checkpoints
     steps = saved_steps(folder)
     if not steps:
@@ -48,14 +50,14 @@ def model_source(path: Path) -> Path | Checkpoint:
     run = RunFolder(path)
     if not is_run_or_checkpoint(path):
         parent = RunFolder(run.path.parent)
-        if run.path == parent.export and parent.exists() and not (path / NOTES_FILE).exists():
+        if run.path == parent.export and parent.exists() and not files.exists(path / NOTES_FILE):
             raise UserError(
                 f"{path} has lost its {NOTES_FILE}, which says how the model reads a text. Move "
                 f"the folder away, and run `jaxrm export` on {parent.path}."
             )
         return path
     step = run.exported_step()
-    if step is None or not run.export.exists():
+    if step is None or not files.exists(run.export):
         return find_checkpoint(path)
     if _export_holds(run, step):
         return run.export
@@ -77,16 +79,18 @@ def _export_holds(run: RunFolder, step: int) -> bool:
         notes = read_stamped(run.export / NOTES_FILE)
     except DamagedFile:
         return False
+    if notes.get("incomplete"):
+        return False
     if "step" not in notes:  # Format 1 did not record it.
         return True
-    if (folder := run.checkpoints / str(step)).exists():
+    if files.exists(folder := run.checkpoints / str(step)):
         with contextlib.suppress(OSError):
             return notes["checkpoint"] == _fingerprint(folder)
     return notes["step"] == step and notes["checkpoint"] is not None
 
 
 def _fingerprint(checkpoint: Path) -> str:
-    return hashlib.sha256((checkpoint / STATE_FILE).read_bytes()).hexdigest()[:16]
+    return hashlib.sha256(files.read(checkpoint / STATE_FILE)).hexdigest()[:16]
 
 
 def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> TrainedModel:

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxrm.checkpoints.arrays import CHUNK_BYTES, STATE_FILE, blocks, brief, checksum, open_array
+from jaxrm.checkpoints.arrays import (
+    STATE_FILE,
+    array_metadata,
+    blocks,
+    brief,
+    checksum,
+    chunk_shape,
+    open_array,
+    tree_metadata,
+)
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import RunError, UserError
 from jaxrm.json_files import DamagedFile, write_json, write_stamped
-from jaxrm.parallel.placement import STAGING_BYTES
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.storage import buckets, files
+from jaxrm.storage.drafts import drafting
+from jaxrm.storage.paths import absolute, has_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +42,11 @@ class Target:
 
 def reshard(source: Path, output: Path, target: Target) -> None:
     """Make `output` a run folder with the checkpoint `source`, or with all those of that run."""
-    source, output = source.resolve(), output.resolve()
+    source, output = absolute(source), absolute(output)
     paths, run = _checkpoints_of(source)
     if output.is_relative_to(run.path if run else source):
         raise UserError(f"--output {output} is inside the source, which is never changed.")
-    if output.is_file() or (output.is_dir() and any(output.iterdir())):
-        raise UserError(f"--output {output} is not empty. Choose another folder.")
+    _refuse_occupied(output)
     with _drafting(output) as draft:
         written: list[Checkpoint] = []
         for path in paths:
@@ -51,13 +59,13 @@ def reshard(source: Path, output: Path, target: Target) -> None:
         write_stamped(draft.config, written[-1].config.to_json())
         if run:
             draft.rewrite_metrics(run.metrics_until(written[-1].progress.step))
-            if run.reference.exists():
-                draft.reference.write_bytes(run.reference.read_bytes())
+            if files.exists(run.reference):
+                draft.reference.write_bytes(files.read(run.reference))
 
 
 def _checkpoints_of(source: Path) -> tuple[list[Path], RunFolder | None]:
     """Oldest first; and the run that they belong to, unless a checkpoint was moved out of it."""
-    if (source / STATE_FILE).exists():
+    if files.exists(source / STATE_FILE):
         run = RunFolder(source.parent.parent)
         return [source], run if run.checkpoints == source.parent else None
     run = RunFolder(source)
@@ -69,19 +77,32 @@ def _checkpoints_of(source: Path) -> tuple[list[Path], RunFolder | None]:
 @contextlib.contextmanager
 def _drafting(output: Path) -> Iterator[RunFolder]:
     """A folder that gets the name `output` once it is whole."""
-    draft = output.with_name(f".{output.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"Can't write to --output {output}: {error.strerror}.") from None
-    try:
-        yield RunFolder(draft)
-        draft.rename(output)
-    except (OSError, ValueError) as error:
-        raise RunError(f"Writing {output} failed: {brief(error)}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            place = buckets.staging() if has_scheme(output) else drafting(output)
+            draft = stack.enter_context(place)
+        except OSError as error:
+            raise UserError(f"Can't write to --output {output}: {error.strerror}.") from None
+        _refuse_occupied(output)  # Another process may have got there while this one waited.
+        try:
+            yield RunFolder(draft)
+            _upload(draft, output) if has_scheme(output) else draft.rename(output)
+        except (OSError, ValueError) as error:
+            raise RunError(f"Writing {output} failed: {brief(error)}.") from None
+
+
+def _refuse_occupied(output: Path) -> None:
+    if files.is_occupied(output):
+        raise UserError(f"--output {output} is not empty. Choose another folder.")
+
+
+def _upload(draft: Path, output: Path) -> None:
+    """Each checkpoint's commit follows its arrays."""
+    run, names = RunFolder(output), buckets.local_names(draft)
+    commits = [name for name in names if name.endswith(STATE_FILE)]
+    with run.locked():
+        for part in (set(names) - {*commits, run.config.name}, commits, [run.config.name]):
+            buckets.upload(draft, output, part)
 
 
 def _rewrite(
@@ -117,14 +138,14 @@ def _rewrite(
 
 def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -> dict[str, int]:
     """Write what Orbax would, which needs devices and whole arrays. Returns the checksums."""
-    sums, tree = dict.fromkeys(new.groups[group], 0), {}
+    sums = dict.fromkeys(new.groups[group], 0)
     for name, read in old.readers(group).items():
         slot = new.groups[group][name]
         dtype = jnp.dtype(new.dtype if group == "weights" else slot.dtype)
         if slot.over_dp and dtype == "float32" and new.dtype != "float32":
             dtype = jnp.dtype("bfloat16")  # Squares of gradients would vanish in float16.
         chunk = chunk_shape(slot, mesh)
-        spec = {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+        spec = array_metadata(slot, chunk)
         store = open_array(new.folder / group / name, spec, dtype=dtype, create=True)
         for index in blocks(slot.shape, chunk):
             try:
@@ -134,26 +155,6 @@ def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -
                 raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
             store[index].write(block, can_reference_source_data_indefinitely=True).result()
             sums[name] = (sums[name] + int(checksum(block))) % 2**32
-        tree[str((name,))] = {
-            "key_metadata": [{"key": name, "key_type": 2}],
-            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
-        }
-    if tree:
-        listing = {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
-        write_json(new.folder / group / "_METADATA", listing)
+    if sums:
+        write_json(new.folder / group / "_METADATA", tree_metadata(new.groups[group]))
     return sums
-
-
-def chunk_shape(slot: Slot, mesh: MeshShape) -> list[int]:
-    """Chunks that lie within shards, so that no process reads another's bytes."""
-    chunk = list(slot.shard_shape(mesh))
-    if len(chunk) > 2 and slot.nbytes > STAGING_BYTES:
-        chunk[0] = 1
-    for axis, size in enumerate(chunk):
-        parts = math.ceil(4 * math.prod(chunk) / CHUNK_BYTES)
-        if size < slot.shape[axis]:
-            # Only a divisor will do. Where none is near, the next axis takes the rest of the cut.
-            near = (*range(parts, 4 * parts), *range(parts, 0, -1))
-            parts = next(n for n in near if size % n == 0)
-        chunk[axis] = math.ceil(size / parts)
-    return chunk

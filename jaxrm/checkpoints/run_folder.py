@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import filelock
 
 from jaxrm.checkpoints.arrays import STATE_FILE
+from jaxrm.checkpoints.checkpoint import saved_steps
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
 from jaxrm.hf.writing.replacing import refuse_occupied
@@ -21,40 +23,54 @@ from jaxrm.json_files import (
     replace_text,
     write_stamped,
 )
+from jaxrm.storage import buckets, files
+from jaxrm.storage.lease import Lease, Taken
+from jaxrm.storage.paths import absolute, has_scheme
+
+SYNC_SECONDS = 60
+"""Between uploads of the metrics to a bucket."""
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).resolve()
+        self.path = absolute(path)
+        self.in_bucket = has_scheme(self.path)
+        self.lease = Lease(self.path / ".lease")
+        self.local = self.path
+        """Where libraries that need a disk write their logs."""
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.skipped = self.path / "skipped_records.txt"
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"
-        self.profile = self.path / "profile"
         self.reference = self.path / "reference.json"
         self.predictions = self.path / "predictions.json"
         self.wandb_id = self.path / "wandb_id.txt"
+        self._unsent: list[str] = []
+        self._sent, self._sent_at = b"", time.monotonic()
+
+    @property
+    def profile(self) -> Path:
+        return self.local / "profile"
 
     def exists(self) -> bool:
-        return self.checkpoints.is_dir() or self.summary.exists()
+        return files.exists(self.checkpoints) or files.exists(self.summary)
 
     def exported_step(self) -> int | None:
         """The step whose model a finished run stands for."""
-        summary = read_stamped(self.summary) if self.summary.exists() else {}
+        summary = read_stamped(self.summary) if files.exists(self.summary) else {}
         if not summary.get("finished"):
             return None
         return summary.get("exported_step") or summary.get("best_step") or summary["step"]
 
     def refuse_foreign(self) -> None:
         """A run may share its folder with the user's files, but takes the name of none."""
-        if self.path.is_file():
+        if files.is_file(self.path):
             raise UserError(f"--output {self.path} is a file. Choose a folder.")
-        files = (self.config, self.metrics, self.summary, self.skipped, self.predictions)
-        taken = [path for path in (*files, self.wandb_id) if path.exists()]
-        for path in (self.checkpoints, self.export):
-            taken += [path] if path.is_file() or any(path.glob("*")) else []
+        own = (self.config, self.metrics, self.summary, self.skipped, self.predictions)
+        taken = [path for path in (*own, self.wandb_id, self.reference) if files.exists(path)]
+        taken += filter(files.is_occupied, (self.checkpoints, self.export))
         if taken and not self._is_a_run():
             raise UserError(
                 f"--output {self.path} holds a {taken[0].name} that is not a run's. "
@@ -66,12 +82,32 @@ class RunFolder:
         try:
             read_json(self.config)
         except DamagedFile:  # Its checkpoints can vouch for a run that has lost this file.
-            states = self.checkpoints.glob(f"*/{STATE_FILE}")
+            states = (self.checkpoints / str(n) / STATE_FILE for n in saved_steps(self.checkpoints))
             return any(_has_stamp(path, "config", "progress") for path in states)
         return _has_stamp(self.config, "model", "objective", "optim")
 
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return self._leased() if self.in_bucket else self._locked()
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def _leased(self) -> Iterator[None]:
+        try:
+            with self.lease.held(), buckets.staging() as staging:
+                self.local = staging / self.path.name
+                self.local.mkdir()
+                if (saved := buckets.read(self.wandb_id)) is not None:
+                    (self.local / self.wandb_id.name).write_bytes(saved)
+                yield
+                self._upload_logs()
+        except Taken:
+            raise UserError(f"Another run is using {self.path}. Choose another --output.") from None
+
+    def _upload_logs(self) -> None:
+        names = buckets.local_names(self.local)
+        buckets.upload(self.local, self.path, [n for n in names if not n.startswith("wandb/")])
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         """The system drops the lock with its process, so a killed run leaves none behind."""
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
@@ -89,11 +125,11 @@ class RunFolder:
     def begin(self, config: Config, step: int, skipped: list[str]) -> None:
         """Forget whatever was logged after the checkpoint of `step`: it will be logged again."""
         write_stamped(self.config, config.to_json())
-        self.summary.unlink(missing_ok=True)
+        files.remove(self.summary)
         if skipped:
-            self.skipped.write_text("\n".join(skipped) + "\n", encoding="utf-8")
+            replace_text(self.skipped, "\n".join(skipped) + "\n")
         else:
-            self.skipped.unlink(missing_ok=True)
+            files.remove(self.skipped)
         self.rewrite_metrics(self.metrics_until(step))
 
     def metrics_until(self, step: int) -> list[dict[str, Any]]:
@@ -107,21 +143,37 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """All but a line that a kill cut short."""
         lines = []
-        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+        saved = files.read(self.metrics) if files.exists(self.metrics) else b""
+        for text in (saved + "".join(self._unsent).encode()).splitlines():
             with contextlib.suppress(ValueError):
                 lines.append(json.loads(text))
         return [line for line in lines if isinstance(line, dict) and "step" in line]
 
     def rewrite_metrics(self, lines: list[dict[str, Any]]) -> None:
-        replace_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))
+        self._sent = "".join(json.dumps(line) + "\n" for line in lines).encode()
+        files.replace(self.metrics, self._sent)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite_or_null(line)) + "\n")
+        text = json.dumps(finite_or_null(line)) + "\n"
+        if not self.in_bucket:
+            with self.metrics.open("a", encoding="utf-8") as file:
+                file.write(text)
+            return
+        self._unsent.append(text)
+        if time.monotonic() - self._sent_at > SYNC_SECONDS:
+            self.sync_metrics()
 
     def sync_metrics(self) -> None:
-        with self.metrics.open("a") as file:
-            os.fsync(file.fileno())
+        """Before each checkpoint, so that no line that it follows can be lost."""
+        if not self.in_bucket:
+            with self.metrics.open("a") as file:
+                os.fsync(file.fileno())
+            return
+        self.lease.check()
+        self._sent += "".join(self._unsent).encode()  # An object can't be appended to.
+        self._unsent, self._sent_at = [], time.monotonic()
+        files.replace(self.metrics, self._sent)
+        self._upload_logs()
 
 
 def _has_stamp(path: Path, *keys: str) -> bool:

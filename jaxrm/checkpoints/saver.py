@@ -109,12 +109,9 @@ class Saver:
         self._thread.shutdown(wait=bool(self._pending))
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax's `PreservationPolicy`: the latest, and the best model that each of them names."""
+        """Orbax's `PreservationPolicy`."""
         latest = [checkpoint.step for checkpoint in checkpoints[-self.keep :]]
-        kept = {*latest, self._checkpoint.progress.best_step}
-        for step in latest[:-1]:
-            with contextlib.suppress(DamagedFile):
-                kept.add(Checkpoint.open(self.folder / str(step)).progress.best_step)
+        kept = steps_to_keep(self._checkpoint, latest)
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
     def _complete(self) -> None:
@@ -147,6 +144,15 @@ class Saver:
                 f"Saving {self._checkpoint.folder} failed: {brief(error)}. {kept} same command "
                 "continues once the cause is mended."
             ) from None
+
+
+def steps_to_keep(newest: Checkpoint, latest: list[int]) -> set[int | None]:
+    """The `latest`, and the best model that each of them names."""
+    kept = {*latest, newest.progress.best_step}
+    for step in latest[:-1]:
+        with contextlib.suppress(DamagedFile):
+            kept.add(Checkpoint.open(newest.folder.parent / str(step)).progress.best_step)
+    return kept
 
 
 def _unless_late_write(error: Any, hook: Any = sys.unraisablehook) -> None:

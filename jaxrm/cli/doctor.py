@@ -21,6 +21,7 @@ from jaxrm.doctor.result import Result
 from jaxrm.errors import UserError
 from jaxrm.parallel import launchers, runtime
 from jaxrm.parallel.hosts import HostsConfig, is_primary
+from jaxrm.storage.paths import on_disk
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ def main(argv: list[str]) -> None:
     options = tyro.cli(
         Options, args=argv, prog="jaxrm doctor", config=(tyro.conf.FlagCreatePairsOff,)
     )
+    on_disk(options.output, "The doctor's --output")
     if not 0 < options.timeout < math.inf:
         raise UserError(f"--timeout must be above 0, not {options.timeout:g}.")
     results: list[Result] = []

@@ -1,7 +1,6 @@
 """`jaxrm export`"""
 
 import dataclasses
-from pathlib import Path
 from typing import Literal
 
 import tyro
@@ -13,15 +12,16 @@ from jaxrm.errors import UserError
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.export import Format, export
 from jaxrm.inference.loading import Quantize, open_trained
+from jaxrm.storage.paths import locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """Write a model as a folder that stock transformers or PEFT loads. It needs no accelerator."""
 
-    run: tyro.conf.Positional[Path]
+    run: tyro.conf.Positional[str]
     """A run folder or a checkpoint; or an adapter, a model or a state dict to convert."""
-    output: Path | None = None
+    output: str | None = None
     """Where to write. By default in the run: export/ for its best model, or a name that says what
     differs, as in export-merged/ or export-step-40/; or state_dict.pt."""
     format: Format = "auto"
@@ -39,10 +39,11 @@ class Options:
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm export")
+    output = locate(options.output) if options.output else None
     trained, run = _open(options), RunFolder(options.run)
-    if options.output is None and not run.exists():
+    if output is None and not run.exists():
         raise UserError(f"Say where to write the model of {options.run}, with --output.")
-    output = options.output or run.path / _default_name(options, run, trained.step)
+    output = output or run.path / _default_name(options, run, trained.step)
     try:
         export(trained, output, options.dtype, options.format)
     except OSError as error:
@@ -63,8 +64,8 @@ def _default_name(options: Options, run: RunFolder, step: int | None) -> str:
 
 
 def _open(options: Options) -> TrainedModel:
-    if is_run_or_checkpoint(options.run) and not (options.base or options.quantize):
-        return load_trained(find_checkpoint(options.run, options.step))
+    if is_run_or_checkpoint(path := locate(options.run)) and not (options.base or options.quantize):
+        return load_trained(find_checkpoint(path, options.step))
     if options.step is not None:
         raise UserError("--step needs a run folder, and goes with neither --base nor --quantize.")
     return open_trained(options.run, base=options.base, quantize=options.quantize)

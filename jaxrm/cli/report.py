@@ -11,15 +11,18 @@ from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
 from jaxrm.report.page import is_replaceable, render
 from jaxrm.report.runs import add_scores, read_run
+from jaxrm.storage import files
+from jaxrm.storage.copies import copy_of
+from jaxrm.storage.paths import has_scheme, locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """Write runs' curves, scores and mistakes as one HTML page that needs no other file."""
 
-    runs: tyro.conf.Positional[list[Path]]
+    runs: tyro.conf.Positional[list[str]]
     """Run folders, finished or not."""
-    output: Path | None = None
+    output: str | None = None
     """By default report.html: in the run, or in the working directory if there are several."""
     data: str = ""
     """Labelled records to score. By default each run's first validation set, or its test set."""
@@ -41,18 +44,20 @@ def main(argv: list[str]) -> None:
         raise UserError("Name at least one run folder.")
     if options.max_examples < 0:
         raise UserError(f"--max-examples must be at least 0, not {options.max_examples}.")
-    runs = [read_run(path) for path in options.runs]
-    output = options.output or (options.runs[0] if len(runs) == 1 else Path()) / "report.html"
-    if output.is_dir() or not output.parent.is_dir():
+    runs = [read_run(locate(path)) for path in options.runs]
+    default = (locate(options.runs[0]) if len(runs) == 1 else Path()) / "report.html"
+    output = locate(options.output or default)
+    if not has_scheme(output) and (output.is_dir() or not output.parent.is_dir()):
         raise UserError(f"--output {output} should be a file in a folder that exists.")
-    if output.is_file() and not is_replaceable(output):
+    if files.is_file(output) and not is_replaceable(copy_of(output)):
         raise UserError(f"{output} exists and is not a report of jaxrm's. Choose another --output.")
     loading = {"mesh": options.mesh, "cpu_devices": options.cpu_devices, "dtype": options.dtype}
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():
         add_scores(run, data or run.config, options.max_examples, **loading)
     try:
-        output.write_text(render(runs), encoding="utf-8", errors="replace")
+        page = render(runs).encode(errors="replace")
+        files.replace(output, page) if has_scheme(output) else output.write_bytes(page)
     except OSError as error:
         raise UserError(f"Can't write {output}: {error.strerror}.") from None
     print(output)

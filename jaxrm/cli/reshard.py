@@ -1,7 +1,6 @@
 """`jaxrm reshard`"""
 
 import dataclasses
-from pathlib import Path
 from typing import Literal
 
 import tyro
@@ -11,6 +10,7 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.console import plain
 from jaxrm.errors import UserError
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.storage.paths import locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,11 +20,11 @@ class Options:
     It needs no accelerator and little memory, and never changes its source.
     """
 
-    source: tyro.conf.Positional[Path]
+    source: tyro.conf.Positional[str]
     """A run folder, for all of its checkpoints, or one checkpoint."""
     mesh: str
     """Sizes of dp, fsdp and tp, as in fsdp=2,tp=2."""
-    output: Path
+    output: str
     """The new run folder."""
     cpu_devices: int | None = None
     """The number of devices, if an axis of the mesh is -1."""
@@ -39,5 +39,6 @@ def main(argv: list[str]) -> None:
     if options.cpu_devices is not None and options.cpu_devices < 1:
         raise UserError(f"--cpu-devices must be at least 1, not {options.cpu_devices}.")
     mesh = MeshShape.parse(options.mesh, options.cpu_devices)
-    reshard(options.source, options.output, Target(mesh, options.weights_only, options.dtype))
-    print(plain(str(options.output)))
+    source, output = locate(options.source), locate(options.output)
+    reshard(source, output, Target(mesh, options.weights_only, options.dtype))
+    print(plain(str(output)))

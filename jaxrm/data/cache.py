@@ -19,6 +19,7 @@ import xxhash
 
 from jaxrm.data.store import Store, Summary
 from jaxrm.errors import UserError
+from jaxrm.storage.paths import on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
 
 def _root(cache_dir: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxrm"
-    return Path(cache_dir or default).expanduser().absolute() / "examples"
+    root = on_disk(cache_dir, "--data.cache_dir") if cache_dir else default
+    return root.expanduser().absolute() / "examples"
 
 
 def _open(folder: Path) -> Store | None:

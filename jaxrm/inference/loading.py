@@ -20,6 +20,8 @@ from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.registry import make_objective
+from jaxrm.storage import files
+from jaxrm.storage.paths import locate
 
 DEFAULT_MAX_LENGTH = 4096
 """For a model that was trained elsewhere, unless its context is shorter."""
@@ -39,8 +41,8 @@ def open_trained(
     `base` is the model that a state dict belongs to, or where an adapter's base is now.
     `quantize` overrides how the backbone was held in training.
     """
-    path = Path(name)
-    if path.is_file():
+    path = locate(name)
+    if files.is_file(path):
         if not base:
             raise UserError(
                 f"{path} is a file. If it is a state dict, name the model that has its config and "

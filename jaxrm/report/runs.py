@@ -19,6 +19,7 @@ from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.json_files import read_stamped
 from jaxrm.objectives.registry import make_objective
 from jaxrm.report import samples
+from jaxrm.storage import files
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +41,9 @@ class Run:
 def read_run(path: Path) -> Run:
     """It need not have finished."""
     folder = RunFolder(path)
-    if not (folder.config.is_file() and folder.metrics.is_file()):
+    if not (files.is_file(folder.config) and files.is_file(folder.metrics)):
         raise UserError(f"{path} is not a run folder: that has a config.json and a metrics.jsonl.")
-    summary = read_stamped(folder.summary) if folder.summary.exists() else {}
+    summary = read_stamped(folder.summary) if files.exists(folder.summary) else {}
     config = Config.from_json(read_stamped(folder.config))
     return Run(str(path), config, folder.read_metrics(), summary)
 

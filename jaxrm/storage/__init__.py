@@ -1,1 +1,1 @@
-"""Where files are kept, and how they are replaced whole."""
+"""Files on a disk or in a bucket: naming, replacing whole, leases and local copies."""

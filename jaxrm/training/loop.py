@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxrm.checkpoints.bucket_saver import BucketSaver
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import Saver
@@ -53,7 +54,9 @@ class Loop:
         self.job, self.config, self.folder = job, job.config, folder
         self.watcher: Watcher | None = None
         self.state, self.frozen, self.progress = state, frozen, progress
-        self.saver = Saver(folder.checkpoints, job.config.checkpoint.keep)
+        saving = folder.checkpoints, job.config.checkpoint.keep
+        in_bucket, check = folder.in_bucket, folder.lease.check
+        self.saver = BucketSaver(*saving, check) if in_bucket else Saver(*saving)
         self.meter = Meter(job)
         self.signal = 0
         """The one that stopped the run, in whichever process it arrived."""

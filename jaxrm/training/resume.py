@@ -9,12 +9,15 @@ from etils import epath
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxrm.checkpoints import bucket_saver
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import UserError
 from jaxrm.json_files import DamagedFile
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import place_all
+from jaxrm.storage import files
+from jaxrm.storage.paths import has_scheme
 from jaxrm.training import changes
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.state import Counters, State
@@ -25,7 +28,7 @@ logger = logging.getLogger(__name__)
 def load_state(job: TrainingJob, folder: RunFolder) -> tuple[State, Progress]:
     steps = saved_steps(folder.checkpoints)
     hosts.require_same(
-        {"what they find in --output": (folder.checkpoints.is_dir(), steps)},
+        {"what they find in --output": (folder.in_bucket or folder.checkpoints.is_dir(), steps)},
         "Every host must see the same folder, on a shared file system.",
     )
     damaged: list[epath.Path] = []
@@ -40,7 +43,7 @@ def load_state(job: TrainingJob, folder: RunFolder) -> tuple[State, Progress]:
         hosts.on_primary(lambda: _set_aside(damaged))
         logger.log(logging.WARNING if damaged else logging.INFO, "Resuming from step %d.", step)
         return restored
-    if steps or folder.summary.exists():
+    if steps or files.exists(folder.summary):
         raise UserError(
             f"{folder.path} holds a run, but no sound checkpoint to resume it from. To start "
             "again, remove the folder or choose another --output."
@@ -120,5 +123,8 @@ def _counters(job: TrainingJob, progress: Progress) -> Counters:
 def _set_aside(paths: list[epath.Path]) -> None:
     for path in paths:
         aside = path.with_suffix(".damaged")
-        aside.rmtree(missing_ok=True)
-        path.rename(aside)
+        if has_scheme(path):
+            bucket_saver.set_aside(path, aside)
+        else:
+            aside.rmtree(missing_ok=True)
+            path.rename(aside)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxrm.checkpoints.bucket_saver import clear_uncommitted
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import check_space, clear_leftovers
@@ -21,6 +22,7 @@ from jaxrm.parallel.file_locks import require_locks
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.parallel.signals import stop_requests
+from jaxrm.storage.paths import locate
 from jaxrm.training import changes, loggers, memory
 from jaxrm.training.job import TrainingJob, first_day
 from jaxrm.training.loop import Loop
@@ -39,6 +41,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     False, and nothing has been tested or exported.
     """
     loggers.check(config.log)
+    locate(config.output)
     with runtime.taking_most_memory():
         runtime.emulate(config.cpu_devices)
         launchers.join(config.hosts, emulated=config.cpu_devices is not None)
@@ -55,7 +58,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         with stop_requests() as stop:
             loop = _start(job, folder)
             resumed_from = loop.progress.step
-            watching = loggers.watching(config, folder.path, resumed_from, watcher)
+            watching = loggers.watching(config, folder.local, resumed_from, watcher)
             loop.watcher = hosts.on_primary(lambda: stack.enter_context(watching))
             finished = loop.run(stop)
         summary = {
@@ -79,6 +82,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
                 "Stopped and saved at step %d. The same command resumes.", summary["step"]
             )
         summary = finite_or_null(summary)
+        hosts.on_primary(folder.sync_metrics)
         hosts.on_primary(lambda: write_stamped(folder.summary, summary))
     return summary
 
@@ -141,6 +145,8 @@ def _load_frozen(job: TrainingJob) -> Arrays:
 
 
 def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
+    if folder.in_bucket:
+        return clear_uncommitted(folder.checkpoints)
     clear_leftovers(folder.checkpoints)
     every, validates = job.config.checkpoint, bool(job.splits.valid)
     # The kept ones, the best, and a new one that is written before any is pruned.

@@ -8,6 +8,7 @@ import numpy as np
 import jaxrm
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.parallel.placement import whole
+from jaxrm.storage.paths import locate
 
 
 def train_until(config, step):
@@ -23,7 +24,7 @@ def train_until(config, step):
 
 
 def latest(run):
-    folder = Path(run) / "checkpoints"
+    folder = locate(run) / "checkpoints"
     return Checkpoint.open(folder / str(saved_steps(folder)[-1]))
 
 

@@ -132,8 +132,8 @@ def test_a_mistake_writes_nothing(flags, words, rewrite, stopped, tmp_path):
 
 def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monkeypatch):
     """With limits of 64 KiB, for a stack of 4 MiB."""
-    limits = {reshard: ["CHUNK_BYTES", "STAGING_BYTES"], placement: ["STAGING_BYTES"]}
-    for module, names in (limits | {arrays: ["BLOCK_BYTES"]}).items():
+    limits = {arrays: ["CHUNK_BYTES", "STAGING_BYTES", "BLOCK_BYTES"], placement: ["STAGING_BYTES"]}
+    for module, names in limits.items():
         for name in names:
             monkeypatch.setattr(module, name, 64 << 10)
     slot = Slot((8, 509, 256), (None, "mlp", "embed"), FLOAT32, layers=range(8))
@@ -177,7 +177,7 @@ def test_chunks_never_cross_shards_and_are_neither_huge_nor_tiny():
         )
         for slot in (table, stack):
             shard = slot.shard_shape(mesh)
-            chunk = reshard.chunk_shape(slot, mesh)
+            chunk = arrays.chunk_shape(slot, mesh)
             for size, held, cut in zip(slot.shape, shard, chunk, strict=True):
                 assert held == size or held % cut == 0
             smallest = min(math.prod(shard[-2:]), arrays.CHUNK_BYTES // 4) / 8

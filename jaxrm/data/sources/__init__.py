@@ -11,6 +11,8 @@ from jaxrm.data.sources.datasets import DatasetSource, Role, is_dataset, is_save
 from jaxrm.data.sources.files import SUFFIXES, Files, StandardInput, suffix
 from jaxrm.data.sources.source import Frame, Objects, Source, is_frame
 from jaxrm.errors import UserError
+from jaxrm.storage.copies import copies_matching
+from jaxrm.storage.paths import has_scheme
 
 MAX_WEIGHT = 1000
 
@@ -59,8 +61,9 @@ def _item(spelling: str, role: Role) -> Item:
 def _source(place: str, role: Role) -> Source:
     if place == "-":
         return StandardInput()
-    location, *selectors = place.split(":", 1)
-    if is_saved(folder := Path(location).expanduser()):
+    location, *selectors = re.split(":(?!//)", place, maxsplit=1)
+    copies = _paths(location) if has_scheme(location) else []
+    if is_saved(folder := copies[0] if copies else Path(location).expanduser()):
         return load_dataset(place, folder, selectors, role)
     if paths := _paths(place):
         return Files(place, list(dict.fromkeys(file for path in paths for file in _files(path))))
@@ -71,6 +74,8 @@ def _source(place: str, role: Role) -> Source:
 
 
 def _paths(place: str) -> list[Path]:
+    if has_scheme(place):
+        return copies_matching(place)
     place = os.path.expanduser(place)
     if os.path.exists(place):
         return [Path(place)]

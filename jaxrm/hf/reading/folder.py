@@ -14,7 +14,7 @@ from jaxrm.hf.families import family_of
 from jaxrm.hf.multimodal import as_text_model
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.heads import SIDE_FILES
-from jaxrm.hf.reading.hub import fetch, locate
+from jaxrm.hf.reading.hub import NOTES_FILE, fetch, locate
 from jaxrm.hf.reading.published import recognize
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
@@ -22,7 +22,6 @@ from jaxrm.json_files import read_json, read_stamped
 
 logger = logging.getLogger(__name__)
 
-NOTES_FILE = "jaxrm.json"
 Task = Literal["causal", "sequence", "token"]
 CLASSIFIERS: dict[Task, str] = {
     "sequence": "ForSequenceClassification",

@@ -1,4 +1,4 @@
-"""Find a model's files, in a folder or on the hub."""
+"""Find a model's files, in a folder, in a bucket or on the hub."""
 
 import glob
 from collections.abc import Sequence
@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from jaxrm.errors import UserError
+from jaxrm.json_files import read_json
+from jaxrm.storage.copies import copy_of_folder
+from jaxrm.storage.paths import has_scheme
+
+NOTES_FILE = "jaxrm.json"
 
 
 class Place(NamedTuple):
@@ -23,7 +28,7 @@ class Place(NamedTuple):
 def locate(name: str) -> Place:
     """Read `owner/model@revision/subfolder`, of which the last two parts are optional."""
     plain = "@" not in name and name.count("/") < 2
-    if plain or name.startswith(("/", ".", "~")) or Path(name).exists():
+    if plain or has_scheme(name) or name.startswith(("/", ".", "~")) or Path(name).exists():
         return Place(name)
     if "/" not in name:  # An id from before models had owners, such as gpt2.
         repository, _, revision = name.partition("@")
@@ -42,6 +47,8 @@ def locate(name: str) -> Place:
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
     """The folder `name`, or the hub's cached folder with the files that match downloaded."""
+    if has_scheme(name):
+        return _from_bucket(name, patterns)
     if Path(name).is_dir():
         return Path(name)
     if not name:
@@ -72,3 +79,12 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
             f"The model {name!r} is not a folder, and the Hugging Face hub did not serve it. "
             f"A gated model needs `hf auth login`. The hub client said: {reason}"
         ) from None
+
+
+def _from_bucket(name: str, patterns: Sequence[str]) -> Path:
+    folder = copy_of_folder(name, [*patterns, NOTES_FILE])
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {name}.")
+    if (folder / NOTES_FILE).exists() and read_json(folder / NOTES_FILE).get("incomplete"):
+        raise UserError(f"{name} is being written, or its upload was cut short. Export it again.")
+    return folder

@@ -18,6 +18,7 @@ from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.nn.weight import WeightFactory, slots_of
+from jaxrm.storage.copies import copy_of
 
 
 class InitialWeights:
@@ -33,7 +34,8 @@ class InitialWeights:
             )
         adapter = base.name if base.is_adapter else config.adapter
         self.adapter = Adapter(adapter, family, self.projections) if adapter else None
-        self.state_dict = StateDict(Path(config.warm_start), family) if config.warm_start else None
+        warm_start = config.warm_start
+        self.state_dict = StateDict(copy_of(warm_start), family) if warm_start else None
 
     @property
     def factors(self) -> Mapping[str, Factors]:

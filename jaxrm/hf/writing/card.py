@@ -11,6 +11,7 @@ from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.engines import engines_section
 from jaxrm.hf.writing.loading_program import loading_program
+from jaxrm.storage.paths import has_scheme
 
 _PIPELINES = {
     "sequence": "text-classification",
@@ -65,7 +66,7 @@ _APART = (
 
 def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     base, task, tokenization = trained.model.base.weights, trained.task, trained.tokenization
-    on_hub = not Path(base).is_dir()
+    on_hub = not (Path(base).is_dir() or has_scheme(base))
     source = base if on_hub else Path(base).name
     library = "peft" if as_adapter else "transformers"
     header = [f"library_name: {library}", f"pipeline_tag: {_PIPELINES[task]}", "tags: [jaxrm]"]

@@ -26,6 +26,8 @@ from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.hf.writing.shards import write_shards
 from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
 from jaxrm.json_files import write_json
+from jaxrm.storage.copies import place_of
+from jaxrm.storage.paths import has_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,8 @@ def export(
         model.base.folder,
         *([model.initial.adapter.folder] if model.initial.adapter else []),
     ]
-    if folder.resolve() in [source.resolve() for source in sources]:
+    local = place_of(folder) if has_scheme(folder) else folder
+    if local.resolve() in [source.resolve() for source in sources]:
         raise UserError(f"The model is read from {folder}. Choose another folder to write to.")
     pad, pad_id = None, tokenizer.pad_token_id
     if trained.task != "causal":

@@ -15,7 +15,10 @@ from jaxrm.hf.reading.folder import NOTES_FILE
 from jaxrm.hf.reading.heads import VERIFIER_FILE
 from jaxrm.hf.tokenizer import TOKENIZER_FILES
 from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.storage import buckets, files
 from jaxrm.storage.drafts import beside, drafting
+from jaxrm.storage.lease import Lease
+from jaxrm.storage.paths import absolute, has_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +27,12 @@ _WEIGHTS = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("adapter_model.safetensors", "documents.safetensors", VERIFIER_FILE),
 )
+_SMALL_BYTES = 64 << 20
 _SETTINGS = ("config.json", "generation_config.json", peft.CONFIG_FILE, *TOKENIZER_FILES)
 
 
 def refuse_occupied(folder: Path) -> None:
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+    if files.is_occupied(folder):
         try:
             read_stamped(folder / NOTES_FILE)
         except DamagedFile:
@@ -41,15 +45,52 @@ def refuse_occupied(folder: Path) -> None:
 @contextlib.contextmanager
 def replacing(folder: Path, notes: dict[str, Any]) -> Iterator[Path]:
     """A draft that takes the place of `folder`, with `notes` and a list of its files."""
-    folder = folder.resolve()
+    place = _in_bucket if has_scheme(folder) else _on_disk
+    with place(absolute(folder), notes) as draft:
+        yield draft
+
+
+@contextlib.contextmanager
+def _in_bucket(folder: Path, notes: dict[str, Any]) -> Iterator[Path]:
+    """Replaces a copy of the old export's small files, and uploads what that has changed.
+
+    Objects can't be swapped together, so the notes say `incomplete` until all are there.
+    """
+    if len(folder.parts) < 4:
+        raise UserError(f"{folder} is a whole bucket. Name a folder in it.")
+    lease = Lease(beside(folder, "lease"))
+    with lease.held(wait=True), buckets.staging() as staging:
+        refuse_occupied(folder)
+        local, found = staging / "export", buckets.listing(folder)
+        old = read_stamped(folder / NOTES_FILE).get("files") if found else {}
+        weights = {n for n in found if _is_weights(n) and (old is None or n in old)}
+        small = {n for n in found.keys() - weights if found[n]["size"] < _SMALL_BYTES}
+        buckets.each(lambda name: buckets.download(folder / name, local / name), small)
+        before = {name: _digest(local, name) for name in small}
+        with _on_disk(local, notes) as draft:
+            yield draft
+        final, names = read_stamped(local / NOTES_FILE), set(buckets.local_names(local))
+        changed = {n for n in names - {NOTES_FILE} if before.get(n) != _digest(local, n)}
+        kept = changed - found.keys() - final["files"].keys()
+        lease.check()
+        listed = final["files"] | (old or {})
+        write_stamped(folder / NOTES_FILE, {"incomplete": True, "files": listed})
+        for part in (kept, changed - kept):  # The user's edits are safe before any is overwritten.
+            buckets.upload(local, folder, part)
+        buckets.each(lambda name: buckets.delete(folder / name), (weights | small) - names)
+        write_stamped(folder / NOTES_FILE, final)
+
+
+@contextlib.contextmanager
+def _on_disk(folder: Path, notes: dict[str, Any]) -> Iterator[Path]:
     old = beside(folder, "old")
     with drafting(folder) as draft:
         if old.exists():  # A kill cut the last replacement short.
             _salvage(old, folder) if folder.exists() else old.rename(folder)
         refuse_occupied(folder)
         yield draft
-        files = {name: _digest(draft, name) for name in _names(draft)}
-        write_stamped(draft / NOTES_FILE, notes | {"files": files})
+        listed = {name: _digest(draft, name) for name in buckets.local_names(draft)}
+        write_stamped(draft / NOTES_FILE, notes | {"files": listed})
         if folder.exists():
             folder.rename(old)
         draft.rename(folder)
@@ -100,13 +141,13 @@ def _guess_written(old: Path) -> dict[str, str]:
     return {str(path.relative_to(old)): "" for pattern in patterns for path in old.glob(pattern)}
 
 
-def _names(folder: Path) -> list[str]:
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+def _is_weights(name: str) -> bool:
+    return any(map(Path(name).match, _WEIGHTS))
 
 
 def _digest(folder: Path, name: str) -> str | None:
     """Empty for weights, which are large and are there to be replaced."""
-    if any(map(Path(name).match, _WEIGHTS)):
+    if _is_weights(name):
         return ""
     path = folder / name
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else None

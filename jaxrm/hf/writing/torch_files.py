@@ -12,6 +12,8 @@ from jaxrm.hf.reading.state_dicts import VALUE_MODEL, VERIFIER
 from jaxrm.hf.reading.tensors import has_torch, require_torch
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.shards import write_shards
+from jaxrm.storage import buckets, files
+from jaxrm.storage.paths import has_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +49,13 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
             "The value model's state dict has a head on the vocabulary logits. Export it from "
             "the folder of a run with --model.head vocabulary."
         )
-    if path.exists():
+    if files.exists(path):
         raise UserError(f"{path} exists. Remove it, or choose another --output.")
     require_torch(f"Writing {path}")
+    if has_scheme(path):
+        with buckets.staging() as staging:
+            write_value_model(trained, staging / path.name, dtype)
+            return buckets.upload(staging, path.parent, [path.name])
     import safetensors.torch
     import torch
 
