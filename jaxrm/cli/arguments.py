@@ -127,3 +127,5 @@ class FileOptions(ScoringOptions):
     """How to read a record. By default the columns tell."""
     columns: Annotated[str, tyro.conf.arg(aliases=["--data.columns"])] = ""
     """Your names for the layout's columns, as chosen=good,rejected=bad."""
+    reference: str | None = None
+    """Score with a causal LM, by its log-probability ratio to this model. For DPO, its base."""

@@ -23,6 +23,10 @@ class Options(FileOptions):
 
     json: bool = False
     """Print one JSON object."""
+    against: str | None = None
+    """Another model, to compare with on the same records."""
+    records: str | None = None
+    """Write each record's place, id, loss and scores to this JSON Lines file, worst first."""
     attributes: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.attributes"])] = ()
     """The columns that hold the labels. By default `label`, or the names of several outputs."""
     skip_bad_records: Annotated[bool, tyro.conf.arg(aliases=["--data.skip-bad-records"])] = False
@@ -33,15 +37,34 @@ def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm eval")
     fields = ("layout", "columns", "attributes", "skip_bad_records")
     reading: dict[str, Any] = {name: value for name in fields if (value := getattr(options, name))}
-    engine = InferenceEngine(**options.loading())
-    metrics = evaluate(engine, options.file, reduce=options.reduce, **reading)
+    engine, against = _engines(options)
+    metrics = evaluate(
+        engine,
+        options.file,
+        reduce=options.reduce,
+        against=against,
+        records_file=options.records,
+        **reading,
+    )
     if options.json:
         print(json.dumps(finite_or_null(metrics)))
     else:
         shown = "\n\n".join("\n".join(_lines(table)) for table in tables(metrics))
         print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-    if failed := metrics.get("failed"):
+    if failed := metrics.get("failed") or metrics.get("against", {}).get("failed"):
         raise RunError(f"Examples without a score: {failed:,}. The figures leave them out.")
+
+
+def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
+    """--base and --quantize describe the first model. --reference is for each that has no head."""
+    engine, against = InferenceEngine(**options.loading()), None
+    if options.against:
+        own = {"model": options.against, "base": None, "quantize": None}
+        against = InferenceEngine(**options.loading() | own)
+    if options.reference:
+        for each in [e for e in (engine, against) if e and not e.has_head] or [engine]:
+            each.use_reference(options.reference)
+    return engine, against
 
 
 def _lines(table: Table) -> Iterator[str]:

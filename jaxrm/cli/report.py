@@ -10,7 +10,7 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
 from jaxrm.report.page import is_replaceable, render
-from jaxrm.report.runs import add_scores, read_run
+from jaxrm.report.runs import add_comparison, add_scores, read_run
 from jaxrm.storage import files
 from jaxrm.storage.copies import copy_of
 from jaxrm.storage.paths import has_scheme, locate
@@ -55,6 +55,8 @@ def main(argv: list[str]) -> None:
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():
         add_scores(run, data or run.config, options.max_examples, **loading)
+    for run in runs[1:]:
+        add_comparison(runs[0], run)
     try:
         page = render(runs).encode(errors="replace")
         files.replace(output, page) if has_scheme(output) else output.write_bytes(page)

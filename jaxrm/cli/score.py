@@ -19,7 +19,7 @@ class Options(FileOptions):
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm score")
-    engine = InferenceEngine(**options.loading())
+    engine = InferenceEngine(**options.loading(), reference=options.reference)
     tally = engine.tally()
     lines = engine.score_records(
         options.file,

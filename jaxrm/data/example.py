@@ -72,4 +72,5 @@ class Example:
     tokens_cut: int = 0
     """How many tokens truncation took from its texts."""
     remarks: dict[str, Any] | None = None
-    """For a trained model's input only: the record's `id`, and counts of what was noticed."""
+    """For a trained model's input only: the record's `id`, counts of what was noticed, and
+    `place`: where the record is, and which of its examples this was before any were dropped."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxrm.checkpoints.opening import is_run_or_checkpoint
 from jaxrm.data.config import DataConfig
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
@@ -27,6 +28,7 @@ from jaxrm.inference.lines import Lines, Reduce, remarks_of
 from jaxrm.inference.loading import Quantize, open_trained
 from jaxrm.inference.memory import scoring_mesh
 from jaxrm.inference.paths import agreed_attention, checked_attention
+from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference, is_dpo, log_ratios
 from jaxrm.inference.remarks import Tally
 from jaxrm.inference.results import run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
@@ -64,6 +66,7 @@ class InferenceEngine:
         truncate: Side | None = None,
         as_chat: bool | None = None,
         special_tokens: SpecialTokens = "parse",
+        reference: str | Path | None = None,
     ) -> None:
         """`attention` is as `--model.attention`. By default a checkpoint keeps its run's."""
         if attention not in (None, "auto", "portable", "pallas"):
@@ -89,21 +92,55 @@ class InferenceEngine:
         self._executions: dict[int, Execution] = {}
         self._forwards: dict[tuple[Execution, tuple[BatchShape, ...]], ShardedForward] = {}
         self._weights: Weights | None = None
-        if mesh == AUTO:
-            shape = scoring_mesh(self.model, self.mesh.size, self._hardware, self._dtype)
+        self._devices: dict[str, Any] = {"mesh": mesh, "cpu_devices": cpu_devices, "dtype": dtype}
+        self._choose_mesh(models=1)
+        self.reference: InferenceEngine | None = None
+        if reference:
+            self.use_reference(reference)
+
+    def _choose_mesh(self, models: int) -> None:
+        if self._devices["mesh"] == AUTO:
+            share = dataclasses.replace(self._hardware, memory=self._hardware.memory // models)
+            shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype)
             self.mesh = shape.build(list(self.mesh.devices.flat))
+
+    def use_reference(self, name: str | Path) -> None:
+        """Before anything is scored. The reference is quantized if the model's own base is."""
+        if self.has_head or self.model.extension:
+            raise UserError(f"--reference is for a causal LM, and {self.name} is none.")
+        config = self.model.config
+        as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(Path(name))
+        reference = InferenceEngine(name, quantize="nf4" if as_nf4 else None, **self._devices)
+        check_reference(self.trained, reference.trained, str(name))
+        reference.model.config = dataclasses.replace(
+            reference.model.config, attention=config.attention
+        )
+        self.reference = reference
+        self.trained = dataclasses.replace(self.trained, label_names=("score",))
+        for engine in (self, reference):
+            engine._choose_mesh(models=2)
 
     @property
     def has_head(self) -> bool:
         return self.model.head is not None
 
+    @property
+    def gives_scores(self) -> bool:
+        """Whether labels can judge it: it has a head, or a reference in place of one."""
+        return self.has_head or self.reference is not None
+
     def require_scores(self) -> None:
         """A language model scores by log-probability only if it was tuned here, on purpose."""
         if self.model.extension:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
-        if not self.has_head and not self.trained.objective:
+        if self.gives_scores:
+            return
+        if is_dpo(self.trained):
+            raise UserError(f"{self.name} was trained with DPO. {NAME_A_REFERENCE}")
+        if not self.trained.objective:
             raise UserError(
-                f"{self.name} is a causal LM with no head to score with. Train one first."
+                f"{self.name} is a causal LM with no head to score with. Train one first. "
+                + NAME_A_REFERENCE
             )
 
     @property
@@ -156,7 +193,8 @@ class InferenceEngine:
             scoring=scoring,
             preparing=None if self.model.extension else self.preparing(reduce),
         )
-        self.model.spec.check_tokens(examples.longest_text, examples.max_id)
+        for engine in filter(None, (self, self.reference)):
+            engine.model.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
 
     def forward(
@@ -189,15 +227,28 @@ class InferenceEngine:
             self._weights = place_all(self.model.slots, self.trained.readers, self.mesh)
         return self._weights
 
+    def unload(self) -> None:
+        """Free the devices for another model. The weights are read again when they are needed."""
+        self._weights = None
+        if self.reference:
+            self.reference.unload()
+
+    def runner(self, examples: ExampleSet) -> Runner:
+        """From read-outs of these examples to their results."""
+        own = functools.partial(run_apart, self.forward_for(examples), self.weights)
+        if self.reference is None:
+            return own
+        return functools.partial(log_ratios, self.trained, own, self.reference.runner(examples))
+
     def run(
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
     ) -> Iterator[tuple[Readouts, Result]]:
         """Each example's read-outs and results, in the source's order."""
-        forward, places = self.forward_for(examples), np.argsort(prefix_order(examples))
+        runner, places = self.runner(examples), np.argsort(prefix_order(examples))
         for start in range(0, len(examples), WINDOW):
             order = np.argsort(places[start : start + WINDOW])
             items = [readouts(examples[start + i]) for i in order]
-            done = list(zip(items, run_apart(forward, self.weights, items), strict=True))
+            done = list(zip(items, runner(items), strict=True))
             yield from (done[i] for i in np.argsort(order))
 
     def lines(self, *, ids: bool = False, reduce: Reduce | None = None) -> Lines:

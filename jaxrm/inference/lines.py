@@ -38,7 +38,7 @@ def remarks_of(examples: Iterable[Example]) -> dict[str, Any]:
     for name, value in (item for e in examples for item in (e.remarks or {}).items()):
         if name in PASSED_THROUGH:
             given[name] = value
-        else:
+        elif name != "place":
             counts[name] += value
     return given | counts
 

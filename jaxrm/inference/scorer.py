@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data.tokenization.preparing import SpecialTokens
+from jaxrm.errors import UserError
 from jaxrm.inference.engine import Attention, InferenceEngine, Side
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
@@ -22,6 +23,7 @@ class Scorer:
     `quantize` how the base was held when an adapter from elsewhere was trained. `attention` is as
     `--model.attention`. `truncate` and `as_chat` override what the model trained with. With
     `special_tokens="text"`, a control token that a message or a response spells stays text.
+    With a `reference`, a causal LM scores by its log-probability ratio to that model.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Scorer:
         truncate: Side | None = None,
         as_chat: bool | None = None,
         special_tokens: SpecialTokens = "parse",
+        reference: str | Path | None = None,
     ) -> None:
         self._engine = InferenceEngine(
             model,
@@ -51,6 +54,7 @@ class Scorer:
             truncate=truncate,
             as_chat=as_chat,
             special_tokens=special_tokens,
+            reference=reference,
         )
         self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
@@ -76,7 +80,27 @@ class Scorer:
         return list(self._engine.score_records(records, ids=ids, reduce=reduce, **options))
 
     def evaluate(
-        self, records: Records, *, reduce: Reduce | None = None, layout: str = "", columns: str = ""
+        self,
+        records: Records,
+        *,
+        reduce: Reduce | None = None,
+        layout: str = "",
+        columns: str = "",
+        against: "Scorer | None" = None,
+        records_file: str | Path | None = None,
     ) -> dict[str, Any]:
-        """`count` and the task's metrics, as `jaxrm eval --json` prints them."""
-        return evaluate(self._engine, records, reduce=reduce, layout=layout, columns=columns)
+        """`count` and the task's metrics, as `jaxrm eval --json` prints them.
+
+        `against` is another model to compare with, and `records_file` is as `--records`.
+        """
+        if not isinstance(against, Scorer | None):
+            raise UserError(f"against should be a Scorer, as in jaxrm.Scorer({against!r}).")
+        return evaluate(
+            self._engine,
+            records,
+            reduce=reduce,
+            against=against._engine if against else None,
+            records_file=records_file,
+            layout=layout,
+            columns=columns,
+        )

@@ -23,11 +23,12 @@ def evaluate(
     objective: Objective,
     examples: ExampleSet,
     run: Callable[[Iterable[Readouts]], Iterable[Result]],
+    losses: np.ndarray | None = None,
 ) -> dict[str, float]:
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
     items, to_run = itertools.tee(objective.measured(examples[i]) for i in order)
-    return measure(objective, order, items, run(to_run))
+    return measure(objective, order, items, run(to_run), losses)
 
 
 def metric_names(objective: Objective, examples: ExampleSet, outputs: int) -> list[str]:
@@ -43,28 +44,36 @@ def metric_names(objective: Objective, examples: ExampleSet, outputs: int) -> li
 
 
 def measure(
-    objective: Objective, order: Sequence[int], items: Iterable[Readouts], results: Iterable[Result]
+    objective: Objective,
+    order: Sequence[int],
+    items: Iterable[Readouts],
+    results: Iterable[Result],
+    losses: np.ndarray | None = None,
 ) -> dict[str, float]:
     """The figures of training, as if the whole set were one step, and the objective's own.
 
-    `order` has each item's place in the data.
+    `order` has each item's place in the data. `losses` is filled with each example's own.
     """
-    terms = _TermMeans(objective)
+    terms = _TermMeans(objective, len(order))
     observations: list[Any] = [None] * len(order)
-    token_sum = token_mass = 0.0
+    token_sums, token_masses = np.zeros((2, len(order)))
     predicts = False
     for index, item, result in zip(order, items, results, strict=True):
         observations[index] = objective.observe(item, result)
         if item.terms:
-            terms.add(item.terms, np.concatenate(result.scores))
+            terms.add(index, item.terms, np.concatenate(result.scores))
         else:
-            terms.add_sums(*objective.sums(item, result))
+            terms.add_sums(index, *objective.sums(item, result))
         if item.predict_from:
-            losses, predicts = np.concatenate(result.token_losses), True
-            token_sum += item.example.weight * float(losses.sum(dtype=np.float64))
-            token_mass += item.example.weight * len(losses)
-    token_loss: Any = token_sum / (token_mass or 1) if predicts else None
+            own, predicts = np.concatenate(result.token_losses), True
+            token_sums[index] = item.example.weight * own.sum(dtype=np.float64)
+            token_masses[index] = item.example.weight * len(own)
+    token_loss: Any = token_sums.sum() / (token_masses.sum() or 1) if predicts else None
     figures = objective.combine(terms.means(), token_loss)
+    if losses is not None:
+        with np.errstate(invalid="ignore"):  # An example without weight has no loss.
+            token_loss = token_sums / token_masses if predicts else None
+            losses[:] = objective.combine(terms.of_each(), token_loss)["loss"]
     reported = objective.derive({name: float(value) for name, value in figures.items()})
     return {"count": len(order)} | reported | objective.set_metrics(observations)
 
@@ -72,35 +81,41 @@ def measure(
 class _TermMeans:
     """Weighted means of `term_values`, computed in blocks of one size so that they compile once."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, examples: int) -> None:
         kind: type = type(objective)
         self._values = _compiled(kind, objective.config, objective.label_names)
-        self._sums: dict[str, float] = collections.defaultdict(float)
-        self._mass, self._count = 0.0, 0
-        self._waiting: list[tuple[Floats, Floats, Floats]] = []
+        self._sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples))
+        self._masses, self._count = np.zeros(examples), 0
+        self._waiting: list[tuple[Floats, Floats, Floats, np.ndarray]] = []
 
-    def add(self, terms: Terms, scores: Floats) -> None:
+    def add(self, example: int, terms: Terms, scores: Floats) -> None:
         members = scores[terms.reads]
         unlike = self._waiting and self._waiting[0][0].shape[1:] != members.shape[1:]
         if unlike or self._count + len(members) > _block_size(members):
             self._flush()
-        self._waiting.append((members, terms.targets, terms.weights))
-        self._mass += terms.mass
+        self._waiting.append(
+            (members, terms.targets, terms.weights, np.full(len(members), example))
+        )
+        self._masses[example] = terms.mass
         self._count += len(members)
 
-    def add_sums(self, sums: dict[str, float], mass: float) -> None:
-        self._mass += mass
+    def add_sums(self, example: int, sums: dict[str, float], mass: float) -> None:
+        self._masses[example] = mass
         for name, total in sums.items():
-            self._sums[name] += total
+            self._sums[name][example] = total
 
     def means(self) -> dict[str, Any]:
         self._flush()
-        return {name: total / (self._mass or 1) for name, total in self._sums.items()}
+        return {name: sums.sum() / (self._masses.sum() or 1) for name, sums in self._sums.items()}
+
+    def of_each(self) -> dict[str, Any]:
+        self._flush()
+        return {name: sums / self._masses for name, sums in self._sums.items()}
 
     def _flush(self) -> None:
         if not self._waiting:
             return
-        scores, targets, weights = map(np.concatenate, zip(*self._waiting, strict=True))
+        scores, targets, weights, examples = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting, self._count = [], 0
         size = _block_size(scores)
         for start in range(0, len(weights), size):
@@ -108,7 +123,7 @@ class _TermMeans:
             used = weights[block].astype(np.float64)
             values = self._values(_padded(scores[block], size), _padded(targets[block], size))
             for name, value in values.items():
-                self._sums[name] += used @ np.asarray(value)[: len(used)]
+                np.add.at(self._sums[name], examples[block], used * np.asarray(value)[: len(used)])
 
 
 @functools.cache

@@ -34,6 +34,7 @@ def render(runs: Sequence[Run]) -> str:
         overview=_side_by_side([_facts(run) for run in runs]) | _settings(runs),
         figures=_side_by_side([cells(run.metrics) for run in runs]),
         details=[[table for table in tables(run.metrics) if table.title] for run in runs],
+        against=[list(tables(run.against)) for run in runs],
         training=panels.training_charts(runs),
         scores=panels.score_charts(runs),
         plot=chart,

@@ -15,6 +15,7 @@ from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import read_labelled
 from jaxrm.inference.evaluation.assessment import Assessment, assess
+from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.json_files import read_stamped
 from jaxrm.objectives.registry import make_objective
@@ -36,6 +37,10 @@ class Run:
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     mistakes: list[samples.Sample] = dataclasses.field(default_factory=list)
     solutions: list[samples.Sample] = dataclasses.field(default_factory=list)
+    decode: samples.Decode | None = None
+    against: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The first run as A, and this one as B."""
+    disputed: list[samples.Sample] = dataclasses.field(default_factory=list)
 
 
 def read_run(path: Path) -> Run:
@@ -50,7 +55,10 @@ def read_run(path: Path) -> Run:
 
 def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
     """Score a source, or a config's held-out records. The run's own may be gone by now."""
-    if not make_objective(run.config.objective).uses_head:
+    objective, model = make_objective(run.config.objective), run.config.model
+    if objective.reference is not None and not (model.warm_start or model.adapter):
+        loading["reference"] = model.name
+    elif not objective.uses_head:
         run.note = "A language model has no scores to show."
         return
     try:
@@ -69,8 +77,20 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
     logger.info("%s: scoring %d examples.", run.name, len(chosen))
     run.assessment = assess(engine, chosen)
     run.metrics = summarize(run.assessment)
-    decode = engine.tokenization.tokenizer.decode
+    run.decode = decode = engine.tokenization.tokenizer.decode
     run.mistakes, run.solutions = samples.choose(run.assessment, decode)
+
+
+def add_comparison(first: Run, run: Run) -> None:
+    """Over the records on which both were scored."""
+    if not (first.assessment and first.decode and run.assessment):
+        return
+    try:
+        run.against, disputed = compare(first.assessment, run.assessment)
+    except UserError as error:
+        run.note += f" Not compared with {first.name}. {error}"
+    else:
+        run.disputed = [samples.of_both(a, b, first.decode) for a, b in disputed[: samples.SHOWN]]
 
 
 def _is_split_off(data: str | Config) -> bool:
@@ -88,13 +108,17 @@ def _held_out(config: Config, engine: InferenceEngine) -> ExampleSet:
 
 
 def _sample(examples: ExampleSet, most: int) -> ExampleSet:
-    """A seeded choice that keeps each prompt's examples together, and is the same for every run."""
+    """A seeded choice that keeps each prompt's examples together.
+
+    It goes by record, so runs that drop different records still choose nearly the same ones.
+    """
     if len(examples) <= most:
         return examples
     _, firsts, prompt = np.unique(
         examples.column("prompt_key"), return_index=True, return_inverse=True
     )
-    places = np.random.default_rng(0).permutation(len(examples))[firsts][prompt]
+    records = examples.column("record")
+    places = np.random.default_rng(0).random(records.max() + 1)[records[firsts]][prompt]
     kept = np.isin(np.arange(len(examples)), np.argsort(places, kind="stable")[:most])
     by_part = np.split(kept, np.cumsum([len(part.chosen) for part in examples.parts])[:-1])
     both = zip(examples.parts, by_part, strict=True)

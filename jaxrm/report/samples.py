@@ -49,6 +49,17 @@ def choose(assessment: Assessment, decode: Decode) -> tuple[list[Sample], list[S
     )
 
 
+def of_both(a: Scored, b: Scored, decode: Decode) -> Sample:
+    """As the first model saw it, with the second's scores added."""
+    sample, replies = _sample(a, decode), []
+    for index, reply in enumerate(sample.replies):
+        heading = f"{reply.heading} by A, {b.scores[index]:.3f} by B"
+        if b.steps:
+            heading += f", whose steps are {', '.join(f'{p:.2f}' for p in b.steps[index])}"
+        replies.append(reply._replace(heading=heading))
+    return sample._replace(replies=replies)
+
+
 def _sample(item: Scored, decode: Decode) -> Sample:
     texts = item.example.texts[:_TEXTS_SHOWN]
     start = min(text.response_start for text in texts)

@@ -41,6 +41,8 @@ def test_pairs_by_subset_with_calibration_and_length_bias(scorer, stranger):
 
     lengths = np.array([list(map(len, side)) for side in sides])
     longer, differ = lengths[0] > lengths[1], weights * (lengths[0] != lengths[1])
+    balanced = sklearn.balanced_accuracy_score(longer, wins == longer, sample_weight=differ)
+    assert found["accuracy"] != found["length_balanced_accuracy"] == near(balanced)
     assert found["length_bias"] == {
         "score_spearman": near(stats.spearmanr([*chosen, *rejected], lengths.ravel()).statistic),
         "model_prefers_longer": near(np.average(wins == longer, weights=differ)),

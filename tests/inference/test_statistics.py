@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from sklearn import calibration, metrics
 
-from jaxrm.inference.evaluation import statistics
+from jaxrm.inference.evaluation import statistics, tables
 
 
 def test_an_interval_is_close_to_wilsons_for_independent_hits():
@@ -15,6 +15,25 @@ def test_an_interval_is_close_to_wilsons_for_independent_hits():
     expected = stats.binomtest(630, 900).proportion_ci(method="wilson")
     found = statistics.interval(hits, np.ones(900), np.arange(900))
     np.testing.assert_allclose(found, expected, atol=0.004)
+
+
+@pytest.mark.parametrize("right", [0, 1, 40, 63, 64])
+def test_an_interval_is_clopper_and_pearsons_even_if_all_hits_are_alike(right, monkeypatch):
+    monkeypatch.setattr(statistics, "RESAMPLES", 100_000)
+    found = statistics.interval(np.arange(64) < right, np.ones(64), np.arange(64))
+    np.testing.assert_allclose(found, stats.binomtest(right, 64).proportion_ci(), atol=0.002)
+    assert found[0] <= right / 64 <= found[1]
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (4, 0), (7, 0), (12, 6), (20, 6)])
+def test_a_difference_excludes_zero_when_the_sign_test_does(wins, losses):
+    leads = np.repeat([1, -1, 0], [wins, losses, 100])
+    low, _ = statistics.interval(leads, np.ones(len(leads)), np.arange(len(leads)), (-1, 1))
+    assert (low > 0) == (wins > 0 and stats.binomtest(wins, wins + losses).pvalue < 0.05)
+
+
+def test_a_narrow_interval_is_not_printed_as_a_point():
+    assert tables.cells({"a": 1.0, "a_interval": [0.99996, 1.0]}) == {"a": "1 (0.99996 to 1)"}
 
 
 def test_copies_of_a_prompt_do_not_narrow_an_interval():

@@ -68,7 +68,7 @@ class Tokenizing:
         pending, size = [], 0
         drafts = self.layout.drafts(record, self.reading)
         unread, form = unused.warnings(record, drafts), context.form(record, drafts)
-        for draft in drafts:
+        for part, draft in enumerate(drafts):
             draft.record = number
             rendered = []
             try:
@@ -80,6 +80,7 @@ class Tokenizing:
             except TemplateRefusal as error:
                 raise record.error(str(error)) from None
             rendered = self.preparing.clip(rendered) if self.preparing else rendered
+            draft.remarks["place"] = record.where, part
             pending.append(_Pending(record.where, draft, rendered))
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)
         self.summary.warn([*unread, *omissions], record.where)

@@ -16,11 +16,13 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import VALUE_OBJECTIVES, InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced, step_logits
-from jaxrm.inference.results import is_finite, run_apart
+from jaxrm.inference.results import is_finite
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
-from jaxrm.objectives.base import Objective
+from jaxrm.objectives.base import Objective, Scores, Targets, Values
+from jaxrm.objectives.bradley_terry import BradleyTerry
 from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.dpo import Dpo
 from jaxrm.objectives.process import Process
 from jaxrm.objectives.registry import make_objective
 
@@ -46,6 +48,10 @@ class Assessment:
     """In the data's order. Empty for a model with no head, or with several attributes."""
     failed: list[int]
     """The examples with a score that is not finite."""
+    losses: np.ndarray
+    """Each example's own."""
+    attributes: dict[int, Floats]
+    """For a model with several attributes, each example's scores."""
 
 
 def own_objective(engine: InferenceEngine) -> Objective | None:
@@ -66,12 +72,13 @@ def assess(
     engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
 ) -> Assessment:
     objective, join = _objective_for(engine, examples), engine.reduce_for(reduce)
-    name, forward = objective.config.name, engine.forward_for(examples)
+    name, runner = objective.config.name, engine.runner(examples)
     rescale, are_logits = _rescaling(engine, name), not engine.gives_values
-    keeps = engine.has_head and len(examples.label_names) == 1
+    keeps = engine.gives_scores and len(examples.label_names) == 1
     sources = [p.store.summary.source for p in examples.parts for _ in p.chosen]
     scored: dict[int, Scored] = {}
     failed: list[int] = []
+    losses, attributes = np.zeros(len(examples)), dict[int, Floats]()
     by_steps = engine.has_head and join and name != "process"
 
     def with_steps(item: Readouts) -> Readouts:
@@ -99,7 +106,7 @@ def assess(
         scored[index] = Scored(example, subset, np.array(whole, np.float64), steps)
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
-        results = run_apart(forward, engine.weights, map(with_steps, items) if by_steps else items)
+        results = runner(map(with_steps, items) if by_steps else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
             example, outputs = examples[index], result.scores
             if not is_finite(result):
@@ -110,16 +117,19 @@ def assess(
             scores = [rescale(text) for text in outputs]
             if keeps:
                 keep(index, example, outputs, scores)
+            elif engine.has_head:
+                attributes[index] = scores[0][-1]
             yield dataclasses.replace(result, scores=scores)
 
-    figures = evaluation.evaluate(objective, examples, run)
-    return Assessment(examples, name, figures, [scored[i] for i in sorted(scored)], sorted(failed))
+    figures = evaluation.evaluate(objective, examples, run, losses)
+    in_order = [scored[i] for i in sorted(scored)]
+    return Assessment(examples, name, figures, in_order, sorted(failed), losses, attributes)
 
 
 def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
     own, names = own_objective(engine), engine.trained.label_names
     outputs = 1 if gives_odds(engine) else len(names)
-    if engine.has_head and outputs != len(examples.label_names):
+    if engine.gives_scores and outputs != len(examples.label_names):
         raise UserError(
             f"{engine.name} gives {', '.join(names)}, so it can't be evaluated on "
             f"{examples.layout} records, which judge {', '.join(examples.label_names)}."
@@ -127,7 +137,7 @@ def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
     if examples.kind == "steps":
         return _EveryStep(own.config if isinstance(own, Process) else ObjectiveConfig("process"))
     if own and examples.kind in own.kinds:
-        return own
+        return _GivenRewards(own.config) if isinstance(own, Dpo) else own
     if examples.kind == "labelled":
         name = "binary" if np.isin(np.nan_to_num(examples.labels()), (0, 1)).all() else "regression"
     else:
@@ -143,6 +153,19 @@ def _rescaling(engine: InferenceEngine, objective: str) -> Callable[[Floats], Fl
     if objective == "process" and engine.gives_values:
         return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
     return np.asarray
+
+
+class _GivenRewards(BradleyTerry):
+    """DPO's figures, from scores that have beta and the reference in them already."""
+
+    options = Dpo.options
+
+    def measured(self, example: Example) -> Readouts:
+        return self.readouts(example)
+
+    def term_values(self, scores: Scores, targets: Targets) -> Values:
+        rewards = {"chosen_reward": scores[..., 0, 0], "rejected_reward": scores[..., 1, 0]}
+        return super().term_values(scores, targets) | rewards
 
 
 class _EveryStep(Process):

@@ -15,23 +15,31 @@ def mean(values: np.ndarray, weights: np.ndarray) -> float:
     return float(values @ weights / weights.sum()) if weights.any() else math.nan
 
 
-def interval(values: np.ndarray, weights: np.ndarray, prompts: np.ndarray) -> list[float]:
-    """The 95% percentile bootstrap of a weighted mean. A prompt's values are drawn together."""
+def interval(
+    values: np.ndarray,
+    weights: np.ndarray,
+    prompts: np.ndarray,
+    bounds: tuple[float, float] = (0, 1),
+) -> list[float]:
+    """The 95% Bayesian bootstrap of a weighted mean. A prompt's values are drawn together.
+
+    Resampling alone knows only the values that it has seen, and gives a point if they are all
+    alike. So each end is found with one more prompt, which lies at that end's bound. For
+    independent values of 0 and 1, that is exactly Clopper and Pearson's interval.
+    """
     counted = weights > 0
     group = np.unique(prompts[counted], return_inverse=True)[1]
     sums, masses = (np.bincount(group, part[counted]) for part in (values * weights, weights))
     if len(sums) < 2 or not np.isfinite(sums).all():
         return [math.nan, math.nan]
-    found = stats.bootstrap(
-        (sums, masses),
-        lambda sums, masses, axis: sums.sum(axis) / masses.sum(axis),
-        paired=True,
-        method="percentile",
-        n_resamples=RESAMPLES,
-        batch=max(_DRAWS_AT_ONCE // len(sums), 1),
-        rng=0,
-    )
-    return [float(end) for end in found.confidence_interval]
+    unseen = mean(masses, masses)
+    columns = np.vstack([np.stack([sums, sums, masses], 1), unseen * np.array([*bounds, 1])])
+    rng, batch = np.random.default_rng(0), max(_DRAWS_AT_ONCE // len(columns), 1)
+    sizes = np.diff([*range(0, RESAMPLES, batch), RESAMPLES])
+    draws = (rng.standard_exponential((size, len(columns))) @ columns for size in sizes)
+    low, high, mass = np.concatenate(list(draws)).T
+    ends = np.quantile(low / mass, 0.025), np.quantile(high / mass, 0.975)
+    return np.clip(np.round(ends, 12), *bounds).tolist()
 
 
 def bin_of(predicted: np.ndarray) -> np.ndarray:

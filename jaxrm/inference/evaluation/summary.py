@@ -27,7 +27,10 @@ def summarize(assessment: Assessment) -> dict[str, Any]:
             rows.predicted, rows.observed, rows.weight, rows.alike, rows.variance
         )
     if examples.kind == "preference":
-        return found | {"length_bias": _length_bias_of_pairs(rows, scored)}
+        bias = _length_bias_of_pairs(rows, scored)
+        both = bias["accuracy_if_longer_is_better"] + bias["accuracy_if_shorter_is_better"]
+        first = {"count": found["count"], "accuracy": found["accuracy"]}
+        return first | {"length_balanced_accuracy": both / 2} | found | {"length_bias": bias}
     return found | _against_labels(assessment)
 
 
@@ -104,7 +107,7 @@ def _best_of(scores: np.ndarray, labels: np.ndarray, prompts: np.ndarray) -> lis
     most = sorted(map(len, groups.values()))[len(groups) // 2]
     if most == 1:
         return []
-    curve = []
+    curve, bounds = [], (min(labels.min(), 0), max(labels.max(), 1))
     for n in [*(2**power for power in range((most - 1).bit_length())), most]:
         rivals = [(scores[group], labels[group]) for group in groups.values() if len(group) >= n]
         picked = np.array([statistics.best_of(n, *each) for each in rivals])
@@ -114,7 +117,7 @@ def _best_of(scores: np.ndarray, labels: np.ndarray, prompts: np.ndarray) -> lis
                 "n": n,
                 "prompts": len(rivals),
                 "model": float(picked.mean()),
-                "model_interval": statistics.interval(picked, alike, each_its_own),
+                "model_interval": statistics.interval(picked, alike, each_its_own, bounds),
                 "chance": float(np.mean([right.mean() for _, right in rivals])),
                 "ceiling": float(np.mean([statistics.best_of(n, r, r) for _, r in rivals])),
             }

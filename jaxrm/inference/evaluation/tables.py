@@ -33,16 +33,19 @@ def cells(metrics: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     for name, value in metrics.items():
         if not isinstance(value, Mapping | list):
-            ends = [figure(end) for end in metrics.get(name + _INTERVAL, ())]
+            bounds = metrics.get(name + _INTERVAL, ())
+            ends = [figure(end) for end in bounds]
+            if len(set(ends)) == 1:  # Four digits would make a narrow interval look like a point.
+                ends = [figure(end, digits=8) for end in bounds]
             span = f" ({' to '.join(ends)})" if ends and "-" not in ends else ""
             found[name] = figure(value) + span
     return found
 
 
-def figure(value: Any) -> str:
+def figure(value: Any, digits: int = 4) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
 def _are_rows(values: Sequence[Any]) -> bool:

@@ -1,0 +1,67 @@
+"""The file of `--records`: each example's place, loss and scores, worst first."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrm.errors import UserError
+from jaxrm.inference.evaluation.assessment import Assessment
+from jaxrm.inference.remarks import IN_LINES
+from jaxrm.json_files import finite_or_null, replace_text
+
+_ALWAYS = {"place", "record", "loss"}
+_REMARKS = ("id", "subset", *IN_LINES)
+_KEYS = {*_ALWAYS, *_REMARKS, "part", "scores", "step_scores"}
+
+
+def check_destination(path: Path) -> None:
+    """It may replace only an earlier list, to which nobody has added a field."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise UserError(f"--records {path} should be a file in a folder that can be written to.")
+    if os.path.exists(path) and not _is_listing(path):
+        raise UserError(
+            f"{path} exists, and is not a list as --records writes it. Choose another name."
+        )
+
+
+def write_listing(assessment: Assessment, path: Path) -> None:
+    check_destination(path)
+    lines = (_line(assessment, i) for i in np.argsort(-assessment.losses, kind="stable").tolist())
+    try:
+        replace_text(path.resolve(), "".join(json.dumps(finite_or_null(x)) + "\n" for x in lines))
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror}.") from None
+
+
+def _is_listing(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            lines = map(json.loads, file)
+            return all(isinstance(line, dict) and _ALWAYS <= line.keys() <= _KEYS for line in lines)
+    except (OSError, ValueError, RecursionError):
+        return False
+
+
+def _line(assessment: Assessment, index: int) -> dict[str, Any]:
+    example = assessment.examples[index]
+    assert example.remarks
+    place, part = example.remarks["place"]
+    line = {"place": place, "record": example.record + 1}
+    if assessment.examples.nested:
+        line["part"] = part + 1
+    line |= {name: example.remarks[name] for name in _REMARKS if name in example.remarks}
+    line["loss"] = float(assessment.losses[index])
+    if assessment.attributes:
+        line["scores"] = assessment.attributes[index].tolist()
+    if assessment.scored:
+        item = assessment.scored[index]
+        line["scores"] = item.scores.tolist()
+        if item.steps:
+            line["step_scores"] = [steps.tolist() for steps in item.steps]
+    return line
