@@ -8,6 +8,8 @@ import numpy as np
 import jaxrm
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.main import main
+from jaxrm.hf.reading import experts
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
 from jaxrm.training.job import TrainingJob
@@ -91,7 +93,7 @@ def first_gradients(config):
         name: np.asarray(totals[name]).sum(0)[whole(slot.shape)]
         for name, slot in job.model.trainable.items()
     }
-    return job, {name: sum(float(s[name]) for s in sums) for name in sums[0]}, gradients
+    return job, {name: sum(np.float64(s[name]) for s in sums) for name in sums[0]}, gradients
 
 
 def assert_decoder_gradients(job, gradients, torch_model, atol=1e-5):
@@ -102,12 +104,14 @@ def assert_decoder_gradients(job, gradients, torch_model, atol=1e-5):
         theirs[f"{job.model.base.family.lm_head}.weight"] = head
     links = {name: link for name, link in job.model.links.items() if name in gradients}
     assert links
+    theirs = {n: Tensor.of(p.grad.numpy()) for n, p in theirs.items() if p.grad is not None}
+    theirs = experts.split(theirs, job.model.base.family, job.model.spec, "the reference")
     joined = {}  # A fused tensor is the sum of its slices.
     for name, link in links.items():
         for their_name, ours in link.their_tensors(gradients[name].__getitem__):
             joined[their_name] = joined.get(their_name, 0) + ours
     for name, ours in joined.items():
-        expected = theirs[name].grad.numpy()
+        expected = theirs[name].whole()
         np.testing.assert_allclose(ours, expected, atol=atol, rtol=1e-4, err_msg=name)
 
 

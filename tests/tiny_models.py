@@ -25,6 +25,15 @@ FAMILIES = {
     "mistral": _LLAMA | {"sliding_window": 8},
     "qwen2": _LLAMA | _ALTERNATING | {"use_sliding_window": True},
     "qwen3": _LLAMA,
+    "qwen3_moe": _LLAMA
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
+    | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 8},
+    "qwen3_5_moe_text": _LLAMA
+    | {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.5}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "num_experts_per_tok": 3}
+    | {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 21},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "intermediate_size": 44, "sliding_window": 8},
     "smollm3": _LLAMA | _ALTERNATING | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
     "gemma2": _LLAMA
     | _ALTERNATING

@@ -58,3 +58,5 @@ class Batch(NamedTuple):
     targets: Targets | None = None
     terms: TermRows | None = None
     side_inputs: SideInputs | None = None
+    texts: Array | None = None
+    """How many texts each node is in. Only this tells padding from a text of one token."""

@@ -72,6 +72,7 @@ class Packing:
         """Micro-batch `b`, without its loss terms."""
         own_rows = self._own_rows(b, own_shards)
         batch = _padding((len(own_rows), self.batches[b].shape.length), self.items[0])
+        in_texts = np.zeros_like(batch.ids)
         for out, row in enumerate(own_rows):
             start, places = 0, dict(self._places_in(b, row))
             for number, tree in enumerate(self.batches[b].rows[row]):
@@ -86,8 +87,9 @@ class Packing:
                     batch.side_inputs.of_node[out, nodes] = number
                 for member, path in zip(tree.members, forest.paths, strict=True):
                     self._fill_readouts(batch, out, member, places[member], path + start)
+                    in_texts[out, path + start] += 1
                 start = nodes.stop
-        return batch
+        return batch._replace(texts=in_texts)
 
     def _fill_readouts(
         self, batch: Batch, row: int, member: tuple[int, int], place: Place, path: Ints

@@ -34,6 +34,8 @@ def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
 
     raw = copy.deepcopy(raw) | {"model_type": family.model_type}
     _agree(path, "dtype", raw.get("dtype"), "torch_dtype", raw.get("torch_dtype"))
+    experts = (part for key in ("num_experts", "num_local_experts") for part in (key, raw.get(key)))
+    _agree(path, *experts)
     if raw.get("rope_parameters") and not family.rope_bases:
         _join_rope_spellings(raw, family, path)
     try:
@@ -99,6 +101,8 @@ def for_both_majors(config: Any, family: Family, dtype: str) -> dict[str, Any]:
     """Version 4 ignores `rope_parameters` and `dtype` without a word, so both spellings go in."""
     raw = config.to_diff_dict() | {"dtype": dtype, "torch_dtype": dtype}
     raw["tie_word_embeddings"] = config.tie_word_embeddings
+    if "num_local_experts" in raw:  # Version 4's Qwen3 reads only the other name.
+        raw["num_experts"] = raw["num_local_experts"]
     if not (rope := raw.get("rope_parameters")):
         return raw
     if family.rope_bases:

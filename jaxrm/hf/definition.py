@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.adapters import low_rank
+from jaxrm.hf.adapters import low_rank, stacked
 from jaxrm.hf.adapters.peft import Factors
 from jaxrm.hf.extension import extension_of
 from jaxrm.hf.links import Link
@@ -27,6 +27,9 @@ from jaxrm.nn.weight import WeightFactory, slots_of
 from jaxrm.parallel.placement import Reader
 
 logger = logging.getLogger(__name__)
+
+_ROUTER_TRAINING = {"output_router_logits": "a balancing loss", "router_jitter_noise": "that noise"}
+"""Settings that change no score."""
 
 
 class ModelDefinition:
@@ -98,14 +101,17 @@ class ModelDefinition:
         """The layers' matrix products in a step, without attention and without recomputation.
 
         A matrix costs 2 for each entry, 2 more if the backward pass runs through it, and 2 more
-        for its own gradient.
+        for its own gradient. Of the experts, only those that a token chooses count.
         """
         total = 0
         kernels = {n: link.slot for n, link in self.links.items() if n.endswith(".kernel")}
         factors = {n: slot for n, slot in self.slots.items() if n.endswith((".a", ".b"))}
         for name, slot in (kernels | factors).items():
             passed = self.trained_layers > 0 and name.startswith("decoder.layers.")
-            total += 2 * math.prod(slot.shape) * (1 + passed + (name in self.trainable))
+            entries = math.prod(slot.shape)
+            if "experts" in slot.axes and (experts := self.spec.experts):
+                entries = entries // experts.count * experts.chosen
+            total += 2 * entries * (1 + passed + (name in self.trainable))
         return total
 
     def frozen_fingerprint(self) -> str:
@@ -136,6 +142,11 @@ class ModelDefinition:
         if adapter and self._continues:
             logger.info("Continuing %s, with its own ranks, alpha and targets.", adapter.name)
             adapter.log_dropout()
+        for key, what in _ROUTER_TRAINING.items():
+            if self.spec.experts and getattr(self.base.config, key, None):
+                logger.warning(
+                    "The model's config sets %s, but jaxrm trains without %s.", key, what
+                )
         if self.base.notes.get("quantize", "none") != "none" and not self.code_book:
             logger.warning("%s was trained with --model.quantize nf4.", self.base.name)
 
@@ -157,7 +168,8 @@ class ModelDefinition:
             raise UserError(f"{base.weights} is stored in {base.code_book}. Drop --model.quantize.")
         # Where the file leaves some kernels dense, only dense stacks can hold it exactly.
         skips = any(skip in m for skip in base.unquantized for m in self.initial.projections)
-        return asked if skips else base.code_book
+        # `transformers` 5 leaves experts dense, and its config doesn't say so.
+        return asked if skips or self.spec.experts else base.code_book
 
     @property
     def _continues(self) -> bool:
@@ -171,6 +183,9 @@ class ModelDefinition:
         if self.initial.adapter and self._continues:
             return self.initial.factors
         shapes = self.initial.projections
+        if not family.lora_on_experts:
+            routed = stacked.routed_modules(family, self.spec)
+            shapes = {module: shape for module, shape in shapes.items() if module not in routed}
         in_layer = list(dict.fromkeys(family.in_layer(module)[1] for module in shapes))
         targets = low_rank.choose_targets(in_layer, config.lora_targets)
         return {

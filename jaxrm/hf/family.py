@@ -1,6 +1,7 @@
 """What jaxrm needs to know about one architecture. One table serves import and export."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,7 +25,8 @@ class Family:
     layer_modules: Mapping[str, str]
     """From our modules to theirs, inside a layer. Where several of ours have one name, their
     tensor is fused: it holds the rows of each of ours, in the order of this table.
-    An entry for a single weight of ours gives their tensor's whole name."""
+    An entry for a single weight of ours gives their tensor's whole name.
+    A `*` stands for an expert's number."""
     lm_head: str = "lm_head"
     token_head: str = "score"
     """The head's name in the token classifier. In sequence classifiers it is always `score`."""
@@ -44,15 +46,17 @@ class Family:
     """Whether `transformers` takes a config with another `model_type` for one of this family."""
     pad_row_is_frozen: bool = True
     """Whether `transformers` gives the embedding of `pad_token_id` no gradient."""
+    lora_on_experts: bool = True
+    """Whether PEFT's `target_modules` can name the routed experts and their router."""
 
     def slices_of(self, theirs: str) -> list[str]:
         """Our modules for one of theirs inside a layer: several, if it is fused."""
         return [ours for ours, other in self.layer_modules.items() if other == theirs]
 
     def in_layer(self, module: str) -> tuple[int, str]:
-        """The layer that one of their modules is in, and its path inside it."""
+        """The layer that one of their modules is in, and its path in `layer_modules`."""
         layer, path = module.removeprefix(f"{self.root}.{self.modules['layers']}.").split(".", 1)
-        return int(layer), path
+        return int(layer), re.sub(r"(?<=\.experts\.)\d+", "*", path)
 
 
 def decoder(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> DecoderSpec:

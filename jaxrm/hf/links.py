@@ -10,13 +10,16 @@ from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec, DeltaNetSpec
-from jaxrm.parallel.placement import Index, Reader, whole
+from jaxrm.parallel.placement import Index, Reader, extent, whole
 from jaxrm.parallel.sharding import Slot
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Link:
-    """One weight of ours, and the tensors of theirs that hold it: one, or one for each layer."""
+    """One weight of ours, and the tensors of theirs that hold it.
+
+    That is one tensor, one for each layer, or one for each expert of each layer in turn.
+    """
 
     slot: Slot
     names: tuple[str, ...]
@@ -29,7 +32,7 @@ class Link:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one tensor, in our orientation."""
-        return self.slot.shape if self.slot.layers is None else self.slot.shape[1:]
+        return self.slot.shape[self.slot.stacked :]
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -45,10 +48,15 @@ class Link:
         return tuple(name.rpartition(".")[0] for name in self.names)
 
     def reader(self, tensors: Mapping[str, Tensor]) -> Reader:
+        stacked = self.slot.stacked
+        numbers = np.arange(len(self.names)).reshape(self.slot.shape[:stacked])
+
         def read(index: Index) -> np.ndarray:
-            if self.slot.layers is None:
+            if not stacked:
                 return self._read_one(tensors[self.names[0]], index)
-            return np.stack([self._read_one(tensors[n], index[1:]) for n in self.names[index[0]]])
+            names = [self.names[i] for i in numbers[index[:stacked]].flat]
+            blocks = np.stack([self._read_one(tensors[name], index[stacked:]) for name in names])
+            return blocks.reshape(*extent(index[:stacked]), *blocks.shape[1:])
 
         return read
 
@@ -62,15 +70,18 @@ class Link:
 
     def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
         """In a fused tensor, the rows of the other weights are zero."""
-        for i, name in enumerate(self.names):
-            if self.slot.layers is None:
-                array = read(whole(self.shape))
-            else:
-                array = read((slice(i, i + 1), *whole(self.shape)))[0]
+        for name, array in zip(self.names, self._arrays(read), strict=True):
             if self.rows is not None:
                 ours, array = array, np.zeros(self.whole_shape, array.dtype)
                 array[self.rows] = ours
             yield name, array.T if self.transposed else array
+
+    def _arrays(self, read: Reader) -> Iterator[np.ndarray]:
+        """One for each name, read a layer at a time."""
+        if self.slot.layers is None:
+            yield read(whole(self.shape))
+        for i in range(len(self.slot.layers or ())):
+            yield from read((slice(i, i + 1), *whole(self.slot.shape[1:]))).reshape(-1, *self.shape)
 
 
 def link_decoder(family: Family, spec: DecoderSpec, slots: Mapping[str, Slot]) -> dict[str, Link]:
@@ -90,6 +101,8 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
         module, suffix = path, ""
     theirs = family.layer_modules[module]
     names = tuple(f"{stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
+    if "experts" in slot.axes:
+        names = tuple(n.replace("*", str(i)) for n in names for i in range(slot.shape[1]))
     link = Link(slot, names, family.conv1d and inside[-1] == "kernel")
     if isinstance(mixer, DeltaNetSpec) and module in ("delta.qkv", "delta.convolution"):
         keys = mixer.key_heads * mixer.key_dim

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.inference.sizes import most_tokens
-from jaxrm.models.spec import DeltaNetSpec, LayerSpec
+from jaxrm.models.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
 from jaxrm.nn import delta_rule
 from jaxrm.nn.vocabulary import CHUNK
 from jaxrm.parallel.runtime import Hardware
@@ -15,6 +15,8 @@ from jaxrm.parallel.sharding import MeshShape, Slot
 
 USABLE = 0.9
 """The share of memory that is planned with. The rest is for fragmentation and workspaces."""
+BLOCK_ROWS = 1.25
+"""The rows that experts' blocks have room for, for each choice of an expert."""
 
 
 def shard_bytes(slots: Iterable[Slot], mesh: MeshShape) -> int:
@@ -26,6 +28,7 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
     spec = model.spec
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
     total = 2 * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
+    total += 2 * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
     if model.logits:
         total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
     return total // mesh.tp
@@ -33,7 +36,7 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
 
 def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
     """Of attention's result, the mixer's projections, and the inside of the MLP, on one device."""
-    mixer, inner = layer.mixer, (1 + layer.mlp.gated) * -(-layer.mlp.width // tp)
+    mixer, inner = layer.mixer, _inner_width(layer.mlp, tp)
     if isinstance(mixer, DeltaNetSpec):
         return 0, (mixer.weights - mixer.heads * mixer.value_dim) // tp, inner
     queries = mixer.heads * mixer.head_dim // tp
@@ -48,6 +51,13 @@ def delta_net_bytes(layer: LayerSpec, tp: int) -> int:
         return 0
     state = mixer.key_dim * mixer.value_dim // chunk
     return 4 * mixer.heads // tp * (3 * (mixer.key_dim + mixer.value_dim + chunk) + state)
+
+
+def _inner_width(mlp: MlpSpec | ExpertsSpec, tp: int) -> int:
+    if isinstance(mlp, MlpSpec):
+        return (1 + mlp.gated) * -(-mlp.width // tp)
+    shared = _inner_width(mlp.shared, tp) if mlp.shared else 0
+    return shared + int(BLOCK_ROWS * mlp.chosen * _inner_width(mlp.each, tp))
 
 
 def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:

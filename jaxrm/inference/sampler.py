@@ -101,7 +101,7 @@ class Sampler:
         places, subtree_end = jnp.where(slots < ends, slots, 0), jnp.maximum(ends, slots + 1)
         hook = network.hook(rows.side_inputs, execution)
         context = Context(execution, places, subtree_end, length + new, hook)
-        hidden, entries = decoder(rows.ids, context)
+        hidden, entries, _ = decoder(rows.ids, context._replace(texts=jnp.int32(slots < ends)))
 
         def choose(hidden: Array, turn: Any) -> Array:
             logits = lax.all_gather(table.logits(hidden), "tp", axis=1, tiled=True)[:, : table.size]
@@ -119,7 +119,7 @@ class Sampler:
             turn, tokens, entries = state
             last, positions = tokens[:, turn - 1, None], rows.lengths[:, None] + turn - 1
             continuing = context._replace(positions=positions, subtree_end=None)
-            hidden, entries = decoder(last, continuing, entries)
+            hidden, entries, _ = decoder(last, continuing, entries)
             chosen = jnp.where(going(tokens, turn), choose(hidden[:, 0], turn), -1)
             return turn + 1, tokens.at[:, turn].set(chosen), entries
 

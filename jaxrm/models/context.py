@@ -37,6 +37,8 @@ class Context(NamedTuple):
     """For each RoPE that the decoder has. The decoder fills this in."""
     parents: Tokens | None = None
     """The slot of each token's parent, or -1. The decoder fills this in if a layer needs it."""
+    texts: Tokens | None = None
+    """How many texts each slot is in, which is 0 for padding. None stands for one everywhere."""
 
 
 class LayerInputs(NamedTuple):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Int
 
 from jaxrm.models.context import Context, Hidden, LayerInputs, Tokens
 from jaxrm.models.layer import Layer
@@ -20,6 +21,13 @@ from jaxrm.nn.vocabulary import OutputTable, look_up
 from jaxrm.nn.weight import Weight, WeightFactory
 
 NO_WINDOW = np.iinfo(np.int32).max
+
+
+class Decoded(NamedTuple):
+    hidden: Hidden
+    cache: Any
+    expert_load: Int[Array, "layers experts"] | None
+    """A row for each layer that has experts, from the bottom up."""
 
 
 class Decoder(nnx.Module):
@@ -57,7 +65,7 @@ class Decoder(nnx.Module):
     def gathered_table(self, dtype: np.dtype) -> OutputTable:
         return OutputTable(self.output_table.gathered(dtype), self.spec.vocab, self.spec.logit_cap)
 
-    def __call__(self, ids: Tokens, context: Context, cache: Any = None) -> tuple[Hidden, Any]:
+    def __call__(self, ids: Tokens, context: Context, cache: Any = None) -> Decoded:
         """The cache has an entry for each stack, under the number of its first layer."""
         spec, dtype, positions = self.spec, context.execution.dtype, context.positions
         x = look_up(self.embed, ids, dtype).astype(jnp.float32) * spec.embed_scale
@@ -86,11 +94,14 @@ class Decoder(nnx.Module):
         stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
         stacks.sort(key=lambda stack: stack.numbers.start)
         filled: dict[int, Any] = {}
+        loads = []
         for _, group in itertools.groupby(stacks, lambda stack: stack.numbers.stop):
             pattern = [(stack, inputs(stack.numbers)) for stack in group]
-            x, caches = run_stack(apply, x, pattern, context.execution)
-            filled |= {s.numbers.start: c for (s, _), c in zip(pattern, caches, strict=True)}
-        return self.norm(x), filled
+            x, results = run_stack(apply, x, pattern, context.execution)
+            filled |= {s.numbers.start: c for (s, _), (c, _) in zip(pattern, results, strict=True)}
+            if routed := [load for _, load in results if load is not None]:
+                loads.append(jnp.stack(routed, axis=1).reshape(-1, routed[0].shape[-1]))
+        return Decoded(self.norm(x), filled, jnp.concatenate(loads) if loads else None)
 
 
 def _stacks(make: WeightFactory, spec: DecoderSpec, layers: range, tp: int) -> Any:

@@ -63,7 +63,7 @@ class ShardedForward:
         return program(body, self.mesh, inputs, outputs, self.execution.dtype, **options)
 
     def _on_device(self, weights: Weights, batch: Batch) -> Outputs:
-        outputs = bind(self.network, weights)(batch, self.execution)
+        outputs = bind(self.network, weights)(batch, self.execution)._replace(expert_load=None)
         return jax.tree.map(lambda a: lax.all_gather(a, DATA_AXES, tiled=True), outputs)
 
     def pack(self, items: Sequence[Readouts]) -> Packing:
@@ -108,7 +108,7 @@ def _result(packing: Packing, i: int, outputs: Sequence[Any]) -> Result:
     result = Result([], [], [])
     for text in range(len(packing.items[i].example.texts)):
         place = packing.places[i, text]
-        scores, losses, predictions, _ = outputs[place.batch]
+        scores, losses, predictions, *_ = outputs[place.batch]
         # Copies, so that a kept result does not keep its whole micro-batch.
         if scores is not None:
             result.scores.append(scores[place.row, place.reads].copy())

@@ -12,8 +12,9 @@ from jaxtyping import Array
 
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
 from jaxrm.models.delta_net import DeltaNet
+from jaxrm.models.experts import Experts
 from jaxrm.models.kv_cache import KVCache
-from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
 from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
@@ -97,9 +98,9 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int) -> None:
+    def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int, block: str = "mlp") -> None:
         self.spec = spec
-        linear = _linear_factory(make, "mlp")
+        linear = _linear_factory(make, block)
         self.up = linear("up", (spec.width, hidden), ("mlp", "embed"), spec.bias)
         if spec.gated:
             self.gate = linear("gate", (spec.width, hidden), ("mlp", "embed"), spec.bias)
@@ -115,6 +116,13 @@ class Mlp(nnx.Module):
         return _kept(self.down(inner.astype(x.dtype)))
 
 
+def _mlp(make: WeightFactory, spec: MlpSpec | ExpertsSpec, hidden: int) -> Mlp | Experts:
+    if isinstance(spec, MlpSpec):
+        return Mlp(make, spec, hidden)
+    shared = Mlp(make, spec.shared, hidden, "mlp.shared") if spec.shared else None
+    return Experts(make, spec, hidden, shared)
+
+
 class Layer(nnx.Module):
     """The layers `make.layers`, which have one structure, with their weights stacked."""
 
@@ -124,21 +132,27 @@ class Layer(nnx.Module):
             self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
         else:
             self.delta = DeltaNet(make, spec.mixer, hidden)
-        self.mlp = Mlp(make, spec.mlp, hidden)
+        self.mlp = _mlp(make, spec.mlp, hidden)
         self.attention_norm, self.mlp_norm, self.post_attention_norm, self.post_mlp_norm = (
             Norm(make, hidden, spec.norm) if present else None
             for present in (spec.pre_norms, spec.pre_norms, spec.post_norms, spec.post_norms)
         )
 
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
-        """The residual stream `x` stays in float32; the blocks compute in the execution's type."""
+        """The residual stream `x` stays in float32; the blocks compute in the execution's type.
+
+        Also returns the layer's cache and the load on its experts, each of which may be None.
+        """
         dtype = context.execution.dtype
         mixer = self.attention if isinstance(self.spec.mixer, AttentionSpec) else self.delta
         mixed, cache = mixer(_normed(self.attention_norm, x).astype(dtype), context, own)
         mixed = _normed(self.post_attention_norm, mixed)
-        mlp_input = x if self.spec.parallel_residual else x + mixed
-        transformed = self.mlp(_normed(self.mlp_norm, mlp_input).astype(dtype))
-        return x + mixed + _normed(self.post_mlp_norm, transformed), cache
+        mlp_input = _normed(self.mlp_norm, x if self.spec.parallel_residual else x + mixed)
+        if isinstance(self.mlp, Experts):
+            transformed, load = self.mlp(mlp_input, context)
+        else:
+            transformed, load = self.mlp(mlp_input.astype(dtype)), None
+        return x + mixed + _normed(self.post_mlp_norm, transformed), (cache, load)
 
 
 def _normed(norm: Norm | None, x: Hidden) -> Hidden:

@@ -21,6 +21,8 @@ class Outputs(NamedTuple):
     token_losses: Float[Array, "rows reads"] | None = None
     predictions: Int[Array, "rows reads"] | None = None
     divergences: Float[Array, "rows reads"] | None = None
+    expert_load: Int[Array, "layers experts"] | None = None
+    """Of all the rows. None where the model has no experts."""
 
 
 class Network(nnx.Module):
@@ -35,9 +37,10 @@ class Network(nnx.Module):
 
     def __call__(self, batch: Batch, execution: Execution, compare: bool = False) -> Outputs:
         """`compare` asks for the divergences too, from a second pass without the extension."""
-        decoder, context = self.decoder, Context(execution, batch.positions, batch.subtree_end)
+        decoder = self.decoder
+        context = Context(execution, batch.positions, batch.subtree_end, texts=batch.texts)
         hook = self.hook(batch.side_inputs, execution)
-        hidden, _ = decoder(batch.ids, context._replace(hook=hook))
+        hidden, _, expert_load = decoder(batch.ids, context._replace(hook=hook))
         scores = losses = predictions = divergences = None
         if batch.reads is not None and self.head is not None:
             scores = self.head(_at(hidden, batch.reads.nodes), decoder, batch.reads.dropout_keys)
@@ -51,7 +54,7 @@ class Network(nnx.Module):
             if compare:
                 plain = _at(decoder(batch.ids, context)[0].astype(execution.dtype), targets.nodes)
                 divergences = divergence(states, plain, targets.used, table)
-        return Outputs(scores, losses, predictions, divergences)
+        return Outputs(scores, losses, predictions, divergences, expert_load)
 
 
 def _at(

@@ -100,13 +100,47 @@ class MlpSpec:
     def weights(self) -> int:
         return (2 + self.gated) * self.width
 
+    @property
+    def idle_weights(self) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    each: MlpSpec
+    """Gated, and without biases."""
+    count: int
+    chosen: int
+    """For each token."""
+    normalized: bool
+    """Whether the shares of the chosen experts are scaled to add up to 1."""
+    shared: MlpSpec | None = None
+    """An expert for every token, whose share is a sigmoid of the token."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.chosen <= self.count:
+            raise UserError(
+                f"The model's num_experts_per_tok is {self.chosen}, but it must be from 1 to its "
+                f"{self.count} experts."
+            )
+
+    @property
+    def weights(self) -> int:
+        shared = self.shared.weights + 1 if self.shared else 0
+        return self.count + self.chosen * self.each.weights + shared
+
+    @property
+    def idle_weights(self) -> int:
+        """As `weights`, of the experts that a token does not choose."""
+        return (self.count - self.chosen) * self.each.weights
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """Two blocks, the mixer and the MLP, each of which adds to the residual stream."""
 
     mixer: AttentionSpec | DeltaNetSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | ExpertsSpec
     norm: NormSpec
     pre_norms: bool = True
     """A norm on the input of each block."""
@@ -150,6 +184,11 @@ class DecoderSpec:
     @property
     def has_delta_net(self) -> bool:
         return any(isinstance(mixer, DeltaNetSpec) for mixer in self.mixers)
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        """Of the layers that have them, which are alike in this."""
+        return next((one.mlp for one in self.layers if isinstance(one.mlp, ExpertsSpec)), None)
 
     @property
     def tp_sizes(self) -> list[int]:

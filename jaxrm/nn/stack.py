@@ -15,7 +15,8 @@ Remat = Literal["projections", "attention", "full"]
 """What a layer keeps besides its input, from fastest to leanest.
 
 `projections` keeps the results of its matrix products and of attention, `attention` keeps only
-the latter, and `full` keeps nothing. None of them keeps a gathered weight.
+the latter, and `full` keeps nothing. None of them keeps a gathered weight, and all keep a router's
+choices.
 """
 
 _KEPT = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
@@ -75,7 +76,7 @@ def run_stack(
 
 
 def _policy(remat: Remat) -> Callable[..., bool]:
-    named = jax.checkpoint_policies.save_only_these_names(*_KEPT[remat])
+    named = jax.checkpoint_policies.save_only_these_names("choices", *_KEPT[remat])
 
     def keep(primitive: Any, *args: Any, **params: Any) -> bool:
         # cuDNN's softmax statistics arise inside JAX, where they can't be given a name.

@@ -96,6 +96,8 @@ class WeightFactory:
     first_slices: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """From a projection's path to that of the first projection that its file fuses it with."""
     group: str = ""
+    experts: int = 0
+    """If above 0, weights are stacked for so many experts, along the axis after the layers'."""
 
     def matrix(self, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Weight:
         return self._make(shape, axes, decays=True)
@@ -105,6 +107,8 @@ class WeightFactory:
         return self._make((size,), (None if axis == "embed" else axis,), decays=False)
 
     def _make(self, shape: tuple[int, ...], axes: tuple[str | None, ...], decays: bool) -> Weight:
+        if self.experts:
+            shape, axes = (self.experts, *shape), ("experts", *axes)
         if self.layers is not None:
             shape, axes = (len(self.layers), *shape), ("layers", *axes)
         dtype = FLOAT32 if self.trainable else self.frozen_type
@@ -113,10 +117,14 @@ class WeightFactory:
         )
 
 
-def slots_of(module: nnx.Module) -> dict[str, Slot]:
-    """Every weight's slot, by its dotted path. Checkpoints use these names."""
+def weights_of(module: nnx.Module) -> dict[str, Weight]:
+    """By their dotted paths. Checkpoints use these names."""
     leaves = jax.tree.leaves_with_path(module, is_leaf=_is_weight)
-    return {_name(path): weight.slot for path, weight in leaves}
+    return {_name(path): weight for path, weight in leaves}
+
+
+def slots_of(module: nnx.Module) -> dict[str, Slot]:
+    return {name: weight.slot for name, weight in weights_of(module).items()}
 
 
 def bind(module: Module, arrays: Mapping[str, jax.Array], sums_in_float32: bool = False) -> Module:

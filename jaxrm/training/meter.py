@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrm.forest.packing import Packing
 from jaxrm.training.job import TrainingJob
@@ -53,11 +54,13 @@ class Meter:
         sums, grad_norm, loss_scale = jax.device_get(report)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
+        loads = [batch.pop("expert_load") for batch in sums if "expert_load" in batch]
         figures = self._derive({n: sum(float(batch[n]) for batch in sums) for n in sums[0]})
         return {
             "step": step,
             "loss": figures.pop("loss"),
             **figures,
+            **(_load_figures(np.sum(loads, axis=0)) if loads else {}),
             "grad_norm": float(grad_norm),
             **({"loss_scale": float(loss_scale)} if self._scales_loss else {}),
             "lr": lr,
@@ -71,6 +74,16 @@ class Meter:
             "tokens_per_second": packing.tokens / seconds,
             "utilization": packing.tokens * self._flops_per_token / seconds / self._peak,
         }
+
+
+def _load_figures(load: np.ndarray) -> dict[str, float]:
+    """From the tokens that chose each expert of each layer. An even load is 1."""
+    busiest = load.max(1) / load.mean(1)
+    return {
+        "expert_load": float(busiest.mean()),
+        "expert_load_max": float(busiest.max()),
+        "experts_idle": float((load == 0).mean()),
+    }
 
 
 def _peak_flops(job: TrainingJob) -> float:

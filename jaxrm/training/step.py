@@ -169,7 +169,10 @@ class Stepper:
                     batch.targets.weights * outputs.divergences
                 )
         loss = self.objective.combine(driving, token_loss)["loss"]
-        return loss / self.mesh.tp, self.objective.combine(reported, token_loss)
+        figures = self.objective.combine(reported, token_loss)
+        if outputs.expert_load is not None:
+            figures["expert_load"] = outputs.expert_load
+        return loss / self.mesh.tp, figures
 
     def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         """The sums, in the accumulator's shape and in the weights', and their squared norms."""

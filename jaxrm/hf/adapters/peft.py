@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxrm.errors import UserError
+from jaxrm.hf.adapters import stacked
 from jaxrm.hf.family import Family
 from jaxrm.hf.links import check_strictly
 from jaxrm.hf.multimodal import TEXT_ROOTS
@@ -17,6 +18,7 @@ from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.json_files import read_json
+from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index
 
 logger = logging.getLogger(__name__)
@@ -84,12 +86,14 @@ def _root(family: Family, tensors: Collection[str]) -> str:
 class Adapter:
     """`shapes` has the (outputs, inputs) of each of the model's projections, by its name."""
 
-    def __init__(self, name: str, family: Family, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, name: str, family: Family, spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
         self.name, self.folder = name, fetch(name, [CONFIG_FILE, *SIDE_FILES])
         if not (self.folder / CONFIG_FILE).exists():
             raise UserError(f"{name} is not a PEFT adapter: it has no {CONFIG_FILE}.")
         self.settings = read_json(self.folder / CONFIG_FILE)
-        self._refuse_other_maths()
+        self._refuse_other_maths(spec)
         tensors = open_model_tensors(name, stems=("adapter_model", "adapter_model"))
         self.head = self._head(family, tensors)
 
@@ -97,34 +101,46 @@ class Adapter:
             towers = family.multimodal.tower_pattern
             tensors = {n: t for n, t in tensors.items() if not re.fullmatch(towers, n)}
         root = _root(family, tensors)
-        theirs = {m: root + m.removeprefix(f"{family.root}.") for m in shapes}
+        by_parameter = self.settings.get("target_parameters") or []
+        stacks = {p.name: p for p in stacked.parameters(family, spec)}
+        theirs = {m: root + m.removeprefix(f"{family.root}.") for m in (*shapes, *stacks)}
+        modules = set(shapes)
+        if by_parameter or not family.lora_on_experts:
+            modules -= stacked.routed_modules(family, spec)
         try:
-            sizes = {m: self._rank_and_scale(n) for m, n in theirs.items() if self._is_target(n)}
+            stacks = {n: p for n, p in stacks.items() if is_named(theirs[n], by_parameter)}
+            targets = [m for m in shapes if m in modules and self._is_target(theirs[m])]
+            sizes = {m: self._rank_and_scale(theirs[m]) for m in (*targets, *stacks)}
         except (re.error, AttributeError, TypeError, ValueError) as error:
             raise UserError(f"{self.folder / CONFIG_FILE} is not valid: {error}.") from None
+        theirs |= zip(stacks, stacked.holders([theirs[name] for name in stacks]), strict=True)
         names = {m: [f"{PREFIX}{theirs[m]}.lora_{x}.weight" for x in "AB"] for m in sizes}
         wanted: dict[str, tuple[int, ...]] = {}
         for module, (rank, _) in sizes.items():
             a, b = names[module]
-            wanted |= {a: (rank, shapes[module][1]), b: (shapes[module][0], rank)}
+            held = stacks[module].modules if module in stacks else [[module]]
+            (outputs, inputs), ranks = shapes[held[0][0]], rank * len(held)
+            wanted |= {a: (ranks, inputs), b: (outputs * len(held[0]), ranks)}
         self._refuse_tables(family, tensors)
         heads = self.head.names.values() if self.head else ()
         check_strictly(wanted, {n: t for n, t in tensors.items() if n not in heads}, name)
-        self.factors = {
-            module: Factors(tensors[a], tensors[b], sizes[module][1])
-            for module, (a, b) in names.items()
-        }
+        terms = {m: (tensors[a], tensors[b], sizes[m][1]) for m, (a, b) in names.items()}
+        for module, parameter in stacks.items():
+            terms |= stacked.split(parameter, *terms.pop(module))
+        self.factors = {module: Factors(*term) for module, term in terms.items()}
 
     def log_dropout(self) -> None:
         if rate := self.settings.get("lora_dropout"):
             logger.info("The adapter's lora_dropout of %g is ignored: LoRA has none here.", rate)
 
-    def _refuse_other_maths(self) -> None:
+    def _refuse_other_maths(self, spec: DecoderSpec) -> None:
         if (kind := self.settings.get("peft_type", "LORA")) != "LORA":
             raise UserError(f"{self.name} has the peft_type {kind}. jaxrm reads only LORA.")
         for key, value in self.settings.items():
             if key == "modules_to_save":
                 value = [module for module in value or () if module not in HEAD_MODULES]
+            if key == "target_parameters" and spec.experts:
+                continue
             if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise UserError(
                     f"The adapter {self.name} sets {key} to {value!r}, which jaxrm does not "
@@ -154,6 +170,8 @@ class Adapter:
     def _is_target(self, module: str) -> bool:
         targets, layers = (self.settings.get(k) for k in ("target_modules", "layers_to_transform"))
         if is_named(module, self.settings.get("exclude_modules") or ()):
+            return False
+        if not targets and self.settings.get("target_parameters"):
             return False
         if not targets:
             raise ValueError("it names no target_modules")

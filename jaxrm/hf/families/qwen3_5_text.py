@@ -8,7 +8,14 @@ from jaxrm.hf.families import qwen3
 from jaxrm.hf.family import decoder
 from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.rope import rope_of
-from jaxrm.models.spec import AttentionSpec, DecoderSpec, DeltaNetSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import (
+    AttentionSpec,
+    DecoderSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+)
 from jaxrm.nn.norm import NormSpec
 
 _SIZES = (
@@ -17,7 +24,7 @@ _SIZES = (
 )
 
 
-def layers(config: Any, mlp: MlpSpec) -> list[LayerSpec]:
+def layers(config: Any, mlp: MlpSpec | ExpertsSpec) -> list[LayerSpec]:
     """For text, the three sections of its multimodal RoPE have one position, so they are plain."""
     attention = AttentionSpec(
         heads=config.num_attention_heads,

@@ -12,7 +12,7 @@ from jaxrm.hf import config_file
 from jaxrm.hf.adapters import peft
 from jaxrm.hf.families import family_of
 from jaxrm.hf.multimodal import as_text_model
-from jaxrm.hf.reading import four_bit
+from jaxrm.hf.reading import experts, four_bit
 from jaxrm.hf.reading.heads import SIDE_FILES
 from jaxrm.hf.reading.hub import NOTES_FILE, fetch, locate
 from jaxrm.hf.reading.published import recognize
@@ -139,7 +139,7 @@ class ModelFolder:
         # A tied table may be stored under either of its names.
         if self.spec.tied and (table := found.get(f"{family.lm_head}.weight")):
             found.setdefault(f"{root}{family.modules['embed']}.weight", table)
-        return found
+        return experts.split(found, family, self.spec, self.weights)
 
 
 def has_weights(folder: Path) -> bool:

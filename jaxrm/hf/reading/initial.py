@@ -33,7 +33,7 @@ class InitialWeights:
                 "Merge the first: jaxrm export ADAPTER --format merged --output FOLDER."
             )
         adapter = base.name if base.is_adapter else config.adapter
-        self.adapter = Adapter(adapter, family, self.projections) if adapter else None
+        self.adapter = Adapter(adapter, family, base.spec, self.projections) if adapter else None
         warm_start = config.warm_start
         self.state_dict = StateDict(copy_of(warm_start), family) if warm_start else None
 

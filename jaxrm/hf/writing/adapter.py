@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, is_named
+from jaxrm.hf.adapters import stacked
+from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, Factors, is_named
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading.hub import locate
@@ -41,23 +42,25 @@ def base_name(model: ModelDefinition) -> str:
 def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
     model, base = trained.model, trained.model.base
     inside = base.multimodal if loading_class(base, trained.task, True).multimodal else None
-    names = {
-        m: as_multimodal(m, base.family.root) if inside else m for m in model.initial.projections
-    }
     adapted, place = trained.factors(), locate(base_name(model))
-    factors = {names[module]: terms for module, terms in adapted.items()}
+    stacks, stack_ranks = _stack_experts(model, adapted)
+    names = {m: as_multimodal(m, base.family.root) if inside else m for m in adapted | stacks}
+    modules, parameters = ([names[m] for m in some] for some in (adapted, stacks))
+    factors = {names[m]: terms for m, terms in (adapted | stacks).items()}
+    ranks = {names[m]: stack_ranks.get(m, terms.rank) for m, terms in (adapted | stacks).items()}
+    holders = dict(zip(parameters, stacked.holders(parameters), strict=True))
     head = dict(trained.head_tensors())
     tensors = head | {
-        f"{module}.lora_{letter}.weight": factor.whole()
+        f"{holders.get(module, module)}.lora_{letter}.weight": factor.whole()
         for module, terms in factors.items()
         for letter, factor in (("A", terms.a), ("B", terms.b))
     }
     stored = {PREFIX + name: np.ascontiguousarray(a, dtype) for name, a in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", stored)
 
-    rank, rank_pattern = _usual_and_others({m: f.rank for m, f in factors.items()})
+    rank, rank_pattern = _usual_and_others(ranks)
     alpha, alpha_pattern = _usual_and_others(
-        {m: _tidy(f.scale * f.rank) for m, f in factors.items()}
+        {m: _tidy(f.scale * ranks[m]) for m, f in factors.items()}
     )
     settings = {
         "peft_type": "LORA",
@@ -68,16 +71,34 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
         "lora_alpha": alpha,
         "rank_pattern": rank_pattern,
         "alpha_pattern": alpha_pattern,
-        "target_modules": _shortest_names(model, adapted.keys()) or sorted(factors),
+        "target_modules": _shortest_names(model, adapted.keys()) or sorted(modules),
         "modules_to_save": sorted({name.partition(".")[0] for name in head}) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": model.base.family.conv1d,
         "inference_mode": True,
     }
+    if parameters:
+        settings["target_parameters"] = parameters
     if inside:
         settings["exclude_modules"] = inside.tower_pattern
     write_json(folder / CONFIG_FILE, settings)
+
+
+def _stack_experts(
+    model: ModelDefinition, adapted: dict[str, Factors]
+) -> tuple[dict[str, Factors], dict[str, int]]:
+    """Take the terms of experts and routers out of `adapted`, and join them as PEFT does.
+
+    Also returns their ranks for one expert.
+    """
+    family, stacks, ranks = model.base.family, {}, {}
+    routed = stacked.routed_modules(family, model.spec) & adapted.keys()
+    terms = {m: (f.a, f.b, f.scale) for m in routed for f in [adapted.pop(m)]}
+    for parameter in stacked.parameters(family, model.spec):
+        if joined := stacked.join(parameter, terms):
+            stacks[parameter.name], ranks[parameter.name] = Factors(*joined[0]), joined[1]
+    return stacks, ranks
 
 
 def _tidy(alpha: float) -> float:
