@@ -11,6 +11,7 @@ from tests import runs, tiny_models
 from tests.hf import folders, scores
 
 FAMILIES = list(tiny_models.FAMILIES)
+CLASSIFIERS = [family for family in FAMILIES if tiny_models.has_class(family, "sequence")]
 BOTH = ["dp=1", "fsdp=2,tp=2"]
 MESHES = (
     dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1])
@@ -33,7 +34,7 @@ def texts_of(job):
 
 
 @pytest.mark.parametrize(
-    ("family", "mesh"), [(f, m) for f in FAMILIES for m in MESHES.get(f, BOTH)]
+    ("family", "mesh"), [(f, m) for f in CLASSIFIERS for m in MESHES.get(f, BOTH)]
 )
 def test_pair_loss_and_gradient_equal_pytorch(family, mesh, tiny, tmp_path):
     folder = tiny(family, "sequence")
@@ -85,7 +86,7 @@ def test_logits_equal_transformers(family, tiny):
     assert_logits_equal(tiny(family), "fsdp=3,tp=2")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CLASSIFIERS)
 def test_scores_of_several_outputs_equal_transformers(family, tiny):
     folder = tiny(family, "sequence", num_labels=3)
     scores.assert_close(scores.ours(open_trained(folder)), scores.theirs(tiny_models.load(folder)))

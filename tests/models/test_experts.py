@@ -1,0 +1,176 @@
+"""Expert models against `transformers` and PEFT: their files, LoRA, NF4 and the logged load."""
+
+import json
+import shutil
+
+import bitsandbytes.functional as bnb
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+import jaxrm
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.hf.adapters import low_rank, stacked
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.writing.export import export
+from jaxrm.inference.loading import open_trained
+from tests import peft_models, runs, tiny_models
+from tests.hf import scores
+
+IDS = torch.tensor(scores.IDS[1:2])
+
+
+def backward(job, score):
+    pairs = [[score(text.ids) for text in item.example.texts] for item in job.items(0)]
+    loss = -torch.nn.functional.logsigmoid(torch.cat([a - b for a, b in pairs])).mean()
+    loss.backward()
+    return loss.item()
+
+
+def load_on_separate_texts(model, texts):
+    loads = 0
+    for ids in texts:
+        logits = model.base_model(torch.tensor([ids.tolist()]), output_router_logits=True)
+        logits = torch.stack(logits.router_logits)
+        chosen = logits.topk(model.config.num_experts_per_tok).indices
+        loads += torch.nn.functional.one_hot(chosen, logits.shape[-1]).sum((1, 2))
+    return loads.numpy()
+
+
+@pytest.mark.parametrize("mesh", ["dp=1", "fsdp=2,tp=2"])
+def test_a_shared_expert_and_the_load_equal_transformers(mesh, tiny, tmp_path):
+    folder, changes = tiny("qwen3_5_moe_text"), runs.on_mesh(mesh) | {"model.head_init": "normal"}
+    config = runs.config(folder, runs.pairs(7), tmp_path, changes)
+    job, figures, gradients = runs.first_gradients(config)
+
+    model = tiny_models.load(folder)
+    head = torch.tensor(job.model.initial_readers()["head.kernel"](np.s_[:, :])).float()
+    loss = backward(job, lambda ids: head @ model.model(torch.tensor([ids.tolist()]))[0][0, -1])
+    assert figures["loss"] == pytest.approx(loss, abs=1e-5)
+    runs.assert_decoder_gradients(job, gradients, model)
+    texts = [text.ids for item in job.items(0) for text in item.example.texts]
+    np.testing.assert_array_equal(figures["expert_load"], load_on_separate_texts(model, texts))
+
+
+def test_a_text_of_one_token_is_routed(tiny):
+    folder, texts = tiny("mixtral", "sequence", num_labels=3), [[0], [7], [9, 4]]
+    expected = scores.theirs(tiny_models.load(folder), texts)
+    scores.assert_close(scores.ours(open_trained(folder), texts), expected)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+def test_both_spellings_give_the_same_weights(family, tiny, tmp_path):
+    source = tiny(family)
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    held, path = tiny_models.load(source).state_dict(), tmp_path / "model.safetensors"
+    separate = safetensors.torch.load_file(source / path.name)
+    assert any(".experts.0." in name for name in separate)
+    safetensors.torch.save_file(held, path)
+    np.testing.assert_equal(*(scores.weights(open_trained(f)) for f in (tmp_path, source)))
+
+    name = "model.layers.1.mlp.experts.down_proj"
+    safetensors.torch.save_file(held | {name: held[name].mT.contiguous()}, path)
+    with pytest.raises(jaxrm.UserError, match=f"{name} has the shape"):
+        open_trained(tmp_path)
+    safetensors.torch.save_file(separate | {name: held[name]}, path)
+    with pytest.raises(jaxrm.UserError, match=f"holds both {name} and"):
+        open_trained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"decoder_sparse_step": 2, "mlp_only_layers": [3]}, {"num_experts": 0}]
+)
+def test_the_layers_with_experts_are_those_of_transformers(settings, tiny):
+    folder = tiny("qwen3_moe", num_hidden_layers=6, **settings)
+    theirs = [hasattr(layer.mlp, "experts") for layer in tiny_models.load(folder).model.layers]
+    assert [
+        hasattr(layer.mlp, "chosen") for layer in ModelFolder(str(folder)).spec.layers
+    ] == theirs
+
+
+@pytest.mark.parametrize(
+    "setting", [{"num_experts_per_tok": 6}, {"decoder_sparse_step": 0}, {"num_experts": 3}]
+)
+def test_impossible_settings_are_refused_by_name(setting, tiny, tmp_path):
+    raw = json.loads((tiny("qwen3_moe") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(raw | {"num_local_experts": 5} | setting))
+    with pytest.raises(jaxrm.UserError, match=next(iter(setting))):
+        ModelFolder(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp_path):
+    model = peft_models.save_adapter(tmp_path / "theirs", tiny(family), "CAUSAL_LM")
+    trained = open_trained(tmp_path / "theirs")
+    config = runs.config(tiny(family), runs.pairs(7), tmp_path, {"model.tune": "lora"})
+    new = runs.TrainingJob(config, runs.runtime.start("dp=1", 1)).model
+    assert new._lora_factors(0).keys() == trained.factors().keys()
+
+    expected = model(IDS).logits
+    export(trained, tmp_path / "merged", form="merged")
+    torch.testing.assert_close(tiny_models.load(tmp_path / "merged")(IDS).logits, expected)
+    export(trained, tmp_path / "ours")
+    again = peft.PeftModel.from_pretrained(tiny_models.load(tiny(family)), tmp_path / "ours")
+    torch.testing.assert_close(again(IDS).logits, expected)
+    ranks = [
+        {module: term.rank for module, term in one.factors().items()}
+        for one in (trained, open_trained(tmp_path / "ours"))
+    ]
+    assert ranks[0] == ranks[1]
+
+
+def test_lora_gradients_on_nf4_experts_equal_peft(tiny, tmp_path):
+    base = tiny("mixtral", "sequence")
+    model = peft_models.save_adapter(tmp_path / "adapter", base).get_base_model()
+    for name, weight in model.named_parameters():
+        if "_proj" in name and "lora" not in name:
+            for kernel in weight.data.view(
+                -1, 44 if "gate_up" in name else weight.shape[-2], weight.shape[-1]
+            ):
+                codes = bnb.quantize_4bit(kernel.reshape(1, -1), quant_type="nf4")
+                kernel.copy_(bnb.dequantize_4bit(*codes).view(kernel.shape))
+    changes = runs.on_mesh("fsdp=2,tp=2") | {"model.tune": "lora", "model.quantize": "nf4"}
+    config = runs.config(tmp_path / "adapter", runs.pairs(7), tmp_path, changes)
+    job, figures, gradients = runs.first_gradients(config)
+
+    loss = backward(job, lambda ids: tiny_models.last_scores(model, ids))
+    assert figures["loss"] == pytest.approx(loss, abs=1e-5)
+    assert job.model.slots["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
+    narrow = job.model.for_inference(np.dtype("float16"), tp=1)
+    assert narrow.slots["decoder.layers.mlp.router.kernel"].dtype == np.float32
+    readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
+    ours = low_rank.joined_factors(readers, job.model.links, job.model.slots)
+    parameters = stacked.parameters(job.model.base.family, job.model.spec)
+    holders = stacked.holders([parameter.name for parameter in parameters])
+    for (_, modules), holder in zip(parameters, holders, strict=True):
+        theirs = model.get_submodule(holder)
+        a, b = (factor["default"].weight.grad for factor in (theirs.lora_A, theirs.lora_B))
+        # PEFT's gate and up share one `a`, so its gradient is the sum of ours.
+        found_a = np.concatenate([sum(ours[m].a.whole() for m in own) for own in modules])
+        found_b = np.dstack([np.vstack([ours[m].b.whole() for m in own]) for own in modules])
+        np.testing.assert_allclose(found_a, a, atol=1e-5, rtol=1e-4)
+        np.testing.assert_allclose(found_b.reshape(b.shape), b, atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_resumes_on_another_mesh_and_logs_the_same_load(tiny, tmp_path):
+    changes = {"train.max_steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3}
+    base = tiny("qwen3_moe", "sequence")
+    config = runs.config(base, runs.pairs(21), tmp_path / "first", changes)
+    jaxrm.train(config)
+    shutil.copytree(tmp_path / "first", second := tmp_path / "second")
+    run = RunFolder(second)
+    run.summary.unlink()
+    for later in (2, 3):
+        shutil.rmtree(run.checkpoints / str(later))
+    moved = config.override(runs.on_mesh("fsdp=2,tp=2") | {"output": str(second)})
+    assert jaxrm.train(moved)["resumed_from"] == 1
+    for key in ("loss", "expert_load", "expert_load_max", "experts_idle"):
+        assert runs.metrics(second, key) == pytest.approx(
+            runs.metrics(config.output, key), abs=1e-5
+        )
+    assert all(1 < load <= 5 / 2 for load in runs.metrics(second, "expert_load"))
+    exported = tiny_models.load(run.export)
+    scores.assert_close(scores.ours(open_trained(run.export)), scores.theirs(exported))
+    assert json.loads((run.export / "config.json").read_text())["num_experts"] == 5
