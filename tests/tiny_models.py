@@ -73,6 +73,11 @@ FAMILIES = {
     },
 }
 MULTIMODAL = {
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "patch_size": 2}
+        | {"out_hidden_size": 32, "num_position_embeddings": 4},
+    ),
     "gemma3": (
         "gemma3_text",
         {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

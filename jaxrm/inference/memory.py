@@ -28,7 +28,8 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
     spec = model.spec
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
     total = 2 * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
-    total += 2 * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
+    # Experts that a token doesn't choose are gathered too. The factor is fitted to the compiler.
+    total += 4 * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
     if model.logits:
         total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
     return total // mesh.tp
@@ -65,6 +66,8 @@ def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> i
     each = (widths(layer, mesh.tp) for layer in model.spec.layers)
     layer = max(16 * queries + 3 * dtype.itemsize * inner for queries, _, inner in each)
     layer = max(layer, *(delta_net_bytes(one, mesh.tp) for one in model.spec.layers))
+    if experts := model.spec.experts:  # The blocks' results, and their gradients.
+        layer += int(2 * BLOCK_ROWS * experts.chosen * model.spec.hidden * dtype.itemsize)
     extension = model.extension.bytes_per_token if model.extension else 0
     return 32 * model.spec.hidden + layer + extension
 

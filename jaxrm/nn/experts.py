@@ -128,12 +128,19 @@ def _over_turns(one_turn: Callable[[Any, Any], Any], sums: Any, routes: Routes) 
 
     def body(turn: Array, state: Any) -> Any:
         sums, results = one_turn(state[0], turn)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=turn, axis=0)
-        return sums, jax.tree.map(put, state[1], results)
+        return sums, jax.tree.map(lambda all_, one: put(all_, one, turn), state[1], results)
+
+    def put(stacked: Array, one: Array, turn: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(stacked, one.astype(stacked.dtype), turn, 0)
+
+    def zeros(one: Any) -> Array:
+        # To write into 16 bits, a CPU's compiler converts the whole array in every turn.
+        dtype = jnp.float32 if target.on_cpu() else one.dtype
+        return jnp.zeros((len(routes.experts), *one.shape), dtype)
 
     _, like = jax.eval_shape(one_turn, sums, routes.turns)
-    stacked = jax.tree.map(lambda a: jnp.zeros((len(routes.experts), *a.shape), a.dtype), like)
-    return lax.fori_loop(0, routes.turns, body, (sums, stacked))
+    sums, stacked = lax.fori_loop(0, routes.turns, body, (sums, jax.tree.map(zeros, like)))
+    return sums, jax.tree.map(lambda all_, one: all_.astype(one.dtype), stacked, like)
 
 
 def _forward(

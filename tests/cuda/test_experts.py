@@ -15,7 +15,8 @@ QWEN3_30B = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}
 
 
 def test_the_compiler_counts_the_chosen_experts():
-    assert 1 <= expert_cost.share_of_chosen(CARDS["h100"].devices(1)[0]) < 1.35
+    (card,) = CARDS["h100"].devices(1)
+    assert 1 <= expert_cost.share_of_chosen(card, expert_cost.of_products) < 1.35
 
 
 def test_qwen3_30b_compiles_for_8_h100s_within_the_estimate(tmp_path):

@@ -26,6 +26,7 @@ def generate(capsys, model, tmp_path, *flags):
     ("family", "mesh"),
     [
         *[("mistral", "fsdp=2,tp=4"), ("gemma2", "dp=8"), ("gpt_neo", "dp=2,fsdp=2,tp=2")],
+        *[("mixtral", "dp=1"), ("qwen3_moe", "fsdp=2,tp=2"), ("qwen3_5_moe_text", "fsdp=2,tp=2")],
         *itertools.product(
             ("gemma3", "ministral", "olmo2", "olmo3", "phi3", "qwen3_5"), ("dp=1", "fsdp=2,tp=2")
         ),

@@ -1,6 +1,8 @@
 """The compiler's FLOPs for a layer of 128 experts, of which a token chooses 8."""
 
 import functools
+import math
+import re
 from unittest import mock
 
 import jax
@@ -19,7 +21,23 @@ EXPERT = Expert(
 )
 
 
-def share_of_chosen(device):
+def counted(compiled):
+    return compiled.cost_analysis()["flops"]
+
+
+def of_products(compiled):
+    """From the program's text. The compiler gives no count for a card that is absent."""
+    text, total = compiled.as_text(), 0
+    shapes = dict(re.findall(r"(%[\w.\-]+) = \w+\[([\d,]+)\]", text))
+    for result, left, axis in re.findall(
+        r"\[([\d,]+)\]\S* dot\((%[\w.\-]+),.*?lhs_contracting_dims=\{(\d)\}", text
+    ):
+        inner = int(shapes[left].split(",")[int(axis)])
+        total += 2 * math.prod(map(int, result.split(","))) * inner
+    return total
+
+
+def share_of_chosen(device, count=counted):
     """A forward and backward pass at the worst routing, over the products of the chosen experts.
 
     The compiler counts a loop's body once. So a turn costs what a second copy of the body adds.
@@ -48,7 +66,7 @@ def share_of_chosen(device):
                 jax.ShapeDtypeStruct((TOKENS, CHOSEN), jnp.int32),
                 jax.ShapeDtypeStruct((TOKENS, CHOSEN), jnp.float32),
             )
-        return lowered.compile().cost_analysis()["flops"]
+        return count(lowered.compile())
 
     once, twice = flops(1), flops(2)
     chosen = 3 * 2 * TOKENS * CHOSEN * 2 * HIDDEN * WIDTH
