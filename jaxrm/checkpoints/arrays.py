@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorstore as ts
@@ -51,7 +51,7 @@ def tree_metadata(names: Iterable[str]) -> dict[str, Any]:
 class _DiskArray:
     def __init__(self, place: epath.Path | ts.KvStore, slot: Slot, driver: str) -> None:
         self._store = open_array(place, {"driver": driver}, shape=slot.shape, read=True)
-        self.chunk = self._store.chunk_layout.read_chunk.shape or ()
+        self.chunk = cast(tuple[int, ...], self._store.chunk_layout.read_chunk.shape or ())
 
     def read(self, index: Index) -> np.ndarray:
         return self._store[index].read().result()

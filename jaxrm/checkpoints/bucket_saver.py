@@ -10,12 +10,13 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
+from jax.sharding import NamedSharding
 
 from jaxrm.checkpoints.arrays import (
     STATE_FILE,
@@ -45,7 +46,7 @@ class _Piece(NamedTuple):
     path: Path
     slot: Slot
     chunk: list[int]
-    index: Index
+    place: Index
     values: np.ndarray
 
 
@@ -63,7 +64,7 @@ class BucketSaver(Saver):
         pieces = []
         for turn, (group, name) in enumerate(named):
             array, slot = arrays[group][name], checkpoint.groups[group][name]
-            chunk = chunk_shape(slot, MeshShape.of(array.sharding.mesh))
+            chunk = chunk_shape(slot, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
             for index, values in _own_shards(array, slot, turn):
                 pieces.append(_Piece(checkpoint.folder / group / name, slot, chunk, index, values))
         # The exchange also keeps the others from uploading for a process 0 that was replaced.
@@ -101,14 +102,14 @@ def _own_shards(array: jax.Array, slot: Slot, turn: int) -> Iterator[tuple[Index
 
 def _upload_piece(piece: _Piece) -> None:
     """TensorStore encodes a block at a time into memory, from where its chunks are sent."""
-    first = not any(part.start for part in piece.index)
+    first = not any(part.start for part in piece.place)
     for block in blocks(piece.values.shape, piece.chunk):
         memory = ts.KvStore.open("memory://").result()
         spec = array_metadata(piece.slot, piece.chunk)
         store = open_array(memory, spec, dtype=piece.values.dtype, create=True)
         place: Any = tuple(
             slice(shard.start + part.start, shard.start + part.stop)
-            for shard, part in zip(piece.index, block, strict=True)
+            for shard, part in zip(piece.place, block, strict=True)
         )
         store[place].write(piece.values[block]).result()
         for key in memory.list().result():

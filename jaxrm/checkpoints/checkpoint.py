@@ -111,7 +111,8 @@ class Checkpoint:
 def device_checksums(arrays: Any, slots: Any) -> Any:
     """Of a tree of arrays, without their padding."""
     leaves, structure = jax.tree.flatten(arrays)
-    return structure.unflatten(_checksums(leaves, tuple(s.shape for s in jax.tree.leaves(slots))))
+    shapes = tuple(slot.shape for slot in jax.tree.leaves(slots))
+    return jax.tree.unflatten(structure, _checksums(leaves, shapes))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -59,7 +59,7 @@ def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]
     """--base and --quantize describe the first model. --reference is for each that has no head."""
     engine, against = InferenceEngine(**options.loading()), None
     if options.against:
-        own = {"model": options.against, "base": None, "quantize": None}
+        own: dict[str, Any] = {"model": options.against, "base": None, "quantize": None}
         against = InferenceEngine(**options.loading() | own)
     if options.reference:
         for each in [e for e in (engine, against) if e and not e.has_head] or [engine]:

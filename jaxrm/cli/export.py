@@ -57,7 +57,7 @@ def _default_name(options: Options, run: RunFolder, step: int | None) -> str:
     ending = "" if own else f"-step-{step}"
     if options.format == "state_dict":
         return f"state_dict{ending}.pt"
-    marks = [options.format] * (options.format != "auto")
+    marks: list[str] = [options.format] * (options.format != "auto")
     marks += [options.dtype] * (options.dtype != "float32")
     marks += ["rebased"] * bool(options.base or options.quantize)
     return "-".join([run.export.name, *marks]) + ending

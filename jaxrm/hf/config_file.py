@@ -34,8 +34,8 @@ def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
 
     raw = copy.deepcopy(raw) | {"model_type": family.model_type}
     _agree(path, "dtype", raw.get("dtype"), "torch_dtype", raw.get("torch_dtype"))
-    experts = (part for key in ("num_experts", "num_local_experts") for part in (key, raw.get(key)))
-    _agree(path, *experts)
+    experts, local_experts = raw.get("num_experts"), raw.get("num_local_experts")
+    _agree(path, "num_experts", experts, "num_local_experts", local_experts)
     if raw.get("rope_parameters") and not family.rope_bases:
         _join_rope_spellings(raw, family, path)
     try:

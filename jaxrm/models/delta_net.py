@@ -75,7 +75,8 @@ class DeltaNet(nnx.Module):
         """Queries, keys and values, from the projections of each token's last `taps` tokens."""
         spec = self.spec
         taps = self.convolution.local(jnp.float32)[:, 0].T
-        mixed = ACTIVATIONS[spec.activation](sum(map(jnp.multiply, taps, window)))
+        first, *others = map(jnp.multiply, taps, window)
+        mixed = ACTIVATIONS[spec.activation](sum(others, first))
         by_key_head = mixed.reshape(-1, spec.channels // spec.key_heads)
         q, k, v = jnp.split(by_key_head, [spec.key_dim, 2 * spec.key_dim], axis=1)
         q, k = (_unit(a).reshape(*lead, -1, spec.key_dim) for a in (q, k))

@@ -90,6 +90,6 @@ class Experts(nnx.Module):
         load = jnp.zeros(spec.count, jnp.int32).at[chosen].add(texts)
         chosen = jnp.where(texts > 0, chosen, spec.count)
         mixed = self.experts(flat.astype(dtype), chosen, shares).reshape(x.shape)
-        if self.shared is not None:
+        if self.shared is not None and gate is not None:
             mixed += gate * self.shared(x.astype(dtype))
         return mixed, load

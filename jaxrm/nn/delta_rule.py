@@ -76,7 +76,8 @@ def tree_delta_rule(
     anchor = anchors.reshape(-1, chunk)[*last]  # Its chunk's base may be another tree's.
     base = _state(*_parts_at(_place(jnp.maximum(anchor, 0), anchors), paths, updates, bases))
     base = jnp.where(anchor[:, None, None, None] >= 0, base, 0)
-    state = _state(*_parts_at(last, paths, updates, bases)[:-1], base)
+    keys, left, decays, own_updates, _ = _parts_at(last, paths, updates, bases)
+    state = _state(keys, left, decays, own_updates, base)
     return result.swapaxes(1, 2).reshape(rows, length + padding, heads, -1)[:, :length], state
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxrm.errors import UserError
@@ -59,7 +59,7 @@ class MeshShape:
         return cls(**sizes | dict.fromkeys(free, devices // fixed))
 
     @classmethod
-    def of(cls, mesh: Mesh) -> "MeshShape":
+    def of(cls, mesh: Mesh | AbstractMesh) -> "MeshShape":
         return cls(**mesh.shape)
 
     @classmethod

@@ -84,7 +84,7 @@ class Optimizer:
         self.init = jax.jit(self._init, out_shardings=self.shardings)
 
     def _init(self, weights: Arrays) -> Arrays:
-        state = {}
+        state: dict[str, jax.Array] = {}
         for name, slot in self.weights.items():
             init = _each_matrix(transformation(self.config, slot, self.config.lr).init, slot)
             leaves = jax.tree.leaves(init({name: weights[name][whole(slot.shape)]}))
@@ -113,7 +113,7 @@ class Optimizer:
 
         def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
             layer = [lax.dynamic_slice_in_dim(stack, i, 1) for stack in (gradient, *stacks)]
-            # The barrier keeps a stack from being read while it is written, for which XLA copies it.
+            # Without the barrier, a stack is read while it is written, for which XLA copies it.
             old = lax.optimization_barrier([_row_major(one) for one in layer[1:]])
             new = zip(stacks, map(_row_major, step(_row_major(layer[0]), old)), strict=True)
             return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
@@ -159,7 +159,8 @@ def _check_own(make: Callable[[Any], Any], slots: Mapping[str, Slot]) -> None:
 
     joint, apart = jax.jit(lambda: (updates(*slots), {name: updates(name) for name in slots}))()
     for name in slots:
-        if not np.allclose(*([u[name] for u in us] for us in (joint, apart[name])), 1e-3, 1e-6):
+        with_others, alone = ([step[name] for step in steps] for steps in (joint, apart[name]))
+        if not np.allclose(with_others, alone, 1e-3, 1e-6):
             raise UserError(
                 f"optim.transformation is given one matrix at a time, but its update of {name} "
                 "depends on other weights. To clip the gradient's global norm, use --optim.clip."

@@ -176,7 +176,8 @@ class Stepper:
 
     def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         """The sums, in the accumulator's shape and in the weights', and their squared norms."""
-        summed, squares = {}, {}
+        summed: Arrays = {}
+        squares: Arrays = {}
         for name, slot in self.slots.items():
             axes = tuple(axis for axis in slot.replica_axes if self.mesh.size(axis) > 1)
             summed[name] = lax.psum(totals[name], axes)

@@ -50,7 +50,9 @@ class TokenizationSettings:
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":
-        fields = {f.name: getattr(config, f.name, f.default) for f in dataclasses.fields(cls)}
+        fields: dict[str, Any] = {
+            f.name: getattr(config, f.name, f.default) for f in dataclasses.fields(cls)
+        }
         if config.form == "short":
             fields["max_length"] = min(config.max_length, SHORT_FORM_LENGTH)
         return cls(**fields)

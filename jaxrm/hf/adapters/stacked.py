@@ -55,7 +55,7 @@ def split(parameter: Parameter, a: Tensor, b: Tensor, scale: float) -> dict[str,
     """A projection gets every rank but those that only its neighbour uses."""
     experts, parts = len(parameter.modules), len(parameter.modules[0])
     rank, outputs = a.shape[0] // experts, b.shape[0] // parts
-    used = b.whole().reshape(parts, outputs, rank, experts).any((1, 3))
+    used = np.asarray(b.whole().reshape(parts, outputs, rank, experts).any((1, 3)))
 
     def read_a(expert: int, ranks: np.ndarray, index: Index) -> np.ndarray:
         return _whole(a)[expert * rank + ranks][index]
