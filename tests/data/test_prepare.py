@@ -192,7 +192,7 @@ def test_the_cache_of_programs_is_capped_even_if_it_began_without_a_cap(tmp_path
         "jax.jit(lambda x: x + 1)(1)"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    del environment["JAX_COMPILATION_CACHE_MAX_SIZE"]
+    del environment["JAX_COMPILATION_CACHE_MAX_SIZE"], environment["JAX_COMPILATION_CACHE_DIR"]
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     assert not old.exists() and list(old.parent.glob("*-cache"))
 
