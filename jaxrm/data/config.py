@@ -14,7 +14,7 @@ else:
 
 Truncation = Literal["right", "left", "drop"]
 
-HARMLESS_FIELDS = frozenset({"cache_dir"})
+HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps"})
 """Fields that change neither the examples nor their order."""
 
 
@@ -57,6 +57,10 @@ class DataConfig:
     """Put after every plain text that does not end with it: eos, none, or the text itself."""
     step_separator: str = "\n"
     """Put after each step of a solution that is given as a list of steps."""
+    step_break: str = ""
+    """Where scoring splits a response that holds no step_separator into steps."""
+    blank_steps: bool = False
+    """When scoring splits a response, its blank parts are steps too."""
     steps_apart: bool = False
     """Tokenize a prompt, each step and each separator apart, so that no token spans two."""
     as_chat: bool = False

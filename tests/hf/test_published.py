@@ -95,7 +95,10 @@ def test_qwens_reward_model_scores_the_end_of_a_chat(published):
     assert_scored(folder, {"response": "It is 5."}, ids, "score", outputs(ids)[-1, 0])
 
 
-@pytest.mark.parametrize("record", [{"steps": STEPS}])
+@pytest.mark.parametrize(
+    "record",
+    [{"steps": STEPS}, {"response": "\n\n".join(STEPS)}, {"response": "<extra_0>".join(STEPS)}],
+)
 def test_qwens_process_model_rates_each_step_token(published, record):
     folder, tokenizer, outputs = published("qwen_prm")
     ids = chat_ids(tokenizer, "".join(f"{step}<extra_0>" for step in STEPS))
@@ -108,6 +111,7 @@ def test_qwens_process_model_rates_each_step_token(published, record):
     [
         ("skywork", STEPS, {"steps": STEPS}),
         ("skywork_as_rm", ["One.", "", "Two."], {"steps": ["One.", "", "Two."]}),
+        ("skywork", ["One.", "", "Two.", ""], {"response": "One.\n\nTwo.\n"}),
     ],
 )
 def test_skyworks_process_model_rates_each_line(published, layout, steps, record):

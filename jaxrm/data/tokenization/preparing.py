@@ -117,8 +117,7 @@ class Preparing:
         if is_plain and (text.whole or not settings.as_chat):
             said = said.removesuffix(self.tokenization.terminator)
             prompt = f"{prompt}\n" if str(prompt)[-1:].strip() else prompt
-        separator = settings.step_separator
-        steps = [step for step in (said.split(separator) if separator else [said]) if step.strip()]
+        separator, steps = settings.step_separator, self._steps(said, bool(text.step_ends))
         ends = list(itertools.accumulate(len(step) + len(separator) for step in steps or [""]))
         said = separator.join(steps) + separator
         if not isinstance(response, str):
@@ -130,6 +129,15 @@ class Preparing:
             step_ends=ends,
             step_labels=[None] * len(ends),
         )
+
+    def _steps(self, said: str, is_joined: bool) -> list[str]:
+        """If it `is_joined` from steps, its last separator starts no further one."""
+        settings = self.tokenization.settings
+        mark = settings.step_separator
+        if not (mark and mark in said):
+            mark = settings.step_break
+        steps = (said.removesuffix(mark) if is_joined else said).split(mark) if mark else [said]
+        return [step for step in steps if settings.blank_steps or step.strip()]
 
     def clip(self, texts: Sequence[Rendered]) -> list[Rendered]:
         def count(text: Rendered, start: int, stop: int) -> int:

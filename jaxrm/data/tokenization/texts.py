@@ -47,6 +47,8 @@ class TokenizationSettings:
     """Whether a cut pair keeps its ending. Not for DPO, which would learn to end texts there."""
     date: str = ""
     steps_apart: bool = False
+    step_break: str = ""
+    blank_steps: bool = False
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":

@@ -66,12 +66,15 @@ class Published:
 
 _QWEN_RM = Published(TWO_LAYERS, settings={"as_chat": True})
 _QWEN_PRM = Published(
-    TWO_LAYERS, ("wrong", "right"), True, {"as_chat": True, "step_separator": "<extra_0>"}
+    TWO_LAYERS,
+    ("wrong", "right"),
+    True,
+    {"as_chat": True, "step_separator": "<extra_0>", "step_break": "\n\n"},
 )
 _SKYWORK_PRM = Published(
     VALUE_HEAD.head,
     rates_steps=True,
-    settings={"as_chat": False, "step_separator": "\n", "steps_apart": True},
+    settings={"as_chat": False, "step_separator": "\n", "steps_apart": True, "blank_steps": True},
     starts_with_bos=True,
 )
 
