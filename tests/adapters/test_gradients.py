@@ -129,7 +129,8 @@ def test_frozen_weights_are_in_the_compute_type_and_get_no_backward_pass(
     config = runs.config(tiny("llama", num_hidden_layers=5), runs.pairs(7), tmp_path, changes)
     job, state, frozen = runs.start(config)
     assert {a.dtype.name for n, a in frozen.items() if ".lora." not in n} == {"bfloat16"}
-    assert {a.dtype.name for a in jax.tree.leaves(state[:3])} == {"float32"}
+    moments = [array for name, array in state.optimizer.items() if not name.endswith(".count")]
+    assert {a.dtype.name for a in (*state.weights.values(), *moments)} == {"float32"}
     assert {name.partition(".0.")[0] for name in state.optimizer} == state.weights.keys()
     assert job.stepper.abstract_totals().keys() == state.weights.keys()
     assert "head.kernel" in state.weights and not state.weights.keys() & frozen.keys()
