@@ -1,6 +1,8 @@
 """Tests run on 8 emulated devices, with caches in a folder of their own."""
 
 import functools
+import gc
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -22,8 +24,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not os.environ.get("JAXRM_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
-    # Tiny models take far longer to optimize than to run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Tiny models take far longer to compile than to run.
+    _flags = [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # 0.12 refuses the flag.
+        _flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(_flags))
+# Tracing makes many small objects, and each full collection walks all of torch and transformers.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,7 @@ def test_each_shape_compiles_once_also_after_a_resume(tiny, tmp_path):
     def count(event, seconds, fun_name="", **details):
         compiled[fun_name] += event.endswith("jaxpr_to_mlir_module_duration")
 
-    changes = {"data.valid": runs.pairs(9, 1), "checkpoint.every": 4, "train.profile": True}
+    changes = {"data.valid": runs.pairs(9, 1), "checkpoint.every": 4}
     config = runs.config(tiny("llama", "sequence"), runs.pairs(30), tmp_path, changes)
     job, _, _ = runs.start(config)
     jax.monitoring.register_event_duration_secs_listener(count)
@@ -72,9 +72,17 @@ def test_each_shape_compiles_once_also_after_a_resume(tiny, tmp_path):
             assert compiled["jit(_update)"] == 1
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
-    assert list(tmp_path.glob("profile/**/*.xplane.pb"))
     for key in ("tokens_per_second", "row_fill", "tokens_saved", "utilization"):
         assert len(runs.metrics(tmp_path, key)) == 30 and min(runs.metrics(tmp_path, key)) > 0
+
+
+def test_a_profile_holds_three_steps(tiny, tmp_path):
+    changes = {"train.max_steps": 9, "train.profile": True}
+    jaxrm.train(runs.config(tiny("llama", "sequence"), runs.pairs(7), tmp_path, changes))
+    (trace,) = tmp_path.glob("profile/**/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(trace)).planes
+    names = [event.name for plane in planes for line in plane.lines for event in line.events]
+    assert sum(name.endswith(" _take_step") for name in names) == 3
 
 
 @pytest.fixture
