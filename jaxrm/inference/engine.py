@@ -36,6 +36,7 @@ from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
+from jaxrm.storage.paths import locate
 
 Attention = Literal["auto", "portable", "pallas"] | None
 
@@ -109,7 +110,7 @@ class InferenceEngine:
         if self.has_head or self.model.extension:
             raise UserError(f"--reference is for a causal LM, and {self.name} is none.")
         config = self.model.config
-        as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(Path(name))
+        as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(locate(name))
         reference = InferenceEngine(name, quantize="nf4" if as_nf4 else None, **self._devices)
         check_reference(self.trained, reference.trained, str(name))
         reference.model.config = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import shutil
 import threading
@@ -144,6 +145,36 @@ def test_a_run_outlasts_a_server_that_is_gone_for_a_while(place, s3, config, unb
 
     assert jaxrm.train(config.override({"output": str(place)}), watcher)["finished"]
     states.assert_same_end(RunFolder(place), unbroken)
+
+
+@only_s3
+def test_dpo_on_experts_keeps_its_reference_and_lists_its_records_in_a_bucket(
+    place, tiny, tmp_path, caplog, capsys
+):
+    base, pairs = (
+        tiny("mixtral", num_hidden_layers=1),
+        runs.write_jsonl(tmp_path / "a.jsonl", runs.pairs(7)),
+    )
+    changes = {"objective.name": "dpo", "optim.schedule": "constant", "train.max_steps": 1}
+    changes |= {"model.tune": "lora", "model.lora_targets": ("q_proj",)}
+    config = runs.config(base, pairs, place / "run", changes)
+    jaxrm.train(config)
+    with caplog.at_level("INFO", "jaxrm"):
+        caplog.clear()
+        assert jaxrm.train(config.override({"train.max_steps": 2}))["resumed_from"] == 1
+    assert "reference's" not in caplog.text
+    first, second = runs.metrics(place / "run")
+    assert first == pytest.approx(np.log(2), abs=1e-5) and second < first
+
+    argv = "eval", place / "run/checkpoints/2", pairs, "--reference", base, "--cpu-devices", 1
+    buckets.write(listing := place / "worst.jsonl", b'{"mine": 1}')
+    status, _, err = runs.command(capsys, *argv, "--records", listing)
+    assert status == 2 and "is not a list as --records writes it" in err
+    buckets.write(listing, b'{"place": "a", "record": 1, "loss": 1}')
+    status, _, err = runs.command(capsys, *argv, "--records", listing)
+    assert status == 0, err
+    losses = [json.loads(line)["loss"] for line in buckets.read(listing).splitlines()]
+    assert len(losses) == 7 and np.mean(losses) < second
 
 
 def test_a_second_run_is_refused_and_so_are_a_users_objects(place, config):

@@ -1,6 +1,7 @@
 """A model's metrics on labelled records."""
 
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import NOT_FINITE, Reduce
 from jaxrm.inference.reference import NAME_A_REFERENCE
 from jaxrm.parallel import hosts
+from jaxrm.storage.paths import locate
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ def evaluate(
         raise UserError("--against and --records don't apply to a document encoder.")
     if engine.model.extension:
         return engine.model.extension.evaluate(engine, records, **options)
-    listing = Path(records_file).expanduser() if records_file else None
+    listing = locate(os.path.expanduser(records_file)) if records_file else None
     if listing:
         hosts.on_primary(lambda: check_destination(listing))
     if against and isinstance(records, str | Path) and (records == "-" or Path(records).is_fifo()):

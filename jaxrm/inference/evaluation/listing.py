@@ -1,5 +1,6 @@
 """The file of `--records`: each example's place, loss and scores, worst first."""
 
+import io
 import json
 import os
 from pathlib import Path
@@ -11,6 +12,8 @@ from jaxrm.errors import UserError
 from jaxrm.inference.evaluation.assessment import Assessment
 from jaxrm.inference.remarks import IN_LINES
 from jaxrm.json_files import finite_or_null, replace_text
+from jaxrm.storage import files
+from jaxrm.storage.paths import absolute, has_scheme
 
 _ALWAYS = {"place", "record", "loss"}
 _REMARKS = ("id", "subset", *IN_LINES)
@@ -19,10 +22,10 @@ _KEYS = {*_ALWAYS, *_REMARKS, "part", "scores", "step_scores"}
 
 def check_destination(path: Path) -> None:
     """It may replace only an earlier list, to which nobody has added a field."""
-    folder = os.path.dirname(os.path.realpath(path))
-    if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+    if not (has_scheme(path) or _can_be_written(path)):
         raise UserError(f"--records {path} should be a file in a folder that can be written to.")
-    if os.path.exists(path) and not _is_listing(path):
+    exists = files.exists if has_scheme(path) else os.path.exists
+    if exists(path) and not _is_listing(path):
         raise UserError(
             f"{path} exists, and is not a list as --records writes it. Choose another name."
         )
@@ -32,16 +35,21 @@ def write_listing(assessment: Assessment, path: Path) -> None:
     check_destination(path)
     lines = (_line(assessment, i) for i in np.argsort(-assessment.losses, kind="stable").tolist())
     try:
-        replace_text(path.resolve(), "".join(json.dumps(finite_or_null(x)) + "\n" for x in lines))
+        replace_text(absolute(path), "".join(json.dumps(finite_or_null(x)) + "\n" for x in lines))
     except OSError as error:
         raise UserError(f"Can't write {path}: {error.strerror}.") from None
 
 
+def _can_be_written(path: Path) -> bool:
+    folder = os.path.dirname(os.path.realpath(path))
+    return not os.path.isdir(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
 def _is_listing(path: Path) -> bool:
-    if not path.is_file():
+    if not files.is_file(path):
         return False
     try:
-        with path.open("rb") as file:
+        with io.BytesIO(files.read(path)) if has_scheme(path) else path.open("rb") as file:
             lines = map(json.loads, file)
             return all(isinstance(line, dict) and _ALWAYS <= line.keys() <= _KEYS for line in lines)
     except (OSError, ValueError, RecursionError):
