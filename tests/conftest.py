@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.metadata
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,15 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["JAXRM_TEST_CACHE"] + "/jax
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A test that names a bucket and starts no server reaches this port, where nothing listens, and
+# no cloud or metadata server.
+_closed = socket.socket()
+_closed.bind(("127.0.0.1", 0))
+for _name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST"):
+    os.environ[_name] = f"http://127.0.0.1:{_closed.getsockname()[1]}"
+os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", FSSPEC_GCS_TOKEN="anon")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not os.environ.get("JAXRM_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"

@@ -1,7 +1,6 @@
 """LoRA's gradients against PEFT's, on dense and four-bit bases, and what stays frozen."""
 
 import bitsandbytes.functional as bnb
-import jax
 import numpy as np
 import pytest
 import torch

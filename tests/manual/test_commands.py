@@ -27,6 +27,8 @@ LANGUAGE_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Qwen/Qwen3-0.6B",
     "Qwen/Qwen3-8B",
+    "Qwen/Qwen3-30B-A3B",
+    "Qwen/Qwen3.5-9B",
     "meta-llama/Llama-2-7b-chat-hf",
     "meta-llama/Llama-3.1-8B-Instruct",
     "meta-math/MetaMath-Mistral-7B",
@@ -36,6 +38,8 @@ REWRITES = {
     r"\b8000\b": "0",
     r" --log.wandb \S+": "",
     r" > scores.jsonl": "",
+    r"\b(s3|gs)://\w+/": "",  # tests/resume/test_buckets.py has the servers.
+    r"--gpu \w+": "--memory 80GB",  # And tests/cuda has the cards' compiler.
     r"python bin/(\w+).py": r"jaxrm \1",
 }
 

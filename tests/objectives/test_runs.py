@@ -105,7 +105,7 @@ def test_a_step_takes_less_memory_than_one_row_s_logits(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "data", "words"),
     [
-        ("--objective.name dpo", records.rich_pairs(2), "'dpo' is not one of .*bradley_terry"),
+        ("--objective.name ppo", records.rich_pairs(2), "'ppo' is not one of .*bradley_terry"),
         ("--objective.lm_weight 0.5", records.rich_pairs(2), "does not apply to .* bradley_terry"),
         ("--objective.label_smoothing 0.5", records.rich_pairs(2), r"must be in \[0, 0.5\)"),
         ("--objective.name plackett_luce", records.rich_pairs(2), "has a margin"),
