@@ -20,7 +20,8 @@ import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
-from jaxrm.inference.sampler import Prompt, Sampler, Sampling
+from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.sampling.settings import Sampling
 
 NQ = Path(__file__).resolve().parents[2] / "shared" / "data" / "nq"
 MODELS = {
@@ -69,11 +70,11 @@ def time_tokens() -> dict[int, float]:
 
     def seconds(length: int, new: int) -> float:
         sampling = Sampling(max_new_tokens=new)
-        sampler = Sampler(engine.forward(length), engine.weights, (), sampling)
+        sampler = Sampler(engine, ())
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            sampler.generate([Prompt(np.arange(length, dtype=np.int32))])
+            sampler.sample([Order(Prompt(np.arange(length, dtype=np.int32)), 0, 1, new)], sampling)
             times.append(time.perf_counter() - start)
         return min(times)
 

@@ -12,4 +12,7 @@ from .inference.scorer import Scorer as Scorer
 from .models.config import ModelConfig as ModelConfig
 from .objectives.config import ObjectiveConfig as ObjectiveConfig
 from .parallel.hosts import HostsConfig as HostsConfig
+from .sampling.generator import Generator as Generator
+from .solving.api import label as label
+from .solving.api import search as search
 from .training.run import train as train

@@ -1,25 +1,21 @@
 """Reward functions for TRL and verl. Against a server they import neither JAX nor a model."""
 
 import functools
-import json
 import os
 import threading
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.remarks import Tally
+from jaxrm.remote import Remote, is_url
 
 if TYPE_CHECKING:
     from jaxrm.inference.engine import InferenceEngine
 
 __all__ = ["Reward", "compute_score"]
 
-_RECORDS_AT_ONCE = 256
 _IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
 _in_process = threading.Lock()
 """verl calls from many threads, and a tokenizer takes one."""
@@ -42,10 +38,10 @@ class Reward:
         reduce: Literal["min", "product", "last"] | None = None,
         **options: Any,
     ) -> None:
-        self._model, self._timeout, self._options = str(model), timeout, tuple(options.items())
-        self._api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
-        self._is_remote = self._model.startswith(("http://", "https://"))
-        if self._is_remote and (own := [name for name in options if name not in _IN_REQUESTS]):
+        self._model, self._options = str(model), tuple(options.items())
+        api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
+        self._server = Remote(self._model, api_key, timeout, "reward") if is_url(model) else None
+        if self._server and (own := [name for name in options if name not in _IN_REQUESTS]):
             raise UserError(f"A server has its own {', '.join(own)}. Set that in jaxrm serve.")
         self._reduce = reduce
         self._tally: Tally | None = None
@@ -53,9 +49,8 @@ class Reward:
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
         """One reward for each prompt and completion. Both are plain text, or both are messages."""
         records = [{"prompt": p, "response": c} for p, c in zip(prompts, completions, strict=True)]
-        if self._is_remote:
-            starts = range(0, len(records), _RECORDS_AT_ONCE)
-            lines = [line for i in starts for line in self._ask(records[i : i + _RECORDS_AT_ONCE])]
+        if self._server:
+            lines = self._server.score(records, {"reduce": self._reduce, **dict(self._options)})
             self._tally = self._tally or Tally()
             for line in lines:
                 self._tally.add(line)
@@ -71,36 +66,6 @@ class Reward:
         if lines and isinstance(lines[0]["score"], list):
             raise UserError(f"A reward is one number, and {self._model} gives several.")
         return [line["score"] for line in lines]
-
-    def _ask(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        request = urllib.request.Request(
-            self._model.rstrip("/") + "/score",
-            json.dumps(
-                {"records": records, "reduce": self._reduce, **dict(self._options)}
-            ).encode(),
-            {"Content-Type": "application/json"},
-        )
-        if self._api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-        deadline, pause = time.monotonic() + self._timeout, 0.05
-        while True:
-            try:
-                with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                    return json.load(response)["results"]
-            except urllib.error.HTTPError as error:
-                with error:
-                    cause = f"{error.code} {error.read(1000).decode(errors='replace')}"
-                if error.code == 413 and (half := len(records) // 2):
-                    return self._ask(records[:half]) + self._ask(records[half:])
-                if error.code not in (429, 503):
-                    fault = UserError if error.code < 500 else RunError
-                    raise fault(f"{self._model} answered {cause}") from None
-            except OSError as error:
-                cause = str(error)
-            if time.monotonic() + pause > deadline:
-                raise RunError(f"{self._model} gave no reward in {self._timeout:g} s: {cause}")
-            time.sleep(pause)
-            pause = min(2 * pause, 2)
 
 
 def compute_score(

@@ -41,7 +41,7 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    args = _with_boolean_values(argv, {"as_chat", "data.as_chat"})
+    args = _with_boolean_values(argv, {"as_chat", "data.as_chat", "verifier_as_chat"})
     return tyro.cli(options, args=args, prog=prog, config=_MARKERS)
 
 

@@ -5,15 +5,16 @@ import json
 
 import tyro
 
-from jaxrm.cli.arguments import ModelOptions, parse_options
+from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.policies import PolicyOptions
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.generation import Generator
-from jaxrm.inference.sampler import Sampling
+from jaxrm.json_files import finite_or_null
+from jaxrm.sampling.generator import Generation, lines
+from jaxrm.sampling.local_policy import LocalPolicy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(Sampling, ModelOptions):
+class Options(PolicyOptions, Generation):
     """Continue prompts, or answer questions from documents. Prints one JSON line for each."""
 
     file: tyro.conf.Positional[str] = ""
@@ -23,18 +24,16 @@ class Options(Sampling, ModelOptions):
     """One prompt or question, in place of a file."""
     document: str | None = None
     """The passage for --prompt, if the model has a document encoder."""
-    ids: bool = False
-    """Also print the new token ids."""
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm generate")
     if bool(options.file) == (options.prompt is not None):
         raise UserError("Give either a file of records or --prompt.")
-    generator = Generator(InferenceEngine(**options.loading()), options)
-    needs_document = generator.engine.model.extension is not None and not options.file
-    if needs_document != (options.document is not None):
+    settings, policy = options.settings(Generation), options.policy()
+    has_encoder = isinstance(policy, LocalPolicy) and policy.engine.model.extension is not None
+    if (has_encoder and not options.file) != (options.document is not None):
         raise UserError("--document goes with --prompt and a document encoder, which needs both.")
     records = options.file or [{"question": options.prompt, "document": options.document}]
-    for line in generator.generate(generator.read(records)):
-        print(json.dumps({key: line[key] for key in line if options.ids or key != "ids"}))
+    for line in lines(policy, records, settings):
+        print(json.dumps(finite_or_null(line)))

@@ -22,6 +22,8 @@ COMMANDS = {
     "reshard": "rewrite a run or a checkpoint for another mesh",
     "serve": "serve rewards over HTTP",
     "generate": "continue prompts",
+    "label": "make training records from a model's own solutions",
+    "search": "solve problems with a model that a verifier guides",
     "report": "write runs' curves and mistakes as one HTML page",
 }
 USAGE = "usage: jaxrm COMMAND [--help] ...\n\n" + "\n".join(

@@ -22,6 +22,7 @@ class ProgressDisplay:
         self._bar, self._task = bar, bar.add_task("")
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=20)
         self._logged_at = float("-inf")
+        self._first: tuple[int, float] | None = None
 
     def __call__(self, line: dict[str, Any], steps: int) -> None:
         if "loss" not in line:
@@ -37,10 +38,22 @@ class ProgressDisplay:
             f"step {line['step']}/{steps}  loss {line['loss']:.4f} "
             f"(average {line['loss_average'] or 0:.4f})  {rate:,.0f} tokens/s  {left} left"
         )
+        self._show(text, line["step"], steps)
+
+    def problems(self, done: int, total: int) -> None:
+        """Of `label` and `search`."""
+        self._first = first, since = self._first or (done, time.monotonic())
+        text = f"{done:,}/{total:,} problems"
+        if first < done < total:
+            seconds = (time.monotonic() - since) / (done - first) * (total - done)
+            text += f"  {datetime.timedelta(seconds=round(seconds))} left"
+        self._show(text, done, total)
+
+    def _show(self, text: str, done: int, total: int) -> None:
         if self._bar.console.is_terminal:
             self._bar.start()
-            self._bar.update(self._task, description=text, completed=line["step"], total=steps)
-        elif line["step"] == steps or time.monotonic() - self._logged_at > SECONDS_BETWEEN_LINES:
+            self._bar.update(self._task, description=text, completed=done, total=total)
+        elif done == total or time.monotonic() - self._logged_at > SECONDS_BETWEEN_LINES:
             logger.info("%s", text)
             self._logged_at = time.monotonic()
 

@@ -9,11 +9,10 @@ import tyro
 from jaxrm.cli.arguments import parse_options
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
-from jaxrm.report.page import is_replaceable, render
+from jaxrm.report import destination
+from jaxrm.report.page import render
 from jaxrm.report.runs import add_comparison, add_scores, read_run
-from jaxrm.storage import files
-from jaxrm.storage.copies import copy_of
-from jaxrm.storage.paths import has_scheme, locate
+from jaxrm.storage.paths import locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,20 +45,12 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--max-examples must be at least 0, not {options.max_examples}.")
     runs = [read_run(locate(path)) for path in options.runs]
     default = (locate(options.runs[0]) if len(runs) == 1 else Path()) / "report.html"
-    output = locate(options.output or default)
-    if not has_scheme(output) and (output.is_dir() or not output.parent.is_dir()):
-        raise UserError(f"--output {output} should be a file in a folder that exists.")
-    if files.is_file(output) and not is_replaceable(copy_of(output)):
-        raise UserError(f"{output} exists and is not a report of jaxrm's. Choose another --output.")
+    output = destination.checked(options.output or default, "--output")
     loading = {"mesh": options.mesh, "cpu_devices": options.cpu_devices, "dtype": options.dtype}
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():
         add_scores(run, data or run.config, options.max_examples, **loading)
     for run in runs[1:]:
         add_comparison(runs[0], run)
-    try:
-        page = render(runs).encode(errors="replace")
-        files.replace(output, page) if has_scheme(output) else output.write_bytes(page)
-    except OSError as error:
-        raise UserError(f"Can't write {output}: {error.strerror}.") from None
+    destination.write(output, render(runs))
     print(output)

@@ -23,6 +23,8 @@ class DraftText:
     """It came as one string or chat. A string is never recast as a chat of prompt and response."""
     opened: bool = False
     """The template has rendered the prompt already, and left the reply open."""
+    unfinished: bool = False
+    """It is scored at the end of its last step, with nothing to close it."""
 
 
 @dataclasses.dataclass

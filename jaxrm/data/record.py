@@ -62,6 +62,11 @@ def brief(value: Any) -> str:
     return _brief.repr(value)
 
 
+def as_json(value: Any) -> Any:
+    """A user's value in the types that JSON has. Any other, such as a date, becomes text."""
+    return json.loads(json.dumps(value, default=str))
+
+
 def column_name(key: Any) -> str:
     """The form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
     return re.sub(r"[\s-]+", "_", str(key).strip().lower())

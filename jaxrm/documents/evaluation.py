@@ -12,10 +12,12 @@ from jaxrm.data.example import Ints
 from jaxrm.documents.answer import Answer, best_passage
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.generation import Generator
-from jaxrm.inference.sampler import Prompt, Sampling
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.evaluation import measure
+from jaxrm.sampling.local_policy import LocalPolicy
+from jaxrm.sampling.policy import Request
+from jaxrm.sampling.sampler import Prompt
+from jaxrm.sampling.settings import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +35,18 @@ def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str,
     settings["no_document/"] = [None] * len(right)
 
     longest = max(objective.readouts(example).predicted(0) for example in examples)
-    generator = Generator(engine, Sampling(max_new_tokens=longest, batch_size=32))
+    policy, sampling = LocalPolicy(engine), Sampling(max_new_tokens=longest, batch_size=32)
     forward = engine.forward(examples.longest_text)
     metrics: dict[str, Any] = {"count": len(examples)}
     for prefix, passages in settings.items():
         items = [objective.given(*pair) for pair in zip(examples, passages, strict=True)]
         results = forward.run(engine.weights, items)
         loss = measure(objective, range(len(items)), items, results)["loss"]
-        lines = generator.generate([question_of(item) for item in items])
-        pairs = [(line["text"], e.answers) for line, e in zip(lines, examples, strict=True)]
+        requests = [
+            Request(question_of(x), i, 1, longest, joins=False) for i, x in enumerate(items)
+        ]
+        drawn = policy.sample(requests, sampling)
+        pairs = [(sample.text, e.answers) for (sample,), e in zip(drawn, examples, strict=True)]
         metrics |= {
             f"{prefix}loss": loss,
             f"{prefix}exact_match": statistics.fmean(exact_match(*pair) for pair in pairs),
@@ -50,10 +55,12 @@ def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str,
     return metrics
 
 
-def prompts(engine: InferenceEngine, records: Any, **options: Any) -> list[Prompt]:
-    examples = engine.read(records, scoring=True, kinds=Answer.kinds, **options)
+def prompts(engine: InferenceEngine, records: Any) -> list[tuple[Prompt, dict[str, Any]]]:
+    """Each with its record's `id`."""
+    examples = engine.read(records, scoring=True, kinds=Answer.kinds)
     objective = Answer(ObjectiveConfig("answer")).for_data(examples)
-    return [question_of(objective.readouts(example)) for example in examples]
+    ids = ({k: v for k, v in (e.remarks or {}).items() if k == "id"} for e in examples)
+    return [(question_of(objective.readouts(e)), i) for e, i in zip(examples, ids, strict=True)]
 
 
 def question_of(item: Readouts) -> Prompt:

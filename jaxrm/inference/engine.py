@@ -148,6 +148,19 @@ class InferenceEngine:
     def gives_values(self) -> bool:
         return self.trained.objective.get("name") in VALUE_OBJECTIVES
 
+    def describe_scores(self) -> dict[str, Any]:
+        """What a search must know of them. A server's /health says the same."""
+        trained, own = self.trained, self.tokenization
+        at_end = bool(self.has_head and not trained.per_token)
+        return {
+            "outputs": list(trained.label_names),
+            "max_length": own.settings.max_length,
+            "scale": "value" if self.gives_values or trained.rates_steps else "logit",
+            "read_at": "steps" if trained.rates_steps else "end" if at_end else "any token",
+            "terminator": own.terminator,
+            "step_separator": own.settings.step_break or own.settings.step_separator,
+        }
+
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""
         _check_choice("reduce", asked, Reduce)
@@ -207,12 +220,12 @@ class InferenceEngine:
         """
         on_cpu = self._hardware.platform == "cpu"
         most = sizes.most_tokens(self.model, self._hardware)
-        row = _row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
+        row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
         if row not in self._executions:
             own = checked_attention(self.model, self.mesh, self._hardware, self._dtype, row)
             self._executions[row] = agreed_attention(own)
         execution = self._executions[row]
-        demand = sizes.Demand(row, row, most, usual and min(_row_class(usual), row))
+        demand = sizes.Demand(row, row, most, usual and min(sizes.row_class(usual), row))
         found = tuple(sizes.shapes_for(execution, max(most, row), demand, fractions, most))
         if (execution, found) not in self._forwards:
             forward = ShardedForward(self.model.network, self.mesh, execution, found)
@@ -299,9 +312,3 @@ def _check_choice(name: str, value: Any, choices: Any) -> None:
     *others, last = typing.get_args(choices)
     if value not in (None, *others, last):
         raise UserError(f"{name} should be {', '.join(others)} or {last}, not {value!r}.")
-
-
-def _row_class(length: int) -> int:
-    """The next power of two, or three quarters of it: 1,024, 1,536, 2,048, 3,072 and so on."""
-    power = 1 << (length - 1).bit_length()
-    return power * 3 // 4 if length <= power * 3 // 4 else power

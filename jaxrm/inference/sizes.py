@@ -81,3 +81,9 @@ def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[
     """Many rows of one length, for attention that pays for every pair of slots in a row."""
     counts = {max(round(tokens // length * part), 1) for part in fractions}
     return [BatchShape(rows, length) for rows in sorted(counts, reverse=True)]
+
+
+def row_class(length: int) -> int:
+    """The next power of two, or three quarters of it: 1,024, 1,536, 2,048, 3,072 and so on."""
+    power = 1 << (length - 1).bit_length()
+    return power * 3 // 4 if length <= power * 3 // 4 else power

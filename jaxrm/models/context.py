@@ -31,7 +31,7 @@ class Context(NamedTuple):
     subtree_end: Tokens | None
     """None where each row is one new token, which continues the cache."""
     capacity: int = 0
-    """If above 0, layers return a cache with room for texts of so many tokens."""
+    """If above 0, layers return what a cache keeps, and no text is longer than this."""
     hook: AttentionHook | None = None
     rotations: Sequence[Rotation | None] = ()
     """For each RoPE that the decoder has. The decoder fills this in."""
@@ -39,6 +39,8 @@ class Context(NamedTuple):
     """The slot of each token's parent, or -1. The decoder fills this in if a layer needs it."""
     texts: Tokens | None = None
     """How many texts each slot is in, which is 0 for padding. None stands for one everywhere."""
+    prompt_lengths: Int[Array, "rows 1"] | None = None
+    """Where a row continues the cache: how many of its tokens are in the shared part."""
 
 
 class LayerInputs(NamedTuple):

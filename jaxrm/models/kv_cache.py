@@ -1,4 +1,4 @@
-"""One attention layer's keys and values, kept while a text is generated."""
+"""One attention layer's keys and values, kept while texts are generated."""
 
 from typing import Any, NamedTuple
 
@@ -6,35 +6,53 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrm.models.context import Heads, Tokens
+from jaxrm.models.context import Context, Heads
 from jaxrm.models.spec import AttentionSpec
 
 
+class KeysAndValues(NamedTuple):
+    keys: Float[Array, "..."]
+    values: Float[Array, "..."]
+
+
 class KVCache(NamedTuple):
-    """A token's place in a row is its position, so rows need no padding on the left."""
+    """Consecutive rows form a group, whose prompt is held and read once."""
 
-    keys: Float[Array, "rows capacity kv_heads head_dim"]
-    values: Float[Array, "rows capacity kv_heads head_dim"]
+    shared: KeysAndValues
+    """[groups, kv_heads, length, head_dim], padded on the right."""
+    own: KeysAndValues
+    """[rows, kv_heads, turns, head_dim]: what each row has added to its prompt."""
 
-    @classmethod
-    def of_prompts(cls, k: Heads, v: Heads, capacity: int) -> "KVCache":
-        """Prompts are padded on the right. What that caches is overwritten before it is seen."""
-        room = ((0, 0), (0, capacity - k.shape[1]), (0, 0), (0, 0))
-        return cls(jnp.pad(k, room), jnp.pad(v, room))
-
-    def with_token(self, k: Heads, v: Heads, positions: Tokens) -> "KVCache":
-        at = jnp.arange(len(k))[:, None], positions
-        return KVCache(self.keys.at[at].set(k), self.values.at[at].set(v))
-
-    def attend(self, q: Heads, positions: Tokens, window: Any, spec: AttentionSpec) -> Heads:
-        rows, capacity, kv_heads, head_dim = self.keys.shape
-        grouped = q.reshape(rows, kv_heads, -1, head_dim)
-        logits = spec.scale * jnp.einsum(
-            "rhgd,rchd->rhgc", grouped, self.keys, preferred_element_type=jnp.float32
-        )
+    def attend(
+        self, q: Heads, new: KeysAndValues, context: Context, window: Any, spec: AttentionSpec
+    ) -> Heads:
+        """For rows of one token, whose own keys and values are `new`."""
+        assert context.prompt_lengths is not None
+        groups, kv_heads, length, head_dim = self.shared.keys.shape
+        rows, turns = len(q), self.own.keys.shape[2]
+        queries = q.reshape(rows, kv_heads, -1, head_dim)
+        in_groups = queries.reshape(groups, -1, *queries.shape[1:])
+        k, v = (a[:, 0, :, None] for a in new)
+        wide: dict[str, Any] = {"preferred_element_type": jnp.float32}
+        parts = [
+            jnp.einsum("grhqd,ghcd->grhqc", in_groups, self.shared.keys, **wide),
+            jnp.einsum("rhqd,rhcd->rhqc", queries, self.own.keys, **wide),
+            jnp.einsum("rhqd,rhcd->rhqc", queries, k, **wide),
+        ]
+        parts[0] = parts[0].reshape(*queries.shape[:3], length)
+        logits = spec.scale * jnp.concatenate(parts, axis=-1)
         if spec.soft_cap is not None:
             logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
-        age = (positions - jnp.arange(capacity))[:, None, None]
-        seen = (age >= 0) if window is None else (age >= 0) & (age < window)
-        shares = jax.nn.softmax(jnp.where(seen, logits, -jnp.inf))
-        return jnp.einsum("rhgc,rchd->rhgd", shares.astype(q.dtype), self.values).reshape(q.shape)
+
+        here, start = context.positions, context.prompt_lengths
+        of_prompt = jnp.where(jnp.arange(length) < start, jnp.arange(length), here)
+        age = here - jnp.concatenate([of_prompt, start + jnp.arange(turns)], axis=1)
+        seen = age > 0 if window is None else (age > 0) & (age < window)
+        seen = jnp.pad(seen, ((0, 0), (0, 1)), constant_values=True)[:, None, None]
+        shares = jax.nn.softmax(jnp.where(seen, logits, -jnp.inf)).astype(q.dtype)
+        to_prompt, to_own, to_self = jnp.split(shares, [length, length + turns], axis=-1)
+        to_prompt = to_prompt.reshape(*in_groups.shape[:4], length)
+        mixed = jnp.einsum("grhqc,ghcd->grhqd", to_prompt, self.shared.values, **wide)
+        mixed = mixed.reshape(queries.shape) + to_self.astype(jnp.float32) * v
+        mixed += jnp.einsum("rhqc,rhcd->rhqd", to_own, self.own.values, **wide)
+        return mixed.astype(q.dtype).reshape(q.shape)

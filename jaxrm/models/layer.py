@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
 from jaxrm.models.delta_net import DeltaNet
 from jaxrm.models.experts import Experts
-from jaxrm.models.kv_cache import KVCache
+from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
 from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.linear import Linear
@@ -63,11 +63,10 @@ class Attention(nnx.Module):
         if spec.qk_norm:
             q, k = self.q_norm(_kept(q)).astype(x.dtype), self.k_norm(_kept(k)).astype(x.dtype)
         q, k, v = map(_kept, (own.rotate(q, context), own.rotate(k, context), v))
+        cache = KeysAndValues(k, v) if context.capacity else None
         if context.subtree_end is None:
-            cache = own.cache.with_token(k, v, positions)
-            mixed = cache.attend(q, positions, own.window, spec)
+            mixed = own.cache.attend(q, cache, context, own.window, spec)
         else:
-            cache = KVCache.of_prompts(k, v, context.capacity) if context.capacity else None
             mixed = tree_attention(
                 *(q, k, v, positions, context.subtree_end),
                 scale=spec.scale,

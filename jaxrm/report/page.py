@@ -1,7 +1,6 @@
 """Fill the page's template. It escapes every value, and the page has no script."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -14,14 +13,7 @@ _ALWAYS_SHOWN = ("model.name", "objective.name", "data.train")
 _NEVER_SHOWN = ("output",)
 
 
-def is_replaceable(path: Path) -> bool:
-    """Whether the file is empty, or a page that `render` made."""
-    with path.open("rb") as file:
-        head = file.read(1024).lstrip()
-    return not head or (head.startswith(b"<!doctype html>") and b"\n<title>jaxrm: " in head)
-
-
-def render(runs: Sequence[Run]) -> str:
+def filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxrm.report", "."),
         autoescape=True,
@@ -29,7 +21,13 @@ def render(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(
+    environment.globals["plot"] = chart
+    return environment.get_template(template).render(values)
+
+
+def render(runs: Sequence[Run]) -> str:
+    return filled(
+        "page.html",
         runs=runs,
         overview=_side_by_side([_facts(run) for run in runs]) | _settings(runs),
         figures=_side_by_side([cells(run.metrics) for run in runs]),
@@ -37,7 +35,6 @@ def render(runs: Sequence[Run]) -> str:
         against=[list(tables(run.against)) for run in runs],
         training=panels.training_charts(runs),
         scores=panels.score_charts(runs),
-        plot=chart,
     )
 
 

@@ -68,11 +68,8 @@ class Service:
             self.app.post(path)(self._post)
 
     async def _health(self) -> Response:
-        about = {
-            "status": "ready" if self.batcher.ready else "starting",
-            "outputs": self._engine.trained.label_names,
-            "max_length": self._engine.tokenization.settings.max_length,
-        }
+        about: dict[str, Any] = {"status": "ready" if self.batcher.ready else "starting"}
+        about |= self._engine.describe_scores() | {"reduce": self._config.reduce}
         return _json(about, 200 if self.batcher.ready else 503)
 
     async def _metrics(self, request: Request) -> Response:

@@ -13,8 +13,6 @@ from jaxrm.data.example import Example, Text
 from jaxrm.documents.evaluation import exact_match, f1
 from jaxrm.forest.readouts import Readouts, SideInput
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.generation import Generator
-from jaxrm.inference.sampler import Sampling
 from jaxrm.parallel.placement import whole
 from tests import runs
 
@@ -67,11 +65,11 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
     assert len({metrics[f"{p}loss"] for p in ("", "wrong_document/", "no_document/")}) == 3
 
     # The cache must give the tokens that a whole pass over the answer finds likeliest.
-    generator = Generator(
-        engine := InferenceEngine(export, cpu_devices=1), Sampling(max_new_tokens=6)
-    )
-    prompts = generator.read(file)
-    lines = generator.generate(prompts)
+    engine = InferenceEngine(export, cpu_devices=1)
+    prompts = [prompt for prompt, _ in engine.model.extension.prompts(engine, file)]
+    named = [record | {"id": f"q{i}"} for i, record in enumerate(records)]
+    lines = jaxrm.Generator(export, cpu_devices=1).generate(named, max_new_tokens=6, ids=True)
+    assert [line["id"] for line in lines] == [record["id"] for record in named]
     items = [
         Readouts(
             Example((Text(np.append(prompt.ids, line["ids"]).astype(np.int32)),)),

@@ -12,7 +12,6 @@ import pytest
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.paths import checked_attention, choose_attention
-from jaxrm.inference.sampler import Prompt, Sampler, Sampling
 from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, shapes_for, short_example
 from jaxrm.nn import attention
 from jaxrm.nn.attention import check
@@ -20,6 +19,8 @@ from jaxrm.nn.attention.portable import blockwise_attention
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.runtime import Hardware
+from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.sampling.settings import Sampling
 from jaxrm.training.job import TrainingJob
 from tests import runs
 
@@ -183,8 +184,8 @@ def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
         scores = [line["score"] for line in scorer.score(examples, scorer.lines())]
         forward = lm.forward(64)
         assert forward.execution.short_rows == path
-        sampler = Sampler(forward, lm.weights, [], Sampling(max_new_tokens=4))
-        return scores, sampler.generate([Prompt(np.arange(3, n, dtype=np.int32)) for n in (9, 40)])
+        orders = [Order(Prompt(np.arange(3, n, dtype=np.int32)), 0, 1, 4) for n in (9, 40)]
+        return scores, Sampler(lm, []).sample(orders, Sampling(max_new_tokens=4))
 
     (scores, tokens), (expected_scores, expected_tokens) = use("pallas"), use("portable")
     assert scores == pytest.approx(expected_scores, abs=1e-5) and tokens == expected_tokens

@@ -9,8 +9,8 @@ import pytest
 import jaxrm
 from jaxrm.data.tokenization import texts
 from jaxrm.data.tokenization.template import fixed_clock
-from jaxrm.inference.generation import _plain_prompts
 from jaxrm.inference.loading import open_trained
+from jaxrm.sampling.prompts import PromptReader, records_of
 from jaxrm.training import job
 from tests import runs
 
@@ -93,6 +93,6 @@ def test_a_scorer_reads_a_data_frame_and_a_list_of_many_layouts(begun):
 def test_a_prompt_to_continue_gets_its_context(begun, caplog):
     tokenization = open_trained(begun.output).tokenization
     record = {"prompt": "Q", "system": "S", "history": [["H", "h"]], "context": "C"}
-    (prompt,) = _plain_prompts([record], tokenization)
-    assert tokenization.tokenizer.decode(prompt.ids) == "09 Feb 2024 S H h Q"
+    prompt = PromptReader(tokenization, False).read(next(records_of([record], ())), "prompt", "Q")
+    assert prompt.rendered.text == "09 Feb 2024 S H h Q"
     assert "record 1: The column 'context' does not reach" in caplog.text

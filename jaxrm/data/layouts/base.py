@@ -55,7 +55,7 @@ class Reading:
     ) -> "Reading":
         names = [name for item in config.attributes for name in item.split(",") if name.strip()]
         attributes = tuple(map(column_name, names))
-        renames = _renames(config.columns)
+        renames = parse_renames(config.columns)
         return cls(
             scoring, renames, attributes, config.form, settings.step_separator, settings.as_chat
         )
@@ -80,7 +80,7 @@ class Reading:
             raise
 
 
-def _renames(columns: str) -> Renames:
+def parse_renames(columns: str) -> Renames:
     pairs = [item.partition("=")[::2] for item in columns.split(",") if item.strip()]
     if columns.count("=") != len(pairs) or not all(ours.strip() for ours, _ in pairs):
         raise UserError(f"--data.columns should look like chosen=good,rejected=bad: {columns!r}")

@@ -8,7 +8,7 @@ from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacke
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
 CHATS = ("messages", "conversations", "conversation")
-_COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
+COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 
 
 def two_texts(value: Any) -> list[str]:
@@ -77,7 +77,7 @@ class Context:
 
 def apply(record: Record, drafts: list[Draft], as_chat: bool, all_chats: bool) -> None:
     """Gives each text its context, unless it is plain and nothing tells its prompt apart."""
-    if not all_chats and record.names().isdisjoint(_COLUMNS):
+    if not all_chats and record.names().isdisjoint(COLUMNS):
         return
     if not drafts or not (_is_chat(first := drafts[0].texts[0]) or _as_chat(first)):
         return

@@ -8,7 +8,7 @@ from jaxrm.data.layouts.base import Layout, Reading, each, one_each, prompt_of
 from jaxrm.data.layouts.value import outcome
 from jaxrm.data.record import Record, list_of, or_none, text, unpacked
 
-_QUESTIONS = ("input", "question", "prompt", "problem")
+QUESTIONS = ("input", "question", "prompt", "problem")
 
 
 def _solution(prompt: chat.Content, record: Record, name: str, reading: Reading) -> Draft:
@@ -32,13 +32,13 @@ def _line_ends(record: Record, response: str, labels: list[Label]) -> list[int]:
 
 
 def _read_nested(record: Record, reading: Reading) -> list[Draft]:
-    prompt = prompt_of(record, _QUESTIONS)
+    prompt = prompt_of(record, QUESTIONS)
     return [_solution(prompt, output, "response", reading) for output in record.children("outputs")]
 
 
 def _read_flat(record: Record, reading: Reading) -> list[Draft]:
-    return [_solution(prompt_of(record, _QUESTIONS), record, "candidate", reading)]
+    return [_solution(prompt_of(record, QUESTIONS), record, "candidate", reading)]
 
 
-NESTED = Layout("ovm", "labelled", each(_QUESTIONS, "outputs"), _read_nested, nested=True)
-FLAT = Layout("ovm_flat", "labelled", each(_QUESTIONS, "candidate"), _read_flat)
+NESTED = Layout("ovm", "labelled", each(QUESTIONS, "outputs"), _read_nested, nested=True)
+FLAT = Layout("ovm_flat", "labelled", each(QUESTIONS, "candidate"), _read_flat)

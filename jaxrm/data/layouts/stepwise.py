@@ -1,5 +1,7 @@
 """A prompt and a list of steps: with a label for each (TRL), or with none, to be scored."""
 
+import contextlib
+
 from jaxrm.data.draft import Draft, Label
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
@@ -12,7 +14,7 @@ from jaxrm.data.layouts.base import (
     stepped,
 )
 from jaxrm.data.layouts.ultrafeedback import has_rated_completions
-from jaxrm.data.record import Record, list_of, or_none, probability, text
+from jaxrm.data.record import BadRecord, Record, list_of, or_none, probability, text
 
 _STEPS = ("completions", "steps")
 _LABELS = ("labels", "step_labels")
@@ -26,7 +28,10 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
     if reading.scoring and len(labels) != len(steps):
         labels = unknown
     one_each(record, name, labels, len(steps), "steps")
-    return [Draft([stepped(prompt_of(record), steps, labels, reading)])]
+    solution = stepped(prompt_of(record), steps, labels, reading)
+    with contextlib.suppress(BadRecord):  # Other data has words under this name.
+        solution.labels = [record.get("outcome", probability)]
+    return [Draft([solution])]
 
 
 def _fits(record: Record) -> bool:

@@ -15,7 +15,7 @@ from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, BadRecord, Record
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.preparing import Preparing, losses
+from jaxrm.data.tokenization.preparing import Preparing, losses, passed_through
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.data.tokenization.truncation import Tokenized, truncate
 from jaxrm.errors import UserError
@@ -93,6 +93,7 @@ class Tokenizing:
     def _texts(self, draft: Draft, record: Record) -> Iterator[Rendered]:
         if self.preparing:
             return self.preparing.render(draft, record, self.layout.kind)
+        draft.remarks = passed_through(record) if self.reading.scoring else {}
         return (self.tokenization.render(text, draft.template_arguments) for text in draft.texts)
 
     def _examples(self, batch: Sequence[_Pending]) -> list[Example]:
@@ -121,6 +122,7 @@ class Tokenizing:
         elif reason := self._reason_to_drop(draft, texts, cut, lost):
             self._drop(reason)
             return None
+        has_remarks = self.preparing or self.reading.scoring
         return Example(
             texts=texts,
             record=draft.record,
@@ -133,7 +135,7 @@ class Tokenizing:
             document_scores=np.array(draft.document_scores, np.float32),
             answers=tuple(draft.answers),
             tokens_cut=lost,
-            remarks=draft.remarks | losses(draft, cut, lost) if self.preparing else None,
+            remarks=draft.remarks | losses(draft, cut, lost) if has_remarks else None,
         )
 
     def _truncate(self, texts: list[Tokenized]) -> list[Tokenized]:

@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from jaxrm.data import chat
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.example import Kind
-from jaxrm.data.record import Record, is_blank
+from jaxrm.data.record import Record, as_json, is_blank
 from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
@@ -57,9 +56,11 @@ class Preparing:
             draft.texts[index] = text
             rendered = self.tokenization.render(text, draft.template_arguments)
             noticed["plain_texts"] += self.use.expects_chats and not rendered.templated
+            if text.unfinished:
+                so_far = rendered.text[: rendered.step_ends[-1]]
+                rendered = dataclasses.replace(rendered, text=so_far, ending="", unfinished=True)
             yield dataclasses.replace(rendered, disguised=True) if is_disguised else rendered
-        given = {name: value for name in PASSED_THROUGH if not is_blank(value := record.raw(name))}
-        draft.remarks = json.loads(json.dumps(given, default=str)) | +noticed
+        draft.remarks = passed_through(record) | +noticed
 
     def _as_rollout(self, text: DraftText, noticed: collections.Counter[str]) -> DraftText:
         """A chat that the client has rendered, parted where its last reply starts."""
@@ -157,12 +158,21 @@ class Preparing:
         for (disguised, _), run in runs:
             some = [text for text, _ in run]
             found += map(self._undisguised, some) if disguised else self.tokenization.tokenize(some)
-        return found
+        return [_open(t) if r.unfinished else t for r, t in zip(texts, found, strict=True)]
 
     def _undisguised(self, text: Rendered) -> Tokenized:
         encoding = self.control_tokens.encode(text.text, add_special_tokens=not text.templated)
         found = self.tokenization.locate(text, encoding)
         return found._replace(ids=self.control_tokens.restore(found.ids))
+
+
+def _open(text: Tokenized) -> Tokenized:
+    """Without what the tokenizer puts after every text."""
+    return text._replace(ids=text.ids[: len(text.ids) - text.closing], closing=0)
+
+
+def passed_through(record: Record) -> dict[str, Any]:
+    return as_json({name: v for name in PASSED_THROUGH if not is_blank(v := record.raw(name))})
 
 
 def losses(draft: Draft, cut: Sequence[Tokenized], tokens_cut: int) -> dict[str, Any]:

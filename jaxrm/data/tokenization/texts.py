@@ -77,6 +77,7 @@ class Rendered:
     """It holds control tokens that must stay text. See `ControlTokens`."""
     tokens_clipped: int = 0
     """About how many tokens were taken out of it before tokenizing."""
+    unfinished: bool = False
 
 
 class Tokenization:
@@ -262,16 +263,21 @@ class Tokenization:
         return self._template.omissions(turns, arguments, "", has_reply=False)
 
     def encode_prompt(self, prompt: chat.Content, arguments: dict[str, Any] | None = None) -> Ints:
+        return self.encode_open([self.render_prompt(prompt, arguments or {})])[0]
+
+    def render_prompt(self, prompt: chat.Content, arguments: dict[str, Any]) -> Rendered:
         """The whole of a prompt, left open for a model to continue."""
         with _refusing("prompt"):
             if isinstance(prompt, str) and not self.settings.as_chat:
                 prefix = self.settings.prefix
-                rendered = Rendered(prefix + record.text(prompt).removeprefix(prefix), False)
-            else:
-                turns = chat.messages(chat.as_turns(prompt, "user"))
-                rendered = Rendered(self._apply(turns, (arguments or {}) | _OPEN_REPLY), True)
-        (uncut,) = self.tokenize([rendered])
-        return uncut.ids[: len(uncut.ids) - uncut.closing]
+                return Rendered(prefix + record.text(prompt).removeprefix(prefix), False)
+            turns = chat.messages(chat.as_turns(prompt, "user"))
+            opening = {"add_generation_prompt": not arguments.get("continue_final_message")}
+            return Rendered(self._apply(turns, arguments | opening), True)
+
+    def encode_open(self, texts: Sequence[Rendered]) -> list[Ints]:
+        """Without what the tokenizer puts after every text."""
+        return [uncut.ids[: len(uncut.ids) - uncut.closing] for uncut in self.tokenize(texts)]
 
 
 @contextlib.contextmanager

@@ -66,8 +66,8 @@ def _length_bias_of_pairs(rows: np.recarray, scored: list[Scored]) -> dict[str, 
 
 
 def text_labels(item: Scored) -> np.ndarray:
-    """One for each text. A solution is as right as its worst labelled step; NaN if it has none."""
-    if not item.steps:
+    """One for each text. Without an outcome, it is that of the worst labelled step, or NaN."""
+    if not item.steps or len(item.example.texts[0].labels):
         return np.array([text.labels[0] for text in item.example.texts], np.float64)
     known = (text.step_labels[text.step_labels_known] for text in item.example.texts)
     return np.array([labels.min() if len(labels) else np.nan for labels in known], np.float64)

@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from jaxrm.inference.sampler import Sampling, pick
+from jaxrm.sampling.programs import pick
+from jaxrm.sampling.settings import Sampling
 from tests import runs, tiny_models
 
 PROMPTS = ["a", "red green blue cat dog", "one two", "sun rain " * 9, "x up"]

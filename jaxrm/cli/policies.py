@@ -1,0 +1,49 @@
+"""The flags of every command that samples."""
+
+import dataclasses
+import re
+from typing import Annotated, TypeVar
+
+import tyro
+
+from jaxrm.cli.arguments import ModelOptions
+from jaxrm.sampling.policy import Policy, open_policy
+from jaxrm.sampling.settings import Sampling
+
+Settings = TypeVar("Settings", bound=Sampling)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyOptions(ModelOptions):
+    model: tyro.conf.Positional[str]
+    """A causal LM (an export, a run folder, a checkpoint or a hub id), or the URL of an
+    OpenAI-compatible completions server. A server's key is read from OPENAI_API_KEY."""
+    stop: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    r"""A text that ends a sample, and is left out of it. Repeat the flag for several. \n is a line
+    break, unless a small letter follows it."""
+    as_chat: Annotated[bool | None, tyro.conf.arg(aliases=["--data.as-chat"])] = None
+    """Render a plain prompt as a user's turn. By default as in training."""
+    tokenizer: str | None = None
+    """For a server: the served model's folder or hub id, which chats need for their template."""
+    served_model: str | None = None
+    """For a server that has several models: the name of one."""
+    timeout: float = 600
+    """Seconds for which a request to a server is tried."""
+
+    def policy(self) -> Policy:
+        names = ("as_chat", "tokenizer", "served_model", "timeout")
+        options = self.loading() | {name: getattr(self, name) for name in names}
+        return open_policy(options.pop("model"), **options)
+
+    def settings(self, kind: type[Settings]) -> Settings:
+        """Of a command's options that have these fields too."""
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
+        if given.get("step_separator"):
+            given["step_separator"] = _with_line_breaks(given["step_separator"])
+        given["stop"] = tuple(map(_with_line_breaks, self.stop))
+        return kind(**given)
+
+
+def _with_line_breaks(text: str) -> str:
+    r"""A shell passes '\n' as two characters. LaTeX's \neq stays as it is."""
+    return re.sub(r"\\n(?![a-z])", "\n", text)

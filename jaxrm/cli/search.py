@@ -1,0 +1,52 @@
+"""`jaxrm search`"""
+
+import dataclasses
+from typing import Literal
+
+import tyro
+
+from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.policies import PolicyOptions
+from jaxrm.cli.progress import progress_display
+from jaxrm.solving import commands
+from jaxrm.solving.settings import Searching
+from jaxrm.solving.verifier import open_verifier
+
+_SHARED = ("mesh", "cpu_devices", "dtype", "attention", "timeout", "reference", "truncate")
+_OWN = ("max_length", "as_chat", "base", "quantize")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(PolicyOptions, Searching):
+    """Solve problems with a policy and a verifier. Prints one JSON line for each."""
+
+    verifier: tyro.conf.Positional[str]
+    """Any model that `jaxrm score` takes, or the URL of a `jaxrm serve`."""
+    file: tyro.conf.Positional[str]
+    """Problems, each with a question or a prompt, and perhaps an answer or a ground_truth. A file,
+    a glob, a folder, a hub data set, or - for standard input."""
+    verifier_max_length: int | None = None
+    """--max-length, for the verifier."""
+    verifier_as_chat: bool | None = None
+    """--as-chat, for the verifier."""
+    verifier_base: str | None = None
+    """--base, for the verifier."""
+    verifier_quantize: Literal["none", "nf4"] | None = None
+    """--quantize, for the verifier."""
+    truncate: Literal["left", "right"] | None = None
+    """Whether a text that is too long for the verifier loses its start or its end."""
+    reference: str | None = None
+    """If the verifier is a causal LM: score by its log-probability ratio to this model."""
+
+
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, "jaxrm search")
+    settings, policy = options.settings(Searching), options.policy()
+    loading = {name: getattr(options, name) for name in _SHARED}
+    loading |= {name: getattr(options, f"verifier_{name}") for name in _OWN}
+    verifier = open_verifier(options.verifier, settings, **loading)
+    with progress_display() as display:
+        arguments = policy, verifier, options.file, settings, settings.check
+        for done in commands.search(*arguments, display.problems):
+            if not settings.output:
+                print(done.text(), end="", flush=True)

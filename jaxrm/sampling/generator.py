@@ -1,0 +1,141 @@
+"""Continue the prompts of records, from Python."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrm.data import chat
+from jaxrm.data.tokenization.texts import Rendered
+from jaxrm.errors import UserError
+from jaxrm.inference.engine import Attention
+from jaxrm.inference.loading import Quantize
+from jaxrm.sampling.local_policy import LocalPolicy
+from jaxrm.sampling.policy import Policy, Request, Sample, open_policy
+from jaxrm.sampling.prompts import PromptReader, identity, records_of
+from jaxrm.sampling.sampler import Prompt
+from jaxrm.sampling.settings import Sampling, check_count
+
+PROMPT_COLUMNS = ("prompt", "messages", "question", "text", "problem")
+_SAMPLES_AT_ONCE = 8192
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation(Sampling):
+    n: int | None = None
+    """Draw so many samples for each prompt. A line then has lists."""
+    ids: bool = False
+    """Also print the new token ids."""
+    logprobs: bool = False
+    """Also print each new token's log-probability, before temperature and filters."""
+    continue_final_message: bool = False
+    """Continue a chat's last turn, if that is the assistant's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("--n", 1 if self.n is None else self.n)
+
+
+class _Item(NamedTuple):
+    prompt: Rendered | Prompt
+    length: int
+    continues: bool
+    identity: dict[str, Any]
+
+
+class Generator:
+    """A causal LM on a mesh, or the URL of an OpenAI-compatible completions server.
+
+    For a server, `tokenizer` names the served model's files, which chats need. It is asked again
+    for `timeout` seconds. The other arguments are `Scorer`'s.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        mesh: str = "auto",
+        cpu_devices: int | None = None,
+        dtype: str = "auto",
+        max_length: int | None = None,
+        base: str | None = None,
+        quantize: Quantize = None,
+        attention: Attention = None,
+        as_chat: bool | None = None,
+        tokenizer: str | Path | None = None,
+        served_model: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        self._policy = open_policy(
+            model,
+            mesh=mesh,
+            cpu_devices=cpu_devices,
+            dtype=dtype,
+            max_length=max_length,
+            base=base,
+            quantize=quantize,
+            attention=attention,
+            as_chat=as_chat,
+            tokenizer=tokenizer,
+            served_model=served_model,
+            timeout=timeout,
+        )
+
+    def generate(self, records: Any, **options: Any) -> list[dict[str, Any]]:
+        """The lines that `jaxrm generate` prints. `options` are its flags, as in `n=4, top_p=0.9`.
+
+        `records` names a source, or is a list of records. A string in a list is a prompt.
+        """
+        if isinstance(records, list) and not records:
+            return []
+        return list(lines(self._policy, records, Generation.of(options)))
+
+
+def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[str, Any]]:
+    """Every record is read before anything is drawn."""
+    items, most, count = _read(policy, records, settings), settings.max_new_tokens, settings.n or 1
+    if not items:
+        raise UserError("There is no prompt to continue.")
+    if isinstance(policy, LocalPolicy):
+        spec, longest = policy.engine.model.spec, max(item.length for item in items)
+        if spec.context_is_hard and longest + most > spec.context:
+            raise UserError(
+                f"A prompt of {longest} tokens and {most} new ones pass this model's limit of "
+                f"{spec.context}. Lower --max-new-tokens, or shorten the prompt."
+            )
+    elif settings.ids:
+        raise UserError("--ids needs a model that jaxrm loads. A server gives only text.")
+    window = max(_SAMPLES_AT_ONCE // count, settings.batch_size)
+    for start in range(0, len(items), window):
+        some = items[start : start + window]
+        requests = [
+            Request(item.prompt, number, count, most, joins=item.continues)
+            for number, item in enumerate(some, start)
+        ]
+        drawn = policy.sample(requests, settings, logprobs=settings.logprobs)
+        for item, samples in zip(some, drawn, strict=True):
+            yield item.identity | _line(samples, settings)
+
+
+def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
+    if isinstance(policy, LocalPolicy) and (extension := policy.engine.model.extension):
+        found = extension.prompts(policy.engine, records)
+        return [_Item(prompt, len(prompt.ids), False, given) for prompt, given in found]
+    reader, items = PromptReader(policy.tokenization, settings.continue_final_message), []
+    for record in records_of(records, PROMPT_COLUMNS):
+        if not (name := record.first_of(PROMPT_COLUMNS)):
+            raise record.error(f"there is no prompt: expected one of {', '.join(PROMPT_COLUMNS)}")
+        rendered, length, continues, _ = reader.read(record, name, chat.content(record, name))
+        items.append(_Item(rendered, length, continues, identity(record)))
+    return items
+
+
+def _line(samples: Sequence[Sample], settings: Generation) -> dict[str, Any]:
+    line: dict[str, list[Any]] = {
+        "texts" if settings.n else "text": [sample.text for sample in samples],
+        "stopped": [sample.end == "stop" for sample in samples],
+    }
+    for name in ("ids", "logprobs"):
+        if getattr(settings, name):
+            line[name] = [list(getattr(sample, name)) for sample in samples]
+    return line if settings.n else {name: values[0] for name, values in line.items()}

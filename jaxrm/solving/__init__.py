@@ -1,0 +1,1 @@
+"""Solving problems with a policy: labels from its rollouts, and search with a verifier."""

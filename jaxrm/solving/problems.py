@@ -1,0 +1,100 @@
+"""From records to problems: a prompt as training renders it, its right answer, its solutions."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxrm.data import chat
+from jaxrm.data.layouts import context
+from jaxrm.data.layouts.base import PROMPTS_OR_CHATS, parse_renames, prompt_of
+from jaxrm.data.layouts.ovm import QUESTIONS
+from jaxrm.data.record import Record, as_json, is_blank, list_of, text, unpacked
+from jaxrm.data.tokenization.texts import Rendered, Tokenization
+from jaxrm.errors import UserError
+from jaxrm.sampling.prompts import Opening, PromptReader, identity, records_of
+from jaxrm.sampling.stops import steps_of
+
+TRUTHS = ("ground_truth", "answer")
+_STEPS = ("completions", "steps")
+_RESPONSES = ("response", "completion", "candidate")
+
+
+class Problem(NamedTuple):
+    number: int
+    where: str
+    record: dict[str, Any]
+    """The user's own fields, for a checker."""
+    identity: dict[str, Any]
+    asked: dict[str, Any]
+    """The fields that give training and a verifier this prompt."""
+    opening: Opening
+    truth: Any
+    solutions: list[list[str]]
+    """Those that the record brings, in steps that keep their separators."""
+
+    def continued(self, response: str) -> Rendered:
+        prompt = self.opening.rendered
+        so_far = self.opening.before_reply + response if response else ""
+        return dataclasses.replace(prompt, text=prompt.text + so_far)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemReader:
+    tokenization: Tokenization | None
+    separator: str
+    stepwise: bool = False
+    """That layout starts a line after any plain prompt. The others do after a `question`."""
+    takes_solutions: bool = False
+
+    def read(self, source: Any, columns: str) -> list[Problem]:
+        prompts, renames = PromptReader(self.tokenization, False), parse_renames(columns)
+        records = records_of(source, (*PROMPTS_OR_CHATS, *TRUTHS), renames)
+        problems = [self._problem(n, record, prompts) for n, record in enumerate(records)]
+        if not problems:
+            raise UserError("There is no problem to solve.")
+        return problems
+
+    def _problem(self, number: int, record: Record, prompts: PromptReader) -> Problem:
+        names = (*(QUESTIONS if record.has("outputs") else ()), *PROMPTS_OR_CHATS)
+        if not (name := record.first_of(names)):
+            raise record.error("there is no prompt: expected prompt, question, problem or messages")
+        prompt = shown = prompt_of(record, names)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise record.field_error(name, "ends with an assistant's turn, so it asks nothing")
+        column = "prompt" if name == "prompt" or isinstance(prompt, list) else "question"
+        around = {key: record.raw(key) for key in context.COLUMNS}
+        asked = {column: prompt} | {k: v for k, v in around.items() if not is_blank(v)}
+        is_chat = context.Context(record) or (
+            self.tokenization and self.tokenization.settings.as_chat
+        )
+        if isinstance(prompt, str) and not is_chat and (self.stepwise or column == "question"):
+            shown = prompt + "\n" * bool(prompt[-1:].strip())
+        truth = next((value for key in TRUTHS if not is_blank(value := record.raw(key))), None)
+        return Problem(
+            number,
+            record.where,
+            as_json(dict(zip(map(str, record.keys), record.values, strict=True))),
+            identity(record),
+            as_json(asked),
+            prompts.read(record, name, shown),
+            as_json(truth),
+            self._solutions(record) if self.takes_solutions else [],
+        )
+
+    def _solutions(self, record: Record) -> list[list[str]]:
+        def present(*names: str) -> str | None:
+            values = ((name, unpacked(record.raw(name))) for name in names)
+            return next((name for name, v in values if not (is_blank(v) or v == [])), None)
+
+        if name := present(*_STEPS):
+            *steps, last = record.get(name, list_of(text))
+            return [[*(step.removesuffix(self.separator) + self.separator for step in steps), last]]
+        if present("outputs"):
+            found = [output.get("response", text) for output in record.children("outputs")]
+        elif present("responses"):
+            found = record.get("responses", list_of(text))
+        elif name := present(*_RESPONSES):
+            reply = chat.content(record, name)
+            found = [reply if isinstance(reply, str) else reply[-1]["content"]]
+        else:
+            found = []
+        return [steps_of(response, self.separator) for response in found]

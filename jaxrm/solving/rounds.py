@@ -1,0 +1,141 @@
+"""Runs methods on many problems side by side, and asks each model once a round for all of them."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrm.sampling.policy import Policy, Request, Sample
+from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.stops import Stops
+from jaxrm.solving.checker import Checker
+from jaxrm.solving.problems import Problem
+from jaxrm.solving.tree import Check, Draw, Group, Method, Node, Rate
+from jaxrm.solving.verifier import Verifier
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    """One method at work on one problem."""
+
+    problem: Problem
+    method: Method[Any]
+    question: Any = None
+    result: Any = None
+    draws: int = 0
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """Tokens, and what `summary` reports."""
+    failures: list[str] = dataclasses.field(default_factory=list)
+    """The checker's."""
+
+    def reply(self, reply: Any) -> None:
+        try:
+            self.question = self.method.send(reply)
+        except StopIteration as stop:
+            self.question, self.result = None, stop.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    policy: Policy
+    sampling: Sampling
+    separator: str
+    checker: Checker
+    verifier: Verifier | None = None
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            task.reply(None)
+        answerers: dict[type, Any] = {
+            Draw: self._draw,
+            Rate: self._rate,
+            Group: self._group,
+            Check: self._check,
+        }
+        while any(task.question for task in tasks):
+            for kind, answer in answerers.items():
+                if asking := [task for task in tasks if isinstance(task.question, kind)]:
+                    for task, reply in zip(asking, answer(asking), strict=True):
+                        task.reply(reply)
+
+    def _draw(self, tasks: list[Task]) -> list[list[list[Node]]]:
+        """Methods that ask the same get the same samples, which are drawn once."""
+        asked: dict[tuple[bool, bool], dict[Request, list[Sample]]] = collections.defaultdict(dict)
+        requests = [[self._request(task, node) for node in task.question.nodes] for task in tasks]
+        for task, own in zip(tasks, requests, strict=True):
+            for request in own:
+                asked[task.question.whole, task.question.greedy][request] = []
+        for (whole, greedy), found in asked.items():
+            sampling = (
+                dataclasses.replace(self.sampling, temperature=0) if greedy else self.sampling
+            )
+            drawn = self.policy.sample(list(found), sampling, "" if whole else self.separator)
+            found |= zip(list(found), drawn, strict=True)
+        return [
+            [
+                [self._child(t, node, s) for s in asked[t.question.whole, t.question.greedy][r]]
+                for node, r in zip(t.question.nodes, own, strict=True)
+            ]
+            for t, own in zip(tasks, requests, strict=True)
+        ]
+
+    def _request(self, task: Task, node: Node) -> Request:
+        problem, limit = task.problem, self.sampling.max_new_tokens - node.tokens
+        task.draws += 1
+        prompt = problem.continued(node.response)
+        return Request(prompt, problem.number, task.question.samples, limit, task.draws - 1)
+
+    def _child(self, task: Task, parent: Node, sample: Sample) -> Node:
+        text = parent.response + sample.text
+        if not parent.response:
+            text = text.removeprefix(task.problem.opening.before_reply)
+        child = Node(text, sample.end, parent.tokens + sample.tokens, parent)
+        # A stop text may have begun in the step before.
+        start = max(len(parent.response) - max(map(len, self.sampling.stop), default=0) + 1, 0)
+        if cut := Stops(self.sampling.stop).cut(text[start:]):
+            child.response, child.end = text[:start] + cut[0], "stop"
+        elif child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
+            child.end = "length"
+        parent.children.append(child)
+        task.counts.update(
+            tokens=sample.tokens, ended=not child.can_go_on, cut=child.end == "length"
+        )
+        return child
+
+    def _rate(self, tasks: list[Task]) -> list[None]:
+        assert self.verifier is not None
+        if items := [(task.problem, node) for task in tasks for node in task.question.nodes]:
+            self.verifier.rate(items)
+        return [None] * len(tasks)
+
+    def _group(self, tasks: list[Task]) -> list[list[list[Node]]]:
+        replies = []
+        for task in tasks:
+            found = ((node, self.checker.answers.of(node.response)) for node in task.question.nodes)
+            answers = {node: answer for node, answer in found if answer}
+            keys, failures = self.checker.group(list(answers.values()))
+            groups = collections.defaultdict(list)
+            for node, key in zip(answers, keys, strict=True):
+                groups[key].append(node)
+            task.failures += failures
+            task.counts["no_vote"] += not groups
+            replies.append(list(groups.values()))
+        return replies
+
+    def _check(self, tasks: list[Task]) -> list[list[bool | None]]:
+        solutions = {
+            (task.problem.number, node.response): (task.problem, node.response)
+            for task in tasks
+            for node in task.question.nodes
+        }
+        found = dict(zip(solutions, self.checker.check(list(solutions.values())), strict=True))
+        replies = []
+        for task in tasks:
+            texts = [node.response for node in task.question.nodes]
+            own = [found[task.problem.number, text] for text in texts]
+            task.failures += [verdict for verdict in own if isinstance(verdict, str)]
+            task.counts.update(checked=own.count(False) + own.count(True), right=own.count(True))
+            if self.checker.needs_answers:
+                task.counts["unanswered"] += sum(not self.checker.answers.of(t) for t in texts)
+            replies.append([None if isinstance(verdict, str) else verdict for verdict in own])
+        return replies

@@ -1,0 +1,121 @@
+"""Scores for partial and finished solutions, from a model here or from a jaxrm server."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from jaxrm.errors import RunError, UserError
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.lines import Reduce, reduced
+from jaxrm.inference.remarks import Tally
+from jaxrm.remote import Remote, is_url
+from jaxrm.sampling.stops import steps_of
+from jaxrm.solving.problems import Problem
+from jaxrm.solving.settings import Searching
+from jaxrm.solving.tree import Node
+
+logger = logging.getLogger(__name__)
+
+Records = list[dict[str, Any]]
+Score = Callable[[Records, Reduce | None], Records]
+"""From records to the lines of `jaxrm score`."""
+
+
+class Verifier:
+    def __init__(self, name: str, about: dict[str, Any], score: Score, settings: Searching) -> None:
+        """`about` is as `InferenceEngine.describe_scores`."""
+        if len(about["outputs"]) > 1 and about["read_at"] != "steps":
+            raise UserError(f"A search needs one score, and {name} gives several.")
+        self.name, self._about, self._score, self._settings = name, about, score, settings
+        self.separator: str = settings.step_separator or about["step_separator"] or "\n"
+        self._by_steps = about["read_at"] == "steps"
+        self._reduce = settings.reduce or ("min" if self._by_steps else "last")
+        self._has_warned = False
+
+    def rate(self, items: Sequence[tuple[Problem, Node]]) -> None:
+        """All at once, so that the texts of a problem are one tree. Equal ones are sent once."""
+        firsts = {(p.number, node.response, node.finished): (p, node) for p, node in items}
+        texts = {key: self._texts(*item) for key, item in firsts.items()}
+        records = [firsts[key][0].asked | text for key, own in texts.items() for text in own]
+        lines = iter(self._score(records, self._reduce if self._by_steps else None))
+        found = {key: [next(lines) for _ in own] for key, own in texts.items()}
+        for problem, node in items:
+            own = found[problem.number, node.response, node.finished]
+            if errors := [line["error"] for line in own if "error" in line]:
+                raise RunError(f"{self.name}, on {problem.where}: {errors[0]}")
+            are_logits, scores = self._about["scale"] == "logit", [line["score"] for line in own]
+            node.score = (
+                reduced(np.array(scores), self._reduce, are_logits) if own[1:] else scores[0]
+            )
+            node.value = float(special.expit(node.score)) if are_logits else node.score or 0.0
+            node.tokens_cut = own[-1].get("tokens_cut", 0)
+
+    def _texts(self, problem: Problem, node: Node) -> Records:
+        """A process model splits and reduces by itself, and never reads an ending."""
+        if self._by_steps:
+            return [{"response": node.response}]
+        steps = steps_of(node.response, self.separator) if self._reduce != "last" else []
+        earlier = [self._unfinished(problem, "".join(steps[:n])) for n in range(1, len(steps))]
+        if node.finished:
+            return [*earlier, {"response": node.response}]
+        return [*earlier, self._unfinished(problem, node.response)]
+
+    def _unfinished(self, problem: Problem, text: str) -> dict[str, Any]:
+        if self._settings.end_unfinished:
+            return {"response": text}
+        has_ending = self._about["terminator"] or problem.opening.rendered.templated
+        if self._about["read_at"] == "end" and has_ending and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s was trained only at the ending of a text, which an unfinished solution lacks, "
+                "so its scores of those may mean little. If it trained on unfinished solutions "
+                "with that ending, pass --end-unfinished.",
+                self.name,
+            )
+        return {"unfinished": [text]}
+
+
+def open_verifier(
+    model: str | Path | InferenceEngine, settings: Searching, timeout: float = 600, **options: Any
+) -> Verifier:
+    """`options` are `InferenceEngine`'s. None is no option."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if is_url(model):
+        return _served(str(model), settings, timeout, options)
+    engine = model if isinstance(model, InferenceEngine) else InferenceEngine(model, **options)
+    engine.require_scores()
+    tally = engine.tally("candidates")
+
+    def score(records: Records, reduce: Reduce | None) -> Records:
+        return list(engine.score_records(records, reduce=reduce, tally=tally))
+
+    return Verifier(engine.name, engine.describe_scores(), score, settings)
+
+
+def _served(url: str, settings: Searching, timeout: float, options: dict[str, Any]) -> Verifier:
+    if own := [key for key in ("max_length", "base", "quantize", "reference") if key in options]:
+        raise UserError(f"A server has its own {own[0]}. Set that in jaxrm serve.")
+    server = Remote(url, os.environ.get("JAXRM_API_KEY", ""), timeout, "score")
+    if "read_at" not in (about := server.ask("/health")):
+        raise UserError(f"{url} is no server of this version of jaxrm.")
+    if about["reduce"] and about["read_at"] != "steps":
+        raise UserError(f"{url} splits every response into steps. Start it without --reduce.")
+    asked: dict[str, Any] = {key: options[key] for key in ("truncate", "as_chat") if key in options}
+    tally = Tally(about["max_length"], "candidates")
+    return Verifier(url, about, functools.partial(_ask, server, asked, tally), settings)
+
+
+def _ask(
+    server: Remote, options: dict[str, Any], tally: Tally, records: Records, reduce: Reduce | None
+) -> Records:
+    lines = server.score(records, options | {"reduce": reduce})
+    for line in lines:
+        tally.add(line)
+    tally.warn()
+    return lines
