@@ -1,0 +1,123 @@
+"""The whole loop on the Game of 24: train a generator, label its samples, train a verifier, search.
+
+python benchmarks/game24.py [--folder runs/game24] [--split dev] [--quick]
+
+Every stage is a jaxrm command, which is printed, and which resumes. No training sees the puzzles of
+`dev` or `test`. Choose settings on `dev`. Making the generator's random weights needs torch.
+"""
+
+import argparse
+import json
+import random
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import game24_rules as rules
+
+from jaxrm.solving.summary import describe, figures
+
+HELD_OUT = {"dev": 100, "test": 200}
+CHECK = f"--check {shlex.quote(f'{Path(rules.__file__).resolve()}:check')} --max-new-tokens 32"
+
+
+def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def make_data(folder: Path, walks: int, most: int | None) -> None:
+    """Half of the walks are aimed at 24, so the generator is legal and only sometimes right."""
+    rng, rest = random.Random(0), rules.puzzles()
+    rng.shuffle(rest)
+    splits = {name: [rest.pop() for _ in range(count)] for name, count in HELD_OUT.items()}
+    for name, own in (splits | {"train": rest}).items():
+        write(folder / f"{name}.jsonl", ({"question": rules.spelt(p)} for p in own[:most]))
+    drawn = ((rng.choice(rest), number % 2 == 0) for number in range(walks))
+    write(
+        folder / "walks.jsonl",
+        ({"question": rules.spelt(p), "response": rules.walk(p, rng, aim)} for p, aim in drawn),
+    )
+
+
+def make_model(folder: Path) -> None:
+    """A random Llama of 0.9M weights, with one token for each number."""
+    import tokenizers
+    import torch
+    import transformers
+    from tokenizers import Regex, decoders
+
+    words = ["<unk>", "</s>", *"\n+-*/=:", *map(str, range(rules.LARGEST + 1))]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(Regex(r"\S+|\n"), "removed", invert=True)
+    core.decoder = decoders.Replace(Regex(r"^(?=\S)"), " ")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", eos_token="</s>"
+    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        max_position_embeddings=64,
+        bos_token_id=None,
+        eos_token_id=1,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def stages(split: str, quick: bool) -> dict[str, str]:
+    train = (
+        "--data.max_length 64 --data.valid '' --train.micro_batch_tokens 512 --optim.warmup 0.05"
+    )
+    train += " --train.max_steps 2" * quick
+    search = f"search generator verifier {split}.jsonl {CHECK}"
+    return {
+        "generator": f"train --model.name random --data.train walks.jsonl {train} "
+        "--objective.name causal_lm --objective.response_only --train.batch_size 128 "
+        "--train.epochs 3 --optim.lr 2e-3 --output generator",
+        "labels": f"label generator train.jsonl {CHECK} --samples 64 --temperature 1 "
+        "--batch-size 256 --output labels.jsonl",
+        "verifier": f"train --model.name generator/export --data.train labels.jsonl {train} "
+        "--objective.name verifier --objective.lm_weight 0 --train.batch_size 128 "
+        "--train.epochs 2 --optim.lr 5e-4 --output verifier",
+        "greedy": f"{search} --samples 1 --temperature 0 --output {split}-greedy.jsonl",
+        "search": f"{search} --method majority,best_of_n,beam,dvts --samples 5,20 --width 5 "
+        f"--temperature 1 --batch-size 240 --answer-pattern '(?s).+' "
+        f"--output {split}-search.jsonl --report {split}.html",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("runs/game24"))
+    parser.add_argument("--split", choices=HELD_OUT, default="test")
+    parser.add_argument("--quick", action="store_true", help="only show that every stage runs")
+    options = parser.parse_args()
+    folder, seconds, began = options.folder, {}, time.perf_counter()
+    if not (folder / "random" / "model.safetensors").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make_data(folder, *((256, 4) if options.quick else (60_000, None)))
+        make_model(folder / "random")
+    seconds["data"] = round(time.perf_counter() - began)
+    for name, command in stages(options.split, options.quick).items():
+        print(f"$ jaxrm {command}", file=sys.stderr, flush=True)
+        began, argv = time.perf_counter(), [sys.executable, "-m", "jaxrm", *shlex.split(command)]
+        subprocess.run(argv, cwd=folder, check=True, stdout=sys.stderr)
+        seconds[name] = round(time.perf_counter() - began)
+    for name in ("greedy", "search"):
+        lines = (folder / f"{options.split}-{name}.jsonl").read_text().splitlines()
+        for row in figures([json.loads(line) for line in lines]):
+            print(describe(row | {"method": "greedy"} if name == "greedy" else row))
+    print(f"{sum(seconds.values())} seconds: {json.dumps(seconds)}")
+
+
+if __name__ == "__main__":
+    main()
