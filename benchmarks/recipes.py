@@ -175,7 +175,7 @@ def best_of_four(data: Path, configure: Configure) -> Figures:
         "data.train": str(data / "gsm8k/solutions_train.jsonl"),
         "data.test": str(data / "gsm8k/solutions_test.jsonl"),
         "model.quantize": "none",
-        "model.tune": "full",
+        "model.tune": "all",
         "model.head": "hidden",
         "model.head_init": "zero",
         "model.head_dropout": 0.0,

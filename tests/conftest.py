@@ -73,6 +73,15 @@ def tiny(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def speller(tmp_path_factory):
+    """The folder of a tiny GPT-2 that writes the letters a to e, and stops now and then."""
+    from tests import tiny_models
+
+    tiny_models.save_speller(folder := tmp_path_factory.mktemp("speller"))
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _fix_the_device_count():
     """Or the first test that asks for fewer devices would decide for all."""

@@ -158,3 +158,14 @@ def last_scores(model, ids):
     ids = torch.tensor([[int(i) for i in ids]])
     hidden = model.base_model(ids).last_hidden_state[0, -1]
     return (model.score if hasattr(model, "score") else model.classifier)(hidden)
+
+
+def save_speller(folder):
+    torch.manual_seed(0)
+    model, tokenizer = AUTO_CLASSES["causal"].from_config(make_config("gpt2")), byte_tokenizer()
+    with torch.no_grad():  # One hidden unit is constant, and so acts as a bias on the logits.
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 30
+        model.lm_head.weight[tokenizer.encode("abcde", add_special_tokens=False), 0] = 0.6
+        model.lm_head.weight[tokenizer.eos_token_id, 0] = 0.58
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,67 @@
+"""A policy and a verifier that say what a test tells them to."""
+
+import collections
+import itertools
+
+from jaxrm.sampling.policy import Sample
+from jaxrm.solving import commands
+from jaxrm.solving.settings import Labelling, Searching
+from jaxrm.solving.verifier import Verifier
+
+PROBLEM = {"question": "Q?", "answer": "7"}
+VALUE_MODEL = {
+    "outputs": ["score"],
+    "read_at": "any token",
+    "scale": "value",
+    "step_separator": None,
+    "terminator": "",
+}
+
+
+class Policy:
+    """`script` has, for what was written so far, what follows it in turn. A word is a token.
+
+    A text that ends with a line break is a step, and one that ends with `...` was cut.
+    """
+
+    name, tokenization = "scripted", None
+
+    def __init__(self, script):
+        self._script, self._turns, self.asked = script, {}, []
+
+    def sample(self, requests, sampling, separator="", logprobs=False):
+        self.asked.append([(_so_far(request), request.samples) for request in requests])
+        return [[self._next(request) for _ in range(request.samples)] for request in requests]
+
+    def _next(self, request):
+        turns = itertools.cycle(self._script[_so_far(request)])
+        text = next(self._turns.setdefault((request.record, _so_far(request)), turns))
+        end = "step" if text.endswith("\n") else "length" if text.endswith("...") else "stop"
+        return Sample(text, end, len(text.split()))
+
+
+def _so_far(request):
+    return request.prompt.text.partition("?\n")[2]
+
+
+Found = collections.namedtuple("Found", "line asked rated")
+
+
+def search(script, scores, about=(), record=PROBLEM, **options):
+    """A text has the score of its last line. `rated` has the records of each round."""
+    policy, settings, rated = Policy(script), Searching(**options), []
+
+    def score(records, reduce):
+        rated.append(records)
+        texts = (record.get("response") or record["unfinished"][0] for record in records)
+        return [{"score": scores[text.splitlines()[-1]]} for text in texts]
+
+    verifier = Verifier("scripted", VALUE_MODEL | dict(about), score, settings)
+    (done,) = commands.search(policy, verifier, [record], settings, "")
+    return Found(done.lines[0], policy.asked, rated)
+
+
+def label(script, records=(PROBLEM,), check="", **options):
+    policy = Policy(script)
+    done = commands.label(policy, list(records), Labelling(**options), check)
+    return Found([line for problem in done for line in problem.lines], policy.asked, None)
