@@ -43,9 +43,9 @@ def walk(numbers: Numbers, rng: random.Random, aimed: bool) -> str:
     """Three legal steps. Only an aimed walk is sure to end at 24."""
     lines = []
     while numbers[1:]:
-        options = steps(numbers)
-        lines.append(rng.choice([s for s in options if not aimed or can_win(options[s])]))
-        numbers = options[lines[-1]]
+        ways = {left: step for step, left in steps(numbers).items()}  # One spelling of each.
+        numbers = rng.choice([left for left in ways if not aimed or can_win(left)])
+        lines.append(ways[numbers])
     return "\n".join(lines)
 
 

@@ -125,6 +125,8 @@ def shortened(argv):
         devices = math.prod(map(int, re.findall(r"\d+", mesh)))
         flags = "--train.max_steps 2 --train.micro_batch_tokens 256"
         return [*argv, *flags.split(), "--cpu-devices", devices]
+    if argv[0] in ("label", "search"):
+        return [*argv, "--cpu-devices", 1, "--max-new-tokens", 4, "--batch-size", 16]
     if argv[0] in ("score", "eval", "generate", "serve"):
         return [*argv, "--cpu-devices", 1]
     return argv
