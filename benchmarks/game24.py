@@ -1,15 +1,16 @@
 """The whole loop on the Game of 24: train a generator, label its samples, train a verifier, search.
 
-python benchmarks/game24.py [--folder runs/game24] [--split dev] [--quick]
+python benchmarks/game24.py [--folder runs/game24] [--split dev] [--prepare] [--quick]
 
-Every stage is a jaxrm command, which is printed, and which resumes. No training sees the puzzles of
-`dev` or `test`. Choose settings on `dev`. Making the generator's random weights needs torch.
+It runs the commands of docs/game24.md, each of which resumes. No training sees the puzzles of `dev`
+or `test`. Choose settings on `dev`, in a folder of its own. Making the random weights needs torch.
 """
 
 import argparse
 import json
 import random
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -22,7 +23,8 @@ import game24_rules as rules
 from jaxrm.solving.summary import describe, figures
 
 HELD_OUT = {"dev": 100, "test": 200}
-CHECK = f"--check {shlex.quote(f'{Path(rules.__file__).resolve()}:check')} --max-new-tokens 32"
+WALKS = 128_000
+TUTORIAL = Path(__file__).parents[1] / "docs" / "game24.md"
 
 
 def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
@@ -73,47 +75,36 @@ def make_model(folder: Path) -> None:
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def stages(split: str, quick: bool) -> dict[str, str]:
-    train = (
-        "--data.max_length 64 --data.valid '' --train.micro_batch_tokens 512 --optim.warmup 0.05"
-    )
-    train += " --train.max_steps 2" * quick
-    search = f"search generator verifier {split}.jsonl {CHECK}"
-    return {
-        "generator": f"train --model.name random --data.train walks.jsonl {train} "
-        "--objective.name causal_lm --objective.response_only --train.batch_size 128 "
-        "--train.epochs 3 --optim.lr 2e-3 --output generator",
-        "labels": f"label generator train.jsonl {CHECK} --samples 64 --temperature 1 "
-        "--batch-size 256 --output labels.jsonl",
-        "verifier": f"train --model.name generator/export --data.train labels.jsonl {train} "
-        "--objective.name verifier --objective.lm_weight 0 --train.batch_size 128 "
-        "--train.epochs 2 --optim.lr 5e-4 --output verifier",
-        "greedy": f"{search} --samples 1 --temperature 0 --output {split}-greedy.jsonl",
-        "search": f"{search} --method majority,best_of_n,beam,dvts --samples 5,20 --width 5 "
-        f"--temperature 1 --batch-size 240 --answer-pattern '(?s).+' "
-        f"--output {split}-search.jsonl --report {split}.html",
-    }
+def stages(split: str, quick: bool) -> list[list[str]]:
+    """The tutorial's commands, so that the page and the benchmark can't differ."""
+    lines = TUTORIAL.read_text().replace("\\\n", "").replace("test.jsonl", f"{split}.jsonl")
+    commands = [shlex.split(line) for line in lines.splitlines() if line.startswith("jaxrm ")]
+    return [argv + ["--train.max_steps", "2"] * (quick and argv[1] == "train") for argv in commands]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/game24"))
     parser.add_argument("--split", choices=HELD_OUT, default="test")
+    parser.add_argument("--prepare", action="store_true", help="only make what the commands read")
     parser.add_argument("--quick", action="store_true", help="only show that every stage runs")
     options = parser.parse_args()
     folder, seconds, began = options.folder, {}, time.perf_counter()
     if not (folder / "random" / "model.safetensors").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        make_data(folder, *((256, 4) if options.quick else (60_000, None)))
+        shutil.copy(rules.__file__, folder / "rules.py")
+        make_data(folder, *((256, 4) if options.quick else (WALKS, None)))
         make_model(folder / "random")
+    if options.prepare:
+        return
     seconds["data"] = round(time.perf_counter() - began)
-    for name, command in stages(options.split, options.quick).items():
-        print(f"$ jaxrm {command}", file=sys.stderr, flush=True)
-        began, argv = time.perf_counter(), [sys.executable, "-m", "jaxrm", *shlex.split(command)]
-        subprocess.run(argv, cwd=folder, check=True, stdout=sys.stderr)
-        seconds[name] = round(time.perf_counter() - began)
+    for argv in stages(options.split, options.quick):
+        print(f"$ {shlex.join(argv)}", file=sys.stderr, flush=True)
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", *argv], cwd=folder, check=True, stdout=sys.stderr)
+        seconds[argv[argv.index("--output") + 1]] = round(time.perf_counter() - began)
     for name in ("greedy", "search"):
-        lines = (folder / f"{options.split}-{name}.jsonl").read_text().splitlines()
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
         for row in figures([json.loads(line) for line in lines]):
             print(describe(row | {"method": "greedy"} if name == "greedy" else row))
     print(f"{sum(seconds.values())} seconds: {json.dumps(seconds)}")

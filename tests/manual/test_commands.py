@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -156,6 +157,10 @@ def test_the_commands_of(page, workplace, capsys, monkeypatch):
         exec(make_pairs, {})
         first_pair = blocks(page, "json")[0]
         assert Path("pairs.jsonl").read_text().startswith(first_pair)
+    if page.name == "game24.md":
+        prepare = [sys.executable, ROOT / "benchmarks/game24.py", "--prepare", "--quick"]
+        subprocess.run(prepare, check=True)
+        monkeypatch.chdir("runs/game24")
     for line in lines:
         program, *argv = shlex.split(line, comments=True)
         if program == "echo":
