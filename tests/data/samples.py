@@ -110,5 +110,7 @@ SAMPLES = {
             {"response": "a", "fine-grained_score": 4.0, "overall_score": 7},
         ],
     },
+    "unfinished": {"prompt": "Q", "unfinished": ["\na\n", "b"]},
     "value": {"prompt_answer": "Problem: Q\nSolution:\nStep 1: a\n", "label": 0.5},
 }
+UNLABELLED = ("next_steps", "unfinished")  # These can only be scored.

@@ -11,7 +11,7 @@ import pytest
 
 from jaxrm.data.layouts import layouts
 from jaxrm.errors import UserError
-from tests.data.samples import SAMPLES, assistant, user
+from tests.data.samples import SAMPLES, UNLABELLED, assistant, user
 
 SYSTEM = {"role": "system", "content": "Answer in French."}
 ASK, GOOD, BAD = user("How far is Lyon?"), assistant("Loin."), assistant("Blue.")
@@ -170,7 +170,7 @@ def test_a_prompt_may_end_with_a_result_and_a_reply_may_have_its_own_column(qwen
 )
 def test_every_layout_takes_its_context(qwen, caplog, name, column, value):
     examples = qwen.load(
-        [SAMPLES[name] | {column: value}], max_length=4096, scoring=name == "next_steps"
+        [SAMPLES[name] | {column: value}], max_length=4096, scoring=name in UNLABELLED
     )
     assert all("route" in text for example in examples for text in qwen.texts(example))
     assert examples.layout == name and not caplog.text

@@ -13,7 +13,7 @@ import pytest
 
 from jaxrm.data.prepare import load_examples
 from jaxrm.errors import UserError
-from tests.data.samples import SAMPLES
+from tests.data.samples import SAMPLES, UNLABELLED
 
 RECORDS = [{"text": f'text {i}, "é"\nline two', "label": i} for i in range(12)]
 
@@ -93,7 +93,7 @@ JUNK = [None, "", " ", "x", "[", "[1]", -1, 2.5, 10**30, True, [], [[]], [None],
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("scoring", [False, True])
 def test_damaged_records(data, name, scoring):
-    scoring |= name == "next_steps"  # It has no labels.
+    scoring |= name in UNLABELLED
     rng = random.Random(name)
     loaders = [loader(data), loader(data, as_chat=True, max_length=9, truncate="left")]
     for _ in range(50):

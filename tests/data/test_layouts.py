@@ -7,7 +7,7 @@ import pytest
 
 from jaxrm.data.layouts import layouts
 from jaxrm.errors import UserError
-from tests.data.samples import SAMPLES, assistant, user
+from tests.data.samples import SAMPLES, UNLABELLED, assistant, user
 
 
 def chat(*turns):
@@ -61,13 +61,14 @@ TEXTS = {
     "swift": A_BEATS_B,
     "text": [[chat("Q", "a")]],
     "ultrafeedback": A_BEATS_B,
+    "unfinished": [["<s>Q\na\nb"]],
     "value": [plain("Problem: Q\nSolution:\nStep 1: a\n")],
 }
 
 
 @pytest.mark.parametrize("name", layouts())
 def test_every_layout_is_recognised_and_read(data, name):
-    examples = data.load([SAMPLES[name]], scoring=name == "next_steps")
+    examples = data.load([SAMPLES[name]], scoring=name in UNLABELLED)
     assert examples.layout == name
     assert [data.texts(example) for example in examples] == TEXTS[name]
     assert examples.nested == (len(TEXTS[name]) > 1)

@@ -39,6 +39,7 @@ REWRITES = {
     r"\b8000\b": "0",
     r" --log.wandb \S+": "",
     r" > scores.jsonl": "",
+    r"\b(s3|gs)://(\w+)/(?=runs)": r"\2/",
     r"\b(s3|gs)://\w+/": "",  # tests/resume/test_buckets.py has the servers.
     r"--gpu \w+": "--memory 80GB",  # And tests/cuda has the cards' compiler.
     r"python bin/(\w+).py": r"jaxrm \1",
