@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrm.data.layouts import layouts
+from jaxrm.data.prepare import load_examples
 from jaxrm.errors import UserError
 from tests.data.samples import SAMPLES, UNLABELLED, assistant, user
 
@@ -312,3 +313,14 @@ def test_every_rating_of_prm800k_is_one_label(data, shared_data):
         ratings += [1 for step in rated if step["human_completion"]]
         labels = np.concatenate([t.step_labels[t.step_labels_known] for t in example.texts])
         assert sorted(labels) == sorted(rating >= 0 for rating in ratings)
+
+
+@pytest.mark.parametrize("steps_apart", [False, True])
+def test_an_unfinished_text_lacks_what_the_tokenizer_ends_texts_with(
+    data, make_tokenizer, steps_apart
+):
+    data = data.using(make_tokenizer("<s> $A </s>"))
+    tokenization = data.tokenization().but(steps_apart=steps_apart)
+    records = [SAMPLES["unfinished"]]
+    (example,) = load_examples(records, tokenization, config=data.config(), scoring=True)
+    assert data.texts(example) == ["<s>Q\n" + "\n" * steps_apart + "a\nb"]

@@ -56,9 +56,6 @@ class Preparing:
             draft.texts[index] = text
             rendered = self.tokenization.render(text, draft.template_arguments)
             noticed["plain_texts"] += self.use.expects_chats and not rendered.templated
-            if text.unfinished:
-                so_far = rendered.text[: rendered.step_ends[-1]]
-                rendered = dataclasses.replace(rendered, text=so_far, ending="", unfinished=True)
             yield dataclasses.replace(rendered, disguised=True) if is_disguised else rendered
         draft.remarks = passed_through(record) | +noticed
 
@@ -158,17 +155,12 @@ class Preparing:
         for (disguised, _), run in runs:
             some = [text for text, _ in run]
             found += map(self._undisguised, some) if disguised else self.tokenization.tokenize(some)
-        return [_open(t) if r.unfinished else t for r, t in zip(texts, found, strict=True)]
+        return found
 
     def _undisguised(self, text: Rendered) -> Tokenized:
         encoding = self.control_tokens.encode(text.text, add_special_tokens=not text.templated)
         found = self.tokenization.locate(text, encoding)
         return found._replace(ids=self.control_tokens.restore(found.ids))
-
-
-def _open(text: Tokenized) -> Tokenized:
-    """Without what the tokenizer puts after every text."""
-    return text._replace(ids=text.ids[: len(text.ids) - text.closing], closing=0)
 
 
 def passed_through(record: Record) -> dict[str, Any]:

@@ -136,6 +136,10 @@ class Tokenization:
 
     def render(self, draft: DraftText, template_arguments: dict[str, Any]) -> Rendered:
         prompt, response = draft.prompt, draft.response
+        if draft.unfinished:
+            whole = self.render(dataclasses.replace(draft, unfinished=False), template_arguments)
+            so_far = whole.text[: whole.step_ends[-1]]
+            return dataclasses.replace(whole, text=so_far, ending="", unfinished=True)
         if isinstance(prompt, str) and isinstance(response, str):
             if draft.opened:
                 ends, ending = [len(prompt) + end for end in draft.step_ends], self.marks.ending
@@ -201,6 +205,8 @@ class Tokenization:
         ends = [last_tokens[end] for end in rendered.step_ends]
         ending = spans.token_from(len(rendered.text) - len(rendered.ending))
         closing = len(ids) - (ending if rendered.ending else stop)
+        if rendered.unfinished:
+            ids, closing = ids[:stop], 0
         has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
         if has_bos and not rendered.templated:  # The text brought its own.
             ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
@@ -216,7 +222,7 @@ class Tokenization:
         pieces = [e.ids for e in _encodings(self.tokenizer, parts, add_special_tokens=False)]
         has_bos = text.startswith(self.tokenizer.bos_token or "\0")
         opening = [] if rendered.templated or has_bos else self._opening
-        closing = [] if rendered.templated else self._closing
+        closing = [] if rendered.templated or rendered.unfinished else self._closing
         counts = itertools.accumulate(map(len, pieces), initial=len(opening))
         before = dict(zip(cuts, counts, strict=True))
         ids = np.array([*opening, *itertools.chain(*pieces), *closing], np.int32)
