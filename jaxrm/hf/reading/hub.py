@@ -67,6 +67,8 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
             super().__init__(*args, **options | {"delay": 2})
 
     repository, revision, subfolder = locate(name)
+    # The client warns if nothing matches, and a model or an adapter has one of these.
+    patterns = [*patterns, "config.json", "adapter_config.json"]
     wanted = [f"{glob.escape(subfolder)}/{pattern}".lstrip("/") for pattern in patterns]
     try:
         snapshot = huggingface_hub.snapshot_download(
