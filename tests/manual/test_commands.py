@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -128,7 +129,8 @@ def shortened(argv):
         flags = "--train.max_steps 2 --train.micro_batch_tokens 256"
         return [*argv, *flags.split(), "--cpu-devices", devices]
     if argv[0] in ("label", "search"):
-        return [*argv, "--cpu-devices", 1, "--max-new-tokens", 4, "--batch-size", 16]
+        stops = [f"--stop={letter}" for letter in string.ascii_letters]  # Or all would be cut.
+        return [*argv, *stops, "--cpu-devices", 1, "--max-new-tokens", 4, "--batch-size", 16]
     if argv[0] in ("score", "eval", "generate", "serve"):
         return [*argv, "--cpu-devices", 1]
     return argv

@@ -12,7 +12,7 @@ import transformers
 
 import jaxrm
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.loading import scoring_mesh
+from jaxrm.inference.memory import scoring_mesh
 from jaxrm.parallel import runtime
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.runtime import Hardware
