@@ -111,13 +111,19 @@ class Checkpoint:
 def device_checksums(arrays: Any, slots: Any) -> Any:
     """Of a tree of arrays, without their padding."""
     leaves, structure = jax.tree.flatten(arrays)
-    shapes = tuple(slot.shape for slot in jax.tree.leaves(slots))
-    return jax.tree.unflatten(structure, _checksums(leaves, shapes))
+    return jax.tree.unflatten(structure, _checksums(leaves, tuple(jax.tree.leaves(slots))))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _checksums(arrays: list[jax.Array], shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
-    return [checksum(array[whole(shape)]) for array, shape in zip(arrays, shapes, strict=True)]
+def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...]) -> list[jax.Array]:
+    def one(array: jax.Array, slot: Slot) -> jax.Array:
+        if not slot.stacked:
+            return checksum(array[whole(slot.shape)])
+        # A layer at a time, since a CPU copies what it sums.
+        layers = jax.lax.map(lambda layer: checksum(layer[whole(slot.shape[1:])]), array)
+        return layers.sum(dtype="uint32")
+
+    return [one(array, slot) for array, slot in zip(arrays, slots, strict=True)]
 
 
 def saved_steps(folder: epath.PathLike) -> list[int]:
