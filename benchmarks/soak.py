@@ -57,13 +57,16 @@ def shuffled_forever(items: Sequence[Any], rng: random.Random) -> Iterator[Any]:
 
 
 def draw_kill(rng: random.Random, topology: Topology, is_first: bool) -> Signal:
-    """Three in four are SIGKILL. A first start loads fewer arrays than a resume."""
+    """Three in four are SIGKILL.
+
+    A first start loads fewer arrays than a resume, and only process 0 commits and prunes.
+    """
     (point,) = rng.choices(list(POINT_SHARES), list(POINT_SHARES.values()))
     return Signal(
         rng.choice([SIGKILL] * 6 + [SIGTERM, SIGINT]),
         point,
         rng.randint(1, MOST_CALLS[point] // (3 if is_first and point == "load" else 1)),
-        rng.randrange(topology.processes),
+        rng.randrange(topology.processes) * (point not in ("commit", "prune")),
         delay=rng.uniform(0, 0.01),
     )
 
