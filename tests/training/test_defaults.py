@@ -59,7 +59,7 @@ def test_a_host_is_not_always_a_process(platform, processes, slices, expected):
     assert devices_in_host(devices) == expected
 
 
-@pytest.mark.parametrize(("gib", "fsdp"), [(72, 8), (16, 16), (11, 32), (1, 32)])
+@pytest.mark.parametrize(("gib", "fsdp"), [(72, 8), (16, 8), (11, 16), (8, 32), (1, 32)])
 def test_fsdp_leaves_the_host_only_if_the_state_needs_it(gib, fsdp, mistral):
     four_hosts = MeshShape(dp=4, fsdp=8)
     assert training_mesh(mistral, four_hosts, gpu(gib)) == MeshShape(32 // fsdp, fsdp)
