@@ -111,7 +111,9 @@ def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp
     expected = model(IDS).logits
     export(trained, tmp_path / "merged", form="merged")
     merged = tiny_models.load(tmp_path / "merged")(IDS).logits
-    torch.testing.assert_close(merged, expected, atol=5e-5, rtol=0)  # Merging rounds the weights.
+    # Merging rounds the weights, which moves this family's logits by up to 1.1e-5.
+    wider = {"atol": 5e-5, "rtol": 0} if family == "qwen3_5_moe_text" else {}
+    torch.testing.assert_close(merged, expected, **wider)
     export(trained, tmp_path / "ours")
     again = peft.PeftModel.from_pretrained(tiny_models.load(tiny(family)), tmp_path / "ours")
     torch.testing.assert_close(again(IDS).logits, expected)

@@ -42,7 +42,8 @@ def test_mistral_fits_8_devices_of_80_gb(plan, mistral):
     assert sizes["usable"] == pytest.approx(0.9 * 0.9 * 80 * GIB)
     published = 7_241_732_096
     assert weights == published + 2 * 4096 + 32001 + 1  # One more token, and the head.
-    assert 0 <= sizes["checkpoint"] - 12 * weights < 2000  # And the optimizer's step counts.
+    tensors = 32 * 9 + 5  # The optimizer keeps a step count for each.
+    assert sizes["checkpoint"] == 12 * weights + 4 * tensors
     assert sizes["weights"] == sizes["accumulator"] == pytest.approx(4 * weights / 8, rel=1e-3)
     assert sizes["compiled_corrected"] < sizes["compiled"]
     assert 0.6 < sizes["compiled_corrected"] / sizes["activations"] <= 1
