@@ -17,6 +17,7 @@ import numpy as np
 import jaxrm
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.parallel.sharding import WEIGHT_AXES
 from jaxrm.training.job import TrainingJob
 
 TOKENS = 512
@@ -37,7 +38,7 @@ def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndar
         totals = zeros(stepper.abstract_totals())
         totals, _ = stepper.accumulate(totals, weights, {}, batch, np.float32(1))
         for name, slot in slots.items():
-            if slot.layers and "fsdp" in slot.mesh_axes:
+            if slot.layers and WEIGHT_AXES in slot.mesh_axes:
                 found[name].append(np.asarray(totals[name]).astype(job.dtype))
     return found
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from jaxrm.data.example import Ints
 from jaxrm.forest.batch import Batch, Reads, SideInputs, Targets, TermRows
-from jaxrm.forest.growing import grow_trees
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape, pack
 from jaxrm.forest.terms import Scores, StepTerms
-from jaxrm.forest.trees import merge
+from jaxrm.forest.trees import grow_trees, merge
 
 
 class Place(NamedTuple):

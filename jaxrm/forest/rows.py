@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrm.forest.growing import Tree
+from jaxrm.forest.trees import Tree
 
 ROW_MULTIPLE = 64
 _SPREAD_SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxrm.nn.ancestors import Tokens
 from jaxrm.nn.rope import Rotation
 from jaxrm.nn.stack import Execution
 
-Tokens = Int[Array, "rows length"]
 Hidden = Float[Array, "rows length hidden"]
 Heads = Float[Array, "rows length heads head_dim"]
 

@@ -15,6 +15,7 @@ from jaxrm.models.spec import ACTIVATIONS, ExpertsSpec, MlpSpec
 from jaxrm.nn.experts import Expert, mix_experts
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.weight import FLOAT32, Weight, WeightFactory, bind, weights_of
+from jaxrm.parallel.sharding import HEAD_AXES
 
 Load = Int[Array, " experts"]
 """The tokens that chose each expert. A token counts once for each text that it is in."""
@@ -48,7 +49,7 @@ class RoutedMlps(nnx.Module):
             return bind(empty, arrays).down(inner.astype(dtype))
 
         mixed = mix_experts(Expert(widen, narrow), trained, frozen, x, chosen, shares)
-        return lax.psum(mixed, "tp")
+        return lax.psum(mixed, HEAD_AXES)
 
 
 def _unsplit(weight: Weight) -> Weight:

@@ -20,10 +20,10 @@ from jaxrm.models.network import Network, Outputs
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.parallel.programs import program
-from jaxrm.parallel.sharding import DATA_AXES, MeshShape, own_data_shards
+from jaxrm.parallel.sharding import BATCH_AXES, MeshShape, own_data_shards
 
 Weights = Mapping[str, jax.Array]
-ROWS = P(DATA_AXES)
+ROWS = P(BATCH_AXES)
 _BATCHES_AT_ONCE = 16
 
 
@@ -64,7 +64,7 @@ class ShardedForward:
 
     def _on_device(self, weights: Weights, batch: Batch) -> Outputs:
         outputs = bind(self.network, weights)(batch, self.execution)._replace(expert_load=None)
-        return jax.tree.map(lambda a: lax.all_gather(a, DATA_AXES, tiled=True), outputs)
+        return jax.tree.map(lambda a: lax.all_gather(a, BATCH_AXES, tiled=True), outputs)
 
     def pack(self, items: Sequence[Readouts]) -> Packing:
         return Packing(items, self.shapes, self.shards, self.share)

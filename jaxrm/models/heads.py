@@ -13,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxrm.models.decoder import Decoder
-from jaxrm.nn.weight import Weight, WeightFactory, gather_fsdp
+from jaxrm.nn.weight import Weight, WeightFactory, gather_shards
+from jaxrm.parallel.sharding import HEAD_AXES
 
 HeadKind = Literal["hidden", "vocabulary", "verifier"]
 
@@ -61,8 +62,8 @@ class Head(nnx.Module):
         if self.spec.kind == "vocabulary":
             # The two projections are joined first, so no logit is ever computed.
             table = decoder.output_table.local(jnp.float32)
-            kernel = lax.psum(jnp.matmul(kernel, table, precision="highest"), "tp")
-            kernel = gather_fsdp(kernel, 1, hidden.shape[-1])
+            kernel = lax.psum(jnp.matmul(kernel, table, precision="highest"), HEAD_AXES)
+            kernel = gather_shards(kernel, 1, hidden.shape[-1])
         if self.spec.kind == "verifier":
             hidden = self.gain.local(jnp.float32) * hidden + self.shift.local(jnp.float32)
         if self.spec.two_layers:

@@ -19,6 +19,7 @@ from jaxrm.nn.attention import tree_attention
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
 from jaxrm.nn.weight import WeightFactory
+from jaxrm.parallel.sharding import HEAD_AXES
 
 
 def _kept(x: Array) -> Array:
@@ -91,7 +92,7 @@ class Attention(nnx.Module):
             return q, k, v
         q, k, v = (linear(x).reshape(*lead, -1, head_dim) for linear in (self.q, self.k, self.v))
         if self.kv_replicated:
-            head = lax.axis_index("tp") * self.spec.kv_heads // lax.axis_size("tp")
+            head = lax.axis_index(HEAD_AXES) * self.spec.kv_heads // lax.axis_size(HEAD_AXES)
             k, v = (lax.dynamic_slice_in_dim(a, head, 1, axis=-2) for a in (k, v))
         return q, k, v
 

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-Slots = Int[Array, "rows length"]
+Tokens = Int[Array, "rows length"]
+"""An integer for each slot of a device's rows."""
 
 
 @jax.vmap
-def parents_of(positions: Slots, subtree_end: Slots) -> Slots:
+def parents_of(positions: Tokens, subtree_end: Tokens) -> Tokens:
     """-1 for a root.
 
     A first child follows its parent. Any other has the parent of the last token at its depth.
@@ -23,7 +24,10 @@ def parents_of(positions: Slots, subtree_end: Slots) -> Slots:
 
 
 def path_ends(
-    x: Float[Array, "slots channels"], parents: Slots, tokens: Int[Array, "rows tokens"], count: int
+    x: Float[Array, "slots channels"],
+    parents: Tokens,
+    tokens: Int[Array, "rows tokens"],
+    count: int,
 ) -> list[Float[Array, "all_tokens channels"]]:
     """`x` at the last `count` tokens of the paths to `tokens`, oldest first; 0 above a root.
 

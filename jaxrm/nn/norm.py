@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxrm.nn.weight import Weight, WeightFactory
+from jaxrm.parallel.sharding import HEAD_AXES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class NormOfHeads(nnx.Module):
     def __call__(self, x: Float[Array, "... heads head_dim"]) -> Float[Array, "... heads head_dim"]:
         own = x.shape[-2] * x.shape[-1]
         flat = x.reshape(-1, own).astype(jnp.float32)
-        mean_square = lax.pmean(jnp.square(flat).mean(-1, keepdims=True), "tp")
+        mean_square = lax.pmean(jnp.square(flat).mean(-1, keepdims=True), HEAD_AXES)
         scales = self.scale.local(jnp.float32).reshape(-1, own) + self.spec.scale_offset
-        scale = scales[lax.axis_index("tp") * len(scales) // lax.axis_size("tp")]
+        scale = scales[lax.axis_index(HEAD_AXES) * len(scales) // lax.axis_size(HEAD_AXES)]
         return (flat * lax.rsqrt(mean_square + self.spec.eps) * scale).reshape(x.shape)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrm.nn.linear.matmul import project
 from jaxrm.nn.weight import Weight
+from jaxrm.parallel.sharding import HEAD_AXES, WEIGHT_AXES
 
 CHUNK = 512
 """The most read-outs whose logits a device holds at once."""
@@ -22,14 +23,14 @@ def look_up(
 ) -> Float[Array, "rows length hidden"]:
     """The table stays where it is: ids travel to its shards, and vectors travel back."""
     shard = table.get_value()
-    ids = lax.all_gather(ids, "fsdp", tiled=True)
-    if "tp" in table.slot.mesh_axes:
-        ids -= lax.axis_index("tp") * len(shard)
+    ids = lax.all_gather(ids, WEIGHT_AXES, tiled=True)
+    if HEAD_AXES in table.slot.mesh_axes:
+        ids -= lax.axis_index(HEAD_AXES) * len(shard)
     held = (ids >= 0) & (ids < len(shard))
     vectors = jnp.where(held[..., None], jnp.take(shard, ids, axis=0, mode="clip"), 0)
-    vectors = lax.all_to_all(vectors.astype(dtype), "fsdp", 0, 2, tiled=True)
+    vectors = lax.all_to_all(vectors.astype(dtype), WEIGHT_AXES, 0, 2, tiled=True)
     vectors = vectors[..., : table.slot.shape[1]]
-    return lax.psum(vectors, "tp") if "tp" in table.slot.mesh_axes else vectors
+    return lax.psum(vectors, HEAD_AXES) if HEAD_AXES in table.slot.mesh_axes else vectors
 
 
 class OutputTable(NamedTuple):
@@ -39,29 +40,30 @@ class OutputTable(NamedTuple):
 
     @property
     def ids(self) -> Int[Array, " vocab"]:
-        return jnp.arange(len(self.shard)) + lax.axis_index("tp") * len(self.shard)
+        return jnp.arange(len(self.shard)) + lax.axis_index(HEAD_AXES) * len(self.shard)
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
         """This device's share, in float32. Rows that pad the table get -inf."""
         logits = project(hidden, self.shard, jnp.float32)
         if self.soft_cap is not None:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
-        if len(self.shard) * lax.axis_size("tp") == self.size:
+        if len(self.shard) * lax.axis_size(HEAD_AXES) == self.size:
             return logits
         return jnp.where(self.ids < self.size, logits, -jnp.inf)
 
 
 def log_normalizer(logits: Float[Array, "... vocab"]) -> Float[Array, "..."]:
-    top = lax.pmax(lax.stop_gradient(logits).max(-1), "tp")
-    return top + jnp.log(lax.psum(jnp.exp(logits - top[..., None]).sum(-1), "tp"))
+    top = lax.pmax(lax.stop_gradient(logits).max(-1), HEAD_AXES)
+    return top + jnp.log(lax.psum(jnp.exp(logits - top[..., None]).sum(-1), HEAD_AXES))
 
 
 def likeliest(logits: Float[Array, "... vocab"]) -> Int[Array, "..."]:
     """The argmax over the whole vocabulary; the lowest id wins a tie."""
     logits = lax.stop_gradient(logits)
     top = logits.max(-1)
-    ids = logits.argmax(-1) + lax.axis_index("tp") * logits.shape[-1]
-    return lax.pmin(jnp.where(top == lax.pmax(top, "tp"), ids, jnp.iinfo(ids.dtype).max), "tp")
+    ids = logits.argmax(-1) + lax.axis_index(HEAD_AXES) * logits.shape[-1]
+    winners = jnp.where(top == lax.pmax(top, HEAD_AXES), ids, jnp.iinfo(ids.dtype).max)
+    return lax.pmin(winners, HEAD_AXES)
 
 
 def cross_entropy(
@@ -75,7 +77,7 @@ def cross_entropy(
     def compute(hidden: Array, targets: Array) -> tuple[Array, Array]:
         logits = table.logits(hidden)
         hit = table.ids == targets[:, None]
-        picked = lax.psum(jnp.where(hit, logits, 0).sum(-1), "tp")
+        picked = lax.psum(jnp.where(hit, logits, 0).sum(-1), HEAD_AXES)
         return log_normalizer(logits) - picked, likeliest(logits)
 
     return _in_chunks(compute, used, hidden, targets)
@@ -96,7 +98,7 @@ def divergence(
     def compute(hidden: Array, reference: Array) -> Array:
         q, p = log_probabilities(hidden), log_probabilities(reference)
         gap = jnp.where(table.ids < table.size, p - q, 0)
-        return lax.psum((lax.stop_gradient(jnp.exp(p)) * gap).sum(-1), "tp")
+        return lax.psum((lax.stop_gradient(jnp.exp(p)) * gap).sum(-1), HEAD_AXES)
 
     return _in_chunks(compute, used, hidden, lax.stop_gradient(reference))
 

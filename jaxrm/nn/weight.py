@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import WEIGHT_AXES, Slot
 
 FLOAT32 = np.dtype("float32")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -22,7 +22,7 @@ Module = TypeVar("Module", bound=nnx.Module)
 class Weight(nnx.Param):
     slot: Slot
     sums_in_float32: bool
-    """Whether the devices along `fsdp` add their gradients up in float32, not the compute type."""
+    """Whether the devices that share it add their gradients up in float32, not the compute type."""
 
     @classmethod
     def empty(cls, slot: Slot) -> "Weight":
@@ -30,50 +30,50 @@ class Weight(nnx.Param):
 
     @property
     def is_split(self) -> bool:
-        """Over `fsdp`, on the mesh of the program that is being traced."""
-        return "fsdp" in self.slot.mesh_axes and lax.axis_size("fsdp") > 1
+        """Over `WEIGHT_AXES`, on the mesh of the program that is being traced."""
+        return WEIGHT_AXES in self.slot.mesh_axes and lax.axis_size(WEIGHT_AXES) > 1
 
     def local(self, dtype: DTypeLike) -> jax.Array:
         """This device's shard."""
         return self.get_value().astype(dtype)
 
     def gathered(self, dtype: DTypeLike) -> jax.Array:
-        """The shard, cast first and then made whole along `fsdp`."""
+        """The shard, cast first and then made whole along `WEIGHT_AXES`."""
         if not self.is_split:
             return self.local(dtype)
         # Counted from the end, because a scan takes the leading axis of layers away.
-        axis = self.slot.mesh_axes.index("fsdp") - len(self.slot.shape)
+        axis = self.slot.mesh_axes.index(WEIGHT_AXES) - len(self.slot.shape)
         # A GPU's collectives want `axis` outermost. Left free, its compiler gets there by keeping
         # a transposed copy of all the layers' gradient accumulator.
         shard = self.get_value()
         shard = with_layout_constraint(shard, Layout(tuple(range(shard.ndim))))
         if self.sums_in_float32 and self.slot.trainable:
             return _gather_narrow(shard, dtype, axis, self.slot.shape[axis])
-        return gather_fsdp(shard.astype(dtype), axis, self.slot.shape[axis])
+        return gather_shards(shard.astype(dtype), axis, self.slot.shape[axis])
 
 
-def gather_fsdp(value: jax.Array, axis: int, size: int) -> jax.Array:
+def gather_shards(value: jax.Array, axis: int, size: int) -> jax.Array:
     """Join the shards along `axis`, and cut their padding off."""
-    if lax.axis_size("fsdp") == 1:  # A CPU would copy it, and its gradient too.
+    if lax.axis_size(WEIGHT_AXES) == 1:  # A CPU would copy it, and its gradient too.
         return value
     axis %= value.ndim
-    value = lax.all_gather(value, "fsdp", axis=axis, tiled=True)
+    value = lax.all_gather(value, WEIGHT_AXES, axis=axis, tiled=True)
     return lax.slice_in_dim(value, 0, size, axis=axis)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _gather_narrow(shard: jax.Array, dtype: DTypeLike, axis: int, size: int) -> jax.Array:
     """A float32 shard travels as `dtype`, and its gradient travels back as float32."""
-    return gather_fsdp(shard.astype(dtype), axis, size)
+    return gather_shards(shard.astype(dtype), axis, size)
 
 
 def _scatter_wide(
     dtype: DTypeLike, axis: int, size: int, _: None, gradient: jax.Array
 ) -> tuple[jax.Array]:
     axis %= gradient.ndim
-    padding = [(0, -size % lax.axis_size("fsdp") * (i == axis)) for i in range(gradient.ndim)]
+    padding = [(0, -size % lax.axis_size(WEIGHT_AXES) * (i == axis)) for i in range(gradient.ndim)]
     padded = jnp.pad(gradient.astype(FLOAT32), padding)
-    return (lax.psum_scatter(padded, "fsdp", scatter_dimension=axis, tiled=True),)
+    return (lax.psum_scatter(padded, WEIGHT_AXES, scatter_dimension=axis, tiled=True),)
 
 
 _gather_narrow.defvjp(lambda *arguments: (_gather_narrow(*arguments), None), _scatter_wide)
@@ -103,7 +103,7 @@ class WeightFactory:
         return self._make(shape, axes, decays=True)
 
     def vector(self, size: int, axis: str | None = None) -> Weight:
-        """A bias or a norm's scale: spared by weight decay, and too small to split over `fsdp`."""
+        """A bias or a norm's scale: spared by weight decay, and too small to be worth a gather."""
         return self._make((size,), (None if axis == "embed" else axis,), decays=False)
 
     def _make(self, shape: tuple[int, ...], axes: tuple[str | None, ...], decays: bool) -> Weight:

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrm.parallel.sharding import WEIGHT_AXES
+
 
 def program(
     body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, dtype: np.dtype, **options: Any
@@ -29,7 +31,8 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     """XLA's options for the programs that run a model."""
     kind = mesh.devices.flat[0].platform
     if kind != "cpu":
-        return _overlap_options() if kind == "gpu" and mesh.shape.get("fsdp", 1) > 1 else {}
+        gathers = any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
+        return _overlap_options() if kind == "gpu" and gathers else {}
     # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
     return {
         "xla_cpu_collective_call_warn_stuck_seconds": 600,

@@ -18,14 +18,23 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.errors import UserError
 
-AXES = ("dp", "fsdp", "tp")
-DATA_AXES = ("dp", "fsdp")
-"""The rows of a micro-batch are split over these."""
+Axes = tuple[str, ...]
+
+AXES: Axes = ("dp", "fsdp", "cp", "tp")
+"""From the slowest to vary to the fastest. Other modules name an axis only by a role, below."""
+BATCH_AXES: Axes = ("dp", "fsdp")
+"""Split the rows of a micro-batch."""
+TOKEN_AXES: Axes = ("cp",)
+"""Split the tokens of a row."""
+WEIGHT_AXES: Axes = ("fsdp", "cp")
+"""Split a weight while it is stored. It is gathered along these to be used."""
+HEAD_AXES: Axes = ("tp",)
+"""Split the heads, the inside of an MLP and the vocabulary, also while they are used."""
 
 AUTO = "auto"
 """The mesh of a command that names none."""
 
-RULES = {"embed": "fsdp", "heads": "tp", "mlp": "tp", "vocab": "tp"}
+RULES = {"embed": WEIGHT_AXES, "heads": HEAD_AXES, "mlp": HEAD_AXES, "vocab": HEAD_AXES}
 """From a weight's logical axes to mesh axes. Any other logical axis is replicated."""
 
 
@@ -34,6 +43,7 @@ class MeshShape:
     dp: int = 1
     fsdp: int = 1
     tp: int = 1
+    cp: int = 1
 
     @classmethod
     def parse(cls, text: str, devices: int | None) -> "MeshShape":
@@ -70,14 +80,18 @@ class MeshShape:
 
     @property
     def devices(self) -> int:
-        return self.dp * self.fsdp * self.tp
+        return self.size(*AXES)
 
     @property
     def data_shards(self) -> int:
-        return self.dp * self.fsdp
+        return self.size(*BATCH_AXES)
 
-    def size(self, *axes: str | None) -> int:
-        return math.prod(getattr(self, axis) for axis in axes if axis)
+    @property
+    def weight_shards(self) -> int:
+        return self.size(*WEIGHT_AXES)
+
+    def size(self, *axes: str) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
 
     def build(self, devices: Sequence[Any]) -> Mesh:
         return Mesh(self.arrange(devices), AXES)
@@ -87,30 +101,31 @@ class MeshShape:
 
         A TPU's fast links join neighbouring chips, whatever their hosts, so JAX places those.
         """
-        sizes = (self.dp, self.fsdp, self.tp)
+        sizes = tuple(map(self.size, AXES))
         if devices[0].platform != "tpu":
             return np.reshape(sorted(devices, key=lambda d: (d.process_index, d.id)), sizes)
         chips = sorted(devices, key=lambda chip: chip.id)
         slices = len({getattr(chip, "slice_index", 0) for chip in chips})
         if slices == 1:
             return mesh_utils.create_device_mesh(sizes, chips, allow_split_physical_axes=True)
-        dp = math.gcd(self.dp, slices)
-        fsdp = math.gcd(self.fsdp, slices // dp)
-        across = (dp, fsdp, slices // dp // fsdp)
+        across: list[int] = []
+        for size in sizes:
+            across.append(math.gcd(size, slices // math.prod(across)))
         within = [size // count for size, count in zip(sizes, across, strict=True)]
         return mesh_utils.create_hybrid_device_mesh(
             within, across, chips, allow_split_physical_axes=True
         )
 
     def __str__(self) -> str:
-        return ",".join(f"{axis}={self.size(axis)}" for axis in AXES)
+        shown = (axis for axis in AXES if axis != "cp" or self.cp > 1)
+        return ",".join(f"{axis}={self.size(axis)}" for axis in shown)
 
 
 def _read_sizes(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for part in text.split(","):
         axis, _, size = (word.strip() for word in part.lower().partition("="))
-        if axis not in AXES:
+        if axis not in ("dp", "fsdp", "tp"):
             raise UserError(f"--mesh {text}: unknown axis {axis!r}; the axes are dp, fsdp and tp.")
         if axis in sizes:
             raise UserError(f"--mesh {text}: {axis} is given twice.")
@@ -147,19 +162,20 @@ class Slot:
         return ("layers" in self.axes) + ("experts" in self.axes)
 
     @property
-    def splits(self) -> list[tuple[str, ...]]:
+    def splits(self) -> list[Axes]:
         """For each axis, the mesh axes that split it."""
-        splits: list[tuple[str, ...]] = [(axis,) if axis else () for axis in self.mesh_axes]
+        splits = list(self.mesh_axes)
         if self.over_dp and len(own := range(self.stacked, len(self.shape))) > 1:
             splits[max(own, key=lambda i: (self.axes[i] == "embed", self.shape[i]))] += ("dp",)
         return splits
 
     @property
-    def mesh_axes(self) -> tuple[str | None, ...]:
-        return tuple(RULES.get(axis or "") for axis in self.axes)
+    def mesh_axes(self) -> tuple[Axes, ...]:
+        """For each axis, the role that splits it in the model, or `()`."""
+        return tuple(RULES.get(axis or "", ()) for axis in self.axes)
 
     @property
-    def replica_axes(self) -> tuple[str, ...]:
+    def replica_axes(self) -> Axes:
         """The mesh axes along which devices hold the same piece."""
         return tuple(axis for axis in AXES if not any(axis in split for split in self.splits))
 
@@ -197,6 +213,6 @@ def devices_in_host(devices: Sequence[Any]) -> int:
 
 def own_data_shards(mesh: Mesh) -> list[int]:
     """The data shards that have a device in this process."""
-    by_shard = mesh.devices.reshape(-1, mesh.shape["tp"])
+    by_shard = mesh.devices.reshape(MeshShape.of(mesh).data_shards, -1)
     me = jax.process_index()
     return [i for i, group in enumerate(by_shard) if any(d.process_index == me for d in group)]

@@ -16,7 +16,7 @@ from jaxrm.models.forward import ROWS, ShardedForward, Weights
 from jaxrm.models.kv_cache import KeysAndValues, KVCache
 from jaxrm.models.network import Network
 from jaxrm.nn.weight import bind
-from jaxrm.parallel.sharding import AXES, DATA_AXES
+from jaxrm.parallel.sharding import AXES, BATCH_AXES, HEAD_AXES
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import MATCHED
 
@@ -109,7 +109,7 @@ def compile_decode(
             last = jnp.where(turn <= first_draw, given, loop.tokens[:, turn - 1])[:, None]
             caches = {n: KVCache(shared[n], own.tokens[n]) for n in shared} | own.states
             hidden, entries, _ = decoder(last, context._replace(positions=start + turn), caches)
-            logits = lax.all_gather(table.logits(hidden[:, 0]), "tp", axis=1, tiled=True)
+            logits = lax.all_gather(table.logits(hidden[:, 0]), HEAD_AXES, axis=1, tiled=True)
             logits, number = logits[:, : table.size], turn - first_draw
             drawn = jax.vmap(functools.partial(pick, sampling))(
                 number, logits, groups.keys.reshape(rows, 2)
@@ -136,8 +136,8 @@ def compile_decode(
         own = Cached(jax.tree.map(room, shared), each_row(cache.states, axis=1))
         nothing = jnp.full((rows, turns), -1), jnp.zeros((rows, turns))
         loop = _Loop(jnp.int32(0), limits > 0, jnp.zeros(rows, jnp.int16), *nothing, own)
-        loop = lax.while_loop(lambda s: lax.psum(s.going.sum(), DATA_AXES) > 0, one_token, loop)
-        results = lax.all_gather((loop.tokens, loop.logprobs), DATA_AXES, tiled=True)
+        loop = lax.while_loop(lambda s: lax.psum(s.going.sum(), BATCH_AXES) > 0, one_token, loop)
+        results = lax.all_gather((loop.tokens, loop.logprobs), BATCH_AXES, tiled=True)
         own_tokens = jax.tree.map(lambda a: a.swapaxes(2, 3), loop.own.tokens)
         return results, Cached(own_tokens, loop.own.states)
 

@@ -19,8 +19,8 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
 from jaxrm.data.tokenization.template import prints_date, today
 from jaxrm.errors import UserError
-from jaxrm.forest.growing import grow_trees
 from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class

@@ -28,7 +28,7 @@ from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import AUTO, MeshShape
+from jaxrm.parallel.sharding import AUTO, WEIGHT_AXES, MeshShape
 from jaxrm.training import memory
 from jaxrm.training.step import Stepper
 
@@ -173,11 +173,11 @@ class Plan:
             shard = math.prod(slot.shard_shape(self.mesh))
             if slot.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
                 total += 4 * shard
-            if slot.layers and "fsdp" in slot.mesh_axes and self.mesh.fsdp > 1:
+            if slot.layers and WEIGHT_AXES in slot.mesh_axes and self.mesh.weight_shards > 1:
                 one_layer = shard // len(slot.layers)
                 # A gather that is widened, and a gradient that is summed whole and then cut.
-                total += widening * one_layer * self.mesh.fsdp
-                total += 4 * one_layer * (self.mesh.fsdp - 1) * slot.trainable
+                total += widening * one_layer * self.mesh.weight_shards
+                total += 4 * one_layer * (self.mesh.weight_shards - 1) * slot.trainable
         return total
 
 

@@ -23,7 +23,7 @@ from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
 from jaxrm.parallel.placement import zeros
 from jaxrm.parallel.programs import compiler_options
-from jaxrm.parallel.sharding import AXES, DATA_AXES, MeshShape, Slot
+from jaxrm.parallel.sharding import AXES, BATCH_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, Optimizer
 from jaxrm.training.state import State
 
@@ -148,7 +148,7 @@ class Stepper:
         refs = {name: jax.new_ref(total[0]) for name, total in totals.items()}
         backward.with_refs(refs)(loss_scale)  # type: ignore[attr-defined]
         totals = {name: jax.freeze(ref)[None] for name, ref in refs.items()}
-        return totals, lax.psum(figures, DATA_AXES)
+        return totals, lax.psum(figures, BATCH_AXES)
 
     def _loss(self, weights: Arrays, batch: Batch) -> tuple[jax.Array, Arrays]:
         """This device's share of the loss, and its data shard's share of the figures."""
@@ -218,6 +218,6 @@ def _total_spec(slot: Slot) -> P:
 
 def _members(scores: jax.Array, terms: TermRows) -> jax.Array:
     """The scores that each term takes, from whichever device or micro-batch computed them."""
-    everywhere = lax.all_gather(scores, DATA_AXES, tiled=True).reshape(-1, scores.shape[-1])
+    everywhere = lax.all_gather(scores, BATCH_AXES, tiled=True).reshape(-1, scores.shape[-1])
     inside = everywhere[terms.members.clip(0)]
     return jnp.where(terms.members[..., None] >= 0, inside, terms.outside)

@@ -39,7 +39,7 @@ def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsy
     flags = "--json", "--cpu-devices", 8, "--mesh", "dp=2,fsdp=2,tp=2", "--output", tmp_path
     status, out, err = runs.command(capsys, "doctor", *flags)
     assert status == 0, err
-    assert names(out, "skipped") == {"attention/cudnn"}
+    assert names(out, "skipped") == {"attention/cudnn", "bandwidth/cp"}
     assert names(out, "passed") == {
         *("versions", "devices", "attention/portable", "attention/pallas", "matmul"),
         *("bandwidth/dp", "bandwidth/fsdp", "bandwidth/tp", "output", "train", "resume", "export"),

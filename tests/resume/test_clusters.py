@@ -102,7 +102,7 @@ def hops(ring, extent):
 
 def test_the_busy_axes_of_a_tpu_mesh_are_rings_of_neighbours():
     extent = (4, 4, 4)
-    mesh = MeshShape(4, 4, 4).arrange(pod("TPU v4", extent)[::-1])
+    mesh = MeshShape(4, 4, 4).arrange(pod("TPU v4", extent)[::-1]).squeeze()
     assert len(set(mesh.flat)) == 64
     for axis in range(3):
         for ring in np.moveaxis(mesh, axis, -1).reshape(-1, 4):
@@ -120,6 +120,6 @@ def test_a_tpu_mesh_may_split_an_axis_of_the_torus():
 )
 def test_dp_spans_slices_before_any_other_axis(shape, spanning):
     mesh = shape.arrange(pod("TPU v4", (2, 2, 2), slices=4))
-    assert mesh.shape == dataclasses.astuple(shape) and len(set(mesh.flat)) == 32
+    assert mesh.shape == (shape.dp, shape.fsdp, 1, shape.tp) and len(set(mesh.flat)) == 32
     slices = np.vectorize(lambda chip: chip.slice_index)(mesh)
-    assert [axis for axis in range(3) if np.diff(slices, axis=axis).any()] == spanning
+    assert [axis for axis in range(4) if np.diff(slices, axis=axis).any()] == spanning

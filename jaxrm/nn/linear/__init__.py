@@ -11,7 +11,7 @@ from jaxrm.nn.linear.lora import LowRank
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
 from jaxrm.nn.weight import Module, Weight, WeightFactory
-from jaxrm.parallel.sharding import RULES
+from jaxrm.parallel.sharding import HEAD_AXES, RULES
 
 
 class Linear(nnx.Module):
@@ -41,7 +41,7 @@ class Linear(nnx.Module):
             else None
             for ranks, trains in ((make.adapter_ranks, False), (make.lora_ranks, make.lora_trains))
         )
-        self.inputs_are_split = RULES.get(axes[1] or "") == "tp"
+        self.inputs_are_split = RULES.get(axes[1] or "") == HEAD_AXES
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         kernel = self.kernel
@@ -51,7 +51,7 @@ class Linear(nnx.Module):
             if term is not None:
                 y += term(x)
         if self.inputs_are_split:
-            y = lax.psum(y, "tp")
+            y = lax.psum(y, HEAD_AXES)
         return y if self.bias is None else y + self.bias.local(y.dtype)
 
 

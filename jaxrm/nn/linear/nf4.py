@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxrm.errors import UserError
 from jaxrm.nn.weight import FLOAT32, WeightFactory
+from jaxrm.parallel.sharding import HEAD_AXES
 
 BLOCK = 64
 """So many consecutive entries of a flattened kernel share a scale."""
@@ -73,5 +74,5 @@ class FourBitKernel(nnx.Module):
         run = math.gcd(self.run, inputs)
         scales = jnp.repeat(scales, self.run // run, axis=1)
         count = inputs // run
-        scales = jnp.pad(scales, ((0, 0), (0, count * lax.axis_size("tp") - scales.shape[1])))
-        return lax.dynamic_slice_in_dim(scales, lax.axis_index("tp") * count, count, axis=1)
+        scales = jnp.pad(scales, ((0, 0), (0, count * lax.axis_size(HEAD_AXES) - scales.shape[1])))
+        return lax.dynamic_slice_in_dim(scales, lax.axis_index(HEAD_AXES) * count, count, axis=1)
