@@ -2,7 +2,7 @@
 
 python benchmarks/recipes.py RUN --data FOLDER [--model NAME] [any flag of jaxrm train]
 
-FOLDER holds shakespeare/, hh/, gsm8k/ and processbench/, as docs/recipes.md describes them.
+FOLDER holds shakespeare/, hh/, gsm8k/ and processbench/, as docs/performance.md describes them.
 The runs `clm`, `pairs` and `best_of_four` compare with PyTorch, and need the `test` extra.
 """
 

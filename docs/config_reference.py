@@ -15,10 +15,10 @@ INTRODUCTION = """# Config reference
 
 `python docs/config_reference.py` makes this page from the dataclasses.
 
-A config is a [YAML or JSON file](experiments.md), or a Python file whose `get_config()` returns a
-`jaxrm.Config`. `--config` takes such a file or the name of a recipe. Each field is also a flag that
-overrides the config, spelled with `_` or `-`. The defaults below are the dataclasses' own; a recipe
-sets others.
+A config is a [YAML or JSON file](training.md#a-config-as-a-file), or a Python file whose
+`get_config()` returns a `jaxrm.Config`. `--config` takes such a file or the name of a recipe. Each
+field is also a flag that overrides the config, spelled with `_` or `-`. The defaults below are the
+dataclasses' own; a recipe sets others.
 """
 
 

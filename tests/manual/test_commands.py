@@ -153,7 +153,7 @@ def test_the_commands_of(page, workplace, capsys, monkeypatch):
 
     monkeypatch.setattr(Server, "run", serve_the_pages_requests)
     lines = commands(page, "jaxrm", "echo")
-    if page.name in ("README.md", "evaluation.md"):
+    if page.name in ("README.md", "training.md"):
         lines.insert(0, "jaxrm train --config quickstart")
     if page.name == "tutorial.md":
         (make_pairs,) = blocks(page, "python")

@@ -27,7 +27,7 @@ def test_the_api_page_has_every_public_name():
 def test_settings_and_links_exist(page):
     text = page.read_text()
     assert set(re.findall(r"--([a-z]+\.[a-z_0-9]+)", text)) <= set(jaxrm.Config().flatten())
-    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         target = (page.parent / file if file else page).read_text()
         headings = re.findall(r"^#+ (.*)", target.lower(), re.MULTILINE)
         assert not anchor or anchor in [
