@@ -38,6 +38,8 @@ class Progress:
     """Validations since the last new best."""
     bad_steps: int = 0
     loss_average: float | None = None
+    score: dict[str, Any] | None = None
+    """The model's `ScoreAccount`. Older checkpoints have none."""
 
 
 @dataclasses.dataclass(frozen=True)

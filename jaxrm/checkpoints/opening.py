@@ -10,13 +10,14 @@ from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
+from jaxrm.data.account import ScoreAccount
 from jaxrm.errors import UserError
 from jaxrm.hf import fingerprints
 from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.objectives.registry import make_objective
+from jaxrm.objectives.registry import account_of_old_file, make_objective
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute
 
@@ -109,7 +110,10 @@ def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> Tra
         model.initial_readers(config.train.seed) if model.frozen else {}
     ) | checkpoint.readers()
     tokenization = make_tokenization(config, base)
+    if checkpoint.progress.score:
+        account = ScoreAccount.from_json(checkpoint.progress.score)
+    else:
+        account = account_of_old_file(config.objective, names)
     settings = dataclasses.asdict(config.objective)
-    trained = TrainedModel(model, readers, tokenization, settings, names, objective.per_token)
     step, source = checkpoint.progress.step, _fingerprint(checkpoint.folder)
-    return dataclasses.replace(trained, step=step, checkpoint=source)
+    return TrainedModel(model, readers, tokenization, account, settings, step, source)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.documents.bert_files import BertFolder
 from jaxrm.errors import UserError
@@ -19,7 +20,6 @@ from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import open_safetensors
 from jaxrm.hf.tokenizer import copy_tokenizer
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.export import provenance
 from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
@@ -43,12 +43,10 @@ def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str
         raise UserError("A document encoder has one form of export. Leave --format out.")
     names = [name for name in model.slots if name.startswith("prefixes.")]
     config = dataclasses.replace(model.config, encoder="", warm_start="")
-    notes = {
-        "encoder": dataclasses.asdict(trained.tokenization.settings),
-        "objective": trained.objective,
+    notes = trained.notes(exact=dtype == FLOAT32) | {
         "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
         "base": _lm_files(model),
-    } | provenance(trained, exact=dtype == FLOAT32)
+    }
     with replacing(folder, notes) as draft:
         save_file({name: trained.read(name).astype(dtype) for name in names}, draft / WEIGHTS_FILE)
         source = BertFolder(model.config.encoder).folder
@@ -83,4 +81,5 @@ def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> Traine
     settings = TokenizationSettings(**notes["encoder"])
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
     readers, step = model.initial_readers(), notes.get("step")
-    return TrainedModel(model, readers, tokenization, notes["objective"], (), step=step)
+    account = ScoreAccount(scale="log_probability", read_at="response")
+    return TrainedModel(model, readers, tokenization, account, notes["objective"], step)

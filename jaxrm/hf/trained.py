@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.adapters import low_rank
 from jaxrm.hf.adapters.peft import Factors
@@ -27,10 +28,9 @@ class TrainedModel:
     model: ModelDefinition
     readers: Mapping[str, Reader]
     tokenization: Tokenization
+    account: ScoreAccount
     objective: dict[str, Any]
-    label_names: tuple[str, ...]
-    per_token: bool = False
-    """Whether the head is meant to be read elsewhere than at the last token too."""
+    """The settings of the loss that trained it. Empty for a model from elsewhere."""
     step: int | None = None
     """Of the run that trained it, if that is known."""
     checkpoint: str | None = None
@@ -38,19 +38,22 @@ class TrainedModel:
 
     @property
     def task(self) -> Task:
-        return self.model.task(self.per_token)
+        return self.model.task(self.account.per_token)
 
     @property
     def two_layers(self) -> bool:
         """No stock class has such a head, so it is exported in the class that it came in."""
         return self.model.head is not None and self.model.head.two_layers
 
-    @property
-    def rates_steps(self) -> bool:
-        """Whether it is a process reward model: ours, or another's two-way token classifier."""
-        if self.objective:
-            return self.objective["name"] == "process"
-        return self.per_token and len(self.label_names) == 2
+    def notes(self, exact: bool) -> dict[str, Any]:
+        """What an export says of it. Only an `exact` one may stand in for its checkpoint."""
+        return {
+            "encoder": dataclasses.asdict(self.tokenization.settings),
+            "score": self.account.to_json(),
+            "objective": self.objective,
+            "step": self.step,
+            "checkpoint": self.checkpoint if exact else None,
+        }
 
     def read(self, name: str) -> np.ndarray:
         return self.readers[name](whole(self.model.slots[name].shape))

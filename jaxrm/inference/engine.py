@@ -28,7 +28,7 @@ from jaxrm.inference.lines import Lines, Reduce, remarks_of
 from jaxrm.inference.loading import Quantize, open_trained
 from jaxrm.inference.memory import scoring_mesh
 from jaxrm.inference.paths import agreed_attention, checked_attention
-from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference, is_dpo, log_ratios
+from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference, log_ratios
 from jaxrm.inference.remarks import Tally
 from jaxrm.inference.results import run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
@@ -42,10 +42,6 @@ Attention = Literal["auto", "portable", "pallas"] | None
 
 Side = Literal["left", "right"]
 
-VALUE_OBJECTIVES = ("regression", "verifier")
-"""Their scores are on the labels' own scale. Those of all others are logits."""
-_RATE_PARTS = (*VALUE_OBJECTIVES, "binary")
-"""Objectives whose models may have learnt from unfinished solutions."""
 WINDOW = 8192
 """How many examples of a source are sorted together for their common starts, and held at once."""
 
@@ -82,6 +78,7 @@ class InferenceEngine:
         self._hardware = runtime.Hardware.of(self.mesh)
         self._dtype = self._hardware.compute_type(dtype)
         self.trained = open_trained(model, max_length, base=base, quantize=quantize)
+        self.account = self.trained.account
         self._asked = {"truncate": truncate, "as_chat": as_chat, "special_tokens": special_tokens}
         self.tokenization = self.trained.tokenization.but(
             **_given(truncate=truncate, as_chat=as_chat)
@@ -117,7 +114,6 @@ class InferenceEngine:
             reference.model.config, attention=config.attention
         )
         self.reference = reference
-        self.trained = dataclasses.replace(self.trained, label_names=("score",))
         for engine in (self, reference):
             engine._choose_mesh(models=2)
 
@@ -136,27 +132,22 @@ class InferenceEngine:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
         if self.gives_scores:
             return
-        if is_dpo(self.trained):
+        if self.account.scale == "log_ratio":
             raise UserError(f"{self.name} was trained with DPO. {NAME_A_REFERENCE}")
-        if not self.trained.objective:
+        if not self.account.tokens_known:
             raise UserError(
                 f"{self.name} is a causal LM with no head to score with. Train one first. "
                 + NAME_A_REFERENCE
             )
 
-    @property
-    def gives_values(self) -> bool:
-        return self.trained.objective.get("name") in VALUE_OBJECTIVES
-
     def describe_scores(self) -> dict[str, Any]:
         """What a search must know of them. A server's /health says the same."""
-        trained, own = self.trained, self.tokenization
-        at_end = bool(self.has_head and not trained.per_token)
+        account, own = self.account, self.tokenization
         return {
-            "outputs": list(trained.label_names),
+            "outputs": list(account.outputs),
             "max_length": own.settings.max_length,
-            "scale": "value" if self.gives_values or trained.rates_steps else "logit",
-            "read_at": "steps" if trained.rates_steps else "end" if at_end else "any token",
+            "scale": "value" if account.scale == "value" or account.rates_steps else "logit",
+            "read_at": account.read_at if account.read_at in ("end", "steps") else "any token",
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
         }
@@ -164,7 +155,7 @@ class InferenceEngine:
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""
         _check_choice("reduce", asked, Reduce)
-        return asked or ("min" if self.trained.rates_steps else None)
+        return asked or ("min" if self.account.rates_steps else None)
 
     def preparing(
         self, reduce: Reduce | None = None, *, steps: bool = True, **changes: Any
@@ -174,15 +165,15 @@ class InferenceEngine:
         `changes` override `truncate`, `as_chat` and `special_tokens`. Without `steps`, no response
         is split.
         """
-        trained, asked = self.trained, self._asked | _given(**changes)
-        rates_parts = trained.rates_steps or trained.objective.get("name") in _RATE_PARTS
-        at_steps = steps and self.reduce_for(reduce) and rates_parts
+        account, asked = self.account, self._asked | _given(**changes)
+        at_steps = steps and self.reduce_for(reduce) and account.rates_unfinished
+        guessed = not account.tokens_known
         has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
         use = Use(
             "response" if not self.has_head else "steps" if at_steps else "end",
             asked.pop("special_tokens"),  # type: ignore[arg-type]
-            from_elsewhere=not trained.objective,
-            expects_chats=has_template and not trained.objective and asked["as_chat"] is not False,
+            from_elsewhere=guessed,
+            expects_chats=has_template and guessed and asked["as_chat"] is not False,
         )
         if (key := (use, *asked.values())) not in self._preparings:
             tokenization = self.tokenization.but(**_given(**asked))
@@ -252,7 +243,8 @@ class InferenceEngine:
         own = functools.partial(run_apart, self.forward_for(examples), self.weights)
         if self.reference is None:
             return own
-        return functools.partial(log_ratios, self.trained, own, self.reference.runner(examples))
+        theirs = self.reference.runner(examples)
+        return functools.partial(log_ratios, self.account.beta, own, theirs)
 
     def run(
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
@@ -267,8 +259,7 @@ class InferenceEngine:
 
     def lines(self, *, ids: bool = False, reduce: Reduce | None = None) -> Lines:
         self.require_scores()
-        reduce = self.reduce_for(reduce)
-        return Lines(self.has_head, self.trained.rates_steps, self.gives_values, reduce, ids)
+        return Lines(self.account, self.reduce_for(reduce), ids)
 
     def tally(self, unit: str = "records") -> Tally:
         return Tally(self.tokenization.settings.max_length, unit)

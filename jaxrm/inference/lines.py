@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example, Text
 from jaxrm.data.layouts.base import Layout
 from jaxrm.data.store import Summary
@@ -43,49 +44,38 @@ def remarks_of(examples: Iterable[Example]) -> dict[str, Any]:
     return given | counts
 
 
-def step_logits(outputs: np.ndarray) -> np.ndarray:
-    """The log-odds that each step is right, from one output or from (wrong, right)."""
-    logits = outputs.astype(np.float64)
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-
-
 @dataclasses.dataclass(frozen=True)
 class Lines:
-    has_head: bool
-    """Without one, a text's score is the log-probability of its response."""
-    rates_steps: bool
-    """Whether the head gives logits of a step being right: one, or (wrong, right)."""
-    gives_values: bool = False
-    """Whether its scores are on the labels' own scale. Those of all other heads are logits."""
+    account: ScoreAccount
     reduce: Reduce | None = None
     """Without one, a text is scored at its last token."""
     ids: bool = False
 
     def readouts(self, example: Example) -> Readouts:
         texts = example.texts
-        if not self.has_head:
+        if self.account.read_at == "response":
             return Readouts(example, predict_from=tuple(max(t.response_start, 1) for t in texts))
         reads = (np.array([*text.step_ends, len(text.ids) - 1], np.int32) for text in texts)
         return Readouts(example, tuple(reads))
 
     def of_text(self, text: Text, result: Result, index: int) -> dict[str, Any]:
         """`score`, with `step_scores` and `input_ids` where they apply."""
+        account = self.account
         found: dict[str, Any] = {}
-        if not self.has_head:
+        if account.read_at == "response":
             found["score"] = -float(result.token_losses[index].sum())
             return self._with_ids(found, text)
-        outputs = result.scores[index].astype(np.float64)
+        outputs = result.scores[index]
         if not np.isfinite(outputs).all():  # A sigmoid or a minimum would hide an infinity.
             outputs = np.full_like(outputs, math.nan)
-        if self.rates_steps:
-            outputs = step_logits(outputs)[:, None]
+        outputs = account.joined(outputs)
         steps, whole = outputs[:-1], outputs[-1]
         if self.reduce and len(steps):
-            whole = np.array([reduced(s, self.reduce, not self.gives_values) for s in steps.T])
-        if self.rates_steps:
+            whole = np.array([reduced(s, self.reduce, account.scale != "value") for s in steps.T])
+        if account.rates_steps:
             steps, whole = special.expit(steps), special.expit(whole)
         found["score"] = whole.squeeze().tolist()
-        if len(steps) or self.rates_steps:
+        if len(steps) or account.rates_steps:
             found["step_scores"] = [step.squeeze().tolist() for step in steps]
         return self._with_ids(found, text)
 

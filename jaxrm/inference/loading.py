@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.config.run import from_json
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
@@ -19,7 +20,7 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.objectives.registry import make_objective
+from jaxrm.objectives.registry import account_of_old_file
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 
@@ -73,7 +74,6 @@ def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = ""
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
     initial = InitialWeights(base, config)
     head = initial.head
-    names = tuple(notes.get("labels", head.labels)) if head else ()
     default = {"max_length": min(base.spec.context, DEFAULT_MAX_LENGTH)}
     added: Mapping[str, Any] = {}
     if initial.head_file:
@@ -85,18 +85,27 @@ def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = ""
     model = ModelDefinition(
         base,
         config,
-        outputs=len(names) if head else None,
+        outputs=len(head.labels) if head else None,
         logits=head is None,
         dtype=FLOAT32,
         training=False,
         initial=initial,
     )
-    objective = notes.get(
-        "objective", {"name": "process"} if published and published.rates_steps else {}
-    )
-    per_token = head is not None and head.per_token
-    if objective:
-        per_token = make_objective(from_json(ObjectiveConfig, objective)).per_token
-    tokenization = Tokenization(base.tokenizer, settings)
-    readers, step = model.initial_readers(), notes.get("step")
-    return TrainedModel(model, readers, tokenization, objective, names, per_token, step)
+    tokenization, account = Tokenization(base.tokenizer, settings), _account(initial, notes)
+    objective, step = notes.get("objective", {}), notes.get("step")
+    return TrainedModel(model, model.initial_readers(), tokenization, account, objective, step)
+
+
+def _account(initial: InitialWeights, notes: Mapping[str, Any]) -> ScoreAccount:
+    """As it was saved, or as the objective of an older export gives it, or as the files tell."""
+    if "score" in notes:
+        return ScoreAccount.from_json(notes["score"])
+    head = initial.head
+    if head is None:
+        own = ScoreAccount(scale="log_probability", read_at="response", tokens_known=False)
+    else:
+        own = head.account(tuple(notes.get("labels", head.labels)))
+    if notes.get("objective"):
+        return account_of_old_file(from_json(ObjectiveConfig, notes["objective"]), own.outputs)
+    published = None if initial.head_file else initial.base.published
+    return ScoreAccount.of_steps(own.outputs) if published and published.rates_steps else own

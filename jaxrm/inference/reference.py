@@ -19,10 +19,6 @@ NAME_A_REFERENCE = (
 )
 
 
-def is_dpo(trained: TrainedModel) -> bool:
-    return trained.objective.get("name") == "dpo"
-
-
 def check_reference(model: TrainedModel, reference: TrainedModel, name: str) -> None:
     """Both are given the model's tokens, so an id must mean the same to both."""
     if reference.model.head is not None or reference.model.extension:
@@ -35,10 +31,9 @@ def check_reference(model: TrainedModel, reference: TrainedModel, name: str) -> 
 
 
 def log_ratios(
-    trained: TrainedModel, model: Runner, reference: Runner, items: Iterable[Readouts]
+    beta: float, model: Runner, reference: Runner, items: Iterable[Readouts]
 ) -> Iterator[Result]:
     """A token's loss is beta times its excess over the reference's. A score is minus the sum."""
-    beta = trained.objective["beta"] if is_dpo(trained) else 1.0
     responses = (Readouts(i.example, predict_from=response_starts(i.example)) for i in items)
     for_model, for_reference = itertools.tee(responses)
     for own, other in zip(model(for_model), reference(for_reference), strict=True):

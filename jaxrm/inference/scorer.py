@@ -58,7 +58,7 @@ class Scorer:
         )
         self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
-        self.output_names = self._engine.trained.label_names
+        self.output_names = self._engine.account.outputs
         """One name for each number in a `score`."""
 
     def score(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrm.data.account import Scale, ScoreAccount
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.errors import UserError
@@ -38,6 +39,7 @@ class Objective:
     """Whether `combine` needs `means["kl"]`: the divergence from the LM without its extension."""
     reference: ReferenceValues | None = None
     """If it has these, the trainer fills them with its reads of the model before training."""
+    scale: ClassVar[Scale] = "reward"
     per_token: ClassVar[bool] = False
     """Whether the trained head is meant to be read before a text's last token too."""
     label_names: tuple[str, ...] = ()
@@ -68,6 +70,17 @@ class Objective:
     ) -> tuple[str, ...]:
         """The head's outputs, for data with these labels and a model with `existing` outputs."""
         return ("score",)
+
+    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+        """Of the model that it trains, whose head has these outputs."""
+        if not self.uses_head:
+            return ScoreAccount(scale="log_probability", read_at="response")
+        return ScoreAccount(
+            outputs,
+            self.scale,
+            read_at="tokens" if self.per_token else "end",
+            rates_unfinished="labelled" in self.kinds,
+        )
 
     def readouts(self, example: Example) -> Readouts:
         raise NotImplementedError

@@ -17,6 +17,7 @@ from jaxrm.objectives.selection import Candidate, selection_metrics
 
 class Binary(Labelled):
     options = ("label_smoothing",)
+    scale = "log_odds"
 
     def for_data(self, examples: ExampleSet) -> Self:
         labels = examples.labels()

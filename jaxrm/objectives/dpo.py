@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example
 from jaxrm.data.prefixes import common_length
 from jaxrm.forest.readouts import Readouts
@@ -24,6 +25,9 @@ class Dpo(BradleyTerry):
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
         self.reference = ReferenceValues()
+
+    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+        return ScoreAccount(scale="log_ratio", read_at="response", beta=self.config.beta)
 
     def readouts(self, example: Example) -> Readouts:
         item = super().readouts(example)

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example, Text
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.forest.readouts import Readouts, Terms
@@ -15,12 +16,15 @@ class Process(Objective):
 
     kinds = ("steps",)
     options = ("label_smoothing",)
-    per_token = True
+    scale = "log_odds"
 
     def output_names(
         self, label_names: tuple[str, ...], existing: tuple[str, ...] = ()
     ) -> tuple[str, ...]:
         return existing if len(existing) == 2 else ("score",)
+
+    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+        return ScoreAccount.of_steps(outputs)
 
     def readouts(self, example: Example) -> Readouts:
         texts = tuple(_labelled_part(t) for t in example.texts if t.step_labels_known.any())

@@ -1,9 +1,11 @@
 """Find an objective by the name of its file."""
 
+import dataclasses
 import importlib
 import pkgutil
 
 from jaxrm import objectives
+from jaxrm.data.account import ScoreAccount
 from jaxrm.errors import UserError
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
@@ -22,3 +24,8 @@ def make_objective(config: ObjectiveConfig) -> Objective:
         listed = ", ".join(sorted([*known, *_ELSEWHERE]))
         raise UserError(f"--objective.name {config.name!r} is not one of {listed}.")
     return known[config.name](config)
+
+
+def account_of_old_file(config: ObjectiveConfig, outputs: tuple[str, ...]) -> ScoreAccount:
+    """For a model that was saved without one. Those were all read at a text's last token."""
+    return dataclasses.replace(make_objective(config).account(outputs), ending="whole")

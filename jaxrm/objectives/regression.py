@@ -11,6 +11,8 @@ TOLERANCE = 0.1
 
 
 class Regression(Labelled):
+    scale = "value"
+
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:
         values = {"loss": jnp.square(score - label)}
         if outputs == 1:  # Attributes have scales of their own.

@@ -26,6 +26,7 @@ class Verifier(Objective):
 
     kinds = ("labelled",)
     options = ("lm_weight", "step_labels")
+    scale = "value"
     per_token = True
 
     def __init__(self, config: ObjectiveConfig) -> None:

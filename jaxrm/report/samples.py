@@ -38,7 +38,7 @@ def choose(assessment: Assessment, decode: Decode) -> tuple[list[Sample], list[S
     """The surest mistakes; and of stepwise data also the first solutions, right or wrong."""
     scored, rows = assessment.scored, judge(assessment)
     errors = np.abs(rows.predicted - rows.observed)
-    if assessment.objective == "regression" and scored:  # Its labels may have any scale.
+    if assessment.is_graded and scored:  # Its labels may have any scale.
         errors = np.abs([item.scores[0] for item in scored] - rows.observed)
     order = np.argsort(-errors, kind="stable")
     worst = list(dict.fromkeys(rows.example[order][rows.hit[order] == 0].tolist()))[:SHOWN]

@@ -18,9 +18,9 @@ class _Request(pydantic.BaseModel):
 
 def get_reward(intake: Intake, content: dict[str, Any]) -> Work:
     engine, reduce = intake.engine, intake.config.reduce
-    lines, names = engine.lines(reduce=reduce), engine.trained.label_names
-    if len(names) > 1 and not lines.rates_steps:
-        raise UserError(f"A reward is one number, and this model gives {len(names)}. Use /score.")
+    lines, width = engine.lines(reduce=reduce), engine.account.width
+    if width > 1:
+        raise UserError(f"A reward is one number, and this model gives {width}. Use /score.")
     request = validated(_Request, content)
     prompts = request.prompts if isinstance(request.prompts, list) and engine.has_head else []
     examples = intake.rendered(request.query, engine.preparing(reduce), prompts)

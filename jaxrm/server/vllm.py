@@ -41,7 +41,7 @@ class _PoolingRequest(_Request):
 
 
 def classify(intake: Intake, content: dict[str, Any]) -> Work:
-    labels = intake.engine.trained.label_names
+    labels = intake.engine.account.outputs
 
     def entry(values: Floats) -> dict[str, Any]:
         (probs,) = values
@@ -130,6 +130,6 @@ def _activation(intake: Intake, request: _Request) -> Callable[[Floats], Floats]
     problem = getattr(intake.engine.model.base.config, "problem_type", None)
     if not next(flag for flag in asked if flag is not None) or problem == "regression":
         return np.asarray
-    if len(intake.engine.trained.label_names) == 1 or problem == "multi_label_classification":
+    if len(intake.engine.account.outputs) == 1 or problem == "multi_label_classification":
         return special.expit
     return lambda logits: special.softmax(logits, axis=-1)

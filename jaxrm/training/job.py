@@ -80,6 +80,7 @@ class TrainingJob:
         self.steps = config.train.max_steps or max(by_epochs, 1)
 
         self.output_names = name_outputs(objective, train.label_names, base)
+        self.account = self.objective.account(self.output_names)
         self.model = make_model(
             self.config, base, self.objective, self.output_names, self.dtype, shape.tp
         )
@@ -112,7 +113,7 @@ class TrainingJob:
                 "%s learnt from other tokens than this run gives it. For its own, pass %s.",
                 *(base.name, " ".join(flags)),
             )
-        task, as_adapter = model.task(self.objective.per_token), not why_not_adapter(model)
+        task, as_adapter = model.task(self.account.per_token), not why_not_adapter(model)
         if not model.extension and (reason := why_no_stock_class(base, task, as_adapter)):
             logger.warning(reason)
         pad = base.config.pad_token_id if base.family.pad_row_is_frozen else None

@@ -62,6 +62,7 @@ def _initial(job: TrainingJob) -> tuple[dict[str, jax.Array], Progress]:
         | changes.READING
         | {changes.ORIGIN: changes.origin_fingerprint(job)},
         output_names=list(job.output_names),
+        score=job.account.to_json(),
         compute_type=job.dtype.name,
         counters=Counters.initial(job.dtype),
     )
@@ -109,6 +110,7 @@ def _continued(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
         schedule_steps=job.config.optim.schedule_steps or saved.schedule_steps,
         compute_type=job.dtype.name,
         counters=counters,
+        score=job.account.to_json(),
     )
 
 

@@ -38,7 +38,7 @@ def as_if_trained(base, changes=(), names=("score",)):
         readers[name] = np.float32(start + rng.normal(0, 0.1, slot.shape)).__getitem__
     tokenization = make_tokenization(config, pretrained)
     settings = {"name": config.objective.name}
-    return TrainedModel(model, readers, tokenization, settings, names, objective.per_token)
+    return TrainedModel(model, readers, tokenization, objective.account(names), settings)
 
 
 def weights(trained):

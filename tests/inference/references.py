@@ -1,5 +1,6 @@
 """What stock `transformers` makes of each text alone, and records to ask it about."""
 
+import dataclasses
 import functools
 import random
 
@@ -7,9 +8,18 @@ import numpy as np
 import torch
 import transformers
 
+from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.registry import make_objective
 from tests import runs, tiny_models
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def as_trained_with(scorer, monkeypatch, name):
+    engine, objective = scorer._engine, make_objective(ObjectiveConfig(name))
+    trained = dataclasses.replace(engine.trained, objective={"name": name})
+    monkeypatch.setattr(engine, "trained", trained)
+    monkeypatch.setattr(engine, "account", objective.account(("score",)))
 
 
 @functools.cache

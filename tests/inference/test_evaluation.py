@@ -1,6 +1,5 @@
 """`jaxrm eval` on tiny models, against metrics worked out from stock `transformers`' scores."""
 
-import dataclasses
 import json
 import random
 
@@ -12,7 +11,7 @@ from sklearn import metrics as sklearn
 
 import jaxrm
 from tests import runs
-from tests.inference.references import solutions, stock, stock_scores, stock_steps
+from tests.inference.references import as_trained_with, solutions, stock, stock_scores, stock_steps
 
 
 def near(value):
@@ -156,11 +155,6 @@ def test_a_process_model_ranks_responses_by_their_steps(rater, step_rater, reduc
     ]
     expected = sklearn.log_loss(texts_and_labels(records)[1].ravel(), right)
     assert rater.evaluate(records, reduce=reduce)["loss"] == near(expected)
-
-
-def as_trained_with(scorer, monkeypatch, objective):
-    trained = dataclasses.replace(scorer._engine.trained, objective={"name": objective})
-    monkeypatch.setattr(scorer._engine, "trained", trained)
 
 
 def test_an_exported_verifier_is_judged_without_its_lm_head(scorer, stranger, monkeypatch):

@@ -1,7 +1,6 @@
 """Where a score is read, and what is said of cuts, forged turns and overflows."""
 
 import concurrent.futures
-import dataclasses
 import json
 
 import jax
@@ -12,7 +11,7 @@ import jaxrm
 from jaxrm.data.tokenization import clipping
 from jaxrm.rewards import Reward
 from tests import runs
-from tests.inference.references import CHAT, stock, stock_scores, stock_steps
+from tests.inference.references import CHAT, as_trained_with, stock, stock_scores, stock_steps
 from tests.inference.servers import engine_of, metric, post, serving, wait_until
 from tests.inference.test_server import queued
 
@@ -71,8 +70,7 @@ def test_a_process_model_reads_any_response_at_its_steps(step_rater):
 
 
 def test_a_value_model_reduces_only_when_asked(scorer, stranger, monkeypatch):
-    trained = dataclasses.replace(scorer._engine.trained, objective={"name": "regression"})
-    monkeypatch.setattr(scorer._engine, "trained", trained)
+    as_trained_with(scorer, monkeypatch, "regression")
     record = {"prompt": "Q\n", "response": "one\ntwo", "label": 0.25}
     values = stock_scores(stranger, ["Q\none\n", "Q\none\ntwo\n", "Q\none\ntwo"])
     for reduce, expected in ((None, values[2]), ("product", values[:2].prod())):

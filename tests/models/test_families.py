@@ -108,7 +108,7 @@ def test_import_export_and_reload_change_nothing(family, task, tiny, tmp_path):
     ids = torch.tensor(scores.IDS[1:2])
     assert torch.equal(*(tiny_models.load(folder)(ids).logits for folder in (tmp_path, source)))
     second = open_trained(tmp_path)
-    assert (second.model.spec, second.label_names) == (first.model.spec, first.label_names)
+    assert (second.model.spec, second.account.outputs) == (first.model.spec, first.account.outputs)
     np.testing.assert_equal(scores.weights(second), scores.weights(first))
 
 

@@ -101,7 +101,7 @@ def _remarks(trained: TrainedModel) -> str:
     if settings.as_chat:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
     remarks += _WHY_TOKEN * (trained.task == "token")
-    if trained.rates_steps:
+    if trained.account.rates_steps:
         separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
         remarks += f"{_STEPS}Each step ends in {separator}. " + _APART * settings.steps_apart
     return remarks

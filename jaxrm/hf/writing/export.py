@@ -1,6 +1,5 @@
 """Write a model as a folder that stock `transformers` or PEFT loads. It runs on the host alone."""
 
-import dataclasses
 import logging
 import math
 import shutil
@@ -58,13 +57,9 @@ def export(
     if trained.task != "causal":
         pad, pad_id = choose_pad(trained.tokenization)
 
-    notes: dict[str, Any] = {
-        "encoder": dataclasses.asdict(trained.tokenization.settings),
-        "objective": trained.objective,
-    } | provenance(trained, exact=dtype == "float32" and form != "merged_unquantized")
+    notes = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
-        notes |= {"quantize": model.config.quantize, "labels": trained.label_names}
-        notes["base"] = fingerprints.of_base(model)
+        notes |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
     with replacing(folder, notes) as draft:
         if as_adapter:
             write_adapter(trained, draft, jnp.dtype(dtype))
@@ -74,11 +69,6 @@ def export(
         tokenizer_class = type(tokenizer).__name__ if as_adapter else None
         copy_tokenizer(model.base.tokenizer_folder, draft, pad, tokenizer_class)
         (draft / CARD_FILE).write_text(model_card(trained, as_adapter), encoding="utf-8")
-
-
-def provenance(trained: TrainedModel, exact: bool) -> dict[str, Any]:
-    """Only an export that scores as its checkpoint does may stand in for it."""
-    return {"step": trained.step, "checkpoint": trained.checkpoint if exact else None}
 
 
 def export_bytes(model: ModelDefinition) -> int:
@@ -99,12 +89,12 @@ def _write_merged(
     base, task = trained.model.base, trained.task
     family, found = base.family, loading_class(base, task, as_adapter=False)
     config = for_both_majors(base.config, family, dtype)
-    own = QWEN_CLASSES[len(trained.label_names)] if trained.two_layers else found.name
+    own = QWEN_CLASSES[len(trained.account.outputs)] if trained.two_layers else found.name
     config["architectures"] = [own]
     for key in ("auto_map", *OPENRLHF_KEYS):  # A mean and deviation are in the head by now.
         config.pop(key, None)
     if task != "causal":
-        config |= _labels(trained.label_names) | {"pad_token_id": pad_id}
+        config |= _labels(trained.account.outputs) | {"pad_token_id": pad_id}
         config["vocab_size"] = max(config["vocab_size"], pad_id + 1)
         config.pop("token_classification_bias", None)
     elif (generation := base.folder / "generation_config.json").exists():

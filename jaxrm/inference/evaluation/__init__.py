@@ -13,7 +13,7 @@ from jaxrm.data.example_set import ExampleSet, Part
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
-from jaxrm.inference.evaluation.assessment import Assessment, assess, gives_odds, own_objective
+from jaxrm.inference.evaluation.assessment import Assessment, assess, judged_account, own_objective
 from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.listing import check_destination, write_listing
 from jaxrm.inference.evaluation.summary import summarize
@@ -113,14 +113,15 @@ def _metrics(
 
 def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> ExampleSet:
     """Where records can be read in several ways, the way that the model trained on comes first."""
-    own, names = own_objective(engine), engine.trained.label_names
+    own, account = own_objective(engine), judged_account(engine)
     kinds: tuple[Kind, ...] = ("text", *_JUDGED_KINDS)
     if engine.reference:
         kinds = ("preference", "labelled")
     elif engine.has_head:
-        kinds = tuple(dict.fromkeys((*(own.kinds if own else ()), *_JUDGED_KINDS)))
-    if len(names) > 1 and not gives_odds(engine):
-        options.setdefault("attributes", names)
+        first: tuple[Kind, ...] = ("steps",) if account.rates_steps and account.tokens_known else ()
+        kinds = tuple(dict.fromkeys((*(own.kinds if own else first), *_JUDGED_KINDS)))
+    if account.width > 1:
+        options.setdefault("attributes", account.outputs)
     examples = engine.read(records, scoring=False, kinds=kinds, **options)
     if examples.kind != "text" and not engine.gives_scores:
         raise UserError(

@@ -9,13 +9,14 @@ import numpy as np
 from scipy import special
 
 from jaxrm.config.run import from_json
+from jaxrm.data.account import WRONG_RIGHT, ScoreAccount
 from jaxrm.data.example import Example, Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.inference.engine import VALUE_OBJECTIVES, InferenceEngine
-from jaxrm.inference.lines import Reduce, reduced, step_logits
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.results import is_finite
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
@@ -25,6 +26,7 @@ from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.dpo import Dpo
 from jaxrm.objectives.process import Process
 from jaxrm.objectives.registry import make_objective
+from jaxrm.objectives.regression import Regression
 
 _NEVER_SURE = 1e-6
 
@@ -42,7 +44,8 @@ class Scored(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Assessment:
     examples: ExampleSet
-    objective: str
+    objective: Objective
+    """What judged the model: its own, or else the usual one for such data."""
     figures: dict[str, float]
     scored: list[Scored]
     """In the data's order. Empty for a model with no head, or with several attributes."""
@@ -53,6 +56,11 @@ class Assessment:
     attributes: dict[int, Floats]
     """For a model with several attributes, each example's scores."""
 
+    @property
+    def is_graded(self) -> bool:
+        """Whether a score is accurate by its distance from its label, and not by its side."""
+        return isinstance(self.objective, Regression)
+
 
 def own_objective(engine: InferenceEngine) -> Objective | None:
     """What the model was trained with, if that was here."""
@@ -62,24 +70,26 @@ def own_objective(engine: InferenceEngine) -> Objective | None:
     return own if engine.model.logits else own.without_logits()
 
 
-def gives_odds(engine: InferenceEngine) -> bool:
-    """Whether its outputs mean (wrong, right), as two from elsewhere do, or their log-odds."""
-    trained = engine.trained
-    return trained.rates_steps or (not trained.objective and len(trained.label_names) == 2)
+def judged_account(engine: InferenceEngine) -> ScoreAccount:
+    """Labels judge one score, so two outputs from elsewhere are taken for (wrong, right)."""
+    account = engine.account
+    if account.width == 2 and not account.tokens_known:
+        return dataclasses.replace(account, scale="log_odds", weights=WRONG_RIGHT)
+    return account
 
 
 def assess(
     engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
 ) -> Assessment:
     objective, join = _objective_for(engine, examples), engine.reduce_for(reduce)
-    name, runner = objective.config.name, engine.runner(examples)
-    rescale, are_logits = _rescaling(engine, name), not engine.gives_values
+    account, runner = judged_account(engine), engine.runner(examples)
+    rescale, are_logits = _rescaling(account, objective), account.scale != "value"
     keeps = engine.gives_scores and len(examples.label_names) == 1
     sources = [p.store.summary.source for p in examples.parts for _ in p.chosen]
     scored: dict[int, Scored] = {}
     failed: list[int] = []
     losses, attributes = np.zeros(len(examples)), dict[int, Floats]()
-    by_steps = engine.has_head and join and name != "process"
+    by_steps = engine.has_head and join and examples.kind != "steps"
 
     def with_steps(item: Readouts) -> Readouts:
         both = zip(item.reads or (), item.example.texts, strict=True)
@@ -89,15 +99,14 @@ def assess(
         """The objective's own reads, with the last replaced by what the steps reduce to."""
         if not (steps and join):
             return outputs
-        outputs = step_logits(outputs)[:, None] if engine.trained.rates_steps else outputs
         whole = [reduced(each, join, are_logits) for each in outputs[-steps:].astype(float).T]
         return np.vstack([outputs[: -steps - 1], whole]).astype(np.float32)
 
     def keep(index: int, example: Example, outputs: list[Floats], scores: list[Floats]) -> None:
         steps = []
-        if name == "process":
-            steps = [special.expit(step_logits(text)) for text in scores]
-            own = (step_logits(text) for text in outputs)
+        if examples.kind == "steps":
+            steps = [special.expit(text[:, 0].astype(float)) for text in scores]
+            own = (text[:, 0].astype(float) for text in outputs)
             whole = [reduced(s, join or "min", are_logits) if len(s) else np.nan for s in own]
             whole = special.expit(whole).tolist() if are_logits else whole
         else:
@@ -108,7 +117,8 @@ def assess(
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
         results = runner(map(with_steps, items) if by_steps else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
-            example, outputs = examples[index], result.scores
+            example = examples[index]
+            outputs = [account.joined(text).astype(np.float32) for text in result.scores]
             if not is_finite(result):
                 failed.append(index)
             if by_steps:
@@ -123,13 +133,12 @@ def assess(
 
     figures = evaluation.evaluate(objective, examples, run, losses)
     in_order = [scored[i] for i in sorted(scored)]
-    return Assessment(examples, name, figures, in_order, sorted(failed), losses, attributes)
+    return Assessment(examples, objective, figures, in_order, sorted(failed), losses, attributes)
 
 
 def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
-    own, names = own_objective(engine), engine.trained.label_names
-    outputs = 1 if gives_odds(engine) else len(names)
-    if engine.gives_scores and outputs != len(examples.label_names):
+    own, names = own_objective(engine), engine.account.outputs
+    if engine.gives_scores and judged_account(engine).width != len(examples.label_names):
         raise UserError(
             f"{engine.name} gives {', '.join(names)}, so it can't be evaluated on "
             f"{examples.layout} records, which judge {', '.join(examples.label_names)}."
@@ -145,12 +154,11 @@ def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
     return make_objective(ObjectiveConfig(name))
 
 
-def _rescaling(engine: InferenceEngine, objective: str) -> Callable[[Floats], Floats]:
-    """From a text's outputs to what an objective that the model did not train with expects."""
-    if gives_odds(engine):
-        squash = special.expit if objective in VALUE_OBJECTIVES else np.asarray
-        return lambda scores: squash(step_logits(scores))[:, None].astype(np.float32)
-    if objective == "process" and engine.gives_values:
+def _rescaling(account: ScoreAccount, objective: Objective) -> Callable[[Floats], Floats]:
+    """From a text's scores to what an objective that the model did not train with expects."""
+    if account.scale == "log_odds" and objective.scale == "value":
+        return special.expit
+    if account.scale == "value" and isinstance(objective, Process):
         return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
     return np.asarray
 

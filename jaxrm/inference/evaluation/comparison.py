@@ -19,10 +19,11 @@ class Comparison(NamedTuple):
 
 def compare(a: Assessment, b: Assessment) -> Comparison:
     """Over the examples that both have. Each model may have dropped others."""
-    if (a.objective == "regression") != (b.objective == "regression"):
+    if a.is_graded != b.is_graded:
         raise UserError(
-            f"One model is judged as {a.objective} and the other as {b.objective}, whose "
-            "accuracies mean different things. Evaluate each alone, and compare `auc`."
+            f"One model is judged as {a.objective.config.name} and the other as "
+            f"{b.objective.config.name}, whose accuracies mean different things. Evaluate each "
+            "alone, and compare `auc`."
         )
     of_a, of_b = _identities(a), _identities(b)
     if not (shared := [(index, of_b[key]) for key, index in of_a.items() if key in of_b]):

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.example import Text
-from jaxrm.inference.engine import VALUE_OBJECTIVES
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.inference.evaluation.statistics import BINS
 from jaxrm.objectives.regression import TOLERANCE
@@ -41,7 +40,7 @@ def judge(assessment: Assessment) -> np.recarray:
     kind, rows = assessment.examples.kind, list[Judgement]()
     for index, scored in enumerate(assessment.scored):
         if kind == "labelled":
-            rows.append(_label(index, scored, assessment.objective))
+            rows.append(_label(index, scored, assessment))
         elif kind == "preference" and len(scored.scores) > _LISTED:
             rows += _pairs_by_kind(index, scored)
         else:
@@ -99,10 +98,10 @@ def _side(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
     return (a > b).view(np.int8) + (a >= b).view(np.int8)
 
 
-def _label(index: int, scored: Scored, objective: str) -> Judgement:
+def _label(index: int, scored: Scored, assessment: Assessment) -> Judgement:
     score, label = scored.scores[0], scored.example.texts[0].labels[0]
-    predicted = score.clip(0, 1) if objective in VALUE_OBJECTIVES else special.expit(score)
-    if objective == "regression":
+    predicted = score.clip(0, 1) if assessment.objective.scale == "value" else special.expit(score)
+    if assessment.is_graded:
         hit = float(abs(np.float32(predicted) - label) <= TOLERANCE)
     else:
         hit = _agreement(predicted - 0.5, label)

@@ -14,7 +14,7 @@ from jaxrm.inference.evaluation.judgements import judge, response_length
 def summarize(assessment: Assessment) -> dict[str, Any]:
     examples, scored = assessment.examples, assessment.scored
     found: dict[str, Any] = assessment.figures | {
-        "objective": assessment.objective,
+        "objective": assessment.objective.config.name,
         "truncated": int((examples.column("tokens_cut") > 0).sum()),
         "dropped": sum(examples.dropped.values()) + len(examples.skipped),
     }

@@ -1,0 +1,55 @@
+"""What a score means comes from its objective, is saved with the model, and is derived if old."""
+
+import json
+
+import pytest
+
+from jaxrm.data.account import ScoreAccount
+from jaxrm.errors import UserError
+from jaxrm.hf.writing.export import export
+from jaxrm.inference.loading import open_trained
+from jaxrm.json_files import read_json, write_json
+from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.regression import Regression
+from tests.hf.scores import as_if_trained
+
+
+def test_a_subclass_keeps_the_scale_of_its_parent():
+    class Mine(Regression):
+        pass
+
+    account = Mine(ObjectiveConfig("mine")).account(("label",))
+    assert (account.scale, account.read_at, account.rates_unfinished) == ("value", "end", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "read_at"),
+    [
+        ("bradley_terry", "reward", "end"),
+        ("regression", "value", "end"),
+        ("verifier", "value", "tokens"),
+        ("process", "log_odds", "steps"),
+        ("dpo", "log_ratio", "response"),
+    ],
+)
+def test_an_export_keeps_its_account_and_an_older_one_gets_one(
+    tiny, tmp_path, name, scale, read_at
+):
+    trained = as_if_trained(tiny("llama"), {"objective.name": name})
+    export(trained, tmp_path)
+    notes = read_json(tmp_path / "jaxrm.json")
+
+    write_json(tmp_path / "jaxrm.json", notes | {"objective": {"name": "not_on_this_machine"}})
+    assert open_trained(tmp_path).account == trained.account
+
+    del notes["score"]
+    write_json(tmp_path / "jaxrm.json", notes)
+    old = open_trained(tmp_path).account
+    assert (old.scale, old.read_at, old.ending) == (scale, read_at, "whole")
+
+
+def test_an_account_from_a_later_release_is_refused():
+    saved = json.loads(json.dumps(ScoreAccount.of_steps(("wrong", "right")).to_json()))
+    assert ScoreAccount.from_json(saved) == ScoreAccount.of_steps(("wrong", "right"))
+    with pytest.raises(UserError, match="'colour', which needs a newer jaxrm"):
+        ScoreAccount.from_json(saved | {"colour": 1})
