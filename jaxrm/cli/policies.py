@@ -7,7 +7,8 @@ from typing import Annotated, TypeVar
 import tyro
 
 from jaxrm.cli.arguments import ModelOptions
-from jaxrm.sampling.policy import Policy, open_policy
+from jaxrm.sampling.generator import open_policy
+from jaxrm.sampling.policy import Policy
 from jaxrm.sampling.settings import Sampling
 
 Settings = TypeVar("Settings", bound=Sampling)

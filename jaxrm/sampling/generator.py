@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from jaxrm.data import chat
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Attention
+from jaxrm.inference.engine import Attention, InferenceEngine
 from jaxrm.inference.loading import Quantize
+from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
-from jaxrm.sampling.policy import Policy, Request, Sample, open_policy
+from jaxrm.sampling.policy import Policy, Request, Sample
 from jaxrm.sampling.prompts import PromptReader, identity, records_of
 from jaxrm.sampling.sampler import Prompt
+from jaxrm.sampling.server_policy import ServerPolicy
 from jaxrm.sampling.settings import Sampling, check_count
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "text", "problem")
@@ -89,6 +91,20 @@ class Generator:
         if isinstance(records, list) and not records:
             return []
         return list(lines(self._policy, records, Generation.of(options)))
+
+
+def open_policy(name: str | Path, **options: Any) -> Policy:
+    """`options` are `ServerPolicy`'s for a URL, and else `InferenceEngine`'s. None is no option."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if is_url(name):
+        if own := [key for key in ("base", "quantize") if key in options]:
+            raise UserError(f"--{own[0]} is for a model that jaxrm loads, and {name} is a server.")
+        wanted = ("tokenizer", "served_model", "timeout", "as_chat")
+        return ServerPolicy(str(name), **{key: options[key] for key in wanted if key in options})
+    if theirs := [key for key in ("tokenizer", "served_model") if key in options]:
+        raise UserError(f"--{theirs[0].replace('_', '-')} is for a server, and {name} is no URL.")
+    options.pop("timeout", None)
+    return LocalPolicy(InferenceEngine(name, **options))
 
 
 def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[str, Any]]:

@@ -6,13 +6,13 @@ from typing import Any
 from jaxrm.inference.scorer import Scorer
 from jaxrm.sampling.generator import Generator
 from jaxrm.solving import commands
-from jaxrm.solving.checker import Check
+from jaxrm.solving.checker import CheckChoice
 from jaxrm.solving.settings import Labelling, Searching
 from jaxrm.solving.verifier import open_verifier
 
 
 def label(
-    policy: str | Path | Generator, records: Any, *, check: Check = "", **options: Any
+    policy: str | Path | Generator, records: Any, *, check: CheckChoice = "", **options: Any
 ) -> list[dict[str, Any]]:
     """The records that `jaxrm label` prints. `options` are its flags, as in `method="bisect"`.
 
@@ -29,7 +29,7 @@ def search(
     verifier: str | Path | Scorer,
     records: Any,
     *,
-    check: Check = "",
+    check: CheckChoice = "",
     **options: Any,
 ) -> list[dict[str, Any]]:
     """The lines that `jaxrm search` prints. `method` and `samples` may be lists.

@@ -14,11 +14,11 @@ from jaxrm.solving.answers import Answers, Form, normal_form
 from jaxrm.solving.check_pool import Processes, Threads, Verdict
 from jaxrm.solving.problems import Problem
 
-Check = str | Callable[[dict[str, Any], str], Any]
+CheckChoice = str | Callable[[dict[str, Any], str], Any]
 
 
 class Checker:
-    def __init__(self, check: Check, timeout: float, answers: Answers) -> None:
+    def __init__(self, check: CheckChoice, timeout: float, answers: Answers) -> None:
         self.answers, self.needs_answers = answers, check in ("", "exact", "math")
         self._is_math, self._pool = check == "math", _pool(check, timeout)
         self.identity = str(getattr(check, "__qualname__", check or "exact"))
@@ -79,7 +79,7 @@ class Checker:
         return found
 
 
-def _pool(check: Check, timeout: float) -> Processes | Threads | None:
+def _pool(check: CheckChoice, timeout: float) -> Processes | Threads | None:
     if callable(check):
         return Threads(check, timeout)
     if check in ("", "exact"):

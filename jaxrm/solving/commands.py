@@ -12,13 +12,12 @@ from jaxrm.report import destination, search_page
 from jaxrm.sampling.policy import Policy
 from jaxrm.solving import labels, outlines, searches, summary
 from jaxrm.solving.answers import Answers
-from jaxrm.solving.checker import Check, Checker
+from jaxrm.solving.checker import CheckChoice, Checker
 from jaxrm.solving.journal import Done, open_journal
 from jaxrm.solving.problems import Problem, ProblemReader
 from jaxrm.solving.rounds import Rounds, Task
 from jaxrm.solving.settings import Labelling, Searching, Solving
-from jaxrm.solving.tree import Check as CheckNodes
-from jaxrm.solving.tree import Method, Node
+from jaxrm.solving.tree import Judge, Method, Node
 from jaxrm.solving.verifier import Verifier
 
 logger = logging.getLogger(__name__)
@@ -32,7 +31,11 @@ _PROBLEMS_DRAWN = 3
 
 
 def label(
-    policy: Policy, records: Any, settings: Labelling, check: Check, watcher: Watcher | None = None
+    policy: Policy,
+    records: Any,
+    settings: Labelling,
+    check: CheckChoice,
+    watcher: Watcher | None = None,
 ) -> Iterator[Done]:
     own = policy.tokenization.settings if policy.tokenization else None
     separator = settings.step_separator or (own and own.step_separator) or "\n"
@@ -68,7 +71,7 @@ def search(
     verifier: Verifier,
     records: Any,
     settings: Searching,
-    check: Check,
+    check: CheckChoice,
     watcher: Watcher | None = None,
 ) -> Iterator[Done]:
     page = destination.checked(settings.report, "--report") if settings.report else None
@@ -87,7 +90,7 @@ def search(
             pick = yield from searches.METHODS[method](Node(), samples, width)
             line = {"method": method, "samples": samples, "response": pick.response}
             line |= {"answer": checker.answers.of(pick.response), "score": pick.score}
-            line |= {"correct": (yield CheckNodes([pick]))[0]} if checks else {}
+            line |= {"correct": (yield Judge([pick]))[0]} if checks else {}
             line |= {} if pick.finished else {"cut": True}
             return pick, line | ({"tokens_cut": pick.tokens_cut} if pick.tokens_cut else {})
 
@@ -113,7 +116,7 @@ def search(
         destination.write(page, search_page.render(policy.name, verifier.name, rows, trees))
 
 
-def _checker(check: Check, settings: Solving) -> contextlib.closing[Checker]:
+def _checker(check: CheckChoice, settings: Solving) -> contextlib.closing[Checker]:
     answers = Answers(settings.answer_pattern)
     return contextlib.closing(Checker(check, settings.check_timeout, answers))
 

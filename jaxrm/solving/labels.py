@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrm.sampling.stops import steps_of
 from jaxrm.solving.settings import Labelling
-from jaxrm.solving.tree import Check, Draw, Method, Node, draw
+from jaxrm.solving.tree import Draw, Judge, Method, Node, draw
 
 Lines = list[dict[str, Any]]
 Verdicts = list[bool | None]
@@ -128,7 +128,7 @@ def _ends(given: Given) -> list[Node]:
 
 
 def _checked(leaves: list[Node], given: Given, separator: str) -> Method[list[Solution]]:
-    verdicts = yield Check(leaves)
+    verdicts = yield Judge(leaves)
     steps = given or [steps_of(leaf.response, separator) for leaf in leaves]
     return list(map(Solution, steps, verdicts, (not leaf.finished for leaf in leaves)))
 
@@ -142,7 +142,7 @@ def _solutions(given: Given, settings: Labelling, separator: str) -> Method[list
 def _complete(prefixes: list[str], settings: Labelling) -> Method[dict[str, Verdicts]]:
     """Solutions that start alike share their rollouts."""
     starts, count = [Node(text) for text in dict.fromkeys(prefixes)], settings.rollouts
-    verdicts = yield Check((yield from draw(starts, count, whole=True)))
+    verdicts = yield Judge((yield from draw(starts, count, whole=True)))
     return {node.response: verdicts[i * count : (i + 1) * count] for i, node in enumerate(starts)}
 
 

@@ -10,7 +10,7 @@ from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import Stops
 from jaxrm.solving.checker import Checker
 from jaxrm.solving.problems import Problem
-from jaxrm.solving.tree import Check, Draw, Group, Method, Node, Rate
+from jaxrm.solving.tree import Draw, Group, Judge, Method, Node, Rate
 from jaxrm.solving.verifier import Verifier
 
 
@@ -50,7 +50,7 @@ class Rounds:
             Draw: self._draw,
             Rate: self._rate,
             Group: self._group,
-            Check: self._check,
+            Judge: self._check,
         }
         while any(task.question for task in tasks):
             for kind, answer in answerers.items():

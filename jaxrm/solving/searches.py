@@ -141,4 +141,3 @@ def _roll_out(node: Node) -> Method[list[Node]]:
 METHODS: dict[str, Callable[[Node, int, int], Method[Node]]] = {
     method.__name__: method for method in (best_of_n, weighted_vote, majority, beam, dvts, mcts)
 }
-STEP_BY_STEP = ("beam", "dvts", "mcts")

@@ -61,7 +61,7 @@ class Rate(NamedTuple):
     nodes: Sequence[Node]
 
 
-class Check(NamedTuple):
+class Judge(NamedTuple):
     """The reply has True, False or, where the checker failed, None for each node."""
 
     nodes: Sequence[Node]
@@ -73,7 +73,7 @@ class Group(NamedTuple):
     nodes: Sequence[Node]
 
 
-Question = Draw | Rate | Check | Group
+Question = Draw | Rate | Judge | Group
 Method = Generator[Question, Any, T]
 
 
