@@ -7,10 +7,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.doctor.result import Finding, skipped
-from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.attention import AttentionPath, Needs
+from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
-from jaxrm.nn.attention.cudnn import why_not_fused
-from jaxrm.nn.attention.pallas import why_not_kernel
 from jaxrm.parallel.runtime import Hardware
 
 CASES: dict[str, Any] = {
@@ -25,7 +24,7 @@ def check(mesh: Mesh, path: AttentionPath) -> Finding:
     # In float32 the portable path would be compared with itself.
     dtype = jnp.dtype(jnp.bfloat16) if path == "portable" else hardware.compute_type("auto")
     reasons = {name: _why_not(path, hardware, dtype, case) for name, case in CASES.items()}
-    names = [name for name, reason in reasons.items() if reason is None]
+    names = [name for name, reason in reasons.items() if not reason]
     if not names:
         return skipped(str(next(iter(reasons.values()))))
     if path == "portable" or hardware.platform == "cpu":  # One program serves every head size.
@@ -44,9 +43,5 @@ def check(mesh: Mesh, path: AttentionPath) -> Finding:
     return Finding(summary + how, figures)
 
 
-def _why_not(path: AttentionPath, hardware: Hardware, dtype: np.dtype, case: Any) -> str | None:
-    if path == "cudnn":
-        return why_not_fused(hardware, dtype, case["head_dim"], case.get("soft_cap"))
-    if path == "pallas" and hardware.platform != "cpu":
-        return why_not_kernel(hardware, case["head_dim"])
-    return None
+def _why_not(path: AttentionPath, hardware: Hardware, dtype: np.dtype, case: Any) -> str:
+    return BACKENDS[path].obstacle(hardware, dtype, Needs(case["head_dim"], "soft_cap" in case))

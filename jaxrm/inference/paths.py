@@ -3,100 +3,184 @@
 import dataclasses
 import functools
 import logging
+import zlib
+from collections.abc import Callable
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.nn.attention import AttentionPath, cudnn
+from jaxrm.nn.attention import AttentionChoice, AttentionPath, Needs
+from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
-from jaxrm.nn.attention.pallas import why_not_kernel
-from jaxrm.nn.stack import Execution
+from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
+from jaxrm.nn.stack import Detour, Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 
 logger = logging.getLogger(__name__)
 
-_NAMES = {"portable": "portable", "cudnn": "fused by cuDNN", "pallas": "the Pallas kernel"}
-_FALLING_BACK = "Using the portable path in its place, which is slower."
 _TIGHT_CAP = 2.0
 """A real model's soft cap would leave the check's small logits as they are."""
+
+Obstacle = Callable[[AttentionPath, Needs], str]
+"""Why a path can't take a kind of layer, or nothing."""
 
 
 def choose_attention(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Execution:
     """The paths that suit `hardware`. No device is touched, so none has been checked."""
-    if (asked := model.config.attention) != "auto":
-        return Execution(dtype, asked, asked)
-    no_kernel, no_cudnn = _obstacles(model, hardware, dtype)
-    rest: AttentionPath = "portable" if no_kernel else "pallas"
-    return Execution(dtype, rest if no_cudnn else "cudnn", rest)
 
+    def obstacle(path: AttentionPath, needs: Needs) -> str:
+        return BACKENDS[path].obstacle(hardware, dtype, needs)
 
-def _obstacles(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> tuple[str, str]:
-    """Why the kernel can't serve, and why cuDNN can't. Empty where it can."""
-    kinds = model.spec.attentions
-    kernel = (why_not_kernel(hardware, kind.head_dim) for kind in kinds)
-    fused = (cudnn.why_not_fused(hardware, dtype, k.head_dim, k.soft_cap) for k in kinds)
-    return next(filter(None, kernel), ""), next(filter(None, fused), "")
+    return _choose(model, hardware, dtype, obstacle, has_long_rows=True)
 
 
 def checked_attention(
     model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype, longest: int
 ) -> Execution:
-    """`choose_attention` for texts of up to `longest` tokens, less the paths that fail.
+    """`choose_attention` for texts of up to `longest` tokens. A path that fails gives way.
 
     Only this process's device is tried, so no other process need take part.
     """
-    if not model.spec.attentions:
-        return Execution(dtype)
-    chosen = choose_attention(model, hardware, dtype)
-    short = long = _or_portable(chosen.short_rows, model, mesh, dtype)
-    if short == "cudnn" and longest <= cudnn.MAX_ROW_LENGTH:
-        logger.info("Attention is fused: cuDNN is exact in bfloat16 on this GPU.")
-        # No row will be long, so the kernel is neither tried nor offered.
-        return dataclasses.replace(chosen, long_rows="portable")
-    if chosen.long_rows != chosen.short_rows:
-        long = _or_portable(chosen.long_rows, model, mesh, dtype)
-    if short != long:
-        message = "Attention is %s in rows of up to %d tokens, and %s in longer ones."
-        logger.info(message, _NAMES[short], cudnn.MAX_ROW_LENGTH, _NAMES[long])
-    else:
-        reason = "a check failed" if short != chosen.short_rows else "--model.attention asks for it"
-        if short == chosen.short_rows and model.config.attention == "auto":
-            reason = next(filter(None, _obstacles(model, hardware, dtype)))
-        logger.info("Attention is %s, because %s.", _NAMES[short], reason)
-    return dataclasses.replace(chosen, short_rows=short, long_rows=long)
+    order = _order(model.config.attention, hardware)
+
+    @functools.cache
+    def obstacle(path: AttentionPath, needs: Needs) -> str:
+        if reason := BACKENDS[path].obstacle(hardware, dtype, needs):
+            return reason
+        failure = _failure(path, needs, model, mesh, dtype)
+        if not failure:
+            return ""
+        problem = (
+            f"The {path} attention path failed its check ({failure})."
+        )
+        if model.config.attention != "auto" and path == order[0]:
+            raise UserError(f"{problem} Set --model.attention to auto or portable.")
+        logger.warning("%s The next path takes its place, and may be slower.", problem)
+        return "a check failed"
+
+    has_long_rows = longest > MAX_ROW_LENGTH
+    execution = _choose(model, hardware, dtype, obstacle, has_long_rows)
+    if model.spec.attentions:
+        logger.info(_explanation(execution, model, order, obstacle, has_long_rows))
+    for needs, path, taken in execution.detours:
+        message = "In layers with %s it is %s instead, because %s."
+        logger.info(message, needs, BACKENDS[taken].title, obstacle(path, needs))
+    return execution
 
 
 def agreed_attention(own: Execution) -> Execution:
     """Less the paths that failed in another process. Every process calls this."""
-    paths = own.short_rows, own.long_rows
-    lost = hosts.poll(lambda: [int(path == "portable") for path in paths])()
-    short, long = ("portable" if gone else path for path, gone in zip(paths, lost, strict=True))
-    if (short, long) != paths:
-        logger.warning("Another process has lost a fast attention path. %s", _FALLING_BACK)
-    return dataclasses.replace(own, short_rows=short, long_rows=long)
-
-
-def _or_portable(
-    path: AttentionPath, model: ModelDefinition, mesh: Mesh, dtype: np.dtype
-) -> AttentionPath:
-    if path == "portable":
-        return path
-    spec, tp = model.spec, MeshShape.of(mesh).tp
-    check = functools.partial(compare_with_portable, path, mesh.local_devices[0], dtype)
-    windowed = any(layer.window for layer in spec.layers)
-    for kind in spec.attentions:
-        group, cap = kind.heads // max(kind.kv_heads, tp), kind.soft_cap and _TIGHT_CAP
-        comparison = check(head_dim=kind.head_dim, group=group, windowed=windowed, soft_cap=cap)
-        if not comparison.ok:
-            break
+    paths = list(BACKENDS)
+    detours = zlib.crc32(repr(own.detours).encode()) % 2**16
+    # A poll gives the largest answers. So these are the last paths, and the checksums' range.
+    answers = paths.index(own.short_rows), paths.index(own.long_rows), detours, 2**16 - detours
+    short, long, highest, below_lowest = hosts.poll(lambda: answers)()
+    if highest + below_lowest != 2**16:
+        agreed = dataclasses.replace(own, short_rows="portable", long_rows="portable", detours=())
     else:
-        return path
-    problem = f"The {path} attention path failed its check against the portable one ({comparison})."
-    if model.config.attention == path:
-        raise UserError(f"{problem} Set --model.attention to auto or portable.")
-    logger.warning("%s %s", problem, _FALLING_BACK)
-    return "portable"
+        # cuDNN's successor must be one that no process has given up for long rows.
+        short_rows = "cudnn" if paths[short] == "cudnn" else paths[max(short, long)]
+        agreed = dataclasses.replace(own, short_rows=short_rows, long_rows=paths[long])
+    if agreed != own:
+        logger.warning("Another process has lost a fast attention path, so this one gives it up.")
+    return agreed
+
+
+def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:
+    """The paths to try. A CPU would only interpret a kernel, so it gets one only if asked."""
+    usual: list[AttentionPath] = list(BACKENDS) if hardware.platform == "gpu" else ["portable"]
+    if asked == "auto":
+        return usual
+    if asked == "portable":
+        return [asked]
+    return [asked, *(path for path in usual if path not in (asked, "cudnn"))]
+
+
+def _choose(
+    model: ModelDefinition,
+    hardware: Hardware,
+    dtype: np.dtype,
+    obstacle: Obstacle,
+    has_long_rows: bool,
+) -> Execution:
+    """Rows get the first path that takes any layer. Other layers go on to the first that can."""
+    asked, kinds = model.config.attention, _kinds(model)
+    if not kinds:
+        return Execution(dtype)
+    order, detours = _order(asked, hardware), []
+
+    def first_of(paths: list[AttentionPath]) -> AttentionPath:
+        taken = {needs: next(p for p in paths if not obstacle(p, needs)) for needs in kinds}
+        main = min(taken.values(), key=paths.index)
+        detours.extend(Detour(needs, main, path) for needs, path in taken.items() if path != main)
+        return main
+
+    if asked != "auto" and all(obstacle(order[0], needs) for needs in kinds):
+        raise UserError(
+            f"--model.attention {asked} can't be used, because {obstacle(order[0], kinds[0])}. "
+            "Set it to auto or portable."
+        )
+    short = long = first_of(order)
+    if short == "cudnn":
+        # If no row will be long, the kernels are neither tried nor offered.
+        long = first_of(order[1:]) if has_long_rows else "portable"
+    return Execution(dtype, short, long, detours=tuple(detours))
+
+
+def _kinds(model: ModelDefinition) -> list[Needs]:
+    return list(dict.fromkeys(attention.needs for attention in model.spec.attentions))
+
+
+def _failure(
+    path: AttentionPath, needs: Needs, model: ModelDefinition, mesh: Mesh, dtype: np.dtype
+) -> str:
+    """How `path` differs from the portable one in layers with those needs, or nothing."""
+    if path == "portable":
+        return ""
+    spec, tp = model.spec, MeshShape.of(mesh).tp
+    for attention in spec.attentions:
+        if attention.needs != needs:
+            continue
+        comparison = compare_with_portable(
+            path,
+            mesh.local_devices[0],
+            dtype,
+            head_dim=needs.head_dim,
+            group=attention.heads // max(attention.kv_heads, tp),
+            windowed=any(layer.window for layer in spec.layers),
+            soft_cap=_TIGHT_CAP if needs.soft_cap else None,
+            sinks=needs.sinks,
+        )
+        if not comparison.ok:
+            return str(comparison)
+    return ""
+
+
+def _explanation(
+    execution: Execution,
+    model: ModelDefinition,
+    order: list[AttentionPath],
+    obstacle: Obstacle,
+    has_long_rows: bool,
+) -> str:
+    path = execution.short_rows
+    if path == "cudnn" and not has_long_rows:
+        return "Attention is fused: cuDNN is exact in bfloat16 on this GPU."
+    if path == "cudnn":
+        return (
+            f"Attention is fused by cuDNN in rows of up to {MAX_ROW_LENGTH} tokens, and "
+            f"{BACKENDS[execution.long_rows].title} in longer ones."
+        )
+    if model.config.attention != "auto":
+        reason = "--model.attention asks for it"
+    elif path == order[0]:
+        reason = "the fast paths need an NVIDIA GPU, Ampere or later"
+    else:
+        passed_over = order[: order.index(path)]
+        reasons = (obstacle(earlier, _kinds(model)[0]) for earlier in passed_over)
+        reason = ", and ".join(dict.fromkeys(reasons))
+    return f"Attention is {BACKENDS[path].title}, because {reason}."

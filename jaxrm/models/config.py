@@ -7,6 +7,7 @@ from typing import Literal
 
 from jaxrm.errors import UserError
 from jaxrm.models.heads import HeadKind
+from jaxrm.nn.attention import AttentionChoice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ModelConfig:
     With `encoder`: an earlier export, or a safetensors file with any of its weights."""
     freeze_layers: float = 0
     """Freeze the embeddings and this many bottom layers; a value below 1 is a share of them."""
-    attention: Literal["auto", "portable", "pallas"] = "auto"
+    attention: AttentionChoice = "auto"
     """On NVIDIA GPUs `auto` uses cuDNN for short rows where it is exact, and the Pallas kernel for
     the rest. `pallas` always uses the kernel, which a CPU interprets; `portable` uses neither."""
     encoder: str = ""

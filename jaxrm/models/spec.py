@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 
 from jaxrm.errors import UserError
+from jaxrm.nn.attention import Needs
 from jaxrm.nn.norm import NormSpec
 from jaxrm.nn.rope import Rope
 
@@ -39,6 +40,10 @@ class AttentionSpec:
     soft_cap: float | None = None
     gated: bool = False
     """The queries' projection is ordered (head, query|gate, feature). Gates scale the result."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.head_dim, soft_cap=self.soft_cap is not None)
 
     @property
     def weights(self) -> int:

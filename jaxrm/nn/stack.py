@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.attention import AttentionPath, Needs
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 
 Remat = Literal["projections", "attention", "full"]
@@ -22,6 +22,14 @@ choices.
 _KEPT = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
 
 
+class Detour(NamedTuple):
+    """A kind of layer that a path can't take, and where it goes instead."""
+
+    needs: Needs
+    path: AttentionPath
+    taken: AttentionPath
+
+
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """How a model is computed. Only `dtype` changes its results by more than rounding."""
@@ -31,9 +39,15 @@ class Execution:
     """For rows of up to `MAX_ROW_LENGTH` slots."""
     long_rows: AttentionPath = "portable"
     remat: Remat = "full"
+    detours: tuple[Detour, ...] = ()
 
-    def attention_path(self, row_length: int) -> AttentionPath:
-        return self.short_rows if row_length <= MAX_ROW_LENGTH else self.long_rows
+    def attention_path(self, row_length: int, needs: Needs | None = None) -> AttentionPath:
+        """For a layer with those `needs`. Without them, for the layers that take no detour."""
+        path = self.short_rows if row_length <= MAX_ROW_LENGTH else self.long_rows
+        for detour in self.detours:
+            if (detour.needs, detour.path) == (needs, path):
+                return detour.taken
+        return path
 
 
 def repeating_patterns(layers: Sequence[object]) -> list[range]:

@@ -40,12 +40,16 @@ def ancestor_mask(parents, window):
     return mask
 
 
-def dense_attention(q, k, v, mask, soft_cap=None):
+def dense_attention(q, k, v, mask, soft_cap=None, sinks=None):
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     logits = jnp.einsum("rqhd,rkhd->rhqk", q, k) * SCALE
     if soft_cap is not None:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
-    weights = jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf))
+    logits = jnp.where(mask[:, None], logits, -jnp.inf)
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks[:, None, None], (*logits.shape[:-1], 1))
+        logits = jnp.concatenate([logits, column], -1)
+    weights = jax.nn.softmax(logits)[..., : k.shape[1]]
     return jnp.einsum("rhqk,rkhd->rqhd", weights, v)
 
 
@@ -57,8 +61,11 @@ def random_inputs(rng, rows, length, heads=4, kv_heads=2, head_dim=8):
 
 def value_and_gradients(attend, inputs):
     @jax.jit
-    def run(q, k, v, cotangent):
-        out, pull_back = jax.vjp(attend, q, k, v)
+    def run(q, k, v, cotangent, *sinks):
+        def with_sinks(q, k, v, sinks):
+            return attend(q, k, v, sinks=sinks)
+
+        out, pull_back = jax.vjp(with_sinks if sinks else attend, q, k, v, *sinks)
         return out, *pull_back(cotangent)
 
     with jax.default_matmul_precision("highest"):

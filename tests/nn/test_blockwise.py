@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.nn.attention.portable import blockwise_attention, visible
+from jaxrm.nn.attention import portable
+from jaxrm.nn.attention.portable import visible
 from tests.nn.dense import (
     SCALE,
     ancestor_mask,
@@ -22,7 +23,7 @@ from tests.nn.dense import (
 
 def tree_attention(q, k, v, positions, subtree_end, window=None, soft_cap=None):
     window = None if window is None else jnp.int32(window)
-    return blockwise_attention(
+    return portable.attend(
         q, k, v, positions, subtree_end, scale=SCALE, window=window, soft_cap=soft_cap
     )
 

@@ -9,7 +9,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from jaxrm.inference.paths import choose_attention
 from jaxrm.nn import target
-from jaxrm.nn.attention.cudnn import why_not_fused
+from jaxrm.nn.attention.backends import BACKENDS, Needs
 from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.training.job import TrainingJob
@@ -23,15 +23,16 @@ H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
     [
         ({"hardware": dataclasses.replace(H100, capability=7.5)}, "Ampere"),
         ({"dtype": jnp.dtype("float16")}, "float16"),
-        ({"soft_cap": 50.0}, "soft cap"),
-        ({"head_dim": 264}, "up to 256"),
-        ({"hardware": dataclasses.replace(H100, capability=8.0), "head_dim": 256}, "up to 128"),
+        ({"needs": Needs(128, soft_cap=True)}, "soft cap"),
+        ({"needs": Needs(128, sinks=True)}, "sinks"),
+        ({"needs": Needs(264)}, "up to 256"),
+        ({"hardware": dataclasses.replace(H100, capability=8.0), "needs": Needs(256)}, "up to 128"),
     ],
 )
 def test_cudnn_is_ruled_out_with_a_reason(changes, reason):
-    usual = {"hardware": H100, "dtype": jnp.dtype("bfloat16"), "head_dim": 128, "soft_cap": None}
-    assert why_not_fused(**usual) is None
-    assert reason in why_not_fused(**usual | changes)
+    usual = {"hardware": H100, "dtype": jnp.dtype("bfloat16"), "needs": Needs(128)}
+    assert not BACKENDS["cudnn"].obstacle(**usual)
+    assert reason in BACKENDS["cudnn"].obstacle(**usual | changes)
 
 
 @pytest.mark.parametrize(

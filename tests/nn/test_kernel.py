@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.nn.attention import visits
-from jaxrm.nn.attention.pallas import kernel_attention
+from jaxrm.nn.attention import tree_attention, visits
 from tests.nn import dense
 
 
-def attention(positions, subtree_end, window=None, soft_cap=None):
+def attention(positions, subtree_end, window=None, soft_cap=None, path="pallas"):
     return functools.partial(
-        kernel_attention,
+        tree_attention,
+        path=path,
         positions=positions,
         subtree_end=subtree_end,
         scale=dense.SCALE,
@@ -48,6 +48,18 @@ def test_values_and_gradients_match_dense_attention(
     )
     assert all(x.dtype == dtype for x in actual)
     dense.assert_all_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("path", ["portable", "pallas"])
+def test_a_sink_is_one_more_logit_without_a_value(path):
+    rng = np.random.default_rng(1)
+    parents, *trees = dense.random_forest(rng, 2, 100)
+    inputs = [*dense.random_inputs(rng, 2, 100), np.float32([-200, 0, 3, 200])]
+    actual = dense.value_and_gradients(attention(*trees, 40, 4.0, path), inputs)
+    mask = dense.ancestor_mask(parents, 40)
+    plain = functools.partial(dense.dense_attention, mask=mask, soft_cap=4.0)
+    assert len(actual) == 5
+    dense.assert_all_close(actual, dense.value_and_gradients(plain, inputs), 2e-5)
 
 
 def test_huge_logits_keep_their_small_differences():

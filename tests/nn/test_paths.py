@@ -13,9 +13,7 @@ from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.paths import checked_attention, choose_attention
 from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, shapes_for, short_example
-from jaxrm.nn import attention
-from jaxrm.nn.attention import check
-from jaxrm.nn.attention.portable import blockwise_attention
+from jaxrm.nn.attention import Needs, check, portable
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.runtime import Hardware
@@ -30,9 +28,10 @@ BFLOAT16 = jnp.dtype("bfloat16")
 MIXED = Execution(BFLOAT16, "cudnn", "pallas")
 
 
-def model(asked="auto", head_dim=128, cap=None):
-    mixer = SimpleNamespace(head_dim=head_dim, soft_cap=cap, heads=4, kv_heads=2)
-    spec = SimpleNamespace(attentions=[mixer], layers=())
+def model(asked="auto", head_dim=128, cap=None, others=()):
+    kinds = Needs(head_dim, bool(cap)), *others
+    attentions = [SimpleNamespace(needs=needs, heads=4, kv_heads=2) for needs in kinds]
+    spec = SimpleNamespace(attentions=attentions, layers=())
     return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
 
 
@@ -112,13 +111,26 @@ def checked_paths(model, longest=5000):
     [
         ((), ("cudnn", "pallas")),
         (("pallas",), ("cudnn", "portable")),
-        (("cudnn",), ("portable", "pallas")),
+        (("cudnn",), ("pallas", "pallas")),
+        (("cudnn", "pallas"), ("portable", "portable")),
     ],
 )
 def test_auto_warns_and_replaces_a_path_that_fails(broken, paths, monkeypatch, caplog):
     break_paths(monkeypatch, *broken)
     assert checked_paths(model()) == paths
     assert sum(record.levelname == "WARNING" for record in caplog.records) == len(broken)
+
+
+def test_only_the_layers_that_a_path_cannot_take_go_elsewhere(monkeypatch, caplog):
+    break_paths(monkeypatch)
+    kinds = Needs(128), Needs(64, sinks=True), Needs(512)
+    with caplog.at_level("INFO", "jaxrm"):
+        mesh = runtime.start("fsdp=1", 1)
+        execution = checked_attention(model(others=kinds), mesh, H100, BFLOAT16, 5000)
+    assert [execution.attention_path(1024, k) for k in kinds] == ["cudnn", "pallas", "portable"]
+    assert [execution.attention_path(5000, k) for k in kinds] == ["pallas", "pallas", "portable"]
+    assert "and sinks it is the Pallas kernel instead, because cuDNN has no sinks" in caplog.text
+    assert "with heads of 512 it is portable instead" in caplog.text
 
 
 def test_a_path_that_no_row_gets_is_not_checked(monkeypatch):
@@ -143,7 +155,7 @@ def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
     config = runs.config(tiny(), runs.pairs(7), tmp_path, {"train.micro_batch_tokens": 4096})
     job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     assert job.forward.shapes[0] == (4, 1024)
-    monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [1, 0])
+    monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [1, *ask()[1:]])
     job.agree_on_attention()
     assert (job.forward.execution.short_rows, job.forward.shapes[0]) == ("portable", (1, 4096))
     assert "Another process" in caplog.text
@@ -151,9 +163,9 @@ def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
 
 def test_the_check_catches_a_wrong_mask_and_a_path_that_does_not_compile(monkeypatch):
     def no_window(*arrays, window, **options):
-        return blockwise_attention(*arrays, window=None, **options)
+        return portable.attend(*arrays, window=None, **options)
 
-    monkeypatch.setattr(attention, "kernel_attention", no_window)
+    monkeypatch.setattr("jaxrm.nn.attention.triton.attend", no_window)
     compare = check.compare_with_portable.__wrapped__
     compare = functools.partial(compare, device=jax.devices()[0], dtype=BFLOAT16, head_dim=8)
     wrong, missing = compare("pallas"), compare("cudnn")

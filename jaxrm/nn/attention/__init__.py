@@ -1,14 +1,10 @@
-"""Attention over a row of token trees: one function, on any of three paths."""
-
-from typing import Literal
+"""Attention over a row of token trees: one function, on any path of `backends.BACKENDS`."""
 
 from jaxtyping import Array, Float, Int
 
-from jaxrm.nn.attention.cudnn import fused_attention
-from jaxrm.nn.attention.pallas import kernel_attention
-from jaxrm.nn.attention.portable import blockwise_attention
+from jaxrm.nn.attention.backends import BACKENDS, AttentionChoice, AttentionPath, Needs
 
-AttentionPath = Literal["portable", "cudnn", "pallas"]
+__all__ = ["AttentionChoice", "AttentionPath", "Needs", "tree_attention"]
 
 
 def tree_attention(
@@ -22,11 +18,12 @@ def tree_attention(
     window: Int[Array, ""] | None,
     soft_cap: float | None,
     path: AttentionPath,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
-    """Each token attends to itself and its ancestors. `Execution` says by which path."""
-    if path == "cudnn":
-        if soft_cap is not None:
-            raise ValueError("cuDNN has no soft cap.")
-        return fused_attention(q, k, v, positions, subtree_end, scale=scale, window=window)
-    attend = {"portable": blockwise_attention, "pallas": kernel_attention}[path]
-    return attend(q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap)
+    """Each token attends to itself and its ancestors. `Execution` says by which path.
+
+    A sink is one more logit in each softmax of its head. It has no value, scale or cap.
+    """
+    return BACKENDS[path].load()(
+        q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks
+    )

@@ -48,19 +48,27 @@ def compare_with_portable(
     group: int = 2,
     windowed: bool = True,
     soft_cap: float | None = None,
+    sinks: bool = False,
 ) -> Comparison:
     """`path` in `dtype` against the portable path in float32, with `group` heads to a KV head."""
     dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
     shapes = [(len(_ROWS), _LENGTH, 2 * count, head_dim) for count in (group, 1, 1, group)]
     inputs = [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
     window = np.int32(_LENGTH // 2) if windowed else None
+    # About the size of a log-sum-exp, so that they take a good share of each softmax.
+    sink_logits = np.linspace(2, 5, 2 * group, dtype=np.float32) if sinks else None
 
     def run(path: AttentionPath, dtype: DTypeLike) -> list[np.ndarray]:
         def both_passes(inputs: list[jax.Array], trees: tuple, window: jax.Array | None) -> tuple:
             def attend(*qkv: jax.Array) -> jax.Array:
-                scale = head_dim**-0.5
                 return tree_attention(
-                    *qkv, *trees, scale=scale, window=window, soft_cap=soft_cap, path=path
+                    *qkv,
+                    *trees,
+                    scale=head_dim**-0.5,
+                    window=window,
+                    soft_cap=soft_cap,
+                    sinks=None if sink_logits is None else jnp.asarray(sink_logits),
+                    path=path,
                 )
 
             out, pull_back = jax.vjp(attend, *inputs[:3])

@@ -35,7 +35,17 @@ def visible(
     return ancestor if window is None else ancestor & (query_positions - key_positions < window)
 
 
-def blockwise_attention(
+def drain(
+    out: Float[Array, "rows length heads head_dim"],
+    log_sum: Float[Array, "rows length heads"],
+    sinks: Float[Array, " heads"],
+) -> Float[Array, "rows length heads head_dim"]:
+    """`out` less the share of each softmax that its head's sink takes."""
+    kept = jax.nn.sigmoid(log_sum - sinks.astype(jnp.float32))
+    return (out * kept[..., None]).astype(out.dtype)
+
+
+def attend(
     q: Float[Array, "rows length heads head_dim"],
     k: Float[Array, "rows length kv_heads head_dim"],
     v: Float[Array, "rows length kv_heads head_dim"],
@@ -45,6 +55,7 @@ def blockwise_attention(
     scale: float,
     window: Int[Array, ""] | None,
     soft_cap: float | None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
     """Attend from each token to its ancestors, with logits and softmax in float32.
 
@@ -67,8 +78,11 @@ def blockwise_attention(
 
     # A slot that fills the last block sees only itself.
     plan = _plan(pad(positions), pad(subtree_end).clip(jnp.arange(padded) + 1), window, block)
-    out = _attend(to_blocks(q), to_blocks(k)[:, :, 0], to_blocks(v)[:, :, 0], plan, scale, soft_cap)
+    keys, values = to_blocks(k)[:, :, 0], to_blocks(v)[:, :, 0]
+    out, log_sum = _attend(to_blocks(q), keys, values, plan, scale, soft_cap)
     out = out.transpose(0, 3, 1, 2, 4).reshape(rows, padded, heads, head_dim)
+    if sinks is not None:
+        out = drain(out, log_sum.transpose(0, 3, 1, 2).reshape(rows, padded, heads), sinks)
     return out[:, :length].astype(q.dtype)
 
 
@@ -128,7 +142,8 @@ def _logits(q: Array, k: Array, scale: float, soft_cap: float | None) -> Tile:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _attend(
     q: Queries, k: Keys, v: Keys, plan: _Plan, scale: float, soft_cap: float | None
-) -> Queries:
+) -> tuple[Queries, PerQuery]:
+    """Also gives the log-sum-exp of each query's logits."""
     return _forward(q, k, v, plan, scale, soft_cap)[0]
 
 
@@ -139,7 +154,7 @@ Residuals = tuple[Queries, Keys, Keys, _Plan, Queries, PerQuery, PerQuery]
 
 def _forward(
     q: Queries, k: Keys, v: Keys, plan: _Plan, scale: float, soft_cap: float | None
-) -> tuple[Queries, Residuals]:
+) -> tuple[tuple[Queries, PerQuery], Residuals]:
     def query_block(i: Array) -> tuple[Array, Array, Array]:
         queries = q[i]
 
@@ -161,14 +176,15 @@ def _forward(
 
     results = lax.map(query_block, jnp.arange(len(q)))
     out, peak, total = (checkpoint_name(x, "attention") for x in results)
-    return out, (q, k, v, plan, out, peak, total)
+    return (out, peak + jnp.log(total)), (q, k, v, plan, out, peak, total)
 
 
 def _backward(
-    scale: float, soft_cap: float | None, residuals: Residuals, d_out: Queries
+    scale: float, soft_cap: float | None, residuals: Residuals, cotangents: tuple[Queries, PerQuery]
 ) -> tuple[Queries, Keys, Keys, None]:
     q, k, v, plan, out, peak, total = residuals
-    mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1)
+    d_out, d_log_sum = cotangents
+    mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1) - d_log_sum
 
     def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         queries, d_result = q[i], d_out[i]

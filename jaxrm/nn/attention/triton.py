@@ -1,12 +1,6 @@
-"""Tree attention as three Pallas kernels: the forward pass, the queries' gradient, and the rest.
-
-A program holds one block of a row, and streams past it the blocks that meet it: keys past queries
-in the first two kernels, and queries past keys in the third. So no two programs write to one place,
-and no result depends on their order. On a GPU they go through Triton; a CPU interprets them.
-"""
+"""Tree attention as Pallas kernels that go through Triton. A CPU interprets them."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -15,40 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from jaxrm.nn import target
+from jaxrm.nn.attention.kernels import NO_PEAK, Figures, Kernels, Keys, PerQuery, Queries, Softmax
 from jaxrm.nn.attention.portable import visible
 from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits
-from jaxrm.parallel.runtime import Hardware
 
 # It is the only back end that covers Ampere, and its successor is nothing a user can choose. JAX
 # warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
 
-MAX_HEAD_DIM = 256
 _SMALLEST_SIDE = 16
 """Of a matrix that Triton multiplies. Each side is also a power of two."""
-_NO_PEAK = -1e30
-"""Finite, because a query may see nothing in the first blocks that it visits."""
 
 Ref = Any
 Carry = TypeVar("Carry")
-Queries = Float[Array, "rows length heads head_dim"]
-Keys = Float[Array, "rows length kv_heads head_dim"]
-PerQuery = Float[Array, "rows heads length"]
-
-
-def why_not_kernel(hardware: Hardware, head_dim: int) -> str | None:
-    """What keeps the kernel from being compiled, or None."""
-    if hardware.capability < 8:
-        return "the kernel needs an NVIDIA GPU, Ampere or later"
-    if head_dim > MAX_HEAD_DIM:
-        return f"the kernel needs a head size of up to {MAX_HEAD_DIM}, not {head_dim}"
-    return None
 
 
 class _Tiling(NamedTuple):
@@ -68,75 +46,19 @@ def _tilings(head_dim: int, dtype: np.dtype) -> tuple[_Tiling, _Tiling]:
     return _Tiling(128, 64, warps), _Tiling(128, 32, warps)
 
 
-class _Softmax(NamedTuple):
-    """A logit is a score times a constant, which is applied after the peak is taken off.
-
-    The difference is then exact, even where logits reach 100,000, as pythia's do.
-    """
-
-    scale: float
-    soft_cap: float | None
-
-    def scores(self, a: Array, b: Array) -> Array:
-        products = _dot(a, b, b_axis=1)
-        if self.soft_cap is None:
-            return products
-        return jnp.tanh(products * (self.scale / self.soft_cap))
-
-    def exp(self, below_peak: Array) -> Array:
-        return jnp.exp2(below_peak * ((self.soft_cap or self.scale) * math.log2(math.e)))
-
-    def d_products(self, d_logits: Array, scores: Array) -> Array:
-        d_products = d_logits * self.scale
-        return d_products if self.soft_cap is None else d_products * (1 - scores * scores)
-
-
-def kernel_attention(
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    positions: Int[Array, "rows length"],
-    subtree_end: Int[Array, "rows length"],
-    *,
-    scale: float,
-    window: Int[Array, ""] | None,
-    soft_cap: float | None,
-) -> Queries:
-    """Attend from each token to its ancestors, with logits and softmax in float32.
-
-    What the backward pass needs of the forward pass is named "attention", for remat policies.
-    """
-    _, length, _, head_dim = q.shape
+def _sizes(head_dim: int, dtype: np.dtype) -> tuple[int, int]:
     width = max(pl.next_power_of_2(head_dim), _SMALLEST_SIDE)
-    extra = -length % max(tiling.held for tiling in _tilings(width, q.dtype))
-    room = (0, 0), (0, extra), (0, 0), (0, width - head_dim)
-    trees = Trees(
-        jnp.pad(positions, room[:2]),
-        # A slot that fills the last block sees only itself.
-        jnp.pad(subtree_end, room[:2]).clip(jnp.arange(length + extra) + 1),
-        None if window is None else jnp.reshape(window, 1),
-    )
-    padded = (jnp.pad(x.astype(q.dtype), room) for x in (q, k, v))
-    return _attend(*padded, trees, _Softmax(scale, soft_cap))[:, :length, :, :head_dim]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: Queries, k: Keys, v: Keys, trees: Trees, softmax: _Softmax) -> Queries:
-    return _forward(q, k, v, trees, softmax)[0]
-
-
-# As on the portable path, the log-sum-exp is kept as two terms: the peak, and 1 / the sum below it.
-Residuals = tuple[Queries, Keys, Keys, Trees, Queries, PerQuery, PerQuery]
+    return max(tiling.held for tiling in _tilings(width, dtype)), width
 
 
 def _forward(
-    q: Queries, k: Keys, v: Keys, trees: Trees, softmax: _Softmax
-) -> tuple[Queries, Residuals]:
+    q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax
+) -> tuple[Queries, PerQuery, PerQuery]:
     rows, length, heads, width = q.shape
     tiling = _tilings(width, q.dtype)[0]
     block, per_block, row = _specs_by_query(q, k, tiling)
     per_query = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
-    results = _launch(
+    out, peak, norm = _launch(
         _forward_kernel,
         softmax,
         tiling,
@@ -145,18 +67,14 @@ def _forward(
         inputs=[(q, block), (k, row), (v, row)],
         outputs=[(q, block), (per_query, per_block), (per_query, per_block)],
     )
-    out, peak, norm = (checkpoint_name(x, "attention") for x in results)
-    return out, (q, k, v, trees, out, peak, norm)
+    return out, peak, norm
 
 
 def _backward(
-    softmax: _Softmax, residuals: Residuals, d_out: Queries
-) -> tuple[Queries, Keys, Keys, None]:
-    q, k, v, trees, out, peak, norm = residuals
+    q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax, d_out: Queries, figures: Figures
+) -> tuple[Queries, Keys, Keys]:
     _, length, heads, width = q.shape
     tiling, group = _tilings(width, q.dtype)[1], heads // k.shape[2]
-    mean_d_weights = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT
-    figures = peak, norm, mean_d_weights
 
     block, per_block, row = _specs_by_query(q, k, tiling)
     (d_q,) = _launch(
@@ -181,10 +99,10 @@ def _backward(
         inputs=[(q, row), (k, block), (v, block), (d_out, row), *((x, per_row) for x in figures)],
         outputs=[(k, block), (v, block)],
     )
-    return d_q, d_k, d_v, None
+    return d_q, d_k, d_v
 
 
-_attend.defvjp(_forward, _backward)
+attend = Kernels(_sizes, _forward, _backward).attend
 
 
 def _specs_by_query(q: Queries, k: Keys, tiling: _Tiling) -> tuple[pl.BlockSpec, ...]:
@@ -200,7 +118,7 @@ def _specs_by_query(q: Queries, k: Keys, tiling: _Tiling) -> tuple[pl.BlockSpec,
 
 def _launch(
     kernel: Callable[..., None],
-    softmax: _Softmax,
+    softmax: Softmax,
     tiling: _Tiling,
     trees: Trees,
     visits: Visits,
@@ -284,33 +202,33 @@ def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
     )
 
 
-def _forward_kernel(softmax: _Softmax, sweep: _Sweep, *refs: Ref) -> None:
+def _forward_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
     q, k, v, out, peaks, norms = refs
     queries = q[...]
 
     def step(at: Any, hide: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         mixed, peak, total = carry
-        scores = hide(softmax.scores(queries, k[at, :]))
+        scores = hide(softmax.scores(_dot(queries, k[at, :], b_axis=1)))
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = softmax.exp(scores - new_peak[:, None]), softmax.exp(peak - new_peak)
         mixed = mixed * decay[:, None] + _dot(weights, v[at, :])
         return mixed, new_peak, total * decay + weights.sum(1)
 
     zeros = jnp.zeros(peaks.shape, jnp.float32)
-    start = jnp.zeros(q.shape, jnp.float32), zeros + _NO_PEAK, zeros
+    start = jnp.zeros(q.shape, jnp.float32), zeros + NO_PEAK, zeros
     mixed, peak, total = sweep.fold(step, start)
     out[...] = (mixed / total[:, None]).astype(out.dtype)
     peaks[...], norms[...] = peak, 1 / total
 
 
-def _d_queries_kernel(softmax: _Softmax, sweep: _Sweep, *refs: Ref) -> None:
+def _d_queries_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
     q, k, v, d_out, *figures, d_q = refs
     queries, d_mixed = q[...], d_out[...]
     peak, norm, mean = (x[...][:, None] for x in figures)
 
     def step(at: Any, hide: Any, d_queries: Array) -> Array:
         keys = k[at, :]
-        scores = softmax.scores(queries, keys)
+        scores = softmax.scores(_dot(queries, keys, b_axis=1))
         weights = softmax.exp(hide(scores) - peak) * norm
         d_logits = weights * (_dot(d_mixed, v[at, :], b_axis=1) - mean)
         return d_queries + _dot(softmax.d_products(d_logits, scores), keys)
@@ -318,7 +236,7 @@ def _d_queries_kernel(softmax: _Softmax, sweep: _Sweep, *refs: Ref) -> None:
     d_q[...] = sweep.fold(step, jnp.zeros(q.shape, jnp.float32)).astype(d_q.dtype)
 
 
-def _d_keys_and_values_kernel(softmax: _Softmax, sweep: _Sweep, *refs: Ref) -> None:
+def _d_keys_and_values_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
     """Its tiles are keys by queries, so that none has to be transposed."""
     q, k, v, d_out, *figures, d_k, d_v = refs
     keys, values = k[...], v[...]
@@ -326,7 +244,7 @@ def _d_keys_and_values_kernel(softmax: _Softmax, sweep: _Sweep, *refs: Ref) -> N
     def step(head: Array, at: Any, hide: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         queries, d_mixed = q[at, head, :], d_out[at, head, :]
         peak, norm, mean = (x[head, at][None] for x in figures)
-        scores = softmax.scores(keys, queries)
+        scores = softmax.scores(_dot(keys, queries, b_axis=1))
         weights = softmax.exp(hide(scores) - peak) * norm
         d_logits = weights * (_dot(values, d_mixed, b_axis=1) - mean)
         d_products = softmax.d_products(d_logits, scores)

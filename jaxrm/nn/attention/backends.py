@@ -1,0 +1,89 @@
+"""The paths of attention, and what each can take. One is imported only when it is chosen."""
+
+import importlib
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrm.parallel.runtime import Hardware
+
+AttentionPath = Literal["cudnn", "pallas", "portable"]
+AttentionChoice = Literal["auto", "portable", "pallas"]
+"""What a user may ask for."""
+
+_WIDEST_IN_KERNELS = 256
+
+
+class Needs(NamedTuple):
+    """What a layer asks of a path."""
+
+    head_dim: int
+    soft_cap: bool = False
+    sinks: bool = False
+
+    def __str__(self) -> str:
+        features = [f"heads of {self.head_dim}"]
+        if self.soft_cap:
+            features.append("a soft cap")
+        if self.sinks:
+            features.append("sinks")
+        return " and ".join(features)
+
+
+class Backend(NamedTuple):
+    title: str
+    """Follows "Attention is"."""
+    module: str
+    """In this package. Its `attend` takes the arguments of `tree_attention`, but for `path`."""
+    limit: Callable[[Hardware, np.dtype, Needs], str]
+    """Why it can't take a layer on that hardware, or nothing. A CPU interprets the kernels."""
+
+    def load(self) -> Callable[..., jax.Array]:
+        return importlib.import_module(f"{__package__}.{self.module}").attend
+
+    def absence(self) -> str:
+        """Why it can't be imported, or nothing."""
+        try:
+            self.load()
+        except ImportError as error:
+            return f"JAX {jax.__version__} lacks what {self.title} needs ({error})"
+        return ""
+
+    def obstacle(self, hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+        return self.limit(hardware, dtype, needs) or self.absence()
+
+
+def _cudnn_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+    if hardware.capability < 8:
+        return "cuDNN needs an NVIDIA GPU, Ampere or later"
+    if dtype != jnp.bfloat16:
+        # In float16 it masks by adding -32,768, and real attention logits are larger than that.
+        return f"cuDNN masks exactly only in bfloat16, not in {dtype.name}"
+    if needs.soft_cap:
+        return "cuDNN has no soft cap"
+    if needs.sinks:
+        # They need a gradient for the log-sum-exp, which `jax.nn` stops without a word.
+        return "cuDNN has no sinks"
+    widest = 256 if hardware.capability >= 9 else 128
+    if needs.head_dim % 8 or needs.head_dim > widest:
+        return f"cuDNN needs a head size that is a multiple of 8 up to {widest}"
+    return ""
+
+
+def _triton_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+    if hardware.platform != "cpu" and hardware.capability < 8:
+        return "the Pallas kernel needs an NVIDIA GPU, Ampere or later"
+    if needs.head_dim > _WIDEST_IN_KERNELS:
+        return f"the Pallas kernel needs a head size of up to {_WIDEST_IN_KERNELS}"
+    return ""
+
+
+BACKENDS: dict[AttentionPath, Backend] = {
+    "cudnn": Backend("fused by cuDNN", "cudnn", _cudnn_limit),
+    "pallas": Backend("the Pallas kernel", "triton", _triton_limit),
+    "portable": Backend("portable", "portable", lambda *_: ""),
+}
+"""In the order in which `auto` tries them."""
