@@ -12,6 +12,7 @@ from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
 from jaxrm.data.tokenization.preparing import SpecialTokens
 from jaxrm.errors import UserError
+from jaxrm.nn.attention import AttentionChoice
 
 T = TypeVar("T")
 _MARKERS = (tyro.conf.FlagCreatePairsOff, tyro.conf.PositionalMetavarFromFieldName)
@@ -87,9 +88,9 @@ class ModelOptions:
     """The model that a state dict belongs to, or where an adapter's base is now."""
     quantize: Literal["none", "nf4"] | None = None
     """How the base was held when an adapter from elsewhere was trained."""
-    attention: Annotated[
-        Literal["auto", "portable", "pallas"] | None, tyro.conf.arg(aliases=["--model.attention"])
-    ] = None
+    attention: Annotated[AttentionChoice | None, tyro.conf.arg(aliases=["--model.attention"])] = (
+        None
+    )
     """As in training. By default `auto`, or for a checkpoint what its run used."""
 
     def loading(self) -> dict[str, Any]:

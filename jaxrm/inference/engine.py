@@ -32,13 +32,14 @@ from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference,
 from jaxrm.inference.remarks import Tally
 from jaxrm.inference.results import run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
+from jaxrm.nn.attention import AttentionChoice
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.storage.paths import locate
 
-Attention = Literal["auto", "portable", "pallas"] | None
+Attention = AttentionChoice | None
 
 Side = Literal["left", "right"]
 
@@ -66,8 +67,7 @@ class InferenceEngine:
         reference: str | Path | None = None,
     ) -> None:
         """`attention` is as `--model.attention`. By default a checkpoint keeps its run's."""
-        if attention not in (None, "auto", "portable", "pallas"):
-            raise UserError(f"attention should be auto, portable or pallas, not {attention!r}.")
+        _check_choice("attention", attention, AttentionChoice)
         if dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise UserError(f"dtype should be auto, float32, bfloat16 or float16, not {dtype!r}.")
         _check_choice("truncate", truncate, Side)

@@ -54,9 +54,7 @@ def checked_attention(
         failure = _failure(path, needs, model, mesh, dtype)
         if not failure:
             return ""
-        problem = (
-            f"The {path} attention path failed its check ({failure})."
-        )
+        problem = f"The {path} attention path failed its check ({failure})."
         if model.config.attention != "auto" and path == order[0]:
             raise UserError(f"{problem} Set --model.attention to auto or portable.")
         logger.warning("%s The next path takes its place, and may be slower.", problem)
