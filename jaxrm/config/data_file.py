@@ -1,16 +1,15 @@
 """A config as data: YAML, or JSON, which is read as YAML.
 
 Each value is read by the type of its field, not by YAML's guess. So `1e-5` is a number, and `no`
-is text where the field is text.
+is text where the field is text. Without quotes, `false`, `None` and `null` are never text.
 """
 
 import dataclasses
 import difflib
 import json
-import math
-import types
+import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,47 +18,73 @@ import yaml
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
 from jaxrm.json_files import read_stamped
+from jaxrm.sections import checked, plain_type
 
 SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 1 << 20
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_STANDARD = "tag:yaml.org,2002:"
+_KNOWN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "seq", "map")
+
+
+@dataclasses.dataclass
+class _Header:
+    """What a file may hold beside settings."""
+
+    extends: str = ""
+    format_version: int = 0
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """By their flags' names, with `extends` among them if the file has it."""
-    kinds = _types(Config) | {"extends": str, "format_version": int}
+    owners = _owners(Config) | _owners(_Header)
     settings: dict[str, Any] = {}
     for name, key, node in _entries(path, _parse(path), ""):
         where = f"{path}, line {key.start_mark.line + 1}"
-        if name not in kinds:
-            raise UserError(f"{where}: there is no setting {name!r}. {hint(name, kinds)}".strip())
+        if name not in owners:
+            raise UserError(f"{where}: there is no setting {name!r}. {hint(name, owners)}".strip())
         if name in settings:
             raise UserError(f"{where}: {name} is set twice.")
         try:
-            settings[name] = _value(node, kinds[name])
+            settings[name] = _value(node, owners[name], name.rpartition(".")[2])
         except ValueError as error:
-            raise UserError(
-                f"{where}: {name} should be {error}, but is {_spelling(node)}."
-            ) from None
-    if settings.pop("format_version", None):
-        read_stamped(path)  # A run's own file, which a newer jaxrm may have written.
+            raise UserError(f"{where}: {name} {error}.") from None
+        if name == "format_version":
+            read_stamped(path)  # A run's own file, which a newer jaxrm may have written.
+    settings.pop("format_version", None)
     return settings
 
 
-def hint(name: str, known: typing.Collection[str], mark: str = "") -> str:
+def hint(name: str, known: Collection[str], mark: str = "") -> str:
     """Suggests the same field in another section, or else a name that is spelt much like it."""
     elsewhere = [field for field in known if field.endswith("." + name.split(".")[-1])]
     close = elsewhere[:1] or difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {mark}{close[0]}?" if close else ""
 
 
-def _types(section: type, prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, kind in typing.get_type_hints(section).items():
+def _owners(section: type, prefix: str = "") -> dict[str, type]:
+    """For each flag's name, the dataclass that has its field."""
+    found: dict[str, type] = {}
+    for field in dataclasses.fields(section):
+        kind, name = plain_type(section, field.name), prefix + field.name
         is_section = isinstance(kind, type) and dataclasses.is_dataclass(kind)
-        found |= _types(kind, f"{prefix}{name}.") if is_section else {prefix + name: kind}
+        found |= _owners(kind, f"{name}.") if is_section else {name: section}
     return found
+
+
+class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        is_bare = kind is yaml.ScalarNode and implicit[0]
+        if is_bare and value.lower() == "none":
+            return _STANDARD + "null"
+        tag = super().resolve(kind, value, implicit)
+        return tag if tag.removeprefix(_STANDARD) in _KNOWN_TAGS else _STANDARD + "str"
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        node: Any = super().compose_node(parent, index)
+        if node.tag.removeprefix(_STANDARD) not in _KNOWN_TAGS:
+            problem = f"the tag {node.tag.replace(_STANDARD, '!!')} has no meaning in a config"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return node
 
 
 def _parse(path: Path) -> yaml.Node | None:
@@ -70,76 +95,64 @@ def _parse(path: Path) -> yaml.Node | None:
         if path.suffix.lower() == ".json":
             json.loads(text)  # YAML would let mistakes pass.
             text = text.replace("\t", " ")
-        return yaml.compose(text, yaml.SafeLoader)
+        return yaml.compose(text, _Loader)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: this is not YAML ({error.problem}).") from None
+        raise UserError(f"{path}, line {line}: can't read this YAML ({error.problem}).") from None
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"Can't read {path}: {str(error)[:200]}") from None
 
 
 def _entries(path: Path, node: Any, prefix: str) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
     """Sections may be nested, or spelt out in dotted keys."""
-    if node is None or (prefix and _is_null(node)):
+    if node is None or (prefix and node.tag == _STANDARD + "null"):
         return
     if not isinstance(node, yaml.MappingNode):
         raise UserError(
             f"{path}, line {node.start_mark.line + 1}: {prefix[:-1] or 'a config'} should hold "
-            f"names with their values, but is {_spelling(node)}."
+            f"names with their values, but is {_text(node)[:60]!r}."
         )
-    sections = {name.partition(".")[0] for name in _types(Config) if "." in name}
+    sections = {name.partition(".")[0] for name in _owners(Config) if "." in name}
     for key, value in node.value:
-        spelt = key.value if isinstance(key, yaml.ScalarNode) else _spelling(key)
-        name = prefix + spelt.strip().lower().replace("-", "_")
+        name = prefix + _text(key).strip().lower().replace("-", "_")
         if name in sections:
             yield from _entries(path, value, f"{name}.")
         elif not prefix and isinstance(value, yaml.MappingNode) and value.value:
-            yield f"{name}.{value.value[0][0].value}", key, value  # A misspelt section.
+            yield f"{name}.{_text(value.value[0][0])}", key, value  # A misspelt section.
         else:
             yield name, key, value
 
 
-def _value(node: yaml.Node, kind: Any) -> Any:
-    """Raises `ValueError` with what was expected."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return None if _is_null(node) and type(None) in arguments else _value(node, arguments[0])
-    if origin is tuple:
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        return tuple(_value(item, arguments[0]) for item in items)
-    expected = f"one of {', '.join(arguments)}" if origin is Literal else _KINDS.get(kind, "null")
-    if not isinstance(node, yaml.ScalarNode) or _is_null(node):
-        raise ValueError(expected)
+def _value(node: yaml.Node, section: type, name: str) -> Any:
+    kind = plain_type(section, name)
+    takes_a_list = typing.get_origin(kind) is tuple
+    items = node.value if takes_a_list and isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise ValueError(f"must be {'a plain list' if takes_a_list else 'a single value'}")
+    text = _text(node)
+    is_bare_eos = text.lower() == "eos" and not getattr(node, "style", None)
+    value: Any = text
+    if isinstance(node, yaml.SequenceNode):
+        value = [_text(item) for item in items]
+    elif node.tag == _STANDARD + "null":
+        value = None
+    elif node.tag == _STANDARD + "bool" and text.lower() == "false" and kind not in (int, float):
+        value = False
+    elif typing.get_origin(kind) is Literal or (name == "terminator" and is_bare_eos):
+        value = text.lower()
+    elif kind is float and text.isdecimal():
+        value = int(text)
+    elif kind is int and re.fullmatch(r"[\d.]+[eE][+-]?\d+", text):
+        value = float(text)
+    return checked(section, name, value)
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return "a list" if isinstance(node, yaml.SequenceNode) else "a section"
     # JSON spells a character beyond U+FFFF as two escapes, which YAML does not join.
-    text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    try:
-        if origin is Literal:
-            return {choice: choice for choice in arguments}[text.lower()]
-        if kind in (int, float):
-            return _number(text, kind)
-        return {str: text}[kind] if kind is not bool else _TRUTHS[text.lower()]
-    except (KeyError, ValueError):
-        raise ValueError(expected) from None
-
-
-def _number(text: str, kind: type) -> float:
-    if text.lstrip("+-").isdecimal():
-        return int(text)
-    number = float(text)
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise ValueError(text)
-    return kind(number)
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
-
-
-def _spelling(node: yaml.Node) -> str:
-    if isinstance(node, yaml.ScalarNode):
-        return "empty" if _is_null(node) else repr(node.value[:60])
-    return "a list" if isinstance(node, yaml.SequenceNode) else "a section"
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

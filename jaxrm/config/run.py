@@ -4,18 +4,21 @@ import dataclasses
 import math
 import typing
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from jaxrm.data.config import DataConfig
 from jaxrm.errors import UserError
 from jaxrm.models.config import ModelConfig
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel.hosts import HostsConfig
+from jaxrm.sections import Amount, Count, Positive, Section, Share, TextOrObject, Whole, plain_type
 
 if TYPE_CHECKING:
     Transformation = Callable[[Any], Any] | None
 else:
-    Transformation = str | None  # The command line only shows whether a config has one.
+    Transformation = TextOrObject | None  # The command line only shows whether a config has one.
 
 IN_MEMORY = "(records in memory)"
 MEAN = "mean/"
@@ -29,64 +32,58 @@ Schedule = Literal[
     "constant_with_warmup",
     "quadratic",
 ]
-
-
-def _require(section: str, config: object, least: float, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and not least <= value < math.inf:
-            raise UserError(f"--{section}.{name} must be at least {least}, not {value}.")
+_ANY_OTHER_WORD = {
+    "tune": "head",
+    "adapter_mode": "frozen",
+    "schedule": "constant_with_warmup",
+    "best_is": "highest",
+}
+"""What releases that did not check a choice took an unknown one for, if not for the default."""
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainConfig:
-    batch_size: int = 64
+class TrainConfig(Section):
+    batch_size: Count = 64
     """Records in a step, over all devices. It need not divide by anything."""
-    epochs: float = 1
+    epochs: Positive = 1
     """Passes over the training data."""
-    max_steps: int | None = None
+    max_steps: Count | None = None
     """The run's length in steps. If set, it takes the place of `epochs`."""
-    seed: int = 0
+    seed: Whole = 0
     """Fixes the data order, new weights and dropout."""
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: Count | None = None
     """Token slots that a device computes at once. By default, chosen to fit its memory."""
     remat: Literal["auto", "projections", "attention", "full"] = "auto"
     """What a layer keeps for the backward pass. `auto` is the fastest that fits."""
-    max_bad_steps: int = 10
+    max_bad_steps: Count = 10
     """Stop after this many steps in a row whose gradient is not finite."""
     profile: bool = False
     """Write a profiler trace of three steps to the run folder."""
 
-    def __post_init__(self) -> None:
-        _require("train", self, 1, "batch_size", "max_steps", "micro_batch_tokens", "max_bad_steps")
-        _require("train", self, 0, "seed")
-        if not 0 < self.epochs < math.inf:
-            raise UserError(f"--train.epochs must be above 0, not {self.epochs}.")
-
 
 @dataclasses.dataclass(frozen=True)
-class OptimConfig:
-    lr: float = 1e-5
+class OptimConfig(Section):
+    lr: Amount = 1e-5
     """The peak learning rate."""
-    encoder_lr_share: float = 1 / 3
+    encoder_lr_share: Amount = 1 / 3
     """The rate of a document encoder, as a share of `lr`."""
     schedule: Schedule = "linear"
     """How the rate changes after the warm-up. `constant` has no warm-up."""
-    warmup: float = 0
+    warmup: Amount = 0
     """Steps of linear warm-up; a value below 1 is a share of the schedule."""
-    schedule_steps: int | None = None
+    schedule_steps: Count | None = None
     """The schedule's length. By default, the length that the run had when it first started."""
-    cycles: int = 1
+    cycles: Count = 1
     """Cycles of `cosine_with_restarts`."""
-    beta1: float = 0.9
+    beta1: Share = 0.9
     """Decay of the gradient's mean, in AdamW and Lion."""
-    beta2: float = 0.999
+    beta2: Share = 0.999
     """Decay of AdamW's mean square, and of Lion's momentum."""
-    eps: float = 1e-8
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-8
     """Added to the root of AdamW's mean square."""
-    weight_decay: float = 0.0
+    weight_decay: Amount = 0.0
     """Decoupled, as in PyTorch. Biases and norms are spared."""
-    clip: float = 1.0
+    clip: Amount = 1.0
     """The largest norm of a step's gradient; 0 for no limit."""
     reduce_dtype: Literal["compute", "float32"] = "compute"
     """The type in which gradients are summed over fsdp. In float32 twice as many bytes move."""
@@ -97,20 +94,13 @@ class OptimConfig:
     `optax.GradientTransformation`. It takes the place of `name`, the betas and the decay."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         own: Any = self.transformation
         if own not in (None, A_FUNCTION) and not callable(own):
             raise UserError(
                 "optim.transformation must be a function of the learning rate, in a config file: "
                 "`lambda lr: optax.sgd(lr, momentum=0.9)`."
             )
-        if self.name not in (names := typing.get_args(OptimConfig.__annotations__["name"])):
-            raise UserError(f"--optim.name must be one of {', '.join(names)}, not {self.name!r}.")
-        _require("optim", self, 0, "lr", "encoder_lr_share", "warmup", "weight_decay", "clip")
-        _require("optim", self, 1, "schedule_steps", "cycles")
-        _require("optim", self, 1e-30, "eps")
-        for name in ("beta1", "beta2"):
-            if not 0 <= getattr(self, name) < 1:
-                raise UserError(f"--optim.{name} must be in [0, 1), not {getattr(self, name)}.")
 
     def rate_shares(self) -> dict[str, float]:
         """For each `Slot.group` that has a learning rate of its own, its share of `lr`."""
@@ -118,19 +108,16 @@ class OptimConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class EvalConfig:
-    every: int | None = None
+class EvalConfig(Section):
+    every: Count | None = None
     """Steps between validations; by default, an epoch. The last step is always validated."""
     best_by: str = "loss"
     """The metric of the first validation set that picks the best model. `mean/accuracy` is the
     mean over all the sets, each counting alike."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """`auto` is lowest for a loss or a perplexity, and highest for anything else."""
-    patience: int | None = None
+    patience: Count | None = None
     """End the run after this many validations in a row without a new best."""
-
-    def __post_init__(self) -> None:
-        _require("eval", self, 1, "every", "patience")
 
     def improves(self, value: float, best: float | None) -> bool:
         lowest = self.best_is == "lowest" or (
@@ -140,33 +127,34 @@ class EvalConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckpointConfig:
-    every: int | None = None
+class CheckpointConfig(Section):
+    every: Whole | None = None
     """Steps between checkpoints. The best model, the last step and a stop are always saved."""
-    every_epochs: int | None = None
+    every_epochs: Whole | None = None
     """Epochs between checkpoints."""
-    every_minutes: float | None = 30
+    every_minutes: Amount | None = 30
     """Minutes between checkpoints."""
-    keep: int = 2
+    keep: Count = 2
     """How many of the latest checkpoints are kept, besides the best."""
     blocking: bool = False
     """Wait for each checkpoint to be written, instead of training meanwhile."""
 
-    def __post_init__(self) -> None:
-        _require("checkpoint", self, 0, "every", "every_epochs", "every_minutes")
-        _require("checkpoint", self, 1, "keep")
-
 
 @dataclasses.dataclass(frozen=True)
-class LogConfig:
+class LogConfig(Section):
     tensorboard: bool = False
     """Also write the metrics to tensorboard/ in the run folder. Needs the extra `tensorboard`."""
     wandb: str = ""
     """Also send them to this Weights & Biases PROJECT or ENTITY/PROJECT. Needs the extra."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.wandb.lower() in ("false", "no", "off", "none"):  # No project is meant.
+            object.__setattr__(self, "wandb", "")
+
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Section):
     """Train a model. The same command again resumes, on any mesh."""
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
@@ -199,7 +187,8 @@ class Config:
         flat = self.flatten()
         sources = ("data.train", "data.valid", "data.test")
         named = {key: IN_MEMORY for key in sources if not isinstance(flat[key], str | None)}
-        named |= {"optim.transformation": A_FUNCTION} if self.optim.transformation else {}
+        if self.optim.transformation:
+            named["optim.transformation"] = A_FUNCTION
         return dataclasses.asdict(self.override(named))
 
     @classmethod
@@ -208,17 +197,22 @@ class Config:
 
 
 def from_json(cls: Any, content: Mapping[str, Any]) -> Any:
-    """A dataclass from `dataclasses.asdict`'s result. Fields added since take their defaults."""
-    types = typing.get_type_hints(cls)
-    if unknown := sorted(set(content) - set(types)):
+    """A dataclass as a release has saved it, with the meaning that it had there.
+
+    Fields that were added since take their defaults.
+    """
+    if unknown := sorted(set(content) - {field.name for field in dataclasses.fields(cls)}):
         raise UserError(f"The saved setting {unknown[0]!r} needs a newer jaxrm.")
 
-    def convert(name: str, value: Any) -> Any:
-        if dataclasses.is_dataclass(types[name]):
-            return from_json(types[name], value)
-        return tuple(value) if isinstance(value, list) else value
+    def decode(name: str, value: Any) -> Any:
+        kind = plain_type(cls, name)
+        if dataclasses.is_dataclass(kind):
+            return from_json(kind, value)
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            return _ANY_OTHER_WORD.get(name, getattr(cls, name))
+        return bool(value) if kind is bool else value
 
-    return cls(**{name: convert(name, value) for name, value in content.items()})
+    return cls(**{name: decode(name, value) for name, value in content.items()})
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

@@ -3,14 +3,17 @@
 import dataclasses
 import datetime
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from jaxrm.errors import UserError
+from jaxrm.sections import Count, Section, Share, TextOrObject
 
 if TYPE_CHECKING:
     Records = str | Iterable[Mapping[str, Any]]
 else:
-    Records = str  # The command line can only name a source; Python can also pass the records.
+    Records = TextOrObject
 
 Truncation = Literal["right", "left", "drop"]
 
@@ -19,7 +22,7 @@ HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps"})
 
 
 @dataclasses.dataclass(frozen=True)
-class DataConfig:
+class DataConfig(Section):
     """Where the records come from and how they become tokens."""
 
     train: Records = ""
@@ -31,7 +34,7 @@ class DataConfig:
     the first picks the best model. When unset, valid_fraction of the training data is used."""
     test: Records = ""
     """Data to report on once, with the best model."""
-    valid_fraction: float = 0.0
+    valid_fraction: Share = 0.0
     """Share of the training prompts to hold out when valid is unset."""
 
     layout: str = ""
@@ -45,9 +48,9 @@ class DataConfig:
     skip_bad_records: bool = False
     """Skip and list the records that cannot be read, instead of stopping at the first."""
 
-    max_length: int = 1024
+    max_length: Annotated[int, Field(ge=2)] = 1024
     """The most tokens in one text."""
-    max_document_length: int = 256
+    max_document_length: Annotated[int, Field(ge=3)] = 256
     """The most tokens in one passage of a document."""
     truncate: Truncation = "right"
     """What a longer text loses: its end (right) or its start (left). Or drop its record."""
@@ -72,20 +75,14 @@ class DataConfig:
 
     share_prefixes: bool = True
     """Put records with a long common start into one batch, which computes that start once."""
-    max_group: int = 8
+    max_group: Count = 8
     """The most records that are kept together for their common start."""
     cache_dir: str = ""
     """Where tokenized data is kept. By default $XDG_CACHE_HOME/jaxrm or ~/.cache/jaxrm."""
 
     def __post_init__(self) -> None:
-        for name, least in (("max_length", 2), ("max_document_length", 3), ("max_group", 1)):
-            if (value := getattr(self, name)) < least:
-                raise UserError(f"--data.{name} must be at least {least}, not {value}.")
+        super().__post_init__()
         try:
             datetime.date.fromisoformat(self.date or "2025-01-31")
         except ValueError:
             raise UserError(f"--data.date should look like 2025-01-31: {self.date!r}") from None
-        if not 0 <= self.valid_fraction < 1:
-            raise UserError(
-                f"--data.valid_fraction must be at least 0 and below 1, not {self.valid_fraction}."
-            )

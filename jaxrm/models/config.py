@@ -1,17 +1,17 @@
 """The `--model.*` settings."""
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Literal
 
 from jaxrm.errors import UserError
 from jaxrm.models.heads import HeadKind
 from jaxrm.nn.attention import AttentionChoice
+from jaxrm.sections import Amount, Count, Positive, Section, Share
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Section):
     name: str = ""
     """A model or an adapter: a hub id or a folder. One that has no head gets a new one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -22,13 +22,13 @@ class ModelConfig:
     """Whether a new head has a bias."""
     head_init: Literal["zero", "normal", "mean_embedding"] = "zero"
     """How a new head starts. `normal` has a deviation of 0.02, as in `transformers`."""
-    head_dropout: float = 0.0
+    head_dropout: Share = 0.0
     """Dropout on the head's input, in training."""
     tune: Literal["all", "lora", "head"] = "all"
     """Which weights train. The head always does."""
-    lora_rank: int = 16
+    lora_rank: Count = 16
     """The rank of new LoRA weights."""
-    lora_alpha: float = 32
+    lora_alpha: Positive = 32
     """Their product is scaled by alpha / rank."""
     lora_targets: tuple[str, ...] = ()
     """The projections that get them, by Hugging Face names such as q_proj. By default, all."""
@@ -41,7 +41,7 @@ class ModelConfig:
     warm_start: str = ""
     """A torch state dict or a value-head file. Its head, and its backbone if any, are used.
     With `encoder`: an earlier export, or a safetensors file with any of its weights."""
-    freeze_layers: float = 0
+    freeze_layers: Amount = 0
     """Freeze the embeddings and this many bottom layers; a value below 1 is a share of them."""
     attention: AttentionChoice = "auto"
     """On NVIDIA GPUs `auto` uses cuDNN for short rows where it is exact, and the Pallas kernel for
@@ -50,31 +50,23 @@ class ModelConfig:
     """A BERT or RoBERTa that turns a record's document into vectors for the frozen LM."""
     use_prefix: bool = True
     """With `encoder`: false leaves out every vector, which gives the plain LM."""
-    document_vectors: int = 32
+    document_vectors: Count = 32
     """How many vectors a document becomes."""
     document_layers: tuple[int, ...] = (0,)
     """The layers of the LM that attend to them, counted from 0."""
-    learned_vectors: int = 20
+    learned_vectors: Count = 20
     """Each other layer attends to this many vectors of its own."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.head_dropout < 1:
-            raise UserError(f"--model.head_dropout must be in [0, 1), not {self.head_dropout}.")
+        super().__post_init__()
         if self.head == "vocabulary" and self.head_init == "mean_embedding":
             raise UserError("--model.head_init mean_embedding needs a head on the hidden state.")
-        for name in ("lora_rank", "lora_alpha", "document_vectors", "learned_vectors"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise UserError(f"--model.{name} must be above 0, not {getattr(self, name)}.")
-        if isinstance(self.lora_targets, str | list):
-            names = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets
-            object.__setattr__(self, "lora_targets", tuple(names))
-        object.__setattr__(self, "document_layers", tuple(self.document_layers))
         if self.encoder and (self.tune != "head" or self.freeze_layers):
             raise UserError(
                 "--model.encoder trains beside a frozen LM. Set --model.tune head, and leave "
                 "--model.freeze_layers at 0."
             )
-        if not self.freeze_layers >= 0 or (self.freeze_layers > 1 and self.freeze_layers % 1):
+        if self.freeze_layers > 1 and self.freeze_layers % 1:
             raise UserError(
                 "--model.freeze_layers must be a whole number or a share below 1, "
                 f"not {self.freeze_layers}."

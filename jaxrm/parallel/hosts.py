@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.errors import RunError, UserError
 from jaxrm.json_files import DamagedFile
+from jaxrm.sections import Count, Section
 
 T = TypeVar("T")
 
@@ -27,21 +28,20 @@ _MESSAGE_WORDS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class HostsConfig:
+class HostsConfig(Section):
     coordinator: str | None = None
     """HOST:PORT of process 0. Slurm, torchrun, Open MPI 4 and TPU pods need no --hosts flag."""
-    count: int | None = None
+    count: Count | None = None
     """The number of processes. With 1, a process trains alone under any launcher."""
     index: int | None = None
     """This process's number, from 0. A pod of a Kubernetes indexed job knows its own."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.coordinator is not None:
             found = re.fullmatch(r"\S+:(\d{1,5})", self.coordinator)
             if not found or not 0 < int(found[1]) < 1 << 16:
                 raise UserError(f"--hosts.coordinator must be HOST:PORT, not {self.coordinator!r}.")
-        if self.count is not None and self.count < 1:
-            raise UserError(f"--hosts.count must be at least 1, not {self.count}.")
         if self.index is not None and not 0 <= self.index < (self.count or self.index + 1):
             raise UserError(f"--hosts.index counts from 0 to --hosts.count - 1, not {self.index}.")
 

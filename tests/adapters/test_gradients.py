@@ -156,7 +156,7 @@ def test_no_backward_pass_runs_below_an_adapter_that_is_continued(tiny, tmp_path
     ("changes", "message"),
     [
         ({"model.tune": "lora", "model.lora_targets": ("c_attn",)}, "no projection 'c_attn'.*q_pr"),
-        ({"model.lora_rank": 0}, "lora_rank must be above 0"),
+        ({"model.lora_rank": 0}, "lora_rank must be at least 1"),
         ({"model.freeze_layers": 3}, "is 3, but the model has 2"),
         ({"model.tune": "head", "objective.name": "causal_lm"}, "Nothing would train"),
     ],

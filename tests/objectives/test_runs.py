@@ -107,7 +107,7 @@ def test_a_step_takes_less_memory_than_one_row_s_logits(tiny, tmp_path):
     [
         ("--objective.name ppo", records.rich_pairs(2), "'ppo' is not one of .*bradley_terry"),
         ("--objective.lm_weight 0.5", records.rich_pairs(2), "does not apply to .* bradley_terry"),
-        ("--objective.label_smoothing 0.5", records.rich_pairs(2), r"must be in \[0, 0.5\)"),
+        ("--objective.label_smoothing 0.5", records.rich_pairs(2), "must be below 0.5"),
         ("--objective.name plackett_luce", records.rich_pairs(2), "has a margin"),
         ("--objective.name binary", [{"text": "a", "label": 3}], "record 1: label is 3"),
         ("--config verifier_qlora --data.attributes short polite", records.attributes(4), "has 2"),
