@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxrm.errors import UserError
 from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.rope import context_of
@@ -27,11 +29,13 @@ class Family:
     tensor is fused: it holds the rows of each of ours, in the order of this table.
     An entry for a single weight of ours gives their tensor's whole name.
     A `*` stands for an expert's number."""
+    rows: Mapping[str, Callable[[LayerSpec], np.ndarray]] = dataclasses.field(default_factory=dict)
+    """For a module of ours whose rows have another order in their tensor: where each stands."""
     lm_head: str = "lm_head"
     token_head: str = "score"
     """The head's name in the token classifier. In sequence classifiers it is always `score`."""
     conv1d: bool = False
-    """Kernels are stored as (inputs, outputs), and fused ones are ordered (q|k|v, head)."""
+    """Kernels are stored as (inputs, outputs)."""
     ignored: str = r"rotary_emb\.inv_freq"
     """Matches the ends of the names of buffers that old files hold."""
     rope_keys: Mapping[str, str] = dataclasses.field(
@@ -48,6 +52,21 @@ class Family:
     """Whether `transformers` gives the embedding of `pad_token_id` no gradient."""
     lora_on_experts: bool = True
     """Whether PEFT's `target_modules` can name the routed experts and their router."""
+
+    def variant(
+        self,
+        model_type: str,
+        class_prefix: str,
+        spec: Callable[[Any], DecoderSpec],
+        layer_modules: Mapping[str, str] | None = None,
+        **changes: Any,
+    ) -> "Family":
+        """Another family, whose `layer_modules` are laid over this one's."""
+        changes.setdefault("multimodal", None)
+        changes["layer_modules"] = {**self.layer_modules, **(layer_modules or {})}
+        return dataclasses.replace(
+            self, model_type=model_type, class_prefix=class_prefix, spec=spec, **changes
+        )
 
     def slices_of(self, theirs: str) -> list[str]:
         """Our modules for one of theirs inside a layer: several, if it is fused."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.models.spec import DecoderSpec, DeltaNetSpec
+from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index, Reader, extent, whole
 from jaxrm.parallel.sharding import Slot
 
@@ -96,7 +96,7 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if slot.layers is None:
         return Link(slot, (f"{family.root}.{family.modules[first]}.{suffix}",))
     module = ".".join(part for part in inside[:-1] if not part.isdecimal())
-    stack, mixer = f"{family.root}.{family.modules['layers']}", spec.layers[slot.layers[0]].mixer
+    stack = f"{family.root}.{family.modules['layers']}"
     if (path := f"{module}.{inside[-1]}") in family.layer_modules:
         module, suffix = path, ""
     theirs = family.layer_modules[module]
@@ -104,21 +104,16 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if "experts" in slot.axes:
         names = tuple(n.replace("*", str(i)) for n in names for i in range(slot.shape[1]))
     link = Link(slot, names, family.conv1d and inside[-1] == "kernel")
-    if isinstance(mixer, DeltaNetSpec) and module in ("delta.qkv", "delta.convolution"):
-        keys = mixer.key_heads * mixer.key_dim
-        qkv = np.split(np.arange(mixer.channels), [keys, 2 * keys])
-        by_head = np.hstack([part.reshape(mixer.key_heads, -1) for part in qkv])
-        return dataclasses.replace(link, rows=by_head.ravel())
-    if family.conv1d and module == "attention.qkv":
-        by_part = np.arange(slot.shape[1]).reshape(3, mixer.heads, -1)
-        return dataclasses.replace(link, rows=by_part.swapaxes(0, 1).ravel())
-    fused = family.slices_of(theirs)
-    parts = [part for ours in fused if (part := name.replace(module, ours)) in slots]
-    if len(parts) == 1:
+    slices = [name.replace(module, ours) for ours in family.slices_of(theirs)]
+    sizes = {part: slots[part].shape[slot.stacked] for part in slices if part in slots}
+    fused_rows = sum(sizes.values()) if len(sizes) > 1 else 0
+    if module in family.rows:
+        rows = family.rows[module](spec.layers[slot.layers[0]])
+    elif fused_rows:
+        rows = np.arange(sizes[name]) + sum(sizes.get(p, 0) for p in slices[: slices.index(name)])
+    else:
         return link
-    ends = np.cumsum([slots[part].shape[1] for part in parts]).tolist()
-    end = ends[parts.index(name)]
-    return dataclasses.replace(link, rows=np.arange(end - slot.shape[1], end), fused_rows=ends[-1])
+    return dataclasses.replace(link, rows=rows, fused_rows=fused_rows)
 
 
 def check_strictly(

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from jaxrm.hf.families import FAMILIES, phi3
+from jaxrm.hf.families import FAMILIES
 from jaxrm.hf.family import decoder
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
@@ -38,13 +38,15 @@ def test_the_scan_runs_over_the_shortest_pattern(layers, runs):
 def unlike(monkeypatch):
     """Phi-3, with its fused tensors, in seven layers of two kinds."""
 
+    phi3 = FAMILIES["phi3"]
+
     def spec(config):
         """`swish` is `silu` by another name, so only the stacks differ from Phi-3's."""
-        plain = phi3.FAMILY.spec(config).layers[0]
+        plain = phi3.spec(config).layers[0]
         other = dataclasses.replace(plain, mlp=dataclasses.replace(plain.mlp, activation="swish"))
         return decoder(config, [other, other, plain, other, plain, other, plain][::-1])
 
-    monkeypatch.setitem(FAMILIES, "phi3", dataclasses.replace(phi3.FAMILY, spec=spec))
+    monkeypatch.setitem(FAMILIES, "phi3", dataclasses.replace(phi3, spec=spec))
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

@@ -1,4 +1,4 @@
-"""The supported architectures. A new one is a file here that defines `FAMILY`."""
+"""The supported architectures. Each file here lists related ones in its `FAMILIES`."""
 
 import importlib
 import pkgutil
@@ -7,8 +7,11 @@ from typing import Any
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 
-_modules = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
-FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _modules}
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for module in pkgutil.iter_modules(__path__)
+    for family in importlib.import_module(f"{__name__}.{module.name}").FAMILIES
+}
 FAMILIES |= {f.multimodal.model_type: f for f in FAMILIES.values() if f.multimodal}
 
 

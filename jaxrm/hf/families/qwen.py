@@ -1,0 +1,50 @@
+"""Qwen2 and Qwen3: Llama with biased queries, keys and values, or with a norm on each head."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxrm.errors import UserError
+from jaxrm.hf.families import llama
+from jaxrm.hf.families.llama import LLAMA, QK_NORMS
+from jaxrm.hf.family import decoder
+from jaxrm.models.spec import DecoderSpec, LayerSpec
+
+EXPERTS = {
+    "mlp.router": "mlp.gate",
+    **{f"mlp.experts.{part}": f"mlp.experts.*.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+def with_experts(config: Any, layers: Sequence[LayerSpec], **features: Any) -> list[LayerSpec]:
+    """In place of the MLPs of those `layers` that the config chooses."""
+    count, step = config.num_experts, config.decoder_sparse_step
+    if step < 1:
+        raise UserError(f"The model's decoder_sparse_step must be at least 1, not {step}.")
+    if count <= 0:
+        return list(layers)
+    routed = llama.experts(config, count, config.moe_intermediate_size, config.norm_topk_prob)
+    sparse = set(range(step - 1, len(layers), step)) - set(config.mlp_only_layers)
+    mlp = replace(routed, **features)
+    return [replace(layer, mlp=mlp) if i in sparse else layer for i, layer in enumerate(layers)]
+
+
+def _qwen2(config: Any) -> DecoderSpec:
+    return decoder(config, llama.some_windowed(config, llama.layer(config, qkv_bias=True)))
+
+
+def _qwen3(config: Any) -> DecoderSpec:
+    layer = llama.layer(config, config.attention_bias, qk_norm=True)
+    return decoder(config, llama.some_windowed(config, layer))
+
+
+def _qwen3_moe(config: Any) -> DecoderSpec:
+    layer = llama.layer(config, config.attention_bias, qk_norm=True)
+    return decoder(config, with_experts(config, llama.all_windowed(config, layer)))
+
+
+FAMILIES = (
+    LLAMA.variant("qwen2", "Qwen2", _qwen2),
+    LLAMA.variant("qwen3", "Qwen3", _qwen3, QK_NORMS),
+    LLAMA.variant("qwen3_moe", "Qwen3Moe", _qwen3_moe, QK_NORMS | EXPERTS),
+)
