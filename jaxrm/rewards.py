@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrm.errors import RunError, UserError
-from jaxrm.inference.remarks import Tally
+from jaxrm.inference.remarks import IN_REQUESTS, Tally
 from jaxrm.remote import Remote, is_url
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Reward", "compute_score"]
 
-_IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
 _in_process = threading.Lock()
 """verl calls from many threads, and a tokenizer takes one."""
 
@@ -41,7 +40,7 @@ class Reward:
         self._model, self._options = str(model), tuple(options.items())
         api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
         self._server = Remote(self._model, api_key, timeout, "reward") if is_url(model) else None
-        if self._server and (own := [name for name in options if name not in _IN_REQUESTS]):
+        if self._server and (own := [name for name in options if name not in IN_REQUESTS]):
             raise UserError(f"A server has its own {', '.join(own)}. Set that in jaxrm serve.")
         self._reduce = reduce
         self._tally: Tally | None = None

@@ -2,17 +2,18 @@
 
 import argparse
 import dataclasses
+import re
+import typing
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import tyro
 
 from jaxrm.config.data_file import hint
 from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
-from jaxrm.data.tokenization.preparing import SpecialTokens
 from jaxrm.errors import UserError
-from jaxrm.nn.attention import AttentionChoice
+from jaxrm.inference.options import Scoring
 
 T = TypeVar("T")
 _MARKERS = (tyro.conf.FlagCreatePairsOff, tyro.conf.PositionalMetavarFromFieldName)
@@ -42,7 +43,13 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    args = _with_boolean_values(argv, {"as_chat", "data.as_chat", "verifier_as_chat"})
+    """A flag may also be spelt as in training: `--data.max_length` for `--max-length`."""
+    names = typing.get_type_hints(options)
+    args = []
+    for argument in argv:
+        short = re.sub(r"^--(data|model)\.", "--", argument)
+        args.append(short if _field(short) in names else argument)
+    args = _with_boolean_values(args, {"as_chat", "verifier_as_chat"})
     return tyro.cli(options, args=args, prog=prog, config=_MARKERS)
 
 
@@ -71,62 +78,22 @@ def _with_boolean_values(argv: Sequence[str], booleans: Collection[str]) -> list
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The flags of every command that runs a trained model."""
+class ScoringOptions(Scoring):
+    """The flags of every command that scores."""
 
     model: tyro.conf.Positional[str]
     """An export, a run folder, a checkpoint or a hub id."""
-    mesh: str = "auto"
-    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
-    cpu_devices: int | None = None
-    """Emulate this many devices on the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The compute type."""
-    max_length: Annotated[int | None, tyro.conf.arg(aliases=["--data.max-length"])] = None
-    """The most tokens in a text. By default, what the model trained with."""
-    base: str | None = None
-    """The model that a state dict belongs to, or where an adapter's base is now."""
-    quantize: Literal["none", "nf4"] | None = None
-    """How the base was held when an adapter from elsewhere was trained."""
-    attention: Annotated[AttentionChoice | None, tyro.conf.arg(aliases=["--model.attention"])] = (
-        None
-    )
-    """As in training. By default `auto`, or for a checkpoint what its run used."""
-
-    def loading(self) -> dict[str, Any]:
-        """The arguments of `Scorer`."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(ModelOptions)}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoringOptions(ModelOptions):
-    """The flags of every command that scores."""
-
-    truncate: Annotated[
-        Literal["left", "right"] | None, tyro.conf.arg(aliases=["--data.truncate"])
-    ] = None
-    """Whether a longer text loses its start or its end. By default as in training."""
-    as_chat: Annotated[bool | None, tyro.conf.arg(aliases=["--data.as-chat"])] = None
-    """Render a plain prompt and response as two turns. By default as in training."""
-    special_tokens: SpecialTokens = "parse"
-    """With `text`, a control token that a message or a response spells stays text."""
     reduce: Literal["min", "product", "last"] | None = None
     """How a solution's step scores become one score. By default `min` for a process model."""
-
-    def loading(self) -> dict[str, Any]:
-        names = ("truncate", "as_chat", "special_tokens")
-        return super().loading() | {name: getattr(self, name) for name in names}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileOptions(ScoringOptions):
-    """The flags of every command that runs a trained model over records."""
+    """The flags of every command that scores records."""
 
     file: tyro.conf.Positional[str]
     """The records: a file, a glob, a folder, a hub data set, or - for standard input."""
-    layout: Annotated[str, tyro.conf.arg(aliases=["--data.layout"])] = ""
+    layout: str = ""
     """How to read a record. By default the columns tell."""
-    columns: Annotated[str, tyro.conf.arg(aliases=["--data.columns"])] = ""
+    columns: str = ""
     """Your names for the layout's columns, as chosen=good,rejected=bad."""
-    reference: str | None = None
-    """Score with a causal LM, by its log-probability ratio to this model. For DPO, its base."""

@@ -4,9 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-import tyro
+from typing import Any
 
 from jaxrm.cli.arguments import FileOptions, parse_options
 from jaxrm.cli.console import plain
@@ -14,6 +12,7 @@ from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
+from jaxrm.inference.options import Scoring
 from jaxrm.json_files import finite_or_null
 
 
@@ -27,9 +26,9 @@ class Options(FileOptions):
     """Another model, to compare with on the same records."""
     records: str | None = None
     """Write each record's place, id, loss and scores to this JSON Lines file, worst first."""
-    attributes: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--data.attributes"])] = ()
+    attributes: tuple[str, ...] = ()
     """The columns that hold the labels. By default `label`, or the names of several outputs."""
-    skip_bad_records: Annotated[bool, tyro.conf.arg(aliases=["--data.skip-bad-records"])] = False
+    skip_bad_records: bool = False
     """Skip and count the records that cannot be read, instead of stopping at the first."""
 
 
@@ -57,10 +56,10 @@ def main(argv: list[str]) -> None:
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
     """--base and --quantize describe the first model. --reference is for each that has no head."""
-    engine, against = InferenceEngine(**options.loading()), None
+    loading = Scoring.among(options) | {"reference": None}
+    engine, against = InferenceEngine(options.model, **loading), None
     if options.against:
-        own: dict[str, Any] = {"model": options.against, "base": None, "quantize": None}
-        against = InferenceEngine(**options.loading() | own)
+        against = InferenceEngine(options.against, **loading | {"base": None, "quantize": None})
     if options.reference:
         for each in [e for e in (engine, against) if e and not e.has_head] or [engine]:
             each.use_reference(options.reference)

@@ -11,7 +11,8 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.errors import UserError
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.export import Format, export
-from jaxrm.inference.loading import Quantize, open_trained
+from jaxrm.inference.loading import open_trained
+from jaxrm.inference.options import Quantize
 from jaxrm.storage.paths import locate
 
 
@@ -33,7 +34,7 @@ class Options:
     """The type of the stored weights. Only float32 keeps them exactly."""
     base: str | None = None
     """The model that a state dict belongs to, or where an adapter's base is now."""
-    quantize: Quantize = None
+    quantize: Quantize | None = None
     """How the base was held when an adapter from elsewhere was trained."""
 
 

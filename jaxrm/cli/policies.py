@@ -2,11 +2,11 @@
 
 import dataclasses
 import re
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import tyro
 
-from jaxrm.cli.arguments import ModelOptions
+from jaxrm.inference.options import Loading
 from jaxrm.sampling.generator import open_policy
 from jaxrm.sampling.policy import Policy
 from jaxrm.sampling.settings import Sampling
@@ -15,15 +15,13 @@ Settings = TypeVar("Settings", bound=Sampling)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PolicyOptions(ModelOptions):
+class PolicyOptions(Loading):
     model: tyro.conf.Positional[str]
     """A causal LM (an export, a run folder, a checkpoint or a hub id), or the URL of an
     OpenAI-compatible completions server. A server's key is read from OPENAI_API_KEY."""
     stop: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     r"""A text that ends a sample, and is left out of it. Repeat the flag for several. \n is a line
     break, unless a small letter follows it."""
-    as_chat: Annotated[bool | None, tyro.conf.arg(aliases=["--data.as-chat"])] = None
-    """Render a plain prompt as a user's turn. By default as in training."""
     tokenizer: str | None = None
     """For a server: the served model's folder or hub id, which chats need for their template."""
     served_model: str | None = None
@@ -32,9 +30,8 @@ class PolicyOptions(ModelOptions):
     """Seconds for which a request to a server is tried."""
 
     def policy(self) -> Policy:
-        names = ("as_chat", "tokenizer", "served_model", "timeout")
-        options = self.loading() | {name: getattr(self, name) for name in names}
-        return open_policy(options.pop("model"), **options)
+        of_server = {name: getattr(self, name) for name in ("tokenizer", "served_model", "timeout")}
+        return open_policy(self.model, **Loading.among(self), **of_server)
 
     def settings(self, kind: type[Settings]) -> Settings:
         """Of a command's options that have these fields too."""

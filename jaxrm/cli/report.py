@@ -2,13 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
 
 import tyro
 
 from jaxrm.cli.arguments import parse_options
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
+from jaxrm.inference.options import Devices
 from jaxrm.report import destination
 from jaxrm.report.page import render
 from jaxrm.report.runs import add_comparison, add_scores, read_run
@@ -16,7 +16,7 @@ from jaxrm.storage.paths import locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Devices):
     """Write runs' curves, scores and mistakes as one HTML page that needs no other file."""
 
     runs: tyro.conf.Positional[list[str]]
@@ -29,12 +29,6 @@ class Options:
     """A config file or recipe to take those sets from, for a run whose records were in memory."""
     max_examples: int = 1000
     """Score a seeded sample of at most this many. With 0, no model is loaded."""
-    mesh: str = "auto"
-    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
-    cpu_devices: int | None = None
-    """Emulate this many devices on the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The compute type."""
 
 
 def main(argv: list[str]) -> None:
@@ -46,10 +40,9 @@ def main(argv: list[str]) -> None:
     runs = [read_run(locate(path)) for path in options.runs]
     default = (locate(options.runs[0]) if len(runs) == 1 else Path()) / "report.html"
     output = destination.checked(options.output or default, "--output")
-    loading = {"mesh": options.mesh, "cpu_devices": options.cpu_devices, "dtype": options.dtype}
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():
-        add_scores(run, data or run.config, options.max_examples, **loading)
+        add_scores(run, data or run.config, options.max_examples, **Devices.among(options))
     for run in runs[1:]:
         add_comparison(runs[0], run)
     destination.write(output, render(runs))

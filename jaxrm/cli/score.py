@@ -6,6 +6,7 @@ import json
 from jaxrm.cli.arguments import FileOptions, parse_options
 from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.options import Scoring
 from jaxrm.json_files import finite_or_null
 
 
@@ -19,7 +20,7 @@ class Options(FileOptions):
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm score")
-    engine = InferenceEngine(**options.loading(), reference=options.reference)
+    engine = InferenceEngine(options.model, **Scoring.among(options))
     tally = engine.tally()
     lines = engine.score_records(
         options.file,

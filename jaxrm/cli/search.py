@@ -1,13 +1,13 @@
 """`jaxrm search`"""
 
 import dataclasses
-from typing import Literal
 
 import tyro
 
 from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.policies import PolicyOptions
 from jaxrm.cli.progress import progress_display
+from jaxrm.inference.options import Quantize, Side
 from jaxrm.solving import commands
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.verifier import open_verifier
@@ -31,9 +31,9 @@ class Options(PolicyOptions, Searching):
     """--as-chat, for the verifier."""
     verifier_base: str | None = None
     """--base, for the verifier."""
-    verifier_quantize: Literal["none", "nf4"] | None = None
+    verifier_quantize: Quantize | None = None
     """--quantize, for the verifier."""
-    truncate: Literal["left", "right"] | None = None
+    truncate: Side | None = None
     """Whether a text that is too long for the verifier loses its start or its end."""
     reference: str | None = None
     """If the verifier is a causal LM: score by its log-probability ratio to this model."""

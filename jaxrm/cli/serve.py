@@ -5,9 +5,12 @@ import importlib.util
 import os
 import sys
 
+import tyro
+
 from jaxrm.cli.arguments import ScoringOptions, parse_options
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.options import Scoring
 from jaxrm.parallel.signals import stop_requests
 from jaxrm.server.config import ServerConfig
 
@@ -15,6 +18,8 @@ from jaxrm.server.config import ServerConfig
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(ServerConfig, ScoringOptions):
     """Serve a model's scores: /score, OpenRLHF's /get_reward, vLLM's /classify and /pooling."""
+
+    reference: tyro.conf.Suppress[None] = None
 
 
 def main(argv: list[str]) -> None:
@@ -24,7 +29,8 @@ def main(argv: list[str]) -> None:
     from jaxrm.server.run import Server
 
     key = options.api_key or os.environ.get("JAXRM_API_KEY", "")
-    server = Server(InferenceEngine(**options.loading()), dataclasses.replace(options, api_key=key))
+    engine = InferenceEngine(options.model, **Scoring.among(options))
+    server = Server(engine, dataclasses.replace(options, api_key=key))
     with stop_requests() as stop:  # uvicorn raises a signal again once it has finished.
         server.run()
     sys.exit(128 + stop.signal if stop.signal else 0)

@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import itertools
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -19,29 +18,25 @@ from jaxrm.data.prepare import load_examples
 from jaxrm.data.sources.datasets import is_dataset
 from jaxrm.data.sources.source import is_frame
 from jaxrm.data.tokenization.control_tokens import ControlTokens
-from jaxrm.data.tokenization.preparing import Preparing, SpecialTokens, Use
+from jaxrm.data.tokenization.preparing import Preparing, Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.inference import sizes
 from jaxrm.inference.lines import Lines, Reduce, remarks_of
-from jaxrm.inference.loading import Quantize, open_trained
+from jaxrm.inference.loading import open_trained
 from jaxrm.inference.memory import scoring_mesh
+from jaxrm.inference.options import Devices, Scoring, check_choice
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference, log_ratios
-from jaxrm.inference.remarks import Tally
+from jaxrm.inference.remarks import IN_REQUESTS, Tally
 from jaxrm.inference.results import run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
-from jaxrm.nn.attention import AttentionChoice
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.storage.paths import locate
-
-Attention = AttentionChoice | None
-
-Side = Literal["left", "right"]
 
 WINDOW = 8192
 """How many examples of a source are sorted together for their common starts, and held at once."""
@@ -50,54 +45,32 @@ WINDOW = 8192
 class InferenceEngine:
     """Making one loads no weights, so that a mistake in the data is reported without a wait."""
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        mesh: str = AUTO,
-        cpu_devices: int | None = None,
-        dtype: str = "auto",
-        max_length: int | None = None,
-        base: str | None = None,
-        quantize: Quantize = None,
-        attention: Attention = None,
-        truncate: Side | None = None,
-        as_chat: bool | None = None,
-        special_tokens: SpecialTokens = "parse",
-        reference: str | Path | None = None,
-    ) -> None:
-        """`attention` is as `--model.attention`. By default a checkpoint keeps its run's."""
-        _check_choice("attention", attention, AttentionChoice)
-        if dtype not in ("auto", "float32", "bfloat16", "float16"):
-            raise UserError(f"dtype should be auto, float32, bfloat16 or float16, not {dtype!r}.")
-        _check_choice("truncate", truncate, Side)
-        _check_choice("special_tokens", special_tokens, SpecialTokens)
-        if as_chat not in (None, True, False):
-            raise UserError(f"as_chat should be True or False, not {as_chat!r}.")
-        self.name, self.mesh = str(model), runtime.start(mesh, cpu_devices)
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        """`options` are the fields of `Scoring`."""
+        self.options = asked = Scoring(**options)
+        self.name, self.mesh = str(model), runtime.start(asked.mesh, asked.cpu_devices)
         self._hardware = runtime.Hardware.of(self.mesh)
-        self._dtype = self._hardware.compute_type(dtype)
-        self.trained = open_trained(model, max_length, base=base, quantize=quantize)
+        self._dtype = self._hardware.compute_type(asked.dtype)
+        self.trained = open_trained(model, base=asked.base, quantize=asked.quantize)
         self.account = self.trained.account
-        self._asked = {"truncate": truncate, "as_chat": as_chat, "special_tokens": special_tokens}
+        self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
         self.tokenization = self.trained.tokenization.but(
-            **_given(truncate=truncate, as_chat=as_chat)
+            **_given(max_length=asked.max_length, truncate=asked.truncate, as_chat=asked.as_chat)
         )
         self._preparings: dict[tuple[Any, ...], Preparing] = {}
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
-        if attention:
-            self.model.config = dataclasses.replace(self.model.config, attention=attention)
+        if asked.attention:
+            self.model.config = dataclasses.replace(self.model.config, attention=asked.attention)
         self._executions: dict[int, Execution] = {}
         self._forwards: dict[tuple[Execution, tuple[BatchShape, ...]], ShardedForward] = {}
         self._weights: Weights | None = None
-        self._devices: dict[str, Any] = {"mesh": mesh, "cpu_devices": cpu_devices, "dtype": dtype}
         self._choose_mesh(models=1)
         self.reference: InferenceEngine | None = None
-        if reference:
-            self.use_reference(reference)
+        if asked.reference:
+            self.use_reference(asked.reference)
 
     def _choose_mesh(self, models: int) -> None:
-        if self._devices["mesh"] == AUTO:
+        if self.options.mesh == AUTO:
             share = dataclasses.replace(self._hardware, memory=self._hardware.memory // models)
             shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype)
             self.mesh = shape.build(list(self.mesh.devices.flat))
@@ -108,11 +81,13 @@ class InferenceEngine:
             raise UserError(f"--reference is for a causal LM, and {self.name} is none.")
         config = self.model.config
         as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(locate(name))
-        reference = InferenceEngine(name, quantize="nf4" if as_nf4 else None, **self._devices)
-        check_reference(self.trained, reference.trained, str(name))
-        reference.model.config = dataclasses.replace(
-            reference.model.config, attention=config.attention
+        reference = InferenceEngine(
+            name,
+            quantize="nf4" if as_nf4 else None,
+            attention=config.attention,
+            **Devices.among(self.options),
         )
+        check_reference(self.trained, reference.trained, str(name))
         self.reference = reference
         for engine in (self, reference):
             engine._choose_mesh(models=2)
@@ -154,7 +129,7 @@ class InferenceEngine:
 
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""
-        _check_choice("reduce", asked, Reduce)
+        check_choice("reduce", asked, Reduce)
         return asked or ("min" if self.account.rates_steps else None)
 
     def preparing(
@@ -297,9 +272,3 @@ class InferenceEngine:
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _check_choice(name: str, value: Any, choices: Any) -> None:
-    *others, last = typing.get_args(choices)
-    if value not in (None, *others, last):
-        raise UserError(f"{name} should be {', '.join(others)} or {last}, not {value!r}.")

@@ -1,9 +1,8 @@
 """Open a model for use: a hub id, an export, an adapter, a run, a checkpoint or a state dict."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
@@ -17,6 +16,7 @@ from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.inference.options import Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
@@ -27,15 +27,9 @@ from jaxrm.storage.paths import locate
 DEFAULT_MAX_LENGTH = 4096
 """For a model that was trained elsewhere, unless its context is shorter."""
 
-Quantize = Literal["none", "nf4"] | None
-
 
 def open_trained(
-    name: str | Path,
-    max_length: int | None = None,
-    *,
-    base: str | None = None,
-    quantize: Quantize = None,
+    name: str | Path, *, base: str | None = None, quantize: Quantize | None = None
 ) -> TrainedModel:
     """Its readers have not read anything yet.
 
@@ -49,26 +43,23 @@ def open_trained(
                 f"{path} is a file. If it is a state dict, name the model that has its config and "
                 "tokenizer, with --base."
             )
-        trained = _open_pretrained(ModelFolder(base), quantize, state_dict=str(path))
-    elif not isinstance(source := model_source(path), Checkpoint):
-        folder = str(name if source == path else source)
-        trained = open_extension(folder, base) or _open_pretrained(
-            ModelFolder(folder, base), quantize
-        )
-        check_adapter_base(trained.model, named=bool(base))
-    elif base or quantize:
-        raise UserError(f"--base and --quantize don't apply to a checkpoint. Export {path} first.")
-    else:
-        trained = load_trained(source)
-    if max_length is None:
-        return trained
-    if max_length < 2:
-        raise UserError(f"The maximum length must be at least 2, not {max_length}.")
-    tokenization = trained.tokenization.but(max_length=max_length)
-    return dataclasses.replace(trained, tokenization=tokenization)
+        return _open_pretrained(ModelFolder(base), quantize, state_dict=str(path))
+    source = model_source(path)
+    if isinstance(source, Checkpoint):
+        if base or quantize:
+            raise UserError(
+                f"--base and --quantize don't apply to a checkpoint. Export {path} first."
+            )
+        return load_trained(source)
+    folder = str(name if source == path else source)
+    trained = open_extension(folder, base) or _open_pretrained(ModelFolder(folder, base), quantize)
+    check_adapter_base(trained.model, named=bool(base))
+    return trained
 
 
-def _open_pretrained(base: ModelFolder, quantize: Quantize, state_dict: str = "") -> TrainedModel:
+def _open_pretrained(
+    base: ModelFolder, quantize: Quantize | None, state_dict: str = ""
+) -> TrainedModel:
     notes = {} if state_dict else base.notes
     quantize = quantize or base.notes.get("quantize", "none")
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)

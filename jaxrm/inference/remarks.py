@@ -10,6 +10,8 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
+IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
+"""The options of a scorer that one request to a server may change."""
 IN_LINES = ("tokens_cut", "responses_lost", "steps_lost", "control_tokens")
 """A record's line has these counts, unless they are 0."""
 

@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrm.data.tokenization.preparing import SpecialTokens
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Attention, InferenceEngine, Side
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
-from jaxrm.inference.loading import Quantize
 
 Records = str | Path | Iterable[str | Mapping[str, Any]]
 
@@ -18,44 +16,12 @@ class Scorer:
     """A model on a mesh, ready to score.
 
     `model` is an export, a run folder, a checkpoint or a hub id. Texts are encoded as they were in
-    training, and cut to `max_length` tokens: by default, the length that the model trained with.
-    `base` is the model that a state dict belongs to, or where an adapter's base is now, and
-    `quantize` how the base was held when an adapter from elsewhere was trained. `attention` is as
-    `--model.attention`. `truncate` and `as_chat` override what the model trained with. With
-    `special_tokens="text"`, a control token that a message or a response spells stays text.
-    With a `reference`, a causal LM scores by its log-probability ratio to that model.
+    training. `options` are the flags of `jaxrm score` that say how the model is loaded, as in
+    `max_length=2048`: the fields of `jaxrm.inference.options.Scoring`.
     """
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        mesh: str = "auto",
-        cpu_devices: int | None = None,
-        dtype: str = "auto",
-        max_length: int | None = None,
-        base: str | None = None,
-        quantize: Quantize = None,
-        attention: Attention = None,
-        truncate: Side | None = None,
-        as_chat: bool | None = None,
-        special_tokens: SpecialTokens = "parse",
-        reference: str | Path | None = None,
-    ) -> None:
-        self._engine = InferenceEngine(
-            model,
-            mesh=mesh,
-            cpu_devices=cpu_devices,
-            dtype=dtype,
-            max_length=max_length,
-            base=base,
-            quantize=quantize,
-            attention=attention,
-            truncate=truncate,
-            as_chat=as_chat,
-            special_tokens=special_tokens,
-            reference=reference,
-        )
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        self._engine = InferenceEngine(model, **options)
         self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
         self.output_names = self._engine.account.outputs

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from jaxrm.data import chat
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
-from jaxrm.inference.engine import Attention, InferenceEngine
-from jaxrm.inference.loading import Quantize
+from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.options import Loading
 from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy, Request, Sample
@@ -49,38 +49,21 @@ class Generator:
     """A causal LM on a mesh, or the URL of an OpenAI-compatible completions server.
 
     For a server, `tokenizer` names the served model's files, which chats need. It is asked again
-    for `timeout` seconds. The other arguments are `Scorer`'s.
+    for `timeout` seconds. `options` are the fields of `Loading`, which `Scorer` takes too.
     """
 
     def __init__(
         self,
         model: str | Path,
         *,
-        mesh: str = "auto",
-        cpu_devices: int | None = None,
-        dtype: str = "auto",
-        max_length: int | None = None,
-        base: str | None = None,
-        quantize: Quantize = None,
-        attention: Attention = None,
-        as_chat: bool | None = None,
         tokenizer: str | Path | None = None,
         served_model: str | None = None,
         timeout: float = 600,
+        **options: Any,
     ) -> None:
+        loading = Loading.among(Loading(**options))
         self._policy = open_policy(
-            model,
-            mesh=mesh,
-            cpu_devices=cpu_devices,
-            dtype=dtype,
-            max_length=max_length,
-            base=base,
-            quantize=quantize,
-            attention=attention,
-            as_chat=as_chat,
-            tokenizer=tokenizer,
-            served_model=served_model,
-            timeout=timeout,
+            model, tokenizer=tokenizer, served_model=served_model, timeout=timeout, **loading
         )
 
     def generate(self, records: Any, **options: Any) -> list[dict[str, Any]]:

@@ -5,8 +5,9 @@ from typing import Any
 import pydantic
 
 from jaxrm.data.tokenization.preparing import SpecialTokens
-from jaxrm.inference.engine import Side
 from jaxrm.inference.lines import Reduce
+from jaxrm.inference.options import Side
+from jaxrm.inference.remarks import IN_REQUESTS
 from jaxrm.models.forward import Result
 from jaxrm.server.intake import Intake, Work, validated
 
@@ -26,7 +27,7 @@ def score(intake: Intake, content: dict[str, Any]) -> Work:
     request = validated(_Request, content)
     reduce, is_single = request.reduce or intake.config.reduce, False
     lines = intake.engine.lines(ids=request.ids, reduce=reduce)
-    changes = request.model_dump(include={"truncate", "as_chat", "special_tokens"})
+    changes = request.model_dump(include=set(IN_REQUESTS))
     if (values := request.records) is None:
         values = [{key: content[key] for key in content if key not in _Request.model_fields}]
         is_single = True

@@ -1,0 +1,80 @@
+"""How a trained model is loaded. Each field is a flag of the commands, and a keyword in Python."""
+
+import dataclasses
+import typing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from jaxrm.data.tokenization.preparing import SpecialTokens
+from jaxrm.errors import UserError
+from jaxrm.nn.attention import AttentionChoice
+
+if TYPE_CHECKING:
+    Name = str | Path
+else:
+    Name = str  # The command line gives a text; Python may also pass a path.
+
+ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
+Quantize = Literal["none", "nf4"]
+Side = Literal["left", "right"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Devices:
+    mesh: str = "auto"
+    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
+    cpu_devices: int | None = None
+    """Emulate this many devices on the CPU."""
+    dtype: ComputeType = "auto"
+    """The compute type."""
+
+    @classmethod
+    def among(cls, options: Any) -> dict[str, Any]:
+        """This class's own fields, of options that may have more."""
+        return {field.name: getattr(options, field.name) for field in dataclasses.fields(cls)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loading(Devices):
+    """Of any model."""
+
+    max_length: int | None = None
+    """The most tokens in a text. By default, what the model trained with."""
+    base: str | None = None
+    """The model that a state dict belongs to, or where an adapter's base is now."""
+    quantize: Quantize | None = None
+    """How the base was held when an adapter from elsewhere was trained."""
+    attention: AttentionChoice | None = None
+    """As in training. By default `auto`, or for a checkpoint what its run used."""
+    as_chat: bool | None = None
+    """Render a plain prompt, and its response, as turns of a chat. By default as in training."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring(Loading):
+    """Of a model that scores."""
+
+    truncate: Side | None = None
+    """Whether a longer text loses its start or its end. By default as in training."""
+    special_tokens: SpecialTokens = "parse"
+    """With `text`, a control token that a message or a response spells stays text."""
+    reference: Name | None = None
+    """Score with a causal LM, by its log-probability ratio to this model. For DPO, its base."""
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ComputeType)
+        check_choice("quantize", self.quantize, Quantize)
+        check_choice("attention", self.attention, AttentionChoice)
+        check_choice("truncate", self.truncate, Side)
+        check_choice("special_tokens", self.special_tokens, SpecialTokens)
+        if self.as_chat not in (None, True, False):
+            raise UserError(f"as_chat should be True or False, not {self.as_chat!r}.")
+        if self.max_length is not None and self.max_length < 2:
+            raise UserError(f"The maximum length must be at least 2, not {self.max_length}.")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    """`choices` is a `Literal`. None stands for the default."""
+    *others, last = typing.get_args(choices)
+    if value not in (None, *others, last):
+        raise UserError(f"{name} should be {', '.join(others)} or {last}, not {value!r}.")
