@@ -13,6 +13,9 @@ from jaxrm.forest.rows import BatchShape, pack
 from jaxrm.forest.terms import Scores, StepTerms
 from jaxrm.forest.trees import grow_trees, merge
 
+LONG_ROW = 16384
+FEWEST_READS = 256
+
 
 class Place(NamedTuple):
     """Where a text's read-outs are."""
@@ -32,8 +35,10 @@ class Packing:
         shapes: Sequence[BatchShape],
         shards: int,
         share: bool = True,
+        split: bool = False,
     ) -> None:
-        self.items, self.shards = items, shards
+        """`split` says that several devices share each row's tokens."""
+        self.items, self.shards, self.split = items, shards, split
         trees = grow_trees(items, shapes[0].length, share, max(shape.length for shape in shapes))
         self.batches = pack(trees, shapes, shards)
         self.tokens = sum(tree.trie.nodes for tree in trees)
@@ -63,6 +68,26 @@ class Packing:
     def _terms(self) -> StepTerms | None:
         return None if self.items[0].terms is None else StepTerms(self.items, self.batches)
 
+    @functools.cached_property
+    def _most_reads(self) -> int:
+        rows = (row for batch in self.batches for row in batch.rows)
+        return max(
+            sum(self.items[i].read(t) for tree in row for i, t in tree.members) for row in rows
+        )
+
+    def _read_room(self, b: int) -> int:
+        """The length of a row's list of reads, whose scores every device gets.
+
+        Each length compiles a program. So a short row has a read for every slot, and the others
+        have one of a few lengths, far apart.
+        """
+        length, room = self.batches[b].shape.length, FEWEST_READS
+        if length <= LONG_ROW and not self.split:
+            return length
+        while room < self._most_reads:
+            room *= 16
+        return min(room, length)
+
     def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:
         rows = self.batches[b].shape.rows
         return [shard * rows + row for shard in own_shards for row in range(rows)]
@@ -70,7 +95,8 @@ class Packing:
     def fill(self, b: int, own_shards: Sequence[int]) -> Batch:
         """Micro-batch `b`, without its loss terms."""
         own_rows = self._own_rows(b, own_shards)
-        batch = _padding((len(own_rows), self.batches[b].shape.length), self.items[0])
+        shape = len(own_rows), self.batches[b].shape.length
+        batch = _padding(shape, self._read_room(b), self.items[0])
         in_texts = np.zeros_like(batch.ids)
         for out, row in enumerate(own_rows):
             start, places = 0, dict(self._places_in(b, row))
@@ -117,19 +143,20 @@ class Packing:
         """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
         if self._terms is None:
             return None
-        rows = self._terms.rows(b, self.batches[b].shape, self.shards, outputs, scores)
+        reads = self.batches[b].shape._replace(length=self._read_room(b))
+        rows = self._terms.rows(b, reads, self.shards, outputs, scores)
         return TermRows(*(field[list(own_shards)] for field in rows))
 
 
-def _padding(shape: tuple[int, int], like: Readouts) -> Batch:
+def _padding(shape: tuple[int, int], read_room: int, like: Readouts) -> Batch:
     def slots() -> Ints:
         return np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
 
     def zeros(dtype: type = np.int32) -> np.ndarray:
         return np.zeros(shape, dtype)
 
-    keys = np.zeros((*shape, 2), np.uint32) if like.dropout_seed else None
-    reads = Reads(slots(), keys) if like.reads else None
+    keys = np.zeros((shape[0], read_room, 2), np.uint32) if like.dropout_seed else None
+    reads = Reads(slots()[:, :read_room], keys) if like.reads else None
     targets = Targets(slots(), zeros(), zeros(np.float32), zeros(np.bool_), zeros())
     batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict_from else None)
     if like.side_input is None:

@@ -41,7 +41,10 @@ class StepTerms:
     def rows(
         self, b: int, shape: BatchShape, shards: int, outputs: int, scores: Scores
     ) -> TermRows:
-        """The terms with a member in micro-batch `b`, as one row for each data shard."""
+        """The terms with a member in micro-batch `b`, as one row for each data shard.
+
+        `shape` is that of a shard's reads.
+        """
         mine = (self._batch == b).any(1)
         batch, row, slot = self._batch[mine], self._row[mine], self._slot[mine]
         inside = batch == b

@@ -26,6 +26,11 @@ class AttentionHook(Protocol):
 
 
 class Context(NamedTuple):
+    """In a layer, `rotations` and `texts` are of the device's own tokens, as the layer's input is.
+
+    `positions`, `subtree_end` and `parents` are of whole rows. See `jaxrm.nn.exchange`.
+    """
+
     execution: Execution
     positions: Tokens
     subtree_end: Tokens | None

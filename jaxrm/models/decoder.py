@@ -14,6 +14,7 @@ from jaxrm.models.context import Context, Hidden, LayerInputs, Tokens
 from jaxrm.models.layer import Layer
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.ancestors import parents_of
+from jaxrm.nn.exchange import own_part
 from jaxrm.nn.linear import with_shared_factors
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.stack import repeating_patterns, run_stack
@@ -66,19 +67,24 @@ class Decoder(nnx.Module):
         return OutputTable(self.output_table.gathered(dtype), self.spec.vocab, self.spec.logit_cap)
 
     def __call__(self, ids: Tokens, context: Context, cache: Any = None) -> Decoded:
-        """The cache has an entry for each stack, under the number of its first layer."""
-        spec, dtype, positions = self.spec, context.execution.dtype, context.positions
+        """Takes whole rows, and gives the hidden states of this device's `own_part` of them.
+
+        The cache has an entry for each stack, under the number of its first layer.
+        """
+        spec, dtype, length = self.spec, context.execution.dtype, ids.shape[1]
+        ids, positions, texts = jax.tree.map(own_part, (ids, context.positions, context.texts))
+        context = context._replace(texts=texts)
         x = look_up(self.embed, ids, dtype).astype(jnp.float32) * spec.embed_scale
         if spec.learned_positions:
             x += look_up(self.positions, positions, dtype)
         ropes = list(dict.fromkeys(layer.rope for layer in spec.layers))
         context = context._replace(rotations=[r.at(positions) if r else None for r in ropes])
         if spec.has_delta_net and context.subtree_end is not None:
-            context = context._replace(parents=parents_of(positions, context.subtree_end))
+            context = context._replace(parents=parents_of(context.positions, context.subtree_end))
 
         def inputs(numbers: range) -> LayerInputs:
             windows = [spec.layers[i].window or NO_WINDOW for i in numbers]
-            matters = min(windows) < (context.capacity or ids.shape[1])
+            matters = min(windows) < (context.capacity or length)
             which = [ropes.index(spec.layers[i].rope) for i in numbers]
             of_hook = context.hook.layers if context.hook else None
             return LayerInputs(

@@ -14,6 +14,7 @@ from jaxrm.models.context import Context, Hidden, LayerInputs
 from jaxrm.models.spec import ACTIVATIONS, DeltaNetSpec
 from jaxrm.nn.ancestors import path_ends
 from jaxrm.nn.delta_rule import State, next_token, tree_delta_rule
+from jaxrm.nn.exchange import by_heads, by_tokens, own_part
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.weight import FLOAT32, WeightFactory
@@ -50,13 +51,16 @@ class DeltaNet(nnx.Module):
         self, x: Hidden, context: Context, own: LayerInputs
     ) -> tuple[Hidden, DeltaCache | None]:
         qkv, gate, rate, step = (
-            checkpoint_name(linear(x), "projection").astype(jnp.float32)
+            checkpoint_name(linear(x), "projection")
             for linear in (self.qkv, self.gate, self.rate, self.step)
         )
+        gate, rate, step = (a.astype(jnp.float32) for a in (gate, rate, step))
         step = jax.nn.softplus(step + self.step_bias.local(jnp.float32))
-        gates = -jnp.exp(self.log_speed.local(jnp.float32)) * step, jax.nn.sigmoid(rate)
+        decay, rate = -jnp.exp(self.log_speed.local(jnp.float32)) * step, jax.nn.sigmoid(rate)
         parents, subtree_end, before = context.parents, context.subtree_end, self.spec.taps - 1
-        lead, qkv = x.shape[:2], qkv.reshape(-1, qkv.shape[-1])
+        # A token's parent may be on any device, so the convolution needs whole rows too.
+        qkv, *gates = (by_heads(a, context.positions.shape[1]) for a in (qkv, decay, rate))
+        lead, qkv = qkv.shape[:2], qkv.reshape(-1, qkv.shape[-1]).astype(jnp.float32)
         if parents is None or subtree_end is None:
             window = [*own.cache.recent, qkv]
             mixed, state = next_token(*self._convolve(window, lead), *gates, own.cache.state)
@@ -67,14 +71,14 @@ class DeltaNet(nnx.Module):
                 *self._convolve(window, lead), *gates, parents, subtree_end
             )
             recent = path_ends(qkv, parents, subtree_end[:, :1] - 1, before)
-        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)
+        gated = self.norm(by_tokens(mixed)).reshape(gate.shape) * jax.nn.silu(gate)
         cache = DeltaCache(state, recent) if context.capacity else None
         return checkpoint_name(self.out(gated.astype(x.dtype)), "projection"), cache
 
     def _convolve(self, window: list[Array], lead: tuple[int, ...]) -> tuple[Array, Array, Array]:
         """Queries, keys and values, from the projections of each token's last `taps` tokens."""
         spec = self.spec
-        taps = self.convolution.local(jnp.float32)[:, 0].T
+        taps = own_part(self.convolution.local(jnp.float32), axis=0)[:, 0].T
         first, *others = map(jnp.multiply, taps, window)
         mixed = ACTIVATIONS[spec.activation](sum(others, first))
         by_key_head = mixed.reshape(-1, spec.channels // spec.key_heads)

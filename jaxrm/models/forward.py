@@ -20,10 +20,11 @@ from jaxrm.models.network import Network, Outputs
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.parallel.programs import program
-from jaxrm.parallel.sharding import BATCH_AXES, MeshShape, own_data_shards
+from jaxrm.parallel.sharding import BATCH_AXES, TOKEN_AXES, MeshShape, own_data_shards
 
 Weights = Mapping[str, jax.Array]
 ROWS = P(BATCH_AXES)
+"""For the arrays of a batch. They are small, so each device that shares a row has all of it."""
 _BATCHES_AT_ONCE = 16
 
 
@@ -50,7 +51,9 @@ class ShardedForward:
     ) -> None:
         self.network, self.mesh, self.execution = network, mesh, execution
         self.shapes, self.share = shapes, share
-        self.shards = MeshShape.of(mesh).data_shards
+        shape = MeshShape.of(mesh)
+        shape.check_cp(network.decoder.spec.tp_sizes)
+        self.shards, self.splits_rows = shape.data_shards, shape.size(*TOKEN_AXES) > 1
         self.specs = {name: slot.spec for name, slot in slots_of(network).items()}
         self.compute = self.compile(self._on_device, (self.specs, ROWS), P())
         """From weights and a batch to its `Outputs`, whole in every process."""
@@ -67,7 +70,7 @@ class ShardedForward:
         return jax.tree.map(lambda a: lax.all_gather(a, BATCH_AXES, tiled=True), outputs)
 
     def pack(self, items: Sequence[Readouts]) -> Packing:
-        return Packing(items, self.shapes, self.shards, self.share)
+        return Packing(items, self.shapes, self.shards, self.share, self.splits_rows)
 
     def send(self, rows: Any) -> Any:
         """A tree of this process's rows, as arrays over the whole mesh."""

@@ -15,7 +15,7 @@ from jaxrm.models.delta_net import DeltaNet
 from jaxrm.models.experts import Experts
 from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
-from jaxrm.nn.attention import tree_attention
+from jaxrm.nn.exchange import split_attention
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
 from jaxrm.nn.weight import WeightFactory
@@ -68,12 +68,12 @@ class Attention(nnx.Module):
         if context.subtree_end is None:
             mixed = own.cache.attend(q, cache, context, own.window, spec)
         else:
-            mixed = tree_attention(
+            mixed = split_attention(
                 *(q, k, v, positions, context.subtree_end),
                 scale=spec.scale,
                 window=own.window,
                 soft_cap=spec.soft_cap,
-                path=context.execution.attention_path(x.shape[1]),
+                path=context.execution.attention_path(positions.shape[1]),
             )
         if context.hook:
             mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)

@@ -1,17 +1,22 @@
 """A decoder and its head, computed at the read-outs of a batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxrm.forest.batch import Batch, SideInputs
-from jaxrm.models.context import AttentionHook, Context
+from jaxrm.forest.batch import Batch, Reads, SideInputs, Targets
+from jaxrm.models.context import AttentionHook, Context, Hidden
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head
+from jaxrm.nn.exchange import joined, own_part, states_at
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.vocabulary import cross_entropy, divergence
+from jaxrm.parallel.sharding import TOKEN_AXES
 
 
 class Outputs(NamedTuple):
@@ -36,28 +41,44 @@ class Network(nnx.Module):
         return getattr(self, self._extension)(side_inputs, execution) if self._extension else None
 
     def __call__(self, batch: Batch, execution: Execution, compare: bool = False) -> Outputs:
-        """`compare` asks for the divergences too, from a second pass without the extension."""
-        decoder = self.decoder
+        """`compare` asks for the divergences too, from a second pass without the extension.
+
+        The devices that share a row, by its tokens or by heads, all get the same outputs.
+        """
+        decoder, reads, side_inputs = self.decoder, batch.reads, batch.side_inputs
+        if side_inputs is not None:
+            side_inputs = side_inputs._replace(of_node=own_part(side_inputs.of_node))
         context = Context(execution, batch.positions, batch.subtree_end, texts=batch.texts)
-        hook = self.hook(batch.side_inputs, execution)
+        hook = self.hook(side_inputs, execution)
         hidden, _, expert_load = decoder(batch.ids, context._replace(hook=hook))
-        scores = losses = predictions = divergences = None
-        if batch.reads is not None and self.head is not None:
-            scores = self.head(_at(hidden, batch.reads.nodes), decoder, batch.reads.dropout_keys)
-        if (targets := batch.targets) is not None:
-            states = _at(hidden.astype(execution.dtype), targets.nodes)
-            table = decoder.gathered_table(execution.dtype)
-            losses, predictions = cross_entropy(states, targets.ids, targets.used, table)
-            if batch.reads is not None and self.head is None:
-                rows, own = jnp.arange(len(losses))[:, None], jnp.where(targets.used, -losses, 0)
-                scores = jnp.zeros_like(own).at[rows, targets.reads].add(own)[..., None]
-            if compare:
-                plain = _at(decoder(batch.ids, context)[0].astype(execution.dtype), targets.nodes)
-                divergences = divergence(states, plain, targets.used, table)
-        return Outputs(scores, losses, predictions, divergences, expert_load)
+        outputs = Outputs()
+        if batch.targets is not None:
+            plain = decoder(batch.ids, context).hidden if compare else None
+            outputs = self._predict(hidden, plain, batch.targets, execution.dtype)
+        scores = None
+        if reads is not None and self.head is not None:
+            keys = jax.tree.map(own_part, reads.dropout_keys)
+            scores = self.head(states_at(hidden, reads.nodes), decoder, keys)
+            scores = joined(scores, reads.nodes.shape[1])
+        elif reads is not None and batch.targets is not None:
+            scores = _log_probabilities(outputs.token_losses, batch.targets, reads)
+        return outputs._replace(scores=scores, expert_load=lax.psum(expert_load, TOKEN_AXES))
+
+    def _predict(
+        self, hidden: Hidden, plain: Hidden | None, targets: Targets, dtype: np.dtype
+    ) -> Outputs:
+        table = self.decoder.gathered_table(dtype)
+        states, used = states_at(hidden.astype(dtype), targets.nodes), own_part(targets.used)
+        losses, predictions = cross_entropy(states, own_part(targets.ids), used, table)
+        divergences = None
+        if plain is not None:
+            reference = states_at(plain.astype(dtype), targets.nodes)
+            divergences = divergence(states, reference, used, table)
+        own = Outputs(None, losses, predictions, divergences)
+        return jax.tree.map(lambda part: joined(part, targets.nodes.shape[1]), own)
 
 
-def _at(
-    hidden: Float[Array, "rows length hidden"], nodes: Int[Array, "rows reads"]
-) -> Float[Array, "rows reads hidden"]:
-    return jnp.take_along_axis(hidden, nodes[..., None], axis=1, mode="promise_in_bounds")
+def _log_probabilities(losses: Any, targets: Targets, reads: Reads) -> Float[Array, "rows reads 1"]:
+    """Of each text's targets together, at the text's read."""
+    rows, own = jnp.arange(len(losses))[:, None], jnp.where(targets.used, -losses, 0)
+    return jnp.zeros(reads.nodes.shape).at[rows, targets.reads].add(own)[..., None]

@@ -87,11 +87,25 @@ class MeshShape:
         return self.size(*BATCH_AXES)
 
     @property
+    def shard_devices(self) -> int:
+        """The devices that compute one data shard together. Each takes that share of its loss."""
+        return self.size(*TOKEN_AXES, *HEAD_AXES)
+
+    @property
     def weight_shards(self) -> int:
         return self.size(*WEIGHT_AXES)
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
+
+    def check_cp(self, tp_sizes: Sequence[int]) -> None:
+        sizes = cp_sizes(tp_sizes, self.tp)
+        if self.cp not in sizes:
+            beside = f" beside tp={self.tp}" if self.tp > 1 else ""
+            raise UserError(
+                f"cp={self.cp} can't split this model's heads{beside}. Valid sizes for cp: "
+                f"{', '.join(map(str, sizes))}. Put the other devices on fsdp or dp."
+            )
 
     def build(self, devices: Sequence[Any]) -> Mesh:
         return Mesh(self.arrange(devices), AXES)
@@ -121,12 +135,20 @@ class MeshShape:
         return ",".join(f"{axis}={self.size(axis)}" for axis in shown)
 
 
+def cp_sizes(tp_sizes: Sequence[int], tp: int) -> list[int]:
+    """`cp` splits the heads that `tp` leaves a device. The largest `tp` divides every layer's."""
+    most = max(tp_sizes)
+    return [cp for cp in range(1, most + 1) if cp == 1 or most % (tp * cp) == 0]
+
+
 def _read_sizes(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for part in text.split(","):
         axis, _, size = (word.strip() for word in part.lower().partition("="))
-        if axis not in ("dp", "fsdp", "tp"):
-            raise UserError(f"--mesh {text}: unknown axis {axis!r}; the axes are dp, fsdp and tp.")
+        if axis not in AXES:
+            raise UserError(
+                f"--mesh {text}: unknown axis {axis!r}; the axes are dp, fsdp, cp and tp."
+            )
         if axis in sizes:
             raise UserError(f"--mesh {text}: {axis} is given twice.")
         if size != "-1" and not (size.isdecimal() and int(size) > 0):

@@ -172,7 +172,7 @@ class Stepper:
         figures = self.objective.combine(reported, token_loss)
         if outputs.expert_load is not None:
             figures["expert_load"] = outputs.expert_load
-        return loss / self.mesh.tp, figures
+        return loss / self.mesh.shard_devices, figures
 
     def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         """The sums, in the accumulator's shape and in the weights', and their squared norms."""

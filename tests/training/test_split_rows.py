@@ -1,0 +1,82 @@
+"""`cp` splits each row's tokens over devices, and never changes the result."""
+
+import random
+
+import numpy as np
+import pytest
+
+import jaxrm
+from tests import peft_models, runs
+
+ROW = 320
+THIRDS = {"num_attention_heads": 6, "num_key_value_heads": 1}
+THIRDS |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+
+
+def long_pairs():
+    """Trunks of about 130 tokens and branches of about 50: both cross the devices' borders."""
+    rng = random.Random(0)
+    prompts = [runs.words(rng, 28, 32) for _ in range(2)]
+    return [
+        {
+            "prompt": prompts[i % 2],
+            "chosen": f" yes {runs.words(rng, 8, 14)}",
+            "rejected": f" no {runs.words(rng, 8, 14)}",
+        }
+        for i in range(4)
+    ]
+
+
+def long_solutions():
+    return [
+        {"prompt": pair["prompt"], "response": pair[side], "label": side == "chosen"}
+        for pair in long_pairs()
+        for side in ("chosen", "rejected")
+    ]
+
+
+def long_config(model, records, output, changes):
+    sizes = {"data.max_length": ROW, "train.micro_batch_tokens": ROW, "train.batch_size": 8}
+    return runs.config(model, records, output, sizes | changes)
+
+
+CASES = {
+    "a window longer than a device's part, too few KV heads, dropout": (
+        "fsdp=2,cp=4",
+        ("mistral", "sequence", {"sliding_window": 100}),
+        long_pairs(),
+        {"model.head_dropout": 0.2},
+    ),
+    "delta net and experts, a row that cp doesn't divide, every token read and predicted": (
+        "cp=3",
+        ("qwen3_5_moe_text", "causal", THIRDS),
+        long_solutions(),
+        {"objective.name": "verifier", "model.head_init": "normal", "train.remat": "full"},
+    ),
+    "tp, LoRA on NF4, the kernel": (
+        "cp=2,tp=2",
+        ("mistral", "sequence", peft_models.WIDE),
+        long_pairs(),
+        {"model.tune": "lora", "model.quantize": "nf4", "model.attention": "pallas"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_figures_and_gradients_equal_those_of_one_device(case, tiny, tmp_path):
+    mesh, (family, task, sizes), records, changes = CASES[case]
+    config = long_config(tiny(family, task, **sizes), records, tmp_path, changes)
+    _, figures, gradients = runs.first_gradients(config.override({"model.attention": "portable"}))
+    _, found_figures, found = runs.first_gradients(config.override(runs.on_mesh(mesh)))
+    for name, figure in figures.items():
+        np.testing.assert_allclose(found_figures[name], figure, atol=1e-5, err_msg=name)
+    assert any(gradient.any() for name, gradient in gradients.items() if "layers" in name)
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize(("mesh", "sizes"), [("cp=4", "1, 2, 3, 6"), ("cp=2,tp=2", "1, 3")])
+def test_a_cp_that_splits_heads_is_refused_with_the_sizes_that_work(mesh, sizes, tiny, tmp_path):
+    folder = tiny("llama", hidden_size=36, num_attention_heads=6)
+    with pytest.raises(jaxrm.UserError, match=rf"Valid sizes for cp: {sizes}\."):
+        jaxrm.train(runs.config(folder, runs.pairs(3), tmp_path, runs.on_mesh(mesh)))
