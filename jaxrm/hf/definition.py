@@ -132,6 +132,9 @@ class ModelDefinition:
         config, adapter = self.config, self.initial.adapter
         if config.quantize != "none" and not any(n.endswith(".codes") for n in self.slots):
             logger.warning("Every layer trains, so --model.quantize has nothing to quantize.")
+        if stored := self.base.small_floats:
+            held = "NF4" if self.code_book else "a wider type, which takes more memory"
+            logger.info("%s is stored in %s. It is held in %s.", self.base.weights, stored, held)
         if self.extension and not config.use_prefix:
             logger.warning("--model.use_prefix is false: this is the plain LM, and nothing learns.")
         if adapter and config.tune == "all":

@@ -12,7 +12,7 @@ from jaxrm.hf import config_file
 from jaxrm.hf.adapters import peft
 from jaxrm.hf.families import family_of
 from jaxrm.hf.multimodal import as_text_model
-from jaxrm.hf.reading import experts, four_bit
+from jaxrm.hf.reading import experts, four_bit, small_floats
 from jaxrm.hf.reading.heads import SIDE_FILES
 from jaxrm.hf.reading.hub import NOTES_FILE, fetch, locate
 from jaxrm.hf.reading.published import recognize
@@ -56,9 +56,13 @@ class ModelFolder:
         raw = read_json(path)
         self.family = family_of(raw, name)
         config_file.refuse_other_maths(raw, path)
-        quantized = raw.pop("quantization_config", None) or {}
-        self.code_book = four_bit.stored_code_book(quantized, self.weights) if quantized else ""
-        """Of the kernels in its files. Empty if they are dense."""
+        of_text = (raw.get("text_config") or {}).pop("quantization_config", None)
+        self.quantization = quantized = raw.pop("quantization_config", None) or of_text or {}
+        self.small_floats = small_floats.format_of(quantized)
+        """`FP8` or `MXFP4`, if its files hold either. `tensors` has them expanded."""
+        four_bits = quantized and not self.small_floats
+        self.code_book = four_bit.stored_code_book(quantized, self.weights) if four_bits else ""
+        """Of the kernels in its files, if bitsandbytes saved them."""
         skipped = quantized.get("llm_int8_skip_modules") or []
         self.unquantized = [as_text_model(module, self.family.root) for module in skipped]
         outer = self.family.multimodal
@@ -111,6 +115,8 @@ class ModelFolder:
     @functools.cached_property
     def _stored(self) -> dict[str, Tensor]:
         found = open_model_tensors(self.weights)
+        if self.small_floats:
+            return small_floats.expand(found, self.quantization, self.weights)
         return four_bit.expand_saved(found, self.weights) if self.code_book else found
 
     @property

@@ -98,13 +98,15 @@ def slot_readers(link: Link, parts: Mapping[str, Parts], scales: Slot) -> tuple[
 
 def stored_code_book(settings: Any, source: str) -> str:
     """From a config's `quantization_config`."""
-    method = settings.get("quant_method", "bitsandbytes")
+    method = settings.get("quant_method") or settings.get("quant_algo") or "bitsandbytes"
     code_book = settings.get("bnb_4bit_quant_type", "fp4")
     if method != "bitsandbytes" or not settings.get("load_in_4bit") or code_book not in CODE_BOOKS:
-        found = "8-bit bitsandbytes" if settings.get("load_in_8bit") else method
+        if method == "bitsandbytes":
+            method = "8-bit bitsandbytes" if settings.get("load_in_8bit") else "an unnamed method"
         raise UserError(
-            f"{source} is quantized with {found}, which jaxrm can't read. It reads the 4-bit "
-            "format of bitsandbytes. Or name the original model, with --model.quantize nf4."
+            f"{source} is quantized with {method}, in a form that jaxrm can't read. It reads FP8, "
+            "MXFP4 and the 4-bit format of bitsandbytes. Or name the original model, with "
+            "--model.quantize nf4."
         )
     return code_book
 

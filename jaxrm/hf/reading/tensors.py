@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib.util
+import json
+import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +19,13 @@ from jaxrm.hf.reading.hub import fetch
 from jaxrm.json_files import DamagedFile, read_json
 from jaxrm.parallel.placement import Index, Reader, whole
 
+_BYTE_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+"""Types that `safetensors` can't give to NumPy. The last is for scales alone."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
@@ -24,6 +33,8 @@ class Tensor:
     read: Reader
     parts: "tuple[Tensor, Tensor] | None" = None
     """The codes and scales that it is expanded from, if it is stored in four bits."""
+    is_float8: bool = False
+    """In its file. It is read as float32."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -67,12 +78,30 @@ def open_model_tensors(
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # The first checks it.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
     except (OSError, safetensors.SafetensorError) as error:
         raise DamagedFile(f"Can't read {path}: {error}. Was it downloaded whole?") from None
-    return {n: Tensor(s, functools.partial(_read_safetensor, path, n)) for n, s in shapes.items()}
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in sorted(header.items()):
+        shape, kind = tuple(entry["shape"]), entry["dtype"]
+        if kind in _BYTE_FLOATS:
+            start = data_start + entry["data_offsets"][0]
+            read = functools.partial(_read_byte_floats, path, start, shape, kind)
+            tensors[name] = Tensor(shape, read, is_float8=kind != "F8_E8M0")
+        else:
+            tensors[name] = Tensor(shape, functools.partial(_read_safetensor, path, name))
+    return tensors
+
+
+def _read_byte_floats(
+    path: Path, start: int, shape: tuple[int, ...], kind: str, index: Index
+) -> np.ndarray:
+    values = np.arange(256, dtype=np.uint8).view(_BYTE_FLOATS[kind]).astype(np.float32)
+    codes = np.memmap(path, np.uint8, "r", start, math.prod(shape)).reshape(shape)
+    return np.asarray(values[codes[index]])
 
 
 def _read_safetensor(path: Path, name: str, index: Index) -> np.ndarray:
@@ -109,7 +138,9 @@ def open_pickle(path: Path) -> dict[str, Tensor]:
     for name, value in _flattened("", state):
         if not isinstance(value, torch.Tensor):
             raise UserError(f"{path} is not a state dict: {name or 'its content'} is no tensor.")
-        tensors[name] = Tensor(tuple(value.shape), functools.partial(_read_torch, value))
+        read = functools.partial(_read_torch, value)
+        is_float8 = value.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        tensors[name] = Tensor(tuple(value.shape), read, is_float8=is_float8)
     return tensors
 
 

@@ -1,0 +1,119 @@
+"""Files in FP8 and MXFP4, against what `transformers` expands them to."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jaxrm
+from jaxrm.hf.reading import experts
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.writing.export import export
+from jaxrm.inference.loading import open_trained
+from tests.hf import folders, scores
+
+UP = "model.layers.1.mlp.up_proj"
+FP8 = {"quant_method": "fp8", "weight_block_size": [2, 4]}
+
+
+def in_fp8(source, folder, settings, grid, end="_scale_inv", extra=()):
+    """`grid` gives the shape of a kernel's scales from its own."""
+    torch.manual_seed(0)
+    changes = {}
+    for name, kernel in folders.tensors_of(source).items():
+        if name.endswith("_proj.weight"):
+            changes[name] = (100 * kernel).to(torch.float8_e4m3fn)
+            changes[name + end] = (1 + torch.rand(grid(*kernel.shape))) / 150
+            changes |= {name.replace("weight", other): torch.ones(()) for other in extra}
+    return folders.changed(source, folder, {"quantization_config": settings}, changes)
+
+
+def in_blocks(rows, columns):
+    return rows // 2, -(-columns // 4)
+
+
+def assert_expands_as_transformers(folder, dequantize):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=dequantize, attn_implementation="eager"
+    )
+    base, rng = ModelFolder(str(folder)), np.random.default_rng(0)
+    theirs = {name: Tensor.of(t.float().numpy()) for name, t in model.state_dict().items()}
+    theirs = experts.split(theirs, base.family, base.spec, "the reference")
+    assert base.tensors.keys() >= theirs.keys() - {"lm_head.weight"}
+    for name, tensor in base.tensors.items():
+        np.testing.assert_array_equal(tensor.whole(), theirs[name].whole(), name)
+        ends = (sorted(rng.choice(n + 1, 2, replace=False).tolist()) for n in tensor.shape)
+        index = tuple(slice(*pair) for pair in ends)  # Any shard, wherever it cuts the blocks.
+        np.testing.assert_array_equal(tensor.read(index), theirs[name].read(index), name)
+    export(open_trained(folder), dense := folder.with_name("dense"))
+    again = transformers.AutoModelForCausalLM.from_pretrained(dense, attn_implementation="eager")
+    assert not hasattr(again.config, "quantization_config")
+    torch.testing.assert_close(again.state_dict(), model.float().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "grid", "extra"),
+    [
+        ("qwen3_moe", FP8, in_blocks, ()),
+        (
+            "mistral",
+            FP8 | {"weight_block_size": None, "activation_scheme": "static"},
+            lambda rows, columns: (),
+            ["activation_scale"],
+        ),
+    ],
+    ids=["blocks", "one scale"],
+)
+def test_fp8_equals_transformers(family, settings, grid, extra, tiny, tmp_path):
+    source = tiny(family, intermediate_size=48)
+    folder = in_fp8(source, tmp_path / "fp8", settings, grid, extra=extra)
+    assert_expands_as_transformers(folder, transformers.FineGrainedFP8Config(dequantize=True))
+
+
+@pytest.mark.parametrize(
+    ("settings", "grid", "block"),
+    [
+        ({"quant_method": "fbgemm_fp8"}, lambda rows, columns: (rows, 1), (1, 32)),
+        ({"quant_algo": "FP8"}, lambda rows, columns: (1,), (50, 32)),
+        (
+            {"quant_method": "compressed-tensors", "format": "float-quantized"}
+            | {"config_groups": {"all": {"weights": {"block_structure": [32, 32]}}}},
+            lambda rows, columns: (-(-rows // 32), -(-columns // 32)),
+            (32, 32),
+        ),
+    ],
+    ids=["rows", "ModelOpt", "a last block that is cut short"],
+)
+def test_other_tools_scales_multiply_their_blocks(settings, grid, block, tiny, tmp_path):
+    folder = in_fp8(tiny("llama"), tmp_path / "fp8", settings, grid, "_scale", ["input_scale"])
+    stored = folders.tensors_of(folder)
+    factors = torch.kron(stored[f"{UP}.weight_scale"].reshape(-1, 1), torch.ones(block))[:50]
+    found = open_trained(folder).read("decoder.layers.mlp.up.kernel")[1]
+    np.testing.assert_array_equal(found, stored[f"{UP}.weight"].float() * factors)
+
+
+def test_float8_is_cast_if_the_config_has_no_scales(tiny, tmp_path):
+    narrow = {n: t.to(torch.float8_e5m2) for n, t in folders.tensors_of(tiny("llama")).items()}
+    found = scores.weights(open_trained(folders.changed(tiny(), tmp_path / "m", tensors=narrow)))
+    expected = narrow[f"{UP}.weight"].float()
+    np.testing.assert_array_equal(found["decoder.layers.mlp.up.kernel"][1], expected)
+
+
+SCALES = f"{UP}.weight_scale_inv"
+MISTAKES = {
+    f"lacks the tensor {SCALES}": (FP8, {SCALES: None}),
+    "scales of (7, 8) don't tile": (FP8, {SCALES: torch.ones(7, 8)}),
+    "two numbers above 0": (FP8 | {"weight_block_size": "large"}, {}),
+    "quantized with NVFP4": ({"quant_algo": "NVFP4"}, {}),
+    "weight_scale_inv and": (None, {}),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_scales_that_are_missing_or_unexplained_are_named(message, tiny, tmp_path):
+    settings, tensors = MISTAKES[message]
+    folder = in_fp8(tiny("llama"), tmp_path / "fp8", settings, in_blocks)
+    with pytest.raises(jaxrm.UserError) as error:
+        open_trained(folders.changed(folder, tmp_path / "changed", tensors=tensors))
+    assert message in str(error.value)
