@@ -14,6 +14,19 @@ from jaxrm.models.spec import DecoderSpec, LayerSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Stacking:
+    """How `transformers` 5 holds a layer's experts: as `gate_up_proj` and `down_proj`."""
+
+    experts: str = "mlp.experts"
+    router: str | None = "mlp.gate"
+    """None if it is a projection like any other, and not a bare parameter."""
+    transposed: bool = False
+    """Each expert's kernel is (inputs, outputs)."""
+    always: bool = False
+    """No file has the table's names for single experts. The table must then fuse gate and up."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     model_type: str
     class_prefix: str
@@ -52,6 +65,12 @@ class Family:
     """Whether `transformers` gives the embedding of `pad_token_id` no gradient."""
     lora_on_experts: bool = True
     """Whether PEFT's `target_modules` can name the routed experts and their router."""
+    stacking: Stacking = Stacking()
+
+    @property
+    def stack(self) -> str:
+        """The name of the list of layers."""
+        return f"{self.root}.{self.modules['layers']}"
 
     def variant(
         self,
@@ -74,8 +93,8 @@ class Family:
 
     def in_layer(self, module: str) -> tuple[int, str]:
         """The layer that one of their modules is in, and its path in `layer_modules`."""
-        layer, path = module.removeprefix(f"{self.root}.{self.modules['layers']}.").split(".", 1)
-        return int(layer), re.sub(r"(?<=\.experts\.)\d+", "*", path)
+        layer, path = module.removeprefix(f"{self.stack}.").split(".", 1)
+        return int(layer), re.sub(r"(?<=\bexperts\.)\d+", "*", path)
 
 
 def decoder(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> DecoderSpec:

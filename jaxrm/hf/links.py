@@ -96,11 +96,10 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if slot.layers is None:
         return Link(slot, (f"{family.root}.{family.modules[first]}.{suffix}",))
     module = ".".join(part for part in inside[:-1] if not part.isdecimal())
-    stack = f"{family.root}.{family.modules['layers']}"
     if (path := f"{module}.{inside[-1]}") in family.layer_modules:
         module, suffix = path, ""
     theirs = family.layer_modules[module]
-    names = tuple(f"{stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
+    names = tuple(f"{family.stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
     if "experts" in slot.axes:
         names = tuple(n.replace("*", str(i)) for n in names for i in range(slot.shape[1]))
     link = Link(slot, names, family.conv1d and inside[-1] == "kernel")

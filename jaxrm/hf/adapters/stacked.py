@@ -6,12 +6,11 @@ Here, each projection of each expert has a term of its own, as with `transformer
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxrm.hf.family import Family
-from jaxrm.hf.reading.experts import ROUTER, STACKED, module_of, routed_layers
+from jaxrm.hf.reading.experts import Stack, routers, stacks
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index
@@ -20,25 +19,9 @@ Term = tuple[Tensor, Tensor, float]
 """`a`, `b` and the scale."""
 
 
-class Parameter(NamedTuple):
-    """A tensor that PEFT adapts by its `target_parameters`."""
-
-    name: str
-    modules: list[list[str]]
-    """For each expert, the projections whose rows it holds. A router is a stack of one."""
-
-
-def parameters(family: Family, spec: DecoderSpec) -> list[Parameter]:
-    """In the order of the model's own."""
-    found = []
-    for layer, experts in routed_layers(family, spec):
-        for name, parts in STACKED.items():
-            modules = [
-                [module_of(family, layer, p, e) for p in parts] for e in range(experts.count)
-            ]
-            found.append(Parameter(layer + name, modules))
-        found.append(Parameter(layer + ROUTER, [[module_of(family, layer, "mlp.router")]]))
-    return found
+def parameters(family: Family, spec: DecoderSpec) -> list[Stack]:
+    """The tensors that PEFT adapts by its `target_parameters`."""
+    return [*stacks(family, spec), *routers(family, spec)]
 
 
 def routed_modules(family: Family, spec: DecoderSpec) -> set[str]:
@@ -51,7 +34,7 @@ def holders(names: Sequence[str]) -> list[str]:
     return [owner + ".base_layer" * owners[i + 1 :].count(owner) for i, owner in enumerate(owners)]
 
 
-def split(parameter: Parameter, a: Tensor, b: Tensor, scale: float) -> dict[str, Term]:
+def split(parameter: Stack, a: Tensor, b: Tensor, scale: float) -> dict[str, Term]:
     """A projection gets every rank but those that only its neighbour uses."""
     experts, parts = len(parameter.modules), len(parameter.modules[0])
     rank, outputs = a.shape[0] // experts, b.shape[0] // parts
@@ -78,7 +61,7 @@ _whole = functools.lru_cache(2)(Tensor.whole)
 """Experts are read one after the other, and each has columns all over `b`."""
 
 
-def join(parameter: Parameter, terms: Mapping[str, Term]) -> tuple[Term, int] | None:
+def join(parameter: Stack, terms: Mapping[str, Term]) -> tuple[Term, int] | None:
     """The inverse of `split`, with the rank for one expert. None if no projection has a term."""
     grid = np.array(parameter.modules)
     found = {place: terms[module] for place, module in np.ndenumerate(grid) if module in terms}
