@@ -41,16 +41,21 @@ def context_of(config: Any) -> dict[str, Any]:
     context, limits = config.max_position_embeddings, []
     for layer_type in set(getattr(config, "layer_types", None) or ["full_attention"]):
         parameters = _parameters(config, layer_type)
-        if (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):
-            limits.append((parameters[ORIGINAL] if kind == "longrope" else context, kind))
+        kind = parameters.get("rope_type")
+        if kind == "dynamic":
+            limits.append((context, kind))
+        elif kind == "longrope" and parameters["short_factor"] != parameters.get("long_factor"):
+            limits.append((parameters[ORIGINAL], kind))
     if not limits:
         return {"context": context}
     context, kind = min(limits)
-    return {
-        "context": context,
-        "context_is_hard": f"beyond that, {kind} RoPE scaling makes a token's state depend on the "
-        "length of the whole text, so texts could not share it",
-    }
+    reason = (
+        f"beyond that, {kind} RoPE scaling makes a token's state depend on the length of the whole "
+        "text, so texts could not share it"
+    )
+    if kind == "longrope":
+        reason += " (unless config.json's short_factor is made a copy of its long_factor)"
+    return {"context": context, "context_is_hard": reason}
 
 
 def _parameters(config: Any, layer_type: str) -> Parameters:

@@ -1,7 +1,9 @@
 """Multimodal checkpoints, and heads for which `transformers` has no class."""
 
+import dataclasses
 import logging
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -20,11 +22,13 @@ BIAS = {"model.head_bias": True}
 @pytest.mark.parametrize("family", tiny_models.MULTIMODAL)
 def test_a_multimodal_model_is_its_text_model(family, tiny, tmp_path):
     trained, whole = open_trained(tiny(family)), tiny_models.load(tiny(family))
-    scores.assert_logits_equal(trained, whole)
     export(trained, tmp_path)
     text, ids = tiny_models.load(tmp_path), torch.tensor(scores.IDS[1:2])
     assert text.config.model_type == tiny_models.MULTIMODAL[family][0]
     torch.testing.assert_close(text(ids).logits, whole(ids).logits)
+    again = open_trained(tmp_path)
+    assert again.model.spec == trained.model.spec
+    np.testing.assert_equal(scores.weights(again), scores.weights(trained))
 
 
 def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, tmp_path):
@@ -36,22 +40,23 @@ def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, 
 
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-@pytest.mark.parametrize("form", ["adapter", "merged"])
-@pytest.mark.parametrize(
-    ("family", "head"),
-    [
-        *((f, head) for f in tiny_models.MULTIMODAL for head in ({}, BIAS)),
-        ("olmo3", BIAS),
-        ("phi3", {}),
-        ("qwen3_5_text", BIAS),
-    ],
-)
-def test_the_card_loads_the_export(family, head, form, tiny, tmp_path):
-    trained = scores.as_if_trained(tiny(family), LORA | head)
-    export(trained, tmp_path, form=form)
-    card = scores.assert_card_scores_equal(tmp_path, trained)
-    assert isinstance(card["model"], peft.PeftModel) == (form == "adapter")
-    scores.assert_close(scores.ours(open_trained(tmp_path)), scores.ours(trained))
+@pytest.mark.parametrize("family", [*tiny_models.MULTIMODAL, "olmo3", "phi3", "qwen3_5_text"])
+def test_the_card_loads_the_export_with_either_head(family, tiny, tmp_path):
+    biased = scores.as_if_trained(tiny(family), LORA | BIAS)
+    plain = dataclasses.replace(scores.as_if_trained(tiny(family), LORA), readers=biased.readers)
+    ids = [biased.tokenization.encode_rendered(text).ids.tolist() for text in scores.TEXTS]
+    ours = scores.ours(biased, ids)
+    for trained, expected in ((biased, ours), (plain, ours - biased.read("head.bias"))):
+        for form in ("adapter", "merged"):
+            export(trained, folder := tmp_path / trained.task / form, form=form)
+            card = scores.run_card(folder)
+            assert isinstance(card["model"], peft.PeftModel) == (form == "adapter")
+            assert [card["encode"](text) for text in scores.TEXTS] == ids
+            scores.assert_close(card["score"](scores.TEXTS), expected)
+            export(open_trained(folder), tmp_path / form, form="merged")
+        torch.testing.assert_close(
+            *(folders.tensors_of(tmp_path / f) for f in ("adapter", "merged"))
+        )
 
 
 PAD_IN_TEXTS = {"pad_token_id": 1}

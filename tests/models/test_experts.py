@@ -29,31 +29,6 @@ def backward(job, score):
     return loss.item()
 
 
-def load_on_separate_texts(model, texts):
-    loads = 0
-    for ids in texts:
-        logits = model.base_model(torch.tensor([ids.tolist()]), output_router_logits=True)
-        logits = torch.stack(logits.router_logits)
-        chosen = logits.topk(model.config.num_experts_per_tok).indices
-        loads += torch.nn.functional.one_hot(chosen, logits.shape[-1]).sum((1, 2))
-    return loads.numpy()
-
-
-@pytest.mark.parametrize("mesh", ["dp=1", "fsdp=2,tp=2"])
-def test_a_shared_expert_and_the_load_equal_transformers(mesh, tiny, tmp_path):
-    folder, changes = tiny("qwen3_5_moe_text"), runs.on_mesh(mesh) | {"model.head_init": "normal"}
-    config = runs.config(folder, runs.pairs(7), tmp_path, changes)
-    job, figures, gradients = runs.first_gradients(config)
-
-    model = tiny_models.load(folder)
-    head = torch.tensor(job.model.initial_readers()["head.kernel"](np.s_[:, :])).float()
-    loss = backward(job, lambda ids: head @ model.model(torch.tensor([ids.tolist()]))[0][0, -1])
-    assert figures["loss"] == pytest.approx(loss, abs=1e-5)
-    runs.assert_decoder_gradients(job, gradients, model)
-    texts = [text.ids for item in job.items(0) for text in item.example.texts]
-    np.testing.assert_array_equal(figures["expert_load"], load_on_separate_texts(model, texts))
-
-
 def test_a_text_of_one_token_is_routed(tiny):
     folder, texts = tiny("mixtral", "sequence", num_labels=3), [[0], [7], [9, 4]]
     expected = scores.theirs(tiny_models.load(folder), texts)
@@ -147,7 +122,7 @@ def test_lora_gradients_on_nf4_experts_equal_peft(tiny, tmp_path):
     ours = low_rank.joined_factors(readers, job.model.links, job.model.slots)
     parameters = stacked.parameters(job.model.base.family, job.model.spec)
     holders = stacked.holders([parameter.name for parameter in parameters])
-    for (_, modules), holder in zip(parameters, holders, strict=True):
+    for (_, modules, _), holder in zip(parameters, holders, strict=True):
         theirs = model.get_submodule(holder)
         a, b = (factor["default"].weight.grad for factor in (theirs.lora_A, theirs.lora_B))
         # PEFT's gate and up share one `a`, so its gradient is the sum of ours.

@@ -5,53 +5,92 @@ import pytest
 import torch
 
 import jaxrm
+from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
-from tests.hf import folders, scores
+from tests.hf import scores
 
-FAMILIES = list(tiny_models.FAMILIES)
-CLASSIFIERS = [family for family in FAMILIES if tiny_models.has_class(family, "sequence")]
-BOTH = ["dp=1", "fsdp=2,tp=2"]
-MESHES = (
-    dict.fromkeys(("llama", "mistral", "smollm3", "gpt_neox"), BOTH[:1])
-    | {
-        "qwen2": ["dp=2,fsdp=2,tp=2"],
-        "qwen3": ["fsdp=2,tp=4"],
-        "gemma2": ["fsdp=3,tp=2"],
-        "gpt2": ["dp=2,tp=4"],
-        "gpt_neo": ["fsdp=3,tp=2"],
-        "ministral": BOTH[1:],
-        "olmo2": ["tp=4"],  # Two devices have each KV head, under a norm that spans them.
-        "qwen3_5_text": BOTH[1:],
-    }
-)
-"""A family that is not listed runs on `BOTH`."""
+MESHES = {
+    "llama": "dp=1",
+    "qwen2": "dp=2,fsdp=2,tp=2",
+    "qwen3": "fsdp=2,tp=4",
+    "gpt2": "dp=2,tp=4",
+    "mixtral": "dp=1",
+    "olmo2": "tp=4",  # Two devices have each KV head, under a norm that spans them.
+}
+UNEVEN = "fsdp=3,tp=2"
+"""For the other families. It divides neither the hidden state nor the vocabulary."""
 
 
 def texts_of(job):
-    return [item.example.texts for item in job.items(0)]
+    return [text for item in job.items(0) for text in item.example.texts]
 
 
-@pytest.mark.parametrize(
-    ("family", "mesh"), [(f, m) for f in CLASSIFIERS for m in MESHES.get(f, BOTH)]
-)
-def test_pair_loss_and_gradient_equal_pytorch(family, mesh, tiny, tmp_path):
-    folder = tiny(family, "sequence")
-    config = runs.config(folder, runs.pairs(7), tmp_path, runs.on_mesh(mesh))
+def solutions():
+    """Trees in which two prompts each have several responses."""
+    sides = ("rejected", "chosen")
+    return [
+        {"prompt": pair["prompt"], "response": pair[side], "label": label}
+        for pair in runs.pairs(3)
+        for label, side in enumerate(sides)
+    ]
+
+
+def assert_step_equals(folder, mesh, output):
+    """A verifier's loss reads the head and the logits at each token, so one program checks all."""
+    changes = {"objective.name": "verifier", "model.head_init": "normal", "train.batch_size": 6}
+    config = runs.config(folder, solutions(), output, changes | runs.on_mesh(mesh))
     job, figures, gradients = runs.first_gradients(config)
-
-    model = tiny_models.load(folder)
-    pairs = [[tiny_models.last_scores(model, t.ids) for t in pair] for pair in texts_of(job)]
-    loss = -torch.nn.functional.logsigmoid(torch.cat([a - b for a, b in pairs])).mean()
-    loss.backward()
     assert job.prepare(0).packing.tokens < job.prepare(0).packing.text_tokens
-    assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+    model, texts = tiny_models.load(folder), texts_of(job)
+    start = job.model.initial_readers()["head.kernel"](np.s_[:, :])
+    kernel = torch.tensor(start, dtype=torch.float32, requires_grad=True)
+    routing = {"output_router_logits": True} if job.model.spec.experts else {}
+    errors, surprises, choices = [], [], []
+    for text in texts:
+        ids, first = torch.tensor(text.ids.tolist()), text.response_start
+        result = model(ids[None], output_hidden_states=True, **routing)
+        errors.append(result.hidden_states[-1][0, first:] @ kernel.T - text.labels[0])
+        logits = result.logits[0, first - 1 : -1]
+        surprises.append(torch.nn.functional.cross_entropy(logits, ids[first:], reduction="none"))
+        if routing:
+            choices.append(torch.stack(result.router_logits).topk(job.model.spec.experts.chosen)[1])
+    v_loss, llm_loss = torch.cat(errors).square().sum() / len(texts), torch.cat(surprises).mean()
+    (v_loss + llm_loss).backward()
+    assert figures["v_loss"] == pytest.approx(v_loss.item(), rel=2e-6, abs=1e-5)
+    assert figures["llm_loss"] == pytest.approx(llm_loss.item(), abs=1e-5)
     runs.assert_decoder_gradients(job, gradients, model)
-    np.testing.assert_allclose(gradients["head.kernel"], model.score.weight.grad, atol=1e-5)
+    np.testing.assert_allclose(gradients["head.kernel"], kernel.grad, atol=1e-5, rtol=1e-5)
+    if routing:
+        chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.model.spec.experts.count)
+        np.testing.assert_array_equal(figures["expert_load"], chosen.sum((1, 2)))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_neox"])
+def assert_export_changes_nothing(source, folder):
+    export(first := open_trained(source), folder)
+    theirs = [tiny_models.load(one) for one in (folder, source)]
+    torch.testing.assert_close(*(model.state_dict() for model in theirs), rtol=0, atol=0)
+    assert torch.equal(*(model(torch.tensor(scores.IDS[1:2])).logits for model in theirs))
+    second = open_trained(folder)
+    assert (second.model.spec, second.account.outputs) == (first.model.spec, first.account.outputs)
+    np.testing.assert_equal(scores.weights(second), scores.weights(first))
+    if first.model.head:
+        (head,) = (one for one in theirs[1].children() if isinstance(one, torch.nn.Linear))
+        np.testing.assert_array_equal(first.read("head.kernel"), head.weight.detach())
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_losses_gradients_and_files_equal_transformers(family, tiny, tmp_path):
+    assert_step_equals(tiny(family), MESHES.get(family, UNEVEN), tmp_path / "run")
+    assert_export_changes_nothing(tiny(family), tmp_path / "causal")
+    for task in ("sequence", "token"):
+        if tiny_models.has_class(family, task):
+            assert_export_changes_nothing(tiny(family, task, num_labels=3), tmp_path / task)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_value_loss_on_logits_and_its_gradient_equal_pytorch(family, tiny, tmp_path):
     head = {"model.head": "vocabulary", "model.head_bias": True, "model.head_init": "normal"}
     config = runs.config(tiny(family), runs.values(7), tmp_path, head)
@@ -63,7 +102,7 @@ def test_value_loss_on_logits_and_its_gradient_equal_pytorch(family, tiny, tmp_p
     bias = torch.zeros(1, requires_grad=True)
     errors = [
         kernel @ model(torch.tensor([text.ids.tolist()])).logits[0, -1] + bias - text.labels[0]
-        for (text,) in texts_of(job)
+        for text in texts_of(job)
     ]
     loss = torch.cat(errors).square().mean()
     loss.backward()
@@ -73,97 +112,69 @@ def test_value_loss_on_logits_and_its_gradient_equal_pytorch(family, tiny, tmp_p
     np.testing.assert_allclose(gradients["head.bias"], bias.grad, atol=1e-5)
 
 
-def assert_logits_equal(folder, mesh="fsdp=1"):
-    rng = np.random.default_rng(0)
-    around_the_window = [rng.integers(0, 263, length).tolist() for length in (7, 8, 9, 10, 40, 100)]
-    scores.assert_logits_equal(
-        open_trained(folder), tiny_models.load(folder), around_the_window, mesh
-    )
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_equal_transformers(family, tiny):
-    assert_logits_equal(tiny(family), "fsdp=3,tp=2")
-
-
-@pytest.mark.parametrize("family", CLASSIFIERS)
-def test_scores_of_several_outputs_equal_transformers(family, tiny):
-    folder = tiny(family, "sequence", num_labels=3)
-    scores.assert_close(scores.ours(open_trained(folder)), scores.theirs(tiny_models.load(folder)))
-
-
-@pytest.mark.parametrize(
-    ("family", "task"),
-    [
-        (f, task)
-        for f in FAMILIES
-        for task in tiny_models.AUTO_CLASSES
-        if tiny_models.has_class(f, task)
-    ],
-)
-def test_import_export_and_reload_change_nothing(family, task, tiny, tmp_path):
-    source = tiny(family, task, **{} if task == "causal" else {"num_labels": 3})
-    export(first := open_trained(source), tmp_path)
-    torch.testing.assert_close(*map(folders.tensors_of, (tmp_path, source)), rtol=0, atol=0)
-    ids = torch.tensor(scores.IDS[1:2])
-    assert torch.equal(*(tiny_models.load(folder)(ids).logits for folder in (tmp_path, source)))
-    second = open_trained(tmp_path)
-    assert (second.model.spec, second.account.outputs) == (first.model.spec, first.account.outputs)
-    np.testing.assert_equal(scores.weights(second), scores.weights(first))
-
-
-ORIGINAL = {"original_max_position_embeddings": 128}
 SETTINGS = {
-    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "llama3": (
-        "llama",
-        {
-            "rope_theta": 5e5,
-            "rope_scaling": ORIGINAL
-            | {
-                "rope_type": "llama3",
-                "factor": 4.0,
-                "low_freq_factor": 0.5,
-                "high_freq_factor": 4.0,
-            },
-        },
-    ),
-    "yarn": ("llama", {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 4.0}}),
-    "yarn, tuned": (
-        "gpt_neox",
-        {
-            "rope_scaling": ORIGINAL
-            | {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8.0, "truncate": False}
-            | {"mscale": 2.0, "mscale_all_dim": 0.5}
-        },
-    ),
-    "dynamic": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
-    "longrope": (
-        "llama",
-        {
-            "rope_scaling": ORIGINAL
-            | {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [4] * 4}
-        },
-    ),
-    "a head_dim for RoPE alone": ("gpt_neox", {"head_dim": 4}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
-    "no window": ("mistral", {"sliding_window": None}),
     "window disabled": ("qwen2", {"use_sliding_window": False, "layer_types": None}),
-    "serial residual": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "serial residual, and a head_dim for RoPE alone": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "head_dim": 4},
+    ),
 }
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_settings_that_change_the_maths(name, tiny):
+def test_settings_that_change_the_layers(name, tiny):
     family, config = SETTINGS[name]
-    assert_logits_equal(tiny(family, **config))
+    folder, rng = tiny(family, **config), np.random.default_rng(0)
+    texts = [rng.integers(0, 263, length).tolist() for length in (7, 8, 9, 10, 40, 100)]
+    scores.assert_logits_equal(open_trained(folder), tiny_models.load(folder), texts)
+
+
+def test_mistral_without_a_window_is_llama(tiny):
+    folders = tiny("mistral", sliding_window=None), tiny("llama")
+    mistral, llama = (ModelFolder(str(folder)).spec.layers for folder in folders)
+    assert mistral == llama
+
+
+ORIGINAL = {"original_max_position_embeddings": 128, "factor": 4.0}
+ROPES = {
+    "linear": {"type": "linear", "factor": 4.0},
+    "llama3": ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 4.0},
+    "yarn": ORIGINAL | {"rope_type": "yarn"},
+    "yarn, tuned": ORIGINAL
+    | {"rope_type": "yarn", "beta_fast": 8.0, "truncate": False}
+    | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "longrope": ORIGINAL
+    | {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [4] * 4},
+}
+
+
+def assert_rope_equals(folder, length):
+    rotation = ModelFolder(str(folder)).spec.layers[0].rope.at(np.arange(length)[None])
+    rotary = tiny_models.load(folder).base_model.rotary_emb
+    for ours, theirs in zip(
+        rotation, rotary(torch.zeros(1), torch.arange(length)[None]), strict=True
+    ):
+        np.testing.assert_allclose(ours[:, :, 0], theirs[..., : ours.shape[-1]], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_scaled_ropes_turn_as_in_transformers(name, tiny):
+    family = "gpt_neox" if name == "yarn, tuned" else "llama"
+    theta = {"rope_theta": 5e5} if name == "llama3" else {}
+    assert_rope_equals(tiny(family, rope_scaling=ROPES[name], **theta), 100)
 
 
 @pytest.mark.parametrize(("name", "limit"), [("dynamic", 512), ("longrope", 128)])
 def test_length_dependent_rope_is_refused_by_name_past_its_context(name, limit, tiny, tmp_path):
-    records = [{"text": "a" * limit, "label": 1}]
-    config = runs.config(
-        tiny("llama", **SETTINGS[name][1]), records, tmp_path, {"data.max_length": 999}
-    )
+    records, folder = [{"text": "a" * limit, "label": 1}], tiny("llama", rope_scaling=ROPES[name])
+    config = runs.config(folder, records, tmp_path, {"data.max_length": 999})
     with pytest.raises(jaxrm.UserError, match=f"stops at {limit}: beyond that, {name} RoPE"):
         jaxrm.train(config)
+
+
+def test_longrope_with_one_set_of_factors_has_no_limit(tiny):
+    folder = tiny("llama", rope_scaling=ROPES["longrope"] | {"short_factor": [4] * 4})
+    ModelFolder(str(folder)).spec.check_tokens(longest=300, max_id=0)
+    assert_rope_equals(folder, 300)
