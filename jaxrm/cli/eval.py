@@ -15,6 +15,9 @@ from jaxrm.inference.evaluation.tables import Table, tables
 from jaxrm.inference.options import Scoring
 from jaxrm.json_files import finite_or_null
 
+_OF_FIRST = ("base", "quantize", "weights")
+"""The flags that describe the first model, and not the one that it is compared with."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(FileOptions):
@@ -55,11 +58,11 @@ def main(argv: list[str]) -> None:
 
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
-    """--base and --quantize describe the first model. --reference is for each that has no head."""
+    """--reference is for each model that has no head."""
     loading = Scoring.among(options) | {"reference": None}
     engine, against = InferenceEngine(options.model, **loading), None
     if options.against:
-        against = InferenceEngine(options.against, **loading | {"base": None, "quantize": None})
+        against = InferenceEngine(options.against, **loading | dict.fromkeys(_OF_FIRST))
     if options.reference:
         for each in [e for e in (engine, against) if e and not e.has_head] or [engine]:
             each.use_reference(options.reference)

@@ -10,7 +10,7 @@ from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
 from jaxrm.inference.options import Devices
 from jaxrm.report import destination
-from jaxrm.report.page import render
+from jaxrm.report.page import render_runs
 from jaxrm.report.runs import add_comparison, add_scores, read_run
 from jaxrm.storage.paths import locate
 
@@ -45,5 +45,5 @@ def main(argv: list[str]) -> None:
         add_scores(run, data or run.config, options.max_examples, **Devices.among(options))
     for run in runs[1:]:
         add_comparison(runs[0], run)
-    destination.write(output, render(runs))
+    destination.write(output, render_runs(runs))
     print(output)

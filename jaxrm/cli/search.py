@@ -12,7 +12,16 @@ from jaxrm.solving import commands
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.verifier import open_verifier
 
-_SHARED = ("mesh", "cpu_devices", "dtype", "attention", "timeout", "reference", "truncate")
+_SHARED = (
+    "mesh",
+    "cpu_devices",
+    "dtype",
+    "attention",
+    "timeout",
+    "reference",
+    "truncate",
+    "weights",
+)
 _OWN = ("max_length", "as_chat", "base", "quantize")
 
 
@@ -37,6 +46,8 @@ class Options(PolicyOptions, Searching):
     """Whether a text that is too long for the verifier loses its start or its end."""
     reference: str | None = None
     """If the verifier is a causal LM: score by its log-probability ratio to this model."""
+    weights: str | None = None
+    """Join the verifier's outputs into one score, as in helpfulness=1,verbosity=-0.2."""
 
 
 def main(argv: list[str]) -> None:

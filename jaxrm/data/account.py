@@ -5,6 +5,7 @@ elsewhere. It is saved with the model, and all that uses a score asks only this.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -21,7 +22,7 @@ Scale = Literal["reward", "log_odds", "value", "log_probability", "log_ratio"]
 - `log_ratio`: the same, less that by a reference, which the model needs for a score.
 """
 
-Place = Literal["end", "tokens", "steps", "response"]
+ReadAt = Literal["end", "tokens", "steps", "response"]
 """A head is read at a text's `end` only, at any of its `tokens`, or at the ends of its `steps`. A
 language model is read over the whole `response`."""
 
@@ -40,7 +41,7 @@ class ScoreAccount:
     outputs: tuple[str, ...] = ("score",)
     """A name for each of the head's."""
     scale: Scale = "reward"
-    read_at: Place = "end"
+    read_at: ReadAt = "end"
     ending: Ending = "whole"
     weights: tuple[float, ...] = ()
     """If there are any, the score is one number: the sum of the outputs, each times its weight."""
@@ -86,7 +87,43 @@ class ScoreAccount:
         """How many numbers a score has."""
         return 1 if self.weights else len(self.outputs)
 
+    def weighted(self, asked: str | Mapping[str, float]) -> Self:
+        """With its outputs joined as in `helpfulness=1,verbosity=-0.2`. The others count 0."""
+        if self.read_at == "response":
+            raise UserError("--weights joins the outputs of a head, which a language model lacks.")
+        if isinstance(asked, str):
+            given: list[Any] = [part.rpartition("=")[::2] for part in asked.split(",")]
+        else:
+            given = list(asked.items())
+        weights: dict[str, float] = {}
+        for name, value in given:
+            name = str(name).strip()
+            if name not in self.outputs or name in weights:
+                raise UserError(
+                    f"--weights should name each output at most once, as in {self.outputs[-1]}=1, "
+                    f"not {asked!r}. The outputs are {', '.join(self.outputs)}."
+                )
+            weights[name] = _weight(name, value)
+        if not any(weights.values()):
+            raise UserError("--weights are all 0, which would give every text the same score.")
+        keeps_scale = self.rates_steps or [w for w in weights.values() if w] == [1]
+        return dataclasses.replace(
+            self,
+            scale=self.scale if keeps_scale else "reward",
+            weights=tuple(weights.get(name, 0.0) for name in self.outputs),
+        )
+
     def joined(self, outputs: np.ndarray) -> np.ndarray:
         """From a row of the head's outputs for each read, to a row of `width` numbers."""
         outputs = outputs.astype(np.float64)
         return outputs @ np.array(self.weights)[:, None] if self.weights else outputs
+
+
+def _weight(name: str, value: Any) -> float:
+    try:
+        weight = float(value)
+    except (TypeError, ValueError):
+        weight = math.nan
+    if not math.isfinite(weight):
+        raise UserError(f"--weights gives {name} the weight {value!r}, which is no number.")
+    return weight

@@ -28,9 +28,8 @@ from jaxrm.inference.loading import open_trained
 from jaxrm.inference.memory import scoring_mesh
 from jaxrm.inference.options import Devices, Scoring, check_choice
 from jaxrm.inference.paths import agreed_attention, checked_attention
-from jaxrm.inference.reference import NAME_A_REFERENCE, Runner, check_reference, log_ratios
 from jaxrm.inference.remarks import IN_REQUESTS, Tally
-from jaxrm.inference.results import run_apart
+from jaxrm.inference.runners import NAME_A_REFERENCE, Runner, check_reference, log_ratios, run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
@@ -53,6 +52,9 @@ class InferenceEngine:
         self._dtype = self._hardware.compute_type(asked.dtype)
         self.trained = open_trained(model, base=asked.base, quantize=asked.quantize)
         self.account = self.trained.account
+        self.output_names = self.account.outputs
+        if asked.weights is not None:
+            self.account, self.output_names = self.account.weighted(asked.weights), ("score",)
         self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
         self.tokenization = self.trained.tokenization.but(
             **_given(max_length=asked.max_length, truncate=asked.truncate, as_chat=asked.as_chat)
@@ -119,7 +121,7 @@ class InferenceEngine:
         """What a search must know of them. A server's /health says the same."""
         account, own = self.account, self.tokenization
         return {
-            "outputs": list(account.outputs),
+            "outputs": list(self.output_names),
             "max_length": own.settings.max_length,
             "scale": "value" if account.scale == "value" or account.rates_steps else "logit",
             "read_at": account.read_at if account.read_at in ("end", "steps") else "any token",

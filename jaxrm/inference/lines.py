@@ -16,7 +16,7 @@ from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.preparing import PASSED_THROUGH
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.remarks import IN_LINES
-from jaxrm.inference.results import is_finite
+from jaxrm.inference.runners import is_finite
 from jaxrm.models.forward import Result
 
 Reduce = Literal["min", "product", "last"]
@@ -98,6 +98,9 @@ class Lines:
         if len(texts) == 1 and not of.nested:
             return texts[0]
         if len(texts) == 2 and of.kind == "preference":
+            first, second = (text.rank for example, _ in record for text in example.texts)
+            if second < first:  # A label names the second reply.
+                texts.reverse()
             sides = zip(("chosen", "rejected"), texts, strict=True)
             return {f"{side}_{key}": value for side, text in sides for key, value in text.items()}
         keys = dict.fromkeys(key for text in texts for key in text)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,8 +12,9 @@ from jaxrm.nn.attention import AttentionChoice
 
 if TYPE_CHECKING:
     Name = str | Path
+    OutputWeights = str | Mapping[str, float]
 else:
-    Name = str  # The command line gives a text; Python may also pass a path.
+    Name = OutputWeights = str  # The command line gives only texts.
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "nf4"]
@@ -60,6 +62,8 @@ class Scoring(Loading):
     """With `text`, a control token that a message or a response spells stays text."""
     reference: Name | None = None
     """Score with a causal LM, by its log-probability ratio to this model. For DPO, its base."""
+    weights: OutputWeights | None = None
+    """Join the model's outputs into one score, as in helpfulness=1,verbosity=-0.2."""
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ComputeType)

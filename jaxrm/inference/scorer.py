@@ -24,7 +24,7 @@ class Scorer:
         self._engine = InferenceEngine(model, **options)
         self.encoder = self._engine.tokenization
         """Turns texts into the ids that are scored."""
-        self.output_names = self._engine.account.outputs
+        self.output_names = self._engine.output_names
         """One name for each number in a `score`."""
 
     def score(

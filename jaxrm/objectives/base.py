@@ -35,6 +35,7 @@ class Objective:
     """The fields of `ObjectiveConfig` that it obeys. Any other must be left at its default."""
     uses_head: ClassVar[bool] = True
     uses_logits: bool = False
+    """Whether it has a loss on tokens. One with a head must also work with this turned off."""
     uses_divergence: bool = False
     """Whether `combine` needs `means["kl"]`: the divergence from the LM without its extension."""
     reference: ReferenceValues | None = None
@@ -60,10 +61,6 @@ class Objective:
         fitted = copy.copy(self)
         fitted.label_names = examples.label_names
         return fitted
-
-    def without_logits(self) -> Self:
-        """The part of the loss that a classifier can compute, having no LM head."""
-        return self
 
     def output_names(
         self, label_names: tuple[str, ...], existing: tuple[str, ...] = ()
@@ -96,10 +93,6 @@ class Objective:
     def sums(self, item: Readouts, result: Result) -> tuple[dict[str, float], float]:
         """The weighted sums of `term_values` over terms too many to list, and their mass."""
         return {}, 0.0
-
-    def largest_load(self, examples: ExampleSet) -> int:
-        """A bound on `Readouts.load` over these examples, where that can exceed a text's length."""
-        return 0
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         """Each term's `loss`, and metrics that are averaged like it. Finite for all zeros."""

@@ -37,6 +37,10 @@ class Dpo(BradleyTerry):
         item.terms = dataclasses.replace(item.terms, targets=targets)
         return item
 
+    def measured(self, example: Example) -> Readouts:
+        """A long ranking too: its terms hold the reference's values."""
+        return self.readouts(example)
+
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         rewards = self.config.beta * (scores - targets[..., 3:, None])
         values = super().term_values(rewards, targets[..., :3])

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example, Text
-from jaxrm.data.example_set import ExampleSet
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement, logistic_loss
 
@@ -37,10 +36,6 @@ class Process(Objective):
         )
         reads = tuple(text.step_ends for text in texts)
         return Readouts(dataclasses.replace(example, texts=texts), reads, terms)
-
-    def largest_load(self, examples: ExampleSet) -> int:
-        """Empty steps may end in the same token."""
-        return examples.most("step_ends")
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         logits, label = scores[..., 0, :], targets[..., 0]

@@ -1,6 +1,5 @@
 """The outcome verifier (OVM): each token of a solution predicts whether it ends up right."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
@@ -18,7 +17,7 @@ from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
 
-class Verifier(Objective):
+class OutcomeValue(Objective):
     """`v_loss` is the squared error summed over a solution, and `llm_loss` a mean over tokens.
 
     A term is one token. Its targets are its label, and whether it is the last.
@@ -40,9 +39,6 @@ class Verifier(Objective):
                 "labels. Choose --objective.name regression or binary."
             )
         return super().for_data(examples)
-
-    def without_logits(self) -> Self:
-        return type(self)(dataclasses.replace(self.config, lm_weight=0))
 
     def readouts(self, example: Example) -> Readouts:
         (text,) = example.texts
@@ -80,4 +76,4 @@ class Verifier(Objective):
         return selection_metrics(observations)
 
 
-OBJECTIVE = Verifier
+OBJECTIVE = OutcomeValue

@@ -1,4 +1,4 @@
-"""Fill the page's template. It escapes every value, and the page has no script."""
+"""The pages of runs and of a search. Their templates escape every value, and have no script."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,13 +7,14 @@ import jinja2
 
 from jaxrm.inference.evaluation.tables import cells, figure, tables
 from jaxrm.report import chart, panels
+from jaxrm.report.chart import Series
 from jaxrm.report.runs import Run
 
 _ALWAYS_SHOWN = ("model.name", "objective.name", "data.train")
 _NEVER_SHOWN = ("output",)
 
 
-def filled(template: str, **values: Any) -> str:
+def _filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxrm.report", "."),
         autoescape=True,
@@ -25,8 +26,8 @@ def filled(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def render(runs: Sequence[Run]) -> str:
-    return filled(
+def render_runs(runs: Sequence[Run]) -> str:
+    return _filled(
         "page.html",
         runs=runs,
         overview=_side_by_side([_facts(run) for run in runs]) | _settings(runs),
@@ -58,3 +59,27 @@ def _settings(runs: Sequence[Run]) -> dict[str, list[str]]:
 def _side_by_side(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for column in columns for name in column)
     return {name: [figure(column.get(name)) for column in columns] for name in names}
+
+
+def render_search(
+    policy: str, verifier: str, rows: list[dict[str, Any]], trees: Sequence[dict[str, Any]]
+) -> str:
+    """`rows` has the figures of each method and budget."""
+    methods, series = list(dict.fromkeys(row["method"] for row in rows)), []
+    for colour, method in enumerate(methods):
+        own = [row for row in rows if row["method"] == method and "accuracy" in row]
+        own.sort(key=lambda row: row["samples"])
+        series += [Series(colour, "faint", [r["tokens"]] * 2, r["accuracy_interval"]) for r in own]
+        tokens, accuracies = ([row[name] for row in own] for name in ("tokens", "accuracy"))
+        series.append(Series(colour, "marked", tokens, accuracies))
+    caption = "A point for each budget, with its 95% interval."
+    curve = chart.chart("Accuracy", "tokens sampled for a problem", series, caption)
+    return _filled(
+        "search.html",
+        policy=policy,
+        verifier=verifier,
+        methods=methods,
+        curves=[curve] if curve else [],
+        figures=list(tables({"Methods": rows})),
+        trees=trees,
+    )

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.run import IN_MEMORY, Config
-from jaxrm.data.example_set import ExampleSet, Part
+from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.prepare import load_splits
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.evaluation import read_labelled
+from jaxrm.inference.evaluation import only, read_labelled
 from jaxrm.inference.evaluation.assessment import Assessment, assess
 from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.summary import summarize
@@ -35,12 +35,12 @@ class Run:
     """Which records were scored, or why none were."""
     assessment: Assessment | None = None
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    mistakes: list[samples.Sample] = dataclasses.field(default_factory=list)
-    solutions: list[samples.Sample] = dataclasses.field(default_factory=list)
+    mistakes: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
+    solutions: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
     decode: samples.Decode | None = None
     against: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The first run as A, and this one as B."""
-    disputed: list[samples.Sample] = dataclasses.field(default_factory=list)
+    disputed: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
 
 
 def read_run(path: Path) -> Run:
@@ -119,7 +119,5 @@ def _sample(examples: ExampleSet, most: int) -> ExampleSet:
     )
     records = examples.column("record")
     places = np.random.default_rng(0).random(records.max() + 1)[records[firsts]][prompt]
-    kept = np.isin(np.arange(len(examples)), np.argsort(places, kind="stable")[:most])
-    by_part = np.split(kept, np.cumsum([len(part.chosen) for part in examples.parts])[:-1])
-    both = zip(examples.parts, by_part, strict=True)
-    return ExampleSet([Part(store, chosen[own]) for (store, chosen), own in both])
+    kept = np.argsort(places, kind="stable")[:most]
+    return only(examples, np.isin(np.arange(len(examples)), kept))

@@ -28,13 +28,13 @@ class Reply(NamedTuple):
     pieces: list[Piece]
 
 
-class Sample(NamedTuple):
+class ShownRecord(NamedTuple):
     heading: str
     prompt: str
     replies: list[Reply]
 
 
-def choose(assessment: Assessment, decode: Decode) -> tuple[list[Sample], list[Sample]]:
+def choose(assessment: Assessment, decode: Decode) -> tuple[list[ShownRecord], list[ShownRecord]]:
     """The surest mistakes; and of stepwise data also the first solutions, right or wrong."""
     scored, rows = assessment.scored, judge(assessment)
     errors = np.abs(rows.predicted - rows.observed)
@@ -49,7 +49,7 @@ def choose(assessment: Assessment, decode: Decode) -> tuple[list[Sample], list[S
     )
 
 
-def of_both(a: Scored, b: Scored, decode: Decode) -> Sample:
+def of_both(a: Scored, b: Scored, decode: Decode) -> ShownRecord:
     """As the first model saw it, with the second's scores added."""
     sample, replies = _sample(a, decode), []
     for index, reply in enumerate(sample.replies):
@@ -60,7 +60,7 @@ def of_both(a: Scored, b: Scored, decode: Decode) -> Sample:
     return sample._replace(replies=replies)
 
 
-def _sample(item: Scored, decode: Decode) -> Sample:
+def _sample(item: Scored, decode: Decode) -> ShownRecord:
     texts = item.example.texts[:_TEXTS_SHOWN]
     start = min(text.response_start for text in texts)
     replies = []
@@ -72,7 +72,7 @@ def _sample(item: Scored, decode: Decode) -> Sample:
             whole = Piece(decode(text.ids[start:].tolist()))
             replies.append(Reply(f"{_verdict(item, text)}, {heading}", [whole]))
     heading = ", ".join(filter(None, (f"Record {item.example.record + 1}", item.subset)))
-    return Sample(heading, decode(texts[0].ids[:start].tolist()), replies)
+    return ShownRecord(heading, decode(texts[0].ids[:start].tolist()), replies)
 
 
 def _verdict(item: Scored, text: Text) -> str:

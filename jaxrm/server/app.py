@@ -8,7 +8,6 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import prometheus_client
@@ -18,23 +17,17 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import NOT_FINITE
-from jaxrm.inference.results import is_finite, joined
+from jaxrm.inference.runners import is_finite, joined
 from jaxrm.json_files import finite_or_null
-from jaxrm.server import openrlhf, score, vllm
 from jaxrm.server.admission import Admission, Hold, discard_body, while_connected
 from jaxrm.server.batcher import Batcher
 from jaxrm.server.config import Refusal, ServerConfig
 from jaxrm.server.intake import QUICK_CHARACTERS, Intake, NotQuick, Work, parse
 from jaxrm.server.monitor import Monitor
+from jaxrm.server.routes import ROUTES
 
 logger = logging.getLogger(__name__)
 
-ROUTES: dict[str, Callable[[Intake, dict[str, Any]], Work]] = {
-    "/score": score.score,
-    "/get_reward": openrlhf.get_reward,
-    "/classify": vllm.classify,
-    "/pooling": vllm.pooling,
-}
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 

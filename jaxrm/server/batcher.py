@@ -15,7 +15,7 @@ from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.trees import TrieSize
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.results import by_text, run_apart
+from jaxrm.inference.runners import by_text, run_apart
 from jaxrm.models.forward import Result, ShardedForward
 from jaxrm.server.config import ServerConfig
 from jaxrm.server.monitor import Monitor
@@ -30,7 +30,7 @@ _LOOK_AHEAD = 1024
 """How many waiting jobs are searched for the rest of a batch's groups."""
 
 
-class _Request(NamedTuple):
+class _Job(NamedTuple):
     items: Sequence[Readouts]
     results: concurrent.futures.Future[list[Result]]
 
@@ -56,7 +56,7 @@ class Batcher:
         self._forward.monitor = monitor
         self.row_length = plain.shapes[0].length
         self._batch_tokens = MICRO_BATCHES * plain.shapes[0].tokens * plain.shards
-        self._waiting: list[_Request] = []
+        self._waiting: list[_Job] = []
         self._changed, self._closed = threading.Condition(), False
         self.ready = False
 
@@ -78,7 +78,7 @@ class Batcher:
         return portions, np.argsort(order).tolist()
 
     def submit(self, items: Sequence[Readouts]) -> concurrent.futures.Future[list[Result]]:
-        job = _Request(items, concurrent.futures.Future())
+        job = _Job(items, concurrent.futures.Future())
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
@@ -105,7 +105,7 @@ class Batcher:
             if wanted := [job for job in jobs if job.results.set_running_or_notify_cancel()]:
                 self._answer(wanted)
 
-    def _next_batch(self) -> list[_Request]:
+    def _next_batch(self) -> list[_Job]:
         with self._changed:
             was_idle = not self._waiting
             self._changed.wait_for(lambda: self._waiting or self._closed)
@@ -115,7 +115,7 @@ class Batcher:
         with self._changed:  # Newcomers only join at the end.
             return [self._waiting.pop(place) for place in reversed(chosen)]
 
-    def _answer(self, jobs: list[_Request]) -> None:
+    def _answer(self, jobs: list[_Job]) -> None:
         """A job is never blamed for its company: whatever fails in a batch is tried alone."""
         try:
             answers = self._compute(jobs)
@@ -130,7 +130,7 @@ class Batcher:
         for job, results in zip(jobs, answers, strict=True):
             job.results.set_result(results)
 
-    def _compute(self, jobs: list[_Request]) -> list[list[Result]]:
+    def _compute(self, jobs: list[_Job]) -> list[list[Result]]:
         items = [item for job in jobs for item in job.items]
         items.sort(key=lambda item: item.example.texts[0].ids.tobytes())
         found = run_apart(self._forward, self._engine.weights, items)
@@ -138,7 +138,7 @@ class Batcher:
         return [[results[item] for item in job.items] for job in jobs]
 
 
-def _choose(waiting: Sequence[_Request], budget: int) -> list[int]:
+def _choose(waiting: Sequence[_Job], budget: int) -> list[int]:
     """The oldest jobs that fill the budget, and later ones that mostly repeat them.
 
     Those are the other rollouts of a group, from a client that sends one in each request.

@@ -27,7 +27,7 @@ from jaxrm.models.forward import Result
 from jaxrm.server.config import Refusal, ServerConfig
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
-Tokens = tuple[list[Example], Summary]
+RecordExamples = tuple[list[Example], Summary]
 
 QUICK_CHARACTERS = 100_000
 """A request with more than these waits for a thread of its own, and holds up no short one."""
@@ -76,7 +76,7 @@ class Intake:
         """Of each record that it has tokenized."""
         self.warnings: set[str] = set()
 
-    def records(self, values: Sequence[Any], preparing: Preparing) -> list[Tokens]:
+    def records(self, values: Sequence[Any], preparing: Preparing) -> list[RecordExamples]:
         """The examples of each record, as `jaxrm score` reads them. Each has its own layout."""
         self._check_count(len(values))
         records, reading = list(Objects(values).records(len)), _reading(preparing)
@@ -106,7 +106,9 @@ class Intake:
                 raise UserError(f"A text needs at least one id, each from 0 to {vocab - 1}.")
         return self._checked([Example((Text(np.array(ids, np.int32)),)) for ids in lists])
 
-    def _tokenize(self, records: list[tuple[Record, Layout]], preparing: Preparing) -> list[Tokens]:
+    def _tokenize(
+        self, records: list[tuple[Record, Layout]], preparing: Preparing
+    ) -> list[RecordExamples]:
         reading, tokenization, found = _reading(preparing), preparing.tokenization, []
         self._check_texts(d for record, layout in records for d in layout.drafts(record, reading))
         for record, layout in records:

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.remote import is_url
-from jaxrm.report import destination, search_page
+from jaxrm.report import destination
+from jaxrm.report.page import render_search
 from jaxrm.sampling.policy import Policy
 from jaxrm.solving import labels, outlines, searches, summary
 from jaxrm.solving.answers import Answers
@@ -113,7 +114,7 @@ def search(
     for row in (rows := summary.figures(lines)):
         logger.info("%s", summary.describe(row))
     if page:
-        destination.write(page, search_page.render(policy.name, verifier.name, rows, trees))
+        destination.write(page, render_search(policy.name, verifier.name, rows, trees))
 
 
 def _checker(check: CheckChoice, settings: Solving) -> contextlib.closing[Checker]:

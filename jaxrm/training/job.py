@@ -185,7 +185,7 @@ class TrainingJob:
         examples = copies * self.splits.train.tree_sizes
         usual = int(np.quantile(examples, 0.99, method="higher"))
         # A row has as many slots for read-outs as for tokens.
-        least = max(longest, self.objective.largest_load(self.splits.train))
+        least = max(longest, self.splits.train.most("step_ends"))  # Empty steps share a token.
         loads = [sum(map(item.load, range(len(item.example.texts)))) for item in sample]
         usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
         if short:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrm.data.example import Example, Text
-from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
+from jaxrm.inference.evaluation import benchmarks
 from jaxrm.inference.evaluation.assessment import Scored
 
 IDS = np.zeros(1, np.int32)
@@ -18,7 +18,7 @@ def replies(subset, right, wrong):
 
 
 def of_rewardbench(scored, ids=None):
-    return rewardbench.metrics(scored, ids or [""] * len(scored))["rewardbench"]
+    return benchmarks.rewardbench(scored, ids or [""] * len(scored))["rewardbench"]
 
 
 def test_version_1_weighs_subsets_within_a_section_and_not_the_sections():
@@ -41,7 +41,7 @@ def test_version_1_weighs_subsets_within_a_section_and_not_the_sections():
 
 def test_version_1s_weights_add_up_to_the_benchmark():
     """It has 2,985 pairs, of which the 447 on mathematics count as 984."""
-    weights = [weight for section in rewardbench.SECTIONS.values() for weight in section.values()]
+    weights = [weight for section in benchmarks.SECTIONS.values() for weight in section.values()]
     assert (len(weights), sum(weights)) == (23, 2985 - 447 + 984)
 
 
@@ -62,7 +62,7 @@ def test_version_2_scores_ties_by_accuracy_and_margins(caplog):
         "tied:2": ([4, 1], [0]),  # Right by 1, with a spread of 3.
     }
     scored = [replies("Ties", *sides) for sides in ties.values()]
-    scored += [replies(domain, [1], [0, 0, 0]) for domain in rewardbench.DOMAINS[:5]]
+    scored += [replies(domain, [1], [0, 0, 0]) for domain in benchmarks.SUBSETS_2[:5]]
     ease = (math.tanh(1 / 2 - 1) + math.tanh(-1 / 3 - 1)) / 2
     expected = 0.3 * 1 + 0.3 * 0.5 + 0.2 * 0.5 + 0.2 * 0 + 0.01 * ease
     found = of_rewardbench(scored, [*ties, *"12345"])
@@ -90,7 +90,7 @@ def test_processbench_needs_the_very_step_and_averages_its_subsets():
         "math-0": solution(0, [0.9]),
         "math-1": solution(-1, [0.1]),
     }
-    found = processbench.metrics(list(solutions.values()), list(solutions))["processbench"]
+    found = benchmarks.processbench(list(solutions.values()), list(solutions))["processbench"]
     assert found["subsets"] == {
         "gsm8k": {"count": 5, "error_accuracy": 0.5, "correct_accuracy": 1, "f1": 2 / 3},
         "math": {"count": 2, "error_accuracy": 0, "correct_accuracy": 0, "f1": 0},
@@ -105,7 +105,7 @@ def styles(domain, right, wrong):
 def test_rm_bench_is_hard_where_the_wrong_reply_has_more_style():
     likes_style = styles("", [1.5, 2.5, 3.5], [1, 2, 3])
     draws = styles("", [1, 2, 3], [1, 2, 3])
-    found = rm_bench.metrics([likes_style, draws])["rm_bench"]
+    found = benchmarks.rm_bench([likes_style, draws])["rm_bench"]
     assert found == {"score": 0.5, "easy": 1, "normal": 0.5, "hard": 0}
 
 
@@ -113,5 +113,5 @@ def test_rm_bench_weighs_its_domains_alike():
     won, lost = ([1] * 3, [0] * 3), ([0] * 3, [1] * 3)
     scored = [styles("chat", *won), styles("safety-refuse", *won)]
     scored += [styles("safety-response", *lost)] * 3
-    found = rm_bench.metrics(scored)["rm_bench"]
+    found = benchmarks.rm_bench(scored)["rm_bench"]
     assert (found["hard"], found["domains"]["safety"]["score"]) == (0.625, 0.25)

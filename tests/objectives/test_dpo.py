@@ -123,3 +123,15 @@ def test_a_cut_response_is_not_taught_to_end(tiny, tmp_path):
     pair = [{"prompt": "Q:", "chosen": " a" * 99, "rejected": " b"}]
     _, splits = load_data(runs.config(tiny(), pair, tmp_path, DPO))
     assert [text.ids[-1] == 2 for text in splits.train[0].texts] == [False, True]
+
+
+def test_a_ranking_of_65_is_validated(tiny, tmp_path):
+    """Its loss is the mean over its pairs, which is log 2 while the model is its reference."""
+    ranking = {
+        "prompt": "Count:",
+        "responses": [f" {n}" for n in range(65)],
+        "scores": [*range(65)],
+    }
+    changes = DPO | {"data.valid": [ranking], "train.max_steps": 1, "optim.lr": 1e-12}
+    summary = jaxrm.train(runs.config(tiny(), PAIRS, tmp_path, changes))
+    assert summary["valid/loss"] == pytest.approx(np.log(2), abs=1e-4)

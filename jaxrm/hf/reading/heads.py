@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from jaxrm.data.account import Place, ScoreAccount
+from jaxrm.data.account import ReadAt, ScoreAccount
 from jaxrm.errors import UserError
 from jaxrm.hf.links import check_strictly, some
 from jaxrm.hf.reading.tensors import Tensor
@@ -51,7 +51,7 @@ class StoredHead:
         """All that its shape tells. A token classifier with two outputs rates steps."""
         if self.per_token and len(outputs) == 2:
             return ScoreAccount.of_steps(outputs, tokens_known=False)
-        read_at: Place = "tokens" if self.per_token else "end"
+        read_at: ReadAt = "tokens" if self.per_token else "end"
         return ScoreAccount(outputs, read_at=read_at, tokens_known=False)
 
     def readers(self, slots: Mapping[str, Slot]) -> dict[str, Reader]:

@@ -9,7 +9,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.engines import engines_section
+from jaxrm.hf.writing.classes import loading_class
 from jaxrm.hf.writing.loading_program import loading_program
 from jaxrm.storage.paths import has_scheme
 
@@ -63,6 +63,21 @@ _APART = (
     "takes a text in one piece, which gives other ids. "
 )
 
+_SGLANG_CLASSIFIERS = [
+    f"{prefix}ForSequenceClassification" for prefix in ("Llama", "Qwen2", "Qwen3", "Gemma2")
+]
+_VLLM = "vllm serve . --dtype bfloat16"
+_SGLANG = "python -m sglang.launch_server --model-path . --dtype bfloat16"
+_TYPE = (
+    "Name the type: left alone, both can run float32 weights in float16, which may overflow. "
+    "Scores round more in bfloat16 than in the program above."
+)
+_IDS = (
+    "Neither adds a prefix or a terminator to a text, so send the ids that `encode` gives. "
+    'To vLLM, post `{{"input": [ids], "use_activation": false}}` at `{route}`; without that '
+    "setting it returns probabilities."
+)
+
 
 def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     base, task, tokenization = trained.model.base.weights, trained.task, trained.tokenization
@@ -72,7 +87,11 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     header = [f"library_name: {library}", f"pipeline_tag: {_PIPELINES[task]}", "tags: [jaxrm]"]
     header += [f"base_model: {json.dumps(locate(base).name)}"] if on_hub else []
     program = loading_program(trained, as_adapter)
-    program += _GENERATE if task == "causal" else _scoring(task, tokenization)
+    has_stock_class = loading_class(trained.model.base, task, as_adapter).stock
+    if task == "causal":
+        program += _GENERATE
+    else:
+        program += _scoring(task if has_stock_class else "token", tokenization)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
     needs = (
         "`peft` and `bitsandbytes`" if as_adapter and trained.model.code_book else f"`{library}`"
@@ -84,7 +103,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
             "",
             f"{_remarks(trained)}Using it takes only {needs}:",
             *("", f"{fence}python", program + fence, ""),
-            *engines_section(trained, as_adapter),
+            *("## In vLLM and SGLang", "", *_serving(trained, as_adapter), ""),
         ]
     )
 
@@ -100,10 +119,12 @@ def _remarks(trained: TrainedModel) -> str:
         remarks += f"The chat template prints a date, which the program fixes at {settings.date}. "
     if settings.as_chat:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
-    remarks += _WHY_TOKEN * (trained.task == "token")
+    if trained.task == "token":
+        remarks += _WHY_TOKEN
     if trained.account.rates_steps:
         separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
-        remarks += f"{_STEPS}Each step ends in {separator}. " + _APART * settings.steps_apart
+        remarks += f"{_STEPS}Each step ends in {separator}. "
+        remarks += _APART if settings.steps_apart else ""
     return remarks
 
 
@@ -118,3 +139,27 @@ def _scoring(task: Task, tokenization: Tokenization) -> str:
         clock = fixed_clock(tokenization.settings.date)
         template = f", chat_template={clock!r} + tokenizer.get_chat_template()"
     return _SCORE.format(plain=plain, template=template, result=_RESULTS[task])
+
+
+def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:
+    """How vLLM and SGLang serve the export."""
+    base, task = trained.model.base, trained.task
+    if as_adapter:
+        return ["Merge it first, with `jaxrm export . --format merged --output FOLDER`."]
+    if task == "causal":
+        return ["```sh", _VLLM, _SGLANG, "```", "", _TYPE]
+    found = loading_class(base, task, as_adapter)
+    if task == "token" and base.family.token_head != "score":
+        return ["Neither has a place for this head. Use `jaxrm serve .`, which has vLLM's routes."]
+    commands = [f"{_VLLM} --runner pooling"]
+    remarks = [_TYPE, _IDS.format(route="/classify" if task == "sequence" else "/pooling")]
+    if task == "token":
+        remarks.append("That route gives the outputs at many tokens, and not only the last.")
+    if found.name in _SGLANG_CLASSIFIERS:
+        commands.append(f"{_SGLANG} --is-embedding")
+        remarks.append(
+            'To SGLang, post `{"input_ids": [ids]}` at `/classify`; the scores are in `embedding`.'
+        )
+    else:
+        remarks.append("For SGLang, no command is known that gives these scores.")
+    return ["```sh", *commands, "```", "", " ".join(remarks)]

@@ -12,7 +12,7 @@ class LoadingClass:
     multimodal: bool
     """Whether it holds the text model inside a multimodal one."""
     stock: bool = True
-    """If not, the export's card defines it from the generic classifier of `transformers`."""
+    """If not, the export's card defines it."""
 
 
 def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingClass:

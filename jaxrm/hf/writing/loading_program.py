@@ -15,13 +15,24 @@ quantization_config=BitsAndBytesConfig(
     ),"""
 
 _OWN_CLASS = '''\
-from transformers.modeling_layers import Generic{suffix}
+from transformers.modeling_outputs import TokenClassifierOutput
 
 
-class {name}(Generic{suffix}, {prefix}PreTrainedModel):
-    """`transformers` has no such class, so this joins two of its own."""
+class {name}({prefix}PreTrainedModel):
+    """`transformers` has no such class. This one gives the outputs at every token."""
 
     config_class = {config}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = AutoModel.from_config(config)
+        width = config.get_text_config().hidden_size
+        self.score = torch.nn.Linear(width, config.num_labels, bias={bias})
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask=None, **_):
+        found = self.model(input_ids=input_ids, attention_mask=attention_mask)
+        return TokenClassifierOutput(logits=self.score(found.last_hidden_state))
 
 '''
 
@@ -56,12 +67,15 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     elif not found.stock:
         prefix = base.family.class_prefix
         config = f"{prefix}Config" if found.multimodal else type(base.config).__name__
-        imports += [config, f"{prefix}PreTrainedModel"]
-        definition = _OWN_CLASS.format(name=loader, suffix=suffix, prefix=prefix, config=config)
+        imports += ["AutoModel", config, f"{prefix}PreTrainedModel"]
+        bias = trained.task == "token"
+        definition = _OWN_CLASS.format(name=loader, prefix=prefix, config=config, bias=bias)
     elif in_two_steps or not as_adapter:
         imports.append(loader)
     if as_adapter:
-        arguments += [_FLOAT32, *([f"num_labels={model.head.outputs},"] if model.head else [])]
+        arguments.append(_FLOAT32)
+        if model.head:
+            arguments.append(f"num_labels={model.head.outputs},")
         if model.code_book and not base.code_book:
             imports.append("BitsAndBytesConfig")
             arguments.append(_NF4)
@@ -80,7 +94,7 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         loading += f"model.{text_config}.pad_token_id = tokenizer.pad_token_id\n"
     return (
         "import torch\n"
-        + f"from peft import {of_peft}\n" * as_adapter
+        + (f"from peft import {of_peft}\n" if as_adapter else "")
         + f"from transformers import {', '.join(sorted(imports))}\n{definition}\n"
         + f'folder = "."  # Where this {"adapter" if as_adapter else "model"} is.\n'
         + 'tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")\n'

@@ -12,13 +12,13 @@ from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet, Part
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.evaluation import processbench, rewardbench, rm_bench
+from jaxrm.inference.evaluation import benchmarks
 from jaxrm.inference.evaluation.assessment import Assessment, assess, judged_account, own_objective
 from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.listing import check_destination, write_listing
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import NOT_FINITE, Reduce
-from jaxrm.inference.reference import NAME_A_REFERENCE
+from jaxrm.inference.runners import NAME_A_REFERENCE
 from jaxrm.parallel import hosts
 from jaxrm.storage.paths import locate
 
@@ -83,7 +83,7 @@ def _assess_finite(
             raise RunError(NOT_FINITE)
         first = examples.place(failed[0])
         logger.warning("%s, and %d more: %s", first, len(failed) - 1, NOT_FINITE)
-        examples = _without(examples, failed)
+        examples = only(examples, ~np.isin(np.arange(len(examples)), failed))
         assessment = assess(engine, examples, reduce)
     return assessment, {"failed": len(failed)} if failed else {}
 
@@ -102,12 +102,12 @@ def _metrics(
     _warn_of_remarks(engine, examples, "examples")
     ids = [str((item.example.remarks or {}).get("id", "")) for item in assessment.scored]
     if examples.layout == "rewardbench":
-        metrics |= rewardbench.metrics(assessment.scored, ids)
+        metrics |= benchmarks.rewardbench(assessment.scored, ids)
     if examples.layout == "rm_bench":
-        metrics |= rm_bench.metrics(assessment.scored)
+        metrics |= benchmarks.rm_bench(assessment.scored)
     if examples.kind == "steps":
         ids = ids if examples.layout == "processbench" else [""] * len(examples)
-        metrics |= processbench.metrics(assessment.scored, ids)
+        metrics |= benchmarks.processbench(assessment.scored, ids)
     return metrics
 
 
@@ -120,6 +120,13 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
     elif engine.has_head:
         first: tuple[Kind, ...] = ("steps",) if account.rates_steps and account.tokens_known else ()
         kinds = tuple(dict.fromkeys((*(own.kinds if own else first), *_JUDGED_KINDS)))
+    if account != engine.account:
+        first_output, second_output = account.outputs
+        logger.warning(
+            "%s has two outputs, which are read as (wrong, right): the score is %s less %s. To use "
+            "one alone, name it, as in --weights %s=1.",
+            *(engine.name, second_output, first_output, second_output),
+        )
     if account.width > 1:
         options.setdefault("attributes", account.outputs)
     examples = engine.read(records, scoring=False, kinds=kinds, **options)
@@ -131,8 +138,8 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
     return examples
 
 
-def _without(examples: ExampleSet, places: list[int]) -> ExampleSet:
-    kept = ~np.isin(np.arange(len(examples)), places)
-    each = np.split(kept, np.cumsum([len(part.chosen) for part in examples.parts])[:-1])
-    both = zip(examples.parts, each, strict=True)
+def only(examples: ExampleSet, kept: np.ndarray) -> ExampleSet:
+    """Those for which `kept` is true."""
+    by_part = np.split(kept, np.cumsum([len(part.chosen) for part in examples.parts])[:-1])
+    both = zip(examples.parts, by_part, strict=True)
     return ExampleSet([Part(part.store, part.chosen[own]) for part, own in both])

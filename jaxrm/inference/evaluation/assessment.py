@@ -17,7 +17,7 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
-from jaxrm.inference.results import is_finite
+from jaxrm.inference.runners import is_finite
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
 from jaxrm.objectives.base import Objective, Scores, Targets, Values
@@ -67,7 +67,8 @@ def own_objective(engine: InferenceEngine) -> Objective | None:
     if not engine.trained.objective:
         return None
     own = make_objective(from_json(ObjectiveConfig, engine.trained.objective))
-    return own if engine.model.logits else own.without_logits()
+    own.uses_logits &= engine.model.logits  # An exported verifier has no LM head.
+    return own
 
 
 def judged_account(engine: InferenceEngine) -> ScoreAccount:

@@ -1,4 +1,4 @@
-"""/classify and /pooling, as vLLM has them."""
+"""From the body of a request to its work: jaxrm's own route, OpenRLHF's, and vLLM's two."""
 
 import base64
 import time
@@ -11,13 +11,77 @@ import pydantic
 from scipy import special
 
 from jaxrm.data.example import Example, Floats
+from jaxrm.data.tokenization.preparing import SpecialTokens
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, last_tokens
+from jaxrm.inference.lines import Reduce
+from jaxrm.inference.options import Side
+from jaxrm.inference.remarks import IN_REQUESTS
 from jaxrm.models.forward import Result
 from jaxrm.server.intake import Intake, Work, validated
 
 
-class _Request(pydantic.BaseModel):
+class _ScoreRequest(pydantic.BaseModel):
+    """Without `records`, the body is itself one record."""
+
+    records: list[Any] | None = None
+    ids: bool = False
+    reduce: Reduce | None = None
+    truncate: Side | None = None
+    as_chat: bool | None = None
+    special_tokens: SpecialTokens | None = None
+
+
+def score(intake: Intake, content: dict[str, Any]) -> Work:
+    """The records and the lines of `jaxrm score`."""
+    request = validated(_ScoreRequest, content)
+    reduce, is_single = request.reduce or intake.config.reduce, False
+    lines = intake.engine.lines(ids=request.ids, reduce=reduce)
+    changes = request.model_dump(include=set(IN_REQUESTS))
+    if (values := request.records) is None:
+        values = [{key: content[key] for key in content if key not in _ScoreRequest.model_fields}]
+        is_single = True
+    values = [{"text": value} if isinstance(value, str) else value for value in values]
+    records = intake.records(values, intake.engine.preparing(reduce, **changes))
+
+    def reply(results: list[Result]) -> Any:
+        each = iter(results)
+        found = [lines.of_record([(e, next(each)) for e in own], of) for own, of in records]
+        return found[0] if is_single else {"results": found}
+
+    items = [lines.readouts(example) for own, _ in records for example in own]
+    return Work(items, reply, reports_errors=True)
+
+
+class _RewardRequest(pydantic.BaseModel):
+    """A query holds its prompt. `prompts` only says where the response starts."""
+
+    query: list[str]
+    prompts: Any = None
+
+
+def get_reward(intake: Intake, content: dict[str, Any]) -> Work:
+    """As OpenRLHF's `serve_rm` has it."""
+    engine, reduce = intake.engine, intake.config.reduce
+    lines, width = engine.lines(reduce=reduce), engine.account.width
+    if width > 1:
+        raise UserError(
+            f"A reward is one number, and this model gives {width}. Use /score, or start the "
+            "server with --weights."
+        )
+    request = validated(_RewardRequest, content)
+    prompts = request.prompts if isinstance(request.prompts, list) and engine.has_head else []
+    examples = intake.rendered(request.query, engine.preparing(reduce), prompts)
+
+    def reply(results: list[Result]) -> Any:
+        scored = zip(examples, results, strict=True)
+        rewards = [lines.of_text(e.texts[0], result, 0)["score"] for e, result in scored]
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+    return Work([lines.readouts(example) for example in examples], reply)
+
+
+class _ClassifyRequest(pydantic.BaseModel):
     """Fields that don't change the scores, `model` among them, are accepted and ignored."""
 
     input: Any = None
@@ -33,7 +97,7 @@ class _Request(pydantic.BaseModel):
     softmax: bool | None = None
 
 
-class _PoolingRequest(_Request):
+class _PoolingRequest(_ClassifyRequest):
     task: Literal["classify", "token_classify"] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
@@ -47,7 +111,9 @@ def classify(intake: Intake, content: dict[str, Any]) -> Work:
         (probs,) = values
         return {"label": labels[probs.argmax()], "probs": probs.tolist(), "num_classes": len(probs)}
 
-    return _work(intake, validated(_Request, content), "classify", entry, per_token=False)
+    return _vllm_work(
+        intake, validated(_ClassifyRequest, content), "classify", entry, per_token=False
+    )
 
 
 def pooling(intake: Intake, content: dict[str, Any]) -> Work:
@@ -62,12 +128,12 @@ def pooling(intake: Intake, content: dict[str, Any]) -> Work:
         packed = base64.b64encode(values.astype("<f4").tobytes())
         return {"object": "pooling", "data": packed.decode()}
 
-    return _work(intake, request, "pool", entry, per_token=per_token)
+    return _vllm_work(intake, request, "pool", entry, per_token=per_token)
 
 
-def _work(
+def _vllm_work(
     intake: Intake,
-    request: _Request,
+    request: _ClassifyRequest,
     id_prefix: str,
     entry: Callable[[Floats], dict[str, Any]],
     *,
@@ -75,7 +141,7 @@ def _work(
 ) -> Work:
     if not intake.engine.has_head:
         raise UserError("This model has no head to classify with. Use /score.")
-    examples, activate = _examples(intake, request), _activation(intake, request)
+    examples, activate = _vllm_examples(intake, request), _activation(intake, request)
     lengths = [len(example.texts[0].ids) for example in examples]
     if 0 <= (limit := request.truncate_prompt_tokens or -1) < max(lengths):
         raise UserError(
@@ -103,7 +169,7 @@ def _work(
     return Work(items, reply)
 
 
-def _examples(intake: Intake, request: _Request) -> list[Example]:
+def _vllm_examples(intake: Intake, request: _ClassifyRequest) -> list[Example]:
     if (request.input is None) == (request.messages is None):
         raise UserError("The body needs either 'input' or 'messages'.")
     preparing = intake.engine.preparing(steps=False)
@@ -124,7 +190,7 @@ def _examples(intake: Intake, request: _Request) -> list[Example]:
     raise UserError("Field 'input' should be a text, a list of token ids, or a list of either.")
 
 
-def _activation(intake: Intake, request: _Request) -> Callable[[Floats], Floats]:
+def _activation(intake: Intake, request: _ClassifyRequest) -> Callable[[Floats], Floats]:
     """vLLM's choice, which the model's `problem_type` can override."""
     asked = (request.use_activation, request.activation, request.softmax, True)
     problem = getattr(intake.engine.model.base.config, "problem_type", None)
@@ -133,3 +199,11 @@ def _activation(intake: Intake, request: _Request) -> Callable[[Floats], Floats]
     if len(intake.engine.account.outputs) == 1 or problem == "multi_label_classification":
         return special.expit
     return lambda logits: special.softmax(logits, axis=-1)
+
+
+ROUTES: dict[str, Callable[[Intake, dict[str, Any]], Work]] = {
+    "/score": score,
+    "/get_reward": get_reward,
+    "/classify": classify,
+    "/pooling": pooling,
+}

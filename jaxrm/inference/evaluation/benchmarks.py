@@ -1,4 +1,8 @@
-"""RewardBench's own scoring, by the rules in the repository allenai/reward-bench."""
+"""Benchmarks' own scoring.
+
+The rules are those in the repositories allenai/reward-bench, THU-KEG/RM-Bench and
+QwenLM/ProcessBench.
+"""
 
 import collections
 import logging
@@ -8,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrm.data.layouts.rm_bench import STYLES
 from jaxrm.inference.evaluation.assessment import Scored
 
 logger = logging.getLogger(__name__)
@@ -22,9 +27,13 @@ SECTIONS = {
     "Reasoning": {"math-prm": 984}
     | {f"hep-{language}": 164 for language in ("cpp", "go", "java", "js", "python", "rust")},
 }
-"""Version 1's weights: each subset's size, except that mathematics counts as much as all code."""
-DOMAINS = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
-"""Version 2's subsets."""
+"""RewardBench 1's weights: each subset's size, but mathematics counts as much as all code."""
+SUBSETS_2 = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
+"""RewardBench 2's subsets."""
+RM_BENCH_DOMAINS = ("chat", "math", "code", "safety")
+"""A record's domain starts with one of these, as safety-refuse does."""
+ALL_RIGHT = -1
+"""ProcessBench's label for a solution with no wrong step."""
 
 
 class _Replies(NamedTuple):
@@ -42,11 +51,11 @@ class _Replies(NamedTuple):
         return float(self.right.min() - self.wrong.max())
 
 
-def metrics(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
+def rewardbench(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
     subsets: dict[str, list[tuple[str, _Replies]]] = collections.defaultdict(list)
     for item, name in zip(scored, ids, strict=True):
         subsets[item.subset].append((name, _Replies.of(item)))
-    is_pairs = all(len(item.scores) == 2 for item in scored) and not set(subsets) & set(DOMAINS)
+    is_pairs = all(len(item.scores) == 2 for item in scored) and not set(subsets) & set(SUBSETS_2)
     return {"rewardbench": _version_1(subsets) if is_pairs else _version_2(subsets)}
 
 
@@ -69,7 +78,7 @@ def _version_2(subsets: dict[str, list[tuple[str, _Replies]]]) -> dict[str, Any]
         else float(np.mean([_comes_first(replies) for _, replies in records]))
         for subset, records in subsets.items()
     }
-    return {"version": 2, "score": _mean_of_all(sections, DOMAINS), "sections": sections}
+    return {"version": 2, "score": _mean_of_all(sections, SUBSETS_2), "sections": sections}
 
 
 def _mean_of_all(sections: dict[str, float], names: Sequence[str]) -> float:
@@ -100,3 +109,58 @@ def _ties(records: list[tuple[str, _Replies]]) -> float:
     accuracy = sum(np.mean([r.gap > 0 for r in side.values()]) for side in (single, several))
     clarity = np.mean(gap > spread) + np.mean(least_gap > spread)
     return float(0.3 * accuracy + 0.2 * clarity + 0.01 * ease.mean())
+
+
+def rm_bench(scored: Sequence[Scored]) -> dict[str, Any]:
+    """The mean over domains where every record has one, and otherwise over records."""
+    wins, domains = [], collections.defaultdict(list)
+    for item in scored:
+        wins.append(item.scores[:STYLES, None] > item.scores[None, STYLES:])
+        named = (domain for domain in RM_BENCH_DOMAINS if item.example.subset.startswith(domain))
+        domains[next(named, "")].append(wins[-1])
+    if "" in domains:
+        return {"rm_bench": _accuracies(np.mean(wins, 0))}
+    rates = {domain: np.mean(tables, 0) for domain, tables in domains.items()}
+    each = {domain: _accuracies(table) for domain, table in rates.items()}
+    return {"rm_bench": _accuracies(np.mean(list(rates.values()), 0)) | {"domains": each}}
+
+
+def _accuracies(rates: np.ndarray) -> dict[str, Any]:
+    """`rates[i, j]` is how often the right reply in style `i` beats the wrong one in style `j`."""
+    return {
+        "score": float(rates.mean()),
+        "easy": float(rates[np.tril_indices(STYLES, -1)].mean()),
+        "normal": float(rates.diagonal().mean()),
+        "hard": float(rates[np.triu_indices(STYLES, 1)].mean()),
+    }
+
+
+def processbench(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
+    """The mean F1 over subsets. An id such as gsm8k-17 names its subset."""
+    subsets, undecided = collections.defaultdict(list), 0
+    for item, name in zip(scored, ids, strict=True):
+        subset = item.example.subset or name.rpartition("-")[0] or item.subset
+        for text, steps in zip(item.example.texts, item.steps, strict=True):
+            label = _first(text.step_labels_known & (text.step_labels < 0.5))
+            judged_to_the_end = text.step_labels_known[-1:].any() and not item.example.tokens_cut
+            if label == ALL_RIGHT and not judged_to_the_end:
+                undecided += 1
+            else:
+                subsets[subset].append((label, _first(steps <= 0.5)))
+    each = {subset: _f1(*np.array(pairs).T) for subset, pairs in subsets.items()}
+    f1 = float(np.mean([scores["f1"] for scores in each.values()])) if each else math.nan
+    return {"processbench": {"f1": f1, "undecided": undecided, "subsets": each}}
+
+
+def _first(wrong: np.ndarray) -> int:
+    return int(wrong.argmax()) if wrong.any() else ALL_RIGHT
+
+
+def _f1(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    """F1 here is the harmonic mean of two accuracies, not of precision and recall."""
+    faulty, sound = (
+        float((labels == predictions)[inside].mean()) if inside.any() else math.nan
+        for inside in (labels != ALL_RIGHT, labels == ALL_RIGHT)
+    )
+    f1 = 2 * faulty * sound / (faulty + sound or 1)
+    return {"count": len(labels), "error_accuracy": faulty, "correct_accuracy": sound, "f1": f1}
