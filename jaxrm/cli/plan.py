@@ -2,24 +2,32 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import math
 import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.console import plain
+from jaxrm.cli.progress import SECONDS_BETWEEN_LINES
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
 from jaxrm.parallel import collectives, runtime
 from jaxrm.parallel.cards import CARDS, HOST
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.training import memory
-from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh, with_room
+from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh
 
 AMPERE = 8.0
 PLACES = {
@@ -47,15 +55,39 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--memory", metavar="SIZE", help="of one GPU, as in 80GB")
     parser.add_argument("--json", action="store_true", help="print one object, with sizes in bytes")
+    parser.add_argument(
+        "--no-compile",
+        dest="compile",
+        action="store_false",
+        help="stop after the verdict, which comes from shapes; --gpu then needs no CUDA extra",
+    )
     options, rest = parser.parse_known_args(argv)
     config = parse_config(rest, "jaxrm plan")
     # Or each mesh that is tried would announce its choice of attention.
     logging.getLogger("jaxrm").setLevel(logging.WARNING)
 
-    mesh, hardware = _target(config, options)
-    plan = Plan.make(config, MeshShape.of(mesh), hardware)
-    report = _report(plan, mesh, options.gpu)
-    print(json.dumps(report) if options.json else plain(_as_text(report)))
+    shape, hardware = _target(config, options)
+    plan = Plan.make(config, shape, hardware)
+    mesh = _mesh_to_compile_on(config, shape, options) if options.compile else None
+
+    def show(lines: list[str]) -> None:
+        """At once. Beside `--json`, whose one object has to wait for the compiler, as a log."""
+        if not options.json:
+            print(plain("\n".join(lines)), flush=True)
+        elif options.compile:
+            _log("\n".join(lines))
+
+    report = _verdict(plan)
+    show(_verdict_as_text(report))
+    report |= _advice(plan)
+    show(_advice_as_text(report))
+    if mesh is not None:
+        sizes, report["compiled"] = _compile(plan, mesh, options.gpu)
+        report["bytes"] |= sizes
+    if options.json:
+        print(json.dumps(report))
+    elif mesh is not None:
+        show(_compiled_as_text(report))
     if not plan.fits:
         raise UserError(
             f"The run does not fit: each device needs {_gib(plan.footprint.total)}, and can use "
@@ -63,8 +95,8 @@ def main(argv: list[str]) -> None:
         )
 
 
-def _target(config: Config, options: argparse.Namespace) -> tuple[Mesh, runtime.Hardware]:
-    """The mesh to compile on, and the device to plan for."""
+def _target(config: Config, options: argparse.Namespace) -> tuple[MeshShape, runtime.Hardware]:
+    """The mesh and the device to plan for."""
     card = CARDS.get(options.gpu)
     if card is None and options.memory is None:
         if options.devices is not None:
@@ -73,16 +105,20 @@ def _target(config: Config, options: argparse.Namespace) -> tuple[Mesh, runtime.
             )
         with runtime.taking_most_memory():
             mesh = runtime.start(config.mesh, config.cpu_devices)
-        return with_room(config, mesh), runtime.Hardware.of(mesh)
+        started, hardware = MeshShape.of(mesh), runtime.Hardware.of(mesh)
+    else:
+        size = card.memory if card and options.memory is None else _read_size(options.memory)
+        taken = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
+        hardware = runtime.Hardware("gpu", taken, float(card.capability) if card else AMPERE)
+        started = _shape(config, options.devices)
+    return training_mesh(config, started, hardware), hardware
 
-    size = card.memory if card and options.memory is None else _read_size(options.memory)
-    taken = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
-    hardware = runtime.Hardware("gpu", taken, float(card.capability) if card else AMPERE)
-    shape = training_mesh(config, _shape(config, options.devices), hardware)
-    if card is None:
-        return runtime.start(str(shape), shape.devices), hardware
-    runtime.emulate(1)  # Any GPU that this machine has is left alone.
-    return shape.build(card.devices(shape.devices)), hardware
+
+def _mesh_to_compile_on(config: Config, shape: MeshShape, options: argparse.Namespace) -> Mesh:
+    if options.gpu:
+        runtime.emulate(1)  # Any GPU that this machine has is left alone.
+        return shape.build(CARDS[options.gpu].devices(shape.devices))
+    return runtime.start(str(shape), shape.devices if options.memory else config.cpu_devices)
 
 
 def _read_size(size: str) -> float:
@@ -104,10 +140,39 @@ def _shape(config: Config, devices: int | None) -> MeshShape:
     return MeshShape.parse(config.mesh, devices)
 
 
-def _compile_for(target: str, plan: Plan, mesh: Mesh) -> dict[str, Any]:
-    """What the card's own compiler makes of the step."""
-    stand_in = plan.without_cudnn()
-    program = stand_in.lower(mesh).compile()
+def _log(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _announced(task: str) -> Iterator[None]:
+    """The compiler says nothing of how far it is, so this shows that it is still at work."""
+    done, start = threading.Event(), time.monotonic()
+
+    def tick() -> None:
+        while not done.wait(SECONDS_BETWEEN_LINES):
+            _log(f"{task}: {time.monotonic() - start:.0f} s so far.")
+
+    _log(f"{task}. --no-compile leaves this out.")
+    threading.Thread(target=tick, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _compile(plan: Plan, mesh: Mesh, card: str | None) -> tuple[dict[str, int], Any]:
+    """The step's temporaries by the compiler; and its schedule, if that is the card's own."""
+    compiled = plan.without_cudnn() if card else plan
+    target = card or mesh.devices.flat[0].platform
+    with _announced(f"Compiling the step for the {target.upper()}"):
+        program = compiled.lower(mesh).compile()
+    reported = temporaries(program)
+    sizes = {"compiled": reported, "compiled_corrected": plan.corrected(reported, mesh)}
+    return sizes, _schedule(card, program, plan, compiled) if card else None
+
+
+def _schedule(target: str, program: Compiled, plan: Plan, stand_in: Plan) -> dict[str, Any]:
     found = collectives.collectives(program.as_text() or "")
     exposed: collections.Counter[tuple[str, str, int]] = collections.Counter()
     for one in found:
@@ -127,18 +192,7 @@ def _compile_for(target: str, plan: Plan, mesh: Mesh) -> dict[str, Any]:
     }
 
 
-def _report(plan: Plan, mesh: Mesh, target: str | None) -> dict[str, Any]:
-    compiled = _compile_for(target, plan, mesh) if target else None
-    if compiled:
-        reported = corrected = compiled["temporaries"]
-    else:
-        reported, corrected = plan.compiled_temporaries(mesh)
-    alternatives = []
-    if not plan.fits:
-        if larger := plan.with_more_devices():
-            alternatives.append((f"--devices {larger.mesh.devices} --mesh {larger.mesh}", larger))
-        for changes, other in plan.with_fewer_weights():
-            alternatives.append((" ".join(f"--{k} {v}" for k, v in changes.items()), other))
+def _verdict(plan: Plan) -> dict[str, Any]:
     return {
         "model": plan.model.base.name,
         "trainable_weights": sum(math.prod(slot.shape) for slot in plan.model.trainable.values()),
@@ -149,14 +203,25 @@ def _report(plan: Plan, mesh: Mesh, target: str | None) -> dict[str, Any]:
         | {
             "total": plan.footprint.total,
             "usable": plan.usable,
-            "compiled": reported,
-            "compiled_corrected": corrected,
+            "compiled": None,
+            "compiled_corrected": None,
             "checkpoint": memory.checkpoint_bytes(plan.model, plan.config.optim),
         },
         "estimates": ["activations", "total", "compiled", "compiled_corrected"],
-        "compiled": compiled,
+        "compiled": None,
         "fits": plan.fits,
-        "meshes": [_outline(other) for other in plan.meshes_that_fit(plan.mesh.devices)],
+    }
+
+
+def _advice(plan: Plan) -> dict[str, Any]:
+    meshes, alternatives = plan.meshes_that_fit(plan.mesh.devices), []
+    if not plan.fits:
+        if larger := plan.with_more_devices():
+            alternatives.append((f"--devices {larger.mesh.devices} --mesh {larger.mesh}", larger))
+        for changes, other in plan.with_fewer_weights():
+            alternatives.append((" ".join(f"--{k} {v}" for k, v in changes.items()), other))
+    return {
+        "meshes": [_outline(other) for other in meshes],
         "alternatives": [{"flags": flags} | _outline(other) for flags, other in alternatives],
     }
 
@@ -170,18 +235,14 @@ def _outline(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _as_text(report: dict[str, Any]) -> str:
-    sizes = report["bytes"]
+def _row(report: dict[str, Any], label: str, key: str, note: str = "") -> str:
+    kind = "estimate" if key in report["estimates"] else "exact"
+    return f"  {label:<22}{_gib(report['bytes'][key]):>12}  {kind}{note}"
 
-    def row(label: str, key: str, note: str = "") -> str:
-        kind = "estimate" if key in report["estimates"] else "exact"
-        return f"  {label:<22}{_gib(sizes[key]):>12}  {kind}{note}"
 
-    def choice(label: str, other: dict[str, Any]) -> str:
-        tokens = f"{other['micro_batch_tokens']:,} tokens, remat {other['remat']}"
-        return f"  {label:<38}{_gib(other['bytes']['total']):>12}  {tokens}"
-
-    lines = [
+def _verdict_as_text(report: dict[str, Any]) -> list[str]:
+    sizes, row = report["bytes"], functools.partial(_row, report)
+    return [
         f"{report['model']}: {report['trainable_weights'] / 1e6:,.1f}M weights train, computed in "
         f"{report['dtype']}.",
         f"On the mesh {report['mesh']}, each device holds:",
@@ -196,21 +257,31 @@ def _as_text(report: dict[str, Any]) -> str:
         row("total", "total"),
         f"It {'fits' if report['fits'] else 'does not fit'}: a device can use "
         f"{_gib(sizes['usable'])}. A checkpoint takes {_gib(sizes['checkpoint'])} on disk.",
-        "",
-        "Activations, by the compiled step:",
-        row("as reported", "compiled"),
     ]
-    if sizes["compiled_corrected"] != sizes["compiled"]:
-        lines.append(row("corrected", "compiled_corrected", ", less what a CPU's compiler adds"))
-    if report["compiled"]:
-        lines += _schedule_as_text(report["compiled"])
+
+
+def _advice_as_text(report: dict[str, Any]) -> list[str]:
+    def choice(label: str, other: dict[str, Any]) -> str:
+        tokens = f"{other['micro_batch_tokens']:,} tokens, remat {other['remat']}"
+        return f"  {label:<44}{_gib(other['bytes']['total']):>12}  {tokens}"
+
     devices = f"{report['devices']} device{'s' * (report['devices'] > 1)}"
-    lines += ["", f"Meshes of {devices} that fit:{'' if report['meshes'] else ' none.'}"]
+    lines = ["", f"Meshes of {devices} that fit:{'' if report['meshes'] else ' none.'}"]
     lines += [choice(other["mesh"], other) for other in report["meshes"]]
     if report["alternatives"]:
         lines += ["", "Each of these would fit:"]
         lines += [choice(other["flags"], other) for other in report["alternatives"]]
-    return "\n".join(lines)
+    return lines
+
+
+def _compiled_as_text(report: dict[str, Any]) -> list[str]:
+    sizes, row = report["bytes"], functools.partial(_row, report)
+    lines = ["", "Activations, by the compiled step:", row("as reported", "compiled")]
+    if sizes["compiled_corrected"] != sizes["compiled"]:
+        lines.append(row("corrected", "compiled_corrected", ", less what a CPU's compiler adds"))
+    if report["compiled"]:
+        lines += _schedule_as_text(report["compiled"])
+    return lines
 
 
 def _schedule_as_text(compiled: dict[str, Any]) -> list[str]:

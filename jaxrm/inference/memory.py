@@ -1,7 +1,7 @@
 """What a device holds for a forward pass, and the mesh on which a model scores."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxrm.models.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
 from jaxrm.nn import delta_rule
 from jaxrm.nn.vocabulary import CHUNK
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, Slot, cp_sizes
 
 USABLE = 0.9
 """The share of memory that is planned with. The rest is for fragmentation and workspaces."""
@@ -73,14 +73,35 @@ def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> i
 
 
 def scoring_mesh(
-    model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype
+    model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype, longest: int = 0
 ) -> MeshShape:
-    """Whole replicas if the model fits a device, so that no weight moves; else the least `fsdp`."""
+    """Whole replicas if the model fits a device, so that no weight moves."""
 
-    def fits(mesh: MeshShape) -> bool:
+    def fits(mesh: MeshShape, tokens: int) -> bool:
         weights = shard_bytes(model.slots.values(), mesh) + gathered_bytes(model, mesh, dtype)
-        working = most_tokens(model, hardware) * working_bytes(model, mesh, dtype)
+        working = tokens / mesh.cp * working_bytes(model, mesh, dtype)
         return weights + working <= hardware.memory * USABLE
 
-    meshes = MeshShape.spreading(devices)
-    return next(filter(fits, meshes), meshes[-1])
+    return narrowest_mesh(model, devices, fits, longest, most_tokens(model, hardware))
+
+
+def narrowest_mesh(
+    model: ModelDefinition,
+    devices: int,
+    fits: Callable[[MeshShape, int], bool],
+    longest: int,
+    tokens: int,
+    least: int = 1,
+) -> MeshShape:
+    """The least `cp` that the longest text needs, and then the least `fsdp` with room for `tokens`.
+
+    `fits` says whether a mesh has room for a data shard of so many tokens. Weights are split over
+    a multiple of `least` devices. If nothing fits, this is the mesh that comes closest.
+    """
+    sizes = [cp for cp in cp_sizes(model.spec.tp_sizes, tp=1) if devices % cp == 0]
+    widest = [MeshShape(fsdp=devices // cp, cp=cp) for cp in sizes]
+    cp = 1
+    if fits(widest[0], 0):  # Or the weights are too many, whatever the text.
+        cp = next((mesh.cp for mesh in widest if fits(mesh, longest)), sizes[-1])
+    meshes = MeshShape.spreading(devices, least, cp)
+    return next((mesh for mesh in meshes if fits(mesh, max(longest, tokens))), meshes[-1])

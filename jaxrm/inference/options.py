@@ -24,7 +24,7 @@ Side = Literal["left", "right"]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Devices:
     mesh: str = "auto"
-    """Sizes of dp, fsdp and tp. One may be -1. `auto` replicates a model that fits a device."""
+    """Sizes of dp, fsdp, cp and tp. One may be -1. `auto` replicates a model that fits."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU."""
     dtype: ComputeType = "auto"

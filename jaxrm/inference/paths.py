@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import zlib
 from collections.abc import Callable
 
@@ -139,7 +140,7 @@ def _failure(
     """How `path` differs from the portable one in layers with those needs, or nothing."""
     if path == "portable":
         return ""
-    spec, tp = model.spec, MeshShape.of(mesh).tp
+    spec, devices = model.spec, MeshShape.of(mesh).shard_devices
     for attention in spec.attentions:
         if attention.needs != needs:
             continue
@@ -148,7 +149,7 @@ def _failure(
             mesh.local_devices[0],
             dtype,
             head_dim=needs.head_dim,
-            group=attention.heads // max(attention.kv_heads, tp),
+            group=attention.heads // math.lcm(attention.kv_heads, devices),
             windowed=any(layer.window for layer in spec.layers),
             soft_cap=_TIGHT_CAP if needs.soft_cap else None,
             sinks=needs.sinks,

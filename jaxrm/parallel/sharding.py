@@ -73,10 +73,11 @@ class MeshShape:
         return cls(**mesh.shape)
 
     @classmethod
-    def spreading(cls, devices: int, least: int = 1) -> list["MeshShape"]:
-        """The meshes without `tp` whose `fsdp` is a multiple of `least`, the narrowest first."""
-        sizes = (fsdp for fsdp in range(least, devices + 1, least) if devices % fsdp == 0)
-        return [cls(devices // fsdp, fsdp) for fsdp in sizes] or [cls(fsdp=devices)]
+    def spreading(cls, devices: int, least: int = 1, cp: int = 1) -> list["MeshShape"]:
+        """The meshes without `tp` whose `weight_shards` are a multiple of `least`, fewest first."""
+        step = math.lcm(least, cp)
+        sizes = [size for size in range(step, devices + 1, step) if devices % size == 0]
+        return [cls(devices // size, size // cp, cp=cp) for size in sizes or [devices]]
 
     @property
     def devices(self) -> int:

@@ -26,8 +26,8 @@ from jaxrm.training.optimizer import state_slots
 
 GIB = 1 << 30
 MEMORY_ADVICE = (
-    "Put more devices on fsdp, train fewer weights (--model.tune, --model.freeze_layers), or lower "
-    "--data.max_length. `jaxrm plan` lists the meshes that fit."
+    "Put more devices on fsdp, or for long texts on cp; train fewer weights (--model.tune, "
+    "--model.freeze_layers); or lower --data.max_length. `jaxrm plan` lists the meshes that fit."
 )
 
 
@@ -57,7 +57,10 @@ def footprint(
 
 
 def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) -> int:
-    """What the layers keep for the backward pass, and what one of them needs while it runs."""
+    """What the layers keep for the backward pass, and what one of them needs while it runs.
+
+    It is a device's share, for each token of its data shard.
+    """
     spec, size = model.spec, execution.dtype.itemsize
     total = working_bytes(model, mesh, execution.dtype)
     trained = spec.layers[len(spec.layers) - model.trained_layers :]
@@ -70,7 +73,7 @@ def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) 
         total += 4 * spec.hidden + size * kept[execution.remat]
     # Older JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.
     masked = execution.short_rows == "cudnn" and jax.__version_info__ < (0, 11, 1)
-    return total + size * MAX_ROW_LENGTH * bool(masked and model.trained_layers)
+    return -(-total // mesh.cp) + size * MAX_ROW_LENGTH * bool(masked and model.trained_layers)
 
 
 def fit_training(
@@ -83,10 +86,11 @@ def fit_training(
     optim: OptimConfig,
 ) -> tuple[Execution, list[BatchShape]]:
     """The fastest remat policy with room for enough tokens, and the micro-batches' shapes."""
-    share = min(int(1.15 * demand.step / mesh.data_shards), most_tokens(model, hardware))
+    most = mesh.cp * most_tokens(model, hardware)
+    share = min(int(1.15 * demand.step / mesh.data_shards), most)
     least = max(round_up(demand.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
     wanted = least if config.micro_batch_tokens else max(least, share, demand.usual_example)
-    enough = max(least, min(wanted, 1024 if hardware.platform == "cpu" else 4096))
+    enough = max(least, min(wanted, mesh.cp * (1024 if hardware.platform == "cpu" else 4096)))
     for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
         execution = dataclasses.replace(execution, remat=policy)
         spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0, optim).total

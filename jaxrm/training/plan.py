@@ -19,7 +19,7 @@ from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.inference.memory import USABLE
+from jaxrm.inference.memory import USABLE, narrowest_mesh
 from jaxrm.inference.paths import choose_attention
 from jaxrm.inference.sizes import Demand
 from jaxrm.models.forward import ROWS, ShardedForward
@@ -28,7 +28,7 @@ from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import AUTO, WEIGHT_AXES, MeshShape
+from jaxrm.parallel.sharding import AUTO, WEIGHT_AXES, MeshShape, cp_sizes
 from jaxrm.training import memory
 from jaxrm.training.step import Stepper
 
@@ -45,15 +45,23 @@ class Plan:
     hardware: Hardware
     execution: Execution
     shape: BatchShape
-    """The largest micro-batch of a device; if none fits, the smallest that the texts allow."""
+    """The largest micro-batch of a data shard; if none fits, the smallest that the texts allow."""
 
     @classmethod
     def make(
         cls, config: Config, mesh: MeshShape, hardware: Hardware, base: ModelFolder | None = None
     ) -> "Plan":
         base = base or ModelFolder(config.model.name)
+        model = _model(config, base, hardware.compute_type(config.model.dtype), mesh.tp)
+        return cls._fitted(config, model, mesh, hardware)
+
+    @classmethod
+    def _fitted(
+        cls, config: Config, model: ModelDefinition, mesh: MeshShape, hardware: Hardware
+    ) -> "Plan":
+        mesh.check_cp(model.spec.tp_sizes)
         dtype = hardware.compute_type(config.model.dtype)
-        model, longest = _model(config, base, dtype, mesh.tp), _longest_text(config, base)
+        longest = _longest_text(config, model.base)
         example = longest * _texts_in_example(make_objective(config.objective))
         demand = Demand(longest, example, example * config.train.batch_size)
         paths = choose_attention(model, hardware, dtype)
@@ -91,17 +99,28 @@ class Plan:
         return dataclasses.replace(self, execution=execution)
 
     def on(self, mesh: MeshShape) -> "Plan":
+        if mesh.tp == self.mesh.tp:  # No other axis changes the model's slots.
+            return self._fitted(self.config, self.model, mesh, self.hardware)
         return Plan.make(self.config, mesh, self.hardware, self.model.base)
 
     def meshes_that_fit(self, devices: int) -> list["Plan"]:
-        """Those with the least `tp`, and then the least `fsdp`, first: they communicate least."""
-        meshes = (
-            MeshShape(devices // (fsdp * tp), fsdp, tp)
-            for tp in self.model.spec.tp_sizes
-            for fsdp in range(1, devices // tp + 1)
-            if devices % (fsdp * tp) == 0
-        )
-        return [plan for plan in map(self.on, meshes) if plan.fits]
+        """Those with the least `tp`, and then the least `fsdp`, first: they communicate least.
+
+        Each has the least `cp` with which any mesh of its `tp`, or of a smaller one, fits.
+        """
+        tp_sizes, enough_cp = self.model.spec.tp_sizes, devices
+        plans = []
+        for tp in (tp for tp in tp_sizes if devices % tp == 0):
+            alike = self.on(MeshShape(tp=tp))
+            for cp in cp_sizes(tp_sizes, tp):
+                if cp > enough_cp or devices % (tp * cp):
+                    continue
+                meshes = MeshShape.spreading(devices // tp, cp=cp)
+                tried = (alike.on(dataclasses.replace(mesh, tp=tp)) for mesh in meshes)
+                if fitting := [plan for plan in tried if plan.fits]:
+                    plans += fitting
+                    enough_cp = cp
+        return plans
 
     def with_more_devices(self) -> "Plan | None":
         """On the first larger power of two at which some mesh fits."""
@@ -155,12 +174,11 @@ class Plan:
             jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, P())),
         )
 
-    def compiled_temporaries(self, mesh: Mesh) -> tuple[int, int]:
-        """A device's bytes beside the state: the compiler's figure, and that figure corrected."""
-        reported = temporaries(self.lower(mesh).compile())
+    def corrected(self, reported: int, mesh: Mesh) -> int:
+        """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""
         if not _is_cpu(mesh) or self.hardware.platform == "cpu":
-            return reported, reported
-        return reported, max(reported - self._inflation(), 0)
+            return reported
+        return max(reported - self._inflation(), 0)
 
     def _inflation(self) -> int:
         """What the CPU's compiler holds and an accelerator's does not."""
@@ -187,26 +205,32 @@ def temporaries(program: jax.stages.Compiled) -> int:
     return analysis.temp_size_in_bytes
 
 
-def with_room(config: Config, mesh: Mesh) -> Mesh:
-    shape = training_mesh(config, MeshShape.of(mesh), Hardware.of(mesh))
+def with_room(config: Config, mesh: Mesh, longest: int | None = None) -> Mesh:
+    shape = training_mesh(config, MeshShape.of(mesh), Hardware.of(mesh), longest)
     return shape.build(list(mesh.devices.flat))
 
 
-def training_mesh(config: Config, started: MeshShape, hardware: Hardware) -> MeshShape:
-    """`started`, unless no mesh was named and the state needs `fsdp` to span several hosts."""
-    if config.mesh != AUTO or started.dp == 1:
+def training_mesh(
+    config: Config, started: MeshShape, hardware: Hardware, longest: int | None = None
+) -> MeshShape:
+    """`started`, unless no mesh was named and the run needs `cp`, or `fsdp` over several hosts.
+
+    `longest` is of the data's texts. Without it, they are as long as the config allows.
+    """
+    if config.mesh != AUTO or started.devices == 1:
         return started
     base, dtype = ModelFolder(config.model.name), hardware.compute_type(config.model.dtype)
     model = _model(config, base, dtype, tp=1)
-    leanest = Execution(dtype, remat="full" if config.train.remat == "auto" else config.train.remat)
-    tokens = max(_longest_text(config, base), config.train.micro_batch_tokens or 0)
-    meshes = MeshShape.spreading(started.devices, started.fsdp)
-    usable = hardware.memory * USABLE
-    need = functools.partial(
-        memory.footprint, model, execution=leanest, tokens=tokens, optim=config.optim
-    )
-    roomy = (mesh for mesh in meshes if need(mesh).total <= usable)
-    return next(roomy, meshes[-1])
+    remat = "full" if config.train.remat == "auto" else config.train.remat
+    leanest = dataclasses.replace(choose_attention(model, hardware, dtype), remat=remat)
+
+    def fits(mesh: MeshShape, tokens: int) -> bool:
+        need = memory.footprint(model, mesh, leanest, tokens, config.optim)
+        return need.total <= hardware.memory * USABLE
+
+    longest = round_up(longest or _longest_text(config, base), ROW_MULTIPLE)
+    tokens = config.train.micro_batch_tokens or 0
+    return narrowest_mesh(model, started.devices, fits, longest, tokens, started.weight_shards)
 
 
 def _model(config: Config, base: ModelFolder, dtype: np.dtype, tp: int) -> ModelDefinition:
