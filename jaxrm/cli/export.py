@@ -1,17 +1,20 @@
 """`jaxrm export`"""
 
 import dataclasses
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import tyro
 
-from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint, load_trained
+from jaxrm.checkpoints.opening import find_checkpoint, is_run_or_checkpoint
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.arguments import parse_options
 from jaxrm.errors import UserError
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.export import Format, export
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.loading import open_trained
+from jaxrm.inference.normalizing import normalized
 from jaxrm.inference.options import Quantize
 from jaxrm.storage.paths import locate
 
@@ -36,14 +39,23 @@ class Options:
     """The model that a state dict belongs to, or where an adapter's base is now."""
     quantize: Quantize | None = None
     """How the base was held when an adapter from elsewhere was trained."""
+    normalize: str | None = None
+    """Records on which the export's scores get a mean of 0 and a deviation of 1."""
+    weights: str | None = None
+    """With --normalize: first join the outputs into one, as in helpfulness=1,verbosity=-0.2."""
+    columns: str = ""
+    """With --normalize: your names for the layout's columns, as chosen=good,rejected=bad."""
+    cpu_devices: int | None = None
+    """With --normalize: emulate this many devices on the CPU."""
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm export")
     output = locate(options.output) if options.output else None
-    trained, run = _open(options), RunFolder(options.run)
+    run = RunFolder(options.run)
     if output is None and not run.exists():
         raise UserError(f"Say where to write the model of {options.run}, with --output.")
+    trained = _open(options)
     output = output or run.path / _default_name(options, run, trained.step)
     try:
         export(trained, output, options.dtype, options.format)
@@ -58,15 +70,27 @@ def _default_name(options: Options, run: RunFolder, step: int | None) -> str:
     ending = "" if own else f"-step-{step}"
     if options.format == "state_dict":
         return f"state_dict{ending}.pt"
-    marks: list[str] = [options.format] * (options.format != "auto")
-    marks += [options.dtype] * (options.dtype != "float32")
-    marks += ["rebased"] * bool(options.base or options.quantize)
+    differences = {
+        options.format: options.format != "auto",
+        options.dtype: options.dtype != "float32",
+        "rebased": options.base or options.quantize,
+        "normalized": options.normalize,
+    }
+    marks = [mark for mark, differs in differences.items() if differs]
     return "-".join([run.export.name, *marks]) + ending
 
 
 def _open(options: Options) -> TrainedModel:
-    if is_run_or_checkpoint(path := locate(options.run)) and not (options.base or options.quantize):
-        return load_trained(find_checkpoint(path, options.step))
-    if options.step is not None:
+    source: str | Path = options.run
+    if is_run_or_checkpoint(path := locate(source)) and not (options.base or options.quantize):
+        source = locate(str(find_checkpoint(path, options.step).folder))
+    elif options.step is not None:
         raise UserError("--step needs a run folder, and goes with neither --base nor --quantize.")
-    return open_trained(options.run, base=options.base, quantize=options.quantize)
+    loading: dict[str, Any] = {"base": options.base, "quantize": options.quantize}
+    if options.normalize:
+        loading |= {"weights": options.weights, "cpu_devices": options.cpu_devices}
+        engine = InferenceEngine(source, **loading)
+        return normalized(engine, options.normalize, columns=options.columns)
+    if options.weights or options.columns:
+        raise UserError("--weights and --columns go with --normalize.")
+    return open_trained(source, **loading)

@@ -35,7 +35,8 @@ _ROUTER_TRAINING = {"output_router_logits": "a balancing loss", "router_jitter_n
 class ModelDefinition:
     """A network with empty slots. Making one reads and allocates no weights.
 
-    `outputs` is the width of the head, or None for no head; `logits` asks for the LM's own.
+    `outputs` is the width of the head, or all of its spec, or None for no head. `logits` asks for
+    the LM's own.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class ModelDefinition:
         base: ModelFolder,
         config: ModelConfig,
         *,
-        outputs: int | None,
+        outputs: int | HeadSpec | None,
         logits: bool,
         dtype: np.dtype,
         tp: int = 1,
@@ -55,7 +56,7 @@ class ModelDefinition:
         self.extension = extension_of(config, self.spec)
         of_lm = dataclasses.replace(config, warm_start="") if self.extension else config
         self.initial = initial or InitialWeights(base, of_lm)
-        self.head = None if outputs is None else self._head_spec(outputs)
+        self.head = self._head_spec(outputs) if isinstance(outputs, int) else outputs
         self.code_book = self._code_book()
         """Of the frozen layers' kernels. Empty if they are dense."""
         lowest = self._frozen_layers()
@@ -81,14 +82,19 @@ class ModelDefinition:
     def for_inference(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
         """The same weights under the same names, with the decoder's held in the compute type."""
         again = functools.partial(ModelDefinition, self.base, self.config, initial=self.initial)
-        outputs = self.head.outputs if self.head else None
-        return again(outputs=outputs, logits=self.logits, dtype=dtype, tp=tp, training=False)
+        return again(outputs=self.head, logits=self.logits, dtype=dtype, tp=tp, training=False)
 
     def task(self, per_token: bool) -> Task:
         """Stock sequence classifiers have no bias, so a head with one is a token classifier."""
         if (head := self.head) is None:
             return "causal"
         return "token" if per_token or head.bias or head.kind == "verifier" else "sequence"
+
+    @property
+    def replaces_head(self) -> bool:
+        """Whether its files have a head with other outputs, which is left out."""
+        stored = self.initial.head
+        return bool(stored and self.head and len(stored.labels) != self.head.outputs)
 
     @property
     def trained_layers(self) -> int:
@@ -137,6 +143,8 @@ class ModelDefinition:
             logger.info("%s is stored in %s. It is held in %s.", self.base.weights, stored, held)
         if self.extension and not config.use_prefix:
             logger.warning("--model.use_prefix is false: this is the plain LM, and nothing learns.")
+        if self.replaces_head:
+            logger.warning("The model's head has one output, so the attributes get a new head.")
         if adapter and config.tune == "all":
             logger.warning(
                 "The adapter is merged into the layers that train. To train only the adapter, "
@@ -231,7 +239,7 @@ class ModelDefinition:
 
     def _head_spec(self, outputs: int) -> HeadSpec:
         config, stored = self.config, self.initial.head
-        if stored is None:
+        if stored is None or len(stored.labels) == 1 < outputs:  # Attributes, from one reward.
             head = HeadSpec(config.head, outputs, config.head_bias, config.head_dropout)
         elif len(stored.labels) == outputs:
             bias, two_layers = "head.bias" in stored.names, "head.inner_kernel" in stored.names
@@ -281,7 +289,7 @@ class ModelDefinition:
             readers |= self.extension.initial_readers(self.slots, seed)
         if self.head is None:
             return readers
-        if self.initial.head:
+        if self.initial.head and not self.replaces_head:
             return readers | self.initial.head.readers(self.slots)
         return readers | new_head(self.slots, self.config.head_init, seed, self._output_table)
 

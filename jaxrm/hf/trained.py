@@ -16,6 +16,8 @@ from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.heads import weigh_rows
 from jaxrm.hf.reading.published import TWO_LAYERS
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.models.heads import HeadSpec
+from jaxrm.nn.weight import FLOAT32
 from jaxrm.parallel.placement import Reader, whole
 
 Named = Iterator[tuple[str, np.ndarray]]
@@ -54,6 +56,28 @@ class TrainedModel:
             "step": self.step,
             "checkpoint": self.checkpoint if exact else None,
         }
+
+    def with_head(
+        self, kernel: np.ndarray, bias: np.ndarray | None, account: ScoreAccount, **spec: Any
+    ) -> "TrainedModel":
+        """With this last layer on the hidden state. `spec` has further fields of a `HeadSpec`."""
+        model = self.model
+        head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers, **spec)
+        model = ModelDefinition(
+            model.base,
+            model.config,
+            outputs=head,
+            logits=False,
+            dtype=FLOAT32,
+            training=False,
+            initial=model.initial,
+        )
+        readers = {**self.readers, "head.kernel": kernel.__getitem__}
+        if bias is not None:
+            readers["head.bias"] = bias.__getitem__
+        return dataclasses.replace(
+            self, model=model, readers=readers, account=account, checkpoint=None
+        )
 
     def read(self, name: str) -> np.ndarray:
         return self.readers[name](whole(self.model.slots[name].shape))
@@ -107,12 +131,12 @@ class TrainedModel:
         if self.two_layers:
             yield from ((theirs, self.read(ours)) for ours, theirs in TWO_LAYERS.items())
         elif self.task == "sequence":
-            yield "score.weight", self._folded_head()[0]
+            yield "score.weight", self.folded_head()[0]
         elif self.task == "token":
             module = self.model.base.family.token_head
-            yield from zip((f"{module}.weight", f"{module}.bias"), self._folded_head(), strict=True)
+            yield from zip((f"{module}.weight", f"{module}.bias"), self.folded_head(), strict=True)
 
-    def _folded_head(self) -> tuple[np.ndarray, np.ndarray]:
+    def folded_head(self) -> tuple[np.ndarray, np.ndarray]:
         """The kernel and bias of the same head, written as one on the hidden state."""
         head, spec = self.model.head, self.model.spec
         assert head is not None

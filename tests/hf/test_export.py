@@ -1,5 +1,6 @@
 """Exports in stock `transformers`, through the program in their model card."""
 
+import numpy as np
 import pytest
 import safetensors.numpy
 import torch
@@ -40,6 +41,26 @@ def test_stock_transformers_scores_a_padded_batch_as_we_do(head, tiny, tmp_path)
     assert sum(t.nbytes for t in folders.tensors_of(tmp_path).values()) <= export_bytes(
         trained.model
     )
+
+
+@pytest.mark.parametrize("weights", [None, "helpful=1,long=-0.2"])
+def test_attributes_from_a_reward_model_are_normalized_for_stock_transformers(
+    weights, tiny, tmp_path, capsys
+):
+    changes = {"objective.name": "regression", "model.tune": "lora"}
+    trained = scores.as_if_trained(tiny("llama", "sequence"), changes, ("helpful", "long"))
+    export(trained, tmp_path / "raw")
+    raw = scores.assert_card_scores_equal(tmp_path / "raw", trained)["score"](scores.TEXTS).numpy()
+    raw = raw @ [[1], [-0.2]] if weights else raw
+
+    file = runs.write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in scores.TEXTS])
+    flags = ["--normalize", file, "--cpu-devices=1", "--output", tmp_path / "normal"]
+    flags += ["--weights", weights, "--format=merged"] if weights else []
+    assert runs.command(capsys, "export", tmp_path / "raw", *flags)[0] == 0
+    again = open_trained(tmp_path / "normal")
+    card = scores.assert_card_scores_equal(tmp_path / "normal", again, atol=1e-4)
+    np.testing.assert_allclose(card["score"](scores.TEXTS), (raw - raw.mean(0)) / raw.std(0), 1e-3)
+    assert (again.task, again.account.read_at) == ("token", "end")
 
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

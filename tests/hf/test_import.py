@@ -158,8 +158,9 @@ def test_a_causal_lm_gets_a_new_head_and_a_classifier_keeps_its_own(tiny):
     np.testing.assert_array_equal(
         first_head(classifier), folders.tensors_of(classifier)["score.weight"]
     )
-    with pytest.raises(jaxrm.UserError, match=r"with 1 outputs, but .* need 2"):
-        first_head(classifier, ("helpful", "correct"))
+    assert not first_head(classifier, ("helpful", "correct")).any()
+    with pytest.raises(jaxrm.UserError, match=r"with 2 outputs, but .* need 1"):
+        first_head(tiny("llama", "sequence", num_labels=2))
 
 
 def test_an_id_equal_to_the_table_size_is_refused(tiny, tmp_path):

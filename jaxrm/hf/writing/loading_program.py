@@ -76,6 +76,8 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         arguments.append(_FLOAT32)
         if model.head:
             arguments.append(f"num_labels={model.head.outputs},")
+        if base.task != "causal" and len(base.config.id2label) != len(trained.account.outputs):
+            arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
         if model.code_book and not base.code_book:
             imports.append("BitsAndBytesConfig")
             arguments.append(_NF4)
