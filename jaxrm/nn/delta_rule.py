@@ -6,13 +6,19 @@ A token takes its parent's state `S`, lets it decay, and corrects what it holds 
 
 Inside a chunk, the updates solve a triangular system in which a token sees only its ancestors.
 The rest of its past is the state of its **anchor**: its nearest ancestor in an earlier chunk.
-A chunk may have many anchors, and a loop takes one turn for each.
 
 Rows are in depth-first order, so later chunks hang only from the path to a chunk's last token.
 That path has one anchor, whose state is the chunk's **base**. Any state that is needed later is
 a base plus some of its chunk's updates, so one state is stored for each chunk, whatever the trees.
+
+Only the bases follow from each other, in a loop of one turn for each chunk. Tokens that hang from
+another anchor than their chunk's last token are a **twig**. No state depends on a twig, so twigs
+are computed afterwards, many at once.
 """
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +26,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrm.nn import target
+
 CHUNK = 64
+ACCELERATOR_CHUNK = 128
+"""There, a turn of the loop costs its kernels' launches, whatever their size."""
+ACCELERATOR_TWIGS = 32
+"""So many twigs are computed at once. A CPU takes one at a time."""
+_SMALLEST_BLOCK = 16
 _LEAST_LOG_DECAY = -200.0
 """Its exponential is 0 in float32 already. An infinite one, times a mask's 0, would be NaN."""
+_GRID = 2.0**-8
+"""Float32 holds any sum of a chunk's log-decays exactly, if each is a multiple of this."""
 
 Keys = Float[Array, "rows length key_heads key_dim"]
 Values = Float[Array, "rows length heads value_dim"]
@@ -38,47 +53,40 @@ def tree_delta_rule(
     rate: Gates,
     parents: Int[Array, "rows length"],
     subtree_end: Int[Array, "rows length"],
-    chunk: int = CHUNK,
+    chunk: int | None = None,
 ) -> tuple[Values, State]:
     """Each token's result, and the state at the last token of each row's first tree.
 
     Each key head serves a group of consecutive heads.
     """
     rows, length, heads, _ = v.shape
-    padding = -length % chunk
+    size = chunk or (CHUNK if target.on_cpu() else ACCELERATOR_CHUNK)
+    padding = -length % size
 
     def chunks(x: Array, fill: int = 0) -> Array:
-        """(chunks, heads, chunk, ...), with one row's chunks after another's."""
+        """(chunks, heads, chunk, ...): the first chunk of each row, then the second, and so on."""
         x = jnp.pad(x, [(0, 0), (0, padding), *[(0, 0)] * (x.ndim - 2)], constant_values=fill)
-        x = x.reshape(-1, chunk, *x.shape[2:])
+        x = x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1).reshape(-1, size, *x.shape[2:])
         return x if x.ndim == 2 else x.swapaxes(1, 2)
 
-    def for_each_head(x: Array) -> Array:
-        return jnp.repeat(x, heads // x.shape[1], axis=1)
-
     q, k, v, log_decay, rate = map(chunks, (q, k, v, log_decay, rate))
-    slots = jnp.tile(jnp.arange(length + padding), rows).reshape(-1, chunk, 1)
-    earlier = jnp.tri(chunk, k=-1, dtype=bool)
-    ancestors = earlier & (slots < chunks(subtree_end)[:, None])
-    from_anchor, between = _decays(log_decay, ancestors)
+    slots = chunks(jnp.tile(jnp.arange(length), (rows, 1)), length)[..., None]
+    earlier = jnp.tri(size, k=-1, dtype=bool)
+    seen = (earlier & (slots < chunks(subtree_end)[:, None])) | jnp.eye(size, dtype=bool)
+    trees = _Trees(lax.cummin(chunks(parents, -1), axis=1), seen, rows)
+    paths = _Paths(k, *_path_sums(log_decay, seen))
+    between, rate = paths.between(seen), rate[..., None]
 
-    overlaps = for_each_head(k @ k.mT) * between * rate[..., None]
-    solve = _inverse(jnp.where(earlier, overlaps, 0)) * rate[..., None, :]
-    attention = for_each_head(q @ k.mT) * between
-    q, k = for_each_head(q), for_each_head(k)
-    erasers = (solve * from_anchor[..., None, :]) @ k
-    paths = _Paths(k, from_anchor, between)
-    anchors = lax.cummin(chunks(parents, -1), axis=1).reshape(rows, -1, chunk)
-    updates, recalled, bases = _carry_states(solve @ v, erasers, q, paths, anchors)
-    result = from_anchor[..., None] * recalled + attention @ updates
+    overlaps = jnp.where(earlier, _for_each_head(k @ k.mT, heads) * between * rate, 0)
+    updates, recalled, bases = _solve(trees, overlaps, v * rate, rate, q, paths)
+    result = recalled + (_for_each_head(q @ k.mT, heads) * between) @ updates
+    result = result.reshape(-1, rows, *result.shape[1:]).transpose(1, 0, 3, 2, 4)
 
-    last = _place(subtree_end[:, 0] - 1, anchors)
-    anchor = anchors.reshape(-1, chunk)[*last]  # Its chunk's base may be another tree's.
-    base = _state(*_parts_at(_place(jnp.maximum(anchor, 0), anchors), paths, updates, bases))
-    base = jnp.where(anchor[:, None, None, None] >= 0, base, 0)
-    keys, left, decays, own_updates, _ = _parts_at(last, paths, updates, bases)
-    state = _state(keys, left, decays, own_updates, base)
-    return result.swapaxes(1, 2).reshape(rows, length + padding, heads, -1)[:, :length], state
+    last = trees.place(subtree_end[:, 0] - 1, jnp.arange(rows))
+    anchor = trees.anchor_of(last.chunk, last.offset)  # Its chunk's base may be another tree's.
+    base = _state(*_way_to(anchor, paths, trees), updates[anchor.chunk], bases[anchor.chunk])
+    state = _state(*_way_to(last, paths, trees), updates[last.chunk], base)
+    return result.reshape(rows, length + padding, heads, -1)[:, :length], state
 
 
 def next_token(
@@ -92,28 +100,39 @@ def next_token(
     return (q * state).sum(-2)[:, None], state
 
 
-def _decays(
-    log_decay: Float[Array, "chunks heads chunk"], ancestors: Bool[Array, "chunks chunk chunk"]
-) -> tuple[Float[Array, "chunks heads chunk"], Float[Array, "chunks heads chunk chunk"]]:
-    """What is left at each token of its anchor's state, and of each update in its chunk.
+def _for_each_head(x: Array, heads: int) -> Array:
+    return jnp.repeat(x, heads // x.shape[1], axis=1)
 
-    Each path is summed by itself. A difference of running sums would lose a small decay that
-    comes after a large one.
+
+def _path_sums(
+    log_decay: Float[Array, "chunks heads chunk"], seen: Bool[Array, "chunks chunk chunk"]
+) -> list[Float[Array, "chunks heads chunk"]]:
+    """Of the log-decays from each token's anchor to the token, in a coarse part and a fine one.
+
+    The coarse part is exact. In one number, a small decay would be lost after a large one.
     """
-    seen = (ancestors | jnp.eye(ancestors.shape[-1], dtype=bool))[:, None]
-    on_path = jnp.where(seen, jnp.maximum(log_decay, _LEAST_LOG_DECAY)[..., None, :], 0)
-    sums = jnp.einsum("chim,cmj->chij", on_path, ancestors.astype(jnp.float32), precision="highest")
-    return jnp.exp(on_path.sum(-1)), jnp.where(seen, jnp.exp(sums), 0)
+    log_decay = jnp.maximum(log_decay, _LEAST_LOG_DECAY)
+    coarse = jnp.round(log_decay / _GRID) * _GRID
+    return [
+        jnp.where(seen[:, None], x[:, :, None], 0).sum(-1) for x in (coarse, log_decay - coarse)
+    ]
 
 
-@jax.custom_vjp
 def _inverse(lower: Array) -> Array:
     """Of `1 + lower`, from those of its diagonal blocks, which double in size.
 
     A series of its powers overflows where keys repeat. And LAPACK's solver, which JAX would call
     on a CPU, can hang when several emulated devices share the threads.
     """
-    slots = jnp.arange(size := lower.shape[-1])
+    size = lower.shape[-1]
+    if size > _SMALLEST_BLOCK:
+        half = size // 2
+        first, second = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+        with jax.default_matmul_precision("highest"):
+            corner = -second @ lower[..., half:, :half] @ first
+        return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+    # Products of smaller blocks are slow, so these are masked out of the whole.
+    slots = jnp.arange(size)
     apart = slots[:, None] ^ slots
 
     def double(level: Array, inverse: Array) -> Array:
@@ -125,139 +144,286 @@ def _inverse(lower: Array) -> Array:
     return lax.fori_loop(1, (size - 1).bit_length(), double, pairs)
 
 
-_inverse.defvjp(
-    lambda lower: (_inverse(lower),) * 2,
-    lambda inverse, cotangent: (-inverse.mT @ cotangent @ inverse.mT,),
-)
-
-
 class _Paths(NamedTuple):
     """With a chunk's base and updates, these give the state at a token on its last path."""
 
-    keys: Float[Array, "chunks heads chunk key_dim"]
-    from_anchor: Float[Array, "chunks heads chunk"]
-    between: Float[Array, "chunks heads chunk chunk"]
+    keys: Float[Array, "chunks key_heads chunk key_dim"]
+    coarse: Float[Array, "chunks heads chunk"]
+    fine: Float[Array, "chunks heads chunk"]
+    """See `_path_sums`."""
+
+    def from_anchor(self) -> Float[Array, "chunks heads chunk 1"]:
+        """What is left at each token of its anchor's state."""
+        return jnp.exp(self.coarse + self.fine)[..., None]
+
+    def between(
+        self, seen: Bool[Array, "chunks tokens chunk"], at: "_Paths | None" = None
+    ) -> Float[Array, "chunks heads tokens chunk"]:
+        """What is left of each update in a chunk at each of its tokens, or at those of `at`."""
+        at = at or self
+        coarse = at.coarse[..., None] - self.coarse[:, :, None]
+        fine = at.fine[..., None] - self.fine[:, :, None]
+        return jnp.exp(jnp.where(seen[:, None], coarse + fine, -jnp.inf))
+
+    def way_to(self, place: "_Place", trees: "_Trees") -> tuple[Array, Array]:
+        """What is left at one token of each chunk: of its anchor's state, and of each key."""
+        offsets = place.offset[:, None, None]
+        coarse, fine = (jnp.take_along_axis(x, offsets, 2, mode="clip") for x in self[1:])
+        at = self._replace(coarse=coarse, fine=fine)
+        seen = trees.seen[place.chunk, place.offset] & place.exists[:, None]
+        left = jnp.where(place.exists[:, None, None, None], at.from_anchor(), 0)
+        keys = _for_each_head(self.keys, left.shape[1])
+        return left, keys * self.between(seen[:, None], at).mT
 
 
 class _Place(NamedTuple):
-    """Of one token in each row."""
+    """Of some tokens."""
 
-    chunk: Int[Array, " rows"]
-    offset: Int[Array, " rows"]
-
-
-class _Turn(NamedTuple):
-    """In each row, the tokens of one chunk that hang from one anchor. A finished row has none."""
-
-    anchor: _Place
-    chunk: Int[Array, " rows"]
-    members: Bool[Array, "rows 1 chunk 1"]
+    chunk: Int[Array, " tokens"]
+    offset: Int[Array, " tokens"]
+    exists: Bool[Array, " tokens"]
+    """Where a root's anchor is asked for, there is none. Its state is zero."""
 
 
-Anchors = Int[Array, "rows chunks chunk"]
-"""Each token's, as a slot of its row; -1 if its tree starts in its own chunk."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Trees:
+    anchors: Int[Array, "chunks chunk"]
+    """Each token's, as a slot of its row; -1 if its tree starts in its own chunk."""
+    seen: Bool[Array, "chunks chunk chunk"]
+    """For each token: itself, and its ancestors in its chunk."""
+    rows: int = dataclasses.field(metadata={"static": True})
+
+    def place(self, slots: Array, rows: Array) -> _Place:
+        number, offset = jnp.divmod(jnp.maximum(slots, 0), self.anchors.shape[1])
+        return _Place(number * self.rows + rows, offset, slots >= 0)
+
+    def anchor_of(self, chunks: Array, offsets: Any) -> _Place:
+        return self.place(self.anchors[chunks, offsets], chunks % self.rows)
+
+    def members(self, chunks: Array, offsets: Any) -> Bool[Array, "tokens 1 chunk 1"]:
+        """The tokens of each chunk that hang from the same anchor as the one at its offset."""
+        return (self.anchors[chunks] == self.anchors[chunks, offsets][:, None])[:, None, :, None]
+
+    def twigs(self) -> tuple[Int[Array, "turns together"], Int[Array, ""]]:
+        """Each twig's first token, counted through all chunks, then -1; and the turns in use."""
+        has_own_anchor = (self.anchors >= 0) & (self.anchors != self.anchors[:, -1:])
+        is_first = has_own_anchor & (jnp.diff(self.anchors, prepend=-1) != 0)
+        together = 1 if target.on_cpu() else min(ACCELERATOR_TWIGS, self.anchors.shape[1])
+        firsts = jnp.flatnonzero(is_first, size=is_first.size, fill_value=-1)
+        return firsts.reshape(-1, together), -(-is_first.sum() // together)
 
 
-def _place(slots: Int[Array, " rows"], anchors: Anchors) -> _Place:
-    rows, chunks, chunk = anchors.shape
-    return _Place(jnp.arange(rows) * chunks + slots // chunk, slots % chunk)
-
-
-def _first_members(anchors: Anchors) -> tuple[Int[Array, "rows length"], Int[Array, ""]]:
-    """The first slot of each turn, then zeros; and the most turns that a row has."""
-    new = (anchors >= 0) & (jnp.diff(anchors, prepend=-1) != 0)
-    new = new.reshape(len(new), -1)
-    firsts = jax.vmap(lambda row: jnp.flatnonzero(row, size=len(row)))(new)
-    return firsts, new.sum(1).max()
-
-
-def _turn(first: Int[Array, " rows"], anchors: Anchors) -> _Turn:
-    chunk, offset = _place(first, anchors)
-    of_chunk = _take(anchors.reshape(-1, anchors.shape[-1]), chunk)
-    anchor = jnp.take_along_axis(of_chunk, offset[:, None], axis=1)
-    members = (of_chunk == anchor) & (anchor >= 0)
-    return _Turn(_place(jnp.maximum(anchor[:, 0], 0), anchors), chunk, members[:, None, :, None])
-
-
-def _take(array: Array, index: Any) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _add(array: Array, index: Any, values: Array) -> Array:
-    return array.at[index].add(
-        values, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
+def _take(arrays: Any, index: Array) -> Any:
+    return jax.tree.map(
+        lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), arrays
     )
 
 
-def _indices(place: _Place) -> tuple[Any, ...]:
-    """Into the three arrays of `_Paths`, the updates and the bases."""
-    token = place.chunk, slice(None), place.offset
-    return place.chunk, token, token, place.chunk, place.chunk
+def _add(arrays: Any, index: Array, values: Any, unique: bool = False) -> Any:
+    def add(array: Array, own: Array) -> Array:
+        return array.at[index].add(
+            own, unique_indices=unique, mode="promise_in_bounds", wrap_negative_indices=False
+        )
+
+    return jax.tree.map(add, arrays, values)
 
 
-def _parts_at(place: _Place, paths: _Paths, updates: Array, bases: Array) -> list[Array]:
-    return list(map(_take, (*paths, updates, bases), _indices(place)))
+def _way_to(place: _Place, paths: _Paths, trees: _Trees) -> tuple[Array, Array]:
+    return _take(paths, place.chunk).way_to(place, trees)
 
 
-def _state(keys: Array, from_anchor: Array, between: Array, updates: Array, base: Array) -> State:
-    return from_anchor[..., None, None] * base + (keys * between[..., None]).mT @ updates
+def _state(left: Array, keys: Array, updates: Array, base: Array) -> State:
+    return left * base + keys.mT @ updates
+
+
+def _with_inverse(
+    trees: _Trees, inverse: Array, targets: Array, rate: Array, q: Array, paths: _Paths
+) -> tuple[Array, Array, Array]:
+    heads, from_anchor = targets.shape[1], paths.from_anchor()
+    erasers = inverse @ (_for_each_head(paths.keys, heads) * from_anchor * rate)
+    every, last = jnp.arange(len(q)), q.shape[2] - 1
+    on_base, base_anchors = trees.members(every, last), trees.anchor_of(every, last)
+    chain = _Chain(base_anchors.chunk, on_base, erasers, *_way_to(base_anchors, paths, trees))
+    updates, bases = _follow_bases(trees.rows, chain, inverse @ targets)
+    recalled = (_for_each_head(q, heads) * jnp.where(on_base, from_anchor, 0)) @ bases
+    of_twigs = _OfTwigs(erasers, q, paths.coarse + paths.fine)
+    return *_add_twigs(trees, recalled, of_twigs, _OfAnchors(paths, updates, bases)), bases
 
 
 @jax.custom_vjp
-def _carry_states(
-    updates: Array, erasers: Array, q: Array, paths: _Paths, anchors: Anchors
-) -> tuple[Array, Array, Array]:
-    """The updates, corrected for the anchors' states; what `q` reads from those; and the bases."""
-    firsts, turns = _first_members(anchors)
+def _solve(trees: _Trees, overlaps: Array, *inputs: Any) -> tuple[Array, Array, Array]:
+    """The updates, what `q` recalls from the anchors' states, and the bases.
 
-    def forward(i: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        updates, recalled, bases = carried
-        anchor, chunk, members = _turn(firsts[:, i], anchors)
-        state = _state(*_parts_at(anchor, paths, updates, bases))
-        return (
-            _add(updates, chunk, jnp.where(members, -(_take(erasers, chunk) @ state), 0)),
-            _add(recalled, chunk, jnp.where(members, _take(q, chunk) @ state, 0)),
-            _add(bases, chunk, jnp.where(members[:, :, -1:], state, 0)),
-        )
-
-    bases = jnp.zeros((*q.shape[:2], q.shape[-1], updates.shape[-1]), updates.dtype)
-    return lax.fori_loop(0, turns, forward, (updates, jnp.zeros_like(updates), bases))
-
-
-def _carry_and_save(
-    updates: Array, erasers: Array, q: Array, paths: _Paths, anchors: Anchors
-) -> tuple[Any, Any]:
-    updates, recalled, bases = _carry_states(updates, erasers, q, paths, anchors)
-    return (updates, recalled, bases), (updates, bases, erasers, q, paths, anchors)
-
-
-def _carry_back(saved: Any, cotangents: tuple[Array, Array, Array]) -> tuple[Any, ...]:
-    """The turns in reverse. Each adds its share to its anchor's chunk, so children sum up.
-
-    JAX can't reverse a loop whose length is data, and would keep a state for every turn.
+    `(1 + overlaps) @ updates` is the targets, less what the keys recall from those states.
     """
-    updates, bases, erasers, q, paths, anchors = saved
-    of_updates, of_recalled, of_bases = cotangents
-    firsts, turns = _first_members(anchors)
+    return _with_inverse(trees, _inverse(overlaps), *inputs)
 
-    def backward(i: Array, carried: Any) -> Any:
-        of_erasers, of_q, of_parts = carried
-        anchor, chunk, members = _turn(firsts[:, turns - 1 - i], anchors)
-        state, to_parts = jax.vjp(_state, *_parts_at(anchor, paths, updates, bases))
-        erased = jnp.where(members, -_take(of_parts[-2], chunk), 0)
-        read = jnp.where(members, _take(of_recalled, chunk), 0)
-        of_state = _take(erasers, chunk).mT @ erased + _take(q, chunk).mT @ read
-        of_state += jnp.where(members[:, :, -1:], _take(of_parts[-1], chunk), 0)
+
+def _solve_and_save(trees: _Trees, overlaps: Array, *inputs: Any) -> tuple[Any, Any]:
+    results, backward = jax.vjp(
+        functools.partial(_with_inverse, trees, _inverse(overlaps)), *inputs
+    )
+    return results, (backward, results[0])
+
+
+def _solve_back(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    """To add to the overlaps is to take their product with the updates from the targets."""
+    backward, updates = saved
+    of_targets, *of_others = backward(cotangents)
+    return None, -of_targets @ updates.mT, of_targets, *of_others
+
+
+_solve.defvjp(_solve_and_save, _solve_back)
+
+
+class _Chain(NamedTuple):
+    """For each chunk, all that its turn needs and no state changes."""
+
+    source: Int[Array, " chunks"]
+    """The chunk of its base's anchor."""
+    members: Bool[Array, "chunks 1 chunk 1"]
+    erasers: Float[Array, "chunks heads chunk key_dim"]
+    left: Float[Array, "chunks heads 1 1"]
+    keys: Float[Array, "chunks heads chunk key_dim"]
+    """With `left`, the way from the source's base to that anchor."""
+
+
+def _over_chunks(
+    turn: Callable[..., Any], carried: Any, chain: _Chain, rows: int, reverse: bool = False
+) -> Any:
+    """A loop of known length, for which no device asks the host. Rows take their turns together."""
+
+    def step(carried: Any, start: Array) -> tuple[Any, None]:
+        def own(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, start, rows, allow_negative_indices=False)
+
+        def put(array: Array, values: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(
+                array, values, start, 0, allow_negative_indices=False
+            )
+
+        return turn(*carried, jax.tree.map(own, chain), own, put), None
+
+    return lax.scan(step, carried, jnp.arange(0, len(chain.source), rows), reverse=reverse)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _follow_bases(rows: int, chain: _Chain, updates: Array) -> tuple[Array, Array]:
+    """The updates, of which those that hang from a base are corrected for it; and the bases."""
+
+    def turn(updates: Array, bases: Array, link: _Chain, own: Any, put: Any) -> Any:
+        base = _state(link.left, link.keys, _take(updates, link.source), _take(bases, link.source))
+        erased = jnp.where(link.members, link.erasers @ base, 0)
+        return put(updates, own(updates) - erased), put(bases, base)
+
+    bases = jnp.zeros((*updates.shape[:2], chain.keys.shape[-1], updates.shape[-1]), updates.dtype)
+    return _over_chunks(turn, (updates, bases), chain, rows)
+
+
+def _follow_and_save(rows: int, chain: _Chain, updates: Array) -> tuple[Any, Any]:
+    results = _follow_bases(rows, chain, updates)
+    return results, (chain, *results)
+
+
+def _follow_back(rows: int, saved: Any, cotangents: tuple[Array, Array]) -> tuple[_Chain, Array]:
+    """The turns in reverse. Each adds its share to its source, so children sum up.
+
+    JAX's own gradient would copy all the bases in every turn.
+    """
+    chain, updates, bases = saved
+
+    def turn(of_updates: Array, of_bases: Array, link: _Chain, own: Any, put: Any) -> Any:
+        of_base = own(of_bases) - link.erasers.mT @ jnp.where(link.members, own(of_updates), 0)
         return (
-            _add(of_erasers, chunk, erased @ state.mT),
-            _add(of_q, chunk, read @ state.mT),
-            list(map(_add, of_parts, _indices(anchor), to_parts(of_state))),
+            _add(of_updates, link.source, link.keys @ of_base, unique=True),
+            _add(put(of_bases, of_base), link.source, link.left * of_base, unique=True),
         )
 
-    of_erasers, of_q, *of_paths = map(jnp.zeros_like, (erasers, q, *paths))
-    start = of_erasers, of_q, [*of_paths, of_updates, of_bases]
-    of_erasers, of_q, (*of_paths, of_updates, _) = lax.fori_loop(0, turns, backward, start)
-    return of_updates, of_erasers, of_q, _Paths(*of_paths), None
+    of_updates, of_bases = _over_chunks(turn, cotangents, chain, rows, reverse=True)
+    of_erasers = jnp.where(chain.members, -of_updates, 0) @ bases.mT
+    of_left = (of_bases * _take(bases, chain.source)).sum((-2, -1), keepdims=True)
+    of_keys = _take(updates, chain.source) @ of_bases.mT
+    return _Chain(None, None, of_erasers, of_left, of_keys), of_updates  # type: ignore[arg-type]
 
 
-_carry_states.defvjp(_carry_and_save, _carry_back)
+_follow_bases.defvjp(_follow_and_save, _follow_back)
+
+
+class _OfTwigs(NamedTuple):
+    """What a twig needs of its own chunk."""
+
+    erasers: Float[Array, "chunks heads chunk key_dim"]
+    q: Float[Array, "chunks key_heads chunk key_dim"]
+    log_from_anchor: Float[Array, "chunks heads chunk"]
+
+
+class _OfAnchors(NamedTuple):
+    """What a twig needs of its anchor's chunk."""
+
+    paths: _Paths
+    updates: Float[Array, "chunks heads chunk value_dim"]
+    bases: Float[Array, "chunks heads key_dim value_dim"]
+
+
+def _twig_turn(trees: _Trees, firsts: Array) -> tuple[Array, Array, Callable[..., Any]]:
+    """The chunks of some twigs, those of their anchors, and a function of what both hold.
+
+    That gives what to add to the updates of the twigs' chunks, and to what they recall.
+    """
+    chunks, offsets = jnp.divmod(jnp.maximum(firsts, 0), trees.anchors.shape[1])
+    members = trees.members(chunks, offsets) & (firsts >= 0)[:, None, None, None]
+    anchor = trees.anchor_of(chunks, offsets)
+
+    def additions(own: _OfTwigs, above: _OfAnchors) -> tuple[Array, Array]:
+        state = _state(*above.paths.way_to(anchor, trees), above.updates, above.bases)
+        q = _for_each_head(own.q, state.shape[1]) * jnp.exp(own.log_from_anchor)[..., None]
+        return jnp.where(members, -(own.erasers @ state), 0), jnp.where(members, q @ state, 0)
+
+    return chunks, anchor.chunk, additions
+
+
+@jax.custom_vjp
+def _add_twigs(
+    trees: _Trees, recalled: Array, own: _OfTwigs, above: _OfAnchors
+) -> tuple[Array, Array]:
+    """The updates, corrected for the twigs' anchors too; and what `q` recalls from all anchors."""
+    firsts, turns = trees.twigs()
+
+    def turn(i: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+        updates, recalled = carried
+        chunks, sources, additions = _twig_turn(trees, firsts[i])
+        erased, read = additions(
+            _take(own, chunks), _take(above._replace(updates=updates), sources)
+        )
+        return _add(updates, chunks, erased), _add(recalled, chunks, read)
+
+    return lax.fori_loop(0, turns, turn, (above.updates, recalled))
+
+
+def _add_twigs_and_save(
+    trees: _Trees, recalled: Array, own: _OfTwigs, above: _OfAnchors
+) -> tuple[Any, Any]:
+    updates, recalled = _add_twigs(trees, recalled, own, above)
+    return (updates, recalled), (trees, own, above._replace(updates=updates))
+
+
+def _twigs_back(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    """JAX can't reverse a loop whose length is data."""
+    trees, own, above = saved
+    of_updates, of_recalled = cotangents
+    firsts, turns = trees.twigs()
+
+    def turn(i: Array, sums: tuple[_OfTwigs, _OfAnchors]) -> tuple[_OfTwigs, _OfAnchors]:
+        of_own, of_above = sums
+        chunks, sources, additions = _twig_turn(trees, firsts[i])
+        _, backward = jax.vjp(additions, _take(own, chunks), _take(above, sources))
+        to_own, to_above = backward(_take((of_above.updates, of_recalled), chunks))
+        return _add(of_own, chunks, to_own), _add(of_above, sources, to_above)
+
+    of_own, of_above = jax.tree.map(jnp.zeros_like, (own, above))
+    sums = lax.fori_loop(0, turns, turn, (of_own, of_above._replace(updates=of_updates)))
+    return None, of_recalled, *sums
+
+
+_add_twigs.defvjp(_add_twigs_and_save, _twigs_back)

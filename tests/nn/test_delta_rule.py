@@ -9,6 +9,7 @@ import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from jaxrm.forest.trees import merge
+from jaxrm.nn import target
 from jaxrm.nn.ancestors import parents_of, path_ends
 from jaxrm.nn.delta_rule import tree_delta_rule
 
@@ -100,9 +101,12 @@ def assert_equal_on_separate_texts(forests, case, chunk, rng):
         np.testing.assert_allclose(states[row], state[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("chunk", [4, 64])
+@pytest.mark.parametrize(("chunk", "on_cpu"), [(4, False), (64, True), (128, False)])
 @pytest.mark.parametrize("case", ["plain", "one key", "underflow"])
-def test_results_gradients_and_states_equal_those_of_the_separate_texts(case, chunk):
+def test_results_gradients_and_states_equal_those_of_the_separate_texts(
+    case, chunk, on_cpu, monkeypatch
+):
+    monkeypatch.setattr(target, "on_cpu", lambda: on_cpu)
     rng = np.random.default_rng([chunk, len(case)])
     for _ in range(3):
         kinds = rng.permutation(list(FORESTS))[:ROWS]
