@@ -56,6 +56,10 @@ class LayerInputs(NamedTuple):
     """A place in `Context.rotations`; None if that has only one."""
     hook: Any
     cache: Any
+    place: Int[Array, ""] | None = None
+    """In its stack. Only a layer that continues a cache is told."""
+    stack: Any = None
+    """With `place`: the `Layer` that holds the whole stack's weights. This is not scanned over."""
 
     def rotate(self, x: Heads, context: Context) -> Heads:
         turned = [x if rotation is None else rotation(x) for rotation in context.rotations]

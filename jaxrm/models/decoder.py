@@ -92,10 +92,15 @@ class Decoder(nnx.Module):
                 jnp.asarray(which, jnp.int32) if len(ropes) > 1 else None,
                 jax.tree.map(lambda a: a[numbers.start : numbers.stop : numbers.step], of_hook),
                 cache[numbers.start] if cache else None,
+                jnp.arange(len(numbers)) if cache and spec.experts else None,
             )
 
         def apply(x: Hidden, one: tuple[Layer, LayerInputs]) -> tuple[Hidden, Any]:
-            return with_shared_factors(one[0])(x, context, one[1])
+            layer, own = one
+            if own.place is not None:
+                whole = next(stack for stack in stacks if stack.numbers == layer.numbers)
+                own = own._replace(stack=with_shared_factors(whole))
+            return with_shared_factors(layer)(x, context, own)
 
         stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
         stacks.sort(key=lambda stack: stack.numbers.start)

@@ -1,31 +1,36 @@
 """An MLP of many experts, of which a router chooses a few for each token."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from jaxrm.models.context import Context, Hidden
+from jaxrm.models.context import Context, Hidden, LayerInputs
 from jaxrm.models.spec import ACTIVATIONS, ExpertsSpec, MlpSpec
-from jaxrm.nn.experts import Expert, mix_experts
+from jaxrm.nn.experts import FEW_TOKENS, Arrays, Expert, mix_experts, mix_from_stack
+from jaxrm.nn.grouped import Groups
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.weight import FLOAT32, Weight, WeightFactory, bind, weights_of
 from jaxrm.parallel.sharding import HEAD_AXES
 
 Load = Int[Array, " experts"]
 """The tokens that chose each expert. A token counts once for each text that it is in."""
+Flat = Float[Array, "tokens hidden"]
+Project = Callable[[Linear, Array], Array]
 
 
 class RoutedMlps(nnx.Module):
     """Gated MLPs with stacked weights, each of which is split over the mesh as a dense one is."""
 
     def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int) -> None:
-        self.activation = spec.activation
+        self.activation, self.count = spec.activation, make.experts
         self.up, self.gate = (
             Linear(make, (spec.width, hidden), ("mlp", "embed"), False, f"mlp.experts.{name}")
             for name in ("up", "gate")
@@ -33,23 +38,48 @@ class RoutedMlps(nnx.Module):
         self.down = Linear(make, (hidden, spec.width), ("embed", "mlp"), False, "mlp.experts.down")
         self.down.inputs_are_split = False  # The sum over `tp` follows the one over experts.
 
-    def __call__(self, x: Float[Array, "tokens hidden"], chosen: Array, shares: Array) -> Array:
-        weights, dtype = weights_of(self), x.dtype
+    def widen(self, project: Project, x: Array) -> tuple[Array, Array]:
+        """The first half of an expert. Each way to compute them brings its own `project`."""
+        return project(self.gate, x), project(self.up, x)
+
+    def narrow(self, project: Project, wide: tuple[Array, Array], shares: Array) -> Array:
+        """The second half, times the expert's share in each token."""
+        gate, up = (half.astype(jnp.float32) for half in wide)
+        inner = ACTIVATIONS[self.activation](gate) * up * shares[:, None]
+        return project(self.down, inner.astype(wide[0].dtype))
+
+    def in_blocks(self, x: Flat, chosen: Array, shares: Array) -> Flat:
+        """The sum over each token's `chosen` experts. A number past the last expert names none."""
+        return mix_experts(self._expert(), *self._gathered(x.dtype), x, chosen, shares)
+
+    def in_groups(self, x: Flat, chosen: Array, shares: Array) -> Flat:
+        trained, frozen = self._gathered(x.dtype)
+        whole, groups = bind(self._empty(), trained | frozen), Groups.of(chosen, self.count)
+        wide = whole.widen(groups.project, groups.spread(x))
+        wide = jax.tree.map(lambda half: checkpoint_name(half, "projection"), wide)
+        return groups.collected(whole.narrow(groups.project, wide, groups.shares(shares)))
+
+    def from_stack(self, layer: Array, x: Flat, chosen: Array, shares: Array) -> Flat:
+        """Where this module still holds the weights of all its layers."""
+        stack = {name: weight.get_value() for name, weight in weights_of(self).items()}
+        return mix_from_stack(self._expert(), stack, layer, x, chosen, shares)
+
+    def _gathered(self, dtype: np.dtype) -> tuple[Arrays, Arrays]:
+        """Those that train, and the others."""
+        weights = weights_of(self)
         trained = {n: w.gathered(dtype) for n, w in weights.items() if w.slot.trainable}
         frozen = {n: w.gathered(w.slot.dtype) for n, w in weights.items() if n not in trained}
-        empty = jax.tree.map(_unsplit, self, is_leaf=lambda node: isinstance(node, Weight))
+        return trained, frozen
 
-        def widen(arrays: dict[str, Array], x: Array) -> tuple[Array, Array]:
-            one = bind(empty, arrays)
-            return one.gate(x), one.up(x)
+    def _empty(self) -> "RoutedMlps":
+        return jax.tree.map(_unsplit, self, is_leaf=lambda node: isinstance(node, Weight))
 
-        def narrow(arrays: dict[str, Array], wide: tuple[Array, Array], shares: Array) -> Array:
-            gate, up = (half.astype(jnp.float32) for half in wide)
-            inner = ACTIVATIONS[empty.activation](gate) * up * shares[:, None]
-            return bind(empty, arrays).down(inner.astype(dtype))
-
-        mixed = mix_experts(Expert(widen, narrow), trained, frozen, x, chosen, shares)
-        return lax.psum(mixed, HEAD_AXES)
+    def _expert(self) -> Expert:
+        empty = self._empty()
+        return Expert(
+            lambda arrays, x: bind(empty, arrays).widen(Linear.__call__, x),
+            lambda arrays, *inner: bind(empty, arrays).narrow(Linear.__call__, *inner),
+        )
 
 
 def _unsplit(weight: Weight) -> Weight:
@@ -74,7 +104,7 @@ class Experts(nnx.Module):
         if shared is not None:
             self.shared_gate = Linear(exact, (1, hidden), (None, "embed"), False, "mlp.shared_gate")
 
-    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Load]:
+    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Load]:
         """`x` is still in float32."""
         spec, dtype, flat = self.spec, context.execution.dtype, x.reshape(-1, x.shape[-1])
         with jax.default_matmul_precision("highest"):
@@ -90,7 +120,17 @@ class Experts(nnx.Module):
         texts = texts.reshape(-1, 1)
         load = jnp.zeros(spec.count, jnp.int32).at[chosen].add(texts)
         chosen = jnp.where(texts > 0, chosen, spec.count)
-        mixed = self.experts(flat.astype(dtype), chosen, shares).reshape(x.shape)
+        with jax.named_scope("experts"):
+            mixed = self._way(context, own, len(flat))(flat.astype(dtype), chosen, shares)
+        mixed = lax.psum(mixed, HEAD_AXES).reshape(x.shape)
         if self.shared is not None and gate is not None:
             mixed += gate * self.shared(x.astype(dtype))
         return mixed, load
+
+    def _way(self, context: Context, own: LayerInputs, tokens: int) -> Callable[..., Flat]:
+        is_whole = not any(weight.is_split for weight in weights_of(self.experts).values())
+        if own.stack is not None and is_whole and tokens <= FEW_TOKENS:
+            return functools.partial(own.stack.mlp.experts.from_stack, own.place)
+        if context.execution.grouped_experts:
+            return self.experts.in_groups
+        return self.experts.in_blocks

@@ -144,14 +144,17 @@ class Layer(nnx.Module):
         Also returns the layer's cache and the load on its experts, each of which may be None.
         """
         dtype = context.execution.dtype
-        mixer = self.attention if isinstance(self.spec.mixer, AttentionSpec) else self.delta
-        mixed, cache = mixer(_normed(self.attention_norm, x).astype(dtype), context, own)
-        mixed = _normed(self.post_attention_norm, mixed)
-        mlp_input = _normed(self.mlp_norm, x if self.spec.parallel_residual else x + mixed)
-        if isinstance(self.mlp, Experts):
-            transformed, load = self.mlp(mlp_input, context)
-        else:
-            transformed, load = self.mlp(mlp_input.astype(dtype)), None
+        name = "attention" if isinstance(self.spec.mixer, AttentionSpec) else "delta"
+        with jax.named_scope(name):
+            mixer_input = _normed(self.attention_norm, x).astype(dtype)
+            mixed, cache = getattr(self, name)(mixer_input, context, own)
+            mixed = _normed(self.post_attention_norm, mixed)
+        with jax.named_scope("mlp"):
+            mlp_input = _normed(self.mlp_norm, x if self.spec.parallel_residual else x + mixed)
+            if isinstance(self.mlp, Experts):
+                transformed, load = self.mlp(mlp_input, context, own)
+            else:
+                transformed, load = self.mlp(mlp_input.astype(dtype)), None
         return x + mixed + _normed(self.post_mlp_norm, transformed), (cache, load)
 
 

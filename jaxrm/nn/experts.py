@@ -17,6 +17,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxrm.nn import target
 
+FEW_TOKENS = 512
+"""Up to about here, an accelerator computes every expert in the time that it needs to read them."""
+
 Arrays = dict[str, Array]
 """Weights by name. Those of all experts have a leading axis over them."""
 
@@ -100,6 +103,9 @@ class Expert(NamedTuple):
     narrow: Callable[[Arrays, Any, Array], Array]
     """From its weights, the result of `widen`, and its share in each token."""
 
+    def __call__(self, weights: Arrays, x: Array, shares: Array) -> Array:
+        return self.narrow(weights, self.widen(weights, x), shares)
+
 
 def mix_experts(
     expert: Expert,
@@ -113,6 +119,38 @@ def mix_experts(
     experts = len(next(iter((trained | frozen).values())))
     blocking = Blocking.of(chosen.size, experts)
     return _mix(expert, blocking, trained, x, shares, frozen, Routes.of(chosen, experts, blocking))
+
+
+def mix_from_stack(
+    expert: Expert,
+    stack: Arrays,
+    layer: Int[Array, ""],
+    x: Float[Array, "tokens hidden"],
+    chosen: Int[Array, "tokens chosen"],
+    shares: Float[Array, "tokens chosen"],
+) -> Float[Array, "tokens hidden"]:
+    """`mix_experts` for a few tokens, with no gradient, from the weights of all layers' experts.
+
+    To take a layer out of those would copy more than is then read.
+    """
+    experts = next(iter(stack.values())).shape[1]
+    weights = {name: all_.reshape(-1, *all_.shape[2:]) for name, all_ in stack.items()}
+    first = layer * experts
+    if target.on_cpu():
+        blocking = Blocking.of(chosen.size, experts)
+        routes = Routes.of(chosen, experts, blocking)
+        routes = routes._replace(experts=first + routes.experts)
+        return _forward(expert, blocking, {}, x, shares, weights, routes)[0]
+    # Every turn of a loop would wait for the host.
+    if chosen.size > experts:
+        of_experts = (jax.nn.one_hot(chosen, experts) * shares[..., None]).sum(1).T
+        own = {name: all_[layer] for name, all_ in stack.items()}
+        rows = jax.vmap(expert, (0, None, 0))(own, x, of_experts)
+        return rows.astype(jnp.float32).sum(0).astype(x.dtype)
+    own = _of_experts(weights, first + jnp.minimum(chosen, experts - 1).ravel())
+    tokens = jnp.repeat(x, chosen.shape[1], axis=0)[:, None]
+    rows = jax.vmap(expert)(own, tokens, jnp.where(chosen < experts, shares, 0).reshape(-1, 1))
+    return rows.reshape(*chosen.shape, -1).astype(jnp.float32).sum(1).astype(x.dtype)
 
 
 def _rows_at(array: Array, indices: Array) -> Array:

@@ -40,6 +40,8 @@ class Execution:
     long_rows: AttentionPath = "portable"
     remat: Remat = "full"
     detours: tuple[Detour, ...] = ()
+    grouped_experts: bool = False
+    """Whether experts are computed by a grouped product, and not by the portable loop."""
 
     def attention_path(self, row_length: int, needs: Needs | None = None) -> AttentionPath:
         """For a layer with those `needs`. Without them, for the layers that take no detour."""
@@ -86,7 +88,8 @@ def run_stack(
             results.append(result)
         return x, results
 
-    return lax.scan(turn, x, pattern)
+    with jax.named_scope("layers"):
+        return lax.scan(turn, x, pattern)
 
 
 def _policy(remat: Remat) -> Callable[..., bool]:

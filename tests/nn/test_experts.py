@@ -53,6 +53,21 @@ def test_no_routing_drops_a_token(on_cpu, monkeypatch):
             np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("on_cpu", "tokens"), [(True, 7), (False, 4), (False, 7)])
+def test_a_few_tokens_read_their_own_layer_of_a_stack(on_cpu, tokens, monkeypatch):
+    monkeypatch.setattr(target, "on_cpu", lambda: on_cpu)
+    rng = np.random.default_rng(0)
+    up, down = rng.standard_normal((2, 3, EXPERTS, WIDTH, HIDDEN), np.float32)
+    stack = {"up": up, "down": down.swapaxes(2, 3)}
+    x, shares = (rng.standard_normal((tokens, size), np.float32) for size in (HIDDEN, 2))
+    chosen = rng.integers(0, EXPERTS, (tokens, 2))
+    chosen[0] = EXPERTS - 1, EXPERTS
+    mix = jax.jit(experts.mix_from_stack, static_argnums=0)
+    expected = every_expert({name: all_[1] for name, all_ in stack.items()}, x, chosen, shares)
+    found = mix(expert_cost.EXPERT, stack, 1, x, chosen, shares)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_padding_takes_no_turn():
     blocking = experts.Blocking(size=4, together=1, turns=20)
     chosen = np.full((32, 2), EXPERTS)
