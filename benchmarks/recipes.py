@@ -117,7 +117,7 @@ def pairs(data: Path, configure: Configure) -> Figures:
 
     def stop_half_way(line: Figures, steps: int) -> None:
         if line["step"] == steps // 2:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGINT)
 
     runtime.start(config.mesh, cpu_devices=3)  # JAX can use fewer devices later, but not more.
     broken = config.override({"output": f"{config.output}-broken"})

@@ -11,7 +11,7 @@ from jaxrm.storage import files
 
 FORMAT_VERSION = 1
 """Of run folders and exports. Raising it needs a migration in `read_stamped`."""
-LATER_VERSIONS = {"state.json": 2}
+LATER_VERSIONS = {"state.json": 3}
 """Of the files whose format has changed since, by name: a checkpoint's."""
 
 
@@ -43,6 +43,10 @@ def write_stamped(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_stamped(path: Path) -> dict[str, Any]:
+    return read_with_version(path)[0]
+
+
+def read_with_version(path: Path) -> tuple[dict[str, Any], int]:
     content = read_json(path)
     version = content.pop("format_version", None)
     if not isinstance(version, int):
@@ -52,7 +56,7 @@ def read_stamped(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this jaxrm reads up to version "
             f"{newest}. Upgrade jaxrm."
         )
-    return content
+    return content, version
 
 
 def finite_or_null(value: Any) -> Any:

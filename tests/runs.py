@@ -11,9 +11,9 @@ from jaxrm.cli.main import main
 from jaxrm.hf.reading import experts
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel import runtime
-from jaxrm.parallel.placement import place_all, whole
+from jaxrm.parallel.placement import whole
 from jaxrm.training.job import TrainingJob
-from jaxrm.training.resume import load_state
+from jaxrm.training.resume import load_trainer
 
 WORDS = ["red", "green", "blue", "cat", "dog", "one", "two", "sun", "rain", "up", "down", "x"]
 
@@ -80,9 +80,8 @@ def metrics(output, key="loss"):
 def start(config):
     """A job, its first state and its frozen weights."""
     job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
-    state, _ = load_state(job, RunFolder(config.output))
-    readers = job.model.initial_readers(config.train.seed)
-    return job, state, place_all(job.model.frozen, readers, job.mesh)
+    trainer, _ = load_trainer(job, RunFolder(config.output))
+    return job, trainer.state, trainer.frozen
 
 
 def first_gradients(config):

@@ -3,22 +3,24 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from jaxrm.json_files import DamagedFile
+from jaxrm.json_files import LATER_VERSIONS, DamagedFile, write_json
 from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip
 from jaxrm.parallel.sharding import MeshShape, Slot
-from jaxrm.storage import buckets
+from jaxrm.storage import buckets, files
 from jaxrm.storage.paths import has_scheme
 
 STATE_FILE = "state.json"
 CHUNK_BYTES = 16 << 20
 BLOCK_BYTES = 32 << 20
+VERSION = LATER_VERSIONS[STATE_FILE]
+_PLACE_FACTOR, _MIX_FACTOR = 0x9E3779B1, 0x85EBCA6B
 
 
 def open_array(path: epath.Path | ts.KvStore, spec: Any = (), **options: Any) -> ts.TensorStore:
@@ -34,18 +36,41 @@ def open_array(path: epath.Path | ts.KvStore, spec: Any = (), **options: Any) ->
     return ts.open(usual | on_disk | dict(spec), **options).result()
 
 
-def array_metadata(slot: Slot, chunk: Sequence[int]) -> dict[str, Any]:
-    """With `tree_metadata`, what Orbax would write."""
-    return {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+def write_part(
+    path: epath.Path, slot: Slot, chunk: Sequence[int], index: Index, values: np.ndarray
+) -> None:
+    """Whole chunks of an array, as Orbax would write them, on a disk or in a bucket.
+
+    TensorStore encodes a block at a time into memory, from where they are sent.
+    """
+    if not has_scheme(path):
+        path.mkdir(parents=True, exist_ok=True)
+    spec = {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+    for block in blocks(values.shape, chunk):
+        memory = _in_memory({})
+        store = open_array(memory, spec, dtype=values.dtype, create=True)
+        place: Any = tuple(
+            slice(part.start + inside.start, part.start + inside.stop)
+            for part, inside in zip(index, block, strict=True)
+        )
+        store[place].write(values[block]).result()
+        is_first = not any(part.start for part in place)
+        for key in memory.list().result():
+            if key != b".zarray" or is_first:
+                files.replace(path / key.decode(), memory[key])
 
 
-def tree_metadata(names: Iterable[str]) -> dict[str, Any]:
+def write_names(checkpoint: epath.Path, groups: Mapping[str, Collection[str]]) -> None:
+    """The list of each group's arrays, by which Orbax finds them. Orbax does not document it."""
     value = {"value_type": "np.ndarray", "skip_deserialize": False}
-    tree = {
-        str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
-        for name in names
-    }
-    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
+    for group, names in groups.items():
+        tree = {
+            str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
+            for name in names
+        }
+        if tree:
+            content = {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
+            write_json(checkpoint / group / "_METADATA", content)
 
 
 class _DiskArray:
@@ -83,19 +108,20 @@ def _in_memory(objects: dict[str, bytes | None]) -> ts.KvStore:
     return memory
 
 
-def array_reader(
-    path: epath.Path, slot: Slot, expected: int | None = None, driver: str = "zarr"
-) -> Reader:
+def array_reader(path: epath.Path, slot: Slot, version: int, expected: int | None = None) -> Reader:
     """With an `expected` checksum, the first read passes over the whole array to compare it."""
 
     stored = _BucketArray if has_scheme(path) else _DiskArray
 
     @functools.cache
     def opened() -> _DiskArray:
-        array = stored(path, slot, driver)
+        array = stored(path, slot, "zarr3" if version == 1 else "zarr")
         if expected is not None:
-            cover = blocks(slot.shape, array.chunk)
-            require_sum(path, sum(int(checksum(array.read(i))) for i in cover), expected)
+            found = 0
+            for index in blocks(slot.shape, array.chunk):
+                corner = [part.start for part in index]
+                found += int(checksum(array.read(index), corner, slot.shape, version))
+            require_sum(path, found, expected)
         return array
 
     def read(index: Index) -> np.ndarray:
@@ -107,9 +133,27 @@ def array_reader(
     return read
 
 
-def checksum(array: Any) -> Any:
-    """The wrapping sum of its bits as float32, which is the same however the array is split."""
-    return array.astype("float32").view("uint32").sum(dtype="uint32")
+def checksum(
+    block: Any, corner: Sequence[Any], shape: Sequence[int], version: int = VERSION
+) -> Any:
+    """The share of a block at `corner`, in NumPy or JAX. An array's is the shares' wrapping sum.
+
+    So it is the same however the array is split. Format 2 adds up the values' bits as float32.
+    Since then, they are first mixed with their places, so that values that have moved show too.
+    """
+    bits = block.astype("float32").reshape(block.shape or (1,)).view("uint32")
+    if version > 2:
+        places: Any = 0
+        for axis, size in enumerate(block.shape):
+            along = np.arange(size, dtype="uint32").reshape(-1, *[1] * (block.ndim - axis - 1))
+            stride = np.uint32(math.prod(shape[axis + 1 :]) * _PLACE_FACTOR % 2**32)
+            places = places + (along + corner[axis]) * stride
+        # Each of these steps can be undone, so one changed value always changes the sum.
+        bits += places
+        bits ^= bits >> 16
+        bits *= np.uint32(_MIX_FACTOR)
+        bits ^= bits >> 15
+    return bits.sum(dtype="uint32")
 
 
 def require_sum(path: epath.Path, found: int, expected: int) -> None:

@@ -7,18 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
-from jaxrm.checkpoints import format_one
-from jaxrm.checkpoints.arrays import STATE_FILE, array_reader, checksum, require_sum
+from jaxrm.checkpoints.arrays import STATE_FILE, VERSION, array_reader, checksum, require_sum
 from jaxrm.config.run import Config
-from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.json_files import DamagedFile, read_with_version, write_stamped
 from jaxrm.parallel import hosts
-from jaxrm.parallel.placement import Reader, place_all, whole
+from jaxrm.parallel.placement import Reader, extent, place_all, whole
 from jaxrm.parallel.sharding import Slot
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
+
+_FORMAT_ONE_FOLDERS = {"mu": "mean", "nu": "mean_square"}
 
 
 @dataclasses.dataclass
@@ -31,7 +33,7 @@ class Progress:
     """Of each data set, of the frozen weights, and of the model that the run started from."""
     output_names: list[str]
     compute_type: str
-    counters: dict[str, float]
+    counters: dict[str, float] = dataclasses.field(default_factory=dict)
     best_step: int | None = None
     best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     since_best: int = 0
@@ -40,6 +42,8 @@ class Progress:
     loss_average: float | None = None
     score: dict[str, Any] | None = None
     """The model's `ScoreAccount`. Older checkpoints have none."""
+    tokenization: dict[str, Any] | None = None
+    """Its `TokenizationSettings`. Those of older checkpoints follow from the config."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +57,16 @@ class Checkpoint:
     """Those that the model allows. With `groups`, resharding needs nothing else of the model."""
     dtype: str = "float32"
     """Of the stored weights."""
-    checksums: dict[str, dict[str, int]] | None = None
-    """Format 1 has none."""
+    checksums: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    version: int = VERSION
+    """Of its format. Format 1 has a CRC-32C after each chunk, in place of `checksums`."""
 
     @classmethod
     def open(cls, path: epath.PathLike) -> "Checkpoint":
         folder = epath.Path(path)
-        state = read_stamped(folder / STATE_FILE)
+        state, version = read_with_version(folder / STATE_FILE)
         try:
-            state = format_one.upgraded(state) if "arrays" in state else state
+            state = _from_format_one(state) if version == 1 else state
             groups = {
                 group: {
                     name: Slot(tuple(shape), tuple(axes), jnp.dtype(dtype), over_dp=over_dp)
@@ -70,7 +75,7 @@ class Checkpoint:
                 for group, arrays in state["groups"].items()
             }
             config, progress = Config.from_json(state["config"]), Progress(**state["progress"])
-            rest = state["tp_sizes"], state["dtype"], state["checksums"]
+            rest = state["tp_sizes"], state["dtype"], state["checksums"], version
             return cls(folder, config, progress, groups, *rest)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFile(f"{folder / STATE_FILE} is damaged: {error!r}.") from None
@@ -94,38 +99,66 @@ class Checkpoint:
 
     def readers(self, group: str = "weights", checked: bool = True) -> dict[str, Reader]:
         """They give each slot's own type, also of a checkpoint that was rounded."""
-        if self.checksums is None:
-            updates = self.progress.counters["updates"]
-            return format_one.readers(self.folder, group, self.groups[group], updates)
-        sums = self.checksums[group] if checked else {}
         slots = self.groups[group].items()
-        return {n: array_reader(self.folder / group / n, s, sums.get(n)) for n, s in slots}
+        if self.version == 1 and group == "optimizer":
+            return {name: self._format_one_reader(name, slot) for name, slot in slots}
+        sums = self.checksums[group] if checked and self.version > 1 else {}
+        folder = self.folder / group
+        return {n: array_reader(folder / n, slot, self.version, sums.get(n)) for n, slot in slots}
+
+    def _format_one_reader(self, name: str, slot: Slot) -> Reader:
+        weight, _, field = name.rpartition(".0.")
+        if field != "count":
+            return array_reader(self.folder / _FORMAT_ONE_FOLDERS[field] / weight, slot, 1)
+        return lambda index: np.full(extent(index), self.progress.counters["updates"], slot.dtype)
 
     def place(self, group: str, slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.Array]:
         """Each process reads its own slices, and the devices check the whole. All must call it."""
         arrays = hosts.together(lambda: place_all(slots, self.readers(group, checked=False), mesh))
-        if self.checksums:
-            for name, found in jax.device_get(device_checksums(arrays, slots)).items():
+        if self.version > 1:
+            sums = jax.device_get(device_checksums(arrays, slots, self.version))
+            for name, found in sums.items():
                 require_sum(self.folder / group / name, int(found), self.checksums[group][name])
         return arrays
 
 
-def device_checksums(arrays: Any, slots: Any) -> Any:
+def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:
     """Of a tree of arrays, without their padding."""
     leaves, structure = jax.tree.flatten(arrays)
-    return jax.tree.unflatten(structure, _checksums(leaves, tuple(jax.tree.leaves(slots))))
+    return jax.tree.unflatten(structure, _checksums(leaves, tuple(jax.tree.leaves(slots)), version))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...]) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
     def one(array: jax.Array, slot: Slot) -> jax.Array:
+        corner = (0,) * array.ndim
         if not slot.stacked:
-            return checksum(array[whole(slot.shape)])
+            return checksum(array[whole(slot.shape)], corner, slot.shape, version)
+
+        def of_layer(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
+            number, layer = numbered
+            block = layer[whole(slot.shape[1:])][None]
+            return checksum(block, (number, *corner[1:]), slot.shape, version)
+
         # A layer at a time, since a CPU copies what it sums.
-        layers = jax.lax.map(lambda layer: checksum(layer[whole(slot.shape[1:])]), array)
-        return layers.sum(dtype="uint32")
+        numbers = jnp.arange(len(array), dtype="uint32")
+        return jax.lax.map(of_layer, (numbers, array)).sum(dtype="uint32")
 
     return [one(array, slot) for array, slot in zip(arrays, slots, strict=True)]
+
+
+def _from_format_one(state: dict[str, Any]) -> dict[str, Any]:
+    """Its `state.json`, with the names that Optax's AdamW gives its state."""
+    weights, optimizer = {}, {}
+    for name, array in state["arrays"].items():
+        shape, axes = array["shape"], array["axes"]
+        layers = axes.count("layers")
+        weights[name] = shape, axes, "float32", False
+        optimizer[f"{name}.0.count"] = shape[:layers], axes[:layers], "int32", False
+        for moment in _FORMAT_ONE_FOLDERS:
+            optimizer[f"{name}.0.{moment}"] = shape, axes, "float32", True
+    groups = {"weights": weights} | ({"optimizer": optimizer} if "mean" in state["groups"] else {})
+    return state | {"groups": groups, "checksums": {}}
 
 
 def saved_steps(folder: epath.PathLike) -> list[int]:

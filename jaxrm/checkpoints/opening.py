@@ -10,7 +10,9 @@ from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
+from jaxrm.config.run import from_json
 from jaxrm.data.account import ScoreAccount
+from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf import fingerprints
 from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
@@ -110,6 +112,9 @@ def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> Tra
         model.initial_readers(config.train.seed) if model.frozen else {}
     ) | checkpoint.readers()
     tokenization = make_tokenization(config, base)
+    if checkpoint.progress.tokenization:
+        saved = from_json(TokenizationSettings, checkpoint.progress.tokenization)
+        tokenization = tokenization.but(**dataclasses.asdict(saved))
     if checkpoint.progress.score:
         account = ScoreAccount.from_json(checkpoint.progress.score)
     else:

@@ -12,21 +12,20 @@ from etils import epath
 
 from jaxrm.checkpoints.arrays import (
     STATE_FILE,
-    array_metadata,
     blocks,
     brief,
     checksum,
     chunk_shape,
-    open_array,
-    tree_metadata,
+    write_names,
+    write_part,
 )
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import RunError, UserError
-from jaxrm.json_files import DamagedFile, write_json, write_stamped
+from jaxrm.json_files import DamagedFile, write_stamped
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.storage import buckets, files
-from jaxrm.storage.drafts import drafting
+from jaxrm.storage.files import drafting
 from jaxrm.storage.paths import absolute, has_scheme
 
 logger = logging.getLogger(__name__)
@@ -131,13 +130,14 @@ def _rewrite(
     except DamagedFile:
         new.folder.rmtree(missing_ok=True)
         raise
+    write_names(new.folder, new.groups)
     new.write_state(new.folder, checksums)
     logger.info("Step %d is rewritten for %s.", progress.step, target.mesh)
     return new
 
 
 def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -> dict[str, int]:
-    """Write what Orbax would, which needs devices and whole arrays. Returns the checksums."""
+    """Returns the checksums. Orbax would need devices and whole arrays."""
     sums = dict.fromkeys(new.groups[group], 0)
     for name, read in old.readers(group).items():
         slot = new.groups[group][name]
@@ -145,16 +145,13 @@ def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -
         if slot.over_dp and dtype == "float32" and new.dtype != "float32":
             dtype = jnp.dtype("bfloat16")  # Squares of gradients would vanish in float16.
         chunk = chunk_shape(slot, mesh)
-        spec = array_metadata(slot, chunk)
-        store = open_array(new.folder / group / name, spec, dtype=dtype, create=True)
         for index in blocks(slot.shape, chunk):
             try:
                 with np.errstate(over="raise"):
                     block = read(index).astype(dtype, copy=False)
             except FloatingPointError:
                 raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
-            store[index].write(block, can_reference_source_data_indefinitely=True).result()
-            sums[name] = (sums[name] + int(checksum(block))) % 2**32
-    if sums:
-        write_json(new.folder / group / "_METADATA", tree_metadata(new.groups[group]))
+            write_part(new.folder / group / name, slot, chunk, index, block)
+            share = checksum(block, [part.start for part in index], slot.shape)
+            sums[name] = (sums[name] + int(share)) % 2**32
     return sums

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import saved_steps
 from jaxrm.config.run import Config
@@ -23,8 +21,8 @@ from jaxrm.json_files import (
     replace_text,
     write_stamped,
 )
-from jaxrm.storage import buckets, files
-from jaxrm.storage.lease import Lease, Taken
+from jaxrm.storage import buckets, files, locks
+from jaxrm.storage.lease import Lease
 from jaxrm.storage.paths import absolute, has_scheme
 
 SYNC_SECONDS = 60
@@ -86,41 +84,36 @@ class RunFolder:
             return any(_has_stamp(path, "config", "progress") for path in states)
         return _has_stamp(self.config, "model", "objective", "optim")
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return self._leased() if self.in_bucket else self._locked()
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                if self.in_bucket:
+                    stack.enter_context(self.lease.held())
+                    stack.enter_context(self._staging_logs())
+                else:
+                    self.checkpoints.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(locks.locked(self.path / ".lock"))
+            except locks.Taken:
+                message = f"Another run is using {self.path}. Choose another --output."
+                raise UserError(message) from None
+            except OSError as error:
+                raise UserError(f"Can't write to --output {self.path}: {error.strerror}.") from None
+            yield
 
     @contextlib.contextmanager
-    def _leased(self) -> Iterator[None]:
-        try:
-            with self.lease.held(), buckets.staging() as staging:
-                self.local = staging / self.path.name
-                self.local.mkdir()
-                if (saved := buckets.read(self.wandb_id)) is not None:
-                    (self.local / self.wandb_id.name).write_bytes(saved)
-                yield
-                self._upload_logs()
-        except Taken:
-            raise UserError(f"Another run is using {self.path}. Choose another --output.") from None
+    def _staging_logs(self) -> Iterator[None]:
+        with buckets.staging() as staging:
+            self.local = staging / self.path.name
+            self.local.mkdir()
+            if (saved := buckets.read(self.wandb_id)) is not None:
+                (self.local / self.wandb_id.name).write_bytes(saved)
+            yield
+            self._upload_logs()
 
     def _upload_logs(self) -> None:
         names = buckets.local_names(self.local)
         buckets.upload(self.local, self.path, [n for n in names if not n.startswith("wandb/")])
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system drops the lock with its process, so a killed run leaves none behind."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.checkpoints.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"Another run is using {self.path}. Choose another --output.") from None
-        except OSError as error:
-            raise UserError(f"Can't write to --output {self.path}: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def begin(self, config: Config, step: int, skipped: list[str]) -> None:
         """Forget whatever was logged after the checkpoint of `step`: it will be logged again."""

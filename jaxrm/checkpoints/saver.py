@@ -1,92 +1,78 @@
-"""Save in the background with Orbax's `CheckpointManager`, and stop all processes if one fails."""
+"""Save in the background, and stop all processes if one fails.
 
+On a disk, Orbax's `CheckpointManager` does it. Orbax can't write arrays to S3, and its manager
+needs a folder that every host sees. So in a bucket each process uploads its own chunks, as Orbax
+would write them, and `state.json` commits them all.
+"""
+
+import collections
 import contextlib
+import functools
+import itertools
 import logging
 import math
-import shutil
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from jax.sharding import NamedSharding
 
-from jaxrm.checkpoints.arrays import CHUNK_BYTES, brief, open_array
+from jaxrm.checkpoints import upkeep
+from jaxrm.checkpoints.arrays import (
+    CHUNK_BYTES,
+    brief,
+    chunk_shape,
+    open_array,
+    write_names,
+    write_part,
+)
 from jaxrm.checkpoints.checkpoint import Checkpoint, device_checksums, saved_steps
-from jaxrm.errors import RunError, UserError
-from jaxrm.json_files import DamagedFile
+from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.errors import RunError
 from jaxrm.parallel import hosts
-from jaxrm.parallel.placement import STAGING_BYTES
+from jaxrm.parallel.placement import STAGING_BYTES, Index, clip, extent, whole
+from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.storage import buckets
 
-logger = logging.getLogger(__name__)
+Groups = dict[str, dict[str, jax.Array]]
 
 TIMEOUT_SECONDS = 3600
-PRUNED = "pruned"
-"""Old checkpoints move here first, so that a half-deleted folder never passes for a whole one."""
-
-# Orbax's threads would print the traceback of a failure that `Saver.wait` explains.
-logging.getLogger("absl").addFilter(
-    lambda record: record.threadName == "MainThread" or "orbax" not in record.pathname
-)
-
-
-class _ArrayHandler(ocp.type_handlers.ArrayHandler):
-    def typestr(self) -> str:
-        return "np.ndarray"  # What Orbax restores when it is given no sharding.
+FINALIZING_THREAD = "save_finalize"
+"""Orbax's name for it, which is no public interface."""
+_UPLOADS = itertools.count()
+"""Each barrier needs a name of its own, which is the same in every process."""
 
 
 class Saver:
     """Every process calls `save` and `wait`, at the same steps."""
 
-    def __init__(self, folder: epath.PathLike, keep: int) -> None:
-        self.folder, self.keep = epath.Path(folder), keep
-        # Replicas take turns by array. Slices of every array would be copies on the devices.
-        arrays = _ArrayHandler(
-            use_replica_parallel=False,
-            balance_arrays_across_replicas=True,
-            enable_write_sharding_file=False,
-        )
-        # Without OCDBT, each process writes files of its own, and none has to merge them.
-        handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False,
-            use_compression=False,
-            enable_pinned_host_transfer=False,
-            type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-                (jax.Array, arrays)
-            ),
-        )
-        options = ocp.CheckpointManagerOptions(
-            create=False,
-            save_root_metadata=False,
-            lightweight_initialize=True,
-            preservation_policy=self,
-            todelete_subdir=PRUNED,
-            async_options=ocp.AsyncOptions(TIMEOUT_SECONDS, _barrier, self._complete, False),
-        )
-        handlers = dict.fromkeys(("weights", "optimizer"), handler)
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
+    def __init__(self, run: RunFolder, keep: int) -> None:
+        self.run, self.folder, self.keep = run, epath.Path(run.checkpoints), keep
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: futures.Future | None = None
 
-    def save(self, checkpoint: Checkpoint, arrays: dict[str, dict[str, jax.Array]]) -> None:
+    @staticmethod
+    def of(run: RunFolder, keep: int) -> "Saver":
+        return _BucketSaver(run, keep) if run.in_bucket else _DiskSaver(run, keep)
+
+    def save(self, checkpoint: Checkpoint, arrays: Groups) -> None:
         """Returns once the arrays are on the host, so they can be donated at once."""
         self.wait()
-        self._checkpoint, self._checksums = checkpoint, device_checksums(arrays, checkpoint.groups)
-        self._padded = jax.tree.map(lambda array: array.shape, arrays)
-        items = {
-            group: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree))
-            for group, tree in arrays.items()
-            if tree
-        }
+        self._checkpoint = checkpoint
+        self._checksums = jax.device_get(device_checksums(arrays, checkpoint.groups))
         with self._explaining():
-            self._manager.save(
-                checkpoint.progress.step, args=ocp.args.Composite(**items), force=True
-            )
-        self._pending = self._thread.submit(self._commit)
+            commit = self._begin(arrays)
+        self._pending = self._thread.submit(commit)
+
+    def _begin(self, arrays: Groups) -> Callable[[], None]:
+        """Copy the arrays. The save counts as done, or as failed, when the result has run."""
+        raise NotImplementedError
 
     def has_failed(self) -> bool:
         return bool(self._pending and self._pending.done() and self._pending.exception())
@@ -108,31 +94,6 @@ class Saver:
         """Let a save in progress end, whatever comes of it. A failing process can call it alone."""
         self._thread.shutdown(wait=bool(self._pending))
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax's `PreservationPolicy`."""
-        latest = [checkpoint.step for checkpoint in checkpoints[-self.keep :]]
-        kept = steps_to_keep(self._checkpoint, latest)
-        return [checkpoint.step in kept for checkpoint in checkpoints]
-
-    def _complete(self) -> None:
-        """Orbax calls this in process 0, after every process's writes and before its commit."""
-        final = self.folder / str(self._checkpoint.progress.step)
-        draft = ocp.path.atomicity_defaults.get_default_temporary_path_class(final).from_final(
-            final
-        )
-        for group, slots in self._checkpoint.groups.items():
-            for name, slot in slots.items():
-                # On the devices, a cut array could not be split as it is, and might not fit.
-                if self._padded[group][name] != slot.shape:
-                    open_array(draft.get() / group / name).resize(None, slot.shape).result()
-        self._checkpoint.write_state(draft.get(), self._checksums)
-
-    def _commit(self) -> None:
-        """In each process. The save counts as done, or as failed, when this ends."""
-        self._manager.wait_until_finished()
-        if hosts.is_primary():
-            (self.folder / PRUNED).rmtree(missing_ok=True)
-
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
@@ -146,27 +107,82 @@ class Saver:
             ) from None
 
 
-def steps_to_keep(newest: Checkpoint, latest: list[int]) -> set[int | None]:
-    """The `latest`, and the best model that each of them names."""
-    kept = {*latest, newest.progress.best_step}
-    for step in latest[:-1]:
-        with contextlib.suppress(DamagedFile):
-            kept.add(Checkpoint.open(newest.folder.parent / str(step)).progress.best_step)
-    return kept
+class _ArrayHandler(ocp.type_handlers.ArrayHandler):
+    def typestr(self) -> str:
+        return "np.ndarray"  # What Orbax restores when it is given no sharding.
 
 
-def _unless_late_write(error: Any, hook: Any = sys.unraisablehook) -> None:
-    """After one write has failed, each of the others would report that nothing awaits it."""
-    if error.object is not None or str(error.exc_value) != "Event loop is closed":
-        hook(error)
+class _DiskSaver(Saver):
+    def __init__(self, run: RunFolder, keep: int) -> None:
+        super().__init__(run, keep)
+        # Replicas take turns by array. Slices of every array would be copies on the devices.
+        arrays = _ArrayHandler(
+            use_replica_parallel=False,
+            balance_arrays_across_replicas=True,
+            enable_write_sharding_file=False,
+        )
+        # Without OCDBT, each process writes files of its own, and none has to merge them.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,
+            use_compression=False,
+            enable_pinned_host_transfer=False,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+                (jax.Array, arrays)
+            ),
+        )
+        options = ocp.CheckpointManagerOptions(
+            create=False,
+            save_root_metadata=False,
+            lightweight_initialize=True,
+            preservation_policy=self,
+            todelete_subdir=upkeep.PRUNED,
+            async_options=ocp.AsyncOptions(TIMEOUT_SECONDS, _barrier, self._complete, False),
+        )
+        handlers = dict.fromkeys(("weights", "optimizer"), handler)
+        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
+        self._unmute = _mute_orbax_threads()
 
+    def close(self) -> None:
+        super().close()
+        self._unmute()
 
-sys.unraisablehook = _unless_late_write
+    def _begin(self, arrays: Groups) -> Callable[[], None]:
+        self._padded = jax.tree.map(lambda array: array.shape, arrays)
+        items = {
+            group: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree))
+            for group, tree in arrays.items()
+            if tree
+        }
+        step = self._checkpoint.progress.step
+        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        return self._commit
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax's `PreservationPolicy`. Only process 0 deletes."""
+        old = upkeep.steps_to_remove(self._checkpoint, self.keep) if hosts.is_primary() else ()
+        return [checkpoint.step not in old for checkpoint in checkpoints]
+
+    def _complete(self) -> None:
+        """Orbax calls this in process 0, after every process's writes and before its commit."""
+        final = self._checkpoint.folder
+        drafts = ocp.path.atomicity_defaults.get_default_temporary_path_class(final)
+        draft = drafts.from_final(final).get()
+        for group, slots in self._checkpoint.groups.items():
+            for name, slot in slots.items():
+                # On the devices, a cut array could not be split as it is, and might not fit.
+                if self._padded[group][name] != slot.shape:
+                    open_array(draft / group / name).resize(None, slot.shape).result()
+        self._checkpoint.write_state(draft, self._checksums)
+
+    def _commit(self) -> None:
+        self._manager.wait_until_finished()
+        if hosts.is_primary():
+            (self.folder / upkeep.PRUNED).rmtree(missing_ok=True)
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:
     """Orbax's own, but for the one at which a failed save would wait before it raises."""
-    if not (sys.exception() and threading.current_thread().name == "save_finalize"):
+    if not (sys.exception() and threading.current_thread().name == FINALIZING_THREAD):
         ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
 
 
@@ -176,34 +192,76 @@ def _chunking(array: jax.Array) -> ocp.SaveArgs:
     # Orbax cuts a side by its divisors. Past a large prime, it would write a file for each row.
     least = max((4 * math.prod(sides) // n * _largest_prime(n) for n in sides), default=0)
     by_layer = array.ndim > 2 and 4 * array.size > STAGING_BYTES
-    return ocp.SaveArgs(chunk_byte_size=max(CHUNK_BYTES, least), shard_axes=(0,) * by_layer)
+    return ocp.SaveArgs(
+        chunk_byte_size=max(CHUNK_BYTES, least), shard_axes=(0,) if by_layer else ()
+    )
 
 
 def _largest_prime(n: int) -> int:
     return next((_largest_prime(n // d) for d in range(2, math.isqrt(n) + 1) if n % d == 0), n)
 
 
-def clear_leftovers(folder: epath.PathLike) -> None:
-    """Remove what a killed run left half written or half deleted."""
-    for path in epath.Path(folder).glob("*.orbax-checkpoint-tmp*"):
-        logger.warning("The checkpoint %s was left half written, and is removed.", path)
-        path.rmtree()
-    for path in epath.Path(folder).glob(f"*{PRUNED}"):
-        path.rmtree()
+def _mute_orbax_threads() -> Callable[[], None]:
+    """They warn of each save that it has no OCDBT files to merge. The result ends the muting."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.threadName == "MainThread" or "orbax" not in record.pathname
+
+    logging.getLogger("absl").addFilter(passes)
+    return functools.partial(logging.getLogger("absl").removeFilter, passes)
 
 
-def check_space(folder: Path, checkpoint_bytes: int, at_once: int, export_bytes: int) -> None:
-    """Refuse a run that could not hold `at_once` checkpoints and its export."""
-    more = max(at_once - len(saved_steps(folder)), 1)
-    need, free = more * checkpoint_bytes + export_bytes, shutil.disk_usage(folder).free
-    if need > free:
-        raise UserError(
-            f"{folder} has {_size(free)} free, and this run needs {_size(need)}: {more} more "
-            f"checkpoints of {_size(checkpoint_bytes)} and an export of {_size(export_bytes)}. "
-            "Free some space, lower --checkpoint.keep, or choose another --output."
-        )
+@contextlib.contextmanager
+def without_orbax_tracebacks() -> Iterator[None]:
+    """For a command, which owns its process: `Saver.wait` explains a failed save in one message.
+
+    After an error it stays in force, since other writes go on to fail until the process ends.
+    """
+
+    def unless_a_late_write(error: Any) -> None:
+        if error.object is not None or str(error.exc_value) != "Event loop is closed":
+            usual_hook(error)
+
+    usual_hook, sys.unraisablehook = sys.unraisablehook, unless_a_late_write
+    unmute = _mute_orbax_threads()
+    yield
+    unmute()
+    sys.unraisablehook = usual_hook
 
 
-def _size(count: int) -> str:
-    power = min(max((count.bit_length() - 1) // 10, 1), 3)
-    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"
+class _BucketSaver(Saver):
+    def _begin(self, arrays: Groups) -> Callable[[], None]:
+        named = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
+        parts = []
+        for turn, (group, name) in enumerate(named):
+            array, slot = arrays[group][name], self._checkpoint.groups[group][name]
+            chunk = chunk_shape(slot, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
+            path = self._checkpoint.folder / group / name
+            parts += [(path, slot, chunk, *shard) for shard in _own_shards(array, slot, turn)]
+        # The exchange also keeps the others from uploading for a process 0 that was replaced.
+        hosts.on_primary(self.run.lease.check)
+        return functools.partial(self._upload, parts)
+
+    def _upload(self, parts: list[Any]) -> None:
+        checkpoint = self._checkpoint
+        buckets.each(lambda part: write_part(*part), parts)
+        parts.clear()
+        if jax.process_count() > 1:
+            _barrier(key=f"jaxrm-upload-{next(_UPLOADS)}", timeout_ms=1000 * TIMEOUT_SECONDS)
+        if not hosts.is_primary():
+            return
+        write_names(checkpoint.folder, checkpoint.groups)
+        self.run.lease.check()
+        checkpoint.write_state(checkpoint.folder, self._checksums)
+        for step in upkeep.steps_to_remove(checkpoint, self.keep):
+            upkeep.remove_from_bucket(self.folder / str(step))
+
+
+def _own_shards(array: jax.Array, slot: Slot, turn: int) -> Iterator[tuple[Index, np.ndarray]]:
+    """Copies on the host, without their padding. Replicas take turns by array."""
+    places = array.sharding.devices_indices_map(array.shape).values()
+    replicas = max(collections.Counter(map(repr, places)).values())
+    for shard in array.addressable_shards:
+        index = clip(shard.index, slot.shape)
+        if shard.replica_id == turn % replicas and all(extent(index)):
+            yield index, np.array(np.asarray(shard.data)[whole(extent(index))])

@@ -10,10 +10,16 @@ from jaxrm.cli.progress import progress_display
 
 def main(argv: list[str]) -> None:
     config = parse_config(argv, "jaxrm train")
+    from jaxrm.checkpoints.saver import without_orbax_tracebacks
     from jaxrm.parallel import hosts
     from jaxrm.training.run import train
 
-    with leaving_on_failure(), stdout_to_stderr(), progress_display() as display:
+    with (
+        leaving_on_failure(),
+        stdout_to_stderr(),
+        without_orbax_tracebacks(),
+        progress_display() as display,
+    ):
         summary = train(config, display)
     if hosts.is_primary():
         print(json.dumps(summary))

@@ -11,7 +11,7 @@ import jax
 from jaxrm.doctor.result import Finding
 from jaxrm.errors import RunError
 from jaxrm.parallel import hosts
-from jaxrm.parallel.file_locks import require_locks
+from jaxrm.storage.locks import require_locks
 
 
 class Scratch:

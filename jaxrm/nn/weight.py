@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
+from jaxrm.parallel.placement import row_major
 from jaxrm.parallel.sharding import WEIGHT_AXES, Slot
 
 FLOAT32 = np.dtype("float32")
@@ -45,8 +45,7 @@ class Weight(nnx.Param):
         axis = self.slot.mesh_axes.index(WEIGHT_AXES) - len(self.slot.shape)
         # A GPU's collectives want `axis` outermost. Left free, its compiler gets there by keeping
         # a transposed copy of all the layers' gradient accumulator.
-        shard = self.get_value()
-        shard = with_layout_constraint(shard, Layout(tuple(range(shard.ndim))))
+        shard = row_major(self.get_value())
         if self.sums_in_float32 and self.slot.trainable:
             return _gather_narrow(shard, dtype, axis, self.slot.shape[axis])
         return gather_shards(shard.astype(dtype), axis, self.slot.shape[axis])

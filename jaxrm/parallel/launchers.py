@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,8 +26,8 @@ class Launch:
     """JAX's name for the launcher, if JAX can work out the coordinator from it."""
     count: int | None = None
     index: int | None = None
-    gpu: int | None = None
-    """The process's rank on its host, if it shares the host with others."""
+    gpus: Sequence[int] = ()
+    """Which of the GPUs that it sees are this process's. If none is named, all are."""
     coordinator: str | None = None
 
 
@@ -53,7 +55,7 @@ def take_own_gpu() -> None:
         return
     launch = _open_mpi(env) or _slurm(env) or Launch()
     rank = env.get("LOCAL_RANK", "")  # Accelerate and DeepSpeed set it too, and -1 means none.
-    own = _own_gpus(int(rank) if rank.isdecimal() else launch.gpu, env)
+    own = _one_gpu(int(rank), env) if rank.isdecimal() else launch.gpus
     if ids := env.get("JAX_LOCAL_DEVICE_IDS") or ",".join(map(str, own)):
         for maker in ("cuda", "rocm"):
             jax.config.update(f"jax_{maker}_visible_devices", ids)
@@ -86,21 +88,22 @@ def _arguments(config: HostsConfig, emulated: bool) -> dict[str, Any] | None:
         "cluster_detection_method": launch.method,
     }
     if "JAX_LOCAL_DEVICE_IDS" not in env:
-        arguments["local_device_ids"] = _own_gpus(launch.gpu, env)
+        arguments["local_device_ids"] = list(launch.gpus)
     named = coordinator if coordinator == launch.coordinator else config.coordinator
     if (named or "").startswith(("localhost:", "127.0.0.1:")):
         arguments["coordinator_bind_address"] = named  # Else on every interface.
     return arguments
 
 
-def _own_gpus(rank: int | None, env: Environment) -> list[int]:
-    """The GPU with this process's rank on its host; or an empty list, for all that it can see."""
-    given_one = "," not in env.get("CUDA_VISIBLE_DEVICES", ",")
-    return [] if rank is None or given_one else [rank]
+def _visible_gpus(env: Environment) -> int | None:
+    named = env.get("CUDA_VISIBLE_DEVICES")
+    return None if named is None else len(named.split(","))
 
 
-def _rank_on_host(env: Environment, name: str, alone: bool) -> int | None:
-    return None if alone or name not in env else int(env[name])
+def _one_gpu(rank: int, env: Environment) -> Sequence[int]:
+    """The one with this process's rank on its host, unless it was given its own."""
+    seen = _visible_gpus(env)
+    return [rank] if seen is None or seen > max(rank, 1) else ()
 
 
 def _torchrun(env: Environment) -> Launch | None:
@@ -114,7 +117,7 @@ def _torchrun(env: Environment) -> Launch | None:
     return Launch(
         count=count,
         index=int(env["RANK"]),
-        gpu=_rank_on_host(env, "LOCAL_RANK", on_host == 1),
+        gpus=_one_gpu(int(env["LOCAL_RANK"]), env) if on_host > 1 else (),
         coordinator=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
     )
 
@@ -124,17 +127,30 @@ def _open_mpi(env: Environment) -> Launch | None:
     if (count := int(env.get("OMPI_COMM_WORLD_SIZE", 1))) <= 1:
         return None
     method = "ompi" if "OMPI_MCA_orte_hnp_uri" in env else "deactivate"  # Version 5 has no ORTE.
-    alone = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-    gpu = _rank_on_host(env, "OMPI_COMM_WORLD_LOCAL_RANK", alone)
-    return Launch(method, count, int(env["OMPI_COMM_WORLD_RANK"]), gpu)
+    rank = int(env.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
+    gpus = _one_gpu(rank, env) if env.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1") != "1" else ()
+    return Launch(method, count, int(env["OMPI_COMM_WORLD_RANK"]), gpus)
 
 
 def _slurm(env: Environment) -> Launch | None:
     """By the step's tasks: a batch script that runs no `srun` has the job's variables too."""
     if (count := int(env.get("SLURM_STEP_NUM_TASKS", 1))) <= 1:
         return None
-    gpu = _rank_on_host(env, "SLURM_LOCALID", env.get("SLURM_STEP_NUM_NODES") == str(count))
-    return Launch("slurm", count, int(env["SLURM_PROCID"]), gpu)
+    return Launch("slurm", count, int(env["SLURM_PROCID"]), _gpus_of_task(count, env))
+
+
+def _gpus_of_task(tasks: int, env: Environment) -> Sequence[int]:
+    """All that it sees, if Slurm has bound GPUs to tasks. Else its share of the node's."""
+    by_node = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_STEP_TASKS_PER_NODE", ""))  # As 4(x2),3
+    evenly = math.ceil(tasks / int(env.get("SLURM_STEP_NUM_NODES", 1)))
+    on_node = max(map(int, by_node), default=evenly)
+    seen = _visible_gpus(env) or on_node
+    asked = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As a100:2
+    is_bound = str(seen) == asked or seen < max(on_node, int(env.get("SLURM_GPUS_ON_NODE", 0)))
+    if on_node == 1 or is_bound:
+        return ()
+    rank, each = int(env.get("SLURM_LOCALID", 0)), seen // on_node
+    return range(rank * each, (rank + 1) * each)
 
 
 def _indexed_job(env: Environment) -> Launch:

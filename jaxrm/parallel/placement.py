@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
 from jaxrm.parallel.sharding import Slot
@@ -33,6 +34,11 @@ def extent(index: Index) -> tuple[int, ...]:
 def clip(index: Index, shape: tuple[int, ...]) -> Index:
     """The part of a shard's index that lies inside the unpadded array."""
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
+
+
+def row_major(array: jax.Array) -> jax.Array:
+    """Inside a program, keeps the compiler from holding `array` transposed."""
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def place_all(

@@ -7,10 +7,24 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from jaxrm.errors import RunError
+
 
 @dataclasses.dataclass
 class StopRequest:
     signal: int = 0
+
+
+_of_the_process = StopRequest()
+"""SIGTERM is meant for the whole process, while Ctrl-C stops only what is running."""
+
+
+def refuse_after_sigterm() -> None:
+    if _of_the_process.signal:
+        raise RunError(
+            "This process has been asked to end, by SIGTERM, so it starts no further run. Start "
+            "the program again: its runs then resume."
+        )
 
 
 @contextlib.contextmanager
@@ -22,6 +36,8 @@ def stop_requests() -> Iterator[StopRequest]:
         if request.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number
+        if number == signal.SIGTERM:
+            _of_the_process.signal = number
 
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -100,10 +99,6 @@ def each(action: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return list(threads.map(action, items))
 
 
-def remove_tree(folder: Path) -> None:
-    each(lambda name: delete(folder / name), listing(folder))
-
-
 def download(path: Path, local: Path) -> None:
     local.parent.mkdir(parents=True, exist_ok=True)
     call(path, lambda fs, url: fs.get_file(url, str(local)))
@@ -122,8 +117,5 @@ def local_names(folder: Path) -> list[str]:
 
 @contextlib.contextmanager
 def staging() -> Iterator[Path]:
-    folder = tempfile.mkdtemp(prefix="jaxrm-")
-    try:
+    with tempfile.TemporaryDirectory(prefix="jaxrm-", ignore_cleanup_errors=True) as folder:
         yield Path(folder).resolve()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from jaxrm.storage import buckets
-from jaxrm.storage.drafts import beside
+from jaxrm.storage.files import beside
 from jaxrm.storage.paths import has_scheme, locate
 
 

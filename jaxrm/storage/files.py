@@ -1,10 +1,13 @@
-"""The few operations on one file that are the same to a caller on a disk and in a bucket."""
+"""Files on a disk and in a bucket alike, and drafts that no reader sees in part."""
 
+import contextlib
 import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrm.storage import buckets
-from jaxrm.storage.drafts import beside
+from jaxrm.storage.locks import locked
 from jaxrm.storage.paths import has_scheme
 
 
@@ -43,3 +46,29 @@ def is_occupied(path: Path) -> bool:
     """Whether it is a file, or a folder that holds anything."""
     inside = buckets.listing(path) if has_scheme(path) else any(path.glob("*"))
     return bool(inside) or is_file(path)
+
+
+def names(folder: Path) -> list[str]:
+    """Of all the files under `folder`, from there."""
+    return (
+        list(buckets.listing(folder)) if has_scheme(folder) else buckets.local_names(Path(folder))
+    )
+
+
+def beside(path: Path, purpose: str) -> Path:
+    """A name that no file of the user's has."""
+    return path.with_name(f".{path.name}.jaxrm-{purpose}")
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder to rename to `folder`. Waits for any other process that drafts the same."""
+    draft = beside(folder, "draft")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(beside(folder, "lock"), wait=True):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

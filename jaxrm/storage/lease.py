@@ -11,16 +11,13 @@ from pathlib import Path
 
 from jaxrm.errors import RunError, UserError
 from jaxrm.storage import buckets
+from jaxrm.storage.locks import Taken
 
 logger = logging.getLogger(__name__)
 
 RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 _RELEASED = b"released"
-
-
-class Taken(UserError):
-    """Another process holds the lease, and is alive."""
 
 
 class Lease:

@@ -41,7 +41,12 @@ def fingerprints(job: TrainingJob) -> dict[str, str]:
     } | of_files(job.model)
 
 
-def origin_fingerprint(job: TrainingJob) -> str:
+def first_fingerprints(job: TrainingJob) -> dict[str, str]:
+    """What a new run saves."""
+    return fingerprints(job) | READING | {ORIGIN: _origin_fingerprint(job)}
+
+
+def _origin_fingerprint(job: TrainingJob) -> str:
     """Of the model's config, and one row of each weight that trains, as it was before training."""
     digest = hashlib.sha256((job.model.base.folder / "config.json").read_bytes())
     readers = job.model.initial_readers(job.config.train.seed)
@@ -106,7 +111,7 @@ def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     if progress.best_step is None:
         changed -= {"eval.best_by", "eval.best_is"}
     moved = {name for name in changed.intersection(MODEL_PATHS) if asked[name] and saved[name]}
-    if moved and moved == changed and origin_fingerprint(job) == progress.fingerprints[ORIGIN]:
+    if moved and moved == changed and _origin_fingerprint(job) == progress.fingerprints[ORIGIN]:
         return []
     return [f"--{name} was {saved[name]!r} and is now {asked[name]!r}" for name in sorted(changed)]
 

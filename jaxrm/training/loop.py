@@ -1,7 +1,6 @@
 """The training loop: steps, validation, checkpoints and stopping."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import statistics
@@ -11,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrm.checkpoints.bucket_saver import BucketSaver
-from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
+from jaxrm.checkpoints.checkpoint import Progress
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.saver import Saver
 from jaxrm.config.run import MEAN
@@ -22,12 +20,10 @@ from jaxrm.parallel import hosts
 from jaxrm.parallel.signals import StopRequest
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.loggers import Watcher
-from jaxrm.training.meter import Meter
-from jaxrm.training.optimizer import Arrays
-from jaxrm.training.profiling import traced
+from jaxrm.training.meter import Meter, traced
 from jaxrm.training.schedules import learning_rate
-from jaxrm.training.state import State
 from jaxrm.training.step import Prepared
+from jaxrm.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -44,19 +40,12 @@ class SharedStatus(NamedTuple):
 
 class Loop:
     def __init__(
-        self,
-        job: TrainingJob,
-        folder: RunFolder,
-        state: State,
-        frozen: Arrays,
-        progress: Progress,
+        self, job: TrainingJob, folder: RunFolder, trainer: Trainer, progress: Progress
     ) -> None:
         self.job, self.config, self.folder = job, job.config, folder
+        self.trainer, self.progress = trainer, progress
         self.watcher: Watcher | None = None
-        self.state, self.frozen, self.progress = state, frozen, progress
-        saving = folder.checkpoints, job.config.checkpoint.keep
-        in_bucket, check = folder.in_bucket, folder.lease.check
-        self.saver = BucketSaver(*saving, check) if in_bucket else Saver(*saving)
+        self.saver = Saver.of(folder, job.config.checkpoint.keep)
         self.meter = Meter(job)
         self.signal = 0
         """The one that stopped the run, in whichever process it arrived."""
@@ -89,13 +78,14 @@ class Loop:
     def _profiled(self, steps: range) -> contextlib.AbstractContextManager[Iterable[int]]:
         if not self.config.train.profile:
             return contextlib.nullcontext(steps)
-        folder = self.folder.profile
-        return contextlib.closing(traced(steps, folder, lambda: jax.block_until_ready(self.state)))
+        tracing = traced(
+            steps, self.folder.profile, lambda: jax.block_until_ready(self.trainer.state)
+        )
+        return contextlib.closing(tracing)
 
     def _take_step(self, step: int, batch: Prepared) -> None:
         lr = self.learning_rate(step)
-        self.state, report = self.job.stepper.step(self.state, self.frozen, batch, lr)
-        self.meter.submit(step + 1, lr, batch.packing, report)
+        self.meter.submit(step + 1, lr, batch.packing, self.trainer.step(batch, lr))
 
     def learning_rate(self, step: int) -> float:
         optim, total = self.config.optim, self.progress.schedule_steps
@@ -181,7 +171,7 @@ class Loop:
 
     def _validate(self) -> bool:
         """Returns whether the model is the best so far."""
-        weights, progress, rule = self.state.weights | self.frozen, self.progress, self.config.eval
+        weights, progress, rule = self.trainer.weights, self.progress, self.config.eval
         results = {n: self.job.evaluate(weights, s) for n, s in self.job.splits.valid.items()}
         line: dict[str, Any] = {}
         for name, metrics in results.items():
@@ -205,15 +195,7 @@ class Loop:
         self.saver.wait()  # Or the host would hold two copies of the state.
         if hosts.is_primary():
             self.folder.sync_metrics()
-        counters = {k: v.item() for k, v in jax.device_get(self.state.counters)._asdict().items()}
-        checkpoint = Checkpoint(
-            self.saver.folder / str(self.progress.step),
-            self.config,
-            dataclasses.replace(self.progress, counters=counters),
-            {"weights": self.job.model.trainable, "optimizer": self.job.stepper.optimizer.slots},
-            self.job.model.spec.tp_sizes,
-        )
-        self.saver.save(checkpoint, {name: getattr(self.state, name) for name in checkpoint.groups})
+        self.trainer.save(self.saver, self.config, self.progress)
         if self.config.checkpoint.blocking:
             self.saver.wait()
         self._saved_at = time.monotonic()

@@ -1,14 +1,14 @@
-"""Turn steps' reports into lines of metrics, in a thread that waits so that the loop need not."""
+"""Measure steps: their lines of metrics, and a trace of a few for XProf or Perfetto."""
 
 import collections
 import concurrent.futures
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrm.forest.packing import Packing
 from jaxrm.training.job import TrainingJob
@@ -23,15 +23,19 @@ PEAK_TFLOPS = {
     "A100": 312,
 }
 """Dense 16-bit rates from the vendor's data sheets. For other devices the rate is measured."""
+SKIPPED_STEPS = 5
+"""Counted from the start or the resume: enough that most shapes are compiled."""
+TRACED_STEPS = 3
 
 
 class Meter:
+    """A thread waits for each step's report, so that the loop need not."""
+
     def __init__(self, job: TrainingJob) -> None:
         self._flops_per_token = job.model.flops_per_token
-        self._derive = job.objective.derive
+        self._figures = job.stepper.figures
         self._peak = _peak_flops(job)
         self._steps_per_epoch = job.order.steps_per_epoch
-        self._scales_loss = job.dtype == jnp.float16
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="metrics")
         self._pending: collections.deque[concurrent.futures.Future] = collections.deque()
         self.restart_clock()
@@ -51,18 +55,12 @@ class Meter:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _line(self, step: int, lr: float, packing: Packing, report: Report) -> dict[str, Any]:
-        sums, grad_norm, loss_scale = jax.device_get(report)
+        figures = self._figures(report)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
-        loads = [batch.pop("expert_load") for batch in sums if "expert_load" in batch]
-        figures = self._derive({n: sum(float(batch[n]) for batch in sums) for n in sums[0]})
         return {
             "step": step,
-            "loss": figures.pop("loss"),
             **figures,
-            **(_load_figures(np.sum(loads, axis=0)) if loads else {}),
-            "grad_norm": float(grad_norm),
-            **({"loss_scale": float(loss_scale)} if self._scales_loss else {}),
             "lr": lr,
             "epoch": round(step / self._steps_per_epoch, 6),
             "records": len(packing.items),
@@ -74,16 +72,6 @@ class Meter:
             "tokens_per_second": packing.tokens / seconds,
             "utilization": packing.tokens * self._flops_per_token / seconds / self._peak,
         }
-
-
-def _load_figures(load: np.ndarray) -> dict[str, float]:
-    """From the tokens that chose each expert of each layer. An even load is 1."""
-    busiest = load.max(1) / load.mean(1)
-    return {
-        "expert_load": float(busiest.mean()),
-        "expert_load_max": float(busiest.max()),
-        "experts_idle": float((load == 0).mean()),
-    }
 
 
 def _peak_flops(job: TrainingJob) -> float:
@@ -102,3 +90,18 @@ def _peak_flops(job: TrainingJob) -> float:
         jnp.matmul(square, square, precision="highest").block_until_ready()
         times.append(time.perf_counter() - start)
     return count * 2 * size**3 / min(times)
+
+
+def traced(steps: range, folder: Path, settle: Callable[[], object]) -> Generator[int, None, None]:
+    """`steps`, with the profiler on while the caller takes a few. Closing it ends the trace.
+
+    `settle` waits for the devices, so that the trace holds those steps whole and no others.
+    """
+    first = max(min(SKIPPED_STEPS, len(steps) - TRACED_STEPS), 0)
+    yield from steps[:first]
+    if steps:
+        settle()
+        with jax.profiler.trace(folder):
+            yield from steps[first : first + TRACED_STEPS]
+            settle()
+    yield from steps[first + TRACED_STEPS :]

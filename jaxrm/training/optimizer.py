@@ -14,12 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
 from jaxrm.config.run import OptimConfig
 from jaxrm.errors import UserError
-from jaxrm.parallel.placement import whole
+from jaxrm.parallel.placement import row_major, whole
 from jaxrm.parallel.sharding import MeshShape, Slot
 
 Arrays = dict[str, jax.Array]
@@ -113,9 +112,10 @@ class Optimizer:
 
         def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
             layer = [lax.dynamic_slice_in_dim(stack, i, 1) for stack in (gradient, *stacks)]
+            # Left free, a GPU's compiler transposes a whole stack to suit one layer's gather.
             # Without the barrier, a stack is read while it is written, for which XLA copies it.
-            old = lax.optimization_barrier([_row_major(one) for one in layer[1:]])
-            new = zip(stacks, map(_row_major, step(_row_major(layer[0]), old)), strict=True)
+            old = lax.optimization_barrier([row_major(one) for one in layer[1:]])
+            new = zip(stacks, map(row_major, step(row_major(layer[0]), old)), strict=True)
             return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
 
         old = [arrays[key] for key in (name, *own)]
@@ -128,11 +128,6 @@ def _each_matrix(function: Callable[..., Any], slot: Slot) -> Callable[..., Any]
     for _ in range(slot.stacked):
         function = jax.vmap(function)
     return function
-
-
-def _row_major(array: jax.Array) -> jax.Array:
-    """Left free, a GPU's compiler transposes a whole stack to suit the gather of one layer."""
-    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -13,17 +13,16 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.data.order import prefix_order
 from jaxrm.forest.readouts import Readouts
 from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
-from jaxrm.models.forward import Weights
 from jaxrm.objectives.reference import ReferenceValues, keys_of
 from jaxrm.parallel import hosts
-from jaxrm.parallel.placement import place_all
 from jaxrm.training.job import TrainingJob
+from jaxrm.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def fill_reference(job: TrainingJob, folder: RunFolder, weights: Weights, step: int) -> None:
-    """`weights` are all the model's, after `step` steps. Every process calls this."""
+def fill_reference(job: TrainingJob, folder: RunFolder, trainer: Trainer, step: int) -> None:
+    """`trainer` has taken `step` steps. Every process calls this."""
     if (reference := job.objective.reference) is None:
         return
     if step:
@@ -33,9 +32,9 @@ def fill_reference(job: TrainingJob, folder: RunFolder, weights: Weights, step: 
     if (first := next(missing, None)) is None:
         return
     logger.info("Computing the reference's log-probabilities, which the run then keeps.")
+    weights = trainer.weights
     if step:  # These take the room of the gradient, which does not exist yet.
-        readers = job.model.initial_readers(job.config.train.seed)
-        weights = {**weights, **place_all(job.model.trainable, readers, job.mesh)}
+        weights |= trainer.initial_weights(job.model.trainable)
     items, to_run = itertools.tee(itertools.chain([first], missing))
     results = tqdm(job.forward.run(weights, to_run), unit=" examples", leave=False, disable=None)
     keys, values = [], []

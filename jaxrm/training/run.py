@@ -8,28 +8,25 @@ from typing import Any
 
 import jax
 
-from jaxrm.checkpoints.bucket_saver import clear_uncommitted
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.checkpoints.saver import check_space, clear_leftovers
+from jaxrm.checkpoints.upkeep import check_space, clear_leftovers
 from jaxrm.config.run import Config
 from jaxrm.errors import RunError
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
 from jaxrm.parallel import hosts, launchers, runtime
-from jaxrm.parallel.file_locks import require_locks
-from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import MeshShape
-from jaxrm.parallel.signals import stop_requests
+from jaxrm.parallel.signals import refuse_after_sigterm, stop_requests
+from jaxrm.storage.locks import require_locks
 from jaxrm.storage.paths import locate
 from jaxrm.training import changes, loggers, memory
 from jaxrm.training.job import TrainingJob, first_day
 from jaxrm.training.loop import Loop
-from jaxrm.training.optimizer import Arrays
 from jaxrm.training.plan import with_room
 from jaxrm.training.reference import fill_reference
-from jaxrm.training.resume import load_state
+from jaxrm.training.resume import load_trainer
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +35,8 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     """Run `config`, or resume it if `config.output` holds its checkpoints.
 
     Returns what `summary.json` holds. If SIGTERM or Ctrl-C stopped the run early, `finished` is
-    False, and nothing has been tested or exported.
+    False, and nothing has been tested or exported. SIGTERM asks the whole process to end, so after
+    it any further run raises `RunError`.
     """
     loggers.check(config.log)
     locate(config.output)
@@ -48,6 +46,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         mesh = runtime.start(config.mesh, config.cpu_devices)
     if not hosts.is_primary():
         logging.getLogger("jaxrm").setLevel(logging.ERROR)
+    hosts.together(refuse_after_sigterm)
     hosts.on_primary(lambda: RunFolder(config.output).refuse_foreign())
     day = hosts.primary_says(lambda: first_day(config)) if jax.process_count() > 1 else ""
     job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh), day=day))
@@ -124,12 +123,11 @@ def _start(job: TrainingJob, folder: RunFolder) -> Loop:
     hosts.on_primary(lambda: _check_folder(job, folder))
     hosts.together(lambda: check_adapter_base(job.model, named=not job.model.base.is_adapter))
     _describe(job)
-    state, progress = load_state(job, folder)
-    frozen = hosts.together(lambda: _load_frozen(job))
+    trainer, progress = load_trainer(job, folder)
     skipped = list(dict.fromkeys(m for examples in job.sets.values() for m in examples.skipped))
     hosts.on_primary(lambda: folder.begin(config, progress.step, skipped))
-    fill_reference(job, folder, state.weights | frozen, progress.step)
-    loop = Loop(job, folder, state, frozen, progress)
+    fill_reference(job, folder, trainer, progress.step)
+    loop = Loop(job, folder, trainer, progress)
     if job.steps != progress.schedule_steps and not config.optim.schedule_steps:
         logger.warning(
             "The run now ends at step %d, and continues on its saved schedule of %d steps, whose "
@@ -139,15 +137,10 @@ def _start(job: TrainingJob, folder: RunFolder) -> Loop:
     return loop
 
 
-def _load_frozen(job: TrainingJob) -> Arrays:
-    readers = job.model.initial_readers(job.config.train.seed) if job.model.frozen else {}
-    return place_all(job.model.frozen, readers, job.mesh)
-
-
 def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
-    if folder.in_bucket:
-        return clear_uncommitted(folder.checkpoints)
     clear_leftovers(folder.checkpoints)
+    if folder.in_bucket:
+        return
     every, validates = job.config.checkpoint, bool(job.splits.valid)
     # The kept ones, the best, and a new one that is written before any is pruned.
     at_once = min(every.keep + validates + 1, job.steps)
@@ -174,14 +167,14 @@ def _finish(loop: Loop) -> dict[str, Any]:
     """Test and export the best model, or the last if nothing was validated."""
     job, folder = loop.job, loop.folder
     checkpoint = hosts.together(lambda: find_checkpoint(folder.path))
-    weights = loop.state.weights
-    del loop.state
+    weights, frozen = loop.trainer.state.weights, loop.trainer.frozen
+    del loop.trainer
     tested: dict[str, Any] = {}
     if job.splits.test:
         if checkpoint.progress.step != loop.progress.step:
             del weights
             weights = checkpoint.place("weights", job.model.trainable, job.mesh)
-        metrics = job.evaluate(weights | loop.frozen, job.splits.test)
+        metrics = job.evaluate(weights | frozen, job.splits.test)
         tested = {f"test/{key}": value for key, value in metrics.items()}
         loop.log({"step": checkpoint.progress.step} | tested)
     del weights

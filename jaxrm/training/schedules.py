@@ -19,7 +19,7 @@ def learning_rate(
     schedule: Schedule, peak: float, step: int, *, warmup: int, total: int, cycles: int = 1
 ) -> float:
     """The rate of the update that follows `step` finished ones."""
-    floor = min(POLYNOMIAL_END, peak) * (schedule == "polynomial" and step >= warmup)
+    floor = min(POLYNOMIAL_END, peak) if schedule == "polynomial" and step >= warmup else 0
     share = _shares(schedule, warmup, total, cycles, step // AHEAD)[step % AHEAD]
     return floor + (peak - floor) * float(share)
 
@@ -36,6 +36,7 @@ def _shares(schedule: Schedule, warmup: int, total: int, cycles: int, block: int
         # Optax's own restarts need cycles of a whole number of steps.
         "cosine_with_restarts": lambda step: cosine(step * cycles % length) * (step < length),
     }.get(schedule, optax.constant_schedule(1))
-    warmup *= schedule != "constant"
+    if schedule == "constant":
+        warmup = 0
     shares = optax.join_schedules([optax.linear_schedule(0, 1, max(warmup, 1)), decay], [warmup])
     return np.asarray(jax.jit(shares)(np.arange(AHEAD) + block * AHEAD))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxrm.config.run import OptimConfig
@@ -25,7 +25,45 @@ from jaxrm.parallel.placement import zeros
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, Optimizer
-from jaxrm.training.state import State
+
+INITIAL_LOSS_SCALE = 2.0**14
+GROWTH_INTERVAL = 2000
+"""The loss scale doubles after this many finite steps, and halves at each that is not."""
+
+
+class Counters(NamedTuple):
+    updates: jax.Array
+    loss_scale: jax.Array
+    finite_streak: jax.Array
+
+    @staticmethod
+    def initial(dtype: np.dtype) -> dict[str, float]:
+        scale = INITIAL_LOSS_SCALE if dtype == jnp.float16 else 1.0
+        return {"updates": 0, "loss_scale": scale, "finite_streak": 0}
+
+    @classmethod
+    def placed(cls, counts: dict[str, float], mesh: Mesh) -> "Counters":
+        def replicate(name: str) -> jax.Array:
+            value = np.array(counts[name], "float32" if name == "loss_scale" else "int32")
+            return jax.make_array_from_callback((), NamedSharding(mesh, P()), lambda _: value)
+
+        return cls(*map(replicate, cls._fields))
+
+    def advanced(self, finite: jax.Array, scales_loss: bool) -> "Counters":
+        streak, scale = jnp.where(finite, self.finite_streak + 1, 0), self.loss_scale
+        if scales_loss:
+            grown = jnp.where(streak % GROWTH_INTERVAL == 0, scale * 2, scale)
+            scale = jnp.where(finite, grown, jnp.maximum(scale / 2, 1))
+        return Counters(self.updates + finite, scale, streak)
+
+
+class State(NamedTuple):
+    """All that a step changes."""
+
+    weights: Arrays
+    """Those that train."""
+    optimizer: Arrays
+    counters: Counters
 
 
 class Prepared(NamedTuple):
@@ -134,6 +172,19 @@ class Stepper:
         self._totals = self._clear(totals)
         return state, Report(sums, norm, loss_scale)
 
+    def figures(self, report: Report) -> dict[str, float]:
+        """A step's loss and other figures, once the devices have computed them."""
+        sums, grad_norm, loss_scale = jax.device_get(report)
+        loads = [batch.pop("expert_load") for batch in sums if "expert_load" in batch]
+        figures = self.objective.derive({n: sum(float(b[n]) for b in sums) for n in sums[0]})
+        figures = {"loss": figures["loss"]} | figures
+        if loads:
+            figures |= _load_figures(np.sum(loads, axis=0))
+        figures["grad_norm"] = float(grad_norm)
+        if self.forward.execution.dtype == jnp.float16:
+            figures["loss_scale"] = float(loss_scale)
+        return figures
+
     def release(self) -> None:
         """Free the accumulator. The next step makes a new one."""
         self._totals = {}
@@ -210,6 +261,16 @@ class Stepper:
         weights, optimizer = ({name: arrays[name] for name in tree} for tree in state[:2])
         counters = state.counters.advanced(finite, scales_loss=dtype == jnp.float16)
         return State(weights, optimizer, counters), summed, norm, scale
+
+
+def _load_figures(load: np.ndarray) -> dict[str, float]:
+    """From the tokens that chose each expert of each layer. An even load is 1."""
+    busiest = load.max(1) / load.mean(1)
+    return {
+        "expert_load": float(busiest.mean()),
+        "expert_load_max": float(busiest.max()),
+        "experts_idle": float((load == 0).mean()),
+    }
 
 
 def _total_spec(slot: Slot) -> P:

@@ -30,8 +30,8 @@ def torch_scales(skipped, **settings):
 
 def test_the_loss_scale_follows_pytorch_and_survives_a_resume(tiny, tmp_path, monkeypatch):
     """The scale starts too high and grows early. The stop falls inside a run of finite steps."""
-    monkeypatch.setattr("jaxrm.training.state.INITIAL_LOSS_SCALE", 2.0**19)
-    monkeypatch.setattr("jaxrm.training.state.GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("jaxrm.training.step.INITIAL_LOSS_SCALE", 2.0**19)
+    monkeypatch.setattr("jaxrm.training.step.GROWTH_INTERVAL", 3)
     folder, data = tiny("llama", "sequence"), records.pairs_with_margins(24)
     changes = SMALL | {"model.dtype": "float16", "train.max_steps": 16, "optim.schedule_steps": 16}
     whole = runs.config(folder, data, tmp_path / "whole", changes)

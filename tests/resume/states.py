@@ -12,11 +12,11 @@ from jaxrm.storage.paths import locate
 
 
 def train_until(config, step):
-    """Sends this process SIGTERM once `step` is logged. The run stops a step or two later."""
+    """Presses Ctrl-C once `step` is logged. The run stops a step or two later."""
 
     def watcher(line, steps):
         if line["step"] == step and "loss" in line:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGINT)
 
     summary = jaxrm.train(config, watcher)
     assert not summary["finished"]

@@ -98,7 +98,9 @@ def test_a_run_lives_in_a_bucket(place, small, config, unbroken, tmp_path, capsy
     config = config.override({k: str(inputs / v) for k, v in names.items()})
     config = config.override({"output": str(run.path), "checkpoint.every": None})
     stopped = states.train_until(config, 5)
+    buckets.write(mine := run.checkpoints / "1/model.pt", b"mine")
     assert jaxrm.train(config)["resumed_from"] == stopped
+    assert buckets.read(mine) == b"mine"
     states.assert_same_end(run, unbroken)
     assert len(saved_steps(run.checkpoints)) <= 3
 

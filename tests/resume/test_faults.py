@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 from functools import partial
-from signal import SIGKILL, SIGTERM
+from signal import SIGKILL, SIGTERM, raise_signal
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from local_runs.processes import Children, Topology, train, train_commands
 from safetensors.numpy import load_file, save_file
 
 import jaxrm
+from jaxrm.checkpoints import arrays
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.parallel import signals
 from jaxrm.training.step import Stepper
 from tests import runs
 from tests.resume import hooks, states
@@ -33,14 +35,27 @@ def flip_a_bit(path):
     path.write_bytes(bytes([path.read_bytes()[0] ^ 1]) + path.read_bytes()[1:])
 
 
+def swap_chunks(array):
+    first, second = (array / "0.0").read_bytes(), (array / "0.1").read_bytes()
+    (array / "0.0").write_bytes(second)
+    (array / "0.1").write_bytes(first)
+
+
+def read_by_columns(array):
+    metadata = json.loads((array / ".zarray").read_text())
+    (array / ".zarray").write_text(json.dumps(metadata | {"order": "F"}))
+
+
 DAMAGES = {
+    "swapped chunks": lambda c: swap_chunks(c / "weights/decoder.embed"),
+    "another order": lambda c: read_by_columns(c / "weights/decoder.embed"),
     "a short chunk": lambda c: cut_short(c / CHUNK),
     "a changed bit": lambda c: flip_a_bit(c / CHUNK),
     "a missing chunk": lambda c: (c / CHUNK).unlink(),
     "a missing group": lambda c: shutil.rmtree(c / "optimizer"),
     "short metadata": lambda c: cut_short(c / "weights/decoder.embed/.zarray"),
     "a short state": lambda c: cut_short(c / "state.json"),
-    "a hollow state": lambda c: (c / "state.json").write_text('{"format_version": 2}'),
+    "a hollow state": lambda c: (c / "state.json").write_text('{"format_version": 3}'),
     "another step's state": lambda c: shutil.copy(c.parent / "6" / "state.json", c),
     "an empty folder": lambda c: (shutil.rmtree(c), c.mkdir()),
 }
@@ -56,10 +71,29 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, stopped, confi
     assert (stopped.checkpoints / "7.damaged").is_dir()
 
 
-def test_a_changed_bit_of_a_weight_is_not_exported(stopped, capsys):
-    flip_a_bit(stopped.checkpoints / "7/weights/decoder.embed/1.0")
+@pytest.mark.parametrize("damage", [lambda a: flip_a_bit(a / "1.0"), swap_chunks, read_by_columns])
+def test_a_damaged_weight_is_not_exported(damage, stopped, capsys):
+    damage(stopped.checkpoints / "7/weights/decoder.embed")
     status, _, err = runs.command(capsys, "export", stopped.path, "--step", 7)
     assert status == 2 and "decoder.embed is damaged" in err and not stopped.export.exists()
+
+
+def test_the_checksum_sees_swaps_of_rounded_weights_at_round_distances():
+    """Such weights have 16 bits of zeros, which a sum that is weighted by place would lose."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(64, 4096)).astype(jnp.bfloat16)
+    orders = [np.arange(64), *(np.arange(64) ^ (1 << power) for power in range(6))]
+    sums = {int(arrays.checksum(table[order], (0, 0), table.shape)) for order in orders}
+    assert len(sums) == len(orders)
+
+
+def test_after_sigterm_a_run_returns_and_the_next_does_not_start(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "_of_the_process", signals.StopRequest())
+    summary = jaxrm.train(config, lambda line, steps: raise_signal(SIGTERM))
+    assert (summary["finished"], summary["signal"]) == (False, SIGTERM)
+    with pytest.raises(jaxrm.RunError, match="asked to end"):
+        jaxrm.train(config.override({"output": str(tmp_path / "next")}))
+    assert not (tmp_path / "next").exists()
 
 
 def test_after_a_kill_in_a_save_and_damage_the_same_steps_are_saved_again(
@@ -92,8 +126,8 @@ def test_a_run_with_no_sound_checkpoint_does_not_start_again(stopped, config):
 @pytest.mark.parametrize("file", ["checkpoints/7/state.json", "config.json"])
 def test_a_newer_format_is_refused_and_left_alone(file, stopped, config):
     path = stopped.path / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(jaxrm.UserError, match=r"format version 3.*Upgrade jaxrm"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(jaxrm.UserError, match=r"format version 4.*Upgrade jaxrm"):
         jaxrm.train(config)
     assert saved_steps(stopped.checkpoints)[-1] == 7
 

@@ -70,6 +70,13 @@ def test_a_count_of_one_and_emulation_leave_a_launcher_aside():
         (SRUN | {"SLURM_STEP_NUM_NODES": "8"}, ("slurm", None, 8, 5, [])),
         (SRUN | {"CUDA_VISIBLE_DEVICES": "0"}, ("slurm", None, 8, 5, [])),
         (SRUN | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, ("slurm", None, 8, 5, None)),
+        (SRUN | {"CUDA_VISIBLE_DEVICES": "2,3"}, ("slurm", None, 8, 5, [])),
+        (SRUN | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_LOCALID": "3"}, ("slurm", None, 8, 5, [])),
+        (SRUN | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}, ("slurm", None, 8, 5, [2, 3])),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(x4)"}, ("slurm", None, 8, 5, [2, 3])),
+        (SRUN | {"SLURM_GPUS_PER_TASK": "a100:4"}, ("slurm", None, 8, 5, [])),
+        (SRUN | {"SLURM_GPUS_ON_NODE": "16"}, ("slurm", None, 8, 5, [])),
+        (SRUN | {"SLURM_GPUS_PER_TASK": "1"}, ("slurm", None, 8, 5, [1])),  # --gpu-bind=none
         (SRUN | MPIRUN_4, ("ompi", None, 4, 3, [1])),
         (MPIRUN_4 | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, ("ompi", None, 4, 3, [])),
         (
@@ -168,6 +175,5 @@ def test_a_reward_takes_its_ranks_gpu(environment, options, gpus):
         ):
             assert rewards.Reward("model", **options)(["a"], ["b"]) == [True]
     finally:
-        rewards._engine.cache_clear()
         for maker in ("cuda", "rocm"):
             jax.config.update(f"jax_{maker}_visible_devices", "all")

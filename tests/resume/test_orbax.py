@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from local_runs.processes import Topology, train
 
+import jaxrm
 from jaxrm.checkpoints import reshard, saver
 from jaxrm.parallel import runtime
 from jaxrm.parallel.sharding import MeshShape
@@ -81,3 +83,10 @@ def test_a_side_with_a_large_prime_factor_is_not_cut_into_rows(shape):
         shape, shape, np.dtype("float32"), asked.chunk_byte_size, shard_axes=asked.shard_axes
     )
     assert np.prod(shape) / np.prod(chunk) < 200 and np.prod(chunk[:-2]) == 1
+
+
+def test_orbax_still_ends_a_save_in_the_thread_that_the_barrier_knows(config, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(saver, "_barrier", lambda **_: threads.add(threading.current_thread().name))
+    jaxrm.train(config.override({"train.max_steps": 1}))
+    assert saver.FINALIZING_THREAD in threads

@@ -139,7 +139,9 @@ def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monke
     slot = Slot((8, 509, 256), (None, "mlp", "embed"), FLOAT32, layers=range(8))
     stack = np.random.default_rng(0).random(slot.shape, np.float32)
     old = dataclasses.replace(states.latest(stopped.path), groups={"weights": {"stack": slot}})
-    old.write_state(old.folder, {"weights": {"stack": arrays.checksum(stack)}})
+    old.write_state(
+        old.folder, {"weights": {"stack": arrays.checksum(stack, (0, 0, 0), slot.shape)}}
+    )
     path = old.folder / "weights/stack"
     arrays.open_array(path, shape=slot.shape, dtype=FLOAT32, create=True).write(stack).result()
 

@@ -69,6 +69,22 @@ def test_a_run_may_share_its_folder_and_outlives_its_config_file(stopped):
         stopped.refuse_foreign()
 
 
+def test_a_resumed_run_removes_only_what_it_wrote(stopped, config):
+    shutil.copytree(stopped.checkpoints / "6", stopped.checkpoints / "2-pruned")
+    names = ["pruned/a", "old.orbax-checkpoint-tmp/a", "1/model.pt", "6/notes.txt", "7.damaged/a"]
+    for name in names:
+        (stopped.checkpoints / name).parent.mkdir(exist_ok=True)
+        (stopped.checkpoints / name).write_text("mine")
+    (stopped.checkpoints / "7/state.json").write_text("{")
+    before = states.contents(stopped.checkpoints)
+    mine = {p: before[p] for p in before if p.relative_to(stopped.checkpoints).parts[0] not in "47"}
+
+    assert jaxrm.train(config.override({"checkpoint.keep": 1}))["resumed_from"] == 6
+    assert mine.items() <= states.contents(stopped.checkpoints).items()
+    assert (stopped.checkpoints / "7.damaged1").is_dir()
+    assert not (stopped.checkpoints / "9").exists()
+
+
 def test_a_report_replaces_only_a_report(finished, tmp_path, capsys):
     report = ("report", finished.path, "--max-examples", 0, "--output")
     for text in ('{"prompt": "Hi"}\n', "<!doctype html>\n<title>Mine</title>"):

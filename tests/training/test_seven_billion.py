@@ -16,8 +16,7 @@ from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.plan import Plan
-from jaxrm.training.state import Counters, State
-from jaxrm.training.step import Stepper
+from jaxrm.training.step import Counters, State, Stepper
 
 GIB = 2**30
 H100 = Hardware("gpu", 80 * 10**9, capability=9.0)

@@ -16,7 +16,7 @@ from jaxrm.hf.reading.heads import VERIFIER_FILE
 from jaxrm.hf.tokenizer import TOKENIZER_FILES
 from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
 from jaxrm.storage import buckets, files
-from jaxrm.storage.drafts import beside, drafting
+from jaxrm.storage.files import beside, drafting
 from jaxrm.storage.lease import Lease
 from jaxrm.storage.paths import absolute, has_scheme
 
