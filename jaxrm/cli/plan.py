@@ -23,6 +23,7 @@ from jaxrm.cli.console import plain
 from jaxrm.cli.progress import SECONDS_BETWEEN_LINES
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
+from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.parallel import collectives, runtime
 from jaxrm.parallel.cards import CARDS, HOST
 from jaxrm.parallel.sharding import AUTO, MeshShape
@@ -287,8 +288,8 @@ def _compiled_as_text(report: dict[str, Any]) -> list[str]:
 def _schedule_as_text(compiled: dict[str, Any]) -> list[str]:
     lines = ["", f"The step compiles for the {compiled['target'].upper()}."]
     if compiled["stands_in_for"]:
-        path = "The Pallas kernel" if compiled["attention"] == "pallas" else "Portable attention"
-        lines.append(f"{path} stands in for cuDNN, which can't compile without a device.")
+        title = BACKENDS[compiled["attention"]].title
+        lines.append(f"cuDNN can't compile without a device, so here attention is {title}.")
     if not compiled["collectives"]:
         return lines
     exposed = compiled["exposed_collectives"]

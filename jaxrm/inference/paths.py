@@ -96,6 +96,8 @@ def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:
         return usual
     if asked == "portable":
         return [asked]
+    if asked == "pallas" and BACKENDS["pallas"].absence():
+        asked = "mosaic"  # Pallas's other back end.
     return [asked, *(path for path in usual if path not in (asked, "cudnn"))]
 
 

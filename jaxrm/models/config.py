@@ -45,7 +45,7 @@ class ModelConfig(Section):
     """Freeze the embeddings and this many bottom layers; a value below 1 is a share of them."""
     attention: AttentionChoice = "auto"
     """On NVIDIA GPUs `auto` uses cuDNN for short rows where it is exact, and the Pallas kernel for
-    the rest. `pallas` always uses the kernel, which a CPU interprets; `portable` uses neither."""
+    the rest. `pallas` or `mosaic` (for Hopper) always uses that kernel, which a CPU interprets."""
     encoder: str = ""
     """A BERT or RoBERTa that turns a record's document into vectors for the frozen LM."""
     use_prefix: bool = True

@@ -1,4 +1,4 @@
-"""The kernel compiles for each card. That needs JAX's CUDA plugin, and no GPU."""
+"""The kernels compile for each card. That needs JAX's CUDA plugin, and no GPU."""
 
 import functools
 import re
@@ -13,8 +13,10 @@ from jax.sharding import PartitionSpec as P
 from jaxrm.nn.attention import tree_attention
 from jaxrm.parallel.cards import CARDS
 
+both_kernels = pytest.mark.parametrize("path", ["pallas", "mosaic"])
 
-def lower(card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, wrap=lambda f: f):
+
+def lower(path, card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, wrap=lambda f: f):
     """Both passes, with a traced window and three heads to a KV head."""
     mesh = Mesh(np.array(CARDS[card].devices(1)), "one")
 
@@ -26,7 +28,7 @@ def lower(card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, wrap=la
             scale=head_dim**-0.5,
             window=window,
             soft_cap=soft_cap,
-            path="pallas",
+            path=path,
         )
         out, pull_back = jax.vjp(wrap(attend), q, k, v)
         return out, pull_back(out)
@@ -40,31 +42,45 @@ def lower(card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, wrap=la
 
 
 def kernels(compiled):
-    return re.findall(r'custom_call_target="[^"]*triton[^"]*"', compiled.as_text())
+    return re.findall(r'custom_call_target="[^"]*(?:triton|mosaic)[^"]*"', compiled.as_text())
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_both_passes_compile(card, head_dim, dtype):
-    assert len(kernels(lower(card, head_dim, dtype).compile())) == 3
+@pytest.mark.parametrize("card", ["a100", "h100", "b200"])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"),
+    [(64, "bfloat16"), (128, "bfloat16"), (256, "bfloat16"), (128, "float32"), (256, "float32")],
+)
+def test_each_of_tritons_tilings_compiles(card, head_dim, dtype):
+    assert len(kernels(lower("pallas", card, head_dim, dtype).compile())) == 3
 
 
-@pytest.mark.parametrize(("head_dim", "dtype"), [(80, "float16"), (8, "bfloat16")])
-def test_odd_sizes_compile(head_dim, dtype):
-    lowered = lower("h100", head_dim, dtype, length=1000, heads=2, soft_cap=None)
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "calls"),
+    [(128, "bfloat16", 3), (192, "float16", 4), (256, "bfloat16", 4), (128, "float32", 3)],
+)
+def test_mosaic_compiles_for_hopper(head_dim, dtype, calls):
+    """Without a device JAX assumes Hopper, so compiling for another card would show nothing."""
+    assert len(kernels(lower("mosaic", "h100", head_dim, dtype).compile())) == calls
+
+
+@both_kernels
+def test_odd_sizes_compile(path):
+    lowered = lower(path, "h100", 8, "float32", length=1000, heads=2, soft_cap=None)
     assert len(kernels(lowered.compile())) == 3
 
 
+@both_kernels
 @pytest.mark.parametrize(("kept", "calls"), [(["attention"], 3), ([], 4)])
-def test_remat_repeats_the_forward_pass_unless_attention_is_kept(kept, calls):
+def test_remat_repeats_the_forward_pass_unless_attention_is_kept(path, kept, calls):
     """JAX leaves an unused Pallas call in its program, so only the compiled one can tell."""
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
     remat = functools.partial(jax.checkpoint, policy=policy)
-    assert len(kernels(lower("h100", 64, "bfloat16", wrap=remat).compile())) == calls
+    assert len(kernels(lower(path, "h100", 64, "bfloat16", wrap=remat).compile())) == calls
 
 
-def test_a_long_row_needs_no_memory_for_its_logits():
-    length = 16384
-    compiled = lower("h100", 128, "bfloat16", length=length).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < length * length // 8
+@both_kernels
+def test_a_long_row_needs_less_memory_than_its_queries_take_twice(path):
+    length = 524_288 + 128
+    compiled = lower(path, "h100", 128, "bfloat16", length=length, heads=2).compile()
+    queries = 2 * length * 2 * 128 * 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * queries

@@ -1,4 +1,4 @@
-"""The compiled kernel against the portable path."""
+"""The compiled Triton kernel against the portable path. `doctor` checks the Mosaic kernel."""
 
 import functools
 

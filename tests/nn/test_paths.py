@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -110,13 +113,14 @@ def checked_paths(model, longest=5000):
     ("broken", "paths"),
     [
         ((), ("cudnn", "pallas")),
-        (("pallas",), ("cudnn", "portable")),
+        (("pallas",), ("cudnn", "mosaic")),
         (("cudnn",), ("pallas", "pallas")),
-        (("cudnn", "pallas"), ("portable", "portable")),
+        (("cudnn", "pallas", "mosaic"), ("portable", "portable")),
     ],
 )
 def test_auto_warns_and_replaces_a_path_that_fails(broken, paths, monkeypatch, caplog):
     break_paths(monkeypatch, *broken)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
     assert checked_paths(model()) == paths
     assert sum(record.levelname == "WARNING" for record in caplog.records) == len(broken)
 
@@ -143,6 +147,13 @@ def test_a_kernel_that_was_asked_for_must_pass(monkeypatch):
     break_paths(monkeypatch, "pallas")
     with pytest.raises(UserError, match=r"pallas attention path failed.*dq nan"):
         checked_paths(model("pallas"))
+
+
+def test_mosaic_is_claimed_only_for_hopper():
+    for capability in (8.0, 10.0):
+        card = dataclasses.replace(H100, capability=capability)
+        with pytest.raises(UserError, match=r"mosaic can't be used, .* needs a Hopper GPU"):
+            choose_attention(model("mosaic"), card, BFLOAT16)
 
 
 def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
@@ -173,17 +184,54 @@ def test_the_check_catches_a_wrong_mask_and_a_path_that_does_not_compile(monkeyp
     assert not missing.ok and missing.failure
 
 
-def test_training_on_the_kernel_has_the_portable_loss_and_gradient(tiny, tmp_path):
+def test_training_on_the_kernels_has_the_portable_loss_and_gradient(tiny, tmp_path, monkeypatch):
     """Gemma 2 has a soft cap, grouped heads, and a window in every other layer."""
+    break_paths(monkeypatch)
     config = runs.config(
         tiny("gemma2", "sequence"), runs.pairs(7), tmp_path, runs.on_mesh("fsdp=2,tp=2")
     )
     _, figures, expected = runs.first_gradients(config)
-    job, found_figures, found = runs.first_gradients(config.override({"model.attention": "pallas"}))
-    assert job.forward.execution.short_rows == "pallas"
-    assert found_figures["loss"] == pytest.approx(figures["loss"], rel=1e-5)
-    for name, gradient in expected.items():
-        np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=1e-4, err_msg=name)
+    for path in ("pallas", "mosaic"):
+        job, found_figures, found = runs.first_gradients(config.override({"model.attention": path}))
+        assert job.forward.execution.short_rows == path
+        assert found_figures["loss"] == pytest.approx(figures["loss"], rel=1e-5)
+        for name, gradient in expected.items():
+            np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=1e-4, err_msg=name)
+
+
+WITHOUT_TRITON = """
+import json, sys
+
+for name in ("jax.experimental.pallas.triton", "jax._src.pallas.triton"):
+    sys.modules[name] = None
+import jaxrm
+from jaxrm.cli.main import main
+
+settings, file = json.loads(sys.argv[1]), sys.argv[2]
+export = jaxrm.train(jaxrm.Config().override(settings))["export"]
+for path in ("auto", "pallas"):
+    main(["score", export, file, "--cpu-devices=1", "--attention", path])
+"""
+
+
+def test_training_and_scoring_work_where_jax_has_no_triton_back_end(tiny, tmp_path):
+    file = runs.write_jsonl(tmp_path / "pairs.jsonl", runs.pairs(3))
+    settings = {
+        "model.name": str(tiny()),
+        "data.train": file,
+        "data.max_length": 128,
+        "objective.name": "bradley_terry",
+        "train.max_steps": 2,
+        "optim.lr": 1e-2,
+        "output": str(tmp_path / "run"),
+        "cpu_devices": 1,
+    }
+    command = [sys.executable, "-c", WITHOUT_TRITON, json.dumps(settings), file]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Attention is the Mosaic kernel" in done.stderr
+    scores = [json.loads(line)["chosen_score"] for line in done.stdout.splitlines()]
+    assert len(set(scores[:3])) > 1 and scores[3:] == pytest.approx(scores[:3], abs=1e-5)
 
 
 def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):

@@ -96,14 +96,9 @@ class Kernels(NamedTuple):
         """
         _, length, _, head_dim = q.shape
         block, width = self.sizes(head_dim, q.dtype)
-        extra = -length % block
-        room = (0, 0), (0, extra), (0, 0), (0, width - head_dim)
-        trees = Trees(
-            jnp.pad(positions, room[:2]),
-            # A slot that fills the last block sees only itself.
-            jnp.pad(subtree_end, room[:2]).clip(jnp.arange(length + extra) + 1),
-            None if window is None else jnp.reshape(window, 1),
-        )
+        window = None if window is None else jnp.reshape(window, 1)
+        trees = Trees(positions, subtree_end, window).padded(block)
+        room = (0, 0), (0, -length % block), (0, 0), (0, width - head_dim)
         padded = (jnp.pad(x.astype(q.dtype), room) for x in (q, k, v))
         out, log_sum = _attend(*padded, trees, Softmax(scale, soft_cap), self)
         if sinks is not None:

@@ -93,14 +93,24 @@ Tile = Float[Array, "kv_heads group block block"]
 
 
 class _Plan(NamedTuple):
-    """The mask, and the key blocks each query block sees. Blocks are numbered across rows."""
+    """The mask, by blocks. They are numbered across rows."""
 
     slots: Int[Array, "blocks block"]
     positions: Int[Array, "blocks block"]
     subtree_end: Int[Array, "blocks block"]
     window: Int[Array, ""] | None
-    key_blocks: Int[Array, "blocks blocks_per_row"]  # the live ones first, nearest first
-    live_count: Int[Array, " blocks"]
+    row_starts: Int[Array, " blocks_per_row"]
+    last_positions: Int[Array, "rows blocks_per_row"]  # the largest of each block
+    last_ends: Int[Array, "rows blocks_per_row"]
+
+    def key_blocks(self, i: Array) -> tuple[Int[Array, " blocks_per_row"], Int[Array, ""]]:
+        """Those that block `i` sees, nearest first, and their number. Dead ones follow them."""
+        count = len(self.row_starts)
+        row = i // count
+        # A pair of blocks is dead if even its most favourable query and key would not meet.
+        nearest = self.positions[i].min(), self.last_positions[row], self.window
+        live = visible(self.slots[i, 0], self.row_starts, self.last_ends[row], *nearest)
+        return -jnp.sort(jnp.where(live, -row * count - jnp.arange(count), 1)), live.sum()
 
     def mask(self, i: Array, j: Array) -> Bool[Array, "block block"]:
         index, positions = self.slots[i][:, None], self.positions[i][:, None]
@@ -114,19 +124,14 @@ def _plan(positions: Array, subtree_end: Array, window: Array | None, block: int
     count = length // block
     positions = jnp.asarray(positions).reshape(rows, count, block)
     subtree_end = jnp.asarray(subtree_end).reshape(rows, count, block)
-    starts = jnp.arange(count) * block
-    # A pair of blocks is dead if even its most favourable query and key would not meet.
-    nearest = positions.min(-1)[:, :, None], positions.max(-1)[:, None, :]
-    live = visible(starts[:, None], starts, subtree_end.max(-1)[:, None, :], *nearest, window)
-    numbers = jnp.arange(rows * count).reshape(rows, 1, count)
-    key_blocks = -jnp.sort(jnp.where(live, -numbers, 1), axis=-1)
     return _Plan(
         slots=jnp.tile(jnp.arange(length), rows).reshape(-1, block),
         positions=positions.reshape(-1, block),
         subtree_end=subtree_end.reshape(-1, block),
         window=window,
-        key_blocks=key_blocks.reshape(-1, count),
-        live_count=live.sum(-1).reshape(-1),
+        row_starts=jnp.arange(count) * block,
+        last_positions=positions.max(-1),
+        last_ends=subtree_end.max(-1),
     )
 
 
@@ -157,10 +162,11 @@ def _forward(
 ) -> tuple[tuple[Queries, PerQuery], Residuals]:
     def query_block(i: Array) -> tuple[Array, Array, Array]:
         queries = q[i]
+        key_blocks, live = plan.key_blocks(i)
 
         def key_block(n: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             out, peak, total = carry
-            j = plan.key_blocks[i, n]
+            j = key_blocks[n]
             logits = jnp.where(plan.mask(i, j), _logits(queries, k[j], scale, soft_cap), -jnp.inf)
             # Finite from the first block on: that is the diagonal, where a query sees itself.
             new_peak = jnp.maximum(peak, logits.max(-1))
@@ -171,7 +177,7 @@ def _forward(
 
         zeros = jnp.zeros(queries.shape[:-1], jnp.float32)
         start = jnp.zeros(queries.shape, jnp.float32), zeros - jnp.inf, zeros
-        out, peak, total = lax.fori_loop(0, plan.live_count[i], key_block, start)
+        out, peak, total = lax.fori_loop(0, live, key_block, start)
         return (out / total[..., None]).astype(q.dtype), peak, total
 
     results = lax.map(query_block, jnp.arange(len(q)))
@@ -188,6 +194,7 @@ def _backward(
 
     def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         queries, d_result = q[i], d_out[i]
+        key_blocks, live = plan.key_blocks(i)
         queries_t, d_result_t = (x.transpose(0, 3, 1, 2) for x in (queries, d_result))
         shift, norm, mean = (
             peak[i][..., None],
@@ -197,7 +204,7 @@ def _backward(
 
         def key_block(n: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_queries, d_k, d_v = carry
-            j = plan.key_blocks[i, n]
+            j = key_blocks[n]
             logits = _logits(queries, k[j], scale, soft_cap)
             weights = jnp.where(plan.mask(i, j), jnp.exp(logits - shift) * norm, 0)
             d_logits = weights * (_matmul("hgqd,hkd->hgqk", d_result, v[j]) - mean) * scale
@@ -211,7 +218,7 @@ def _backward(
             )
 
         start = jnp.zeros(queries.shape, jnp.float32), *d_kv
-        d_queries, d_k, d_v = lax.fori_loop(0, plan.live_count[i], key_block, start)
+        d_queries, d_k, d_v = lax.fori_loop(0, live, key_block, start)
         return (d_k, d_v), d_queries.astype(q.dtype)
 
     # Summed transposed, which spares transposing every tile.

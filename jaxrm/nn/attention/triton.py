@@ -16,7 +16,7 @@ from jaxtyping import Array
 from jaxrm.nn import target
 from jaxrm.nn.attention.kernels import NO_PEAK, Figures, Kernels, Keys, PerQuery, Queries, Softmax
 from jaxrm.nn.attention.portable import visible
-from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits
+from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits, visited
 
 # It is the only back end that covers Ampere, and its successor is nothing a user can choose. JAX
 # warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
@@ -165,28 +165,33 @@ class _Sweep(NamedTuple):
         holds_keys: bool = False,
     ) -> Carry:
         """Call `step(slots, hide, carry)` for each block. `hide` masks a tile of scores."""
-        size = self.tiling.streamed
+        size, length = self.tiling.streamed, self.trees.positions.shape[0]
 
         def visit(masked: bool, n: Array, carry: Carry) -> Carry:
-            start = pl.multiple_of(self.visits.blocks[n] * size, size)
+            start, read = visited(self.visits.spans, n, length, size)
+            at = pl.ds(pl.multiple_of(read, size), size)
 
             def hide(tile: Array) -> Array:
-                return jnp.where(self._seen(start, holds_keys), tile, -jnp.inf) if masked else tile
+                if not masked:
+                    return tile
+                return jnp.where(self._seen(start, at, holds_keys), tile, -jnp.inf)
 
-            return step(pl.ds(start, size), hide, carry)
+            return step(at, hide, carry)
 
         partly, all_live = self.visits.ends[0], self.visits.ends[1]
         carry = lax.fori_loop(0, partly, functools.partial(visit, True), carry)
         return lax.fori_loop(partly, all_live, functools.partial(visit, False), carry)
 
-    def _seen(self, start: Array, holds_keys: bool) -> Array:
-        def slots(start: Array, size: int, axis: int) -> list[Array]:
-            at = pl.ds(start, size)
-            found = start + jnp.arange(size), self.trees.positions[at], self.trees.subtree_end[at]
+    def _seen(self, start: Array, at: pl.Slice, holds_keys: bool) -> Array:
+        def slots(start: Array, at: pl.Slice, axis: int) -> list[Array]:
+            index = start + jnp.arange(at.size)
+            found = index, self.trees.positions[at], self.trees.subtree_end[at]
             return [jnp.expand_dims(x, 1 - axis) for x in found]
 
-        sides = slots(self.start, self.tiling.held, 0), slots(start, self.tiling.streamed, 1)
-        (query, query_positions, _), (key, key_positions, end) = sides[:: -1 if holds_keys else 1]
+        held = slots(self.start, pl.ds(self.start, self.tiling.held), 0)
+        streamed = slots(start, at, 1)
+        queries, keys = (streamed, held) if holds_keys else (held, streamed)
+        (query, query_positions, _), (key, key_positions, end) = queries, keys
         window = None if self.trees.window is None else self.trees.window[0]
         return visible(query, key, end, query_positions, key_positions, window)
 

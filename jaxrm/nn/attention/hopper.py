@@ -1,0 +1,179 @@
+"""The few of Hopper's instructions that the Mosaic kernels use, and their stand-ins on a CPU.
+
+JAX's own interpreter for Mosaic GPU is private, calls Python for each instruction, and runs neither
+under remat nor on a mesh. So tests use it to look for races, and a CPU uses Pallas's plain one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+Ref = Any
+Factors = Sequence[tuple[Array | Ref, Ref]]
+"""Pairs of matrices. The left ones are in registers or shared memory, the right in the latter."""
+
+_GRID_NAMES = ("row", "head", "block")
+_TILE = plgpu.Layout.WGMMA
+
+
+class Buffer(NamedTuple):
+    """In shared memory."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    panel: int = 0
+    """For a factor of products: how many columns lie together."""
+
+
+class Barriers(NamedTuple):
+    number: int
+    copies: int
+    """That each waits for at a time."""
+
+
+class Launch(NamedTuple):
+    """`body(place, inputs, outputs, scratch)` runs at each place of the grid, on references."""
+
+    name: str
+    body: Callable[..., None]
+    grid: tuple[int, int, int]
+    inputs: Any
+    outputs: list[jax.ShapeDtypeStruct]
+    scratch: Any
+    """A tree of `Buffer`s and `Barriers`."""
+
+    def flat(self, place: Callable[[], list[Array]]) -> tuple[Callable[..., None], list, list]:
+        """The body as a function of references alone, the inputs, and the scratch."""
+        inputs, input_tree = jax.tree.flatten(self.inputs)
+        scratch, scratch_tree = jax.tree.flatten(
+            self.scratch, lambda node: isinstance(node, Buffer | Barriers)
+        )
+        first_output, first_scratch = len(inputs), len(inputs) + len(self.outputs)
+
+        def body(*refs: Ref) -> None:
+            self.body(
+                place(),
+                input_tree.unflatten(refs[:first_output]),
+                refs[first_output:first_scratch],
+                scratch_tree.unflatten(refs[first_scratch:]),
+            )
+
+        return body, inputs, scratch
+
+
+class Hopper:
+    """A program is one warpgroup, which starts its own copies. No other can keep it waiting."""
+
+    def run(self, launch: Launch, approximate: bool) -> Sequence[Array]:
+        def allocate(wanted: Buffer | Barriers) -> Any:
+            if isinstance(wanted, Barriers):
+                return plgpu.Barrier(num_arrivals=wanted.copies, num_barriers=wanted.number)
+            if not wanted.panel:
+                return plgpu.SMEM(wanted.shape, wanted.dtype)
+            swizzle = plgpu.SwizzleTransform(wanted.panel * jnp.dtype(wanted.dtype).itemsize)
+            transforms = plgpu.TilingTransform((8, wanted.panel)), swizzle
+            return plgpu.SMEM(wanted.shape, wanted.dtype, transforms=transforms)
+
+        body, inputs, scratch = launch.flat(lambda: list(map(lax.axis_index, _GRID_NAMES)))
+        return plgpu.kernel(
+            body,
+            out_type=launch.outputs,
+            scratch_types=list(map(allocate, scratch)),
+            grid=launch.grid,
+            grid_names=_GRID_NAMES,
+            kernel_name=launch.name,
+            compiler_params=plgpu.CompilerParams(approx_math=approximate),
+        )(*inputs)
+
+    def start_copy(self, source: Ref, target: Ref, barrier: Ref) -> None:
+        plgpu.copy_gmem_to_smem(source, target, barrier)
+
+    def wait(self, barrier: Ref) -> None:
+        plgpu.barrier_wait(barrier)
+
+    def finish_reading(self) -> None:
+        """After this, a copy may overwrite shared memory that any of the four warps has read."""
+        plgpu.commit_smem()
+
+    def store(self, block: Array, target: Ref, staging: Ref) -> None:
+        """Registers hold 16-bit numbers in runs that are too short for global memory."""
+        if block.dtype == jnp.float32:
+            target[...] = block
+            return
+        staging[...] = block
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, target)
+        plgpu.wait_smem_to_gmem(0)
+
+    def full(self, shape: tuple[int, ...], value: float) -> Array:
+        """A tile, or a figure for each of its rows."""
+        layout = _TILE if len(shape) == 2 else _TILE.reduce(1)
+        return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+    def iota(self, shape: tuple[int, int], axis: int) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_TILE)
+
+    def load(self, vector: Ref, axis: int) -> Array:
+        """To be spread along a tile's other axis."""
+        return plgpu.load(vector, layout=_TILE.reduce(1 - axis), optimized=False)
+
+    def add_products(self, sums: Array, factors: Factors, transposed: bool) -> Array:
+        def multiply(accumulator: Ref) -> None:
+            for left, right in factors:
+                plgpu.wgmma(accumulator, left, right.transpose((1, 0)) if transposed else right)
+
+        return pl.run_state(multiply)(plgpu.ACC.init(sums))
+
+
+class StandIn(Hopper):
+    """Programs run one after another, and a copy is done as it starts."""
+
+    def run(self, launch: Launch, approximate: bool) -> Sequence[Array]:
+        def allocate(wanted: Buffer | Barriers) -> Any:
+            if isinstance(wanted, Barriers):
+                return pl.ANY((wanted.number,), jnp.int32)
+            return pl.ANY(wanted.shape, wanted.dtype)
+
+        body, inputs, scratch = launch.flat(lambda: [pl.program_id(axis) for axis in range(3)])
+        return pl.pallas_call(
+            body,
+            out_shape=launch.outputs,
+            scratch_shapes=list(map(allocate, scratch)),
+            grid=launch.grid,
+            name=launch.name,
+            interpret=True,
+        )(*inputs)
+
+    def start_copy(self, source: Ref, target: Ref, barrier: Ref) -> None:
+        target[...] = source[...]
+
+    def wait(self, barrier: Ref) -> None:
+        pass
+
+    def finish_reading(self) -> None:
+        pass
+
+    def store(self, block: Array, target: Ref, staging: Ref) -> None:
+        target[...] = block
+
+    def full(self, shape: tuple[int, ...], value: float) -> Array:
+        return jnp.full(shape, value, jnp.float32)
+
+    def iota(self, shape: tuple[int, int], axis: int) -> Array:
+        return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+    def load(self, vector: Ref, axis: int) -> Array:
+        return vector[...]
+
+    def add_products(self, sums: Array, factors: Factors, transposed: bool) -> Array:
+        for pair in factors:
+            left, right = (matrix[...].astype(jnp.float32) for matrix in pair)
+            sums += jnp.matmul(left, right.T if transposed else right, precision="highest")
+        return sums

@@ -1,0 +1,57 @@
+"""The Mosaic kernels with their real copies and barriers, in JAX's interpreter of a GPU.
+
+It refuses unordered reads and writes, and a barrier that is left waiting. It does not follow what
+tensor cores read, but it copies at once, so overwriting a block too early spoils the result.
+This is the one place that uses the interpreter, which is private.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrm.nn import target
+from jaxrm.nn.attention import hopper, mosaic
+from tests.nn import dense
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it needs JAX 0.12")
+
+
+@pytest.fixture(autouse=True)
+def _interpreted_gpu(monkeypatch):
+    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call, params
+
+    monkeypatch.setattr(target, "on_cpu", lambda: False)
+    with params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True)):
+        yield
+    interpret_pallas_call.reset_gpu_interpret_mode_state()
+    jax._src.dispatch.runtime_tokens.clear()  # A failure would be raised again in the next test.
+
+
+def compare(dtype, length, head_dim, window, soft_cap, tolerance):
+    rng = np.random.default_rng(1)
+    parents, *trees = dense.random_forest(rng, 1, length)
+    inputs = [
+        x.astype(jnp.dtype(dtype)) for x in dense.random_inputs(rng, 1, length, 2, 1, head_dim)
+    ]
+    options = {"scale": dense.SCALE, "window": window and jnp.int32(window), "soft_cap": soft_cap}
+    actual = dense.value_and_gradients(lambda *qkv: mosaic.attend(*qkv, *trees, **options), inputs)
+    mask = dense.ancestor_mask(parents, window)
+    plain = functools.partial(dense.dense_attention, mask=mask, soft_cap=soft_cap)
+    expected = dense.value_and_gradients(plain, [np.float32(x) for x in inputs])
+    dense.assert_all_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    "case", [("float16", 320, 64, None, None, 1e-2), ("float32", 128, 16, 70, 3.0, 2e-5)]
+)
+def test_both_passes_are_right_and_free_of_races(case):
+    compare(*case)
+
+
+def test_the_interpreter_notices_a_stage_that_is_overwritten_without_a_fence(monkeypatch):
+    monkeypatch.setattr(hopper.Hopper, "finish_reading", lambda self: None)
+    with pytest.raises(Exception, match=r"(?i)race"):
+        compare("float16", 128, 64, None, None, 1e-2)
