@@ -10,14 +10,15 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import tyro
 from jax.sharding import Mesh
 
 from jaxrm.cli import console
 from jaxrm.cli.processes import leaving_on_failure, stdout_to_stderr
+from jaxrm.doctor import Finding
 from jaxrm.doctor.examination import Examination
-from jaxrm.doctor.result import Result
 from jaxrm.errors import UserError
 from jaxrm.parallel import launchers, runtime
 from jaxrm.parallel.hosts import HostsConfig, is_primary
@@ -48,7 +49,7 @@ def main(argv: list[str]) -> None:
     on_disk(options.output, "The doctor's --output")
     if not 0 < options.timeout < math.inf:
         raise UserError(f"--timeout must be above 0, not {options.timeout:g}.")
-    results: list[Result] = []
+    results: list[dict[str, Any]] = []
     speaks = True  # Until JAX has started, no process knows that another will.
 
     def start() -> Mesh:
@@ -61,10 +62,12 @@ def main(argv: list[str]) -> None:
         speaks = is_primary()
         return mesh
 
-    def tell(result: Result) -> None:
-        results.append(result)
-        if speaks or not result.ok:
-            line = f"{result.finding.status:<8}{result.name:<20}{result.finding.summary}"
+    def tell(name: str, finding: Finding, seconds: float) -> None:
+        ok = finding.status != "failed"
+        head = {"name": name, "ok": ok, "seconds": round(seconds, 2)}
+        results.append(head | finding._asdict() | {"figures": finding.figures or {}})
+        if speaks or not ok:
+            line = f"{finding.status:<8}{name:<20}{finding.summary}"
             print(console.plain(line), file=sys.stderr, flush=True)
 
     def abandon() -> None:
@@ -77,19 +80,18 @@ def main(argv: list[str]) -> None:
         Examination(tell, abandon, options.timeout).run(start, options.cpu_devices, options.output)
     if speaks:
         _conclude(results, options.json)
-    if not all(result.ok for result in results):
+    if not all(result["ok"] for result in results):
         with leaving_on_failure():
             sys.exit(1)
 
 
-def _conclude(results: list[Result], as_json: bool) -> None:
+def _conclude(results: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        checks = [result.to_json() for result in results]
-        report = json.dumps({"ok": all(result.ok for result in results), "checks": checks})
+        report = json.dumps({"ok": all(result["ok"] for result in results), "checks": results})
         # JSON has no NaN, which is what a broken device may well compute.
         print(json.dumps(json.loads(report, parse_constant=lambda _: None)), flush=True)
     else:
-        counts = collections.Counter(result.finding.status for result in results)
+        counts = collections.Counter(result["status"] for result in results)
         print(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")), flush=True)
 
 

@@ -1,41 +1,36 @@
 """Run the checks in order, in every process, whatever becomes of each."""
 
 import contextlib
-import functools
+import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
-from jaxrm.doctor import devices, rates, versions
-from jaxrm.doctor.result import Finding, Result, failed, skipped
-from jaxrm.doctor.scratch import Scratch
+from jaxrm.doctor import Finding, machine
 from jaxrm.errors import RunError, UserError
 from jaxrm.parallel import hosts
 from jaxrm.parallel.sharding import AXES
 
-if TYPE_CHECKING:
-    from jaxrm.nn.attention import AttentionPath
-
-PATHS: "tuple[AttentionPath, ...]" = ("portable", "cudnn", "pallas")
-Check = Callable[[], Finding]
-
 
 class Examination:
-    """`tell` gets each result as it ends.
+    """`tell` gets each check's name, finding and seconds as it ends.
 
     A check that hangs can't be interrupted. After `patience` seconds it counts as failed, and
     another thread calls `abandon`, which must end the process.
     """
 
     def __init__(
-        self, tell: Callable[[Result], None], abandon: Callable[[], None], patience: float
+        self, tell: Callable[..., None], abandon: Callable[[], None], patience: float
     ) -> None:
         self._tell, self._abandon, self._patience = tell, abandon, patience
-        self._scratch = Scratch()
+        self._tidying = contextlib.ExitStack()
+        self._folder: Path | None = None
 
     def run(self, start: Callable[[], Mesh], cpu_devices: int | None, output: str) -> None:
         """`start` joins the other processes and starts JAX."""
@@ -45,88 +40,90 @@ class Examination:
         except UserError:
             raise
         except Exception as error:  # JAX can't start, and every other check needs it.
-            self._tell(Result("versions", versions.check(), 0))
-            self._tell(Result("devices", failed(error), 0))
+            self._tell("versions", machine.versions(), 0)
+            self._tell("devices", _failure(error), 0)
             return
-        try:
-            self._check("versions", versions.check)
-            self._check("devices", lambda: devices.check(mesh))
-            for path in PATHS:
-                self._check(f"attention/{path}", functools.partial(_attention, mesh, path))
-            self._check("matmul", lambda: rates.matmul(mesh))
+        with self._tidying:
+            self._check("versions", machine.versions)
+            self._check("devices", machine.devices, mesh)
+            for path in ("portable", "cudnn", "pallas"):
+                self._check(f"attention/{path}", self._attention, mesh, path)
+            self._check("matmul", machine.matmul, mesh)
             for axis in AXES:
-                self._check(f"bandwidth/{axis}", functools.partial(rates.bandwidth, mesh, axis))
-            self._check("output", lambda: self._scratch.open_in(output))
-            self._try_a_run(mesh, cpu_devices)
-        finally:
-            self._scratch.remove()
+                self._check(f"bandwidth/{axis}", machine.bandwidth, mesh, axis)
+            self._check("output", self._output, output)
+            if self._check("train", self._train, mesh, cpu_devices):
+                self._check("resume", self._trial.resume)
+                self._check("export", self._trial.export)
+            else:
+                for name in ("resume", "export"):
+                    self._tell(name, Finding("skipped", "there is no trained model"), 0)
+            # Last, since a kernel that hangs may leave the card unusable.
+            self._check("attention/mosaic", self._attention, mesh, "mosaic")
 
-    def _try_a_run(self, mesh: Mesh, cpu_devices: int | None) -> None:
-        trials = []
+    def _attention(self, mesh: Mesh, path: Any) -> Finding:
+        """Imported late, as the trial is: a broken library must fail only what needs it."""
+        from jaxrm.doctor import attention
 
-        def train() -> Finding:
-            from jaxrm.doctor.trial import Trial
+        return attention.check(mesh, path, seconds=0.9 * self._patience)
 
+    def _output(self, output: str) -> Finding:
+        self._folder = machine.shared_folder(output, self._tidying)
+        free = shutil.disk_usage(self._folder).free
+        who = "writable" if jax.process_count() == 1 else "shared by all processes"
+        figures = {"path": str(self._folder.parent), "free_bytes": free}
+        return Finding("passed", f"{output} is {who}, with {free / 2**30:.1f} GiB free", figures)
+
+    def _train(self, mesh: Mesh, cpu_devices: int | None) -> Finding:
+        from jaxrm.doctor.trial import Trial
+
+        try:
+            folder = self._folder or machine.shared_folder(tempfile.gettempdir(), self._tidying)
+        except RunError:
+            return Finding("skipped", "it needs a folder that every host can write to")
+        self._trial = Trial(folder, mesh, cpu_devices)
+        return self._trial.train()
+
+    def _check(self, name: str, check: Callable[..., Finding], *arguments: Any) -> bool:
+        """Whether it passed. A check that fails in one process fails in all, so all go on alike."""
+        start, finding = time.perf_counter(), None
+
+        def run() -> None:
+            nonlocal finding
             try:
-                if not self._scratch.path:
-                    self._scratch.open_in(tempfile.gettempdir())
-            except RunError:
-                return skipped("it needs a folder that every host can write to")
-            assert self._scratch.path
-            trials.append(Trial(self._scratch.path, mesh, cpu_devices))
-            return trials[0].train()
+                finding = check(*arguments)
+            except Exception as error:
+                finding = _failure(error)
+            if finding.status == "failed":
+                raise RunError(finding.summary)
 
-        if self._check("train", train).status == "passed":
-            self._check("resume", trials[0].resume)
-            self._check("export", trials[0].export)
-        else:
-            for name in ("resume", "export"):
-                self._tell(Result(name, skipped("there is no trained model"), 0))
-
-    def _check(self, name: str, check: Check) -> Finding:
-        start = time.perf_counter()
-        with self._watching(name):
-            finding = _in_every_process(check)
-        self._tell(Result(name, finding, time.perf_counter() - start))
-        return finding
+        try:
+            with self._watching(name):
+                hosts.together(run)
+        except Exception as error:
+            if not finding or finding.status != "failed":
+                finding = _failure(error)
+        assert finding
+        self._tell(name, finding, time.perf_counter() - start)
+        return finding.status == "passed"
 
     @contextlib.contextmanager
     def _watching(self, name: str, whence: str = "") -> Iterator[None]:
-        watchdog = threading.Timer(self._patience, self._give_up, [name, whence])
+        def give_up() -> None:
+            summary = f"no answer{whence} in {self._patience:g} s (--timeout); nothing more can run"
+            self._tell(name, Finding("failed", summary), self._patience)
+            self._tidying.close()
+            self._abandon()
+
+        watchdog = threading.Timer(self._patience, give_up)
         watchdog.start()
         try:
             yield
         finally:
             watchdog.cancel()
 
-    def _give_up(self, name: str, whence: str) -> None:
-        summary = f"no answer{whence} in {self._patience:g} s (--timeout), so nothing more can run"
-        self._tell(Result(name, Finding(summary, status="failed"), self._patience))
-        self._scratch.remove()
-        self._abandon()
 
-
-def _in_every_process(check: Check) -> Finding:
-    """A check that fails in one process fails in all, so that all go on in the same way."""
-    own: list[Finding] = []
-
-    def run() -> None:
-        try:
-            own.append(check())
-        except Exception as error:
-            own.append(failed(error))
-        if own[0].status == "failed":
-            raise RunError(own[0].summary)
-
-    try:
-        hosts.together(run)
-    except Exception as error:
-        return own[0] if own and own[0].status == "failed" else failed(error)
-    return own[0]
-
-
-def _attention(mesh: Mesh, path: "AttentionPath") -> Finding:
-    """Imported late, as the trial is: both need Flax, and a broken Flax must fail only them."""
-    from jaxrm.doctor import attention
-
-    return attention.check(mesh, path)
+def _failure(error: Exception) -> Finding:
+    """With the start of the message, since a compiler's can run to megabytes."""
+    kind = "" if type(error).__module__.startswith("jaxrm") else f"{type(error).__name__}: "
+    return Finding("failed", kind + " ".join(str(error)[:600].split()))

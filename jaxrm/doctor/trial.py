@@ -10,8 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.run import Config
-from jaxrm.doctor import inputs
-from jaxrm.doctor.result import Finding
+from jaxrm.doctor import Finding, inputs
 from jaxrm.inference.scorer import Scorer
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
@@ -60,13 +59,13 @@ class Trial:
             "head_dim": 64,
         }
         model = Path(self._config.model.name)
-        hosts.on_primary(lambda: inputs.save_llama(model, sizes, np.dtype(np.float32)))
+        hosts.on_primary(lambda: inputs.save_model(model, sizes, np.dtype(np.float32)))
         self._summary, self._losses = self._train()
         first, last = self._losses[0], self._losses[-1]
         return Finding(
+            "passed" if last < 0.9 * first else "failed",
             f"{STEPS} steps in {self._dtype.name} took the loss from {first:.3f} to {last:.3f}",
             {"losses": self._losses},
-            "passed" if last < 0.9 * first else "failed",
         )
 
     def resume(self) -> Finding:
@@ -76,9 +75,9 @@ class Trial:
         start = self._summary["resumed_from"] or 0
         difference = float(np.abs(np.subtract(losses, self._losses)).max())
         return Finding(
+            "passed" if start == SAVED_STEP and difference <= self._tolerance else "failed",
             f"from step {start}, the losses differ from the unbroken run's by {difference:.1e}",
             {"resumed_from": start, "difference": difference, "tolerance": self._tolerance},
-            "passed" if start == SAVED_STEP and difference <= self._tolerance else "failed",
         )
 
     def export(self) -> Finding:
@@ -90,9 +89,9 @@ class Trial:
         loss = np.logaddexp(0, -np.array(margins)).mean()
         difference = float(abs(loss - self._summary["test/loss"]))
         return Finding(
+            "passed" if difference <= self._tolerance else "failed",
             f"loaded again, its loss differs from the trained model's by {difference:.1e}",
             {"difference": difference, "tolerance": self._tolerance},
-            "passed" if difference <= self._tolerance else "failed",
         )
 
     def _train(self) -> tuple[dict[str, Any], list[float]]:

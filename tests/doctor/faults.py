@@ -17,16 +17,16 @@ def no_flax(index):
 
 
 def wrong_products_in_process_1(index):
-    from jaxrm.doctor import rates
+    from jaxrm.doctor import machine
 
     if index == 1:
-        timed = rates._timed
+        timed = machine._timed
 
         def spoil(action):
             seconds, result = timed(action)
             return seconds, result * 1.1 if result.ndim == 2 else result
 
-        rates._timed = spoil
+        machine._timed = spoil
 
 
 def _in_place_of_training(action):
@@ -40,9 +40,9 @@ def hang_in_training(index):
 
     check = examination.Examination._check
 
-    def impatient_with_training(self, name, action):
+    def impatient_with_training(self, name, *check_and_arguments):
         self._patience = 0.5 if name == "train" else self._patience
-        return check(self, name, action)
+        return check(self, name, *check_and_arguments)
 
     examination.Examination._check = impatient_with_training
     _in_place_of_training(threading.Event().wait)
@@ -54,6 +54,6 @@ def sigterm_in_training(index):
 
 def no_attention(index):
     """It is the same in every process, and slow to compile."""
-    from jaxrm.doctor import examination
+    from jaxrm.doctor import Finding, examination
 
-    examination.PATHS = ()
+    examination.Examination._attention = lambda *_: Finding("skipped", "")

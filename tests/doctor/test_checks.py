@@ -1,22 +1,23 @@
 """Each check fails when what it checks is broken."""
 
+import contextlib
+
 import jax
 import pytest
 from packaging.requirements import Requirement
 
-from jaxrm.doctor import attention, devices, rates, versions
-from jaxrm.doctor.scratch import Scratch
+from jaxrm.doctor import attention, machine
 from jaxrm.errors import RunError
 from jaxrm.nn.attention import check
 from jaxrm.parallel import runtime
 
 
 def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch):
-    assert {"jax", "flax"} <= {needed.name for needed in versions.requirements()}
+    assert {"jax", "flax"} <= {needed.name for needed in machine.requirements()}
     needs = list(map(Requirement, ["jax<0.4", "numpy>=2", "jaxrm-has-no-such-need"]))
-    installed = versions.installed()
-    monkeypatch.setattr(versions, "requirements", lambda: needs)
-    finding = versions.check()
+    installed = machine.installed()
+    monkeypatch.setattr(machine, "requirements", lambda: needs)
+    finding = machine.versions()
     assert finding.status == "failed" and "numpy" not in finding.summary
     assert f"jax is {installed['jax']}, and jaxrm needs jax<0.4" in finding.summary
     assert "jaxrm-has-no-such-need is missing" in finding.summary
@@ -25,11 +26,11 @@ def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch)
 def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path, monkeypatch):
     mesh = runtime.start("fsdp=1", 1)
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
-    assert devices.check(mesh).status == "passed"
+    monkeypatch.setattr(machine, "DEVICE_FILES", tmp_path)
+    assert machine.devices(mesh).status == "passed"
     jax.config.update("jax_platforms", None)
     try:
-        finding = devices.check(mesh)
+        finding = machine.devices(mesh)
     finally:
         jax.config.update("jax_platforms", "cpu")
     assert finding.status == "failed" and "cuda12" in finding.summary
@@ -45,23 +46,26 @@ def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
     monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)
     uncached = check.compare_with_portable.__wrapped__
     monkeypatch.setattr(attention, "compare_with_portable", uncached)
-    finding = attention.check(runtime.start("fsdp=1", 1), "pallas")
+    finding = attention.check(runtime.start("fsdp=1", 1), "pallas", 60)
     (errors,) = finding.figures["errors"].values()
     assert finding.status == "failed" and errors["dk"] == 1 and errors["values"] < 1e-5
 
 
+def test_mosaic_is_stopped_when_its_time_is_up():
+    finding = attention.check(runtime.start("fsdp=1", 1), "mosaic", seconds=0.01)
+    assert finding.status == "failed" and "no answer in 0.01 s" in finding.summary
+
+
 def test_words_that_change_on_the_way_fail_the_axis(monkeypatch):
     mesh, gather = runtime.start("dp=2,fsdp=3", 6), jax.lax.all_gather
-    assert rates.bandwidth(mesh, "fsdp").figures["devices"] == 3
+    assert machine.bandwidth(mesh, "fsdp").figures["devices"] == 3
     monkeypatch.setattr(jax.lax, "all_gather", lambda *a, **k: gather(*a, **k).at[5].add(1))
     with pytest.raises(RunError, match="6 of the words"):
-        rates.bandwidth(mesh, "fsdp")
+        machine.bandwidth(mesh, "fsdp")
 
 
 def test_an_output_that_is_a_file_is_refused_and_kept(tmp_path):
     (tmp_path / "file").write_text("mine")
-    scratch = Scratch()
-    with pytest.raises(RunError, match="Can't write to"):
-        scratch.open_in(tmp_path / "file" / "run")
-    scratch.remove()
-    assert scratch.path is None and (tmp_path / "file").read_text() == "mine"
+    with contextlib.ExitStack() as tidying, pytest.raises(RunError, match="Can't write to"):
+        machine.shared_folder(tmp_path / "file" / "run", tidying)
+    assert (tmp_path / "file").read_text() == "mine"

@@ -42,6 +42,7 @@ def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsy
     assert names(out, "skipped") == {"attention/cudnn", "bandwidth/cp"}
     assert names(out, "passed") == {
         *("versions", "devices", "attention/portable", "attention/pallas", "matmul"),
+        "attention/mosaic",
         *("bandwidth/dp", "bandwidth/fsdp", "bandwidth/tp", "output", "train", "resume", "export"),
     }
     assert [line.split()[:2] for line in err.splitlines()] == [
