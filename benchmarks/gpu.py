@@ -1,8 +1,10 @@
-"""Train a Llama of 1B shape on pairs, in jaxrm and in `transformers`.
+"""Train a model of about 1B weights on pairs, in jaxrm and in `transformers`.
 
-    python benchmarks/gpu.py                # pairs shaped like hh-rlhf's; one GPU with 80 GB
-    python benchmarks/gpu.py --pairs long   # texts of 8,000 tokens that share 6,000
-    python benchmarks/gpu.py --tiny         # the same script at a size for a CPU
+    python benchmarks/gpu.py                   # a Llama, on pairs like hh-rlhf's; one GPU of 80 GB
+    python benchmarks/gpu.py --pairs long      # texts of 8,000 tokens that share 6,000
+    python benchmarks/gpu.py --pairs experts   # two layers of Qwen3-30B-A3B, also with the loop
+    python benchmarks/gpu.py --pairs hybrid    # four layers of Qwen3.5-9B, on the long texts
+    python benchmarks/gpu.py --tiny            # the same script at a size for a CPU
 
 Both sides start from the same random weights and take the same batches, with float32 weights and
 moments and bfloat16 products. Each side's figures are printed as it ends. No network is needed.
@@ -40,7 +42,7 @@ def main() -> None:
     work, shown = workloads.workload(args.pairs, args.tiny), []
     with tempfile.TemporaryDirectory() as folder:
         arguments = folder, args.pairs, args.tiny, args.steps or work.steps
-        for function in ("ours.train", "peer.train"):
+        for function in ("ours.train", *work.also, "peer.train"):
             for side in in_child(function, *arguments):
                 if not shown:
                     ours = side

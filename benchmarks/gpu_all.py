@@ -1,7 +1,7 @@
-"""Everything that needs a GPU, in under 8 minutes and with no network, most important first.
+"""Everything that needs a GPU, in under 10 minutes and with no network, most important first.
 
     python benchmarks/gpu_all.py                    # one GPU with 80 GB
-    python benchmarks/gpu_all.py --only tests long  # some stages, which share the 8 minutes
+    python benchmarks/gpu_all.py --only tests long  # some stages, which share the 10 minutes
     python benchmarks/gpu_all.py --tiny             # the same script at a size for a CPU
 
 A stage that outlasts its budget is stopped, and one that ends early leaves its time to the next.
@@ -10,6 +10,7 @@ Each line is added to log.txt in --output as it comes, and each figure to figure
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -23,7 +24,7 @@ from typing import NamedTuple
 
 from gpu_suite.child import ROOT, Figures, environment
 
-SECONDS = 470
+SECONDS = 590
 
 
 class Stage(NamedTuple):
@@ -31,19 +32,25 @@ class Stage(NamedTuple):
     """In seconds, when all stages run."""
     arguments: list[str]
     """Python's."""
+    libraries: tuple[str, ...] = ()
+    """Without one of these it is skipped."""
 
 
 def stages(tiny: bool, output: Path) -> dict[str, Stage]:
-    size = ["--tiny"] * tiny
+    size = ["--tiny"] if tiny else []
     # The tests' time goes into compiling, so several processes share the GPU.
     workers = 0 if tiny else min(8, (os.cpu_count() or 0) // 2)
     pytest = "-m pytest -v --tb=short -pno:cacheprovider --continue-on-collection-errors"
     return {
-        "doctor": Stage(110, ["-m", "jaxrm", "doctor", "--json", "--output", str(output)]),
-        "hh": Stage(130, ["benchmarks/gpu.py", *size]),
-        "tests": Stage(90, [*pytest.split(), f"-n{workers}", "tests/gpu"]),
-        "kernel": Stage(60, ["benchmarks/gpu_attention.py", *size]),
-        "long": Stage(80, ["benchmarks/gpu.py", "--pairs", "long", *size]),
+        "doctor": Stage(100, ["-m", "jaxrm", "doctor", "--json", "--output", str(output)]),
+        "hh": Stage(120, ["benchmarks/gpu.py", *size]),
+        "tests": Stage(80, [*pytest.split(), f"-n{workers}", "tests/gpu"], ("xdist", "torch")),
+        "kernel": Stage(50, ["benchmarks/gpu_attention.py", *size]),
+        "long": Stage(60, ["benchmarks/gpu.py", "--pairs", "long", *size]),
+        "experts": Stage(80, ["benchmarks/gpu.py", "--pairs", "experts", *size], ("tokamax",)),
+        "hybrid": Stage(60, ["benchmarks/gpu.py", "--pairs", "hybrid", *size]),
+        # Last, since a kernel that hangs may leave the card unusable.
+        "mosaic": Stage(40, ["benchmarks/gpu_attention.py", "--kernel", "mosaic", *size]),
     }
 
 
@@ -67,6 +74,9 @@ class Record:
 
 
 def run_stage(name: str, stage: Stage, seconds: float, record: Record) -> Figures:
+    for library in stage.libraries:
+        if importlib.util.find_spec(library) is None:
+            return {"ending": "skipped", "reason": f"{library} is not installed"}
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:  # A stage that is stopped can't tidy up.
         process = subprocess.Popen(
@@ -105,7 +115,7 @@ def _stop_group(process: subprocess.Popen) -> None:
 
 
 def run(chosen: dict[str, Stage], seconds: float, record: Record) -> bool:
-    """Returns whether every stage passed."""
+    """Returns whether every stage passed or was skipped."""
     deadline, total = time.monotonic(), sum(stage.budget for stage in chosen.values())
     endings = {}
     for name, stage in chosen.items():
@@ -116,7 +126,7 @@ def run(chosen: dict[str, Stage], seconds: float, record: Record) -> bool:
         record.add(name, json.dumps(result))
         endings[name] = result["ending"]
     record.add("all", "== " + "; ".join(f"{name}: {ending}" for name, ending in endings.items()))
-    return set(endings.values()) == {"passed"}
+    return set(endings.values()) <= {"passed", "skipped"}
 
 
 def main() -> None:

@@ -17,24 +17,27 @@ import jaxrm
 from gpu_suite import workloads
 from gpu_suite.child import Figures, failure
 from jaxrm.doctor import inputs
-from jaxrm.nn.attention import tree_attention
+from jaxrm.nn.attention import Needs, tree_attention
+from jaxrm.nn.attention.backends import BACKENDS
+from jaxrm.parallel import runtime
 
 
 class EnoughSteps(Exception):
     """Ends the run before it saves and exports."""
 
 
-def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
+def train(
+    folder: str, name: str, tiny: bool, steps: int, attention: Any = "auto"
+) -> Iterator[Figures]:
     """Two epochs, of which the second is timed: the first has compiled the shapes.
 
     Leaves the model and the batches in `folder`, for the peer.
     """
-    from jaxrm.parallel import runtime
     from jaxrm.training.job import TrainingJob
 
     work = workloads.workload(name, tiny)
     config = jaxrm.Config(
-        model=jaxrm.ModelConfig(name=f"{folder}/model", dtype="bfloat16"),
+        model=jaxrm.ModelConfig(name=f"{folder}/model", dtype="bfloat16", attention=attention),
         data=jaxrm.DataConfig(
             train=f"{folder}/pairs.jsonl",
             max_length=work.max_length,
@@ -43,12 +46,13 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
         ),
         train=jaxrm.TrainConfig(batch_size=work.batch, epochs=3),
         optim=jaxrm.OptimConfig(lr=workloads.LR, schedule="constant"),
-        output=f"{folder}/run",
+        output=f"{folder}/run-{attention}",
     )
     with runtime.taking_most_memory():
         mesh = runtime.start(config.mesh, None)
     _require_gpu(tiny)
-    _make_inputs(Path(folder), workloads.TINY if tiny else workloads.LLAMA_1B, work, steps)
+    if not Path(folder, "model").exists():
+        _make_inputs(Path(folder), work, steps)
     lines: list[dict[str, Any]] = []
 
     def watch(line: dict[str, Any], total: int) -> None:
@@ -64,7 +68,7 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
     Path(folder, "batches.json").write_text(json.dumps(ids))
     timed = lines[steps:]
     yield {
-        "side": "jaxrm",
+        "side": "jaxrm" if attention == "auto" else f"jaxrm, {attention}",
         "first_loss": lines[0]["loss"],
         "seconds": [line["seconds"] for line in timed],
         "share_of_peak": statistics.median(line["utilization"] for line in timed),
@@ -77,9 +81,14 @@ def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
     }
 
 
-def _make_inputs(folder: Path, sizes: dict[str, int], work: workloads.Workload, steps: int) -> None:
-    inputs.save_llama(folder / "model", sizes, jnp.dtype(jnp.bfloat16))
-    rng, ids = np.random.default_rng(0), (len(inputs.SPECIAL), sizes["vocab_size"])
+def train_portably(*arguments: Any) -> Iterator[Figures]:
+    """With the loop over experts in place of the grouped product, and portable attention."""
+    return train(*arguments, attention="portable")
+
+
+def _make_inputs(folder: Path, work: workloads.Workload, steps: int) -> None:
+    inputs.save_model(folder / "model", work.model, jnp.dtype(jnp.bfloat16))
+    rng, ids = np.random.default_rng(0), (len(inputs.SPECIAL), work.model["vocab_size"])
     with (folder / "pairs.jsonl").open("w") as file:
         for _ in range(work.batch * steps):
             lengths = work.lengths or workloads.hh_lengths(rng)
@@ -87,10 +96,14 @@ def _make_inputs(folder: Path, sizes: dict[str, int], work: workloads.Workload, 
             print(json.dumps(dict(zip(workloads.PARTS, texts, strict=True))), file=file)
 
 
-def attention(length: int, tiny: bool, repeats: int) -> Iterator[Figures]:
+def attention(length: int, tiny: bool, repeats: int, kernel: Any) -> Iterator[Figures]:
     _require_gpu(tiny)
     arrays = [jnp.asarray(x, jnp.bfloat16) for x in workloads.attention_inputs(length, tiny)]
-    for path in ("portable", "pallas"):
+    hardware, needs = runtime.Hardware.of(runtime.start("auto", None)), Needs(arrays[0].shape[-1])
+    for path in dict.fromkeys(("portable", "pallas", kernel)):
+        if obstacle := BACKENDS[path].obstacle(hardware, arrays[0].dtype, needs):
+            yield {"side": path, "skipped": obstacle}
+            continue
         try:
             for name, row in workloads.rows(length).items():
                 trees, seconds = [jnp.asarray(x[None]) for x in row], []

@@ -34,7 +34,7 @@ def _train(folder: Path, first: Pairs, timed: list[Pairs], batching: workloads.B
     if ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    model = transformers.LlamaForSequenceClassification.from_pretrained(
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
         folder, attn_implementation="sdpa"
     ).to(DEVICE)
     model.float().train()

@@ -1,7 +1,7 @@
-"""The model, pairs and rows that the sides share, at full size and at a size for a CPU."""
+"""The models, pairs and rows that the sides share, at full size and at a size for a CPU."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,39 @@ LLAMA_1B = {
     "head_dim": 64,
 }
 TINY = dict(zip(LLAMA_1B, (512, 64, 128, 2, 4, 2, 16), strict=True))
+EXPERTS = LLAMA_1B | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForSequenceClassification"],
+    "vocab_size": 32768,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5TextForSequenceClassification"],
+    "vocab_size": 32768,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+TINY_PARTS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
 LR = 1e-6
 WARM_UPS = 2
 """Calls of attention that are not timed. JAX compiles a process's first Pallas program twice."""
@@ -43,6 +76,8 @@ class Batching(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    model: dict[str, Any]
+    """Its `config.json`."""
     lengths: tuple[int, ...] | None
     """Of every pair's parts. None draws them as in hh-rlhf."""
     max_length: int
@@ -51,11 +86,19 @@ class Workload:
     peers: tuple[Batching, ...]
     loss_tolerance: float
     """What bfloat16 may move the first loss by, which is more over fewer pairs."""
+    also: tuple[str, ...] = ()
+    """Other sides of jaxrm's own."""
 
 
 WORKLOADS = {
-    "hh": Workload(None, 1024, 128, 6, (Batching(8), Batching(16, True), Batching(4)), 0.01),
-    "long": Workload((6000, 2000, 2000), 8000, 4, 3, (Batching(1),), 0.03),
+    "hh": Workload(
+        LLAMA_1B, None, 1024, 128, 6, (Batching(8), Batching(16, True), Batching(4)), 0.01
+    ),
+    "long": Workload(LLAMA_1B, (6000, 2000, 2000), 8000, 4, 3, (Batching(1),), 0.03),
+    "experts": Workload(
+        EXPERTS, None, 1024, 128, 3, (Batching(16, True),), 0.03, also=("ours.train_portably",)
+    ),
+    "hybrid": Workload(HYBRID, (6000, 2000, 2000), 8000, 4, 2, (Batching(1),), 0.03),
 }
 
 
@@ -64,7 +107,8 @@ def workload(name: str, tiny: bool) -> Workload:
     if not tiny:
         return full
     lengths = full.lengths and tuple(length // 40 for length in full.lengths)
-    return dataclasses.replace(full, lengths=lengths, batch=4, steps=2)
+    model = full.model | TINY | TINY_PARTS.get(full.model.get("model_type"), {})
+    return dataclasses.replace(full, model=model, lengths=lengths, batch=4, steps=2)
 
 
 class Row(NamedTuple):

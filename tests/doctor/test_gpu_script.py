@@ -22,11 +22,18 @@ def test_a_stage_that_hangs_or_fails_keeps_its_figures_and_stops_no_other(tmp_pa
         "hangs": gpu_all.Stage(5, ["-c", STARTS_A_CHILD_AND_HANGS]),
         "fails": gpu_all.Stage(60, ["-c", "raise SystemExit('broken')"]),
         "works": gpu_all.Stage(60, ["-c", "print('{\"rate\": 3}')"]),
+        "lacks": gpu_all.Stage(0, ["-c", ""], ("no_such_library",)),
     }
     assert not gpu_all.run(stages, 125, gpu_all.Record(tmp_path))
     lines = list(map(json.loads, (tmp_path / "figures.jsonl").read_text().splitlines()))
     endings = {line["stage"]: line["ending"] for line in lines if "ending" in line}
-    assert endings == {"hangs": "out of time", "fails": "failed", "works": "passed"}
+    assert endings == {
+        "hangs": "out of time",
+        "fails": "failed",
+        "works": "passed",
+        "lacks": "skipped",
+    }
+    assert lines[-1]["reason"] == "no_such_library is not installed"
     assert {"stage": "works", "rate": 3} in lines
     assert "broken" in (tmp_path / "log.txt").read_text()
     left = [p for p in psutil.process_iter(["status"]) if p.pid == lines[0]["child"]]
