@@ -1,10 +1,17 @@
 """Tiny random `transformers` models, with a byte-level tokenizer of 259 ids and a table of 263."""
 
 import copy
+import importlib.util
 
-import torch
+import numpy as np
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from jaxrm.doctor.inputs import save_weights
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+if HAS_TORCH:
+    import torch
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}\n"
@@ -129,7 +136,19 @@ def has_class(family, task):
     return transformers.CONFIG_MAPPING[family] in AUTO_CLASSES[task]._model_mapping
 
 
+def save_without_torch(folder, family, task, **changes):
+    """For the tests that compare jaxrm with itself, on the JAX for which CI has no torch."""
+    config = make_config(family, **changes)
+    ending = {"causal": "ForCausalLM", "sequence": "ForSequenceClassification"}[task]
+    config.architectures = [type(config).__name__.removesuffix("Config") + ending]
+    config.save_pretrained(folder)
+    save_weights(folder, np.dtype(np.float32))
+    byte_tokenizer().save_pretrained(folder)
+
+
 def save(folder, family, task, **changes):
+    if not HAS_TORCH:
+        return save_without_torch(folder, family, task, **changes)
     torch.manual_seed(0)
     whole = family in MULTIMODAL and task == "causal"
     auto_class = transformers.AutoModelForImageTextToText if whole else AUTO_CLASSES[task]
