@@ -113,6 +113,13 @@ def _in_chunks(compute: Callable[..., Any], used: Bool[Array, "rows reads"], *in
     def one_chunk(chunk: tuple[Array, ...]) -> Any:
         return lax.cond(chunk[0].any(), compute, skip, *chunk[1:])
 
-    size = max(n for n in range(1, CHUNK + 1) if used.shape[1] % n == 0)
-    chunks = tuple(a.reshape(-1, size, *a.shape[2:]) for a in (used, *inputs))
-    return jax.tree.map(lambda a: a.reshape(used.shape), lax.map(one_chunk, chunks))
+    rows, reads = used.shape
+    count = -(-reads // CHUNK)
+
+    def cut(a: Array) -> Array:
+        padding = [(0, 0)] * a.ndim
+        padding[1] = (0, -reads % count)
+        return jnp.pad(a, padding).reshape(rows * count, -1, *a.shape[2:])
+
+    results = lax.map(one_chunk, tuple(map(cut, (used, *inputs))))
+    return jax.tree.map(lambda a: a.reshape(rows, -1)[:, :reads], results)

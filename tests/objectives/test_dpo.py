@@ -68,7 +68,7 @@ def test_a_resume_on_another_mesh_needs_no_reference_model(run, tiny, tmp_path, 
     jaxrm.train(config.override({"train.max_steps": 2}))
     with caplog.at_level("INFO", "jaxrm"):
         caplog.clear()
-        jaxrm.train(config.override({"train.max_steps": 3} | runs.on_mesh("fsdp=2,tp=2")))
+        jaxrm.train(config.override({"train.max_steps": 3} | runs.on_mesh("fsdp=2,cp=2")))
         assert "reference" not in caplog.text
         RunFolder(tmp_path).reference.write_text("{")
         jaxrm.train(config)

@@ -52,7 +52,7 @@ def test_mistral_fits_8_devices_of_80_gb(plan, mistral):
 
 
 def test_one_device_of_24_gb_is_refused_with_alternatives_that_fit(plan, mistral):
-    small = [*mistral, "--devices", 1, "--memory", "24GB"]
+    small = [*mistral, "--devices", 1, "--memory", "24GB", "--no-compile"]
     status, out, err = plan(*small)
     assert status == 2 and "does not fit" in err and "that fit: none" in out
     lines = out.partition("Each of these would fit:\n")[2].splitlines()
@@ -60,7 +60,17 @@ def test_one_device_of_24_gb_is_refused_with_alternatives_that_fit(plan, mistral
     assert offered[0].startswith("--devices ")
     assert "--model.tune lora --model.quantize nf4" in offered
     status, out, _ = plan(*small, *shlex.split(offered[-1]))
-    assert status == 0 and "It fits" in out
+    assert status == 0 and "It fits" in out and "compiled step" not in out
+
+
+def test_the_verdict_is_printed_before_the_step_is_traced(plan, mistral, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Plan, "lower", interrupted)
+    status, out, err = plan(*mistral, "--devices=8", "--memory=80GB", "--data.max_length=262144")
+    assert status == 130 and "Compiling the step" in err
+    assert "On the mesh dp=1,fsdp=1,cp=8,tp=1" in out and "It fits" in out
 
 
 @pytest.mark.parametrize(
@@ -68,13 +78,13 @@ def test_one_device_of_24_gb_is_refused_with_alternatives_that_fit(plan, mistral
     [
         runs.on_mesh("fsdp=3,tp=2"),
         runs.on_mesh("dp=2,tp=4") | {"model.tune": "lora", "model.quantize": "nf4"},
-        runs.on_mesh("dp=3,fsdp=2") | {"optim.name": "muon"},
+        runs.on_mesh("dp=3,cp=2") | {"optim.name": "muon"},
         runs.on_mesh("dp=2") | {"optim.name": "adafactor"},
     ],
     ids=["padded", "QLoRA", "Muon", "Adafactor"],
 )
 def test_the_state_sizes_are_the_bytes_really_held(changes, plan, settings, config):
-    status, out, err = plan(*states.flags(settings | changes), "--json")
+    status, out, err = plan(*states.flags(settings | changes), "--json", "--no-compile")
     assert status == 0, err
     job, state, frozen = runs.start(config.override(changes))
     trees = {
@@ -91,7 +101,7 @@ def test_the_state_sizes_are_the_bytes_really_held(changes, plan, settings, conf
 
 def test_the_checkpoint_size_is_what_the_arrays_take_on_disk(plan, settings, unbroken):
     chunks = [path.stat().st_size for path in unbroken.checkpoints.glob("12/*/*/[0-9]*")]
-    _, out, _ = plan(*states.flags(settings), "--cpu-devices=1", "--json")
+    _, out, _ = plan(*states.flags(settings), "--cpu-devices=1", "--json", "--no-compile")
     assert json.loads(out)["bytes"]["checkpoint"] == sum(chunks)
 
 
@@ -121,6 +131,7 @@ def test_a_card_needs_the_cuda_extra(plan, mistral):
         ("--devices 8", "--memory 80GB"),
         ("--devices 8 --memory lots", "not a size"),
         ("--gpu h100 --mesh dp=2,fsdp=-1", "give fsdp a size"),
+        ("--gpu h100 --mesh cp=3", "Valid sizes for cp: 1, 2, 4, 8, 16, 32."),
         ("--devices 0 --memory 80GB", "from 1 to 1024"),
         ("--devices 8 --memory 80GB --mesh dp=3", "needs 3 devices"),
     ],

@@ -59,12 +59,28 @@ def test_a_host_is_not_always_a_process(platform, processes, slices, expected):
     assert devices_in_host(devices) == expected
 
 
-@pytest.mark.parametrize(("gib", "fsdp"), [(72, 8), (16, 8), (11, 16), (8, 32), (1, 32)])
+@pytest.mark.parametrize(("gib", "fsdp"), [(72, 8), (16, 8), (11, 16), (9, 32), (1, 32)])
 def test_fsdp_leaves_the_host_only_if_the_state_needs_it(gib, fsdp, mistral):
     four_hosts = MeshShape(dp=4, fsdp=8)
     assert training_mesh(mistral, four_hosts, gpu(gib)) == MeshShape(32 // fsdp, fsdp)
     named = mistral.override({"mesh": "dp=4,fsdp=-1"})
     assert training_mesh(named, four_hosts, gpu(gib)) == four_hosts
+
+
+def test_cp_is_chosen_when_the_longest_text_needs_it_and_only_then(mistral):
+    config, two_hosts = mistral.override({"data.max_length": 400_000}), MeshShape(dp=2, fsdp=8)
+    chosen = [training_mesh(config, two_hosts, gpu(72), n) for n in (900, 50_000, 90_000, None)]
+    assert chosen == [two_hosts, two_hosts, MeshShape(2, 4, cp=2), MeshShape(2, 1, cp=8)]
+
+    def advised(longest):
+        plan = Plan.make(config.override({"data.max_length": longest}), MeshShape(fsdp=8), gpu(72))
+        return {(other.mesh.cp, other.mesh.tp) for other in plan.meshes_that_fit(8)}
+
+    assert {cp for cp, _ in advised(50_000)} == {1}
+    assert advised(400_000) == {(8, 1)}
+    model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).model.for_inference(BFLOAT16, tp=1)
+    scoring = [scoring_mesh(model, 8, gpu(60), BFLOAT16, n) for n in (100_000, 250_000)]
+    assert scoring == [MeshShape(dp=8), MeshShape(dp=4, cp=2)]
 
 
 @pytest.mark.parametrize(("gib", "fsdp"), [(60, 1), (18, 2), (1, 8)])

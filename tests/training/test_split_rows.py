@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import jaxrm
+from jaxrm.nn import vocabulary
+from jaxrm.parallel import runtime
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training.plan import Plan, temporaries
 from tests import peft_models, runs
 
 ROW = 320
@@ -41,17 +45,17 @@ def long_config(model, records, output, changes):
 
 
 CASES = {
-    "a window longer than a device's part, too few KV heads, dropout": (
+    "a window longer than a device's part, too few KV heads, experts, dropout": (
         "fsdp=2,cp=4",
-        ("mistral", "sequence", {"sliding_window": 100}),
+        ("mixtral", "sequence", {"sliding_window": 100}),
         long_pairs(),
         {"model.head_dropout": 0.2},
     ),
-    "delta net and experts, a row that cp doesn't divide, every token read and predicted": (
+    "a delta net, a row that cp doesn't divide, every token read and predicted": (
         "cp=3",
-        ("qwen3_5_moe_text", "causal", THIRDS),
+        ("qwen3_5_text", "causal", THIRDS),
         long_solutions(),
-        {"objective.name": "verifier", "model.head_init": "normal", "train.remat": "full"},
+        {"objective.name": "verifier", "model.head_init": "normal"},
     ),
     "tp, LoRA on NF4, the kernel": (
         "cp=2,tp=2",
@@ -63,7 +67,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_figures_and_gradients_equal_those_of_one_device(case, tiny, tmp_path):
+def test_figures_and_gradients_equal_those_of_one_device(case, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "CHUNK", 16)  # It divides the row, and not a third of it.
     mesh, (family, task, sizes), records, changes = CASES[case]
     config = long_config(tiny(family, task, **sizes), records, tmp_path, changes)
     _, figures, gradients = runs.first_gradients(config.override({"model.attention": "portable"}))
@@ -80,3 +85,18 @@ def test_a_cp_that_splits_heads_is_refused_with_the_sizes_that_work(mesh, sizes,
     folder = tiny("llama", hidden_size=36, num_attention_heads=6)
     with pytest.raises(jaxrm.UserError, match=rf"Valid sizes for cp: {sizes}\."):
         jaxrm.train(runs.config(folder, runs.pairs(3), tmp_path, runs.on_mesh(mesh)))
+
+
+def lowered_step(folder, mesh, length, output, changes=()):
+    sizes = {"data.max_length": length, "train.micro_batch_tokens": length, "train.remat": "full"}
+    config = runs.config(folder, runs.pairs(1), output, sizes | runs.on_mesh(mesh) | dict(changes))
+    mesh = runtime.start(config.mesh, config.cpu_devices)
+    return Plan.make(config, MeshShape.of(mesh), runtime.Hardware.of(mesh)).lower(mesh)
+
+
+def test_a_quarter_of_each_row_takes_at_most_35_percent_of_the_memory(tiny, tmp_path):
+    whole, split = (
+        temporaries(lowered_step(tiny("llama", "sequence"), mesh, 8192, tmp_path).compile())
+        for mesh in ("cp=1", "cp=4")
+    )
+    assert split <= 0.35 * whole

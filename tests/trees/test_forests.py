@@ -59,8 +59,9 @@ def test_a_node_sees_exactly_its_own_text(seed):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    folder = tiny("mistral", "sequence")
-    trained, mesh = open_trained(folder), runtime.start("fsdp=2", 2)
+    """Its window is longer than a device's part of any row, and shorter than most texts."""
+    folder = tiny("mistral", "sequence", sliding_window=20)
+    trained, mesh = open_trained(folder), runtime.start("fsdp=2,cp=4", 8)
     forward = ShardedForward(trained.model.network, mesh, Execution(FLOAT32), SHAPES)
     return forward, place_all(trained.model.slots, trained.readers, mesh), tiny_models.load(folder)
 
