@@ -1,21 +1,36 @@
-"""A response's final answer, and the form in which answers are compared."""
+"""Where a solution gives its final answer. The time taken is linear in the solution's length."""
 
-import contextlib
 import re
-from fractions import Fraction
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxrm.errors import UserError
+from jaxrm.solving.equality import form_of
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]")
-_AFTER_HASHES = re.compile(r"(?<!#)####(?!#)\s*(.*)")
-_WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\?\$|\\[()!,; ]|\\left\b|\\right\b|^\*\*|\*\*$")
-_FRACTION = re.compile(r"(-?)\\frac\{(-?\d+)\}\{(\d+)\}")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|\d+/\d+)([eE][+-]?\d{1,3})?")
+_BOX_OR_BRACE = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)(?![a-zA-Z])\s*+(?:\{|(?P<bare>(?:(?!\\[)\]])[^\s$])+)))|\\.|[{}]"
+)
+_SENTENCE_END = re.compile(r"[.!?](?!\w)|\N{IDEOGRAPHIC FULL STOP}")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}")
 
-Form = Fraction | str
+_TITLE = r"[* \t]*+(?:the )?(?:final )?answer(?: is)?\b[*: \t]*+"
+_HASHES = re.compile(
+    rf"(?:^[ \t]*+#{{1,6}}{_TITLE}(?![a-z])|(?<!#)####(?!#)(?:{_TITLE}(?![a-z]))?)"
+    r"(?P<gap>(?:\s|\\\[|\$\$)*+)(?P<line>.*)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_NOT_BLANK = re.compile(r"\S")
+_PROSE = re.compile(r"[*(]*+(?:[^\W\d_]{2,}+(?:[\s:*,.!?'-]|$)|[\d.]++[):]?[ *]++[A-Z][a-z])")
+_AFTERWORD = re.compile(
+    r"(?<=\d)(?:\.\s|,? (?:and (?:that|so|we|this|it)|is|so|which|because|since)\b)"
+)
+_WORKED = re.compile(r"\n|[a-zA-Z]:|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
+
+
+class _Mark(NamedTuple):
+    start: int
+    end: int
+    answer: str
 
 
 class Answers:
@@ -25,41 +40,87 @@ class Answers:
         except re.error as error:
             raise UserError(f"--answer-pattern is no regular expression: {error}.") from None
 
-    def of(self, response: str) -> str | None:
-        return (self._matched(response) if self._pattern else _marked(response)) or None
+    def parts(self, reply: str) -> list[str]:
+        """None, one, or the several boxes that are one answer together."""
+        return self._matched(reply) if self._pattern else _marked(reply)
 
     def expected(self, truth: str) -> str:
-        """The right answer may be given within a worked solution, as GSM8K's are."""
-        return _marked(truth) or truth.strip()
+        r"""The right answer may be given within a worked solution, as GSM8K's are.
 
-    def _matched(self, text: str) -> str:
-        assert self._pattern is not None
-        found = (m[min(self._pattern.groups, 1)] or "" for m in self._pattern.finditer(text))
-        return [text.strip() for text in ("", *filter(None, found))][-1]
+        A bare one is kept whole, since a pattern such as \d+ would take 4 from 3/4.
+        """
+        matched = self._matched(truth) if _WORKED.search(truth.strip()) else []
+        return ", ".join(matched or _marked(truth)) or truth.strip()
 
-
-def _marked(text: str) -> str:
-    """A last box that is never closed is no answer, since an earlier one was taken back."""
-    if not (boxes := list(_BOX.finditer(text))):
-        return ["", *_AFTER_HASHES.findall(text)][-1].strip()
-    depth, start = 1, boxes[-1].end()
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return text[start : brace.start()].strip()
-    return ""
+    def _matched(self, text: str) -> list[str]:
+        if not self._pattern:
+            return []
+        group = min(self._pattern.groups, 1)
+        found = [match[group].strip() for match in self._pattern.finditer(text) if match[group]]
+        return [answer for answer in found[-1:] if answer]
 
 
-def normal_form(answer: str) -> Form:
-    r"""The value of a number, as of $1,000.00 or \frac{1}{2}; else the text in even spacing."""
-    text = _WRAPPED.sub(r"\1", re.sub(r"\\[dt]frac", r"\\frac", answer.strip().removesuffix(".")))
-    text = _DECORATION.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r" ?([^\w ]) ?", r"\1", " ".join(text.split())).removesuffix(".")
-    if _THOUSANDS.fullmatch(text) and ", " not in answer:
-        text = text.replace(",", "")
-    with contextlib.suppress(ValueError, ZeroDivisionError):
-        if fraction := _FRACTION.fullmatch(text):
-            return Fraction(int(fraction[2]), int(fraction[3])) * (-1 if fraction[1] else 1)
-        if _NUMBER.fullmatch(text):
-            return Fraction(text)
-    return text
+def _marked(text: str) -> list[str]:
+    """The later of the last box and the last ####. Words after #### don't undo a value."""
+    boxes, lines = _boxes(text), list(_after_hashes(text))
+    values = [mark for mark in boxes + lines if not _PROSE.match(mark.answer)]
+    if values:
+        lines = [mark for mark in lines if not _PROSE.match(mark.answer)]
+    if lines and (not boxes or lines[-1].start >= boxes[-1].end):
+        return [_AFTERWORD.split(lines[-1].answer, maxsplit=1)[0]]
+    return _last_sentence(text, boxes)
+
+
+def _boxes(text: str) -> list[_Mark]:
+    """Of boxes within boxes, the inner ones. One that is never closed is empty."""
+    boxes: list[_Mark] = []
+    depth, content = 0, 0
+    for found in _BOX_OR_BRACE.finditer(text):
+        if found["box"]:
+            if depth:
+                boxes.pop()
+            bare = (found["bare"] or "").rstrip(".,;")
+            end = found.start("bare") + len(bare) if found["bare"] else len(text)
+            boxes.append(_Mark(found.start(), end, bare))
+            depth, content = (0 if found["bare"] else 1), found.end()
+        elif depth and found[0] == "{":
+            depth += 1
+        elif depth and found[0] == "}":
+            depth -= 1
+            if not depth:
+                answer = text[content : found.start()].strip()
+                boxes[-1] = _Mark(boxes[-1].start, found.end(), answer)
+    return boxes
+
+
+def _last_sentence(text: str, boxes: list[_Mark]) -> list[str]:
+    """Its different boxes. An empty last box is no answer, since earlier ones were taken back."""
+    if not boxes or not boxes[-1].answer:
+        return []
+    first = len(boxes) - 1
+    while first and _joins(text[boxes[first - 1].end : boxes[first].start]):
+        first -= 1
+    answers = {form_of(box.answer).value: box.answer for box in boxes[first:] if box.answer}
+    return list(answers.values())
+
+
+def _joins(gap: str) -> bool:
+    """Whether a sentence goes on through this. Only a list goes on over a line break."""
+    if _SENTENCE_END.search(gap):
+        return False
+    if "\n" not in gap:
+        return True
+    words = set(_WORD.findall(gap))
+    return words <= {"and", "or"} and (bool(words) or "," in gap)
+
+
+def _after_hashes(text: str) -> Iterator[_Mark]:
+    """What follows each #### that is no Markdown heading, and each heading "Final answer"."""
+    for found in _HASHES.finditer(text):
+        line = found["line"].strip()
+        starts_line = text[max(found.start() - 1, 0) : found.start()] in ("", "\n")
+        is_titled = "answer" in text[found.start() : found.start("gap")].lower()
+        has_body = _NOT_BLANK.search(text, found.end())
+        is_heading = starts_line and has_body and not is_titled and _PROSE.match(line)
+        if line and not is_heading:
+            yield _Mark(found.start(), found.end(), line)

@@ -3,13 +3,13 @@
 import concurrent.futures
 import contextlib
 import copy
-import json
+import multiprocessing
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +21,34 @@ Verdict = bool | str
 MOST_WORKERS = 16
 
 
+class _Worker:
+    """It leads a process group, which holds all that a checker starts, and which Ctrl-C misses.
+
+    The libraries' pools end only the worker at a timeout, or have no timeout for one call.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pu", check_worker.__file__, name, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=2,  # What a checker prints is no result.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def end(self) -> None:
+        if self._process.returncode is None:
+            with self._process, contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
 class Processes:
     def __init__(self, name: str, timeout: float) -> None:
         self._name, self._timeout = name, timeout
-        self._idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
-        self._started: list[subprocess.Popen[str]] = []
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._running: set[_Worker] = set()
         self._threads = concurrent.futures.ThreadPoolExecutor(
             min(os.cpu_count() or 1, MOST_WORKERS)
         )
@@ -36,44 +59,41 @@ class Processes:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in list(self._started):
+        for worker in list(self._running):
             self._end(worker)
 
-    def _start(self) -> subprocess.Popen[str]:
-        command = [sys.executable, "-P", check_worker.__file__, self._name, str(self._timeout)]
-        pipe = subprocess.PIPE
-        # In a session of its own, it does not print a traceback when the user interrupts jaxrm.
-        worker = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, text=True, start_new_session=True
-        )
-        self._started.append(worker)
-        assert worker.stdout
-        if (loaded := json.loads(worker.stdout.readline() or '"it crashed"')) is not True:
+    def _start(self) -> _Worker:
+        worker = _Worker(self._name)
+        self._running.add(worker)
+        try:
+            loaded = worker.connection.recv()
+        except EOFError:
+            loaded = "it crashed"
+        if loaded is not True:
             self._end(worker)
             raise UserError(f"Can't load --check {self._name}: {loaded}.")
         return worker
 
-    def _end(self, worker: subprocess.Popen[str]) -> None:
-        with contextlib.suppress(OSError, ValueError), worker:
-            worker.kill()
-            self._started.remove(worker)
+    def _end(self, worker: _Worker) -> None:
+        worker.end()
+        self._running.discard(worker)
 
     def _call(self, arguments: list[Any]) -> Verdict:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:
             worker = self._start()
-        assert worker.stdin and worker.stdout
-        start, reply = time.monotonic(), ""
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(arguments), file=worker.stdin, flush=True)
-            reply = worker.stdout.readline()
-        if reply:
-            self._idle.put(worker)
-            return json.loads(reply)
+        try:
+            worker.connection.send(arguments)
+            if worker.connection.poll(self._timeout):
+                verdict = worker.connection.recv()
+                self._idle.put(worker)
+                return verdict
+            failure = _late(self._timeout)
+        except (EOFError, ConnectionError):
+            failure = "its process died"
         self._end(worker)
-        is_late = time.monotonic() - start >= self._timeout
-        return _late(self._timeout) if is_late else "its process died"
+        return failure
 
 
 class Threads:

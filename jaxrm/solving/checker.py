@@ -1,82 +1,138 @@
 """Whether a solution is right, and which answers are equal."""
 
+import collections
+import functools
 import hashlib
 import importlib.util
-import itertools
+import logging
+import types
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from jaxrm.data.record import BadValue, brief, text
+from jaxrm.data.record import BadValue, brief, text, unpacked
 from jaxrm.errors import UserError
-from jaxrm.solving.answers import Answers, Form, normal_form
+from jaxrm.solving.answers import Answers
 from jaxrm.solving.check_pool import Processes, Threads, Verdict
+from jaxrm.solving.equality import Form, are_equal, form_of, settled
 from jaxrm.solving.problems import Problem
+from jaxrm.solving.tree import Node
+
+logger = logging.getLogger(__name__)
 
 CheckChoice = str | Callable[[dict[str, Any], str], Any]
 
 
+def opens_reasoning(text: str) -> bool:
+    return text.rstrip().endswith("<think>")
+
+
+def reply_of(text: str, opened: bool) -> str:
+    _, closed, reply = text.rpartition("</think>")
+    return "" if opened and not closed else reply.partition("<think>")[0]
+
+
 class Checker:
     def __init__(self, check: CheckChoice, timeout: float, answers: Answers) -> None:
-        self.answers, self.needs_answers = answers, check in ("", "exact", "math")
-        self._is_math, self._pool = check == "math", _pool(check, timeout)
-        self.identity = str(getattr(check, "__qualname__", check or "exact"))
-        """It changes with the checker's file."""
-        if isinstance(check, str) and not self.needs_answers:
-            file, _, function = check.rpartition(":")
-            self.identity = f"{function} {hashlib.sha256(Path(file).read_bytes()).hexdigest()}"
+        self._check, self._answers, self._pool = check, answers, _pool(check, timeout)
+        self._compares_answers = check in ("", "exact", "math")
+
+    def identity(self) -> dict[str, str]:
+        """It changes with the checker's file, or with a function's code and constants."""
+        if callable(self._check):
+            name = getattr(self._check, "__qualname__", type(self._check).__name__)
+            code = hashlib.sha256(repr(_constants(self._check)).encode()).hexdigest()
+            return {"check": name, "checking_function": code[:16]}
+        if self._compares_answers:
+            return {"check": self._check or "exact"}
+        file, _, function = self._check.rpartition(":")
+        return {"check": f"{function} {hashlib.sha256(Path(file).read_bytes()).hexdigest()}"}
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
 
     def require_truths(self, problems: Sequence[Problem]) -> None:
-        for problem in problems if self.needs_answers else ():
-            if problem.truth is None:
-                raise UserError(
-                    f"{problem.where}: there is no right answer: expected answer or ground_truth."
-                )
-            try:
-                text(problem.truth)
-            except BadValue:
-                raise UserError(
-                    f"{problem.where}: the right answer should be text or a number, but is "
-                    f"{brief(problem.truth)}. --check FILE.py:FUNCTION takes any."
-                ) from None
+        if not self._compares_answers:
+            return
+        formulas = [problem for problem in problems if self._truth(problem).is_formula]
+        if formulas and self._check != "math":
+            logger.warning(
+                "%s of %s right answers are formulas, as at %s. They are compared as text, so "
+                "an equal formula in other terms counts as wrong. --check math would do better.",
+                f"{len(formulas):,}",
+                f"{len(problems):,}",
+                formulas[0].where,
+            )
 
-    def check(self, solutions: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        if self._pool and not self.needs_answers:
-            return self._pool.map([[problem.record, response] for problem, response in solutions])
-        truths = (self.answers.expected(text(problem.truth)) for problem, _ in solutions)
-        pairs = list(zip(truths, (self.answers.of(s) for _, s in solutions), strict=True))
-        found = self._equal([(truth, answer) for truth, answer in pairs if answer])
-        return [found[truth, answer] if answer else False for truth, answer in pairs]
+    def _truth(self, problem: Problem) -> Form:
+        if problem.truth is None:
+            raise UserError(
+                f"{problem.where}: there is no right answer: expected answer or ground_truth."
+            )
+        truth, listed = problem.truth, unpacked(problem.truth)
+        # A table spells a list of one as ['27'], while the text [27] may be meant as it stands.
+        is_one = isinstance(listed, list) and len(listed) == 1
+        if is_one and (isinstance(truth, list) or isinstance(listed[0], str)):
+            truth = listed[0]
+        try:
+            return form_of(self._answers.expected(reply_of(text(truth), opened=False)))
+        except BadValue:
+            raise UserError(
+                f"{problem.where}: the right answer should be text or a number, but is "
+                f"{brief(problem.truth)}. --check FILE.py:FUNCTION takes any."
+            ) from None
+
+    def answer(self, problem: Problem, node: Node) -> str | None:
+        return ", ".join(self._parts(problem, node)) or None
+
+    def _parts(self, problem: Problem, node: Node) -> list[str]:
+        """A record's own solution, which has no parent, did not follow the generation prompt."""
+        opened = node.parent is not None and opens_reasoning(problem.opening.rendered.text)
+        reply = reply_of(node.response, opened)
+        return self._answers.parts(reply) or self._answers.parts(reply + node.stop)
+
+    def remarks(self, problem: Problem, nodes: Sequence[Node]) -> dict[str, int]:
+        """How many of these solutions have no answer, and how many have one of several boxes."""
+        if not self._compares_answers:
+            return {}
+        counts = [len(self._parts(problem, node)) for node in nodes]
+        return {"unanswered": counts.count(0), "several": sum(count > 1 for count in counts)}
+
+    def check(self, solutions: Sequence[tuple[Problem, Node]]) -> list[Verdict]:
+        if self._pool and not self._compares_answers:
+            return self._pool.map([[problem.record, node.response] for problem, node in solutions])
+        problems = {problem.number: problem for problem, _ in solutions}
+        truths = {number: self._truth(problem) for number, problem in problems.items()}
+        pairs = []
+        for problem, node in solutions:
+            answer = self.answer(problem, node)
+            pairs.append((truths[problem.number], form_of(answer)) if answer else None)
+        found = self._equal([pair for pair in pairs if pair])
+        return [found[pair] if pair else False for pair in pairs]
 
     def group(self, answers: Sequence[str]) -> tuple[list[Form], list[str]]:
-        """For each, a key that equal values share; and why any comparisons failed."""
-        firsts = {normal_form(answer): answer for answer in reversed(answers)}
-        leaders: list[str] = []
-        keys, failures = {}, list[str]()
-        for form, answer in firsts.items():
-            found = self._equal([(leader, answer) for leader in leaders]) if self._is_math else {}
+        """For each, the first answer that it equals; and why any comparisons failed."""
+        forms = [form_of(answer) for answer in answers]
+        leaders: dict[Any, list[Form]] = collections.defaultdict(list)
+        led_by, failures = {}, list[str]()
+        for form in dict.fromkeys(forms):
+            rivals = leaders[None if self._check == "math" else form.value]
+            found = self._equal([(leader, form) for leader in rivals])
             failures += [verdict for verdict in found.values() if isinstance(verdict, str)]
-            equals = (leader for (leader, _), verdict in found.items() if verdict is True)
-            keys[form] = normal_form(leader := next(equals, answer))
-            leaders += [answer] * (leader == answer)
-        return [keys[normal_form(answer)] for answer in answers], failures
+            led_by[form] = next((leader for leader in rivals if found[leader, form] is True), form)
+            if led_by[form] == form:
+                rivals.append(form)
+        return [led_by[form] for form in forms], failures
 
-    def _equal(self, pairs: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Verdict]:
-        forms = {answer: normal_form(answer) for answer in itertools.chain(*pairs)}
-        found: dict[tuple[str, str], Verdict] = {(a, b): forms[a] == forms[b] for a, b in pairs}
-
-        def is_whole(answer: str) -> bool:
-            return isinstance(form := forms[answer], Fraction) and form.denominator == 1
-
-        if self._pool and self._is_math:
-            unsure = [pair for pair in found if not (found[pair] or all(map(is_whole, pair)))]
-            found |= zip(unsure, self._pool.map([list(pair) for pair in unsure]), strict=True)
-        return found
+    def _equal(self, pairs: Sequence[tuple[Form, Form]]) -> dict[tuple[Form, Form], Verdict]:
+        if not (self._pool and self._check == "math"):
+            return {pair: are_equal(*pair) for pair in pairs}
+        known = {pair: settled(*pair) for pair in pairs}
+        unsure = [pair for pair, verdict in known.items() if verdict is None]
+        verdicts = self._pool.map([[one.formula, other.formula] for one, other in unsure])
+        found: dict[tuple[Form, Form], Verdict] = {pair: bool(known[pair]) for pair in known}
+        return found | dict(zip(unsure, verdicts, strict=True))
 
 
 def _pool(check: CheckChoice, timeout: float) -> Processes | Threads | None:
@@ -92,3 +148,26 @@ def _pool(check: CheckChoice, timeout: float) -> Processes | Threads | None:
     if check != "math" and not Path(file).is_file():
         raise UserError(f"--check names {file}, and there is no such file.")
     return Processes(check, timeout)
+
+
+def _constants(value: Any, depth: int = 8) -> Any:
+    """What is fixed about a function: its code, and the numbers and texts that are bound to it."""
+    parts: Sequence[Any]
+    if isinstance(value, str | bytes | int | float) or not depth:
+        return value if depth else None
+    if isinstance(value, tuple):
+        parts = value
+    elif isinstance(value, frozenset):
+        parts = sorted(value, key=repr)
+    elif isinstance(value, types.CodeType):
+        parts = value.co_code, value.co_names, value.co_consts
+    elif isinstance(value, types.FunctionType):
+        bound = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *bound
+    elif isinstance(value, types.MethodType):
+        parts = [value.__func__]
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, *value.keywords.items()
+    else:
+        parts = [type(value).__call__] if callable(value) else []
+    return [_constants(part, depth - 1) for part in parts]

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxrm.errors import UserError
@@ -11,10 +14,10 @@ from jaxrm.remote import is_url
 from jaxrm.report import destination
 from jaxrm.report.page import render_search
 from jaxrm.sampling.policy import Policy
-from jaxrm.solving import labels, outlines, searches, summary
+from jaxrm.solving import labels, searches, summary
 from jaxrm.solving.answers import Answers
 from jaxrm.solving.checker import CheckChoice, Checker
-from jaxrm.solving.journal import Done, open_journal
+from jaxrm.solving.journal import Done, Heading, Journal, journal_of, open_journal
 from jaxrm.solving.problems import Problem, ProblemReader
 from jaxrm.solving.rounds import Rounds, Task
 from jaxrm.solving.settings import Labelling, Searching, Solving
@@ -29,6 +32,7 @@ Watcher = Callable[[int, int], None]
 _FREE_TO_CHANGE = ("batch_size", "check_timeout", "output", "report")
 _BATCHES_AT_ONCE = 2
 _PROBLEMS_DRAWN = 3
+_SECONDS_BETWEEN_REWRITES = 60
 
 
 def label(
@@ -46,16 +50,9 @@ def label(
     with _checker(check, settings) as checker:
         checker.require_truths(problems)
         rounds = Rounds(policy, settings, separator, checker)
-
-        def solve(some: Sequence[Problem]) -> Iterator[Done]:
-            method = labels.METHODS[settings.method]
-            rounds.run(tasks := [Task(p, method(p.solutions, settings, separator)) for p in some])
-            for problem, task in zip(some, tasks, strict=True):
-                truth = {} if problem.truth is None else {"ground_truth": problem.truth}
-                lines = [problem.identity | problem.asked | line | truth for line in task.result]
-                yield Done(lines, summary.notes_of([task]))
-
-        yield from _each(problems, solve, rounds, settings, settings.samples, totals, watcher)
+        solve = functools.partial(_labelled, rounds, settings)
+        work = _Work(rounds, problems, solve, _label_heading, settings.samples, watcher)
+        yield from totals.counted(problems, work.results(settings.output))
     totals.warn()
     totals.require_checks(checked=True)
     counts = totals.counts
@@ -67,6 +64,20 @@ def label(
     )
 
 
+def _label_heading(problem: Problem) -> dict[str, Any]:
+    return problem.identity | problem.asked
+
+
+def _labelled(rounds: Rounds, settings: Labelling, problems: Sequence[Problem]) -> Iterator[Done]:
+    method = labels.METHODS[settings.method]
+    tasks = [Task(p, method(p.solutions, settings, rounds.separator)) for p in problems]
+    rounds.run(tasks)
+    for problem, task in zip(problems, tasks, strict=True):
+        truth = {} if problem.truth is None else {"ground_truth": problem.truth}
+        lines = [_label_heading(problem) | line | truth for line in task.result or ()]
+        yield Done(lines, summary.notes_of([task]))
+
+
 def search(
     policy: Policy,
     verifier: Verifier,
@@ -75,46 +86,70 @@ def search(
     check: CheckChoice,
     watcher: Watcher | None = None,
 ) -> Iterator[Done]:
-    page = destination.checked(settings.report, "--report") if settings.report else None
-    if page and settings.report == settings.output:
-        raise UserError("--report and --output name one file.")
+    page = _report_path(settings)
     reader, totals = ProblemReader(policy.tokenization, verifier.separator), summary.Totals()
-    problems, lines, trees = reader.read(records, settings.columns), [], []
+    problems, figures, trees = reader.read(records, settings.columns), summary.Figures(), []
     checks = bool(check) or any(problem.truth is not None for problem in problems)
-    most = max(samples for _, samples in settings.runs)
     with _checker(check, settings) as checker:
         checker.require_truths(problems if checks else ())
         rounds = Rounds(policy, settings, verifier.separator, checker, verifier)
-
-        def one(method: str, samples: int) -> Method[tuple[Node, dict[str, Any]]]:
-            width = settings.width or (3 if method == "mcts" else 4)
-            pick = yield from searches.METHODS[method](Node(), samples, width)
-            line = {"method": method, "samples": samples, "response": pick.response}
-            line |= {"answer": checker.answers.of(pick.response), "score": pick.score}
-            line |= {"correct": (yield Judge([pick]))[0]} if checks else {}
-            line |= {} if pick.finished else {"cut": True}
-            return pick, line | ({"tokens_cut": pick.tokens_cut} if pick.tokens_cut else {})
-
-        def solve(some: Sequence[Problem]) -> Iterator[Done]:
-            tasks = [[Task(problem, one(*run)) for run in settings.runs] for problem in some]
-            rounds.run([task for own in tasks for task in own])
-            for problem, own in zip(some, tasks, strict=True):
-                named = {"id": problem.number} | problem.identity
-                found = [named | t.result[1] | {"tokens": t.counts["tokens"]} for t in own]
-                shown = [t.result for t in own if problem.number < _PROBLEMS_DRAWN]
-                drawn = [outlines.tree(problem, *r) for r in shown if r[1]["samples"] == most]
-                yield Done(found, summary.notes_of(own) | {"trees": drawn})
-
-        for done in _each(problems, solve, rounds, settings, most, totals, watcher):
-            lines += [line | {"response": None} for line in done.lines]
+        solve = functools.partial(_searched, rounds, settings, checks)
+        work = _Work(rounds, problems, solve, _search_heading, settings.largest_budget, watcher)
+        for done in totals.counted(problems, work.results(settings.output)):
+            figures.add(done.lines)
             trees += done.notes["trees"]
             yield done
     totals.warn()
     totals.require_checks(checks)
-    for row in (rows := summary.figures(lines)):
+    rows = figures.rows()
+    for row in rows:
         logger.info("%s", summary.describe(row))
     if page:
-        destination.write(page, render_search(policy.name, verifier.name, rows, trees))
+        content = render_search(policy.name, verifier.name, rows, trees)
+        # Results may have gone to that file since, by way of standard output.
+        destination.write(destination.checked(settings.report, "--report"), content)
+
+
+def _report_path(settings: Searching) -> Path | None:
+    if not settings.report:
+        return None
+    if settings.output and "://" not in settings.report:
+        report, output = (Path(name).expanduser() for name in (settings.report, settings.output))
+        if report.resolve() in (output.resolve(), journal_of(output).resolve()):
+            raise UserError("--report and --output name one file.")
+    return destination.checked(settings.report, "--report")
+
+
+def _search_heading(problem: Problem) -> dict[str, Any]:
+    return {"id": problem.number} | problem.identity
+
+
+def _searched(
+    rounds: Rounds, settings: Searching, checks: bool, problems: Sequence[Problem]
+) -> Iterator[Done]:
+    def one(problem: Problem, method: str, samples: int) -> Method[tuple[Node, dict[str, Any]]]:
+        width = settings.width or (3 if method == "mcts" else 4)
+        pick = yield from searches.METHODS[method](Node(), samples, width)
+        line = {"method": method, "samples": samples, "response": pick.response}
+        line |= {"answer": rounds.checker.answer(problem, pick), "score": pick.score}
+        if checks:
+            (line["correct"],) = yield Judge([pick])
+        if not pick.finished:
+            line["cut"] = True
+        if pick.tokens_cut:
+            line["tokens_cut"] = pick.tokens_cut
+        return pick, line
+
+    tasks = [[Task(p, one(p, *run)) for run in settings.runs] for p in problems]
+    rounds.run([task for own in tasks for task in own])
+    for problem, own in zip(problems, tasks, strict=True):
+        heading, lines, trees = _search_heading(problem) | problem.asked, [], []
+        for task in (task for task in own if task.has_room):
+            pick, line = task.result
+            lines.append(heading | line | {"tokens": task.counts["tokens"]})
+            if problem.number < _PROBLEMS_DRAWN and line["samples"] == settings.largest_budget:
+                trees.append(summary.outline(problem, pick, line))
+        yield Done(lines, summary.notes_of(own) | {"trees": trees})
 
 
 def _checker(check: CheckChoice, settings: Solving) -> contextlib.closing[Checker]:
@@ -122,48 +157,63 @@ def _checker(check: CheckChoice, settings: Solving) -> contextlib.closing[Checke
     return contextlib.closing(Checker(check, settings.check_timeout, answers))
 
 
-def _each(
-    problems: Sequence[Problem],
-    solve: Callable[[Sequence[Problem]], Iterator[Done]],
-    rounds: Rounds,
-    settings: Solving,
-    samples: int,
-    totals: summary.Totals,
-    watcher: Watcher | None,
-) -> Iterator[Done]:
-    """In order, and first those that `--output` has already."""
-    window, start = max(_BATCHES_AT_ONCE * settings.batch_size // samples, 1), 0
-    with (
-        open_journal(str(settings.output)) if settings.output else contextlib.nullcontext() as file
-    ):
-        for start, done in enumerate(file.resume(_fixed(rounds), problems) if file else (), 1):
-            totals.add(problems[start - 1], done)
-            yield done
-        if start:
-            logger.info("%s has %s of %s problems.", settings.output, start, len(problems))
-        for first in range(start, len(problems), window):
-            if watcher:
-                watcher(first, len(problems))
-            some = problems[first : first + window]
-            for problem, done in zip(some, solve(some), strict=True):
-                if file:
-                    file.add(problem, done)
-                totals.add(problem, done)
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    rounds: Rounds
+    problems: Sequence[Problem]
+    solve: Callable[[Sequence[Problem]], Iterator[Done]]
+    heading: Heading
+    samples: int
+    """The most that a problem draws at once."""
+    watcher: Watcher | None
+
+    def results(self, output: str) -> Iterator[Done]:
+        """One for each problem, in order. Those that `output` has are read from there."""
+        if not output:
+            yield from (done for _, done in self._solved(self.problems))
+            return
+        with open_journal(str(output)) as journal:
+            notes = journal.resume(self._fixed(), self.problems, self.heading)
+            if notes:
+                logger.info("%s has %s of %s problems.", output, len(notes), len(self.problems))
+            failed = [self.problems[n] for n, own in enumerate(notes) if summary.has_failed(own)]
+            if failed:
+                logger.info("%s of those came to nothing, and are tried again.", len(failed))
+                self._try_again(failed, journal)
+            yield from journal.read()
+            for problem, done in self._solved(self.problems[len(notes) :]):
+                journal.add(problem, done)
                 yield done
-    if watcher:
-        watcher(len(problems), len(problems))
 
+    def _solved(self, problems: Sequence[Problem]) -> Iterator[tuple[Problem, Done]]:
+        window = max(_BATCHES_AT_ONCE * self.rounds.sampling.batch_size // self.samples, 1)
+        total, watch = len(self.problems), self.watcher or (lambda done, total: None)
+        for first in range(0, len(problems), window):
+            watch(total - len(problems) + first, total)
+            some = problems[first : first + window]
+            yield from zip(some, self.solve(some), strict=True)
+        watch(total, total)
 
-def _fixed(rounds: Rounds) -> dict[str, Any]:
-    """What a resume may not change. A server may have moved, so its address is not among it."""
-    found = {
-        k: v for k, v in dataclasses.asdict(rounds.sampling).items() if k not in _FREE_TO_CHANGE
-    }
-    if isinstance(rounds.sampling, Searching):
-        methods, budgets = (list(dict.fromkeys(c)) for c in zip(*rounds.sampling.runs, strict=True))
-        found |= {"method": methods, "samples": budgets}
-    for role, model in (("policy", rounds.policy), ("verifier", rounds.verifier)):
-        found[role] = model and ("a server" if is_url(model.name) else model.name.rstrip("/"))
-    tokenization = rounds.policy.tokenization
-    found["as_chat"] = bool(tokenization and tokenization.settings.as_chat)
-    return found | {"check": rounds.checker.identity, "step_separator": rounds.separator}
+    def _try_again(self, problems: Sequence[Problem], journal: Journal) -> None:
+        """Their lines go in their places, for which the whole file is written anew now and then."""
+        results, written_at = dict[int, Done](), time.monotonic()
+        for problem, done in dataclasses.replace(self, problems=problems)._solved(problems):
+            results[problem.number] = done
+            if problem is problems[-1] or time.monotonic() > written_at + _SECONDS_BETWEEN_REWRITES:
+                journal.replace(results)
+                results, written_at = {}, time.monotonic()
+
+    def _fixed(self) -> dict[str, Any]:
+        """What a resume may not change. A server may have moved, so its address is not among it."""
+        rounds = self.rounds
+        settings = dataclasses.asdict(rounds.sampling)
+        found = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
+        if isinstance(rounds.sampling, Searching):
+            methods, budgets = zip(*rounds.sampling.runs, strict=True)
+            found["method"], found["samples"] = [*dict.fromkeys(methods)], [*dict.fromkeys(budgets)]
+        tokenization = rounds.policy.tokenization
+        found["as_chat"] = bool(tokenization and tokenization.settings.as_chat)
+        found["step_separator"] = rounds.separator
+        for role, model in (("policy", rounds.policy), ("verifier", rounds.verifier)):
+            found[role] = model and ("a server" if is_url(model.name) else model.name.rstrip("/"))
+        return found | rounds.checker.identity()

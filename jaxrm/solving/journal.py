@@ -2,12 +2,15 @@
 
 The journal's first line has the settings. Each later one belongs to a problem, and is written
 before that problem's lines. So whatever a kill leaves in the output, the journal accounts for it.
+Format 1 has fewer settings, and no digest of each line.
 """
 
 import contextlib
 import fcntl
 import json
-from collections.abc import Iterator, Sequence
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,8 +20,15 @@ from jaxrm.errors import UserError
 from jaxrm.json_files import finite_or_null
 from jaxrm.solving.problems import Problem
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_IMPLIED_IN_FORMAT_1 = {"only_right": False}
 _ADVICE = "Choose another --output, or remove this one."
+
+Entry = dict[str, Any]
+Heading = Callable[[Problem], dict[str, Any]]
+"""The fields that each of a problem's lines starts with."""
 
 
 class Done(NamedTuple):
@@ -32,49 +42,98 @@ class Done(NamedTuple):
 
 
 class Journal:
-    def __init__(self, path: Path, output: IO[bytes], entries: IO[bytes]) -> None:
-        self._path, self._output, self._entries = path, output, entries
+    def __init__(self, path: Path, entries: IO[bytes]) -> None:
+        """`entries` is open to be added to, and locked."""
+        self._path, self._entries = path, entries
+        self._target = path.resolve()
+        self._output_draft = self._target.with_name(f".{self._target.name}.draft")
+        self._entries_draft = Path(f"{entries.name}.draft")
+        self._head, self._is_old = b"", False
 
-    def resume(self, settings: dict[str, Any], problems: Sequence[Problem]) -> Iterator[Done]:
-        """What is done already. Once that is spent, a part that was cut short is taken away."""
-        head = json.loads(json.dumps({"format_version": FORMAT_VERSION} | settings))
-        size = self._output.seek(0, 2)
-        self._output.seek(0)
-        self._entries.seek(0)
-        if not size:
+    def resume(
+        self, settings: dict[str, Any], problems: Sequence[Problem], heading: Heading
+    ) -> list[dict[str, Any]]:
+        """The notes of the problems that are done. A part that a kill cut short is taken away."""
+        self._head = _line({"format_version": FORMAT_VERSION} | settings)
+        self._finish_replacing()
+        if not self._path.stat().st_size:
             self._entries.truncate(0)
-            self._append(self._entries, json.dumps(head) + "\n")
-            return
-        self._compare(self._entry(), head)
-        for number in range(len(problems) + 1):
-            places = self._output.tell(), self._entries.tell()
-            entry = self._entry()
-            content = self._output.read(entry["bytes"] if entry else 1)
-            if (not entry and not content) or (entry and len(content) < entry["bytes"]):
+            _append(self._entries, self._head)
+            return []
+        self._entries.seek(0)
+        self._compare(self._entry(), json.loads(self._head))
+        notes, size, entries_size = [], 0, self._entries.tell()
+        for number, (entry, content) in enumerate(self._stored()):
+            is_whole = xxhash.xxh64_hexdigest(content) == entry.get("lines")
+            if not (is_whole or content):
                 break
-            if not entry or xxhash.xxh64_hexdigest(content) != entry["lines"]:
-                raise UserError(f"{self._path} was changed after jaxrm wrote it. {_ADVICE}")
-            if number == len(problems) or entry["problem"] != _digest(problems[number]):
+            if entry and (number == len(problems) or entry["problem"] != _digest(problems[number])):
                 raise UserError(
                     f"{self._path} was made from other records: record {number + 1} differs. "
                     + _ADVICE
                 )
-            yield Done([json.loads(line) for line in content.splitlines()], entry["notes"])
-        self._output.truncate(places[0])
-        self._entries.truncate(places[1])
+            if not is_whole:
+                if entry and _was_cut_short(content, entry, heading(problems[number])):
+                    break
+                raise UserError(f"{self._path} was changed after jaxrm wrote it. {_ADVICE}")
+            notes.append(entry["notes"])
+            size, entries_size = size + len(content), self._entries.tell()
+        with self._path.open("ab") as output:
+            output.truncate(size)
+        self._entries.truncate(entries_size)
+        return notes
+
+    def read(self) -> Iterator[Done]:
+        for entry, content in self._stored():
+            if entry:
+                yield Done([json.loads(line) for line in content.splitlines()], entry["notes"])
 
     def add(self, problem: Problem, done: Done) -> None:
-        text = done.text()
-        entry = {"problem": _digest(problem), "bytes": len(text), "notes": done.notes}
-        entry["lines"] = xxhash.xxh64_hexdigest(text.encode())
-        self._append(self._entries, json.dumps(entry) + "\n")
-        self._append(self._output, text)
+        if self._is_old:
+            self.replace({})
+        entry, content = _stored_form(_digest(problem), done)
+        _append(self._entries, _line(entry))
+        with self._path.open("ab") as output:
+            output.write(content)
 
-    def _append(self, file: IO[bytes], text: str) -> None:
-        file.write(text.encode())
-        file.flush()
+    def replace(self, results: Mapping[int, Done]) -> None:
+        """Give some problems, by number, other lines. Renaming the output's draft commits them."""
+        if self._is_old:
+            self._is_old = False
+            logger.warning(
+                "%s was begun by an earlier jaxrm. Its lines stay, though this one finds answers "
+                "and steps by other rules, and can't tell whether a model has changed since.",
+                self._path,
+            )
+        with self._output_draft.open("wb") as output, self._entries_draft.open("wb") as entries:
+            entries.write(self._head)
+            for number, (entry, content) in enumerate(self._stored()):
+                if number in results:
+                    entry, content = _stored_form(entry["problem"], results[number])
+                entries.write(_line(entry) if entry else b"")
+                output.write(content)
+        shutil.copymode(self._target, self._output_draft)
+        self._output_draft.replace(self._target)
+        self._finish_replacing()
 
-    def _entry(self) -> dict[str, Any]:
+    def _finish_replacing(self) -> None:
+        """The journal is rewritten in place, since it holds the lock."""
+        if self._entries_draft.exists() and not self._output_draft.exists():
+            self._entries.truncate(0)
+            _append(self._entries, self._entries_draft.read_bytes())
+        self._entries_draft.unlink(missing_ok=True)
+        self._output_draft.unlink(missing_ok=True)
+
+    def _stored(self) -> Iterator[tuple[Entry, bytes]]:
+        """Each entry with the output's bytes in its place. The last is empty, with any surplus."""
+        self._entries.seek(0)
+        self._entries.readline()
+        with self._path.open("rb") as output:
+            while entry := self._entry():
+                yield entry, output.read(entry["bytes"])
+            yield {}, output.read(1)
+
+    def _entry(self) -> Entry:
         """Empty at the end, and for a line that a kill cut short."""
         line = self._entries.readline()
         with contextlib.suppress(ValueError):
@@ -82,13 +141,24 @@ class Journal:
         return {}
 
     def _compare(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        if not before:
+        """What an earlier format did not record can't be compared."""
+        if "format_version" not in before:
             raise UserError(f"{self._path} exists, and this command did not write it. {_ADVICE}")
-        for name in (name for name in now if before.get(name) != now[name]):
-            raise UserError(
-                f"{self._path} was begun with another {name.replace('_', ' ')}: "
-                f"{before.get(name)!r}, not {now[name]!r}. {_ADVICE}"
-            )
+        version = before["format_version"]
+        if version > FORMAT_VERSION:
+            raise UserError(f"{self._path} was begun by a later jaxrm. Upgrade jaxrm.")
+        self._is_old = version < FORMAT_VERSION
+        before = _IMPLIED_IN_FORMAT_1 | before | {"format_version": FORMAT_VERSION}
+        for name, value in now.items():
+            if before.get(name, value) != value:
+                raise UserError(
+                    f"{self._path} was begun with another {name.replace('_', ' ')}: "
+                    f"{before[name]!r}, not {value!r}. {_ADVICE}"
+                )
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.journal")
 
 
 @contextlib.contextmanager
@@ -96,18 +166,61 @@ def open_journal(name: str) -> Iterator[Journal]:
     if "://" in name:
         raise UserError(f"--output {name} must be on a disk, since lines are added to it.")
     path = Path(name).expanduser()
-    hidden = path.with_name(f".{path.name}.journal")
-    if path.exists() and not (path.is_file() and (hidden.exists() or not path.stat().st_size)):
-        raise UserError(f"{path} exists, and this command did not write it. {_ADVICE}")
+    if path.exists():
+        is_ours = path.is_file() and (journal_of(path).exists() or not path.stat().st_size)
+        if not is_ours:
+            raise UserError(f"{path} exists, and this command did not write it. {_ADVICE}")
     with contextlib.ExitStack() as stack:
         try:
-            output, entries = (stack.enter_context(file.open("a+b")) for file in (path, hidden))
+            path.open("ab").close()
+            entries = stack.enter_context(journal_of(path).open("a+b"))
             fcntl.flock(entries, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"Another command is writing {path}.") from None
         except OSError as error:
             raise UserError(f"Can't write --output {path}: {error.strerror}.") from None
-        yield Journal(path, output, entries)
+        yield Journal(path, entries)
+
+
+def _stored_form(problem: str, done: Done) -> tuple[Entry, bytes]:
+    content = done.text().encode()
+    entry = {"problem": problem, "bytes": len(content), "notes": done.notes}
+    digests = {"lines": xxhash.xxh64_hexdigest(content), "each": _each_line(content)}
+    return entry | digests, content
+
+
+def _each_line(content: bytes) -> list[str]:
+    return [xxhash.xxh32_hexdigest(line) for line in content.split(b"\n")[:-1]]
+
+
+def _was_cut_short(content: bytes, entry: Entry, heading: dict[str, Any]) -> bool:
+    """Whether these bytes are the start of the entry's lines, and not a text of the user's."""
+    start = json.dumps(finite_or_null(heading)).encode().removesuffix(b"}")
+    *whole, torn = content.split(b"\n")
+    missing, digests = entry["bytes"] - len(content), _each_line(content)
+    if digests != entry.get("each", digests)[: len(digests)]:
+        return False
+    if missing <= 0 or not all(line.startswith(start) for line in whole):
+        return False
+    if not torn:
+        return missing > len(start)
+    try:
+        json.loads(torn)
+    except ValueError:
+        return torn.startswith(start[: len(torn)])
+    ended = content + b"\n"
+    if missing == 1:
+        return xxhash.xxh64_hexdigest(ended) == entry["lines"]
+    return _was_cut_short(ended, entry, heading)
+
+
+def _line(value: dict[str, Any]) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _append(file: IO[bytes], content: bytes) -> None:
+    file.write(content)
+    file.flush()
 
 
 def _digest(problem: Problem) -> str:

@@ -53,25 +53,44 @@ def rollouts(given: Given, settings: Labelling, separator: str) -> Method[Lines]
 def bisect(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
     """Steps after the first wrong one get no label. All wrong solutions are halved in one round."""
     solutions = yield from _solutions(given, settings, separator)
-    # How many steps are known to be right, and how many to hold an error.
-    bounds = [[len(s.steps)] * 2 if s.right else [0, len(s.steps)] for s in solutions]
+    halvings = [_Halving(s, len(s.steps) if s.right else 0, len(s.steps)) for s in solutions]
     found: dict[str, Verdicts] = {}
-    going = list(zip(solutions, bounds, strict=True))
-    while going := [(s, ends) for s, ends in going if ends[1] - ends[0] > 1]:
-        tried = [s.prefixes[sum(ends) // 2 - 1] for s, ends in going]
+    while going := [halving for halving in halvings if halving.goes_on]:
+        tried = [halving.solution.prefixes[halving.middle - 1] for halving in going]
         found |= yield from _complete([text for text in tried if text not in found], settings)
-        verdicts = [_any_right(found[text]) for text in tried]
-        for (_, ends), verdict in zip(going, verdicts, strict=True):
-            if verdict is not None:
-                ends[0 if verdict else 1] = sum(ends) // 2
-        going = [pair for pair, v in zip(going, verdicts, strict=True) if v is not None]
-    return [
-        s.stepwise(
-            [True if n < good else False if n == bad - 1 else None for n in range(len(s.steps))],
-            separator,
-        )
-        for s, (good, bad) in zip(solutions, bounds, strict=True)
-    ]
+        for halving, text in zip(going, tried, strict=True):
+            halving.learn(_any_right(found[text]))
+    return [halving.solution.stepwise(halving.labels(), separator) for halving in halvings]
+
+
+@dataclasses.dataclass
+class _Halving:
+    solution: Solution
+    good: int
+    """How many steps are known to be right."""
+    bad: int
+    """How many are known to hold an error, if the solution is wrong."""
+    is_stuck: bool = False
+
+    @property
+    def goes_on(self) -> bool:
+        return self.bad - self.good > 1 and not self.is_stuck
+
+    @property
+    def middle(self) -> int:
+        return (self.good + self.bad) // 2
+
+    def learn(self, middle_is_right: bool | None) -> None:
+        if middle_is_right is None:
+            self.is_stuck = True
+        elif middle_is_right:
+            self.good = self.middle
+        else:
+            self.bad = self.middle
+
+    def labels(self) -> Verdicts:
+        numbers = range(1, len(self.solution.steps) + 1)
+        return [True if n <= self.good else False if n == self.bad else None for n in numbers]
 
 
 @dataclasses.dataclass
@@ -101,7 +120,9 @@ def rest_mcts(given: Given, settings: Labelling, separator: str) -> Method[Lines
         if step.to_go or not step.unsure:
             m = step.to_go or inherited
             value = max(0.0, before + (1 - before) * (1 if step.to_go else -1) / m)
-            lines.append({"response": text, "label": value})
+            is_right_solution = step.to_go == 1
+            if is_right_solution or not settings.only_right:
+                lines.append({"response": text, "label": value})
             pending += [(text + t, below, value, m) for t, below in reversed(step.after.items())]
     return lines
 
@@ -136,14 +157,24 @@ def _checked(leaves: list[Node], given: Given, separator: str) -> Method[list[So
 def _solutions(given: Given, settings: Labelling, separator: str) -> Method[list[Solution]]:
     """Those on which the checker failed are left out."""
     leaves = _ends(given) or (yield from draw([Node()], settings.samples, whole=True))
-    return [s for s in (yield from _checked(leaves, given, separator)) if s.right is not None]
+    solutions = yield from _checked(leaves, given, separator)
+    kept = (True,) if settings.only_right else (True, False)
+    return [solution for solution in solutions if solution.right in kept]
 
 
 def _complete(prefixes: list[str], settings: Labelling) -> Method[dict[str, Verdicts]]:
     """Solutions that start alike share their rollouts."""
     starts, count = [Node(text) for text in dict.fromkeys(prefixes)], settings.rollouts
-    verdicts = yield Judge((yield from draw(starts, count, whole=True)))
-    return {node.response: verdicts[i * count : (i + 1) * count] for i, node in enumerate(starts)}
+    broods = yield Draw(starts, count, whole=True)
+    roomy = [brood for brood in broods if _had_room(brood, settings.max_new_tokens)]
+    judged = [node for brood in roomy for node in brood]
+    verdicts = dict(zip(judged, (yield Judge(judged)), strict=True))
+    return {start.response: [verdicts.get(node) for node in start.children] for start in starts}
+
+
+def _had_room(rollouts: list[Node], limit: int) -> bool:
+    """If the policy's context cut every rollout short, they say nothing of their step."""
+    return any(node.finished or node.tokens >= limit for node in rollouts)
 
 
 def _any_right(verdicts: Verdicts) -> bool | None:

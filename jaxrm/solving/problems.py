@@ -67,8 +67,8 @@ class ProblemReader:
             self.tokenization and self.tokenization.settings.as_chat
         )
         if isinstance(prompt, str) and not is_chat and (self.stepwise or column == "question"):
-            shown = prompt + "\n" * bool(prompt[-1:].strip())
-        truth = next((value for key in TRUTHS if not is_blank(value := record.raw(key))), None)
+            shown = prompt + "\n" if prompt[-1:].strip() else prompt
+        truth = next((value for value in map(record.raw, TRUTHS) if not is_blank(value)), None)
         return Problem(
             number,
             record.where,

@@ -27,8 +27,13 @@ class Task:
     """Tokens, and what `summary` reports."""
     failures: list[str] = dataclasses.field(default_factory=list)
     """The checker's."""
+    has_room: bool = True
+    """False if the policy can add no token to the prompt. The task then ends without a result."""
 
     def reply(self, reply: Any) -> None:
+        if not self.has_room:
+            self.question = None
+            return
         try:
             self.question = self.method.send(reply)
         except StopIteration as stop:
@@ -50,7 +55,7 @@ class Rounds:
             Draw: self._draw,
             Rate: self._rate,
             Group: self._group,
-            Judge: self._check,
+            Judge: self._judge,
         }
         while any(task.question for task in tasks):
             for kind, answer in answerers.items():
@@ -97,6 +102,9 @@ class Rounds:
         elif child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
             child.end = "length"
         parent.children.append(child)
+        if child.end == "length" and not (child.tokens or child.response):
+            task.has_room, task.counts["no_room"] = False, 1
+            return child
         task.counts.update(
             tokens=sample.tokens, ended=not child.can_go_on, cut=child.end == "length"
         )
@@ -111,7 +119,7 @@ class Rounds:
     def _group(self, tasks: list[Task]) -> list[list[list[Node]]]:
         replies = []
         for task in tasks:
-            found = ((node, self.checker.answers.of(node.response)) for node in task.question.nodes)
+            found = ((n, self.checker.answer(task.problem, n)) for n in task.question.nodes)
             answers = {node: answer for node, answer in found if answer}
             keys, failures = self.checker.group(list(answers.values()))
             groups = collections.defaultdict(list)
@@ -122,20 +130,20 @@ class Rounds:
             replies.append(list(groups.values()))
         return replies
 
-    def _check(self, tasks: list[Task]) -> list[list[bool | None]]:
+    def _judge(self, tasks: list[Task]) -> list[list[bool | None]]:
+        """Equal solutions are checked once."""
         solutions = {
-            (task.problem.number, node.response): (task.problem, node.response)
+            (task.problem.number, node.response, node.stop): (task.problem, node)
             for task in tasks
             for node in task.question.nodes
         }
         found = dict(zip(solutions, self.checker.check(list(solutions.values())), strict=True))
         replies = []
         for task in tasks:
-            texts = [node.response for node in task.question.nodes]
-            own = [found[task.problem.number, text] for text in texts]
+            problem, nodes = task.problem, task.question.nodes
+            own = [found[problem.number, node.response, node.stop] for node in nodes]
             task.failures += [verdict for verdict in own if isinstance(verdict, str)]
             task.counts.update(checked=own.count(False) + own.count(True), right=own.count(True))
-            if self.checker.needs_answers:
-                task.counts["unanswered"] += sum(not self.checker.answers.of(t) for t in texts)
+            task.counts.update(self.checker.remarks(problem, nodes))
             replies.append([None if isinstance(verdict, str) else verdict for verdict in own])
         return replies

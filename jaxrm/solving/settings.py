@@ -27,7 +27,7 @@ class Solving(Sampling):
     """Seconds after which a check counts as failed."""
     answer_pattern: str = ""
     r"""A regular expression, whose last match (or its first group) is a response's answer. By
-    default the answer is the last \boxed{}, or what follows ####."""
+    default the answer is in the last \boxed{} or after ####. Reasoning holds no answer."""
     columns: str = ""
     """Your names for the columns, as question=task,answer=gold."""
     output: str = ""
@@ -53,6 +53,8 @@ class Labelling(Solving):
     """For `rollouts`: label a step right if any completion is, not by the share that are."""
     width: int = 2
     """For `rest_mcts`: into how many branches a step's attempts part."""
+    only_right: bool = False
+    """Keep only the right solutions, as to train the policy on them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +95,10 @@ class Searching(Solving):
         """Each method with each budget."""
         budgets = [int(n) if n.isdecimal() else n for n in _listed(self.samples)]
         return [(method, samples) for method in _listed(self.method) for samples in budgets]
+
+    @property
+    def largest_budget(self) -> int:
+        return max(samples for _, samples in self.runs)
 
 
 def _listed(value: Any) -> list[str]:

@@ -1,23 +1,29 @@
-"""What `label` and `search` say on stderr: totals, accuracy, and what went wrong."""
+"""What `label` and `search` say besides their lines: totals, accuracy, faults and a few trees."""
 
 import collections
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxrm.errors import RunError
+from jaxrm.errors import RunError, UserError
 from jaxrm.inference.evaluation import statistics
 from jaxrm.solving.journal import Done
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.rounds import Task
+from jaxrm.solving.tree import Node, distinct
 
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 10
-_WHAT_IS_AN_ANSWER = r"That is its last \boxed{}, what follows ####, or --answer-pattern."
+_WHAT_IS_AN_ANSWER = (
+    r"That is its last \boxed{}, what follows ####, or --answer-pattern, after any reasoning."
+)
+_MOST_SIBLINGS = 4
+_MOST_ROWS = 120
+"""Of an outline, besides those on the way to the pick."""
 
 
 def notes_of(tasks: Sequence[Task]) -> dict[str, Any]:
@@ -26,19 +32,30 @@ def notes_of(tasks: Sequence[Task]) -> dict[str, Any]:
     return {"counts": counts, "failures": failures}
 
 
+def has_failed(notes: dict[str, Any]) -> bool:
+    """Whether a problem was passed over, or all its checks failed."""
+    counts = notes["counts"]
+    return bool(counts.get("no_room") or (notes["failures"] and not counts.get("checked")))
+
+
 class Totals:
     def __init__(self) -> None:
         self.counts, self._named = collections.Counter[str](), 0
 
-    def add(self, problem: Problem, done: Done) -> None:
-        """The checker's first failures are named at once."""
-        self.counts.update(done.notes["counts"], problems=1, lines=len(done.lines))
-        for cause, count in done.notes["failures"].items():
-            self.counts["failed"] += count
-            if self._named < _MOST_NAMED:
-                self._named += 1
-                times = "once" if count == 1 else f"{count} times"
-                logger.warning("%s: the checker failed %s: %s.", problem.where, times, cause)
+    def counted(self, problems: Sequence[Problem], results: Iterable[Done]) -> Iterator[Done]:
+        """Passes the results on. Prompts that don't fit, and the first failures, are named."""
+        for problem, done in zip(problems, results, strict=True):
+            self.counts.update(done.notes["counts"], problems=1, lines=len(done.lines))
+            if done.notes["counts"].get("no_room"):
+                self.counts["passed_over"] += 1
+                logger.warning("%s: passed over, as too long for the policy.", problem.where)
+            for cause, count in done.notes["failures"].items():
+                self.counts["failed"] += count
+                if self._named < _MOST_NAMED:
+                    self._named += 1
+                    times = "once" if count == 1 else f"{count} times"
+                    logger.warning("%s: the checker failed %s: %s.", problem.where, times, cause)
+            yield done
 
     def warn(self) -> None:
         counts = self.counts
@@ -50,6 +67,14 @@ class Totals:
             logger.warning(
                 "%s solutions have no answer, and are wrong. %s", share, _WHAT_IS_AN_ANSWER
             )
+        if counts["several"]:
+            logger.warning(
+                "%s solutions end in a sentence with several boxes, which are one answer together.",
+                f"{counts['several']:,} of {counts['checked']:,}",
+            )
+        if counts["passed_over"]:
+            share = f"{counts['passed_over']:,} of {counts['problems']:,}"
+            logger.warning("%s problems were passed over, and have no line.", share)
         if counts["no_vote"]:
             said = f"In {counts['no_vote']:,} votes no solution had an answer."
             logger.warning("%s %s", said, _WHAT_IS_AN_ANSWER)
@@ -62,24 +87,33 @@ class Totals:
     def require_checks(self, checked: bool) -> None:
         if checked and self.counts["failed"] and not self.counts["checked"]:
             raise RunError("The checker failed on every solution.")
+        if self.counts["passed_over"] == self.counts["problems"]:
+            raise UserError("Every prompt is too long for the policy's context.")
 
 
-def figures(lines: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+class Figures:
     """For each method and budget of a search. Accuracy is over the problems that were checked."""
-    runs = collections.defaultdict(list)
-    for line in lines:
-        runs[line["method"], line["samples"]].append(line)
-    found = []
-    for (method, samples), own in runs.items():
-        row = {"method": method, "samples": samples, "problems": len(own)}
-        row["tokens"] = round(float(np.mean([line["tokens"] for line in own])))
-        if "correct" in own[0]:
-            hits = np.array([x["correct"] for x in own if x["correct"] is not None], float)
-            alike, each = np.ones(len(hits)), np.arange(len(hits))
-            row |= {"checked": len(hits), "accuracy": statistics.mean(hits, alike)}
-            row["accuracy_interval"] = statistics.interval(hits, alike, each)
-        found.append(row)
-    return found
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[str, int], list[dict[str, Any]]] = collections.defaultdict(list)
+
+    def add(self, lines: Sequence[dict[str, Any]]) -> None:
+        for line in lines:
+            kept = {name: line[name] for name in ("tokens", "correct") if name in line}
+            self._runs[line["method"], line["samples"]].append(kept)
+
+    def rows(self) -> list[dict[str, Any]]:
+        found = []
+        for (method, samples), own in self._runs.items():
+            row = {"method": method, "samples": samples, "problems": len(own)}
+            row["tokens"] = round(float(np.mean([line["tokens"] for line in own])))
+            if "correct" in own[0]:
+                hits = np.array([x["correct"] for x in own if x["correct"] is not None], float)
+                alike, each = np.ones(len(hits)), np.arange(len(hits))
+                row |= {"checked": len(hits), "accuracy": statistics.mean(hits, alike)}
+                row["accuracy_interval"] = statistics.interval(hits, alike, each)
+            found.append(row)
+        return found
 
 
 def describe(row: dict[str, Any]) -> str:
@@ -89,3 +123,26 @@ def describe(row: dict[str, Any]) -> str:
         span = "" if math.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})"
         text += f"accuracy {row['accuracy']:.1%}{span} on {row['checked']:,} problems, "
     return text + f"{row['tokens']:,} tokens a problem"
+
+
+def outline(problem: Problem, pick: Node, line: dict[str, Any]) -> dict[str, Any]:
+    """A search tree as plain data that is small enough to keep and to draw, depth first."""
+    *_, root = way = list(pick.path())
+    rows: list[dict[str, Any]] = []
+    pending = [(node, 0) for node in reversed(_shown(root, way))]
+    while pending:
+        node, depth = pending.pop()
+        if node in way or len(rows) < _MOST_ROWS:
+            row = {"depth": depth, "score": node.score, "value": min(max(node.value, 0), 1)}
+            text = node.response[len(node.parent.response if node.parent else "") :]
+            rows.append(row | {"text": text, "end": node.end, "picked": node in way})
+            pending += [(child, depth + 1) for child in reversed(_shown(node, way))]
+    about = {name: line.get(name) for name in ("method", "samples", "answer", "correct")}
+    return about | {"prompt": problem.opening.rendered.text, "rows": rows}
+
+
+def _shown(node: Node, way: list[Node]) -> list[Node]:
+    """Of siblings, the best, and those that were continued."""
+    matters = sorted(node.children, key=lambda child: (child not in way, not child.children))
+    ranked = sorted(distinct(matters), key=lambda child: -child.value)
+    return [n for i, n in enumerate(ranked) if i < _MOST_SIBLINGS or n.children or n in way]

@@ -28,6 +28,8 @@ class Node:
     """The score on a scale from 0 to 1."""
     tokens_cut: int = 0
     """Of the text that the verifier read."""
+    stop: str = ""
+    """The stop text that ended it. That is no part of the response, but may close its answer."""
 
     @property
     def finished(self) -> bool:

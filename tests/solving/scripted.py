@@ -21,13 +21,17 @@ VALUE_MODEL = {
 class Policy:
     """`script` has, for what was written so far, what follows it in turn. A word is a token.
 
-    A text that ends with a line break is a step, and one that ends with `...` was cut.
+    A text that ends with a line break is a step, and one that ends with `...` was cut. None
+    stands for a text that has no room in the context.
     """
 
     name, tokenization = "scripted", None
 
     def __init__(self, script):
         self._script, self._turns, self.asked = script, {}, []
+
+    def identity(self):
+        return {"weights": self._script.get("weights")}
 
     def sample(self, requests, sampling, separator="", logprobs=False):
         self.asked.append([(_so_far(request), request.samples) for request in requests])
@@ -36,6 +40,8 @@ class Policy:
     def _next(self, request):
         turns = itertools.cycle(self._script[_so_far(request)])
         text = next(self._turns.setdefault((request.record, _so_far(request)), turns))
+        if text is None:
+            return Sample("", "length", 0)
         end = "step" if text.endswith("\n") else "length" if text.endswith("...") else "stop"
         return Sample(text, end, len(text.split()))
 
@@ -65,3 +71,8 @@ def label(script, records=(PROBLEM,), check="", **options):
     policy = Policy(script)
     done = commands.label(policy, list(records), Labelling(**options), check)
     return Found([line for problem in done for line in problem.lines], policy.asked, None)
+
+
+def verdicts(responses, record=PROBLEM, **options):
+    (line,) = label({"": responses}, [record], samples=len(responses), **options).line
+    return [output["label"] for output in line["outputs"]]

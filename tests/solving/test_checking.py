@@ -1,92 +1,80 @@
-"""Answers, and the checkers that judge them."""
+"""A user's checker, in processes of its own."""
 
-import contextlib
-import json
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from jaxrm import RunError, UserError
-from jaxrm.solving.answers import Answers, normal_form
-from jaxrm.solving.checker import Checker
-from tests.solving.scripted import PROBLEM, label
-
-
-@pytest.mark.parametrize(
-    ("response", "pattern", "answer"),
-    [
-        (r"\boxed{1}, no: \boxed{\frac{1}{2}}.", "", r"\frac{1}{2}"),
-        (r"\boxed{\{1\}}", "", r"\{1\}"),
-        (r"\boxed{1}, no: \boxed{2", "", None),
-        ("#### 1\n#### 1,000 \nThanks", "", "1,000"),
-        ("It is 7.", "", None),
-        ("A: 1\nA: 2\n#### 3", r"^A: (.*)", "2"),
-        ("3 or 4", r"\d", "4"),
-    ],
-)
-def test_a_responses_answer(response, pattern, answer):
-    assert Answers(pattern).of(response) == answer
-
-
-def test_equal_values_have_one_form():
-    groups = [
-        ["1000", "$1,000.00", "1e3", r"\text{1000}", "1000."],
-        ["0.5", ".50", "1/2", r"\dfrac{1}{2}"],
-        ["-0.5", r"-\frac{1}{2}", "\N{MINUS SIGN}0.5"],
-        ["x + 1", "x+1"],
-        *[["1, 000"], ["1,5"], ["15"], ["1 5"], ["1/0"], ["50%"], ["50"]],
-    ]
-    forms = [{normal_form(answer) for answer in group} for group in groups]
-    assert [len(own) for own in forms] == [1] * len(groups)
-    assert len(set().union(*forms)) == len(groups)
-
-
-def verdicts(responses, record=PROBLEM, **options):
-    (line,) = label({"": responses}, [record], samples=len(responses), **options).line
-    return {output["response"]: output["label"] for output in line["outputs"]}
-
-
-def test_math_knows_what_exact_does_not():
-    record = PROBLEM | {"answer": r"So it is \boxed{\frac{\sqrt{2}}{2}}"}
-    responses = [r"\boxed{\frac{1}{\sqrt{2}}}", r"\boxed{\sqrt{2}}", "none"]
-    assert list(verdicts(responses, record, check="math").values()) == [True, False, False]
-    assert not any(verdicts(responses, record).values())
-    with contextlib.closing(Checker("math", 30, Answers())) as checker:
-        keys, failures = checker.group([r"2\sqrt{2}", "3", r"\sqrt{8}"])
-    assert (keys[0] == keys[2] != keys[1], failures) == (True, [])
-
-
-def test_the_answers_of_real_gsm8k_solutions_agree_with_their_labels(shared_data):
-    lines = (shared_data / "gsm8k/solutions_test.jsonl").read_text().splitlines()
-    for record in map(json.loads, lines[:100]):
-        expected = {output["response"]: output["label"] for output in record["outputs"]}
-        if right := [response for response, is_right in expected.items() if is_right]:
-            problem = PROBLEM | {"answer": right[0].rpartition("A: ")[2]}
-            assert verdicts(list(expected), problem, answer_pattern="^A: (.*)") == expected
-
+from jaxrm.solving import check_pool
+from tests.inference.servers import wait_until
+from tests.solving.scripted import label, verdicts
 
 CHECKER = """
-import os, time
+import multiprocessing, os, subprocess, time
+
+def double(number):
+    return 2 * number
+
+def start_children(folder):
+    forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    forked.start()
+    for pid in os.getpid(), forked.pid, subprocess.Popen(["sleep", "600"]).pid:
+        open(f"{folder}/{pid}.pid", "w").close()
 
 def check(record, response):
     print("noise")
-    if response == "hang":
-        time.sleep(600)
-    if response == "crash":
-        os._exit(1)
+    if response in ("hang", "crash"):
+        start_children(record["folder"])
+        time.sleep(600) if response == "hang" else os._exit(1)
+    if response in ("fork", "spawn"):
+        with multiprocessing.get_context(response).Pool(1) as pool:
+            return pool.map(double, [2]) == [4]
     return {"yes": record["mine"] == [1], "no": False, "vague": "True"}[response]
 """
 
 
-def test_a_checker_that_raises_hangs_or_dies_is_counted_and_named(tmp_path, caplog, capfd):
+@pytest.fixture
+def check(tmp_path):
     (tmp_path / "mine.py").write_text(CHECKER)
-    options = {"check": f"{tmp_path}/mine.py:check", "check_timeout": 1}
-    record = {"question": "Q?", "mine": [1]}
-    found = verdicts(["hang", "yes", "crash", "raise", "vague", "no"], record, **options)
-    assert found == {"yes": True, "no": False}
-    for said in ("timed out after 1 s", "process died", "KeyError", "returned 'True'", "4 checks"):
+    return f"{tmp_path}/mine.py:check"
+
+
+def all_have_ended(folder, count):
+    def runs(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    pids = [int(path.stem) for path in folder.glob("*.pid")]
+    return len(pids) == count and not any(map(runs, pids))
+
+
+def test_a_checker_that_raises_hangs_or_dies_is_counted_and_named(check, tmp_path, caplog, capfd):
+    record = {"question": "Q?", "mine": [1], "folder": str(tmp_path)}
+    script = {"": ["hang", "yes", "crash", "raise", "vague", "no"]}
+    (line,) = label(script, [record], check, samples=6, check_timeout=2).line
+    assert {o["response"]: o["label"] for o in line["outputs"]} == {"yes": True, "no": False}
+    for said in ("timed out after 2 s", "process died", "KeyError", "returned 'True'", "4 checks"):
         assert said in caplog.text
     assert capfd.readouterr().out == ""
+    wait_until(lambda: all_have_ended(tmp_path, 6))
     with pytest.raises(RunError, match="failed on every solution"):
-        verdicts(["raise"], record, **options)
+        verdicts(["raise"], record, check=check)
     with pytest.raises(UserError, match="no function other"):
-        verdicts(["yes"], record, check=f"{tmp_path}/mine.py:other")
+        verdicts(["yes"], record, check=check.replace(":check", ":other"))
+
+
+def test_a_checker_may_use_multiprocessing(check):
+    assert verdicts(["fork", "spawn"], check=check, check_timeout=120) == [True, True]
+
+
+def test_a_checkers_processes_end_when_jaxrm_is_killed(check, tmp_path):
+    call = [{"folder": str(tmp_path)}, "hang"]
+    program = f"from {check_pool.__name__} import *; Processes({check!r}, 600).map([{call}])"
+    with subprocess.Popen([sys.executable, "-c", program]) as jaxrm:
+        wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 3)
+        jaxrm.kill()
+    wait_until(lambda: all_have_ended(tmp_path, 3))

@@ -55,6 +55,35 @@ def test_the_last_step_of_a_cut_solution_has_no_label():
     assert (line["labels"], line["cut"]) == ([1, None], True)
 
 
+def test_a_step_with_no_room_for_a_rollout_has_no_label():
+    """The context cuts the rollouts after b short, and --max-new-tokens those after a."""
+    script = {"a\n": ["1 2 3 ..."], "a\nb\n": ["1 ..."], "a\nb\nc\n": [None]}
+    records = [PROBLEM | {"steps": ["a", "b", "c", WRONG]}]
+    for method, labels in [("rollouts", [0, None, None, 0]), ("bisect", [None] * 3 + [False])]:
+        (line,) = label(script, records, method=method, max_new_tokens=4).line
+        assert line["labels"] == labels
+
+
+def test_a_prompt_with_no_room_is_named_and_passed_over(caplog):
+    records = [PROBLEM, {"prompt": "Q?\nlong", "answer": 7}, PROBLEM]
+    script = {"": [RIGHT], "long": [None]}
+    assert [line["question"] for line in label(script, records).line] == ["Q?"] * 2
+    assert "record 2: passed over" in caplog.text
+    with pytest.raises(UserError, match="Every prompt is too long"):
+        label(script, records[1:2])
+
+
+def test_only_right_solutions_are_kept_and_completed():
+    script = {"": [f"a\n{RIGHT}", f"b\n{WRONG}"], "a\n": [RIGHT]}
+    options = {"samples": 2, "only_right": True}
+    (line,) = label(script, [PROBLEM, PROBLEM | {"answer": 3}], **options).line
+    assert line["outputs"] == [{"response": f"a\n{RIGHT}", "label": True}]
+    (line,) = label(script, method="rollouts", **options).line
+    assert line["labels"] == [1, 1]
+    (line,) = label({}, [PROBLEM | {"responses": script[""]}], method="rest_mcts", **options).line
+    assert (line["response"], line["label"]) == (f"a\n{RIGHT}", 1)
+
+
 @pytest.mark.parametrize("first_wrong", range(8))
 def test_bisect_finds_the_first_error_among_eight_steps_in_three_tries(first_wrong):
     script = {"s\n" * n: [WRONG, RIGHT if n <= first_wrong else WRONG] for n in range(1, 8)}

@@ -19,6 +19,7 @@ VOTES = dict(zip(VOTERS[""], [0.9, 0.6, 0.5, 0.3, 0.3, 0.3], strict=True))
 def test_whole_solutions(method, response, correct):
     assert search(VOTERS, VOTES, method=method, samples=6).line == {
         "id": 0,
+        "question": "Q?",
         "method": method,
         "samples": 6,
         "response": response,
