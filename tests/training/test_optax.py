@@ -13,6 +13,7 @@ from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
 from jaxrm.parallel.sharding import Slot
 from jaxrm.training import optimizer
+from jaxrm.training.step import Stepper
 from tests import runs
 
 LR, DECAY, FLOAT32 = 0.01, 0.3, np.dtype("float32")
@@ -146,3 +147,17 @@ def test_a_transformation_that_would_give_another_result_is_refused():
         optimizer.Optimizer(config, SLOTS, runtime.start("fsdp=1", 1))
     with pytest.raises(jaxrm.UserError, match="function of the learning rate"):
         dataclasses.replace(config, transformation=optax.adam(0.1))
+
+
+@pytest.mark.parametrize("choice", [{}, {"name": "adafactor"}, {"transformation": optax.lamb}])
+def test_the_rate_is_in_no_program_so_a_sweep_compiles_once(choice, tiny, tmp_path):
+    changes = {f"optim.{name}": value for name, value in choice.items()} | {"model.tune": "head"}
+    job, state, _ = runs.start(runs.config(tiny(), runs.pairs(7), tmp_path, changes))
+
+    def programs(lr):
+        optim = dataclasses.replace(job.config.optim, lr=lr, weight_decay=0.1)
+        stepper = Stepper(job.forward, job.objective, optim)
+        update = stepper.update.lower(state, stepper.abstract_totals(), np.float32(lr))
+        return update.as_text(), stepper.optimizer.init.lower(state.weights).as_text()
+
+    assert programs(1e-3) == programs(2e-5)

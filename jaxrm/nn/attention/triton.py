@@ -18,10 +18,6 @@ from jaxrm.nn.attention.kernels import NO_PEAK, Figures, Kernels, Keys, PerQuery
 from jaxrm.nn.attention.portable import visible
 from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits, visited
 
-# It is the only back end that covers Ampere, and its successor is nothing a user can choose. JAX
-# warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
-warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
-
 _SMALLEST_SIDE = 16
 """Of a matrix that Triton multiplies. Each side is also a power of two."""
 
@@ -137,6 +133,9 @@ def _launch(
     def program(trees: Trees, visits: Visits, *refs: Ref) -> None:
         kernel(softmax, _Sweep(tiling, trees, visits, pl.program_id(0) * tiling.held), *refs)
 
+    # It is the only back end that covers Ampere, and its successor is nothing a user can choose.
+    # JAX warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
     return pl.pallas_call(
         program,
         grid=(length // tiling.held, heads, rows),
