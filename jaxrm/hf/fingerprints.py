@@ -1,16 +1,18 @@
-"""Notice that a model which a checkpoint or an adapter depends on has changed in place."""
+"""Notice that a model which a checkpoint, an adapter or an output depends on has changed."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import NOTES_FILE
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.tokenizer import TOKENIZER_FILES
+from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import read_json, read_stamped
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,26 @@ def of_base(model: ModelDefinition) -> dict[str, str]:
         digests[part].update(model.original_tensors[theirs].sample().tobytes())
     found = {part: digests[part].hexdigest() for part in sorted(set(parts.values()))}
     return found | {"config.json": _digest(model.base.folder, ["config.json"])}
+
+
+def of_weights(trained: TrainedModel) -> str:
+    """From a row of each weight in each layer. Four-bit kernels never train, and are left out."""
+    if trained.checkpoint:
+        return trained.checkpoint
+    digest = hashlib.sha256()
+    for name, slot in sorted(trained.model.slots.items()):
+        if not name.endswith((".codes", ".scales")):
+            index = [slice(0, size) for size in slot.shape]
+            for axis in range(1 if len(index) > 2 else 0, len(index) - 1):
+                index[axis] = slice(slot.shape[axis] // 2, slot.shape[axis] // 2 + 1)
+            digest.update(trained.readers[name](tuple(index)).astype("float32").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def of_tokenizer(tokenizer: Any) -> str:
+    """From its tokens and its chat template, wherever its files lie."""
+    parts = [tokenizer.get_vocab(), tokenizer.chat_template]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> str:

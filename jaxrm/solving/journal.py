@@ -6,19 +6,20 @@ Format 1 has fewer settings, and no digest of each line.
 """
 
 import contextlib
-import fcntl
 import json
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from jaxrm.errors import UserError
 from jaxrm.json_files import finite_or_null
 from jaxrm.solving.problems import Problem
+from jaxrm.storage.locks import Taken, locked
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,10 @@ class Done(NamedTuple):
 
 
 class Journal:
-    def __init__(self, path: Path, entries: IO[bytes]) -> None:
-        """`entries` is open to be added to, and locked."""
-        self._path, self._entries = path, entries
-        self._target = path.resolve()
+    def __init__(self, path: Path) -> None:
+        self._path, self._entries, self._target = path, journal_of(path), path.resolve()
         self._output_draft = self._target.with_name(f".{self._target.name}.draft")
-        self._entries_draft = Path(f"{entries.name}.draft")
+        self._entries_draft = Path(f"{self._entries}.draft")
         self._head, self._is_old = b"", False
 
     def resume(
@@ -57,12 +56,12 @@ class Journal:
         self._head = _line({"format_version": FORMAT_VERSION} | settings)
         self._finish_replacing()
         if not self._path.stat().st_size:
-            self._entries.truncate(0)
-            _append(self._entries, self._head)
+            self._entries.write_bytes(self._head)
             return []
-        self._entries.seek(0)
-        self._compare(self._entry(), json.loads(self._head))
-        notes, size, entries_size = [], 0, self._entries.tell()
+        with self._entries.open("rb") as entries:
+            head = entries.readline()
+        self._compare(_parsed(head), json.loads(self._head))
+        notes, size, entries_size = [], 0, len(head)
         for number, (entry, content) in enumerate(self._stored()):
             is_whole = xxhash.xxh64_hexdigest(content) == entry.get("lines")
             if not (is_whole or content):
@@ -77,10 +76,9 @@ class Journal:
                     break
                 raise UserError(f"{self._path} was changed after jaxrm wrote it. {_ADVICE}")
             notes.append(entry["notes"])
-            size, entries_size = size + len(content), self._entries.tell()
-        with self._path.open("ab") as output:
-            output.truncate(size)
-        self._entries.truncate(entries_size)
+            size, entries_size = size + len(content), entries_size + len(_line(entry))
+        os.truncate(self._path, size)
+        os.truncate(self._entries, entries_size)
         return notes
 
     def read(self) -> Iterator[Done]:
@@ -93,8 +91,7 @@ class Journal:
             self.replace({})
         entry, content = _stored_form(_digest(problem), done)
         _append(self._entries, _line(entry))
-        with self._path.open("ab") as output:
-            output.write(content)
+        _append(self._path, content)
 
     def replace(self, results: Mapping[int, Done]) -> None:
         """Give some problems, by number, other lines. Renaming the output's draft commits them."""
@@ -117,28 +114,19 @@ class Journal:
         self._finish_replacing()
 
     def _finish_replacing(self) -> None:
-        """The journal is rewritten in place, since it holds the lock."""
+        """After a kill too: the journal's draft counts once the output's has been renamed."""
         if self._entries_draft.exists() and not self._output_draft.exists():
-            self._entries.truncate(0)
-            _append(self._entries, self._entries_draft.read_bytes())
+            self._entries_draft.replace(self._entries)
         self._entries_draft.unlink(missing_ok=True)
         self._output_draft.unlink(missing_ok=True)
 
     def _stored(self) -> Iterator[tuple[Entry, bytes]]:
         """Each entry with the output's bytes in its place. The last is empty, with any surplus."""
-        self._entries.seek(0)
-        self._entries.readline()
-        with self._path.open("rb") as output:
-            while entry := self._entry():
+        with self._entries.open("rb") as entries, self._path.open("rb") as output:
+            entries.readline()
+            while entry := _parsed(entries.readline()):
                 yield entry, output.read(entry["bytes"])
             yield {}, output.read(1)
-
-    def _entry(self) -> Entry:
-        """Empty at the end, and for a line that a kill cut short."""
-        line = self._entries.readline()
-        with contextlib.suppress(ValueError):
-            return json.loads(line) if line.endswith(b"\n") else {}
-        return {}
 
     def _compare(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         """What an earlier format did not record can't be compared."""
@@ -172,14 +160,13 @@ def open_journal(name: str) -> Iterator[Journal]:
             raise UserError(f"{path} exists, and this command did not write it. {_ADVICE}")
     with contextlib.ExitStack() as stack:
         try:
-            path.open("ab").close()
-            entries = stack.enter_context(journal_of(path).open("a+b"))
-            fcntl.flock(entries, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(locked(path.with_name(f".{path.name}.lock")))
+            _append(path, b"")
+        except Taken:
             raise UserError(f"Another command is writing {path}.") from None
         except OSError as error:
             raise UserError(f"Can't write --output {path}: {error.strerror}.") from None
-        yield Journal(path, entries)
+        yield Journal(path)
 
 
 def _stored_form(problem: str, done: Done) -> tuple[Entry, bytes]:
@@ -218,9 +205,16 @@ def _line(value: dict[str, Any]) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def _append(file: IO[bytes], content: bytes) -> None:
-    file.write(content)
-    file.flush()
+def _parsed(line: bytes) -> Entry:
+    """Empty at the end, and for a line that a kill cut short."""
+    with contextlib.suppress(ValueError):
+        return json.loads(line) if line.endswith(b"\n") else {}
+    return {}
+
+
+def _append(path: Path, content: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(content)
 
 
 def _digest(problem: Problem) -> str:

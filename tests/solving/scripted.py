@@ -53,7 +53,7 @@ def _so_far(request):
 Found = collections.namedtuple("Found", "line asked rated")
 
 
-def search(script, scores, about=(), record=PROBLEM, **options):
+def search(script, scores, about=(), record=PROBLEM, check="", **options):
     """A text has the score of its last line. `rated` has the records of each round."""
     policy, settings, rated = Policy(script), Searching(**options), []
 
@@ -63,7 +63,7 @@ def search(script, scores, about=(), record=PROBLEM, **options):
         return [{"score": scores[text.splitlines()[-1]]} for text in texts]
 
     verifier = Verifier("scripted", VALUE_MODEL | dict(about), score, settings)
-    (done,) = commands.search(policy, verifier, [record], settings, "")
+    (done,) = commands.search(policy, verifier, [record], settings, check)
     return Found(done.lines[0], policy.asked, rated)
 
 

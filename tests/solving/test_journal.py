@@ -1,12 +1,17 @@
 """`--output` resumes, with no record lost or doubled."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 
-from jaxrm import UserError
-from jaxrm.solving.journal import open_journal
-from tests.solving.scripted import PROBLEM, label
+from jaxrm import RunError, UserError
+from jaxrm.solving.journal import Journal, open_journal
+from tests.solving.scripted import PROBLEM, label, search
 
 RECORDS = [PROBLEM | {"id": f"é{n}"} for n in range(3)]
+FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 def run(path, records=RECORDS, **options):
@@ -61,3 +66,110 @@ def test_what_cannot_be_resumed_is_left_as_it_is(tmp_path):
     with pytest.raises(UserError, match="was changed"):
         run(path)
     assert path.read_text() == edited
+
+
+def test_only_what_jaxrm_wrote_is_taken_away(tmp_path):
+    path = tmp_path / "out.jsonl"
+    run(path)
+    *kept, right, wrong = path.read_text().splitlines(keepends=True)
+    start = "".join(kept)
+    for content in [
+        "mine",
+        "mine\n",
+        '{"id": "\\u00e90", "question": "Q?"}',
+        '{"id": "\\u00e90", "question": "Q?", "mine": 1}\n',
+        start + wrong,
+        start + right + wrong.replace("false", "true"),
+        start + right + "a note",
+        start + right + wrong + "a note",
+    ]:
+        path.write_text(content)
+        with pytest.raises(UserError, match="was changed"):
+            run(path)
+        assert path.read_text() == content
+
+
+class Fragile:
+    """A checker that is down for some problems."""
+
+    def __init__(self, *down):
+        self.down = down
+
+    def __call__(self, record, response):
+        assert record["id"] not in self.down
+        return response == "#### 7"
+
+
+@pytest.mark.parametrize("kill", [None, (shutil, "copymode"), (Journal, "_finish_replacing")])
+def test_problems_whose_checks_all_failed_are_tried_again(kill, tmp_path, monkeypatch):
+    """A kill comes just before the new output takes the old one's place, or just after."""
+    path, unbroken = tmp_path / "out.jsonl", tmp_path / "unbroken.jsonl"
+    run(unbroken, check=Fragile())
+    assert len(run(path, check=Fragile("é0", "é2")).line) == 2
+    if kill:
+        original = getattr(*kill)
+
+        def die(*arguments):
+            if list(tmp_path.glob(".*.draft")):
+                raise KeyboardInterrupt
+            original(*arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(*kill, die)
+            run(path, check=Fragile())
+    asked = run(path, check=Fragile()).asked
+    assert asked.count([("", 2)]) == (0 if kill and kill[0] is Journal else 2)
+    assert path.read_text() == unbroken.read_text()
+    assert (run(path, check=Fragile()).asked, len(list(tmp_path.iterdir()))) == ([], 4)
+
+
+def test_a_searchs_unjudged_picks_are_replaced(tmp_path):
+    def correct(check):
+        options = {"samples": 1, "output": str(tmp_path / "out.jsonl"), "check": check}
+        search({"": ["#### 7"]}, {"#### 7": 0.5}, record=RECORDS[0], **options)
+
+    with pytest.raises(RunError, match="failed on every"):
+        correct(Fragile("é0"))
+    assert json.loads((tmp_path / "out.jsonl").read_text())["correct"] is None
+    correct(Fragile())
+    assert json.loads((tmp_path / "out.jsonl").read_text())["correct"] is True
+
+
+def test_another_function_is_refused(tmp_path):
+    def ends_with(ending):
+        return lambda record, response: response.endswith(ending)
+
+    for number, (one, same, other) in enumerate(
+        [
+            (lambda r, text: "7" in text, lambda r, text: "7" in text, lambda r, text: "0" in text),
+            (ends_with("7"), ends_with("7"), ends_with("0")),
+        ]
+    ):
+        run(tmp_path / str(number), RECORDS[:1], check=one)
+        run(tmp_path / str(number), RECORDS[:2], check=same)
+        with pytest.raises(UserError, match="another checking function"):
+            run(tmp_path / str(number), check=other)
+
+
+def test_a_report_never_takes_the_outputs_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to("out")
+    for report in ("./out", str(tmp_path / "out"), "link", ".out.journal"):
+        with pytest.raises(UserError, match="name one file"):
+            search({}, {}, output="out", report=report)
+
+
+def test_a_journal_of_format_1_resumes(tmp_path, caplog):
+    """The files are as d24f853 wrote them, less the output's last bytes."""
+    path, journal = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.journal"
+    shutil.copy(FORMAT_1 / "journal.jsonl", journal)
+    before = (FORMAT_1 / "output.jsonl").read_text()
+    path.write_text(before[:-20])
+    with pytest.raises(UserError, match="another only right"):
+        run(path, only_right=True)
+    assert run(path).asked.count([("", 2)]) == 2
+    assert (path.read_text()[: len(before)], path.read_text().count("\n")) == (before, 6)
+    assert "begun by an earlier jaxrm" in caplog.text
+    journal.write_text(journal.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(UserError, match="Upgrade"):
+        run(path)
