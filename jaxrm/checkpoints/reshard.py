@@ -112,6 +112,7 @@ def _rewrite(
         raise UserError(
             f"tp={target.mesh.tp} can't split this model's heads. Valid sizes: {sizes}."
         )
+    target.mesh.check_cp(old.tp_sizes)
     progress = old.progress
     if progress.best_step not in (None, progress.step, *(c.progress.step for c in earlier)):
         logger.info("Step %d is copied without its best model, which is forgotten.", progress.step)

@@ -30,7 +30,7 @@ class Options:
     """Check that this machine or cluster can train. Start it as you would start `train`."""
 
     mesh: str = "auto"
-    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is as in `train`."""
+    """Sizes of dp, fsdp, cp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is as in `train`."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU, in each process."""
     hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)

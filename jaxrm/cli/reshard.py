@@ -23,7 +23,7 @@ class Options:
     source: tyro.conf.Positional[str]
     """A run folder, for all of its checkpoints, or one checkpoint."""
     mesh: str
-    """Sizes of dp, fsdp and tp, as in fsdp=2,tp=2."""
+    """Sizes of dp, fsdp, cp and tp, as in fsdp=2,tp=2."""
     output: str
     """The new run folder."""
     cpu_devices: int | None = None

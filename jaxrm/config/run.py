@@ -52,7 +52,8 @@ class TrainConfig(Section):
     seed: Whole = 0
     """Fixes the data order, new weights and dropout."""
     micro_batch_tokens: Count | None = None
-    """Token slots that a device computes at once. By default, chosen to fit its memory."""
+    """Token slots that a device computes at once, or that the devices along cp share. By default,
+    chosen to fit its memory."""
     remat: Literal["auto", "projections", "attention", "full"] = "auto"
     """What a layer keeps for the backward pass. `auto` is the fastest that fits."""
     max_bad_steps: Count = 10
@@ -169,8 +170,8 @@ class Config(Section):
     output: str = "runs/default"
     """The run folder."""
     mesh: str = "auto"
-    """Sizes of dp, fsdp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is fsdp within a host and
-    dp across hosts, or more fsdp if the state needs it."""
+    """Sizes of dp, fsdp, cp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is fsdp within a host
+    and dp across hosts, with more fsdp if the state needs it, and cp if the longest text does."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU, in each process."""
 

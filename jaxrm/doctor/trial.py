@@ -54,7 +54,7 @@ class Trial:
             "hidden_size": 32 * self._shape.tp,
             "intermediate_size": 128,
             "num_hidden_layers": 2,
-            "num_attention_heads": 2 * self._shape.tp,
+            "num_attention_heads": 2 * self._shape.shard_devices,
             "num_key_value_heads": self._shape.tp,
             "head_dim": 64,
         }

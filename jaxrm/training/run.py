@@ -159,7 +159,10 @@ def _describe(job: TrainingJob) -> None:
         *(len(job.splits.train), job.steps),
     )
     shapes = ", ".join(f"{rows}x{length}" for rows, length in forward.shapes)
-    logger.info("Micro-batches of %s tokens a device; remat: %s.", shapes, forward.execution.remat)
+    cp = MeshShape.of(job.mesh).cp
+    holder = f"over {cp} devices" if cp > 1 else "a device"
+    remat = forward.execution.remat
+    logger.info("Micro-batches of %s tokens %s; remat: %s.", shapes, holder, remat)
     job.log_surprises()
 
 

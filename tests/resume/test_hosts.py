@@ -18,6 +18,7 @@ from tests import runs
 from tests.resume import hooks, states
 
 SPLIT = Topology("fsdp=2", 2, processes=2)
+SPLIT_ROWS = Topology("cp=2", 2, processes=2)
 SLURM = {
     "SLURM_JOB_ID": "7",
     "SLURM_STEP_NODELIST": "127.0.0.1",
@@ -52,7 +53,7 @@ def test_sigterm_to_one_stops_both_and_any_number_continues(
         (partial(train, settings, SPLIT), Signal(SIGTERM, "compile", process=1), {2}),
         (partial(launch, SLURM, settings), Signal(SIGTERM, "validation", process=1), {4}),
         (partial(launch, OPEN_MPI, settings), Signal(SIGTERM, "step", process=0), {6}),
-        (partial(train, settings, SPLIT), Signal(SIGTERM, "save", process=1), {9, 10, 11}),
+        (partial(train, settings, SPLIT_ROWS), Signal(SIGTERM, "save", process=1), {9, 10, 11}),
     ]
     for start, signal, steps in lives:
         order.path.write_text("")

@@ -116,6 +116,7 @@ def test_a_damaged_checkpoint_is_left_out_or_refused(rewrite, stopped, copy):
     ("flags", "words"),
     [
         ("--mesh tp=3", "Valid sizes: 1, 2, 4"),
+        ("--mesh cp=4,tp=2", "Valid sizes for cp: 1, 2."),
         ("--mesh fsdp=-1", "give fsdp a size"),
         ("--output {run}", "inside the source"),
         ("--output {run}/checkpoints/new", "inside the source"),

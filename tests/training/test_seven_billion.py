@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 import jaxrm
+from jaxrm.forest.packing import FEWEST_READS
 from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import runtime
@@ -79,25 +80,34 @@ def test_it_needs_under_40_gib_a_device(plan_on):
     assert update.argument_size_in_bytes + temporaries < 40 * GIB
 
 
-@pytest.mark.parametrize("text", ["dp=2,fsdp=4", "fsdp=2,tp=4"])
+@pytest.mark.parametrize("text", ["dp=2,fsdp=4", "fsdp=2,tp=4", "fsdp=2,cp=4"])
 def test_only_what_the_layout_needs_moves(text, plan_on):
     plan, mesh = plan_on(text)
-    fsdp, tp = mesh.shape["fsdp"], mesh.shape["tp"]
+    fsdp, cp, tp = (mesh.shape[axis] for axis in ("fsdp", "cp", "tp"))
+    of_weights = "fsdp+cp" if cp > 1 else "fsdp"
     found = collectives(plan.lower(mesh), mesh)
     large = {key: count for key, count in found.items() if key[3] > 8 * TOKENS}
 
     expected = collections.Counter()
     for elements in LAYER:  # One layer's matrices, in bfloat16, inside the loops over layers.
-        expected["all_gather", "fsdp", "bf16", elements // tp] += 2
-        expected["reduce_scatter", "fsdp", "bf16", elements // tp] += 1
-    states = TOKENS * HIDDEN
-    expected["all_to_all", "fsdp", "bf16", states] = 2  # Embeddings, and their cotangents.
+        expected["all_gather", of_weights, "bf16", elements // tp] += 2
+        expected["reduce_scatter", of_weights, "bf16", elements // tp] += 1
+    states = TOKENS // cp * HIDDEN
+    expected["all_to_all", of_weights, "bf16", states] = 2  # Embeddings, and their cotangents.
     if tp > 1:  # Two a layer in each pass, one in the recomputation, two for the embeddings.
         expected["all_reduce", "tp", "bf16", states] = 2 + 2 + 1 + 2
+    if cp > 1:  # Queries and results, keys and values: in both passes and in the recomputation.
+        expected["all_to_all", "cp", "bf16", states] = 2 * 3
+        expected["all_to_all", "cp", "bf16", TOKENS // cp * KV] = 2 * 3
+        reads = plan.shape.rows * FEWEST_READS
+        expected["reduce_scatter", "cp", "f32", reads * HIDDEN] = 1
+        expected["all_gather", "cp", "f32", reads * HIDDEN] = 1
+        scores = {key[3] for key in found if key[:3] == ("all_gather", "fsdp", "f32")}
+        assert scores == {fsdp * reads}
     assert large == expected
 
     update = collectives(lower_update(plan, mesh), mesh)
     assert {operation for operation, *_ in update} == {"all_reduce"}
     moved = sum(elements * count for (*_, elements), count in update.items())
-    shard = (LAYERS * sum(LAYER) + 2 * VOCAB * HIDDEN) / (fsdp * tp)
+    shard = (LAYERS * sum(LAYER) + 2 * VOCAB * HIDDEN) / (fsdp * cp * tp)
     assert moved == pytest.approx(shard, rel=1e-3) if mesh.shape["dp"] > 1 else moved < shard / 1000

@@ -1,6 +1,8 @@
 """`cp` splits each row's tokens over devices, and never changes the result."""
 
+import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import jaxrm
 from jaxrm.nn import vocabulary
 from jaxrm.parallel import runtime
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training import plan
 from jaxrm.training.plan import Plan, temporaries
 from tests import peft_models, runs
 
@@ -100,3 +103,14 @@ def test_a_quarter_of_each_row_takes_at_most_35_percent_of_the_memory(tiny, tmp_
         for mesh in ("cp=1", "cp=4")
     )
     assert split <= 0.35 * whole
+
+
+@pytest.mark.parametrize("attention", ["portable", "pallas"])
+def test_no_array_grows_with_the_square_of_a_row(attention, tiny, tmp_path, monkeypatch):
+    """Besides its longest axis, none has as many entries as the row has blocks."""
+    monkeypatch.setattr(plan, "_is_cpu", lambda mesh: False)  # Or it would take the portable path.
+    length, folder = 2**23, tiny("qwen3_5_text", head_dim=16)
+    text = lowered_step(folder, "cp=2", length, tmp_path, {"model.attention": attention}).as_text()
+    shapes = [sorted(map(int, x.split("x")[:-1])) for x in re.findall(r"tensor<((?:\d+x)+)", text)]
+    assert max(shape[-1] for shape in shapes) >= length
+    assert {tuple(shape) for shape in shapes if math.prod(shape[:-1]) >= length // 128} == set()

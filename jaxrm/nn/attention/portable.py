@@ -161,7 +161,8 @@ def _forward(
     q: Queries, k: Keys, v: Keys, plan: _Plan, scale: float, soft_cap: float | None
 ) -> tuple[tuple[Queries, PerQuery], Residuals]:
     def query_block(i: Array) -> tuple[Array, Array, Array]:
-        queries = q[i]
+        # Or JAX sees that no layer changes the lists, and keeps one for every block of the row.
+        i, queries = lax.optimization_barrier((i, q[i]))
         key_blocks, live = plan.key_blocks(i)
 
         def key_block(n: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
