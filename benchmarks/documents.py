@@ -20,7 +20,8 @@ import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
-from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.sampling.policy import Prompt, Request
+from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
 
 NQ = Path(__file__).resolve().parents[2] / "shared" / "data" / "nq"
@@ -74,7 +75,9 @@ def time_tokens() -> dict[int, float]:
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            sampler.sample([Order(Prompt(np.arange(length, dtype=np.int32)), 0, 1, new)], sampling)
+            sampler.sample(
+                [Request(Prompt(np.arange(length, dtype=np.int32)), 0, 1, new)], sampling
+            )
             times.append(time.perf_counter() - start)
         return min(times)
 

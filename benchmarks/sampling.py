@@ -16,7 +16,8 @@ import torch
 import transformers
 
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.sampling.policy import Prompt, Request
+from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
 
 
@@ -32,7 +33,7 @@ def main() -> None:
 
     def ours(ids: np.ndarray) -> int:
         sampling = Sampling(max_new_tokens=most, temperature=0.8, batch_size=count)
-        (samples,) = sampler.sample([Order(Prompt(ids), 0, count, most)], sampling)
+        (samples,) = sampler.sample([Request(Prompt(ids), 0, count, most)], sampling)
         return sum(len(sample.ids) for sample in samples)
 
     def theirs(ids: np.ndarray) -> int:

@@ -15,8 +15,7 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.evaluation import measure
 from jaxrm.sampling.local_policy import LocalPolicy
-from jaxrm.sampling.policy import Request
-from jaxrm.sampling.sampler import Prompt
+from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.settings import Sampling
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,8 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.options import Loading
 from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
-from jaxrm.sampling.policy import Policy, Request, Sample
+from jaxrm.sampling.policy import Policy, Prompt, Request, Sample
 from jaxrm.sampling.prompts import PromptReader, identity, records_of
-from jaxrm.sampling.sampler import Prompt
 from jaxrm.sampling.server_policy import ServerPolicy
 from jaxrm.sampling.settings import Sampling, check_count
 
@@ -104,7 +103,7 @@ def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[s
             )
     elif settings.ids:
         raise UserError("--ids needs a model that jaxrm loads. A server gives only text.")
-    window = max(_SAMPLES_AT_ONCE // count, settings.batch_size)
+    window = max(_SAMPLES_AT_ONCE // count, settings.batch_for(policy.devices))
     for start in range(0, len(items), window):
         some = items[start : start + window]
         requests = [
@@ -131,7 +130,7 @@ def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
 
 def _line(samples: Sequence[Sample], settings: Generation) -> dict[str, Any]:
     line: dict[str, list[Any]] = {
-        "texts" if settings.n else "text": [sample.text for sample in samples],
+        "texts" if settings.n else "text": [sample.after() for sample in samples],
         "stopped": [sample.end == "stop" for sample in samples],
     }
     for name in ("ids", "logprobs"):

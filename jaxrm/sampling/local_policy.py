@@ -1,29 +1,37 @@
 """A causal LM on this machine's mesh, from texts to texts."""
 
-import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.json_files import read_json
-from jaxrm.sampling.policy import Request, Sample
-from jaxrm.sampling.sampler import Order, Prompt, Sampler, Tokens
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.sampling.policy import Prompt, Request, Sample
+from jaxrm.sampling.sampler import Drawn, Sampler
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import Stops
+from jaxrm.sampling.stops import Automaton, Stops, end_of_turn
 
 
 class LocalPolicy:
     def __init__(self, engine: InferenceEngine) -> None:
         if engine.has_head:
             raise UserError(f"{engine.name} has a scoring head. Only a causal LM can generate.")
+        if MeshShape.of(engine.mesh).cp > 1:
+            raise UserError(
+                "A model can't generate on a mesh with cp. Put those devices on tp or dp."
+            )
         self.engine, self.name, self.tokenization = engine, engine.name, engine.tokenization
+        self.devices = engine.mesh.size
         self._end_ids = _end_ids(engine)
         self.sampler = Sampler(engine, self._end_ids)
-        self._automata: dict[Stops, np.ndarray | None] = {Stops(): None}
+        self._automata: dict[Stops, tuple[Automaton, jax.Array]] = {}
         self._before = self.tokenization.tokenizer.encode("a", add_special_tokens=False)
         self._decode = functools.partial(
             self.tokenization.tokenizer.backend_tokenizer.decode, skip_special_tokens=False
@@ -38,30 +46,38 @@ class LocalPolicy:
         logprobs: bool = False,
     ) -> list[list[Sample]]:
         spec, stops = self.engine.model.spec, Stops(sampling.stop, separator)
-        if stops not in self._automata:
-            self._automata[stops] = stops.automaton(self._token_texts)
+        automaton, table = (None, None) if stops == Stops() else self._automaton(stops)
         texts = [r.prompt for r in requests if isinstance(r.prompt, Rendered)]
-        encoded, orders = iter(self.tokenization.encode_open(texts)), {}
-        for i, (prompt, record, samples, limit, draw, _) in enumerate(requests):
-            prompt = Prompt(next(encoded)) if isinstance(prompt, Rendered) else prompt
-            limit = min(limit, spec.context - len(prompt.ids)) if spec.context_is_hard else limit
+        encoded, with_room = iter(self.tokenization.encode_open(texts)), {}
+        prompts = [
+            Prompt(next(encoded)) if isinstance(r.prompt, Rendered) else r.prompt for r in requests
+        ]
+        for i, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
+            limit = request.limit
+            if spec.context_is_hard:
+                limit = min(limit, spec.context - len(prompt.ids))
+            if automaton:
+                prompt = prompt._replace(stop_state=automaton.numbers[stops.start(request)])
             if limit > 0:
-                orders[i] = Order(prompt, record, samples, limit, draw)
+                spec.check_tokens(len(prompt.ids), int(prompt.ids.max()))
+                with_room[i] = request._replace(prompt=prompt, limit=limit)
         found = [[Sample("", "length", 0)] * request.samples for request in requests]
-        if not orders:
+        if not with_room:
             return found
-        prompts = [order.prompt.ids for order in orders.values()]
-        spec.check_tokens(max(map(len, prompts)), max(int(ids.max()) for ids in prompts))
         drawn = self.sampler.sample(
-            list(orders.values()),
-            sampling,
-            self._automata[stops],
-            logprobs=logprobs,
-            keep=bool(separator),
+            list(with_room.values()), sampling, table, logprobs=logprobs, keep=bool(separator)
         )
-        for i, own in zip(orders, drawn, strict=True):
-            found[i] = [self._sample(tokens, stops, requests[i].joins) for tokens in own]
+        for i, own in zip(with_room, drawn, strict=True):
+            found[i] = [self._sample(one, stops, requests[i]) for one in own]
         return found
+
+    def _automaton(self, stops: Stops) -> tuple[Automaton, jax.Array]:
+        """With its table on the devices."""
+        if stops not in self._automata:
+            automaton = Automaton(stops, self._token_texts)
+            everywhere = NamedSharding(self.engine.mesh, P())
+            self._automata[stops] = automaton, jax.device_put(automaton.table, everywhere)
+        return self._automata[stops]
 
     @functools.cached_property
     def _token_texts(self) -> list[str]:
@@ -72,30 +88,34 @@ class LocalPolicy:
             return self._decode(ids)
         return self._decode(self._before + ids).removeprefix(self._before_text)
 
-    def _sample(self, tokens: Tokens, stops: Stops, joins: bool) -> Sample:
-        ids, has_ended = tokens.ids, tokens.ids[-1] in self._end_ids
-        said = ids[: len(ids) - has_ended]
-        if not (cut := stops.cut(self._text(said, joins=True))):
-            return Sample(
-                self._text(said, joins), "stop" if has_ended else "length", len(ids), *tokens
-            )
+    def _pieces(self, ids: list[int]) -> Iterator[tuple[str, int]]:
+        """The text of each token, or of those that share a character; and the tokens so far."""
+        start = 0
+        for count, token in enumerate(ids, 1):
+            is_alone = count == start + 1
+            piece = self._token_texts[token] if is_alone else self._text(ids[start:count], True)
+            if count == len(ids) or not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield piece, count
+                start = count
 
-        def holds_a_stop(count: int) -> bool:
-            return stops.cut(self._text(ids[:count], joins=True)) is not None
-
-        count = len(said)
-        if holds_a_stop(count - 1):  # The device misses a stop that is spelt in bytes.
-            count = bisect.bisect_left(range(count), True, key=holds_a_stop)
-        text, end = cut
-        if not joins:
-            text = text[len(self._text(said, True)) - len(self._text(said, False)) :]
-        return Sample(text, end, count, ids[:count], tokens.logprobs[:count])
+    def _sample(self, drawn: Drawn, stops: Stops, request: Request) -> Sample:
+        ids, has_ended = drawn.ids, drawn.ids[-1] in self._end_ids
+        said, finder = ids[: len(ids) - has_ended], stops.finder(request)
+        whole = self._text(said, request.joins)
+        for piece, count in self._pieces(said) if stops != Stops() else ():
+            finder.read(piece, is_token=True)
+            if finder.end:
+                leading = len(self._text(said, joins=True)) - len(whole)
+                kept = ids[:count], drawn.logprobs[:count]
+                return Sample(finder.text[leading:], finder.end, count, *kept, finder.stop)
+        return Sample(whole, "stop" if has_ended else "length", len(ids), *drawn)
 
 
 def _end_ids(engine: InferenceEngine) -> set[int]:
-    """Those that `transformers` stops at, and the one that jaxrm's training ends texts with."""
+    """Those that `transformers` stops at, a turn's end, and that of a text in jaxrm's training."""
     base = engine.model.base
     path = base.folder / "generation_config.json"
     named = (read_json(path) if path.exists() else {}).get("eos_token_id", base.config.eos_token_id)
     own = base.tokenizer.eos_token_id if engine.trained.objective else None
-    return {i for i in (*np.ravel(named).tolist(), own) if i is not None}
+    of_turn = base.tokenizer.get_added_vocab().get(end_of_turn(engine.tokenization))
+    return {i for i in (*np.ravel(named).tolist(), own, of_turn) if i is not None}

@@ -1,7 +1,6 @@
 """An OpenAI-compatible completions server, such as vLLM's, SGLang's or llama.cpp's."""
 
 import concurrent.futures
-import functools
 import json
 import os
 import re
@@ -18,13 +17,15 @@ from jaxrm.json_files import read_stamped
 from jaxrm.remote import Remote
 from jaxrm.sampling.policy import Request, Sample
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import Stops
+from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
 
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 
 class ServerPolicy:
     """With the model's `tokenizer`, prompts go as ids, so that the server adds nothing to them."""
+
+    devices = 1
 
     def __init__(
         self,
@@ -63,17 +64,20 @@ class ServerPolicy:
             "top_p": sampling.top_p,
         }
         common |= {"top_k": sampling.top_k or -1, "min_p": 0.0, "repetition_penalty": 1.0}
-        # A server doesn't say whether a stop text or an EOS ended a sample, so steps are streamed.
-        common |= {"stream": True} if separator else {"stop": list(sampling.stop)}
+        # A server would stop inside the reasoning too, and not say what ended a sample.
+        common |= {"stream": True} if separator or sampling.stop else {}
         common |= {"skip_special_tokens": False} | ({"logprobs": 1} if logprobs else {})
-        read = functools.partial(self._read, Stops(sampling.stop, separator), logprobs)
+        ending = end_of_turn(self.tokenization) if self.tokenization else ""
+        stops = Stops(sampling.stop, separator, ending)
 
         def one(request: Request, prompt: Any, number: int) -> Sample:
             seed = int(sampling.key(request.record, number, request.draw)[0] >> 1)
             body = common | {"prompt": prompt, "max_tokens": request.limit, "seed": seed}
-            return self._server.ask("/completions", body, read)
+            return self._server.ask(
+                "/completions", body, lambda r: self._read(stops.finder(request), logprobs, r)
+            )
 
-        threads = concurrent.futures.ThreadPoolExecutor(sampling.batch_size)
+        threads = concurrent.futures.ThreadPoolExecutor(sampling.batch_for(self.devices))
         try:
             pending = [
                 [threads.submit(one, request, prompt, n) for n in range(request.samples)]
@@ -90,7 +94,7 @@ class ServerPolicy:
             raise UserError(f"{self._server.url} has {listed}. Choose one with --served-model.")
         return names[0]
 
-    def _read(self, stops: Stops, with_logprobs: bool, response: Any) -> Sample:
+    def _read(self, finder: StopFinder, with_logprobs: bool, response: Any) -> Sample:
         """Leaving a stream closes it, which tells the server to stop."""
         text, pieces, logprobs = "", 0, list[float]()
         for reply in _replies(response):
@@ -99,7 +103,7 @@ class ServerPolicy:
             choice = reply["choices"][0]
             text, pieces = text + choice["text"], pieces + bool(choice["text"])
             logprobs += _logprobs(choice.get("logprobs") or {})
-            cut, reason = stops.cut(text), choice.get("finish_reason")
+            cut, reason = finder.read(choice["text"]), choice.get("finish_reason")
             if not (cut or reason):
                 continue
             if not cut and reason not in ("stop", "length"):
@@ -109,8 +113,7 @@ class ServerPolicy:
             tokens = (reply.get("usage") or {}).get("completion_tokens") or self._count(
                 text, pieces
             )
-            kept, end = cut or (text, reason)
-            return Sample(kept, end, tokens, (), logprobs)
+            return Sample(finder.text, finder.end or reason, tokens, (), logprobs, finder.stop)
         raise ConnectionError("its reply ended within a sample")
 
     def _count(self, text: str, pieces: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +28,16 @@ class Sampling:
     """Texts that end a sample, and are left out of it."""
     seed: int = 0
     """With a record's number it fixes the draws, whatever the batch and the mesh."""
-    batch_size: int = 16
-    """Samples that are drawn at once, over all devices, or requests to a server."""
+    batch_size: int | None = None
+    """Samples that are drawn at once, over all devices, or requests to a server. By default 16 for
+    each device, and 64 in `label` and `search`."""
+
+    batch_of_device: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         object.__setattr__(self, "stop", tuple(stop))
-        if min(self.max_new_tokens, self.batch_size) < 1:
+        if min(self.max_new_tokens, self.batch_for(devices=1)) < 1:
             raise UserError("--max-new-tokens and --batch-size must be at least 1.")
         if not (self.temperature >= 0 and self.seed >= 0 and 0 < self.top_p <= 1):
             raise UserError("--temperature and --seed must be at least 0, and --top-p in (0, 1].")
@@ -55,6 +58,9 @@ class Sampling:
                 f"There is no option {name}. Did you mean {' or '.join(close or known)}?"
             )
         return cls(**options)
+
+    def batch_for(self, devices: int) -> int:
+        return self.batch_of_device * devices if self.batch_size is None else self.batch_size
 
     def key(self, record: int, sample: int, draw: int) -> NDArray[Any]:
         """`draw` counts a record's requests. Zeros at the end change nothing."""

@@ -186,7 +186,8 @@ class _Work:
                 yield done
 
     def _solved(self, problems: Sequence[Problem]) -> Iterator[tuple[Problem, Done]]:
-        window = max(_BATCHES_AT_ONCE * self.rounds.sampling.batch_size // self.samples, 1)
+        batch = self.rounds.sampling.batch_for(self.rounds.policy.devices)
+        window = max(_BATCHES_AT_ONCE * batch // self.samples, 1)
         total, watch = len(self.problems), self.watcher or (lambda done, total: None)
         for first in range(0, len(problems), window):
             watch(total - len(problems) + first, total)

@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxrm.sampling.policy import Policy, Request, Sample
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import Stops
 from jaxrm.solving.checker import Checker
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.tree import Draw, Group, Judge, Method, Node, Rate
@@ -88,18 +87,17 @@ class Rounds:
         problem, limit = task.problem, self.sampling.max_new_tokens - node.tokens
         task.draws += 1
         prompt = problem.continued(node.response)
-        return Request(prompt, problem.number, task.question.samples, limit, task.draws - 1)
+        samples, draw = task.question.samples, task.draws - 1
+        return Request(
+            prompt, problem.number, samples, limit, draw, begun=node.response, where=problem.where
+        )
 
     def _child(self, task: Task, parent: Node, sample: Sample) -> Node:
-        text = parent.response + sample.text
+        text = sample.after(parent.response)
         if not parent.response:
             text = text.removeprefix(task.problem.opening.before_reply)
-        child = Node(text, sample.end, parent.tokens + sample.tokens, parent)
-        # A stop text may have begun in the step before.
-        start = max(len(parent.response) - max(map(len, self.sampling.stop), default=0) + 1, 0)
-        if cut := Stops(self.sampling.stop).cut(text[start:]):
-            child.response, child.end = text[:start] + cut[0], "stop"
-        elif child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
+        child = Node(text, sample.end, parent.tokens + sample.tokens, parent, stop=sample.stop)
+        if child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
             child.end = "length"
         parent.children.append(child)
         if child.end == "length" and not (child.tokens or child.response):

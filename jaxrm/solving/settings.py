@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from jaxrm.errors import UserError
 from jaxrm.sampling.settings import Sampling, check_count
@@ -17,8 +17,7 @@ class Solving(Sampling):
     """The most tokens in a solution, and in a rollout."""
     temperature: float = 0.8
     """0 is greedy."""
-    batch_size: int = 64
-    """Samples that are drawn at once, over all devices, or requests to a server."""
+    batch_of_device: ClassVar[int] = 64
     step_separator: str | None = None
     """What the policy ends a step with. By default as the verifier trained, or a line break."""
     check: str = ""

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxrm.sampling.stops import End
+from jaxrm.sampling.policy import End
 
 T = TypeVar("T")
 

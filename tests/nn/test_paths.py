@@ -20,7 +20,8 @@ from jaxrm.nn.attention import Needs, check, portable
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.sampling.policy import Prompt, Request
+from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
 from jaxrm.training.job import TrainingJob
 from tests import runs
@@ -244,8 +245,8 @@ def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
         scores = [line["score"] for line in scorer.score(examples, scorer.lines())]
         forward = lm.forward(64)
         assert forward.execution.short_rows == path
-        orders = [Order(Prompt(np.arange(3, n, dtype=np.int32)), 0, 1, 4) for n in (9, 40)]
-        return scores, Sampler(lm, []).sample(orders, Sampling(max_new_tokens=4))
+        requests = [Request(Prompt(np.arange(3, n, dtype=np.int32)), 0, 1, 4) for n in (9, 40)]
+        return scores, Sampler(lm, []).sample(requests, Sampling(max_new_tokens=4))
 
     (scores, tokens), (expected_scores, expected_tokens) = use("pallas"), use("portable")
     assert scores == pytest.approx(expected_scores, abs=1e-5) and tokens == expected_tokens

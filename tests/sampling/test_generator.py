@@ -3,16 +3,21 @@
 import json
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 import jaxrm
+from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.sampling.sampler import Order, Prompt, Sampler
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.sampling import sampler as sampler_module
+from jaxrm.sampling.policy import Prompt, Request
+from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import MATCHED, Stops, steps_of
+from jaxrm.sampling.stops import MATCHED, Automaton, Stops, steps_of
 from tests import runs, tiny_models
 
 TOKENIZER = tiny_models.byte_tokenizer()
@@ -92,13 +97,14 @@ def test_a_partial_turn_is_continued_as_transformers_does(generator, tiny, caplo
 @pytest.mark.parametrize(
     ("family", "mesh"), [("mistral", "dp=2,tp=2"), ("qwen3_5_text", "dp=1"), ("gpt2", "dp=1")]
 )
-def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny):
+def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny, monkeypatch):
+    monkeypatch.setattr(sampler_module, "USUAL_STEP", 5 if family == "gpt2" else 3)  # 3 runs out.
     sampler = Sampler(InferenceEngine(tiny(family), **runs.on_mesh(mesh)), end_ids=())
     model, sampling = tiny_models.load(tiny(family)), Sampling(temperature=1, max_new_tokens=5)
     prompts = [list(range(10, 50)), list(range(60, 90))]
     for step in range(3):
-        orders = [Order(Prompt(np.int32(p)), n, 3, 5, step) for n, p in enumerate(prompts)]
-        drawn = sampler.sample(orders, sampling, logprobs=True, keep=True)
+        requests = [Request(Prompt(np.int32(p)), n, 3, 5, step) for n, p in enumerate(prompts)]
+        drawn = sampler.sample(requests, sampling, logprobs=True, keep=True)
         for prompt, samples in zip(prompts, drawn, strict=True):
             for ids, ours in samples:
                 theirs = log_probabilities(model, prompt, ids)[range(5), ids]
@@ -107,17 +113,103 @@ def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny)
         assert (sampler.prefilled, sampler.fed) == (39 + 29, 2 * (step + 1))
 
 
+def test_one_problem_keeps_every_shard_busy_and_draws_the_same(generator, tiny, monkeypatch):
+    def beam(sampler):
+        sampling, prompts, steps = Sampling(temperature=1, max_new_tokens=3), [[5, 6, 7]], []
+        for step, samples in enumerate((16, 4)):
+            requests = [
+                Request(Prompt(np.int32(p)), 0, samples, 3, step + n) for n, p in enumerate(prompts)
+            ]
+            steps.append(sampler.sample(requests, sampling, keep=True))
+            prompts = [[5, 6, 7, *one.ids] for one in steps[0][0][:4]]
+        return [[one.ids for one in drawn] for step in steps for drawn in step]
+
+    expected, loads, prefill = beam(Sampler(generator._policy.engine, ())), [], Sampler._prefill
+
+    def counting(self, batch, width):
+        loads.append([sum(len(group.numbers) for group in groups) for groups in batch])
+        return prefill(self, batch, width)
+
+    monkeypatch.setattr(Sampler, "_prefill", counting)
+    spread = Sampler(InferenceEngine(tiny(), cpu_devices=4), ())
+    assert (beam(spread), loads) == (expected, [[4, 4, 4, 4]] * 2)
+    assert spread.prefilled == 4 * 2 + 3 * 5  # The prompt on each, and steps that moved.
+
+
+def test_a_cache_that_would_not_fit_is_made_smaller_or_refused(tiny, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    generator, options = jaxrm.Generator(tiny(), cpu_devices=1), WARM | {"n": 16, "ids": True}
+    with pytest.raises(jaxrm.UserError, match="Lower --max-new-tokens"):
+        generator.generate(["a"], max_new_tokens=10**12)
+    sampler = generator._policy.sampler
+    assert not sampler._programs
+    expected = generator.generate(["a"], **options | {"max_new_tokens": 200})
+    enough = sampler._bytes_needed(sampler_module._Shape(1, 6), 2, 200) / 0.9
+    monkeypatch.setattr(Hardware, "of", lambda mesh: Hardware("cpu", int(enough)))
+    assert generator.generate(["a"], **options | {"max_new_tokens": 200}) == expected
+    assert "drawn 4 at a time" in caplog.text
+
+
+def test_sampling_ends_with_the_turn_though_the_config_names_another_eos(tiny, tmp_path):
+    shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0}')
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert jaxrm.Generator(tmp_path, cpu_devices=1)._policy._end_ids == {0, TOKENIZER.eos_token_id}
+
+
+def read(stops, pieces, prompt="", begun="", is_token=True):
+    finder = stops.finder(Request(Rendered(prompt + begun, False), 0, 1, 9, begun=begun))
+    any(finder.read(piece, is_token) for piece in pieces)
+    return finder.text, finder.end, finder.stop
+
+
+def test_where_a_sample_ends():
+    stops, reply = Stops(("Q:", "</a>")), "Q: hm</think> 4</a> Q:"
+    thought = "Q: hm</think> 4</a>"
+    assert read(stops, reply) == ("Q:", "stop", "Q:")
+    assert read(stops, "<think>" + reply) == ("<think>" + thought, "stop", "</a>")
+    assert read(stops, reply, prompt="Hi\n<think>\n") == (thought, "stop", "</a>")
+    assert read(stops, reply, begun="<think>So") == (thought, "stop", "</a>")
+    assert read(stops, reply, prompt="Use <think> tags.\n")[0] == "Q:"
+    assert read(stops, reply, prompt="<think>\n\n</think>\n\n")[0] == "Q:"
+    assert read(Stops(("</think>",)), "<think>" + reply)[0] == "<think>Q: hm</think>"
+    assert read(Stops(("\nQ:",), "\n"), "Q: x", begun="a\n") == ("Q:", "stop", "\nQ:")
+    assert read(Stops(("Q:",), end_of_turn="<e>"), "<think>a<e>b") == ("<think>a", "stop", "")
+    steps = Stops(separator="\n")
+    assert read(steps, ["\n", "a", ".\n\n", "b"]) == ("\na.\n\n", "step", "")
+    assert read(steps, ["a.\n\nb\n"], is_token=False) == ("a.\n\n", "step", "")
+
+
 def test_the_device_foresees_where_the_text_is_cut():
-    rng, tokens = random.Random(0), ["a", "b", "ab", "\n", "\n\n", " ", "b\n", "\na", "bab"]
-    for _ in range(300):
+    rng = random.Random(0)
+    tokens = [
+        "a",
+        "b",
+        "ab",
+        "\n",
+        "\n\n",
+        " ",
+        "b\n",
+        "\na",
+        "bab",
+        "",
+        "x",
+        "<think>",
+        "</think>",
+    ]
+    for _ in range(40):
         texts = tuple(rng.sample(["aa", "bab", "a\nb", "abba"], rng.randint(0, 2)))
         stops = Stops(texts, rng.choice(["\n", "\n\n"]))
-        table, state, text = stops.automaton(tokens), 0, ""
-        for token in rng.choices(range(len(tokens)), k=12):
-            state, text = table[state, token], text + tokens[token]
-            assert (state == MATCHED) == bool(stops.cut(text)), (stops, text)
-            if state == MATCHED:
-                break
+        automaton = Automaton(stops, tokens)
+        for begun in ("", "a", "ab", "a\n", "<think>a") * 3:
+            request = Request(Rendered(begun, False), 0, 1, 12, begun=begun)
+            state, finder = automaton.numbers[stops.start(request)], stops.finder(request)
+            for token in rng.choices(range(len(tokens)), k=12):
+                state = automaton.table[token, state]
+                assert (state == MATCHED) == finder.read(tokens[token], True), (stops, finder.text)
+                if state == MATCHED:
+                    break
 
 
 def test_blank_lines_are_no_steps():

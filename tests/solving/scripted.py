@@ -4,6 +4,7 @@ import collections
 import itertools
 
 from jaxrm.sampling.policy import Sample
+from jaxrm.sampling.stops import Stops
 from jaxrm.solving import commands
 from jaxrm.solving.settings import Labelling, Searching
 from jaxrm.solving.verifier import Verifier
@@ -25,7 +26,7 @@ class Policy:
     stands for a text that has no room in the context.
     """
 
-    name, tokenization = "scripted", None
+    name, tokenization, devices = "scripted", None, 1
 
     def __init__(self, script):
         self._script, self._turns, self.asked = script, {}, []
@@ -35,13 +36,18 @@ class Policy:
 
     def sample(self, requests, sampling, separator="", logprobs=False):
         self.asked.append([(_so_far(request), request.samples) for request in requests])
-        return [[self._next(request) for _ in range(request.samples)] for request in requests]
+        return [
+            [self._next(request, sampling) for _ in range(request.samples)] for request in requests
+        ]
 
-    def _next(self, request):
+    def _next(self, request, sampling):
         turns = itertools.cycle(self._script[_so_far(request)])
         text = next(self._turns.setdefault((request.record, _so_far(request)), turns))
         if text is None:
             return Sample("", "length", 0)
+        finder = Stops(sampling.stop).finder(request)
+        if finder.read(text):
+            return Sample(finder.text, "stop", len(finder.text.split()), stop=finder.stop)
         end = "step" if text.endswith("\n") else "length" if text.endswith("...") else "stop"
         return Sample(text, end, len(text.split()))
 
