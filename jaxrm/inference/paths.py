@@ -1,4 +1,4 @@
-"""Choose the attention paths for a model, and try the fast ones before it depends on them."""
+"""Choose how attention and experts are computed, and try the fast paths before relying on them."""
 
 import dataclasses
 import functools
@@ -12,10 +12,12 @@ from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
+from jaxrm.models.experts_check import compare_with_loop
 from jaxrm.nn.attention import AttentionChoice, AttentionPath, Needs
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
+from jaxrm.nn.grouped import why_not_grouped
 from jaxrm.nn.stack import Detour, Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
@@ -36,7 +38,9 @@ def choose_attention(model: ModelDefinition, hardware: Hardware, dtype: np.dtype
     def obstacle(path: AttentionPath, needs: Needs) -> str:
         return BACKENDS[path].obstacle(hardware, dtype, needs)
 
-    return _choose(model, hardware, dtype, obstacle, has_long_rows=True)
+    execution = _choose(model, hardware, dtype, obstacle, has_long_rows=True)
+    is_grouped = bool(model.spec.experts) and not _why_experts_loop(model, hardware, dtype)
+    return dataclasses.replace(execution, grouped_experts=is_grouped)
 
 
 def checked_attention(
@@ -68,7 +72,8 @@ def checked_attention(
     for needs, path, taken in execution.detours:
         message = "In layers with %s it is %s instead, because %s."
         logger.info(message, needs, BACKENDS[taken].title, obstacle(path, needs))
-    return execution
+    is_grouped = bool(model.spec.experts) and _may_group_experts(model, mesh, hardware, dtype)
+    return dataclasses.replace(execution, grouped_experts=is_grouped)
 
 
 def agreed_attention(own: Execution) -> Execution:
@@ -77,16 +82,44 @@ def agreed_attention(own: Execution) -> Execution:
     detours = zlib.crc32(repr(own.detours).encode()) % 2**16
     # A poll gives the largest answers. So these are the last paths, and the checksums' range.
     answers = paths.index(own.short_rows), paths.index(own.long_rows), detours, 2**16 - detours
-    short, long, highest, below_lowest = hosts.poll(lambda: answers)()
+    loops = int(not own.grouped_experts)
+    short, long, highest, below_lowest, loops = hosts.poll(lambda: (*answers, loops))()
     if highest + below_lowest != 2**16:
         agreed = dataclasses.replace(own, short_rows="portable", long_rows="portable", detours=())
     else:
         # cuDNN's successor must be one that no process has given up for long rows.
         short_rows = "cudnn" if paths[short] == "cudnn" else paths[max(short, long)]
         agreed = dataclasses.replace(own, short_rows=short_rows, long_rows=paths[long])
+    agreed = dataclasses.replace(agreed, grouped_experts=not loops)
     if agreed != own:
-        logger.warning("Another process has lost a fast attention path, so this one gives it up.")
+        logger.warning("Another process has lost a fast path, so this one gives it up.")
     return agreed
+
+
+def _trains_experts(model: ModelDefinition) -> bool:
+    return any("experts" in slot.axes for slot in model.trainable.values())
+
+
+def _why_experts_loop(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> str:
+    if model.config.attention == "portable":
+        return "--model.attention asks for it"
+    return why_not_grouped(hardware, dtype, _trains_experts(model))
+
+
+def _may_group_experts(
+    model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype
+) -> bool:
+    if reason := _why_experts_loop(model, hardware, dtype):
+        if hardware.platform == "gpu":
+            logger.info("Experts take the portable loop, because %s.", reason)
+        return False
+    comparison = compare_with_loop(mesh.local_devices[0], dtype, _trains_experts(model))
+    if comparison.ok:
+        logger.info("Experts take tokamax's grouped product, which agrees with the portable loop.")
+    else:
+        message = "The experts' grouped product failed its check (%s). They take the slower loop."
+        logger.warning(message, comparison)
+    return comparison.ok
 
 
 def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:

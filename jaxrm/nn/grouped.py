@@ -5,6 +5,7 @@ result.
 """
 
 import importlib.util
+import logging
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,13 @@ def why_not_grouped(hardware: Hardware, dtype: np.dtype, trains: bool) -> str:
 def ragged_dot(rows: Array, kernels: Array, sizes: Array) -> Array:
     import tokamax
 
+    logging.getLogger("absl").addFilter(_is_no_cache_miss)
     return tokamax.ragged_dot(rows, kernels, sizes, implementation="mosaic")
+
+
+def _is_no_cache_miss(record: logging.LogRecord) -> bool:
+    """Tokamax warns at length of each shape for which it takes its default tiles."""
+    return not str(record.msg).startswith("Autotuning cache miss")
 
 
 class Groups(NamedTuple):

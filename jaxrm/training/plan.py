@@ -150,7 +150,7 @@ class Plan:
         """The program that adds a micro-batch's gradient. No array is allocated."""
         execution, objective = self.execution, make_objective(self.config.objective)
         if _is_cpu(mesh):
-            execution = dataclasses.replace(execution, short_rows="portable", long_rows="portable")
+            execution = Execution(execution.dtype, remat=execution.remat)
         forward = ShardedForward(self.model.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
         item = objective.readouts(_stand_in(objective, _label_names(self.config, self.model.base)))
@@ -166,13 +166,14 @@ class Plan:
             shape = (len(rows) * forward.shards, *rows.shape[1:])
             return jax.ShapeDtypeStruct(shape, rows.dtype, sharding=NamedSharding(mesh, ROWS))
 
-        return stepper.accumulate.lower(
-            stepper.abstract_totals(),
-            {name: slot.abstract(mesh) for name, slot in self.model.trainable.items()},
-            {name: slot.abstract(mesh) for name, slot in self.model.frozen.items()},
-            jax.tree.map(over_mesh, batch),
-            jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, P())),
-        )
+        with jax.default_device(mesh.devices.flat[0]):  # Tokamax asks that, and not the mesh.
+            return stepper.accumulate.lower(
+                stepper.abstract_totals(),
+                {name: slot.abstract(mesh) for name, slot in self.model.trainable.items()},
+                {name: slot.abstract(mesh) for name, slot in self.model.frozen.items()},
+                jax.tree.map(over_mesh, batch),
+                jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, P())),
+            )
 
     def corrected(self, reported: int, mesh: Mesh) -> int:
         """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""

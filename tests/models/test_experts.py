@@ -4,6 +4,7 @@ import json
 import shutil
 
 import bitsandbytes.functional as bnb
+import jax
 import numpy as np
 import peft
 import pytest
@@ -15,7 +16,10 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.hf.adapters import low_rank, stacked
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
+from jaxrm.inference import paths
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.loading import open_trained
+from jaxrm.nn import grouped
 from tests import peft_models, runs, tiny_models
 from tests.hf import scores
 
@@ -99,7 +103,30 @@ def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp
     assert ranks[0] == ranks[1]
 
 
-def test_lora_gradients_on_nf4_experts_equal_peft(tiny, tmp_path):
+@pytest.fixture
+def offered(monkeypatch):
+    """Offers a CPU the grouped path, with the given product in place of tokamax's."""
+
+    def offer(product):
+        monkeypatch.setattr(paths, "why_not_grouped", lambda *_: "")
+        monkeypatch.setattr(grouped, "ragged_dot", product)
+
+    yield offer
+    paths.compare_with_loop.cache_clear()
+
+
+def test_a_wrong_grouped_product_gives_way_to_the_loop(offered, tiny, caplog):
+    offered(lambda rows, kernels, sizes: jax.lax.ragged_dot(rows, kernels, sizes[::-1]))
+    for attention in ("portable", "auto"):
+        engine = InferenceEngine(tiny("mixtral"), cpu_devices=1, attention=attention)
+        assert not engine.forward(64).execution.grouped_experts
+        assert ("grouped product failed its check" in caplog.text) == (attention == "auto")
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp_path):
+    if is_grouped:
+        offered(jax.lax.ragged_dot)
     base = tiny("mixtral", "sequence")
     model = peft_models.save_adapter(tmp_path / "adapter", base).get_base_model()
     for name, weight in model.named_parameters():
@@ -115,6 +142,7 @@ def test_lora_gradients_on_nf4_experts_equal_peft(tiny, tmp_path):
 
     loss = backward(job, lambda ids: tiny_models.last_scores(model, ids))
     assert figures["loss"] == pytest.approx(loss, abs=1e-5)
+    assert job.forward.execution.grouped_experts == is_grouped
     assert job.model.slots["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
     narrow = job.model.for_inference(np.dtype("float16"), tp=1)
     assert narrow.slots["decoder.layers.mlp.router.kernel"].dtype == np.float32

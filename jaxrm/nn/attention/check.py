@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ _ROWS = (((200, (70, 41)), (9, (30, 5, 17))), ((33, (150, 2, 90)), (80, ())))
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     errors: dict[str, float]
-    """Of the values and the three gradients: the norm of the difference over the portable one's."""
+    """Of the values and the gradients: the norm of the difference over the portable one's."""
     tolerance: float
     failure: str | None = None
     """Why the path did not compile or run. There are no `errors` then."""
@@ -58,7 +59,7 @@ def compare_with_portable(
     # About the size of a log-sum-exp, so that they take a good share of each softmax.
     sink_logits = np.linspace(2, 5, 2 * group, dtype=np.float32) if sinks else None
 
-    def run(path: AttentionPath, dtype: DTypeLike) -> list[np.ndarray]:
+    def run(path: AttentionPath, dtype: DTypeLike) -> dict[str, jax.Array]:
         def both_passes(inputs: list[jax.Array], trees: tuple, window: jax.Array | None) -> tuple:
             def attend(*qkv: jax.Array) -> jax.Array:
                 return tree_attention(
@@ -76,18 +77,25 @@ def compare_with_portable(
 
         compiled = program(both_passes, Mesh(np.array([device]), "one"), P(), P(), np.dtype(dtype))
         results = compiled([x.astype(dtype) for x in inputs], _trees(), window)
-        return [np.asarray(x).astype(np.float64) for x in results]
+        return dict(zip(("values", "dq", "dk", "dv"), results, strict=True))
 
-    expected, tolerance = run("portable", jnp.float32), TOLERANCES[dtype.name]
+    return compare(lambda: run(path, dtype), run("portable", jnp.float32), dtype)
+
+
+def compare(
+    fast: Callable[[], Mapping[str, jax.Array]], expected: Mapping[str, jax.Array], dtype: np.dtype
+) -> Comparison:
+    """Runs a path that computes in `dtype`."""
+    tolerance = TOLERANCES[dtype.name]
     try:
-        found = run(path, dtype)
+        found = jax.device_get(fast())
     except Exception as error:  # JAX, XLA, Triton and cuDNN each refuse in their own way.
         reason = str(error).strip().partition("\n")[0][:300]
         return Comparison({}, tolerance, f"{type(error).__name__}: {reason}")
-    errors = {
-        name: float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-        for name, ours, theirs in zip(("values", "dq", "dk", "dv"), found, expected, strict=True)
-    }
+    errors = {}
+    for name in expected:
+        ours, theirs = (np.asarray(x[name]).astype(np.float64) for x in (found, expected))
+        errors[name] = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
     return Comparison(errors, tolerance)
 
 
