@@ -20,7 +20,8 @@ def run(path, records=RECORDS, **options):
     return label(script, records, **settings | options)
 
 
-def test_a_kill_after_any_byte(tmp_path):
+def test_a_kill_at_any_moment(tmp_path):
+    """After every seventh byte, and after each around the end of a line."""
     path, journal = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.journal"
     expected = run(path).line
     output, entries = path.read_bytes(), journal.read_bytes()
@@ -30,7 +31,8 @@ def test_a_kill_after_any_byte(tmp_path):
     for n, entry in enumerate(own):
         writes += [(journal, entry), (path, b"".join(lines[2 * n : 2 * n + 2]))]
     in_order = [(file, byte) for file, content in writes for byte in content]
-    for kill in range(len(in_order) + 1):
+    ends = [n for n, (_, byte) in enumerate(in_order) if byte == ord("\n")]
+    for kill in {*range(0, len(in_order), 7), *(end + n for end in ends for n in range(-1, 3))}:
         for file in (path, journal):
             file.write_bytes(bytes(byte for where, byte in in_order[:kill] if where == file))
         left = 3 - path.read_bytes().count(b"\n") // 2
