@@ -1,6 +1,7 @@
 """Continue the prompts of records, from Python."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from jaxrm.sampling.policy import Policy, Prompt, Request, Sample
 from jaxrm.sampling.prompts import PromptReader, identity, records_of
 from jaxrm.sampling.server_policy import ServerPolicy
 from jaxrm.sampling.settings import Sampling, check_count
+
+logger = logging.getLogger(__name__)
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "text", "problem")
 _SAMPLES_AT_ONCE = 8192
@@ -42,6 +45,7 @@ class _Item(NamedTuple):
     length: int
     continues: bool
     identity: dict[str, Any]
+    where: str = ""
 
 
 class Generator:
@@ -107,11 +111,15 @@ def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[s
     for start in range(0, len(items), window):
         some = items[start : start + window]
         requests = [
-            Request(item.prompt, number, count, most, joins=item.continues)
+            Request(item.prompt, number, count, most, joins=item.continues, where=item.where)
             for number, item in enumerate(some, start)
         ]
         drawn = policy.sample(requests, settings, logprobs=settings.logprobs)
+        if len(some) == len(items) and all(samples[0].no_room for samples in drawn):
+            raise UserError(f"Every prompt is too long. {some[0].where}: {drawn[0][0].no_room}")
         for item, samples in zip(some, drawn, strict=True):
+            if cause := samples[0].no_room:
+                logger.warning("%s: its text is empty, as it is too long: %s", item.where, cause)
             yield item.identity | _line(samples, settings)
 
 
@@ -124,7 +132,7 @@ def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
         if not (name := record.first_of(PROMPT_COLUMNS)):
             raise record.error(f"there is no prompt: expected one of {', '.join(PROMPT_COLUMNS)}")
         rendered, length, continues, _ = reader.read(record, name, chat.content(record, name))
-        items.append(_Item(rendered, length, continues, identity(record)))
+        items.append(_Item(rendered, length, continues, identity(record), record.where))
     return items
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
+from jaxrm.hf import fingerprints
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.json_files import read_json
 from jaxrm.parallel.sharding import MeshShape
@@ -38,6 +40,13 @@ class LocalPolicy:
         )
         self._before_text = self._decode(self._before)
 
+    def identity(self) -> dict[str, Any]:
+        return {
+            "weights": fingerprints.of_weights(self.engine.trained),
+            "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
+            "quantize": self.engine.model.config.quantize,
+        }
+
     def sample(
         self,
         requests: Sequence[Request],
@@ -61,7 +70,10 @@ class LocalPolicy:
             if limit > 0:
                 spec.check_tokens(len(prompt.ids), int(prompt.ids.max()))
                 with_room[i] = request._replace(prompt=prompt, limit=limit)
-        found = [[Sample("", "length", 0)] * request.samples for request in requests]
+        empty = Sample(
+            "", "length", 0, no_room=f"the model's context holds {spec.context:,} tokens"
+        )
+        found = [[empty] * request.samples for request in requests]
         if not with_room:
             return found
         drawn = self.sampler.sample(

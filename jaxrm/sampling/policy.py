@@ -1,7 +1,7 @@
 """What continues texts: a model here, or a server."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxrm.data.example import Ints
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     logprobs: Sequence[float] = ()
     stop: str = ""
     """The stop text that ended it."""
+    no_room: str = ""
+    """If not one token fits after the prompt, the cause."""
 
     def after(self, begun: str = "") -> str:
         """The whole reply, without its stop text."""
@@ -60,6 +62,9 @@ class Policy(Protocol):
     @property
     def tokenization(self) -> Tokenization | None:
         """None for a server whose tokenizer is not known."""
+
+    def identity(self) -> dict[str, Any]:
+        """What tells it from another model of its name."""
 
     def sample(
         self,

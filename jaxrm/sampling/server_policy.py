@@ -1,25 +1,42 @@
 """An OpenAI-compatible completions server, such as vLLM's, SGLang's or llama.cpp's."""
 
-import concurrent.futures
-import json
+import bisect
+import contextlib
+import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from jaxrm.config.run import from_json
 from jaxrm.data.tokenization.texts import Rendered, Tokenization, TokenizationSettings
 from jaxrm.errors import RunError, UserError
+from jaxrm.hf import fingerprints
 from jaxrm.hf.reading.hub import NOTES_FILE, fetch
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, load_tokenizer
 from jaxrm.json_files import read_stamped
-from jaxrm.remote import Remote
+from jaxrm.remote import Refused, Remote, Reply, ServerFault
 from jaxrm.sampling.policy import Request, Sample
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
 
 _PASSING = (408, 429, 500, 502, 503, 504)
+_ABOUT_LENGTH = re.compile(r"context|too (long|large)|model.len|max_(new_)?tokens", re.IGNORECASE)
+_NEUTRAL = {
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "repeat_penalty": 1.0,
+    "skip_special_tokens": False,
+}
+"""Servers have defaults of their own, or take the model's."""
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+"""A stream shows its progress. Stop texts are found here, since a server would stop inside the
+reasoning too, may take only four, and need not say which one it met."""
 
 
 class ServerPolicy:
@@ -37,12 +54,36 @@ class ServerPolicy:
     ) -> None:
         root = re.sub(r"(/v1)?(/completions)?/*$", "", url) + "/v1"
         self._server = Remote(root, os.environ.get("OPENAI_API_KEY", ""), timeout, "text", _PASSING)
-        self.name, self._model = url, served_model
+        self.name, self._asked_model = url, served_model
         if as_chat and not tokenizer:
             raise UserError(
                 "--as-chat needs the served model's template. Name it with --tokenizer."
             )
         self.tokenization = _tokenization(str(tokenizer), as_chat) if tokenizer else None
+
+    def identity(self) -> dict[str, Any]:
+        own = self.tokenization
+        tokenizer = fingerprints.of_tokenizer(own.tokenizer) if own else None
+        return {"served_model": self._model["id"], "tokenizer": tokenizer}
+
+    @functools.cached_property
+    def _model(self) -> dict[str, Any]:
+        """Its entry in the server's list, which a model that the user names does not need."""
+
+        def listed() -> dict[str, Any]:
+            return self._server.ask(
+                "/models", read=lambda r: {m["id"]: m for m in r.json()["data"]}
+            )
+
+        if self._asked_model:
+            with contextlib.suppress(Refused, ServerFault, KeyError):
+                return listed()[self._asked_model]
+            return {"id": self._asked_model}
+        models = listed()
+        if len(models) != 1:
+            names = ", ".join(list(models)[:20]) or "no model"
+            raise UserError(f"{self._server.url} has {names}. Choose one with --served-model.")
+        return models.popitem()[1]
 
     def sample(
         self,
@@ -52,86 +93,126 @@ class ServerPolicy:
         logprobs: bool = False,
     ) -> list[list[Sample]]:
         """One request for each sample, which then has its own seed and its own count of tokens."""
-        self._model = self._model or self._only_model()
         texts = [request.prompt for request in requests if isinstance(request.prompt, Rendered)]
         prompts: list[Any] = [text.text for text in texts]
+        common = _NEUTRAL | _STREAMED | {"model": self._model["id"], "top_p": sampling.top_p}
+        common |= {"temperature": sampling.temperature, "top_k": sampling.top_k or -1}
+        if logprobs:
+            common["logprobs"] = 1
+        ending = ""
         if self.tokenization:
             prompts = [ids.tolist() for ids in self.tokenization.encode_open(texts)]
-        # Every filter is named: servers have defaults of their own, or take the model's.
-        common = {
-            "model": self._model,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-        }
-        common |= {"top_k": sampling.top_k or -1, "min_p": 0.0, "repetition_penalty": 1.0}
-        # A server would stop inside the reasoning too, and not say what ended a sample.
-        common |= {"stream": True} if separator or sampling.stop else {}
-        common |= {"skip_special_tokens": False} | ({"logprobs": 1} if logprobs else {})
-        ending = end_of_turn(self.tokenization) if self.tokenization else ""
-        stops = Stops(sampling.stop, separator, ending)
+            ending = end_of_turn(self.tokenization)
+            if ending:
+                common["stop_token_ids"] = [self.tokenization.tokenizer.get_added_vocab()[ending]]
+        stops, cancelled = Stops(sampling.stop, separator, ending), threading.Event()
 
-        def one(request: Request, prompt: Any, number: int) -> Sample:
-            seed = int(sampling.key(request.record, number, request.draw)[0] >> 1)
-            body = common | {"prompt": prompt, "max_tokens": request.limit, "seed": seed}
-            return self._server.ask(
-                "/completions", body, lambda r: self._read(stops.finder(request), logprobs, r)
-            )
+        def one(place: tuple[int, int]) -> tuple[tuple[int, int], Sample]:
+            request, prompt = requests[place[0]], prompts[place[0]]
+            seed = int(sampling.key(request.record, place[1], request.draw)[0] >> 1)
+            body = common | {"prompt": prompt, "seed": seed}
+            try:
+                return place, self._fitted(request, body, stops, cancelled)
+            except Refused as refusal:
+                raise UserError(f"{request.where}: {refusal}") from None
 
-        threads = concurrent.futures.ThreadPoolExecutor(sampling.batch_for(self.devices))
+        places = [(i, n) for i, request in enumerate(requests) for n in range(request.samples)]
+        # Unlike an executor's, these threads don't hold up the exit after Ctrl-C or an error.
+        with ThreadPool(max(min(sampling.batch_for(self.devices), len(places)), 1)) as threads:
+            try:
+                found = dict(threads.imap_unordered(one, places))
+            finally:
+                cancelled.set()
+        return [[found[i, n] for n in range(r.samples)] for i, r in enumerate(requests)]
+
+    def _fitted(
+        self, request: Request, body: dict[str, Any], stops: Stops, cancelled: threading.Event
+    ) -> Sample:
+        """A sample of at most as many tokens as the server has room for after the prompt."""
+
+        def ask(limit: int, read: Any) -> Any:
+            return self._server.ask("/completions", body | {"max_tokens": limit}, read, cancelled)
+
+        def draw(limit: int) -> Sample:
+            wanted = "logprobs" in body
+            return ask(limit, lambda reply: self._read(reply, stops.finder(request), limit, wanted))
+
+        def is_refused(limit: int) -> bool:
+            try:
+                ask(limit, lambda reply: next(self._messages(reply), None))
+            except Refused:
+                return True
+            return False
+
+        limit, context = request.limit, self._model.get("max_model_len")
+        if context and self.tokenization:
+            length = len(body["prompt"])
+            limit = min(limit, context - length)
+            if limit < 1:
+                cause = f"it has {length:,} tokens, and the server's context holds {context:,}"
+                return Sample("", "length", 0, no_room=cause)
         try:
-            pending = [
-                [threads.submit(one, request, prompt, n) for n in range(request.samples)]
-                for request, prompt in zip(requests, prompts, strict=True)
-            ]
-            return [[future.result() for future in futures] for futures in pending]
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            return draw(limit)
+        except Refused as refusal:
+            if refusal.status not in (400, 413, 422) or not _ABOUT_LENGTH.search(str(refusal)):
+                raise
+            cause = str(refusal)
+        # The server has not said how long the prompt or its context is, or it keeps a token spare.
+        room = bisect.bisect_left(range(1, limit), True, key=is_refused)
+        return draw(room) if room else Sample("", "length", 0, no_room=cause)
 
-    def _only_model(self) -> str:
-        names = self._server.ask("/models", read=lambda r: [m["id"] for m in json.load(r)["data"]])
-        if len(names) != 1:
-            listed = ", ".join(names[:20]) or "no model"
-            raise UserError(f"{self._server.url} has {listed}. Choose one with --served-model.")
-        return names[0]
+    def _messages(self, reply: Reply) -> Iterator[dict[str, Any]]:
+        """A server that does not stream sends one."""
+        for message in reply.events() if reply.is_stream else [reply.json()]:
+            if error := message if message.get("object") == "error" else message.get("error"):
+                raise self._server.fault(_status_of(error), str(error)[:1000])
+            if not reply.is_stream and "choices" not in message:
+                raise KeyError("choices")
+            yield message
 
-    def _read(self, finder: StopFinder, with_logprobs: bool, response: Any) -> Sample:
+    def _read(self, reply: Reply, finder: StopFinder, limit: int, with_logprobs: bool) -> Sample:
         """Leaving a stream closes it, which tells the server to stop."""
-        text, pieces, logprobs = "", 0, list[float]()
-        for reply in _replies(response):
-            if "error" in reply:
-                raise ConnectionError(str(reply["error"])[:1000])
-            choice = reply["choices"][0]
-            text, pieces = text + choice["text"], pieces + bool(choice["text"])
+        messages, pieces, logprobs = self._messages(reply), list[str](), list[float]()
+        for message in messages:
+            choice = (message.get("choices") or [{}])[0]
+            piece, reason = choice.get("text") or "", choice.get("finish_reason")
             logprobs += _logprobs(choice.get("logprobs") or {})
-            cut, reason = finder.read(choice["text"]), choice.get("finish_reason")
-            if not (cut or reason):
-                continue
-            if not cut and reason not in ("stop", "length"):
-                raise ConnectionError(f"it ended a sample with the reason {reason!r}")
-            if with_logprobs and text and not logprobs:
-                raise RunError(f"{self._server.url} gave no log-probabilities.")
-            tokens = (reply.get("usage") or {}).get("completion_tokens") or self._count(
-                text, pieces
-            )
-            return Sample(finder.text, finder.end or reason, tokens, (), logprobs, finder.stop)
-        raise ConnectionError("its reply ended within a sample")
+            if piece:
+                reply.note_progress()
+                pieces.append(piece)
+            if finder.read(piece) or reason:
+                break
+        else:
+            raise ConnectionError("its reply ended within a sample")
+        if not finder.end and reason not in ("stop", "length"):
+            raise ConnectionError(f"it ended a sample with the reason {reason!r}")
+        if with_logprobs and pieces and not logprobs:
+            raise RunError(f"{self._server.url} gave no log-probabilities.")
+        tokens = _usage(message)
+        if reason and not tokens:
+            with contextlib.suppress(OSError):
+                tokens = next(filter(None, map(_usage, messages)), 0)
+        tokens = tokens or (limit if reason == "length" else self._count(pieces))
+        return Sample(finder.text, finder.end or reason, tokens, (), logprobs, finder.stop)
 
-    def _count(self, text: str, pieces: int) -> int:
+    def _count(self, pieces: list[str]) -> int:
         """Of a stream that was left early. Without a tokenizer, a piece counts as a token."""
-        if self.tokenization:
-            core = self.tokenization.tokenizer.backend_tokenizer
-            pieces = len(core.encode(text, add_special_tokens=False))
-        return max(pieces, 1)
+        if not self.tokenization:
+            return max(len(pieces), 1)
+        core = self.tokenization.tokenizer.backend_tokenizer
+        return max(len(core.encode("".join(pieces), add_special_tokens=False)), 1)
 
 
-def _replies(response: Any) -> Iterator[dict[str, Any]]:
-    if response.headers.get_content_type() != "text/event-stream":
-        yield json.load(response)
-        return
-    for line in response:
-        is_whole = line.endswith(b"\n")
-        if is_whole and line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-            yield json.loads(data)
+def _status_of(error: Any) -> int:
+    """Of an error within a reply. One that does not say may pass, as a 500 may."""
+    details = error if isinstance(error, dict) else {}
+    if re.fullmatch(r"[45]\d\d", str(details.get("code"))):
+        return int(details["code"])
+    return 400 if details.get("type") in ("invalid_request_error", "BadRequestError") else 500
+
+
+def _usage(message: dict[str, Any]) -> int:
+    return (message.get("usage") or {}).get("completion_tokens") or 0
 
 
 def _logprobs(found: dict[str, Any]) -> list[float]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxrm.data.record import BadValue, brief, text, unpacked
 from jaxrm.errors import UserError
+from jaxrm.sampling.stops import opens_reasoning, reply_of
 from jaxrm.solving.answers import Answers
 from jaxrm.solving.check_pool import Processes, Threads, Verdict
 from jaxrm.solving.equality import Form, are_equal, form_of, settled
@@ -21,15 +22,6 @@ from jaxrm.solving.tree import Node
 logger = logging.getLogger(__name__)
 
 CheckChoice = str | Callable[[dict[str, Any], str], Any]
-
-
-def opens_reasoning(text: str) -> bool:
-    return text.rstrip().endswith("<think>")
-
-
-def reply_of(text: str, opened: bool) -> str:
-    _, closed, reply = text.rpartition("</think>")
-    return "" if opened and not closed else reply.partition("<think>")[0]
 
 
 class Checker:

@@ -26,8 +26,12 @@ class Task:
     """Tokens, and what `summary` reports."""
     failures: list[str] = dataclasses.field(default_factory=list)
     """The checker's."""
-    has_room: bool = True
-    """False if the policy can add no token to the prompt. The task then ends without a result."""
+    no_room: str = ""
+    """Why the policy can add no token to the prompt. The task then ends without a result."""
+
+    @property
+    def has_room(self) -> bool:
+        return not self.no_room
 
     def reply(self, reply: Any) -> None:
         if not self.has_room:
@@ -100,8 +104,8 @@ class Rounds:
         if child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
             child.end = "length"
         parent.children.append(child)
-        if child.end == "length" and not (child.tokens or child.response):
-            task.has_room, task.counts["no_room"] = False, 1
+        if sample.no_room and not parent.response:
+            task.no_room = sample.no_room
             return child
         task.counts.update(
             tokens=sample.tokens, ended=not child.can_go_on, cut=child.end == "length"

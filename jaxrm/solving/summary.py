@@ -29,13 +29,13 @@ _MOST_ROWS = 120
 def notes_of(tasks: Sequence[Task]) -> dict[str, Any]:
     counts = sum((task.counts for task in tasks), collections.Counter[str]())
     failures = collections.Counter(failure for task in tasks for failure in task.failures)
-    return {"counts": counts, "failures": failures}
+    no_room = max(task.no_room for task in tasks)
+    return {"counts": counts, "failures": failures} | ({"no_room": no_room} if no_room else {})
 
 
 def has_failed(notes: dict[str, Any]) -> bool:
     """Whether a problem was passed over, or all its checks failed."""
-    counts = notes["counts"]
-    return bool(counts.get("no_room") or (notes["failures"] and not counts.get("checked")))
+    return "no_room" in notes or bool(notes["failures"] and not notes["counts"].get("checked"))
 
 
 class Totals:
@@ -46,9 +46,9 @@ class Totals:
         """Passes the results on. Prompts that don't fit, and the first failures, are named."""
         for problem, done in zip(problems, results, strict=True):
             self.counts.update(done.notes["counts"], problems=1, lines=len(done.lines))
-            if done.notes["counts"].get("no_room"):
+            if cause := done.notes.get("no_room"):
                 self.counts["passed_over"] += 1
-                logger.warning("%s: passed over, as too long for the policy.", problem.where)
+                logger.warning("%s: passed over, as it is too long: %s", problem.where, cause)
             for cause, count in done.notes["failures"].items():
                 self.counts["failed"] += count
                 if self._named < _MOST_NAMED:

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -12,7 +13,10 @@ import time
 import pytest
 
 import jaxrm
+from jaxrm.sampling.stops import end_of_turn
+from tests.inference.servers import wait_until
 from tests.sampling import gguf_files
+from tests.solving.scripted import PROBLEM
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +66,12 @@ def test_a_search_takes_its_steps_from_llama_cpp(llama_cpp, speller, tiny):
     assert "cut" not in jaxrm.search(policies[1], scorer, records, **options)[0]
 
 
+def test_llama_cpp_goes_on_after_a_prompt_that_is_too_long(llama_cpp, caplog):
+    short, long = jaxrm.Generator(llama_cpp, timeout=60).generate(["One?", "a" * 600])
+    assert (bool(short["text"]), long) == (True, {"text": "", "stopped": False})
+    assert "record 2: its text is empty" in caplog.text
+
+
 def test_llama_cpp_refuses_a_wrong_key(llama_cpp, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")
     with pytest.raises(jaxrm.UserError, match="401"):
@@ -69,20 +79,33 @@ def test_llama_cpp_refuses_a_wrong_key(llama_cpp, monkeypatch):
 
 
 @contextlib.contextmanager
-def mock(answer, models=("only",)):
-    """`answer` is from a request's body to a status and a reply."""
+def mock(answer, models=({"id": "only"},)):
+    """`answer` is from a request's body to a status and a reply, or to the events of a stream."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"data": [{"id": name} for name in models]})
+            self.reply(*((200, {"data": models}) if models else (404, {})))
 
         def do_POST(self):
-            self.reply(*answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            found = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            with contextlib.suppress(ConnectionError):
+                self.reply(*found) if isinstance(found, tuple) else self.stream(found)
 
         def reply(self, status, body):
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
+
+        def stream(self, events):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            for event in events:
+                line = event if isinstance(event, str) else f"data: {json.dumps(event)}"
+                self.wfile.write(f"{line}\n\n".encode())
+
+        def log_message(self, *arguments):
+            pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -90,6 +113,16 @@ def mock(answer, models=("only",)):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def piece(text, reason=None):
+    return {"choices": [{"text": text, "finish_reason": reason}], "error": None}
+
+
+def pings():
+    while True:
+        time.sleep(0.02)
+        yield from (": ping", {"choices": []}, piece(""))
 
 
 def test_requests_are_bounded_and_tried_again():
@@ -102,8 +135,9 @@ def test_requests_are_bounded_and_tried_again():
         open_now.pop()
         if body["seed"] not in seen:
             seen.add(body["seed"])
-            return (429, 500, 503)[len(seen) % 3], {}
-        return 200, {"choices": [{"text": body["prompt"].upper(), "finish_reason": "stop"}]}
+            faults = (429, {}), (500, {}), (200, {"choices": []}), [{"error": {"code": 503}}]
+            return faults[len(seen) % 4]
+        return 200, piece(body["prompt"].upper(), "stop")
 
     with mock(answer) as url:
         lines = jaxrm.Generator(url).generate(list("abcd"), n=2, batch_size=3)
@@ -115,9 +149,14 @@ def test_requests_are_bounded_and_tried_again():
     ("reply", "error", "message"),
     [
         ((400, "too long"), jaxrm.UserError, "400.*too long"),
+        ((400, "no such field"), jaxrm.UserError, "record 1: .*400.*no such field"),
+        ([{"error": {"message": "bad seed", "code": 400}}], jaxrm.UserError, "400.*bad seed"),
+        ([{"object": "error", "type": "BadRequestError"}], jaxrm.UserError, "400"),
         ((503, "busy"), jaxrm.RunError, "gave no text in 0.5 s"),
         ((200, {}), jaxrm.RunError, "unknown form"),
-        ((200, {"choices": [{"text": "a", "finish_reason": "abort"}]}), jaxrm.RunError, "abort"),
+        ((200, piece("a", "abort")), jaxrm.RunError, "abort"),
+        ([piece("a")], jaxrm.RunError, "ended within a sample"),
+        (pings(), jaxrm.RunError, "no progress"),
     ],
 )
 def test_a_servers_fault_is_no_sample(reply, error, message):
@@ -125,8 +164,82 @@ def test_a_servers_fault_is_no_sample(reply, error, message):
         jaxrm.Generator(url, timeout=0.5).generate(["a"])
 
 
+def test_a_slow_sample_may_take_longer_than_the_timeout():
+    def slowly(body):
+        assert body["stream"]
+        for letter in "abcdefgh":
+            time.sleep(0.2)
+            yield piece(letter)
+        yield from (piece("", "stop"), {"choices": [], "usage": {"completion_tokens": 9}})
+
+    with mock(slowly) as url:
+        (line,) = jaxrm.label(jaxrm.Generator(url, timeout=1), [PROBLEM], samples=1)
+    assert line["outputs"][0]["response"] == "abcdefgh"
+
+
+def test_ctrl_c_leaves_nothing_that_the_exit_would_wait_for():
+    before, main, released = set(threading.enumerate()), threading.get_ident(), threading.Event()
+
+    def interrupt(body):
+        signal.pthread_kill(main, signal.SIGINT)
+        released.wait(600)
+        return 503, {}
+
+    with mock(interrupt) as url:
+        before |= set(threading.enumerate())
+        with pytest.raises(KeyboardInterrupt):
+            jaxrm.Generator(url).generate(["a"])
+        left = set(threading.enumerate()) - before
+        released.set()
+    assert left and all(thread.daemon for thread in left)
+    wait_until(lambda: not any(thread.is_alive() for thread in left))
+
+
+def test_stops_are_found_here_after_the_reasoning_and_at_the_turns_end(speller):
+    bodies = []
+
+    def answer(body):
+        bodies.append(body)
+        return [*map(piece, text), piece("", "length")]
+
+    stops = ["1st", "2nd", "3rd", "Q:", "</a>"]
+    text = ["<think>Q", ": <a>1</a></think>", "<a>7<", "/a> Q:"]
+    with mock(answer) as url:
+        (line,) = jaxrm.label(url, [PROBLEM], samples=1, stop=stops, answer_pattern="<a>(.*)</a>")
+        assert line["outputs"] == [{"response": "<think>Q: <a>1</a></think><a>7", "label": True}]
+        policy = jaxrm.Generator(url, tokenizer=speller)
+        text = ["Yes", end_of_turn(policy._policy.tokenization), "user: And?"]
+        assert policy.generate(["a"]) == [{"text": "Yes", "stopped": True}]
+    assert "stop" not in bodies[0]
+    assert (bodies[0]["presence_penalty"], bodies[0]["frequency_penalty"]) == (0, 0)
+
+
+@pytest.mark.parametrize("says_its_context", [True, False])
+def test_a_sample_fits_the_servers_context(says_its_context, speller, caplog):
+    """A character is a token. Only a server that names its context is never asked for too much."""
+    refused = []
+
+    def answer(body):
+        if len(body["prompt"]) + body["max_tokens"] > 40:
+            refused.append(body)
+            return 400, {"message": "Requested token count exceeds the maximum context length"}
+        return [piece(f"#### {len(body['prompt']) + body['max_tokens']}", "stop")]
+
+    records = [{"question": "Q" * length, "answer": 40} for length in (5, 50, 30)]
+    models = [{"id": "only", "max_model_len": 40 if says_its_context else None}]
+    with mock(answer, models) as url:
+        policy = jaxrm.Generator(url, tokenizer=speller if says_its_context else None)
+        lines = jaxrm.label(policy, records, samples=1)
+        assert [(len(x["question"]), x["outputs"][0]["label"]) for x in lines] == [(5, 1), (30, 1)]
+        assert "record 2: passed over" in caplog.text
+        lines = policy.generate(records[:2])
+        assert lines == [{"text": "#### 40", "stopped": True}, {"text": "", "stopped": False}]
+        assert "record 2: its text is empty" in caplog.text
+    assert bool(refused) != says_its_context
+
+
 def test_what_a_server_lacks_is_named():
-    with mock(None, models=("a", "b")) as url:
+    with mock(None, models=[{"id": "a"}, {"id": "b"}]) as url:
         for record, options, message in [
             ("a", {}, "--served-model"),
             ("a", {"ids": True}, "--ids needs"),

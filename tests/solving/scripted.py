@@ -32,7 +32,7 @@ class Policy:
         self._script, self._turns, self.asked = script, {}, []
 
     def identity(self):
-        return {"weights": self._script.get("weights")}
+        return {}
 
     def sample(self, requests, sampling, separator="", logprobs=False):
         self.asked.append([(_so_far(request), request.samples) for request in requests])
@@ -44,7 +44,7 @@ class Policy:
         turns = itertools.cycle(self._script[_so_far(request)])
         text = next(self._turns.setdefault((request.record, _so_far(request)), turns))
         if text is None:
-            return Sample("", "length", 0)
+            return Sample("", "length", 0, no_room="full")
         finder = Stops(sampling.stop).finder(request)
         if finder.read(text):
             return Sample(finder.text, "stop", len(finder.text.split()), stop=finder.stop)
