@@ -12,6 +12,7 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.config.run import from_json
 from jaxrm.data.account import ScoreAccount
+from jaxrm.data.tokenization.settings import TYPED_TEXTS
 from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf import fingerprints
@@ -115,6 +116,9 @@ def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> Tra
     if checkpoint.progress.tokenization:
         saved = from_json(TokenizationSettings, checkpoint.progress.tokenization)
         tokenization = tokenization.but(**dataclasses.asdict(saved))
+    else:  # Releases that saved none took these texts' backslashes as they stood.
+        marks = {name: getattr(config.data, name) for name in TYPED_TEXTS}
+        tokenization = tokenization.but(replies="templated", **marks)
     if checkpoint.progress.score:
         account = ScoreAccount.from_json(checkpoint.progress.score)
     else:

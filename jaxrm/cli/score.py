@@ -16,6 +16,8 @@ class Options(FileOptions):
 
     ids: bool = False
     """Also print the token ids that were scored."""
+    turns: bool = False
+    """Also print, for each assistant's turn, the score of the chat that ends with it."""
 
 
 def main(argv: list[str]) -> None:
@@ -26,6 +28,7 @@ def main(argv: list[str]) -> None:
         options.file,
         ids=options.ids,
         reduce=options.reduce,
+        turns=options.turns,
         tally=tally,
         layout=options.layout,
         columns=options.columns,

@@ -17,11 +17,12 @@ from jaxrm.objectives.registry import make_objective
 
 def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
     settings = TokenizationSettings.from_config(config.data)
-    if make_objective(config.objective).reference:
+    objective = make_objective(config.objective)
+    if objective.reference:
         settings = dataclasses.replace(settings, keep_ending=False)
     extension = extension_of(config.model, base.spec)
     side = extension.tokenizer(settings.max_document_length) if extension else None
-    return Tokenization(base.tokenizer, settings, side)
+    return Tokenization(base.tokenizer, settings, side, objective.use)
 
 
 def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokenization, Splits]:
@@ -34,7 +35,8 @@ def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokeniza
             )
     tokenization = make_tokenization(config, base or ModelFolder(config.model.name))
     kinds = make_objective(config.objective).kinds
-    return tokenization, load_splits(config.data, tokenization, kinds=kinds, seed=config.train.seed)
+    splits = load_splits(config.data, tokenization, kinds=kinds, seed=config.train.seed)
+    return splits.tokenization, splits
 
 
 def name_outputs(

@@ -78,6 +78,11 @@ class ScoreAccount:
         return self.read_at == "steps"
 
     @property
+    def rates_turns(self) -> bool:
+        """Whether it is a process model whose steps are a chat's turns."""
+        return self.rates_steps and self.ending == "last_turn"
+
+    @property
     def per_token(self) -> bool:
         """Whether a head is meant to be read before a text's last token too."""
         return self.read_at in ("tokens", "steps")

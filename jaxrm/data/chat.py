@@ -22,6 +22,8 @@ PLAIN_TEMPLATE = (
 )
 """For tokenizers that have no chat template."""
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
 _CALL = "tool_call"
 """The role of a turn that is nothing but calls, until it has joined the assistant's turn."""
 _ROLES = {

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 else:
     Records = TextOrObject
 
-Truncation = Literal["right", "left", "drop"]
+Truncation = Literal["right", "left", "middle", "drop"]
+Replies = Literal["auto", "sampled", "templated"]
 
-HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps"})
+HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps", "allow_cut_duplicates"})
 """Fields that change neither the examples nor their order."""
 
 
@@ -53,17 +54,18 @@ class DataConfig(Section):
     max_document_length: Annotated[int, Field(ge=3)] = 256
     """The most tokens in one passage of a document."""
     truncate: Truncation = "right"
-    """What a longer text loses: its end (right) or its start (left). Or drop its record."""
+    """What a longer text loses: its end (right), its start (left), or what lies between its task
+    and its end (middle). Or drop its record."""
     prefix: str = ""
     """Put before every plain text that does not start with it."""
     terminator: str = "eos"
     """Put after every plain text that does not end with it: eos, none, or the text itself."""
     step_separator: str = "\n"
-    """Put after each step of a solution that is given as a list of steps."""
+    r"""Put after each step of a solution that is given as a list of steps. \n is a line break."""
     step_break: str = ""
     """Where scoring splits a response that holds no step_separator into steps."""
     blank_steps: bool = False
-    """When scoring splits a response, its blank parts are steps too."""
+    """When scoring splits a response, a blank part is a step, and not the start of the next."""
     steps_apart: bool = False
     """Tokenize a prompt, each step and each separator apart, so that no token spans two."""
     as_chat: bool = False
@@ -79,6 +81,12 @@ class DataConfig(Section):
     """The most records that are kept together for their common start."""
     cache_dir: str = ""
     """Where tokenized data is kept. By default $XDG_CACHE_HOME/jaxrm or ~/.cache/jaxrm."""
+
+    replies: Replies = "auto"
+    """A chat's last reply follows the generation prompt just as it is (sampled), or as the template
+    rewrites it (templated). By default solutions are sampled, and pairs templated."""
+    allow_cut_duplicates: bool = False
+    """Train even if truncation makes most texts equal to one with another label."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrm.data.chat import Content
+from jaxrm.data.forms import Form
 
 Label = float | None
 """None where the label is not known."""
@@ -12,19 +13,20 @@ Label = float | None
 
 @dataclasses.dataclass
 class DraftText:
+    """As its record has it. `Surroundings.form` decides whether it is plain or a chat."""
+
     prompt: Content
     response: Content
     labels: Sequence[Label] = ()
     step_ends: Sequence[int] = ()
     """For each step, how many characters of the response lie before its end."""
     step_labels: Sequence[Label] = ()
+    turn_labels: Sequence[Label] = ()
+    """One for each of the last so many assistant's turns."""
     rank: int = 0
-    whole: bool = False
-    """It came as one string or chat. A string is never recast as a chat of prompt and response."""
-    opened: bool = False
-    """The template has rendered the prompt already, and left the reply open."""
-    unfinished: bool = False
-    """It is scored at the end of its last step, with nothing to close it."""
+    in_one_piece: bool = False
+    """It came as one string or one chat, and the layout has only guessed where its prompt ends."""
+    finished: bool = True
 
 
 @dataclasses.dataclass
@@ -32,7 +34,11 @@ class Draft:
     """Fields mean what they do in `Example`."""
 
     texts: list[DraftText]
+    forms: list[Form] = dataclasses.field(default_factory=list)
+    """One for each text. A layout leaves them out, unless they are ids."""
     record: int = 0
+    task: str = ""
+    """What the trials of one task have in common, if the record says."""
     weight: float = 1.0
     margin: float = 0.0
     preference: float = 1.0
@@ -41,4 +47,8 @@ class Draft:
     document_scores: Sequence[float] = ()
     answers: Sequence[str] = ()
     remarks: dict[str, Any] = dataclasses.field(default_factory=dict)
-    template_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, form: Form) -> "Draft":
+        """Of a text that comes from no record, and has no label."""
+        return cls([DraftText("", "")], [form])

@@ -5,7 +5,8 @@ one, and every process makes all of a step's.
 """
 
 import dataclasses
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,23 @@ NO_FLOATS: Floats = np.zeros(0, np.float32)
 NO_BOOLS: Bools = np.zeros(0, np.bool_)
 
 
+class Turn(NamedTuple):
+    """What the model wrote at one go, at the end of the chat as it saw that.
+
+    That chat is the text's first `shared` tokens and then `own`. So a turn with tokens of its own
+    is a branch, as where a template drops earlier reasoning. One that truncation took is empty.
+    """
+
+    start: int = 0
+    shared: int = 0
+    own: Ints = NO_INTS
+    label: float = math.nan
+
+    @property
+    def stop(self) -> int:
+        return self.shared + len(self.own)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Text:
     """One token sequence. It is scored at its last token."""
@@ -46,6 +64,37 @@ class Text:
     step_labels_known: Bools = dataclasses.field(default_factory=lambda: NO_BOOLS)
     rank: int = 0
     """Place among the example's texts: lower is better, equal is a tie."""
+    turns: tuple[Turn, ...] = ()
+    """Only where they were asked for, and say more than `response_start` does."""
+
+    def written(self) -> tuple[Turn, ...]:
+        """The model's turns. A text that marks none has one: its response."""
+        return self.turns or (Turn(self.response_start, len(self.ids)),)
+
+    def branches(self) -> list["Branch"]:
+        """The sequences that hold its turns. The first is the text itself."""
+        found = [Branch(self, {})]
+        for number, turn in enumerate(self.written()):
+            if len(turn.own):
+                ids = np.concatenate([self.ids[: turn.shared], turn.own])
+                found.append(Branch(Text(ids, turn.start), {number: turn}))
+            elif turn.stop:
+                found[0].turns[number] = turn
+        return found
+
+
+class Branch(NamedTuple):
+    text: Text
+    turns: dict[int, Turn]
+    """By their numbers among all the turns of the text that it branches from."""
+
+    def written(self, first: int = 0) -> Ints:
+        """The positions of the model's tokens, from `first` on."""
+        spans = (np.arange(max(turn.start, first), turn.stop) for turn in self.turns.values())
+        return np.concatenate([NO_INTS, *spans], dtype=np.int32)
+
+    def turn_ends(self) -> Ints:
+        return np.array([turn.stop - 1 for turn in self.turns.values()], np.int32)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -56,7 +105,7 @@ class Example:
     record: int = 0
     """Number of its record in the source, from 0. Nested solutions share one."""
     prompt_key: int = 0
-    """A 63-bit hash of the prompt (of the texts' common start if none is marked)."""
+    """A 63-bit hash of the task, or else of the prompt, or else of the texts' common start."""
     weight: float = 1.0
     margin: float = 0.0
     """By how much the better text should win."""

@@ -87,6 +87,16 @@ class ExampleSet:
         tables = (part.store.tables[owner] for part in self.parts)
         return max(int((t[f"{what}_stop"] - t[f"{what}_start"]).max(initial=0)) for t in tables)
 
+    @property
+    def has_turns(self) -> bool:
+        return any(len(part.store.tables["turns"]) for part in self.parts)
+
+    def most_branches(self) -> int:
+        """Of any text of its sources, with the text itself."""
+        tables = (part.store.tables["turns"] for part in self.parts)
+        owners = (t["text"][t["turn_ids_stop"] > t["turn_ids_start"]] for t in tables)
+        return 1 + max(int(np.bincount(texts).max(initial=0)) for texts in owners)
+
     def labels(self) -> np.ndarray:
         """Of labelled texts: [examples, label names], with NaN where one is not known."""
         tables = [(part.store.tables, part.chosen) for part in self.parts]
@@ -113,7 +123,7 @@ class ExampleSet:
         longest = 0
         for store, chosen in self.parts:
             first_texts = store.tables["examples"]["texts_start"]
-            each = np.maximum.reduceat(store.text_lengths(), first_texts)
+            each = np.maximum.reduceat(store.longest_branches(), first_texts)
             longest = max(longest, int(each[chosen].max()))
         return longest
 

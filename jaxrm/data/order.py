@@ -68,6 +68,10 @@ def _families(examples: ExampleSet) -> Indices:
     if len(examples):
         joins = np.concatenate([_joins_previous(part) for part in examples.parts])
         families[prefix_order(examples)] = np.cumsum(~joins)
+    if any(summary.has_tasks for summary in examples.summaries):
+        # A task's trials stay together, in the family of its first one.
+        _, first, tasks = np.unique(examples.column("prompt_key"), True, True)
+        families = families[first][tasks]
     return families
 
 

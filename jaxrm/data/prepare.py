@@ -1,10 +1,9 @@
 """From a data config to sets of examples."""
 
 import dataclasses
-import functools
 import itertools
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from jaxrm.data.cache import cached_store
 from jaxrm.data.config import DataConfig, Records
 from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet, Part
-from jaxrm.data.reader import MixedForms, Reader, log_warnings
+from jaxrm.data.reader import SourceReader, log_warnings
+from jaxrm.data.record import Record
 from jaxrm.data.store import Store, Summary
-from jaxrm.data.tokenization.preparing import Preparing
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
@@ -30,6 +29,8 @@ class Splits:
     valid: dict[str, ExampleSet]
     """The first picks the best model. A single set without a name is called "valid"."""
     test: ExampleSet | None
+    tokenization: Tokenization
+    """With the settings that the training data has decided."""
 
 
 def load_splits(
@@ -44,7 +45,10 @@ def load_splits(
     valid_sources = _named(config.valid) if _is_given(config.valid) else {}
     test_sources = sources.find(config.test, "test") if _is_given(config.test) else []
 
-    parts = [Part.whole(loader.store(item.source)) for item in mixture]
+    first = loader.store(mixture[0].source)
+    tokenization = tokenization.but(replies=first.summary.replies)
+    loader = dataclasses.replace(loader, tokenization=tokenization)
+    parts = [Part.whole(first), *(Part.whole(loader.store(item.source)) for item in mixture[1:])]
     valid = {name: loader.examples(items) for name, items in valid_sources.items()}
     if config.valid is None and config.valid_fraction:
         parts, held_out = _hold_out(parts, config.valid_fraction, seed)
@@ -55,7 +59,7 @@ def load_splits(
     test = loader.examples(test_sources) if test_sources else None
     others = [*valid.values(), *([] if test is None else [test])]
     _check_alike([summary for examples in (train, *others) for summary in examples.summaries])
-    return Splits(train, valid, test)
+    return Splits(train, valid, test, tokenization)
 
 
 def load_examples(
@@ -65,10 +69,9 @@ def load_examples(
     config: DataConfig,
     kinds: Collection[Kind] | None = None,
     scoring: bool = False,
-    preparing: Preparing | None = None,
 ) -> ExampleSet:
     """Reads one source. With `scoring`, labels are optional and every record gives an example."""
-    loader = _Loader(tokenization, config, tuple(kinds or ()), scoring, preparing)
+    loader = _Loader(tokenization, config, tuple(kinds or ()), scoring)
     items = sources.find(source, "any")
     if scoring and len(items) > 1:
         raise UserError(f"Score one source at a time, not {source!r}. A glob can name many files.")
@@ -81,7 +84,6 @@ class _Loader:
     config: DataConfig
     kinds: tuple[Kind, ...]
     scoring: bool
-    preparing: Preparing | None = None
 
     def examples(self, items: Sequence[sources.Item]) -> ExampleSet:
         if weighted := [item.source.name for item in items if item.weight != 1]:
@@ -91,29 +93,30 @@ class _Loader:
         return examples
 
     def store(self, source: sources.Source) -> Store:
-        reader = Reader(
-            source, self.tokenization, self.config, self.kinds, self.scoring, self.preparing
-        )
-        if (identity := source.identity()) is not None:
-            options = [getattr(self.config, field) for field in _READING_FIELDS]
-            options += [self.kinds, self.scoring, self.preparing and repr(self.preparing.use)]
-            key = [source.name, identity, self.tokenization.fingerprint, options]
-            cached = functools.partial(cached_store, self.config.cache_dir, key)
-            try:
-                store = cached(lambda: reader.read(reader.records(), all_chats=False))
-            except MixedForms:
-                store = cached(lambda: reader.read(reader.records(), all_chats=True))
-        elif reader.is_list:
-            store = Store.in_memory(*reader.read(reader.records(), all_chats=False))
-        else:
+        """If some rows of a file are chats, the plain ones become chats too."""
+        reader = SourceReader(source, self.tokenization, self.config, self.kinds, self.scoring)
+        identity, records, again = source.identity(), None, None
+        if identity is None:
             records, again = itertools.tee(reader.records())  # A pipe can be read only once.
-            try:
-                store = Store.in_memory(*reader.read(records, all_chats=False))
-            except MixedForms:
-                store = Store.in_memory(*reader.read(again, all_chats=True))
-        log_warnings(store.summary, self.scoring)
+        store = self._read(reader, identity, records)
+        is_mixed = len(store.summary.forms) > 1 and not reader.is_list
+        if is_mixed:
+            as_chats = dataclasses.replace(reader, tokenization=self.tokenization.but(as_chat=True))
+            store = self._read(as_chats, identity, again)
+        log_warnings(store.summary, self.scoring, is_mixed)
         _report(store)
         return store
+
+    def _read(
+        self, reader: SourceReader, identity: object, records: Iterator[Record] | None
+    ) -> Store:
+        """A file goes through the cache, and anything else comes as `records`."""
+        if records is not None:
+            return Store.in_memory(*reader.read(records))
+        options = [getattr(self.config, field) for field in _READING_FIELDS]
+        key = [reader.source.name, identity, reader.tokenization.fingerprint, options]
+        key += [self.kinds, self.scoring]
+        return cached_store(self.config.cache_dir, key, lambda: reader.read(reader.records()))
 
 
 def _is_given(source: Records | None) -> bool:

@@ -1,4 +1,4 @@
-"""One pass over a source: chooses its layout, and renders the rows of that layout in one way."""
+"""One pass over a source: chooses its layout, and has its records read and tokenized."""
 
 import dataclasses
 import itertools
@@ -8,35 +8,35 @@ from collections.abc import Iterable, Iterator, Sequence
 from tqdm import tqdm
 
 from jaxrm.data import layouts, sources
-from jaxrm.data.config import DataConfig
+from jaxrm.data.config import DataConfig, Replies
 from jaxrm.data.example import Example, Kind
+from jaxrm.data.layouts import context, unused
 from jaxrm.data.layouts.base import Layout, Reading
-from jaxrm.data.record import Record
+from jaxrm.data.layouts.texts import TURNS
+from jaxrm.data.record import BadRecord, Record, as_json, is_blank
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.examples import Tokenizing
-from jaxrm.data.tokenization.preparing import Preparing
+from jaxrm.data.tokenization.examples import Pending, Tokenizing
 from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 Batches = Iterator[list[Example]]
 
+PASSED_THROUGH = ("id", "subset")
+"""Fields of a record that its score's line repeats."""
+
 _SAMPLE_RECORDS = 100
 _SAVE_IT = "--data.as_chat makes every prompt a chat, and is saved with the model"
 
 
-class MixedForms(Exception):
-    """Some rows are chats and some are plain, so the source must be read again, all as chats."""
-
-
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class SourceReader:
     source: sources.Source
     tokenization: Tokenization
     config: DataConfig
     kinds: tuple[Kind, ...]
     scoring: bool
-    preparing: Preparing | None = None
 
     @property
     def is_list(self) -> bool:
@@ -44,55 +44,100 @@ class Reader:
         return isinstance(self.source, sources.Objects)
 
     def records(self) -> Iterator[Record]:
-        reading = self._reading()
+        reading = Reading.of(self.config, self.tokenization, self.scoring)
         records = self.source.records(lambda names: layouts.header_score(names, reading))
         return (record.rename(reading.renames) for record in records)
 
-    def read(self, records: Iterator[Record], all_chats: bool) -> tuple[Batches, Summary]:
-        """The summary is complete once the batches are spent. They may raise `MixedForms`."""
-        config, name = self.config, self.source.name
+    def read(self, records: Iterator[Record]) -> tuple[Batches, Summary]:
+        """The summary is complete once the batches are spent."""
+        config, name, tokenization = self.config, self.source.name, self.tokenization
         sample = list(itertools.islice(records, _SAMPLE_RECORDS))
-        reading = dataclasses.replace(self._reading(), all_chats=all_chats).for_sample(sample)
+        reading = Reading.of(config, tokenization, self.scoring).for_sample(sample)
         judged = sample[:1] if self.is_list and self.scoring and not reading.renames else sample
         layout = layouts.recognise(name, judged, reading, config.layout, self.kinds)
-        unused = layouts.unused_columns(name, sample, layout, reading)
+        unread = layouts.unused_columns(name, sample, layout, reading)
         labels = layout.label_names(reading)
-        summary = Summary(name, layout.name, layout.kind, layout.nested, labels, unused)
-        summary.all_chats = all_chats
+        summary = Summary(name, layout.name, layout.kind, layout.nested, labels, unread)
+        if tokenization.use.is_training and tokenization.settings.replies == "auto":
+            tokenization = tokenization.but(replies=_replies(layout, sample))
+        if layout is TURNS and not self.scoring:  # Its labels are at turns, whatever the model.
+            use = tokenization.use
+            read_at = "end" if use.read_at == "steps" else use.read_at
+            tokenization = tokenization.but(dataclasses.replace(use, read_at=read_at, turns="own"))
+        summary.replies = tokenization.settings.replies
         join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
-        work = Tokenizing(
-            layout,
-            reading,
-            self.tokenization,
-            summary,
-            config.skip_bad_records,
-            join_blocks,
-            self.preparing,
-        )
+        work = Pass(layout, reading, tokenization, summary, config.skip_bad_records, join_blocks)
         everything: Iterable[Record] = itertools.chain(sample, records)
         if len(sample) == _SAMPLE_RECORDS:
             label = f"Tokenizing {name}"
             everything = tqdm(
                 everything, label, unit=" records", delay=1, leave=False, disable=None
             )
-        if not self.is_list:
-            return _in_one_form(work, everything), summary
-        if config.layout or join_blocks:
+        if not self.is_list or config.layout or join_blocks:
             return work.batches(everything), summary
         return _each_alone(work, everything, self.kinds), summary
 
-    def _reading(self) -> Reading:
-        return Reading.from_config(self.config, self.tokenization.settings, self.scoring)
+
+def _replies(layout: Layout, sample: Sequence[Record]) -> Replies:
+    """How a model that trains on these records has its replies rendered, from then on."""
+    if layout.kind == "preference":
+        return "templated"
+    readable = (record for record in sample if not record.problem)
+    return "sampled" if any(map(layout.holds_samples, readable)) else "auto"
 
 
-def _in_one_form(work: Tokenizing, records: Iterable[Record]) -> Batches:
-    for batch in work.batches(records):
-        if len(work.summary.forms) > 1 and not work.reading.all_chats:
-            raise MixedForms
-        yield batch
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """Over records of one layout. What it skips, drops and notices is counted in `summary`."""
+
+    layout: Layout
+    reading: Reading
+    tokenization: Tokenization
+    summary: Summary
+    skip_bad_records: bool = False
+    join_blocks: bool = False
+
+    def batches(self, records: Iterable[Record]) -> Batches:
+        kind, scoring = self.layout.kind, self.reading.scoring
+        work = Tokenizing(self.tokenization, kind, scoring, self.join_blocks, self.summary.dropped)
+        return work.batches(self._pending(work, records))
+
+    def _pending(self, work: Tokenizing, records: Iterable[Record]) -> Iterator[Pending]:
+        for record in records:
+            self.summary.records += 1
+            try:
+                yield from self._render(work, record)
+            except BadRecord as error:
+                if self.reading.scoring:
+                    raise
+                if not self.skip_bad_records:
+                    raise UserError(
+                        f"{error} --data.skip_bad_records skips such records."
+                    ) from None
+                self.summary.skipped.append(str(error))
+
+    def _render(self, work: Tokenizing, record: Record) -> list[Pending]:
+        summary, drafts = self.summary, self.layout.drafts(record, self.reading)
+        unread, form = unused.warnings(record, drafts), context.chosen_form(record, drafts)
+        passed = {}
+        if self.reading.scoring or not self.tokenization.use.is_training:
+            values = {name: record.raw(name) for name in PASSED_THROUGH}
+            passed = as_json({name: v for name, v in values.items() if not is_blank(v)})
+        for part, draft in enumerate(drafts):
+            draft.record = summary.records - 1
+            draft.remarks = passed | {"place": (record.where, part)}
+            summary.has_tasks |= bool(draft.task)
+        pending = work.render(record, drafts)
+        omissions = (m for item in pending for text in item.rendered for m in text.omissions)
+        summary.warn([*unread, *omissions], record.where)
+        if form and not self.reading.rules.as_chat:
+            summary.forms[form] = summary.forms.get(form, 0) + 1
+        if not pending:
+            work.drop("no label")
+        return pending
 
 
-def _each_alone(work: Tokenizing, records: Iterable[Record], kinds: Sequence[Kind]) -> Batches:
+def _each_alone(work: Pass, records: Iterable[Record], kinds: Sequence[Kind]) -> Batches:
     def own(record: Record) -> Layout:
         return layouts.of_its_own(record, work.reading, work.layout, kinds)
 
@@ -104,12 +149,12 @@ def _each_alone(work: Tokenizing, records: Iterable[Record], kinds: Sequence[Kin
             work.summary.own_layouts |= dict.fromkeys(numbers, layout.name)
 
 
-def log_warnings(summary: Summary, scoring: bool) -> None:
+def log_warnings(summary: Summary, scoring: bool, made_chats: bool) -> None:
     """Also of a source that came from the cache."""
     for message, (count, first) in summary.warnings.items():
         others = f" and {count - 1:,} more" if count > 1 else ""
         logger.warning("%s%s: %s.", first, others, message)
-    if summary.all_chats:
+    if made_chats:
         logger.warning(
             "Some prompts of %s are chats, so its plain ones are read as chats too. %s.",
             *(summary.source, _SAVE_IT),

@@ -37,6 +37,7 @@ class Survey:
             for name, label, is_known in labels:
                 self._labels[name].extend([label] * int(is_known))
             self._labels["steps"].extend(text.step_labels[text.step_labels_known])
+            self._labels["steps"].extend(t.label for t in text.turns if not np.isnan(t.label))
         content, verdict = _hashes(example)
         self._contents.append(content)
         self._verdicts.append(verdict)
@@ -104,6 +105,14 @@ class Survey:
         return {"count": int(marked.sum()), "first_records": records.tolist()}
 
 
+def cut_to_contradictions(examples: ExampleSet) -> int:
+    """How many examples were cut, and now have the texts of one with other labels."""
+    contents, verdicts = np.array(list(map(_hashes, examples))).T
+    each_once, counts = np.unique(contents[_is_first(contents, verdicts)], return_counts=True)
+    is_contradicted = np.isin(contents, each_once[counts > 1])
+    return int(np.count_nonzero(is_contradicted & (examples.column("tokens_cut") > 0)))
+
+
 def _hashes(example: Example) -> tuple[int, int]:
     """One of the example's texts in any order, and one of what it says about them."""
     texts = sorted(example.texts, key=lambda text: text.ids.tobytes())
@@ -112,6 +121,7 @@ def _hashes(example: Example) -> tuple[int, int]:
     for text in texts:
         arrays = (text.labels, text.labels_known, text.step_labels, text.step_labels_known)
         verdict += [values.tobytes() for values in arrays]
+        verdict.append(np.array([t.label for t in text.turns if t.label >= 0]).tobytes())
     return _hash(content), _hash(verdict)
 
 
@@ -155,36 +165,8 @@ def sharing(examples: ExampleSet, order: Order) -> dict[str, Any]:
         forests: dict[bytes, list[np.ndarray]] = {}  # Different documents share nothing.
         for example in map(examples.__getitem__, order.indices(step)):
             document = b"".join(passage.tobytes() for passage in example.documents)
-            forests.setdefault(document, []).extend(text.ids for text in example.texts)
+            branches = (branch for text in example.texts for branch in text.branches())
+            forests.setdefault(document, []).extend(b.text.ids for b in branches)
         separate += sum(len(ids) for texts in forests.values() for ids in texts)
         merged += sum(map(tree_size, forests.values()))
     return {"steps": steps, "separate": separate, "merged": merged, "saved": 1 - merged / separate}
-
-
-def token_by_token(example: Example, examples: ExampleSet, tokenizer: Any) -> dict[str, Any]:
-    """Each token of an example, with what is read out at it."""
-    texts = []
-    for text in example.texts:
-        readouts: list[dict[str, Any]] = [
-            {"position": int(end), "name": "step", "target": float(label) if is_known else None}
-            for end, label, is_known in zip(
-                text.step_ends, text.step_labels, text.step_labels_known, strict=True
-            )
-        ]
-        last = len(text.ids) - 1
-        if examples.kind == "preference":
-            readouts.append({"position": last, "name": "rank", "target": text.rank})
-        labels = zip(examples.label_names, text.labels.tolist(), text.labels_known, strict=False)
-        readouts += [
-            {"position": last, "name": name, "target": label if is_known else None}
-            for name, label, is_known in labels
-        ]
-        texts.append(
-            {
-                "ids": text.ids.tolist(),
-                "tokens": [tokenizer.decode([token]) for token in text.ids.tolist()],
-                "response_start": text.response_start,
-                "readouts": readouts,
-            }
-        )
-    return {"record": example.record + 1, "tokens_cut": example.tokens_cut, "texts": texts}

@@ -4,6 +4,7 @@ They are not Arrow's because checkpoints keep a hash of these very bytes, by whi
 its data.
 """
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -16,7 +17,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxrm.data.example import Example, Kind, Text
+from jaxrm.data.config import Replies
+from jaxrm.data.example import Example, Kind, Text, Turn
 from jaxrm.data.prefixes import Indices, sort_sequences, tree_size
 
 # An (x_start, x_stop) pair is a slice of table x.
@@ -44,7 +46,14 @@ _TABLES: dict[str, np.dtype] = {
     "document_ids": np.dtype("<i4"),
     "document_scores": np.dtype("<f4"),
     "notes": np.dtype("u1"),  # JSON: an example's subset, answers and any remarks.
+    "turns": np.dtype(
+        [(x, "<i8") for x in ("text", "start", "shared", "turn_ids_start", "turn_ids_stop")]
+        + [("label", "<f4")]
+    ),
+    "turn_ids": np.dtype("<i4"),
 }
+_HASHED_IF_USED = ("turns", "turn_ids")
+"""So data without turns has the fingerprint that checkpoints of every release know it by."""
 _SORTED = "sorted.npy"
 _SUMMARY = "summary.json"
 
@@ -69,8 +78,9 @@ class Summary:
     """For each, how many records it is about, and where the first is."""
     forms: dict[str, int] = dataclasses.field(default_factory=dict)
     """How many prompts were rendered as a "chat", and how many as "plain" text."""
-    all_chats: bool = False
-    """Whether plain prompts were made chats because others were."""
+    replies: Replies = "auto"
+    """How its chats' last replies were rendered."""
+    has_tasks: bool = False
     own_layouts: dict[int, str] = dataclasses.field(default_factory=dict)
     """By number, the records of a list that are not in `layout`."""
 
@@ -118,7 +128,7 @@ class Store:
         weight, margin, preference = floats
         notes = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
         subset, answers, *remarks = notes
-        texts = tuple(map(self._text, tables["texts"][t0:t1].tolist()))
+        texts = tuple(map(self._text, range(t0, t1), tables["texts"][t0:t1].tolist()))
         example = Example(texts, record, key, weight, margin, preference, subset, tokens_cut=cut)
         if d1 > d0:
             spans = tables["documents"][d0:d1].tolist()
@@ -127,7 +137,7 @@ class Store:
         example.answers, example.remarks = tuple(answers), remarks[0] if remarks else None
         return example
 
-    def _text(self, row: tuple[int, ...]) -> Text:
+    def _text(self, number: int, row: tuple[int, ...]) -> Text:
         i0, i1, l0, l1, s0, s1, response_start, rank = row
         tables = self.tables
         text = Text(tables["ids"][i0:i1], response_start, rank=rank)
@@ -137,10 +147,25 @@ class Store:
             text.step_ends = tables["step_ends"][s0:s1]
             text.step_labels = tables["step_labels"][s0:s1]
             text.step_labels_known = tables["step_labels_known"][s0:s1]
+        if len(tables["turns"]):
+            text.turns = self._turns(number)
         return text
+
+    def _turns(self, text: int) -> tuple[Turn, ...]:
+        turns, ids = self.tables["turns"], self.tables["turn_ids"]
+        first, last = (bisect.bisect_left(turns["text"], n) for n in (text, text + 1))
+        rows = turns[first:last].tolist()
+        return tuple(Turn(start, shared, ids[a:b], label) for _, start, shared, a, b, label in rows)
 
     def text_lengths(self) -> Indices:
         return self.tables["texts"]["ids_stop"] - self.tables["texts"]["ids_start"]
+
+    def longest_branches(self) -> Indices:
+        """For each text, its length or that of its longest branch."""
+        lengths, turns = self.text_lengths(), self.tables["turns"]
+        stops = turns["shared"] + turns["turn_ids_stop"] - turns["turn_ids_start"]
+        np.maximum.at(lengths, turns["text"], stops)
+        return lengths
 
     @functools.cached_property
     def sorted(self) -> Indices:
@@ -173,9 +198,10 @@ def _write(
         for name, table in rows.tables().items():
             files[name].write(table.tobytes())
             digests[name].update(table.tobytes())
-            if name == "ids":
+            if name in ("ids", "turn_ids"):
                 summary.max_id = max(summary.max_id, int(table.max(initial=0)))
-    whole = hashlib.sha256(b"".join(digest.digest() for digest in digests.values()))
+    hashed = (name for name in _TABLES if summary.sizes[name] or name not in _HASHED_IF_USED)
+    whole = hashlib.sha256(b"".join(digests[name].digest() for name in hashed))
     summary.fingerprint = whole.hexdigest()
 
 
@@ -199,15 +225,22 @@ class _Rows:
         if example.subset or example.answers or remarks:
             notes = json.dumps([example.subset, example.answers, *remarks]).encode()
         self._add("document_scores", example.document_scores)
+        turns = [turn for text in example.texts for turn in text.turns]
+        for number, text in enumerate(example.texts, self._sizes["texts"]):
+            if text.turns:
+                self._add("turns", [self._turn_row(number, turn) for turn in text.turns])
         row = (
             *self._add("texts", [self._text_row(text) for text in example.texts]),
             *self._add("documents", [self._add("document_ids", d) for d in example.documents]),
             *self._add("notes", np.frombuffer(notes, np.uint8)),
             *(example.record, example.prompt_key, example.tokens_cut),
-            tree_size([text.ids for text in example.texts]),
+            tree_size([text.ids for text in example.texts]) + sum(len(turn.own) for turn in turns),
             *(example.weight, example.margin, example.preference),
         )
         self._add("examples", [row])
+
+    def _turn_row(self, text: int, turn: Turn) -> tuple[float, ...]:
+        return text, turn.start, turn.shared, *self._add("turn_ids", turn.own), turn.label
 
     def _text_row(self, text: Text) -> tuple[int, ...]:
         for name in ("labels_known", "step_labels", "step_labels_known"):

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxrm.data.example import Example, Ints
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.forest.readouts import Readouts, SideInput
+from jaxrm.forest.readouts import Readouts, SideInput, tokens_from
 from jaxrm.forest.rows import round_up
 from jaxrm.objectives.causal_lm import CausalLM
 from jaxrm.objectives.config import ObjectiveConfig
@@ -42,11 +42,11 @@ class Answer(CausalLM):
 
     def given(self, example: Example, passage: Ints | None) -> Readouts:
         """The example's answer, predicted with this passage or with none."""
-        first = (max(example.texts[0].response_start, 1),)
+        answer = (tokens_from(example.texts[0].response_start, example.texts[0]),)
         if passage is None:
-            return Readouts(example, predict_from=first)
+            return Readouts(example, predict=answer)
         ids = np.pad(passage, (0, self._width - len(passage)), constant_values=-1)
-        return Readouts(example, predict_from=first, side_input=SideInput(ids, self._room))
+        return Readouts(example, predict=answer, side_input=SideInput(ids, self._room))
 
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
         """Only training has a divergence, so a validation loss is the answer's alone."""

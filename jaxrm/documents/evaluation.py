@@ -63,8 +63,8 @@ def prompts(engine: InferenceEngine, records: Any) -> list[tuple[Prompt, dict[st
 
 
 def question_of(item: Readouts) -> Prompt:
-    assert item.predict_from is not None
-    ids = item.example.texts[0].ids[: item.predict_from[0]]
+    (text,) = item.example.texts
+    ids = text.ids[: max(text.response_start, 1)]
     return Prompt(ids, item.side_input.ids if item.side_input else None)
 
 

@@ -42,7 +42,7 @@ class Packing:
         trees = grow_trees(items, shapes[0].length, share, max(shape.length for shape in shapes))
         self.batches = pack(trees, shapes, shards)
         self.tokens = sum(tree.trie.nodes for tree in trees)
-        self.text_tokens = sum(len(text.ids) for item in items for text in item.example.texts)
+        self.text_tokens = sum(len(text.ids) for item in items for text in item.texts)
         self.slots = sum(batch.shape.tokens for batch in self.batches) * shards
 
     @functools.cached_property
@@ -61,7 +61,7 @@ class Packing:
 
     @functools.cached_property
     def _token_mass(self) -> float:
-        texts = ((item, t) for item in self.items for t in range(len(item.example.texts)))
+        texts = ((item, t) for item in self.items for t in range(len(item.texts)))
         return sum(item.example.weight * item.predicted(t) for item, t in texts)
 
     @functools.cached_property
@@ -101,7 +101,7 @@ class Packing:
         for out, row in enumerate(own_rows):
             start, places = 0, dict(self._places_in(b, row))
             for number, tree in enumerate(self.batches[b].rows[row]):
-                texts = [self.items[i].example.texts[t].ids for i, t in tree.members]
+                texts = [self.items[i].texts[t].ids for i, t in tree.members]
                 forest = merge(texts, tree.trie.share)
                 nodes = slice(start, start + len(forest.ids))
                 batch.ids[out, nodes] = forest.ids
@@ -126,10 +126,10 @@ class Packing:
                 keys = batch.reads.dropout_keys[row, place.reads]
                 keys[:] = np.random.SeedSequence([*item.dropout_seed, text]).generate_state(2)
                 keys[:, 1] ^= item.reads[text].astype(np.uint32)
-        if batch.targets and item.predict_from and item.predicted(text):
-            first, at = item.predict_from[text], (row, place.targets)
-            batch.targets.nodes[at] = path[first - 1 : -1]
-            batch.targets.ids[at] = item.example.texts[text].ids[first:]
+        if batch.targets and item.predict:
+            predicted, at = item.predict[text], (row, place.targets)
+            batch.targets.nodes[at] = path[predicted - 1]
+            batch.targets.ids[at] = item.texts[text].ids[predicted]
             batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
             batch.targets.used[at], batch.targets.reads[at] = True, place.reads.start
 
@@ -158,7 +158,7 @@ def _padding(shape: tuple[int, int], read_room: int, like: Readouts) -> Batch:
     keys = np.zeros((shape[0], read_room, 2), np.uint32) if like.dropout_seed else None
     reads = Reads(slots()[:, :read_room], keys) if like.reads else None
     targets = Targets(slots(), zeros(), zeros(np.float32), zeros(np.bool_), zeros())
-    batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict_from else None)
+    batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict else None)
     if like.side_input is None:
         return batch
     room = (shape[0], max(shape[1] // like.side_input.room, 1), len(like.side_input.ids))

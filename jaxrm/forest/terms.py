@@ -19,7 +19,7 @@ class StepTerms:
 
     def __init__(self, items: Sequence[Readouts], batches: Sequence[MicroBatch]) -> None:
         terms = [item.terms for item in items if item.terms]
-        first_texts = np.cumsum([0, *[len(item.example.texts) for item in items[:-1]]])
+        first_texts = np.cumsum([0, *[len(item.texts) for item in items[:-1]]])
         counts = np.array([len(reads) for item in items for reads in item.reads or ()])
         batch, row, start = _places(batches, first_texts, counts)
         before = np.cumsum(counts) - counts

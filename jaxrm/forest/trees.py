@@ -97,11 +97,11 @@ def grow_trees(
     `share`, an example's texts still travel together, but each is computed in full.
     """
     trees: list[Tree] = []
-    keys = [[text.ids.tobytes() for text in item.example.texts] for item in items]
+    keys = [[text.ids.tobytes() for text in item.texts] for item in items]
     previous = None
     for side_key, first, i in sorted((items[i].side_key, own[0], i) for i, own in enumerate(keys)):
         item = items[i]
-        texts = item.example.texts
+        texts = item.texts
         is_long = long_limit > limit and any(len(text.ids) > limit for text in texts)
         most = long_limit if is_long else limit
         # In sorted order, only an example that starts as the one before it can share a tree.
@@ -123,7 +123,7 @@ def grow_trees(
 
 def _welcomes(tree: Tree, item: Readouts, limit: int) -> bool:
     """Whether the whole example fits in the tree, and shares enough tokens or its side input."""
-    texts = item.example.texts
+    texts = item.texts
     shared = min(tree.trie.shared(text.ids) for text in texts)
     if shared < MIN_SHARED and not item.side_input:
         return False

@@ -13,12 +13,15 @@ from jaxrm.checkpoints.opening import is_run_or_checkpoint
 from jaxrm.data.config import DataConfig
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.forms import Form
+from jaxrm.data.layouts.texts import TEXT
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
 from jaxrm.data.sources.datasets import is_dataset
 from jaxrm.data.sources.source import is_frame
-from jaxrm.data.tokenization.control_tokens import ControlTokens
-from jaxrm.data.tokenization.preparing import Preparing, Use
+from jaxrm.data.tokenization.examples import to_score
+from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.data.tokenization.use import Turns, Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
@@ -57,9 +60,10 @@ class InferenceEngine:
             self.account, self.output_names = self.account.weighted(asked.weights), ("score",)
         self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
         self.tokenization = self.trained.tokenization.but(
-            **_given(max_length=asked.max_length, truncate=asked.truncate, as_chat=asked.as_chat)
+            Use(),
+            **_given(max_length=asked.max_length, truncate=asked.truncate, as_chat=asked.as_chat),
         )
-        self._preparings: dict[tuple[Any, ...], Preparing] = {}
+        self._tokenizations: dict[tuple[Any, ...], Tokenization] = {}
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if asked.attention:
             self.model.config = dataclasses.replace(self.model.config, attention=asked.attention)
@@ -132,49 +136,54 @@ class InferenceEngine:
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""
         check_choice("reduce", asked, Reduce)
-        return asked or ("min" if self.account.rates_steps else None)
+        is_min = self.account.rates_steps and not self.account.rates_turns
+        return asked or ("min" if is_min else None)
 
-    def preparing(
-        self, reduce: Reduce | None = None, *, steps: bool = True, **changes: Any
-    ) -> Preparing:
-        """The way from a record to the tokens that are scored, for every command and route.
+    def tokenization_for(
+        self,
+        reduce: Reduce | None = None,
+        *,
+        steps: bool = True,
+        turns: Turns = "none",
+        **changes: Any,
+    ) -> Tokenization:
+        """The way to the tokens that are scored, for every command and route.
 
         `changes` override `truncate`, `as_chat` and `special_tokens`. Without `steps`, no response
         is split.
         """
         account, asked = self.account, self._asked | _given(**changes)
-        at_steps = steps and self.reduce_for(reduce) and account.rates_unfinished
+        splits = account.rates_unfinished and not account.rates_turns
+        at_steps = steps and splits and self.reduce_for(reduce)
         guessed = not account.tokens_known
         has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
         use = Use(
-            "response" if not self.has_head else "steps" if at_steps else "end",
-            asked.pop("special_tokens"),  # type: ignore[arg-type]
+            read_at="response" if not self.has_head else "steps" if at_steps else "end",
+            ending=account.ending,
+            turns="response" if self.reference else turns,
+            special_tokens=asked.pop("special_tokens"),
             from_elsewhere=guessed,
             expects_chats=has_template and guessed and asked["as_chat"] is not False,
         )
-        if (key := (use, *asked.values())) not in self._preparings:
-            tokenization = self.tokenization.but(**_given(**asked))
-            self._preparings[key] = Preparing(tokenization, self._control_tokens, use)
-        return self._preparings[key]
-
-    @functools.cached_property
-    def _control_tokens(self) -> ControlTokens:
-        own = self.tokenization
-        return ControlTokens(own.tokenizer, own.marks.around, own.settings.step_separator)
+        if (key := (use, *asked.values())) not in self._tokenizations:
+            self._tokenizations[key] = self.tokenization.but(use, **_given(**asked))
+        return self._tokenizations[key]
 
     def read(
-        self, records: Any, *, scoring: bool, reduce: Reduce | None = None, **options: Any
+        self,
+        records: Any,
+        *,
+        scoring: bool,
+        reduce: Reduce | None = None,
+        turns: Turns = "none",
+        **options: Any,
     ) -> ExampleSet:
         """Tokenize records. `options` are fields of `DataConfig`, such as `layout`."""
-        kinds = options.pop("kinds", None)
-        examples = load_examples(
-            records,
-            self.tokenization,
-            config=DataConfig(**options),
-            kinds=kinds,
-            scoring=scoring,
-            preparing=None if self.model.extension else self.preparing(reduce),
-        )
+        kinds, tokenization = options.pop("kinds", None), self.tokenization
+        if not self.model.extension:
+            tokenization = self.tokenization_for(reduce, turns=turns)
+        config = DataConfig(**options)
+        examples = load_examples(records, tokenization, config=config, kinds=kinds, scoring=scoring)
         for engine in filter(None, (self, self.reference)):
             engine.model.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
@@ -200,9 +209,6 @@ class InferenceEngine:
             self._forwards[execution, found] = forward
         return self._forwards[execution, found]
 
-    def forward_for(self, examples: ExampleSet) -> ShardedForward:
-        return self.forward(examples.longest_text, usual=sizes.short_example(examples.tree_sizes))
-
     @property
     def weights(self) -> Weights:
         if self._weights is None:
@@ -217,10 +223,13 @@ class InferenceEngine:
 
     def runner(self, examples: ExampleSet) -> Runner:
         """From read-outs of these examples to their results."""
-        own = functools.partial(run_apart, self.forward_for(examples), self.weights)
+        return self._runner(examples.longest_text, sizes.short_example(examples.tree_sizes))
+
+    def _runner(self, longest: int, usual: int) -> Runner:
+        own = functools.partial(run_apart, self.forward(longest, usual=usual), self.weights)
         if self.reference is None:
             return own
-        theirs = self.reference.runner(examples)
+        theirs = self.reference._runner(longest, usual)
         return functools.partial(log_ratios, self.account.beta, own, theirs)
 
     def run(
@@ -234,9 +243,17 @@ class InferenceEngine:
             done = list(zip(items, runner(items), strict=True))
             yield from (done[i] for i in np.argsort(order))
 
-    def lines(self, *, ids: bool = False, reduce: Reduce | None = None) -> Lines:
+    def lines(
+        self, *, ids: bool = False, reduce: Reduce | None = None, turns: bool = False
+    ) -> Lines:
         self.require_scores()
-        return Lines(self.account, self.reduce_for(reduce), ids)
+        lines = Lines(self.account, self.reduce_for(reduce), ids, turns)
+        if turns and self.tokenization_for(reduce).use.read_at != "end":
+            raise UserError(
+                "--turns needs a head that is read at the end of a chat, so it takes no language "
+                "model, no process model of steps, and no --reduce that splits a reply."
+            )
+        return lines
 
     def tally(self, unit: str = "records") -> Tally:
         return Tally(self.tokenization.settings.max_length, unit)
@@ -259,17 +276,38 @@ class InferenceEngine:
         *,
         ids: bool = False,
         reduce: Reduce | None = None,
+        turns: bool = False,
         tally: Tally | None = None,
         **options: Any,
     ) -> Iterator[dict[str, Any]]:
         """`read` and `score`. A string in a list of records is a `text`."""
-        lines = self.lines(ids=ids, reduce=reduce)
+        lines = self.lines(ids=ids, reduce=reduce, turns=turns)
         is_named = isinstance(records, str | Path | Mapping) or is_dataset(records)
         if not (is_named or is_frame(records)) and isinstance(records, Iterable):
             records = [{"text": r} if isinstance(r, str) else r for r in records]
             if not records:
                 return iter(())
+        options["turns"] = "all" if lines.reads_turns else "none"
         return self.score(self.read(records, scoring=True, reduce=reduce, **options), lines, tally)
+
+    def score_texts(
+        self, texts: Iterable[tuple[str, Form]], reduce: Reduce | None, tally: Tally
+    ) -> list[dict[str, Any]]:
+        """A line for each text, which comes with its place for messages and needs no record."""
+        lines = self.lines(reduce=reduce)
+        examples = to_score(self.tokenization_for(reduce), texts)
+        sequences = [example.texts[0].ids for example in examples]
+        longest = max(map(len, sequences))
+        for engine in filter(None, (self, self.reference)):
+            engine.model.spec.check_tokens(longest, max(int(ids.max()) for ids in sequences))
+        order = sorted(range(len(examples)), key=lambda number: sequences[number].tobytes())
+        runner = self._runner(longest, sizes.short_example(np.array(list(map(len, sequences)))))
+        results = dict(zip(order, runner(lines.readouts(examples[n]) for n in order), strict=True))
+        found = [lines.of_record([(e, results[n])], TEXT) for n, e in enumerate(examples)]
+        for example, line in zip(examples, found, strict=True):
+            tally.add(remarks_of([example]) | line)
+        tally.warn()
+        return found
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.account import ScoreAccount
-from jaxrm.data.example import Example, Text
+from jaxrm.data.example import Example, Floats
 from jaxrm.data.layouts.base import Layout
+from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.preparing import PASSED_THROUGH
-from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.readouts import Readouts, part_turns, tokens_from, with_turn_ends
 from jaxrm.inference.remarks import IN_LINES
 from jaxrm.inference.runners import is_finite
 from jaxrm.models.forward import Result
@@ -50,37 +50,60 @@ class Lines:
     reduce: Reduce | None = None
     """Without one, a text is scored at its last token."""
     ids: bool = False
+    turns: bool = False
+
+    @property
+    def reads_turns(self) -> bool:
+        return self.turns or (self.account.rates_turns and self.reduce is not None)
 
     def readouts(self, example: Example) -> Readouts:
         texts = example.texts
         if self.account.read_at == "response":
-            return Readouts(example, predict_from=tuple(max(t.response_start, 1) for t in texts))
+            return Readouts(example, predict=tuple(tokens_from(t.response_start, t) for t in texts))
         reads = (np.array([*text.step_ends, len(text.ids) - 1], np.int32) for text in texts)
-        return Readouts(example, tuple(reads))
+        item = Readouts(example, tuple(reads))
+        return with_turn_ends(item) if self.reads_turns else item
 
-    def of_text(self, text: Text, result: Result, index: int) -> dict[str, Any]:
-        """`score`, with `step_scores` and `input_ids` where they apply."""
+    def of_texts(self, example: Example, result: Result) -> list[dict[str, Any]]:
+        """For each: `score`, with `step_scores`, `turn_scores` and `input_ids` where they apply."""
+        if self.account.read_at == "response":
+            found = [{"score": -float(losses.sum())} for losses in result.token_losses]
+        elif self.reads_turns:
+            found = list(map(self._with_turns, *part_turns(example, result.scores)))
+        else:
+            found = list(map(self._with_steps, result.scores))
+        if not self.ids:
+            return found
+        both = zip(found, example.texts, strict=True)
+        return [line | {"input_ids": text.ids.tolist()} for line, text in both]
+
+    def _with_steps(self, outputs: Floats) -> dict[str, Any]:
+        """`outputs` has a row for each step, and then one for the last token."""
+        steps = outputs[:-1]
+        found = {"score": self._score(steps if self.reduce and len(steps) else outputs[-1:])}
+        if len(steps) or (self.account.rates_steps and not self.account.rates_turns):
+            found["step_scores"] = [self._score(step[None]) for step in steps]
+        return found
+
+    def _with_turns(self, outputs: Floats, turns: Floats) -> dict[str, Any]:
+        """A turn that truncation took has no score."""
+        found, kept = self._with_steps(outputs), np.flatnonzero(~np.isnan(turns[:, 0]))
+        scores: list[Any] = [None] * len(turns)
+        for count, number in enumerate(kept, 1):
+            scores[number] = self._score(turns[kept[:count] if self.reduce else [number]])
+        if self.reduce and len(kept):
+            found["score"] = scores[kept[-1]]
+        return found | {"turn_scores": scores} if self.turns else found
+
+    def _score(self, outputs: Floats) -> Any:
+        """Of one read, or what several reduce to."""
         account = self.account
-        found: dict[str, Any] = {}
-        if account.read_at == "response":
-            found["score"] = -float(result.token_losses[index].sum())
-            return self._with_ids(found, text)
-        outputs = result.scores[index]
         if not np.isfinite(outputs).all():  # A sigmoid or a minimum would hide an infinity.
             outputs = np.full_like(outputs, math.nan)
-        outputs = account.joined(outputs)
-        steps, whole = outputs[:-1], outputs[-1]
-        if self.reduce and len(steps):
-            whole = np.array([reduced(s, self.reduce, account.scale != "value") for s in steps.T])
-        if account.rates_steps:
-            steps, whole = special.expit(steps), special.expit(whole)
-        found["score"] = whole.squeeze().tolist()
-        if len(steps) or account.rates_steps:
-            found["step_scores"] = [step.squeeze().tolist() for step in steps]
-        return self._with_ids(found, text)
-
-    def _with_ids(self, found: dict[str, Any], text: Text) -> dict[str, Any]:
-        return found | ({"input_ids": text.ids.tolist()} if self.ids else {})
+        (whole, *others) = joined = account.joined(outputs)
+        if self.reduce and others:
+            whole = np.array([reduced(s, self.reduce, account.scale != "value") for s in joined.T])
+        return (special.expit(whole) if account.rates_steps else whole).squeeze().tolist()
 
     def of_record(
         self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
@@ -94,7 +117,7 @@ class Lines:
     def _scores(
         self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
     ) -> dict[str, Any]:
-        texts = [self.of_text(t, r, i) for e, r in record for i, t in enumerate(e.texts)]
+        texts = [text for example, result in record for text in self.of_texts(example, result)]
         if len(texts) == 1 and not of.nested:
             return texts[0]
         if len(texts) == 2 and of.kind == "preference":

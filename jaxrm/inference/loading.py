@@ -72,7 +72,8 @@ def _open_pretrained(
     published = None if state_dict else base.published
     if published:
         added = published.tokenization(base.tokenizer)
-    settings = from_json(TokenizationSettings, notes.get("encoder", {**default, **added}))
+    saved = {"replies": "templated"} | notes["encoder"] if "encoder" in notes else None
+    settings = from_json(TokenizationSettings, saved or {**default, **added})
     model = ModelDefinition(
         base,
         config,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jaxrm.data.tokenization.preparing import SpecialTokens
+from jaxrm.data.tokenization.use import SpecialTokens
 from jaxrm.errors import UserError
 from jaxrm.nn.attention import AttentionChoice
 
@@ -18,7 +18,7 @@ else:
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "nf4"]
-Side = Literal["left", "right"]
+Side = Literal["left", "right", "middle"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Scoring(Loading):
     """Of a model that scores."""
 
     truncate: Side | None = None
-    """Whether a longer text loses its start or its end. By default as in training."""
+    """Whether a longer text loses its start, its end or its middle. By default as in training."""
     special_tokens: SpecialTokens = "parse"
     """With `text`, a control token that a message or a response spells stays text."""
     reference: Name | None = None

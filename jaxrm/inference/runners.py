@@ -10,7 +10,7 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.models.forward import Result, ShardedForward, Weights
-from jaxrm.objectives.dpo import response_starts
+from jaxrm.objectives.dpo import responses
 
 Runner = Callable[[Iterable[Readouts]], Iterator[Result]]
 
@@ -30,9 +30,9 @@ def by_text(item: Readouts) -> list[Readouts]:
         Readouts(
             Example((text,)),
             item.reads and item.reads[t : t + 1],
-            predict_from=item.predict_from and item.predict_from[t : t + 1],
+            predict=item.predict and item.predict[t : t + 1],
         )
-        for t, text in enumerate(item.example.texts)
+        for t, text in enumerate(item.texts)
     ]
 
 
@@ -74,9 +74,14 @@ def log_ratios(
     beta: float, model: Runner, reference: Runner, items: Iterable[Readouts]
 ) -> Iterator[Result]:
     """A token's loss is beta times its excess over the reference's. A score is minus the sum."""
-    responses = (Readouts(i.example, predict_from=response_starts(i.example)) for i in items)
-    for_model, for_reference = itertools.tee(responses)
-    for own, other in zip(model(for_model), reference(for_reference), strict=True):
+    asked, *copies = itertools.tee((responses(item.example) for item in items), 3)
+    for_model, for_reference = ((item for item, _ in copy) for copy in copies)
+    results = zip(asked, model(for_model), reference(for_reference), strict=True)
+    for (item, owners), own, other in results:
         both = zip(own.token_losses, other.token_losses, strict=True)
-        losses = [beta * (ours - theirs) for ours, theirs in both]
+        excess = [beta * (ours - theirs) for ours, theirs in both]
+        losses = [
+            np.concatenate(list(itertools.compress(excess, owners == number)))
+            for number in range(len(item.example.texts))
+        ]
         yield Result([np.full((1, 1), -text.sum(), np.float32) for text in losses], losses, [])

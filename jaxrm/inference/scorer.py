@@ -33,16 +33,17 @@ class Scorer:
         *,
         ids: bool = False,
         reduce: Reduce | None = None,
+        turns: bool = False,
         layout: str = "",
         columns: str = "",
     ) -> list[dict[str, Any]]:
         """One result for each record, in order: the lines that `jaxrm score` prints.
 
         `records` names a source, or is a list of records. A string in a list is `{"text": ...}`.
-        `reduce` makes one score of a solution's step scores. A record whose score overflows gets
-        NaN, and the key `error`.
+        `reduce` makes one score of a solution's step scores. `turns` adds `turn_scores`. A record
+        whose score overflows gets NaN, and the key `error`.
         """
-        options: dict[str, Any] = {"layout": layout, "columns": columns}
+        options: dict[str, Any] = {"turns": turns, "layout": layout, "columns": columns}
         return list(self._engine.score_records(records, ids=ids, reduce=reduce, **options))
 
     def evaluate(

@@ -99,7 +99,7 @@ def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:
     tokens = 0
     for item in items:
         chunk.append(item)
-        tokens += sum(len(text.ids) for text in item.example.texts)
+        tokens += sum(len(text.ids) for text in item.texts)
         if tokens >= limit:
             yield chunk
             chunk, tokens = [], 0
@@ -109,7 +109,7 @@ def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:
 
 def _result(packing: Packing, i: int, outputs: Sequence[Any]) -> Result:
     result = Result([], [], [])
-    for text in range(len(packing.items[i].example.texts)):
+    for text in range(len(packing.items[i].texts)):
         place = packing.places[i, text]
         scores, losses, predictions, *_ = outputs[place.batch]
         # Copies, so that a kept result does not keep its whole micro-batch.

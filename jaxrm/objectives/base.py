@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrm.data.account import Scale, ScoreAccount
-from jaxrm.data.example import Example, Kind
+from jaxrm.data.example import Example, Kind, Text
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.tokenization.use import Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
@@ -43,6 +45,8 @@ class Objective:
     scale: ClassVar[Scale] = "reward"
     per_token: ClassVar[bool] = False
     """Whether the trained head is meant to be read before a text's last token too."""
+    use: Use = Use()
+    """Which spans it needs, and where its chats end."""
     label_names: tuple[str, ...] = ()
     """Of the data, once `for_data` has seen it."""
 
@@ -76,6 +80,7 @@ class Objective:
             outputs,
             self.scale,
             read_at="tokens" if self.per_token else "end",
+            ending=self.use.ending,
             rates_unfinished="labelled" in self.kinds,
         )
 
@@ -113,6 +118,11 @@ class Objective:
     def set_metrics(self, observations: Sequence[Any]) -> dict[str, float]:
         """Metrics that are no mean over terms, from the observations in the data's own order."""
         return {}
+
+
+def discounted(text: Text, discount: float) -> np.ndarray:
+    """For each turn, the text's outcome, discounted by the turns that follow."""
+    return text.labels[0] * discount ** np.arange(len(text.written()))[::-1]
 
 
 def logistic_loss(logit: Array, label: Array, smoothing: float) -> Array:

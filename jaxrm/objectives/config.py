@@ -24,10 +24,15 @@ class ObjectiveConfig(Section):
     """Compare two texts at each token from where they part, not at the last. For bradley_terry."""
     response_only: bool = False
     """Learn a prompt's response or a chat's last reply, and nothing before it. For causal_lm."""
+    assistant_only: bool = False
+    """Learn all of a chat's assistant turns, or a prompt's response, and no more. For causal_lm."""
+    discount: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """A turn's target is the outcome times this for each turn that follows. For verifier and
+    process."""
     lm_weight: Amount = 1.0
     """The weight of the language-model loss; at 0 no logit is computed. For verifier."""
     step_labels: bool = False
-    """Give a token its line's label, where there is one, in place of the outcome. For verifier."""
+    """Give a token its line's or turn's label, if it has one, and not the outcome. For verifier."""
     kl_weight: Amount = 0.0
     """The weight of the divergence from the plain LM on the answer, such as 0.1. For answer."""
     plain_epochs: Whole = 1

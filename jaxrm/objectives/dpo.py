@@ -1,13 +1,16 @@
 """DPO: Bradley-Terry on `beta * (log p(response) - log reference(response))`."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 
 from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example
+from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.prefixes import common_length
-from jaxrm.forest.readouts import Readouts
+from jaxrm.data.tokenization.use import Use
+from jaxrm.forest.readouts import Readouts, branches_of, tokens_from
 from jaxrm.objectives.base import Scores, Targets, Values
 from jaxrm.objectives.bradley_terry import BradleyTerry
 from jaxrm.objectives.config import ObjectiveConfig
@@ -15,26 +18,46 @@ from jaxrm.objectives.reference import ReferenceValues
 
 
 class Dpo(BradleyTerry):
-    """A term's targets are Bradley-Terry's, and then the reference's values for its two texts."""
+    """A text's log-probability is the sum over its branches, of the tokens that the model wrote.
+
+    So a term has the same number of reads for each of its two texts. Its targets are
+    Bradley-Terry's, the reference's two values, and then 1 for each read that is no filler.
+    """
 
     options = ("beta", "label_smoothing")
     uses_head = False
     uses_logits = True
+    use = Use(turns="response")
     reference: ReferenceValues
+    _branches = 1
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
         self.reference = ReferenceValues()
 
+    def for_data(self, examples: ExampleSet) -> Self:
+        fitted = super().for_data(examples)
+        fitted._branches = examples.most_branches()
+        return fitted
+
     def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
         return ScoreAccount(scale="log_ratio", read_at="response", beta=self.config.beta)
 
     def readouts(self, example: Example) -> Readouts:
-        item = super().readouts(example)
-        assert item.terms is not None
-        item.predict_from = response_starts(example)
-        targets = np.hstack([item.terms.targets, self.reference.of(item)[item.terms.reads]])
-        item.terms = dataclasses.replace(item.terms, targets=targets)
+        pairs, (item, owners) = super().readouts(example).terms, responses(example)
+        assert pairs is not None
+        item.reads = tuple(np.array([len(text.ids) - 1], np.int32) for text in item.texts)
+        counts = np.bincount(owners)
+        is_used = np.arange(max(self._branches, counts.max())) < counts[:, None]
+        reads = np.tile(np.arange(len(counts), dtype=np.int32)[:, None], is_used.shape[1])
+        reads[is_used] = np.argsort(owners, kind="stable")
+        theirs, terms = np.bincount(owners, self.reference.of(item)), len(pairs.weights)
+        targets = [pairs.targets, theirs[pairs.reads], is_used[pairs.reads].reshape(terms, -1)]
+        item.terms = dataclasses.replace(
+            pairs,
+            reads=reads[pairs.reads].reshape(terms, -1),
+            targets=np.hstack(targets, dtype=np.float32),
+        )
         return item
 
     def measured(self, example: Example) -> Readouts:
@@ -42,9 +65,23 @@ class Dpo(BradleyTerry):
         return self.readouts(example)
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
-        rewards = self.config.beta * (scores - targets[..., 3:, None])
+        reads = scores[..., 0] * targets[..., 5:]
+        sums = reads.reshape(*reads.shape[:-1], 2, -1).sum(-1)
+        rewards = self.config.beta * (sums - targets[..., 3:5])[..., None]
         values = super().term_values(rewards, targets[..., :3])
         return values | {"chosen_reward": rewards[..., 0, 0], "rejected_reward": rewards[..., 1, 0]}
+
+
+def responses(example: Example) -> tuple[Readouts, np.ndarray]:
+    """The tokens that the model wrote, and for each sequence the text that it belongs to."""
+    starts, branches = response_starts(example), branches_of(example)
+    predict = tuple(
+        branch.written(1) if example.texts[owner].turns else tokens_from(starts[owner], branch.text)
+        for owner, branch in branches
+    )
+    others = tuple(branch.text for _, branch in branches[len(example.texts) :])
+    owners = np.array([owner for owner, _ in branches])
+    return Readouts(example, predict=predict, branches=others), owners
 
 
 def response_starts(example: Example) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ def metric_names(objective: Objective, examples: ExampleSet, outputs: int) -> li
     """The keys that `evaluate` will give, found with no model. Some depend on the data."""
 
     def blank(item: Readouts) -> Result:
-        texts = range(len(item.example.texts))
+        texts = range(len(item.texts))
         scores = [np.zeros((item.read(text), outputs), np.float32) for text in texts]
         losses = [np.zeros(item.predicted(text), np.float32) for text in texts]
         return Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
@@ -64,7 +64,7 @@ def measure(
             terms.add(index, item.terms, np.concatenate(result.scores))
         else:
             terms.add_sums(index, *objective.sums(item, result))
-        if item.predict_from:
+        if item.predict:
             own, predicts = np.concatenate(result.token_losses), True
             token_sums[index] = item.example.weight * own.sum(dtype=np.float64)
             token_masses[index] = item.example.weight * len(own)

@@ -1,21 +1,56 @@
-"""The process reward model: binary cross-entropy at the end of each labelled step."""
+"""The process reward model: binary cross-entropy at the end of each labelled step or turn."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.account import Ending, ScoreAccount
 from jaxrm.data.example import Example, Text
+from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.tokenization.use import Use
+from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms
-from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement, logistic_loss
+from jaxrm.objectives.base import (
+    Objective,
+    Scores,
+    Targets,
+    Values,
+    agreement,
+    discounted,
+    logistic_loss,
+)
 
 
 class Process(Objective):
     """A new head gives one logit. An imported one may give two: (wrong, right)."""
 
-    kinds = ("steps",)
-    options = ("label_smoothing",)
+    kinds = ("steps", "labelled")
+    options = ("label_smoothing", "discount")
     scale = "log_odds"
+    use = Use(ending="last_turn", turns="own")
+    _rates_turns = False
+
+    def for_data(self, examples: ExampleSet) -> Self:
+        fitted = super().for_data(examples)
+        fitted._rates_turns = examples.has_turns
+        if examples.kind == "steps":
+            if self.config.discount < 1 and not examples.has_turns:
+                raise UserError("--objective.discount is for chats with an outcome, not for steps.")
+            return fitted
+        if not examples.has_turns or len(examples.label_names) > 1:
+            raise UserError(
+                f"{examples.summaries[0].source} holds labelled texts. This needs solutions with "
+                "steps (such as prompt, completions and labels), or chats of several turns with "
+                "an outcome."
+            )
+        labels = examples.labels()[:, 0]
+        for index in np.flatnonzero((labels < 0) | (labels > 1))[:1]:
+            raise UserError(
+                f"{examples.place(index)}: the outcome is {labels[index]:g}, but the objective "
+                "process needs 0 to 1. For other outcomes, choose verifier."
+            )
+        return fitted
 
     def output_names(
         self, label_names: tuple[str, ...], existing: tuple[str, ...] = ()
@@ -23,10 +58,12 @@ class Process(Objective):
         return existing if len(existing) == 2 else ("score",)
 
     def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
-        return ScoreAccount.of_steps(outputs)
+        ending: Ending = "last_turn" if self._rates_turns else "whole"
+        return dataclasses.replace(ScoreAccount.of_steps(outputs), ending=ending)
 
     def readouts(self, example: Example) -> Readouts:
-        texts = tuple(_labelled_part(t) for t in example.texts if t.step_labels_known.any())
+        stepped = (part for text in example.texts for part in self._in_steps(text))
+        texts = tuple(_labelled_part(text) for text in stepped if text.step_labels_known.any())
         labels = np.concatenate([text.step_labels for text in texts])
         terms = Terms(
             reads=np.arange(len(labels), dtype=np.int32)[:, None],
@@ -36,6 +73,16 @@ class Process(Objective):
         )
         reads = tuple(text.step_ends for text in texts)
         return Readouts(dataclasses.replace(example, texts=texts), reads, terms)
+
+    def _in_steps(self, text: Text) -> list[Text]:
+        """A chat's branches, with a step for each turn. Turn labels overrule the outcome."""
+        if len(text.step_labels):
+            return [text]
+        labels = np.array([turn.label for turn in text.written()])
+        if np.isnan(labels).all() and text.labels_known.any():
+            labels = discounted(text, self.config.discount)
+        branches = text.branches()
+        return [with_steps(b.text, b.turn_ends(), labels[list(b.turns)]) for b in branches]
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         logits, label = scores[..., 0, :], targets[..., 0]
@@ -47,6 +94,16 @@ class Process(Objective):
             "labelled_right": label,
             "predicted_right": lead > 0,
         }
+
+
+def with_steps(text: Text, ends: np.ndarray, labels: np.ndarray) -> Text:
+    """NaN is no label."""
+    return dataclasses.replace(
+        text,
+        step_ends=ends.astype(np.int32),
+        step_labels=np.nan_to_num(labels).astype(np.float32),
+        step_labels_known=~np.isnan(labels),
+    )
 
 
 def _labelled_part(text: Text) -> Text:

@@ -29,8 +29,10 @@ class ReferenceValues:
 
 
 def keys_of(item: Readouts) -> np.ndarray:
-    texts = zip(item.example.texts, item.predict_from or (), strict=True)
-    contents = (np.append(text.ids, first).astype("<i4").tobytes() for text, first in texts)
-    return np.frombuffer(
-        b"".join(hashlib.blake2b(c, digest_size=8).digest() for c in contents), "<u8"
-    )
+    """Of each text's ids and the tokens that count. The first names those that run to its end."""
+    digests = []
+    for text, predicted in zip(item.texts, item.predict or (), strict=True):
+        runs_to_end = len(predicted) and predicted[0] + len(predicted) == len(text.ids)
+        content = np.append(text.ids, predicted[:1] if runs_to_end else [-1, *predicted])
+        digests.append(hashlib.blake2b(content.astype("<i4").tobytes(), digest_size=8).digest())
+    return np.frombuffer(b"".join(digests), "<u8")

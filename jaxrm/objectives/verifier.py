@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrm.data.example import Example
+from jaxrm.data.example import Branch, Example
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.tokenization.use import Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
-from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement
+from jaxrm.objectives.base import Objective, Scores, Targets, Values, agreement, discounted
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
@@ -20,13 +21,14 @@ from jaxrm.objectives.selection import Candidate, selection_metrics
 class OutcomeValue(Objective):
     """`v_loss` is the squared error summed over a solution, and `llm_loss` a mean over tokens.
 
-    A term is one token. Its targets are its label, and whether it is the last.
+    A term is one token that the model wrote. Its targets are its label, and whether it is the last.
     """
 
     kinds = ("labelled",)
-    options = ("lm_weight", "step_labels")
+    options = ("lm_weight", "step_labels", "discount")
     scale = "value"
     per_token = True
+    use = Use(ending="last_turn", turns="own")
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
@@ -42,21 +44,37 @@ class OutcomeValue(Objective):
 
     def readouts(self, example: Example) -> Readouts:
         (text,) = example.texts
-        positions = np.arange(text.response_start, len(text.ids), dtype=np.int32)
-        targets = np.tile(np.array([text.labels[0], 0], np.float32), (len(positions), 1))
+        branches, values = text.branches(), discounted(text, self.config.discount)
+        reads, labels = map(list, zip(*(self._targets(b, values) for b in branches), strict=True))
+        # The text's score is read at its last token, even if truncation has taken that turn.
+        before = reads[0] < len(text.ids) - 1
+        reads[0] = np.append(reads[0][before], np.int32(len(text.ids) - 1))
+        labels[0] = np.append(labels[0][before], text.labels[0])
+        count = sum(map(len, reads))
+        is_last = np.arange(count) == len(reads[0]) - 1
+        terms = Terms(
+            reads=np.arange(count, dtype=np.int32)[:, None],
+            targets=np.stack([np.concatenate(labels), is_last], axis=1, dtype=np.float32),
+            weights=np.full(count, example.weight, np.float32),
+            mass=example.weight,
+        )
+        predict = tuple(branch.written(1) for branch in branches) if self.uses_logits else None
+        others = tuple(branch.text for branch in branches[1:])
+        return Readouts(example, tuple(reads), terms, predict, branches=others)
+
+    def _targets(self, branch: Branch, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to read, and the label of each. `values` has one for each turn."""
+        text, positions, by_turn = branch.text, branch.written(), []
+        for number, turn in branch.turns.items():
+            has_label = self.config.step_labels and not np.isnan(turn.label)
+            by_turn.append(turn.label if has_label else values[number])
+        lengths = [turn.stop - turn.start for turn in branch.turns.values()]
+        labels = np.repeat(np.array(by_turn, np.float32), np.array(lengths, int))
         if self.config.step_labels:
             lines = np.searchsorted(text.step_ends, positions)
             known = np.append(text.step_labels_known, False)[lines]
-            targets[known, 0] = text.step_labels[lines[known]]
-        targets[-1] = text.labels[0], 1
-        terms = Terms(
-            reads=np.arange(len(positions), dtype=np.int32)[:, None],
-            targets=targets,
-            weights=np.full(len(positions), example.weight, np.float32),
-            mass=example.weight,
-        )
-        predict_from = (max(text.response_start, 1),) if self.uses_logits else None
-        return Readouts(example, (positions,), terms, predict_from)
+            labels[known] = text.step_labels[lines[known]]
+        return positions, labels
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         score, label, is_last = scores[..., 0, 0], targets[..., 0], targets[..., 1]

@@ -76,6 +76,12 @@ def score_charts(runs: Sequence[Run]) -> list[Chart]:
             [_cloud(i, items) for i, items in scored.items()],
         ),
         chart("Best of n", "n", selection, "Dotted: a random pick. Dashed: the best pick."),
+        chart(
+            "Values by turn",
+            "the model's turn",
+            [series for i, items in scored.items() for series in _turn_curves(i, items)],
+            "A line for each chat. Solid: the higher outcomes. Dashed: the rest.",
+        ),
     ]
     return list(filter(None, charts))
 
@@ -98,6 +104,15 @@ def _histograms(run: int, items: Sequence[Scored]) -> Iterator[Series]:
         if (inside := side & finite).any():
             shares = np.histogram(scores[inside], edges)[0] / inside.sum()
             yield Series(run, style, edges.repeat(2), np.pad(shares.repeat(2), 1))
+
+
+def _turn_curves(run: int, items: Sequence[Scored]) -> Iterator[Series]:
+    chats = [item for item in items if item.turns and len(item.scores) == 1][:MOST_POINTS]
+    labels = np.array([text_labels(item)[0] for item in chats])
+    for item, label in zip(chats, labels, strict=True):
+        is_better = label >= (np.nanmin(labels) + np.nanmax(labels)) / 2
+        (values,) = item.turns
+        yield Series(run, "line" if is_better else "dashed", np.arange(len(values)) + 1, values)
 
 
 def _cloud(run: int, items: Sequence[Scored]) -> Series:

@@ -100,8 +100,11 @@ def _is_split_off(data: str | Config) -> bool:
 def _held_out(config: Config, engine: InferenceEngine) -> ExampleSet:
     if IN_MEMORY in (config.data.train, config.data.valid, config.data.test):
         raise UserError("The run's records came from Python, so name its config with --config.")
-    kinds = make_objective(config.objective).kinds
-    splits = load_splits(config.data, engine.tokenization, kinds=kinds, seed=config.train.seed)
+    objective = make_objective(config.objective)
+    tokenization = engine.tokenization.but(
+        dataclasses.replace(objective.use, ending=engine.account.ending)
+    )
+    splits = load_splits(config.data, tokenization, kinds=objective.kinds, seed=config.train.seed)
     if (examples := next(iter(splits.valid.values()), splits.test)) is None:
         raise UserError("The run has no validation or test data.")
     return examples

@@ -1,7 +1,7 @@
 """The records that a report spells out, as the model saw them."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,14 +35,14 @@ class ShownRecord(NamedTuple):
 
 
 def choose(assessment: Assessment, decode: Decode) -> tuple[list[ShownRecord], list[ShownRecord]]:
-    """The surest mistakes; and of stepwise data also the first solutions, right or wrong."""
+    """The surest mistakes; and of steps or turns also the first solutions, right or wrong."""
     scored, rows = assessment.scored, judge(assessment)
     errors = np.abs(rows.predicted - rows.observed)
     if assessment.is_graded and scored:  # Its labels may have any scale.
         errors = np.abs([item.scores[0] for item in scored] - rows.observed)
     order = np.argsort(-errors, kind="stable")
     worst = list(dict.fromkeys(rows.example[order][rows.hit[order] == 0].tolist()))[:SHOWN]
-    others = (i for i, item in enumerate(scored) if item.steps and i not in worst)
+    others = (i for i, item in enumerate(scored) if (item.steps or item.turns) and i not in worst)
     return (
         [_sample(scored[i], decode) for i in worst],
         [_sample(scored[i], decode) for i in itertools.islice(others, SHOWN)],
@@ -63,10 +63,14 @@ def of_both(a: Scored, b: Scored, decode: Decode) -> ShownRecord:
 def _sample(item: Scored, decode: Decode) -> ShownRecord:
     texts = item.example.texts[:_TEXTS_SHOWN]
     start = min(text.response_start for text in texts)
+    start = min([start, *(turn.start for text in texts for turn in text.turns if turn.stop)])
     replies = []
     for index, text in enumerate(texts):
         heading = f"score {item.scores[index]:.3f}"
-        if item.steps:
+        if item.turns and len(texts) == 1:
+            heading = f"{_verdict(item, text)}, {heading}" if len(text.labels) else heading
+            replies.append(Reply(heading, list(_turns(text, item.turns[index], start, decode))))
+        elif item.steps:
             replies.append(Reply(heading, _steps(text, item.steps[index], start, decode)))
         else:
             whole = Piece(decode(text.ids[start:].tolist()))
@@ -92,3 +96,15 @@ def _steps(text: Text, scores: np.ndarray, start: int, decode: Decode) -> list[P
         Piece(decode(text.ids[begin:end].tolist()), float(score), label)
         for (begin, end), score, label in zip(spans, scores, labels, strict=True)
     ]
+
+
+def _turns(text: Text, scores: np.ndarray, start: int, decode: Decode) -> Iterator[Piece]:
+    """Each of the model's turns, after what the others said since the last."""
+    for turn, score in zip(text.written(), scores, strict=True):
+        if turn.stop:
+            chat = np.concatenate([text.ids[: turn.shared], turn.own]).tolist()
+            if heard := chat[start : turn.start]:
+                yield Piece(decode(heard))
+            label = None if np.isnan(turn.label) else turn.label
+            yield Piece(decode(chat[turn.start :]), float(score), label)
+            start = turn.shared

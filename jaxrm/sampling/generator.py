@@ -131,8 +131,9 @@ def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
     for record in records_of(records, PROMPT_COLUMNS):
         if not (name := record.first_of(PROMPT_COLUMNS)):
             raise record.error(f"there is no prompt: expected one of {', '.join(PROMPT_COLUMNS)}")
-        rendered, length, continues, _ = reader.read(record, name, chat.content(record, name))
-        items.append(_Item(rendered, length, continues, identity(record), record.where))
+        opening = reader.read(record, name, chat.content(record, name))
+        prompt = opening.rendered, opening.length, opening.continues
+        items.append(_Item(*prompt, identity(record), record.where))
     return items
 
 

@@ -1,20 +1,20 @@
 """From records to prompts that are left open for a policy."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrm.data import chat, sources
 from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.forms import Chat, Plain, Words
 from jaxrm.data.layouts import unused
-from jaxrm.data.layouts.context import Context
+from jaxrm.data.layouts.context import FormRules, Surroundings
 from jaxrm.data.record import Record, Renames, as_json, column_name, is_blank, number
+from jaxrm.data.tokenization.chats import CONTINUE
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
-from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-CONTINUE = "continue_final_message"
 
 
 def records_of(source: Any, columns: Sequence[str], renames: Renames = ()) -> Iterator[Record]:
@@ -35,20 +35,40 @@ def identity(record: Record) -> dict[str, Any]:
 
 
 class Opening(NamedTuple):
+    """A prompt that awaits its reply."""
+
+    form: Words
     rendered: Rendered
     length: int
     """In tokens; 0 without a tokenizer."""
-    continues: bool
-    """Whether it ends within an assistant's turn."""
-    before_reply: str
-    """The white space that training would put between this and a reply."""
+    tokenization: Tokenization | None
+
+    @property
+    def continues(self) -> bool:
+        """Whether it ends within an assistant's turn."""
+        form = self.form
+        return isinstance(form, Chat) and bool(form.response or form.arguments.get(CONTINUE))
+
+    @property
+    def before_reply(self) -> str:
+        """The white space that `continued` puts between this and a reply."""
+        is_chat = isinstance(self.form, Chat)
+        return self.tokenization.marks.gap if self.tokenization and is_chat else ""
+
+    def continued(self, response: str) -> Rendered:
+        """With a reply so far, as training and scoring render a sampled one."""
+        if self.tokenization is None:
+            return dataclasses.replace(self.rendered, text=self.rendered.text + response)
+        so_far = str(self.form.response) + response
+        return self.tokenization.render(dataclasses.replace(self.form, response=so_far))
 
 
 class PromptReader:
     """It gives each warning once."""
 
     def __init__(self, tokenization: Tokenization | None, continue_final_message: bool) -> None:
-        self._tokenization, self._continue = tokenization, continue_final_message
+        self._tokenization = tokenization and tokenization.but(replies="sampled")
+        self._rules, self._continue = FormRules.of(tokenization), continue_final_message
         self._warned: set[str] = set()
 
     def warn(self, record: Record, message: str) -> None:
@@ -56,37 +76,36 @@ class PromptReader:
             self._warned.add(message)
             logger.warning("%s: %s.", record.where, message)
 
-    def read(self, record: Record, name: str, content: chat.Content) -> Opening:
-        tokenization, context, arguments = self._tokenization, Context(record), {}
-        if context or isinstance(content, list) or (tokenization and tokenization.settings.as_chat):
-            content = context.before(chat.as_turns(content, "user"))
-            arguments = self._arguments(record, name, content, context.template_arguments())
-        draft = Draft([DraftText(content, "")], template_arguments=arguments)
-        for column in unused.columns(record, [draft], unused.PROMPT_PARTS):
+    def read(
+        self, record: Record, name: str, content: chat.Content, ends_line: bool = False
+    ) -> Opening:
+        """`ends_line` says whether a line break follows a plain prompt."""
+        draft = DraftText(content, "", finished=False)
+        form = Surroundings(record, ends_line).form(draft, self._rules)
+        if isinstance(form, Chat):
+            if isinstance(form.response, list):  # A transcript that ends with the user's turn.
+                form.prompt, form.response = form.messages, ""
+            form.arguments = self._arguments(record, name, form.prompt, form.arguments)
+        for column in unused.columns(record, [Draft([draft], [form])], unused.PROMPT_PARTS):
             self.warn(record, f"The column {column!r} does not reach the model")
-        if tokenization is None:
-            if not isinstance(content, str):
+        if (tokenization := self._tokenization) is None:
+            if not isinstance(form, Plain):
                 raise record.error("a chat needs the served model's template: give --tokenizer")
             if not content:
                 raise record.field_error(name, "is empty")
-            return Opening(Rendered(content, False), 0, False, "")
+            return Opening(form, Rendered(form.prompt, False, finished=False), 0, None)
         try:
-            rendered = tokenization.render_prompt(content, arguments)
-        except UserError as error:
-            raise record.field_error(name, f"can't be used. {error}") from None
-        length, limit = (
-            len(tokenization.encode_open([rendered])[0]),
-            tokenization.settings.max_length,
-        )
-        if not 0 < length <= limit:
-            raise record.field_error(name, f"has {length} tokens, not 1 to {limit} (--max-length)")
-        if isinstance(content, str):
-            return Opening(rendered, length, False, "")
-        for message in tokenization.prompt_omissions(content, arguments):
+            rendered = tokenization.render(form)
+        except chat.TemplateRefusal as error:
+            raise record.field_error(name, f"can't be used: {error}") from None
+        (ids,), limit = tokenization.encode_open([rendered]), tokenization.settings.max_length
+        if not 0 < len(ids) <= limit:
+            raise record.field_error(
+                name, f"has {len(ids)} tokens, not 1 to {limit} (--max-length)"
+            )
+        for message in rendered.omissions:
             self.warn(record, message)
-        if arguments.get(CONTINUE):
-            return Opening(rendered, length, True, "")
-        return Opening(rendered, length, False, self._before_reply(content, arguments, rendered))
+        return Opening(form, rendered, len(ids), tokenization)
 
     def _arguments(
         self, record: Record, name: str, turns: chat.Messages, arguments: Mapping[str, Any]
@@ -105,15 +124,3 @@ class PromptReader:
         others = {key: value for key, value in arguments.items() if key != CONTINUE}
         continues = is_partial and (self._continue if own is None else own)
         return others | {CONTINUE: True} if continues else others
-
-    def _before_reply(
-        self, turns: chat.Messages, arguments: dict[str, Any], asked: Rendered
-    ) -> str:
-        assert self._tokenization is not None
-        try:
-            whole = self._tokenization.render(DraftText(turns, "Reply"), arguments).text
-        except chat.TemplateRefusal:
-            return ""
-        start = whole.rpartition("Reply")[0]
-        between = start.removeprefix(asked.text)
-        return between if between.isspace() else ""

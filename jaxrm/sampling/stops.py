@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrm.data.tokenization.template import THINK, THOUGHT
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.sampling.policy import End, Request
 
-THINK, THOUGHT = "<think>", "</think>"
 MATCHED = -1
 _SPACE, _OTHER = "\u2029", "\U0010ffff"
 """They stand for all the characters, blank and not, that nothing looks for."""
@@ -171,12 +171,3 @@ def _for_tokens(by_letter: NDArray[np.int16], letters: list[str], tokens: Sequen
         longer = np.flatnonzero(lengths > place)
         table[longer] = by_letter[table[longer], spelt[starts[longer] + place, None]]
     return table
-
-
-def steps_of(text: str, separator: str) -> list[str]:
-    """The steps that sampling a character at a time would have given. Joined, they are the text."""
-    ends = [
-        match.end() for match in re.finditer(rf"(?s)(?=\S).*?(?:{re.escape(separator)}|\Z)", text)
-    ]
-    cuts = [0, *ends[:-1], len(text)]
-    return [text[start:end] for start, end in itertools.pairwise(cuts)]

@@ -50,7 +50,7 @@ class Service:
         self._warned: set[str] = set()
         self._admission = Admission(config, self._monitor)
         # Making it settles the tokenizer, which threads can share only while none changes it.
-        engine.preparing(config.reduce)
+        engine.tokenization_for(config.reduce)
         self._quick = concurrent.futures.ThreadPoolExecutor(1, "short requests")
         self._slow = concurrent.futures.ThreadPoolExecutor(1, "long requests")
         self.batcher = Batcher(engine, config, self._monitor)
@@ -94,13 +94,13 @@ class Service:
 
     async def _score(self, path: str, body: bytearray, hold: Hold) -> Response:
         work, intake, portions, places = await self._tokenized(path, body)
-        hold(sum(t.ids.nbytes for item in work.items for t in item.example.texts))
+        hold(sum(t.ids.nbytes for item in work.items for t in item.texts))
         self._count(intake)
         found = []
         for portion in portions:
             found += await asyncio.wrap_future(self.batcher.submit(portion))
         texts = (found[place] for place in places)
-        results = [joined(list(itertools.islice(texts, len(i.example.texts)))) for i in work.items]
+        results = [joined(list(itertools.islice(texts, len(i.texts)))) for i in work.items]
         if all(map(is_finite, results)):
             return _json(work.reply(results))
         reply = finite_or_null(work.reply(results)) if work.reports_errors else {}
@@ -119,7 +119,7 @@ class Service:
     def _prepare(self, path: str, body: bytearray, gone: threading.Event, quick: bool) -> _Prepared:
         intake = Intake(self._engine, self._config, gone, quick)
         work, row = ROUTES[path](intake, parse(body)), self.batcher.row_length
-        if any(i.load(t) > row for i in work.items for t in range(len(i.example.texts))):
+        if any(i.load(t) > row for i in work.items for t in range(len(i.texts))):
             raise Refusal(413, f"A text may have {row - 1:,} steps.")
         return _Prepared(work, intake, *self.batcher.portions(work.items))
 

@@ -148,7 +148,7 @@ def _choose(waiting: Sequence[_Job], budget: int) -> list[int]:
         if job.results and job.results.cancelled():  # It takes no room, and leaves the queue.
             chosen.append(place)
             continue
-        texts = [text.ids for item in job.items for text in item.example.texts]
+        texts = [text.ids for item in job.items for text in item.texts]
         if trie.nodes < budget or 2 * trie.shared(texts[0]) > sum(map(len, texts)):
             chosen.append(place)
             for ids in texts:

@@ -12,13 +12,15 @@ import pydantic
 from jaxrm.data import layouts
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText
-from jaxrm.data.example import Example, Text
+from jaxrm.data.example import NO_INTS, Example
+from jaxrm.data.forms import Chat, Ids
 from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.reader import Pass
 from jaxrm.data.record import Record, TypedFloat, text
 from jaxrm.data.sources.source import Objects
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.examples import Tokenizing
-from jaxrm.data.tokenization.preparing import Preparing
+from jaxrm.data.tokenization.examples import to_score
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
@@ -76,23 +78,23 @@ class Intake:
         """Of each record that it has tokenized."""
         self.warnings: set[str] = set()
 
-    def records(self, values: Sequence[Any], preparing: Preparing) -> list[RecordExamples]:
+    def records(self, values: Sequence[Any], tokenization: Tokenization) -> list[RecordExamples]:
         """The examples of each record, as `jaxrm score` reads them. Each has its own layout."""
         self._check_count(len(values))
-        records, reading = list(Objects(values).records(len)), _reading(preparing)
+        records, reading = list(Objects(values).records(len)), _reading(tokenization)
         for value in (value for record in records for value in record.values):
             self._check_count(len(value) if isinstance(value, list) else 0)
         found = [layouts.recognise(r.where, [r], reading, "", ()) for r in records]
-        return self._tokenize(list(zip(records, found, strict=True)), preparing)
+        return self._tokenize(list(zip(records, found, strict=True)), tokenization)
 
     def rendered(
-        self, texts: Sequence[str], preparing: Preparing, prompts: Sequence[Any] = ()
+        self, texts: Sequence[str], tokenization: Tokenization, prompts: Sequence[Any] = ()
     ) -> list[Example]:
         """Texts that a client may have put through the chat template, and what they start with."""
         self._check_count(len(texts))
         both = itertools.zip_longest(texts, prompts[: len(texts)])
         records = Objects({"text": whole, "prompt": prompt} for whole, prompt in both).records(len)
-        found = self._tokenize([(record, _QUERY) for record in records], preparing)
+        found = self._tokenize([(record, _QUERY) for record in records], tokenization)
         return [example for (example,), _ in found]
 
     def token_ids(self, lists: Sequence[Sequence[int]]) -> list[Example]:
@@ -104,18 +106,19 @@ class Intake:
                 raise Refusal(413, f"A list of {len(ids):,} ids is past the limit of {limit:,}.")
             if not ids or min(ids) < 0 or max(ids) >= vocab:
                 raise UserError(f"A text needs at least one id, each from 0 to {vocab - 1}.")
-        return self._checked([Example((Text(np.array(ids, np.int32)),)) for ids in lists])
+        texts = (("input", Ids(NO_INTS, np.array(ids, np.int32))) for ids in lists)
+        return self._checked(to_score(self.engine.tokenization_for(steps=False), texts))
 
     def _tokenize(
-        self, records: list[tuple[Record, Layout]], preparing: Preparing
+        self, records: list[tuple[Record, Layout]], tokenization: Tokenization
     ) -> list[RecordExamples]:
-        reading, tokenization, found = _reading(preparing), preparing.tokenization, []
+        reading, found = _reading(tokenization), []
         self._check_texts(d for record, layout in records for d in layout.drafts(record, reading))
         for record, layout in records:
             if self._gone.is_set():
                 raise Refusal(499, "The client closed the connection.")
             summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
-            work = Tokenizing(layout, reading, tokenization, summary, False, False, preparing)
+            work = Pass(layout, reading, tokenization, summary)
             examples = list(itertools.chain.from_iterable(work.batches([record])))
             if not examples:
                 raise record.error("there is no text to score")
@@ -136,12 +139,10 @@ class Intake:
     def _check_texts(self, drafts: Iterable[Draft]) -> None:
         """A prompt is tokenized once for each response, so a small body can ask for much."""
         characters, limit = 0, self.config.max_request_bytes
-        texts = (
-            (t.prompt, t.response, d.template_arguments or "") for d in drafts for t in d.texts
-        )
-        for count, parts in enumerate(texts, 1):
+        for count, form in enumerate((form for draft in drafts for form in draft.forms), 1):
+            parts = form.prompt, form.response, isinstance(form, Chat) and form.arguments
             self._check_count(count)
-            characters += sum(len(str(part)) for part in parts)
+            characters += sum(len(str(part)) for part in parts if part)
             if characters > limit:
                 raise Refusal(
                     413, f"The texts, each with its prompt, have more than {limit:,} characters."
@@ -150,8 +151,8 @@ class Intake:
             raise NotQuick
 
 
-def _reading(preparing: Preparing) -> Reading:
-    return Reading.from_config(DataConfig(), preparing.tokenization.settings, scoring=True)
+def _reading(tokenization: Tokenization) -> Reading:
+    return Reading.of(DataConfig(), tokenization, scoring=True)
 
 
 def _read_query(record: Record, reading: Reading) -> list[Draft]:
@@ -159,8 +160,10 @@ def _read_query(record: Record, reading: Reading) -> list[Draft]:
     if isinstance(prompt, str) and prompt and prompt != whole and prompt in whole:
         # A query is decoded from tokens, so it may have a BOS that its prompt lacks.
         start = whole.index(prompt) + len(prompt)
-        return [Draft([DraftText(whole[:start], whole[start:], whole=not reading.as_chat)])]
-    return [Draft([DraftText("", whole, whole=True)])]
+        return [
+            Draft([DraftText(whole[:start], whole[start:], in_one_piece=not reading.rules.as_chat)])
+        ]
+    return [Draft([DraftText("", whole, in_one_piece=True)])]
 
 
 _QUERY = Layout("query", "text", (), _read_query)

@@ -11,7 +11,7 @@ import pydantic
 from scipy import special
 
 from jaxrm.data.example import Example, Floats
-from jaxrm.data.tokenization.preparing import SpecialTokens
+from jaxrm.data.tokenization.use import SpecialTokens
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, last_tokens
 from jaxrm.inference.lines import Reduce
@@ -26,6 +26,7 @@ class _ScoreRequest(pydantic.BaseModel):
 
     records: list[Any] | None = None
     ids: bool = False
+    turns: bool = False
     reduce: Reduce | None = None
     truncate: Side | None = None
     as_chat: bool | None = None
@@ -36,13 +37,14 @@ def score(intake: Intake, content: dict[str, Any]) -> Work:
     """The records and the lines of `jaxrm score`."""
     request = validated(_ScoreRequest, content)
     reduce, is_single = request.reduce or intake.config.reduce, False
-    lines = intake.engine.lines(ids=request.ids, reduce=reduce)
+    lines = intake.engine.lines(ids=request.ids, reduce=reduce, turns=request.turns)
     changes = request.model_dump(include=set(IN_REQUESTS))
     if (values := request.records) is None:
         values = [{key: content[key] for key in content if key not in _ScoreRequest.model_fields}]
         is_single = True
     values = [{"text": value} if isinstance(value, str) else value for value in values]
-    records = intake.records(values, intake.engine.preparing(reduce, **changes))
+    changes["turns"] = "all" if lines.reads_turns else "none"
+    records = intake.records(values, intake.engine.tokenization_for(reduce, **changes))
 
     def reply(results: list[Result]) -> Any:
         each = iter(results)
@@ -71,11 +73,11 @@ def get_reward(intake: Intake, content: dict[str, Any]) -> Work:
         )
     request = validated(_RewardRequest, content)
     prompts = request.prompts if isinstance(request.prompts, list) and engine.has_head else []
-    examples = intake.rendered(request.query, engine.preparing(reduce), prompts)
+    examples = intake.rendered(request.query, engine.tokenization_for(reduce), prompts)
 
     def reply(results: list[Result]) -> Any:
         scored = zip(examples, results, strict=True)
-        rewards = [lines.of_text(e.texts[0], result, 0)["score"] for e, result in scored]
+        rewards = [lines.of_texts(e, result)[0]["score"] for e, result in scored]
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
     return Work([lines.readouts(example) for example in examples], reply)
@@ -172,17 +174,17 @@ def _vllm_work(
 def _vllm_examples(intake: Intake, request: _ClassifyRequest) -> list[Example]:
     if (request.input is None) == (request.messages is None):
         raise UserError("The body needs either 'input' or 'messages'.")
-    preparing = intake.engine.preparing(steps=False)
+    tokenization = intake.engine.tokenization_for(steps=False)
     if request.messages is not None:
         flags = request.model_dump(include={"add_generation_prompt", "continue_final_message"})
         arguments = flags | (request.chat_template_kwargs or {})
         record = {"messages": request.messages, "chat_template_kwargs": arguments}
-        ((examples, _),) = intake.records([record], preparing)
+        ((examples, _),) = intake.records([record], tokenization)
         return examples
     items = request.input if isinstance(request.input, list) else [request.input]
     types = set(map(type, items))
     if types == {str}:
-        return intake.rendered(items, preparing)
+        return intake.rendered(items, tokenization)
     if types == {int} and items is request.input:
         return intake.token_ids([items])
     if types == {list} and all(type(token) is int for ids in items for token in ids):

@@ -70,7 +70,7 @@ def _label_heading(problem: Problem) -> dict[str, Any]:
 
 def _labelled(rounds: Rounds, settings: Labelling, problems: Sequence[Problem]) -> Iterator[Done]:
     method = labels.METHODS[settings.method]
-    tasks = [Task(p, method(p.solutions, settings, rounds.separator)) for p in problems]
+    tasks = [Task(p, method(p, settings)) for p in problems]
     rounds.run(tasks)
     for problem, task in zip(problems, tasks, strict=True):
         truth = {} if problem.truth is None else {"ground_truth": problem.truth}

@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrm.sampling.stops import steps_of
+from jaxrm.data.forms import Chat, listed, steps_of
+from jaxrm.solving.problems import Problem
 from jaxrm.solving.settings import Labelling
 from jaxrm.solving.tree import Draw, Judge, Method, Node, draw
 
@@ -19,40 +20,40 @@ Given = Sequence[list[str]]
 
 class Solution(NamedTuple):
     steps: list[str]
+    prefixes: list[str]
+    """Where a policy goes on from after each step."""
     right: bool | None
     cut: bool
 
-    @property
-    def prefixes(self) -> list[str]:
-        return list(itertools.accumulate(self.steps))
-
     def stepwise(self, labels: Sequence[Any], separator: str) -> dict[str, Any]:
         """The last step of a solution that was cut is no whole step, and gets no label."""
-        steps = [step.removesuffix(separator) for step in self.steps]
+        steps = listed(self.steps, separator)
         labels = [*labels[:-1], None if self.cut else labels[-1]]
         return {"completions": steps, "labels": labels, "outcome": self.right} | _mark(self.cut)
 
 
-def outcome(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
-    solutions = yield from _solutions((), settings, separator)
+def outcome(problem: Problem, settings: Labelling) -> Method[Lines]:
+    solutions = yield from _solutions(problem, (), settings)
     outputs = [{"response": "".join(s.steps), "label": s.right} | _mark(s.cut) for s in solutions]
     return [{"outputs": outputs}] if outputs else []
 
 
-def rollouts(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
+def rollouts(problem: Problem, settings: Labelling) -> Method[Lines]:
     """A last step has nothing left to complete, so its label is the solution's outcome."""
-    solutions = yield from _solutions(given, settings, separator)
+    solutions = yield from _solutions(problem, problem.solutions, settings)
     found = yield from _complete([p for s in solutions for p in s.prefixes[:-1]], settings)
     label = _any_right if settings.hard else _share_right
     return [
-        s.stepwise([*(label(found[p]) for p in s.prefixes[:-1]), label([s.right])], separator)
+        s.stepwise(
+            [*(label(found[p]) for p in s.prefixes[:-1]), label([s.right])], problem.separator
+        )
         for s in solutions
     ]
 
 
-def bisect(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
+def bisect(problem: Problem, settings: Labelling) -> Method[Lines]:
     """Steps after the first wrong one get no label. All wrong solutions are halved in one round."""
-    solutions = yield from _solutions(given, settings, separator)
+    solutions = yield from _solutions(problem, problem.solutions, settings)
     halvings = [_Halving(s, len(s.steps) if s.right else 0, len(s.steps)) for s in solutions]
     found: dict[str, Verdicts] = {}
     while going := [halving for halving in halvings if halving.goes_on]:
@@ -60,7 +61,7 @@ def bisect(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
         found |= yield from _complete([text for text in tried if text not in found], settings)
         for halving, text in zip(going, tried, strict=True):
             halving.learn(_any_right(found[text]))
-    return [halving.solution.stepwise(halving.labels(), separator) for halving in halvings]
+    return [halving.solution.stepwise(halving.labels(), problem.separator) for halving in halvings]
 
 
 @dataclasses.dataclass
@@ -102,18 +103,22 @@ class _Step:
     """Whether the checker failed on a leaf below."""
 
 
-def rest_mcts(given: Given, settings: Labelling, separator: str) -> Method[Lines]:
+def rest_mcts(problem: Problem, settings: Labelling) -> Method[Lines]:
+    given = problem.solutions
     leaves = _ends(given) if given else (yield from _attempts(settings))
     root = _Step()
-    for solution in (yield from _checked(leaves, given, separator)):
-        step = root
-        for number, text in enumerate(solution.steps):
+    for solution in (yield from _checked(problem, leaves, given)):
+        step, prefixes = root, list(dict.fromkeys(solution.prefixes))
+        for number, text in enumerate(prefixes):
             step = step.after.setdefault(text, _Step())
             step.unsure |= solution.right is None
             if solution.right:
-                left = len(solution.steps) - number
+                left = len(prefixes) - number
                 step.to_go = min(left, step.to_go or left)
     lines: Lines = []
+    # Training could not otherwise tell such a record from a rated reply.
+    is_unclear = isinstance(problem.opening.form, Chat) and problem.truth is None
+    mark = {"sampled": True} if is_unclear and "prompt" in problem.asked else {}
     pending = [(text, step, 0.0, 1) for text, step in reversed(root.after.items())]
     while pending:
         text, step, before, inherited = pending.pop()
@@ -122,8 +127,8 @@ def rest_mcts(given: Given, settings: Labelling, separator: str) -> Method[Lines
             value = max(0.0, before + (1 - before) * (1 if step.to_go else -1) / m)
             is_right_solution = step.to_go == 1
             if is_right_solution or not settings.only_right:
-                lines.append({"response": text, "label": value})
-            pending += [(text + t, below, value, m) for t, below in reversed(step.after.items())]
+                lines.append({"response": text, "label": value} | mark)
+            pending += [(longer, below, value, m) for longer, below in reversed(step.after.items())]
     return lines
 
 
@@ -148,16 +153,17 @@ def _ends(given: Given) -> list[Node]:
     return [Node("".join(steps), "stop") for steps in given]
 
 
-def _checked(leaves: list[Node], given: Given, separator: str) -> Method[list[Solution]]:
+def _checked(problem: Problem, leaves: list[Node], given: Given) -> Method[list[Solution]]:
     verdicts = yield Judge(leaves)
-    steps = given or [steps_of(leaf.response, separator) for leaf in leaves]
-    return list(map(Solution, steps, verdicts, (not leaf.finished for leaf in leaves)))
+    steps = given or [steps_of(leaf.response, problem.separator) for leaf in leaves]
+    are_cut = (not leaf.finished for leaf in leaves)
+    return list(map(Solution, steps, map(problem.prefixes, steps), verdicts, are_cut))
 
 
-def _solutions(given: Given, settings: Labelling, separator: str) -> Method[list[Solution]]:
+def _solutions(problem: Problem, given: Given, settings: Labelling) -> Method[list[Solution]]:
     """Those on which the checker failed are left out."""
     leaves = _ends(given) or (yield from draw([Node()], settings.samples, whole=True))
-    solutions = yield from _checked(leaves, given, separator)
+    solutions = yield from _checked(problem, leaves, given)
     kept = (True,) if settings.only_right else (True, False)
     return [solution for solution in solutions if solution.right in kept]
 
@@ -190,6 +196,6 @@ def _mark(is_cut: bool) -> dict[str, bool]:
     return {"cut": True} if is_cut else {}
 
 
-METHODS: dict[str, Callable[[Given, Labelling, str], Method[Lines]]] = {
+METHODS: dict[str, Callable[[Problem, Labelling], Method[Lines]]] = {
     method.__name__: method for method in (outcome, rollouts, bisect, rest_mcts)
 }

@@ -1,19 +1,23 @@
 """From records to problems: a prompt as training renders it, its right answer, its solutions."""
 
 import dataclasses
+import itertools
+import re
 from typing import Any, NamedTuple
 
 from jaxrm.data import chat
+from jaxrm.data.draft import DraftText
+from jaxrm.data.forms import Words, steps_of
 from jaxrm.data.layouts import context
 from jaxrm.data.layouts.base import PROMPTS_OR_CHATS, parse_renames, prompt_of
-from jaxrm.data.layouts.ovm import QUESTIONS
+from jaxrm.data.layouts.solutions import QUESTIONS
 from jaxrm.data.record import Record, as_json, is_blank, list_of, text, unpacked
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.errors import UserError
 from jaxrm.sampling.prompts import Opening, PromptReader, identity, records_of
-from jaxrm.sampling.stops import steps_of
 
 TRUTHS = ("ground_truth", "answer")
+_LINE_BREAKS = re.compile(r"(?<=\n)[\r\n]*|")
 _STEPS = ("completions", "steps")
 _RESPONSES = ("response", "completion", "candidate")
 
@@ -28,13 +32,34 @@ class Problem(NamedTuple):
     """The fields that give training and a verifier this prompt."""
     opening: Opening
     truth: Any
+    separator: str
     solutions: list[list[str]]
     """Those that the record brings, in steps that keep their separators."""
 
     def continued(self, response: str) -> Rendered:
-        prompt = self.opening.rendered
-        so_far = self.opening.before_reply + response if response else ""
-        return dataclasses.replace(prompt, text=prompt.text + so_far)
+        return self.opening.continued(response)
+
+    def prefixes(self, steps: list[str]) -> list[str]:
+        """The solution up to each step, and on to the end of the policy's token, such as `.\\n\\n`.
+
+        Without its tokenizer, line breaks in a row are taken for one token.
+        """
+        whole, ends = "".join(steps), list(itertools.accumulate(map(len, steps[:-1])))
+        if ends and (tokenization := self.opening.tokenization):
+            rendered = self.continued(whole)
+            origin = len(rendered.text) - len(whole)
+            places = tokenization.token_ends(rendered, [origin + end for end in ends])
+            ends = [max(place - origin, end) for place, end in zip(places, ends, strict=True)]
+        elif ends:
+            ends = [found.end() for end in ends if (found := _LINE_BREAKS.match(whole, end))]
+        return [*(whole[:end] for end in ends), whole]
+
+    def form(self, response: str, finished: bool, rules: context.FormRules) -> Words:
+        """The text that `asked` and this response would give a model with these rules."""
+        is_prompt, step_ends = "prompt" in self.asked, () if finished else [len(response)]
+        prompt = self.asked["prompt" if is_prompt else "question"]
+        around = context.Surroundings(Record.of(self.where, self.asked), ends_line=not is_prompt)
+        return around.form(DraftText(prompt, response, (), step_ends, finished=finished), rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +82,12 @@ class ProblemReader:
         names = (*(QUESTIONS if record.has("outputs") else ()), *PROMPTS_OR_CHATS)
         if not (name := record.first_of(names)):
             raise record.error("there is no prompt: expected prompt, question, problem or messages")
-        prompt = shown = prompt_of(record, names)
+        prompt = prompt_of(record, names)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             raise record.field_error(name, "ends with an assistant's turn, so it asks nothing")
         column = "prompt" if name == "prompt" or isinstance(prompt, list) else "question"
         around = {key: record.raw(key) for key in context.COLUMNS}
         asked = {column: prompt} | {k: v for k, v in around.items() if not is_blank(v)}
-        is_chat = context.Context(record) or (
-            self.tokenization and self.tokenization.settings.as_chat
-        )
-        if isinstance(prompt, str) and not is_chat and (self.stepwise or column == "question"):
-            shown = prompt + "\n" if prompt[-1:].strip() else prompt
         truth = next((value for value in map(record.raw, TRUTHS) if not is_blank(value)), None)
         return Problem(
             number,
@@ -75,8 +95,9 @@ class ProblemReader:
             as_json(dict(zip(map(str, record.keys), record.values, strict=True))),
             identity(record),
             as_json(asked),
-            prompts.read(record, name, shown),
+            prompts.read(record, name, prompt, ends_line=self.stepwise or column == "question"),
             as_json(truth),
+            self.separator,
             self._solutions(record) if self.takes_solutions else [],
         )
 

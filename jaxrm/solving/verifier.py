@@ -5,26 +5,41 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from jaxrm.data.forms import steps_of
+from jaxrm.data.layouts.context import FormRules
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.remarks import Tally
 from jaxrm.remote import Remote, is_url
-from jaxrm.sampling.stops import steps_of
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.tree import Node
 
 logger = logging.getLogger(__name__)
 
-Records = list[dict[str, Any]]
-Score = Callable[[Records, Reduce | None], Records]
-"""From records to the lines of `jaxrm score`."""
+
+class Attempt(NamedTuple):
+    """A text to score."""
+
+    problem: Problem
+    response: str
+    finished: bool = True
+    """Whether it gets the verifier's ending."""
+
+    def record(self) -> dict[str, Any]:
+        said = {"response": self.response} if self.finished else {"unfinished": [self.response]}
+        return self.problem.asked | said
+
+
+Lines = list[dict[str, Any]]
+Score = Callable[[list[Attempt], Reduce | None], Lines]
+"""Gives the lines of `jaxrm score`."""
 
 
 class Verifier:
@@ -42,8 +57,8 @@ class Verifier:
         """All at once, so that the texts of a problem are one tree. Equal ones are sent once."""
         firsts = {(p.number, node.response, node.finished): (p, node) for p, node in items}
         texts = {key: self._texts(*item) for key, item in firsts.items()}
-        records = [firsts[key][0].asked | text for key, own in texts.items() for text in own]
-        lines = iter(self._score(records, self._reduce if self._by_steps else None))
+        attempts = [attempt for own in texts.values() for attempt in own]
+        lines = iter(self._score(attempts, self._reduce if self._by_steps else None))
         found = {key: [next(lines) for _ in own] for key, own in texts.items()}
         for problem, node in items:
             own = found[problem.number, node.response, node.finished]
@@ -56,19 +71,22 @@ class Verifier:
             node.value = float(special.expit(node.score)) if are_logits else node.score or 0.0
             node.tokens_cut = own[-1].get("tokens_cut", 0)
 
-    def _texts(self, problem: Problem, node: Node) -> Records:
+    def _texts(self, problem: Problem, node: Node) -> list[Attempt]:
         """A process model splits and reduces by itself, and never reads an ending."""
+        steps = steps_of(node.response, self.separator)
         if self._by_steps:
-            return [{"response": node.response}]
-        steps = steps_of(node.response, self.separator) if self._reduce != "last" else []
-        earlier = [self._unfinished(problem, "".join(steps[:n])) for n in range(1, len(steps))]
+            # The token that ended a step may hold the first letters of the next.
+            has_begun = node.can_go_on and len(steps) > 1 and self.separator not in steps[-1]
+            return [Attempt(problem, "".join(steps[:-1] if has_begun else steps))]
+        prefixes = problem.prefixes(steps)[:-1] if self._reduce != "last" else []
+        earlier = [self._unfinished(problem, text) for text in prefixes if text != node.response]
         if node.finished:
-            return [*earlier, {"response": node.response}]
+            return [*earlier, Attempt(problem, node.response)]
         return [*earlier, self._unfinished(problem, node.response)]
 
-    def _unfinished(self, problem: Problem, text: str) -> dict[str, Any]:
+    def _unfinished(self, problem: Problem, text: str) -> Attempt:
         if self._settings.end_unfinished:
-            return {"response": text}
+            return Attempt(problem, text)
         has_ending = self._about["terminator"] or problem.opening.rendered.templated
         if self._about["read_at"] == "end" and has_ending and not self._has_warned:
             self._has_warned = True
@@ -78,7 +96,7 @@ class Verifier:
                 "with that ending, pass --end-unfinished.",
                 self.name,
             )
-        return {"unfinished": [text]}
+        return Attempt(problem, text, finished=False)
 
 
 def open_verifier(
@@ -92,8 +110,10 @@ def open_verifier(
     engine.require_scores()
     tally = engine.tally("candidates")
 
-    def score(records: Records, reduce: Reduce | None) -> Records:
-        return list(engine.score_records(records, reduce=reduce, tally=tally))
+    def score(attempts: list[Attempt], reduce: Reduce | None) -> Lines:
+        rules = FormRules.of(engine.tokenization_for(reduce))
+        texts = ((a.problem.where, a.problem.form(a.response, a.finished, rules)) for a in attempts)
+        return engine.score_texts(texts, reduce, tally)
 
     return Verifier(engine.name, engine.describe_scores(), score, settings)
 
@@ -112,9 +132,13 @@ def _served(url: str, settings: Searching, timeout: float, options: dict[str, An
 
 
 def _ask(
-    server: Remote, options: dict[str, Any], tally: Tally, records: Records, reduce: Reduce | None
-) -> Records:
-    lines = server.score(records, options | {"reduce": reduce})
+    server: Remote,
+    options: dict[str, Any],
+    tally: Tally,
+    attempts: list[Attempt],
+    reduce: Reduce | None,
+) -> Lines:
+    lines = server.score([attempt.record() for attempt in attempts], options | {"reduce": reduce})
     for line in lines:
         tally.add(line)
     tally.warn()

@@ -26,9 +26,11 @@ MAY_CHANGE = (
 """The settings and sections that leave the steps already taken as they were."""
 MODEL_PATHS = ("model.name", "model.adapter", "model.warm_start", "model.encoder")
 ORIGIN = "origin"
-READING = {"reading": "2"}
+READING = {"reading": "3"}
 """Saved among the fingerprints. Raise it when a correction gives some records other tokens."""
-_READING_SETTINGS = {"data.date", "data.layout", "data.columns", "data.skip_bad_records"}
+_READING_SETTINGS = {
+    f"data.{name}" for name in ("date", "layout", "columns", "skip_bad_records", "replies")
+}
 
 logger = logging.getLogger(__name__)
 

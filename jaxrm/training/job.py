@@ -17,6 +17,7 @@ from jaxrm.config.inputs import load_data, make_model, name_outputs
 from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
+from jaxrm.data.statistics import cut_to_contradictions
 from jaxrm.data.tokenization.template import prints_date, today
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
@@ -103,8 +104,33 @@ class TrainingJob:
         if agreed != self.forward.execution:
             self._fit(agreed)
 
+    def log_cuts(self) -> None:
+        for name, examples in self.sets.items():
+            if (cut := examples.column("tokens_cut")).any():
+                logger.warning(
+                    "--data.max_length %d cuts %s of the %s examples of %s, by %.0f%% of their "
+                    "tokens. --data.truncate chooses where.",
+                    self.tokenization.settings.max_length,
+                    *(f"{np.count_nonzero(cut):,}", f"{len(cut):,}", name),
+                    100 * cut.sum() / (cut.sum() + examples.tree_sizes[cut > 0].sum()),
+                )
+
+    def refuse_cut_duplicates(self) -> None:
+        train, data = self.splits.train, self.config.data
+        could_be_most = 2 * np.count_nonzero(train.column("tokens_cut")) > len(train)
+        if data.allow_cut_duplicates or not could_be_most:
+            return
+        if 2 * (count := cut_to_contradictions(train)) > len(train):
+            raise UserError(
+                f"Cut to {data.max_length} tokens, {count:,} of the {len(train):,} training "
+                "examples equal one with another label, so the model can't tell them apart. Raise "
+                "--data.max_length, or keep their ends with --data.truncate middle or left. "
+                "--data.allow_cut_duplicates trains on them as they are."
+            )
+
     def log_surprises(self) -> None:
         model, base = self.model, self.model.base
+        self.log_cuts()
         model.log_surprises()
         usual = base.published.tokenization(base.tokenizer) if base.published else {}
         settings = self.tokenization.settings
@@ -181,12 +207,12 @@ class TrainingJob:
         steps = [self.items(n) for n in range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))]
         sizes = [sum(tree.size for tree in grow_trees(s, 1 << 30, share)) for s in steps]
         sample = [item for items in steps for item in items]
-        copies = 1 if share else min(max(len(item.example.texts) for item in sample), 2)
+        copies = 1 if share else min(max(len(item.texts) for item in sample), 2)
         examples = copies * self.splits.train.tree_sizes
         usual = int(np.quantile(examples, 0.99, method="higher"))
         # A row has as many slots for read-outs as for tokens.
         least = max(longest, self.splits.train.most("step_ends"))  # Empty steps share a token.
-        loads = [sum(map(item.load, range(len(item.example.texts)))) for item in sample]
+        loads = [sum(map(item.load, range(len(item.texts)))) for item in sample]
         usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
         if short:
             short = max(short, short_example(np.array(loads)))

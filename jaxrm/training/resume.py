@@ -41,6 +41,7 @@ def load_trainer(job: TrainingJob, folder: RunFolder) -> tuple[Trainer, Progress
             f"{folder.path} holds a run, but no sound checkpoint to resume it from. To start "
             "again, remove the folder or choose another --output."
         )
+    job.refuse_cut_duplicates()
     if folder.read_metrics():
         logger.warning("The earlier run in %s saved no checkpoint. Starting again.", folder.path)
     fingerprints = hosts.together(lambda: changes.first_fingerprints(job))

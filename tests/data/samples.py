@@ -110,6 +110,8 @@ SAMPLES = {
             {"response": "a", "fine-grained_score": 4.0, "overall_score": 7},
         ],
     },
+    "trajectory": {"traj": [user("Q"), assistant("a"), user("Bye")], "reward": 1, "task_id": 0},
+    "turns": {"messages": [user("Q"), assistant("a")], "turn_labels": [1]},
     "unfinished": {"prompt": "Q", "unfinished": ["\na\n", "b"]},
     "value": {"prompt_answer": "Problem: Q\nSolution:\nStep 1: a\n", "label": 0.5},
 }

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from jaxrm.cli.main import main
-from tests.data.samples import SAMPLES
+from tests.data.samples import SAMPLES, assistant, user
 
 MODEL = ["--model.name", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -89,3 +89,19 @@ def test_a_recipe_sets_the_rules_and_a_file_replaces_its_data(data, capsys):
 def test_public_data_has_the_figures_of_its_description(capsys, shared_data):
     pairs = inspect(capsys, shared_data / "gsm8k/pairs_test.jsonl", "--json", *MODEL)
     assert pairs["sets"]["train"]["longer_wins"] == pytest.approx(0.54, abs=0.02)
+
+
+def test_what_an_objective_reads_of_a_run_is_marked(data, capsys):
+    run = {"traj": [user("Q"), assistant("a"), user("More"), assistant("b"), user("Ta")]}
+    path = data.write("a.jsonl", [run | {"reward": 1}])
+
+    def shown(*flags):
+        output = inspect(capsys, path, *MODEL, "--objective.name", *flags)
+        return "".join(output.partition("record 1")[2].replace("|", "").split())
+
+    verifier = shown("verifier", "--objective.discount", 0.5)
+    assert r"[[a<im_end>\n{value=0.5}]]<im_start>user\nMore" in verifier
+    assert verifier.endswith(r"[[>>b<im_end>\n{label=1}]]")
+    assert r"a<im_end>\n{step=1}<im_start>" in shown("process")
+    assert shown("binary").endswith(r"Ta<im_end>\n{label=1}")
+    assert shown("causal_lm", "--objective.assistant_only").count("[[") == 2

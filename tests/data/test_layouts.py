@@ -61,6 +61,8 @@ TEXTS = {
     "stepwise": [plain("Q\na\nb\n")],
     "swift": A_BEATS_B,
     "text": [[chat("Q", "a")]],
+    "trajectory": [[chat("Q", "a", "Bye")]],
+    "turns": [[chat("Q", "a")]],
     "ultrafeedback": A_BEATS_B,
     "unfinished": [["<s>Q\na\nb"]],
     "value": [plain("Problem: Q\nSolution:\nStep 1: a\n")],
@@ -96,6 +98,7 @@ def test_every_layout_is_recognised_and_read(data, name):
         {"instruction": "Q", "input": "", "output": ["a", "b"]},
         {"prompt": "Q", "chosen": "a", "rejected": "b", "chosen_model": "m", "subset": "s"},
         {"prompt": "Q", "response_a": "b", "response_b": "a", "winner": "Model B"},
+        {"prompt": "Q", "response_a": "b", "response_b": "a", "winner": "B > A"},
         {
             "prompt": '["Q"]',
             "response_a": '["b"]',
@@ -123,6 +126,7 @@ def test_other_spellings_of_one_chat_pair(data, record):
         (SAMPLES["rewardbench"], [0, 1, 1]),
         (SAMPLES["arena"] | {"winner": "tie (bothbad)"}, [0, 0]),
         (SAMPLES["pairs"] | {"tie": True}, [0, 0]),
+        (SAMPLES["llmbar"] | {"label": 0}, [0, 0]),
     ],
 )
 def test_ranks_and_ties(data, record, ranks):
@@ -324,3 +328,12 @@ def test_an_unfinished_text_lacks_what_the_tokenizer_ends_texts_with(
     records = [SAMPLES["unfinished"]]
     (example,) = load_examples(records, tokenization, config=data.config(), scoring=True)
     assert data.texts(example) == ["<s>Q\n" + "\n" * steps_apart + "a\nb"]
+
+
+def test_math_shepherds_tag_within_a_word_is_no_step(data):
+    tag = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
+    first = f"Step 1: \N{CYRILLIC SMALL LETTER PE}{tag} {tag}\N{CYRILLIC SMALL LETTER EN}\nx{tag}"
+    solution = f"Q {first} {{}}\nStep 2: 6 {{}}"
+    record = {"input": solution.format(tag, tag), "label": solution.format("+", "-")}
+    (text,) = data.load([record])[0].texts
+    assert steps(data, text) == {f"{first}\n": 1, f"{first}\nStep 2: 6\n": 0}

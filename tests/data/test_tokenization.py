@@ -8,6 +8,7 @@ import types
 import datasets
 import pytest
 
+from jaxrm.data.forms import Chat, Plain
 from jaxrm.data.prepare import load_examples
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
@@ -111,7 +112,6 @@ def test_a_cut_text_teaches_a_language_model_no_false_ending(data):
 def test_nothing_is_added_twice(data, make_tokenizer, adds, text, options, expected):
     data = data.using(make_tokenizer(adds))
     assert data.texts(data.load([{"text": text}], **options)[0]) == [expected]
-    assert data.decode(data.tokenization(**options).encode_rendered(text).ids) == expected
 
 
 def test_default_settings_feed_a_model_as_transformers_does(data, smollm):
@@ -137,7 +137,6 @@ def test_a_rendered_chat_gets_the_ids_of_its_messages(data, request, name):
     rendered = data.tokenizer.apply_chat_template(turns, tokenize=False)
     expected = data.load([{"messages": turns}])[0].texts[0].ids.tolist()
     for sent in (rendered, rendered.strip(), rendered.removeprefix("<s>")):
-        assert data.tokenization(prefix="unused").encode_rendered(sent).ids.tolist() == expected
         assert data.load([{"text": sent}], prefix="unused")[0].texts[0].ids.tolist() == expected
 
 
@@ -148,16 +147,14 @@ def test_a_plain_text_that_ends_in_eos_is_not_taken_for_a_chat(data, make_tokeni
 
 
 def test_a_prompt_is_left_open(data, roberta):
-    tokenization, tokenizer = data.tokenization(), data.tokenizer
-    assert tokenization.encode_prompt("the").tolist() == tokenizer("the").input_ids
-    expected = tokenizer.apply_chat_template(PROMPT, add_generation_prompt=True, return_dict=True)
-    assert tokenization.encode_prompt(PROMPT).tolist() == expected.input_ids
-    assert (
-        data.using(roberta).tokenization().encode_prompt("a").tolist()
-        == roberta("a").input_ids[:-1]
-    )
-    with pytest.raises(UserError, match="prompt has an item that should be a message"):
-        tokenization.encode_prompt([{"role": "user"}])
+    def ids(data, text):
+        tokenization = data.tokenization()
+        return tokenization.encode_open([tokenization.render(text)])[0].tolist()
+
+    assert ids(data, Plain("the", "", finished=False)) == data.tokenizer("the").input_ids
+    expected = data.stock(*PROMPT, add_generation_prompt=True)
+    assert ids(data, Chat(PROMPT, "", finished=False)) == expected
+    assert ids(data.using(roberta), Plain("a", "", finished=False)) == roberta("a").input_ids[:-1]
 
 
 def test_a_tokenizer_without_a_template_gets_a_plain_one(data, make_tokenizer):
@@ -185,11 +182,15 @@ def test_each_step_has_one_read_out_at_its_end(data, request, name, separator):
         assert upto in (expected, expected.removesuffix(" ")) and before != upto
 
 
-def test_steps_inside_a_template_that_trims(data):
+@pytest.mark.parametrize(
+    ("replies", "expected"),
+    [("auto", [" one\n", " one\n two\n"]), ("templated", ["one\n", "one\n two"])],
+)
+def test_steps_inside_a_template_that_trims(data, replies, expected):
     record = {"prompt": "Q", "completions": [" one", " two"], "labels": [1, 0]}
-    (text,) = data.load([record], as_chat=True)[0].texts
+    (text,) = data.load([record], as_chat=True, replies=replies)[0].texts
     said = [data.decode(text.ids[text.response_start : end + 1]) for end in text.step_ends]
-    assert said == ["one\n", "one\n two"]
+    assert said == expected
 
 
 def test_step_labels_are_cut_with_their_tokens(data):

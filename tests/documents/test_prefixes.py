@@ -76,7 +76,7 @@ def test_losses_and_gradients_equal_peft(configure, lm, bert, plain_lm, tmp_path
     )
     reference, losses, divergences = Reference(job, lm, bert), [], []
     for item in job.items(0):
-        ids, (first,) = torch.tensor(item.example.texts[0].ids).long(), item.predict_from
+        ids, first = torch.tensor(item.example.texts[0].ids).long(), item.predict[0][0]
         ours = reference.log_probabilities(ids, item.side_input.ids)[first - 1 : -1]
         plain = plain_lm(ids[None]).logits[0, first - 1 : -1].log_softmax(-1).detach()
         losses.append(-ours.gather(1, ids[first:, None])[:, 0])
@@ -105,7 +105,7 @@ def test_zero_gates_or_no_prefix_is_the_plain_lm(changes, configure, plain_lm, t
     job, state, frozen = runs.start(configure(tmp_path, changes))
     item = job.objective.readouts(job.splits.train[0])
     (result,) = job.forward.run(state.weights | frozen, [item])
-    ids, (first,) = torch.tensor(item.example.texts[0].ids).long(), item.predict_from
+    ids, first = torch.tensor(item.example.texts[0].ids).long(), item.predict[0][0]
     logits = plain_lm(ids[None]).logits[0, first - 1 : -1].detach()
     expected = torch.nn.functional.cross_entropy(logits, ids[first:], reduction="none")
     np.testing.assert_allclose(result.token_losses[0], expected, atol=1e-5)

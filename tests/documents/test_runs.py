@@ -73,7 +73,7 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
     items = [
         Readouts(
             Example((Text(np.append(prompt.ids, line["ids"]).astype(np.int32)),)),
-            predict_from=(len(prompt.ids),),
+            predict=(len(prompt.ids) + np.arange(len(line["ids"])),),
             side_input=SideInput(prompt.side_input, 64),
         )
         for prompt, line in zip(prompts, lines, strict=True)

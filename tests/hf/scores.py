@@ -9,6 +9,8 @@ import torch
 
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.data.example import Example, Text
+from jaxrm.data.forms import Plain
+from jaxrm.data.tokenization.examples import to_score
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.hf.reading.folder import ModelFolder
@@ -78,7 +80,9 @@ def assert_close(found, expected, atol=1e-5):
 
 def assert_logits_equal(trained, model, sequences=IDS, mesh="fsdp=1", atol=1e-5):
     """Through the log-probability of every next token, and the likeliest token at each place."""
-    items = [Readouts(Example((Text(np.int32(s)),)), predict_from=(1,)) for s in sequences]
+    items = [
+        Readouts(Example((Text(np.int32(s)),)), predict=(np.arange(1, len(s)),)) for s in sequences
+    ]
     for ids, result in zip(sequences, compute(trained, items, mesh), strict=True):
         ids = torch.tensor(ids)
         logits = model(ids[None]).logits[0, :-1].detach()
@@ -101,7 +105,11 @@ def run_card(folder):
 def assert_card_scores_equal(folder, trained, atol=1e-5):
     """The card's program, on a padded batch, gives the ids and the scores of `trained`."""
     card = run_card(folder)
-    sequences = [trained.tokenization.encode_rendered(text).ids.tolist() for text in TEXTS]
+    sequences = [ids_of(trained, text) for text in TEXTS]
     assert [card["encode"](text) for text in TEXTS] == sequences
     assert_close(card["score"](TEXTS), ours(trained, sequences), atol)
     return card
+
+
+def ids_of(trained, text):
+    return to_score(trained.tokenization, [("", Plain("", text))])[0].texts[0].ids.tolist()

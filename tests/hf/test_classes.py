@@ -44,7 +44,7 @@ def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, 
 def test_the_card_loads_the_export_with_either_head(family, tiny, tmp_path):
     biased = scores.as_if_trained(tiny(family), LORA | BIAS)
     plain = dataclasses.replace(scores.as_if_trained(tiny(family), LORA), readers=biased.readers)
-    ids = [biased.tokenization.encode_rendered(text).ids.tolist() for text in scores.TEXTS]
+    ids = [scores.ids_of(biased, text) for text in scores.TEXTS]
     ours = scores.ours(biased, ids)
     for trained, expected in ((biased, ours), (plain, ours - biased.read("head.bias"))):
         for form in ("adapter", "merged"):

@@ -34,7 +34,7 @@ def test_logits_equal_transformers(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     )
-    ids = trained.tokenization.encode_rendered(TEXT).ids.tolist()
+    ids = scores.ids_of(trained, TEXT)
     assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
     scores.assert_logits_equal(trained, model, [ids], atol=TOLERANCES[name])
 

@@ -56,17 +56,17 @@ def test_the_command_takes_as_chat_and_special_tokens(stranger, tmp_path, capsys
 
 def test_a_process_model_reads_any_response_at_its_steps(step_rater):
     rater = jaxrm.Scorer(step_rater, **HERE)
-    steps = stock_steps(step_rater, {"problem": "Q", "steps": ["one", "two"]})
+    steps = stock_steps(step_rater, {"problem": "Q", "steps": ["one", "\ntwo"]})
     plain, candidates, cut = rater.score(
         [
             {"prompt": "Q", "response": "one\n\ntwo"},
-            {"prompt": "Q", "steps": ["one"], "responses": ["two", "x"]},
+            {"prompt": "Q", "steps": ["one"], "responses": ["\ntwo", "x"]},
             {"prompt": "Q", "steps": ["one", "x" * 300, "two"]},
         ]
     )
     close([plain["step_scores"], candidates["step_scores"][0]], [steps] * 2)
     assert (plain["score"], cut["steps_lost"]) == (min(plain["step_scores"]), 2)
-    close(Reward(step_rater, reduce="product", **HERE)(["Q"], ["one\ntwo"]), [steps.prod()])
+    close(Reward(step_rater, reduce="product", **HERE)(["Q"], ["one\n\ntwo"]), [steps.prod()])
 
 
 def test_a_value_model_reduces_only_when_asked(scorer, stranger, monkeypatch):

@@ -24,8 +24,8 @@ def test_a_score_does_not_depend_on_its_company(scorer, stranger, monkeypatch):
     companies = [[], [longer], [longer * 2], [longer * 4], some_texts(30)]
     found = [scores(scorer, [*company, text])[-1] for company in companies]
 
-    def noisy_padding(shape, like, padding=packing._padding):
-        batch = padding(shape, like)
+    def noisy_padding(shape, *others, padding=packing._padding):
+        batch = padding(shape, *others)
         batch.ids[:] = np.random.default_rng(0).integers(0, 263, shape)
         return batch
 

@@ -89,7 +89,7 @@ def test_rollouts_in_separate_requests_compute_their_prompt_once(client, strange
 def test_a_full_batch_still_takes_the_rest_of_its_groups():
     def job(prompt, reply):
         ids = np.int32([prompt] * 90 + [reply] * 10)
-        return batcher._Request([Readouts(Example((Text(ids),)))], None)
+        return batcher._Job([Readouts(Example((Text(ids),)))], None)
 
     waiting = [job(prompt, reply) for reply in (7, 8, 9) for prompt in range(4)]
     assert batcher._choose(waiting, budget=200) == [0, 1, 4, 5, 8, 9]

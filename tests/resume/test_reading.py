@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxrm
+from jaxrm.data.forms import Chat
 from jaxrm.data.tokenization import texts
 from jaxrm.data.tokenization.template import fixed_clock
 from jaxrm.inference.loading import open_trained
@@ -49,8 +50,8 @@ def test_a_later_day_resumes_and_scores_with_the_first_one(again, run, caplog):
     assert "tokens of" not in caplog.text
     for model in (run.export, run.checkpoints / "2"):
         tokenization = open_trained(model).tokenization
-        ids = tokenization.encode_prompt([{"role": "user", "content": "Q"}])
-        assert tokenization.tokenizer.decode(ids) == "09 Feb 2024 Q"
+        asked = Chat([{"role": "user", "content": "Q"}], "", finished=False)
+        assert tokenization.render(asked).text == "09 Feb 2024 Q"
     assert repr(fixed_clock("2024-02-09")) in (run.export / "README.md").read_text()
     with pytest.raises(jaxrm.UserError, match=r"--data\.date was '2024-02-09'"):
         runs.start(again.override({"data.date": "2024-02-10"}))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import jaxrm
+from jaxrm.data.forms import steps_of
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.parallel.runtime import Hardware
@@ -17,7 +18,7 @@ from jaxrm.sampling import sampler as sampler_module
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import MATCHED, Automaton, Stops, steps_of
+from jaxrm.sampling.stops import MATCHED, Automaton, Stops
 from tests import runs, tiny_models
 
 TOKENIZER = tiny_models.byte_tokenizer()

@@ -63,8 +63,8 @@ def search(script, scores, about=(), record=PROBLEM, check="", **options):
     """A text has the score of its last line. `rated` has the records of each round."""
     policy, settings, rated = Policy(script), Searching(**options), []
 
-    def score(records, reduce):
-        rated.append(records)
+    def score(attempts, reduce):
+        rated.append(records := [attempt.record() for attempt in attempts])
         texts = (record.get("response") or record["unfinished"][0] for record in records)
         return [{"score": scores[text.splitlines()[-1]]} for text in texts]
 

@@ -9,8 +9,9 @@ from jaxrm.data import chat
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Kind
+from jaxrm.data.forms import Chat, Words, joined
 from jaxrm.data.layouts import context
-from jaxrm.data.layouts.context import PROMPTS
+from jaxrm.data.layouts.context import PROMPTS, FormRules, Surroundings
 from jaxrm.data.record import (
     BadRecord,
     BadValue,
@@ -21,13 +22,14 @@ from jaxrm.data.record import (
     number,
     text,
 )
-from jaxrm.data.tokenization.texts import TokenizationSettings
+from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 
 T = TypeVar("T")
 
 PROMPTS_OR_CHATS = (*PROMPTS, *context.CHATS)
 RESPONSES = ("response", "completion", "output", "answer")
+_TASKS = ("task_id", "instance_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,25 +41,23 @@ class Reading:
     attributes: tuple[str, ...]
     form: str
     step_separator: str
-    as_chat: bool
+    rules: FormRules
+    splits_steps: bool
+    """Whether the model reads a labelled text at steps of its own finding."""
     prompted: bool = False
     """Whether the source's records have a prompt column as a rule."""
-    all_chats: bool = False
-    """Whether some of the source's prompts are chats, so that the plain ones must be too."""
-
-    @property
-    def makes_chats(self) -> bool:
-        return self.as_chat or self.all_chats
 
     @classmethod
-    def from_config(
-        cls, config: DataConfig, settings: TokenizationSettings, scoring: bool
-    ) -> "Reading":
+    def of(cls, config: DataConfig, tokenization: Tokenization, scoring: bool) -> "Reading":
         names = [name for item in config.attributes for name in item.split(",") if name.strip()]
-        attributes = tuple(map(column_name, names))
-        renames = parse_renames(config.columns)
         return cls(
-            scoring, renames, attributes, config.form, settings.step_separator, settings.as_chat
+            scoring,
+            parse_renames(config.columns),
+            tuple(map(column_name, names)),
+            config.form,
+            tokenization.settings.step_separator,
+            FormRules.of(tokenization),
+            splits_steps=tokenization.use.read_at == "steps",
         )
 
     def for_sample(self, sample: Sequence[Record]) -> "Reading":
@@ -103,6 +103,8 @@ class Layout:
     labels: tuple[str, ...] = ("label",)
     takes_attributes: bool = False
     """Whether `data.attributes` can stand in for `labels`."""
+    holds_samples: Callable[[Record], bool] = lambda record: False
+    """Whether a record's replies are what a policy wrote, which a template must not change."""
 
     def label_names(self, reading: Reading) -> tuple[str, ...]:
         return reading.attributes if self.takes_attributes and reading.attributes else self.labels
@@ -121,28 +123,41 @@ class Layout:
             raise record.error(record.problem)
         record.asked.clear()
         drafts = self.read(record, reading)
-        context.apply(record, drafts, reading.as_chat, reading.all_chats)
         weight = reading.extra(record, "weight", _weight)
         subset = reading.extra(record, "subset", text) or ""
+        # A `prompt` runs straight into its response, as in TRL. A `question` must not.
+        around = Surroundings(record, ends_line=self.kind == "steps" or not record.has("prompt"))
+        task = _task(record, reading)
         for draft in drafts:
             draft.weight, draft.subset = 1.0 if weight is None else weight, draft.subset or subset
-            if not reading.as_chat and (self.kind == "steps" or not record.has("prompt")):
-                _break_line_after_prompt(draft.texts)
+            draft.task = task
             if self.kind == "preference":
                 draft.margin = reading.extra(record, "margin", number) or 0.0
                 if not reading.scoring:  # Scores are printed in the record's own order.
                     draft.texts.sort(key=lambda text: text.rank)
+            draft.forms = draft.forms or [self._form(t, around, reading) for t in draft.texts]
         return drafts
 
+    def _form(self, draft: DraftText, around: Surroundings, reading: Reading) -> Words:
+        if reading.splits_steps and self.kind == "labelled":
+            draft.step_ends = draft.step_labels = ()
+        form = around.form(draft, reading.rules)
+        if isinstance(form, Chat) and draft.in_one_piece and self.kind != "preference":
+            # All of a chat is the model's doing, but for a history from another column.
+            is_listed = isinstance(draft.prompt, list) and isinstance(draft.response, list)
+            own = len(draft.prompt) + len(draft.response) if is_listed else len(form.messages)
+            form.first_own = len(form.messages) - own
+        return form
 
-def _break_line_after_prompt(texts: Sequence[DraftText]) -> None:
-    """A `prompt` runs straight into its response, as in TRL. A `question` must not."""
-    prompt = texts[0].prompt
-    is_plain = isinstance(texts[0].response, str) and not texts[0].whole
-    if is_plain and isinstance(prompt, str) and prompt[-1:].strip():
-        prompt += "\n"
-        for draft in texts:
-            draft.prompt = prompt
+
+def _task(record: Record, reading: Reading) -> str:
+    """A column named `task` is as often a category, so it counts only if the user maps it."""
+    is_mapped = any(ours == "task" for ours, _ in reading.renames)
+    name = record.first_of(("task",) if is_mapped else _TASKS)
+    value = record.raw(name) if name else None
+    if isinstance(value, float) and value.is_integer():  # As pandas writes a column with gaps.
+        value = int(value)
+    return "" if is_blank(value) else str(value).strip()
 
 
 def _weight(value: Any) -> float:
@@ -203,7 +218,7 @@ def replies(prompt: chat.Content, responses: Sequence[chat.Content]) -> list[Dra
     most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1]["role"] == "assistant")
     differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
     shared = next(differing, most)
-    return [DraftText(turns[:shared], turns[shared:], whole=True) for turns in chats]
+    return [DraftText(turns[:shared], turns[shared:], in_one_piece=True) for turns in chats]
 
 
 def _whole(turns: chat.Messages, prompt: chat.Content) -> chat.Messages | None:
@@ -238,10 +253,12 @@ def stepped(
     prompt: chat.Content, steps: Sequence[str], labels: Sequence[Label], reading: Reading
 ) -> DraftText:
     """A solution with the separator after each step."""
-    separator = reading.step_separator
-    pieces = [step if step.endswith(separator) else step + separator for step in steps]
-    ends = list(itertools.accumulate(map(len, pieces)))
-    return DraftText(prompt, "".join(pieces), step_ends=ends, step_labels=labels)
+    solution, ends = joined(steps, reading.step_separator)
+    return DraftText(prompt, solution, step_ends=ends, step_labels=labels)
+
+
+def always(record: Record) -> bool:
+    return True
 
 
 def one_each(record: Record, name: str, values: list[T], count: int, of: str) -> list[T]:

@@ -1,13 +1,17 @@
-"""The columns that any layout may have around its texts: `system`, `history` and `tools`."""
+"""What a record has around its texts, and the one choice of whether a text is plain or a chat."""
 
-from typing import Any, Literal
+import functools
+from typing import Any, Literal, NamedTuple
 
 from jaxrm.data import chat, tools
 from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.forms import Chat, Plain, Templated, Words, ending_its_line
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacked
+from jaxrm.data.tokenization.template import TurnMarks
+from jaxrm.data.tokenization.texts import Tokenization
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
-CHATS = ("messages", "conversations", "conversation")
+CHATS = ("messages", "conversations", "conversation", "traj")
 COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 
 
@@ -47,73 +51,115 @@ def _options(value: Any) -> dict[str, Any]:
     return {key: item for key, item in options.items() if item is not None}
 
 
-class Context:
-    """What a record puts before each of its texts. A text that gets any of it is a chat."""
+class FormRules(NamedTuple):
+    """What a model brings to that choice."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._system = record.optional("system", text)
-        self._history = _listed(record, "history", _history)
-        self._tools = _listed(record, "tools", tools.schemas)
-        self._tools = self._tools or _listed(record, "functions", tools.schemas)
+    as_chat: bool = False
+    marks: TurnMarks = TurnMarks()
+    knows_markup: bool = False
+    """Whether it takes a prompt that its template has rendered for a chat, even without `as_chat`.
+    A model that trained here may have learnt such prompts as plain text."""
+
+    @classmethod
+    def of(cls, tokenization: Tokenization | None) -> "FormRules":
+        if tokenization is None:
+            return cls()
+        use = tokenization.use
+        has_foreign_head = use.from_elsewhere and use.read_at != "response"
+        return cls(tokenization.settings.as_chat, tokenization.marks, has_foreign_head)
+
+
+class Surroundings:
+    """A record's `system`, `history` and `tools`. A text that gets any of them is a chat.
+
+    They are read only for a text that can take them, so that they count as unused beside another.
+    """
+
+    def __init__(self, record: Record, ends_line: bool = False) -> None:
+        """`ends_line` says whether a line break follows a plain prompt."""
+        self._record, self._ends_line = record, ends_line
 
     def __bool__(self) -> bool:
-        return bool(self._system or self._history or self._tools)
+        return any(self._columns)
 
-    def template_arguments(self) -> dict[str, Any]:
-        """TRL's `tools` and `chat_template_kwargs`."""
-        options = self._record.optional("chat_template_kwargs", _options) or {}
-        return {"tools": self._tools, **options} if self._tools else options
+    @functools.cached_property
+    def _columns(self) -> tuple[str | None, chat.Messages, list[Any]]:
+        record = self._record
+        if record.names().isdisjoint(COLUMNS):
+            return None, [], []
+        schemas = _listed(record, "tools", tools.schemas)
+        schemas = schemas or _listed(record, "functions", tools.schemas)
+        return record.optional("system", text), _listed(record, "history", _history), schemas
 
-    def before(self, turns: chat.Messages) -> chat.Messages:
+    def form(self, draft: DraftText, rules: FormRules) -> Words:
+        prompt, response = draft.prompt, draft.response
+        if not (isinstance(prompt, str) and isinstance(response, str)):
+            return self._chat(chat.as_turns(prompt, "user") if prompt else [], response, draft)
+        recast = _as_chat(draft)
+        if recast and self:
+            return self._chat(*recast, draft)
+        may_be_rendered = rules.as_chat or rules.knows_markup or draft.in_one_piece or not prompt
+        if may_be_rendered and (rendered := _templated(draft, rules.marks)):
+            return rendered
+        if recast and rules.as_chat:
+            return self._chat(*recast, draft)
+        if self._ends_line and not draft.in_one_piece:
+            prompt = ending_its_line(prompt)
+        return Plain(prompt, response, draft.step_ends, draft.finished)
+
+    def _chat(self, prompt: chat.Messages, response: chat.Content, draft: DraftText) -> Chat:
+        """`chat_template_kwargs` are TRL's."""
+        schemas = self._columns[2]
+        arguments = {"tools": schemas} if schemas else {}
+        arguments |= self._record.optional("chat_template_kwargs", _options) or {}
+        if prompt or isinstance(response, str) or response[0]["role"] != "system":
+            prompt = self._before(prompt)
+        else:  # Texts that differ in their system turns have no prompt in common.
+            response = self._before(response)
+        return Chat(prompt, response, draft.step_ends, draft.finished, arguments)
+
+    def _before(self, turns: chat.Messages) -> chat.Messages:
         """A system turn or a history that the turns start with already is not repeated."""
-        system = [chat.turn("system", self._system)] if self._system else []
+        told, history, _ = self._columns
+        if not (told or history):
+            return turns
+        system = [chat.turn("system", told)] if told else []
         if turns and turns[0]["role"] == "system":
             system, turns = turns[:1], turns[1:]
             self._record.asked.discard("system")  # It is unused, unless it says the same.
-        has_history = chat.gists(turns[: len(self._history)]) == chat.gists(self._history)
-        return [*system, *([] if has_history else self._history), *turns]
+        has_history = chat.gists(turns[: len(history)]) == chat.gists(history)
+        return [*system, *([] if has_history else history), *turns]
 
 
-def apply(record: Record, drafts: list[Draft], as_chat: bool, all_chats: bool) -> None:
-    """Gives each text its context, unless it is plain and nothing tells its prompt apart."""
-    if not all_chats and record.names().isdisjoint(COLUMNS):
-        return
-    if not drafts or not (_is_chat(first := drafts[0].texts[0]) or _as_chat(first)):
-        return
-    context = Context(record)
-    if not (context or as_chat or all_chats or _is_chat(first)):
-        return
-    arguments = context.template_arguments()
-    for draft in drafts:
-        draft.template_arguments = arguments
-        for each in draft.texts if context or not as_chat else ():
-            if not _is_chat(each):
-                each.prompt, each.response = _as_chat(each) or (each.prompt, each.response)
-            turns = chat.as_turns(each.prompt, "user") if each.prompt else []
-            if turns or isinstance(each.response, str) or each.response[0]["role"] != "system":
-                each.prompt = context.before(turns)
-            else:  # Texts that differ in their system turns have no prompt in common.
-                each.response = context.before(each.response)
-
-
-def form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain", ""]:
-    """How a prompt and its responses are rendered. Empty for any other record."""
+def chosen_form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain", ""]:
+    """Of a record whose prompt and responses could be either. Empty for any other."""
     if not drafts or not any(map(record.has, PROMPTS)) or any(map(record.has, CHATS)):
         return ""
-    first = drafts[0].texts[0]
-    return "chat" if _is_chat(first) else "plain" if _as_chat(first) else ""
-
-
-def _is_chat(draft: DraftText) -> bool:
-    return isinstance(draft.prompt, list) or isinstance(draft.response, list)
+    if isinstance(drafts[0].forms[0], Chat):
+        return "chat"
+    return "plain" if _as_chat(drafts[0].texts[0]) else ""
 
 
 def _as_chat(draft: DraftText) -> tuple[chat.Messages, chat.Content] | None:
     """A plain text's prompt and response as turns, if it has both."""
     prompt, response = draft.prompt, draft.response
-    assert isinstance(prompt, str) and isinstance(response, str)
-    may_be_transcript = (prompt or response).startswith("\n\n") and not draft.step_ends
-    if may_be_transcript and (turns := chat.transcript_turns(prompt + response)):
-        return turns[:-1], turns[-1:]
-    return None if draft.whole or not prompt else ([chat.turn("user", prompt)], response)
+    if not (isinstance(prompt, str) and isinstance(response, str)):
+        return None
+    if (prompt or response).startswith("\n\n"):
+        turns = chat.transcript_turns(prompt if draft.step_ends else prompt + response)
+        if turns and not draft.step_ends:
+            is_reply = turns[-1]["role"] == "assistant"
+            return turns[:-1], turns[-1]["content"] if is_reply else turns[-1:]
+        if turns and turns[-1] == chat.turn("assistant", ""):
+            return turns[:-1], response
+    return None if draft.in_one_piece or not prompt else ([chat.turn("user", prompt)], response)
+
+
+def _templated(draft: DraftText, marks: TurnMarks) -> Templated | None:
+    """If it is a chat that the template has rendered."""
+    prompt, response = str(draft.prompt), str(draft.response)
+    if (draft.step_ends and not prompt) or (whole := marks.unended(prompt + response)) is None:
+        return None
+    start = len(marks.opening + prompt.removeprefix(marks.bos)) if prompt else 0
+    said = response if draft.step_ends else whole[start:]
+    return Templated(whole[:start], said, draft.step_ends, draft.finished)

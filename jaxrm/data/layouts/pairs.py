@@ -1,13 +1,25 @@
-"""`chosen` and `rejected`, as text or messages: TRL's, hh-rlhf's and LLaMA-Factory's pairs."""
+"""Layouts of a chosen and a rejected text, as trainers save them."""
 
 from collections.abc import Sequence
 
 from jaxrm.data import chat
 from jaxrm.data.draft import Draft, DraftText
-from jaxrm.data.layouts.base import Layout, Reading, prompt_of, ranked, replies
-from jaxrm.data.layouts.context import PROMPTS
+from jaxrm.data.layouts.base import (
+    RESPONSES,
+    Layout,
+    Reading,
+    chat_prompt_of,
+    each,
+    prompt_of,
+    ranked,
+    replies,
+)
+from jaxrm.data.layouts.context import CHATS, PROMPTS, two_texts
+from jaxrm.data.layouts.texts import single_text
 from jaxrm.data.prefixes import common_start
-from jaxrm.data.record import Record, number, probability
+from jaxrm.data.record import BadRecord, Record, number, probability
+
+# `chosen` and `rejected`, as text or messages: TRL's, hh-rlhf's and LLaMA-Factory's pairs.
 
 SIDES = ("chosen", "rejected")
 
@@ -46,10 +58,12 @@ def _whole_texts(chosen: str, rejected: str) -> list[DraftText]:
     """In a transcript, the prompt ends where the last reply that both texts reach begins."""
     before, mark, _ = common_start(chosen, rejected).rpartition(_REPLY_MARK)
     prompt = before + mark
-    return [DraftText(prompt, side[len(prompt) :], whole=True) for side in (chosen, rejected)]
+    return [
+        DraftText(prompt, side[len(prompt) :], in_one_piece=True) for side in (chosen, rejected)
+    ]
 
 
-def _read(record: Record, reading: Reading) -> list[Draft]:
+def _read_pair(record: Record, reading: Reading) -> list[Draft]:
     sides = next((names for names in _SPELLINGS if record.first_of(names)), SIDES)
     is_plain = isinstance(record.raw(sides[0]), str)
     if record.first_of(PROMPTS) or (reading.prompted and is_plain and not reading.scoring):
@@ -57,7 +71,86 @@ def _read(record: Record, reading: Reading) -> list[Draft]:
     return pair(record, reading, "", sides)
 
 
-PAIRS = Layout("pairs", "preference", [SIDES], _read)
+PAIRS = Layout("pairs", "preference", [SIDES], _read_pair)
 NAMED = Layout(
-    "named_pairs", "preference", _SPELLINGS[1:], _read, fits=lambda r: not r.first_of(SIDES)
+    "named_pairs", "preference", _SPELLINGS[1:], _read_pair, fits=lambda r: not r.first_of(SIDES)
+)
+
+
+# ShareGPT pairs: a conversation, and two last turns for it.
+
+_CHATS = ("conversations", "messages", "conversation", "context")
+
+
+def _read_sharegpt(record: Record, reading: Reading) -> list[Draft]:
+    prompt = chat_prompt_of(record, _CHATS)
+    chosen = chat.as_turns(chat.content(record, "chosen"), "assistant")
+    ends_with_chosen = len(prompt) > len(chosen) and prompt[-len(chosen) :] == chosen
+    return pair(record, reading, prompt[: -len(chosen)] if ends_with_chosen else prompt)
+
+
+def _holds_the_prompt(record: Record) -> bool:
+    """UltraFeedback's `messages` does not: it repeats the chosen conversation."""
+    name = record.first_of(_CHATS) or ""
+    try:
+        turns, chosen = chat.content(record, name), chat.content(record, "chosen")
+    except BadRecord:
+        return name != "context" and not record.first_of(PROMPTS)
+    if isinstance(turns, str):
+        return name != "context" and not record.first_of(PROMPTS)
+    if turns[-1]["role"] != "assistant":
+        return True
+    return not (record.first_of(PROMPTS) or chosen[:1] == turns[:1])
+
+
+SHAREGPT = Layout(
+    "sharegpt", "preference", each(_CHATS, *SIDES), _read_sharegpt, fits=_holds_the_prompt
+)
+
+
+# ms-swift: a chat, and in `rejected_response` or `rejected_messages` a worse one.
+
+_REJECTED = ("rejected_response", "rejected_messages")
+
+
+def _read_swift(record: Record, reading: Reading) -> list[Draft]:
+    text = single_text(record)
+    chosen = [*chat.as_turns(text.prompt, "user"), *chat.as_turns(text.response, "assistant")]
+    rejected = chat.content(record, record.first_of(_REJECTED) or _REJECTED[0])
+    if not text.response and chosen[-1]["role"] != "assistant":
+        raise record.error("the chat should end with the better reply")
+    return judged_pair(record, reading, "", chosen, rejected)
+
+
+SWIFT = Layout(
+    "swift",
+    "preference",
+    [*each(CHATS, _REJECTED), *each(PROMPTS, RESPONSES, _REJECTED)],
+    _read_swift,
+    fits=lambda record: not record.first_of(["chosen", "chosen_messages", "chosen_response"]),
+)
+
+
+# Alpaca pairs: `instruction`, with optional `input`, `system` and `history`, read as a chat.
+
+
+def _read_alpaca(record: Record, reading: Reading) -> list[Draft]:
+    prompt = chat_prompt_of(record, ["instruction"])
+    if record.has("chosen") or not record.has("output"):
+        return pair(record, reading, prompt)
+    return [ranked(replies(prompt, record.get("output", two_texts)), [1, 0])]
+
+
+def _has_two_sides(record: Record) -> bool:
+    """The older form lists both in `output`, the better one first."""
+    has_two = record.has("chosen") or isinstance(record.raw("output"), list)
+    return has_two and not record.has("prompt")
+
+
+ALPACA = Layout(
+    "alpaca",
+    "preference",
+    [("instruction", *SIDES), ("instruction", "output")],
+    _read_alpaca,
+    fits=_has_two_sides,
 )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Ids
 from jaxrm.data.layouts.context import CHATS, PROMPTS
 from jaxrm.data.record import BadRecord, Record, is_blank, unpacked
 
@@ -43,13 +44,14 @@ def columns(record: Record, drafts: Sequence[Draft], among: frozenset[str]) -> l
     if not drafts:
         return []
     doubtful = set(among.intersection(record.names())) - record.asked
-    first = drafts[0].texts[0]
-    if first.whole and isinstance(first.prompt, list):  # Whole chats bring their own prompt.
+    is_whole_chat = drafts[0].texts[0].in_one_piece and isinstance(drafts[0].forms[0], Chat)
+    if is_whole_chat:  # It brings its own prompt.
         doubtful |= record.names() & set(PROMPTS)
     said, found = _Said(drafts), []
     for name in sorted(doubtful):
         with contextlib.suppress(BadRecord):  # A column that occurs twice.
-            found += [] if said.holds(record.raw(name)) else [name]
+            if not said.holds(record.raw(name)):
+                found.append(name)
     return found
 
 
@@ -65,9 +67,9 @@ class _Said:
 
     @functools.cached_property
     def _whole(self) -> dict[str, None]:
-        texts = [text for draft in self._drafts for text in draft.texts]
+        texts = [text for draft in self._drafts for text in draft.forms if type(text) is not Ids]
         parts = {id(part): part for text in texts for part in (text.prompt, text.response)}
-        arguments = self._drafts[0].template_arguments
+        arguments = [text.arguments for text in texts[:1] if isinstance(text, Chat)]
         return dict.fromkeys(_pieces([*parts.values(), arguments]))
 
     @functools.cached_property

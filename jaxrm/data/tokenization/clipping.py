@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrm.data.config import Truncation
 from jaxrm.data.prefixes import common_start
-from jaxrm.data.tokenization.texts import Rendered
+from jaxrm.data.tokenization.rendered import Rendered
 
 SHORTEST_WINDOW = 8192
 CHARACTERS_PER_TOKEN = 8
@@ -24,7 +24,8 @@ Count = Callable[[Rendered, int, int], int]
 def clip(texts: Sequence[Rendered], limit: int, side: Truncation, count: Count) -> list[Rendered]:
     """`truncate` keeps the same tokens of the results as of an example's whole `texts`."""
     least = max(SHORTEST_WINDOW, CHARACTERS_PER_TOKEN * limit)
-    if all(len(text.text) <= 2 * least for text in texts):
+    is_short = all(len(text.text) <= 2 * least for text in texts)
+    if is_short or side == "middle" or any(text.turns for text in texts):
         return list(texts)
 
     def window(text: Rendered, edge: int, direction: int, room: int) -> tuple[int, float]:

@@ -53,14 +53,12 @@ class ControlTokens:
             return [item for item, _ in each], sum(count for _, count in each)
         return value, 0
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
-        """Of a text with disguises. Its ids need `restore`."""
+    def encode(self, text: str, add_special_tokens: bool) -> tuple[Ints, tokenizers.Encoding]:
+        """The ids of a text with disguises, and an encoding that has their offsets."""
         other, either = self._exchange
         text = either.sub(lambda found: other[found[0]], text)
-        return self._copy.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-
-    def restore(self, ids: Ints) -> Ints:
-        return self._original_ids[ids]
+        (encoding,) = self._copy.encode_batch([text], add_special_tokens=add_special_tokens)
+        return self._original_ids[encoding.ids], encoding
 
     @functools.cached_property
     def _exchange(self) -> tuple[dict[str, str], re.Pattern[str]]:

@@ -1,7 +1,9 @@
-"""Turns records into examples, a batch at a time."""
+"""Turns drafts into examples, a batch at a time."""
 
+import bisect
 import dataclasses
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,96 +11,75 @@ import numpy as np
 
 from jaxrm.data.chat import TemplateRefusal
 from jaxrm.data.draft import Draft, DraftText, Label
-from jaxrm.data.example import Bools, Example, Floats, Ints, Text
-from jaxrm.data.layouts import context, unused
-from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.example import NO_BOOLS, NO_FLOATS, Bools, Example, Floats, Ints, Kind, Text, Turn
+from jaxrm.data.forms import Chat, Form
 from jaxrm.data.prefixes import common_start
-from jaxrm.data.record import MAX_RENDERED_CHARACTERS, BadRecord, Record
-from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.preparing import Preparing, losses, passed_through
-from jaxrm.data.tokenization.texts import Rendered, Tokenization
-from jaxrm.data.tokenization.truncation import Tokenized, truncate
+from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record
+from jaxrm.data.tokenization.rendered import Rendered, Tokenized
+from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.data.tokenization.truncation import truncate
+from jaxrm.data.tokenization.use import Noticed
 from jaxrm.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
 _BATCH_EXAMPLES = 512
-_NO_LABELS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
 
 
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
+    """A draft that waits for the tokenizer."""
+
     where: str
     draft: Draft
     rendered: list[Rendered]
 
 
+def to_score(tokenization: Tokenization, texts: Iterable[tuple[str, Form]]) -> list[Example]:
+    """An example for each text, which comes with its place for messages."""
+    work = Tokenizing(tokenization, "text", scoring=True)
+    pending = (work.render(Record(where), [Draft.of(text)])[0] for where, text in texts)
+    return [example for batch in work.batches(pending) for example in batch]
+
+
 @dataclasses.dataclass
 class Tokenizing:
-    """One pass over a source. What it skips and drops is counted in `summary`."""
-
-    layout: Layout
-    reading: Reading
     tokenization: Tokenization
-    summary: Summary
-    skip_bad_records: bool
-    join_blocks: bool
-    preparing: Preparing | None = None
+    kind: Kind
+    scoring: bool
+    """Labels are optional, and no example is dropped."""
+    join_blocks: bool = False
+    dropped: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many were, for each reason."""
 
-    def batches(self, records: Iterable[Record]) -> Iterator[list[Example]]:
-        batches = map(self._examples, _batched(self._pending(records)))
+    def render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
+        """Raises `BadRecord`."""
+        pending, size = [], 0
+        for draft in drafts:
+            rendered, noticed = [], Noticed()
+            for form in draft.forms:
+                try:
+                    rendered.append(self.tokenization.render(form, noticed))
+                except TemplateRefusal as error:
+                    raise record.error(str(error)) from None
+                size += rendered[-1].characters
+                if size > MAX_RENDERED_CHARACTERS:
+                    raise record.too_much_text()
+            if not self.tokenization.use.is_training:
+                rendered = self.tokenization.clip(rendered)
+            draft.remarks |= +noticed
+            pending.append(Pending(record.where, draft, rendered))
+        return pending
+
+    def batches(self, pending: Iterable[Pending]) -> Iterator[list[Example]]:
+        batches = map(self._examples, _batched(pending))
         if self.join_blocks:
             return _blocks(batches, self.tokenization.settings.max_length)
         return batches
 
-    def _pending(self, records: Iterable[Record]) -> Iterator[_Pending]:
-        for record in records:
-            number = self.summary.records
-            self.summary.records += 1
-            try:
-                yield from self._render(record, number)
-            except BadRecord as error:
-                if self.reading.scoring:
-                    raise
-                if not self.skip_bad_records:
-                    raise UserError(
-                        f"{error} --data.skip_bad_records skips such records."
-                    ) from None
-                self.summary.skipped.append(str(error))
+    def drop(self, reason: str) -> None:
+        self.dropped[reason] = self.dropped.get(reason, 0) + 1
 
-    def _render(self, record: Record, number: int) -> list[_Pending]:
-        pending, size = [], 0
-        drafts = self.layout.drafts(record, self.reading)
-        unread, form = unused.warnings(record, drafts), context.form(record, drafts)
-        for part, draft in enumerate(drafts):
-            draft.record = number
-            rendered = []
-            try:
-                for text in self._texts(draft, record):
-                    rendered.append(text)
-                    size += len(text.text)
-                    if size > MAX_RENDERED_CHARACTERS:
-                        raise record.too_much_text()
-            except TemplateRefusal as error:
-                raise record.error(str(error)) from None
-            rendered = self.preparing.clip(rendered) if self.preparing else rendered
-            draft.remarks["place"] = record.where, part
-            pending.append(_Pending(record.where, draft, rendered))
-        omissions = (m for item in pending for text in item.rendered for m in text.omissions)
-        self.summary.warn([*unread, *omissions], record.where)
-        if form and not self.reading.as_chat:
-            self.summary.forms[form] = self.summary.forms.get(form, 0) + 1
-        if not pending:
-            self._drop("no label")
-        return pending
-
-    def _texts(self, draft: Draft, record: Record) -> Iterator[Rendered]:
-        if self.preparing:
-            return self.preparing.render(draft, record, self.layout.kind)
-        draft.remarks = passed_through(record) if self.reading.scoring else {}
-        return (self.tokenization.render(text, draft.template_arguments) for text in draft.texts)
-
-    def _examples(self, batch: Sequence[_Pending]) -> list[Example]:
-        tokenize = (self.preparing or self.tokenization).tokenize
-        texts = iter(tokenize([text for item in batch for text in item.rendered]))
+    def _examples(self, batch: Sequence[Pending]) -> list[Example]:
+        texts = iter(self.tokenization.tokenize([text for item in batch for text in item.rendered]))
         if self.tokenization.document_tokenizer is None:
             for item in batch:
                 item.draft.documents = item.draft.document_scores = ()
@@ -108,25 +89,25 @@ class Tokenizing:
         return [example for example in examples if example is not None]
 
     def _example(
-        self, item: _Pending, tokenized: Iterator[Tokenized], passages: Iterator[Ints]
+        self, item: Pending, tokenized: Iterator[Tokenized], passages: Iterator[Ints]
     ) -> Example | None:
         uncut = [next(tokenized) for _ in item.rendered]
         documents = tuple(next(passages) for _ in item.draft.documents)
-        draft, cut = item.draft, self._truncate(uncut)
+        draft, cut = item.draft, self._truncate(item, uncut)
         texts = tuple(map(_text, draft.texts, cut))
-        lost = sum(len(text.ids) for text in uncut) - sum(len(text.ids) for text in cut)
+        lost = sum(text.size for text in uncut) - sum(text.size for text in cut)
         lost += sum(text.tokens_clipped for text in item.rendered)
-        if self.reading.scoring:
+        if self.scoring:
             if not all(len(text.ids) for text in texts):
                 raise UserError(f"{item.where}: an empty text cannot be scored.")
         elif reason := self._reason_to_drop(draft, texts, cut, lost):
-            self._drop(reason)
+            self.drop(reason)
             return None
-        has_remarks = self.preparing or self.reading.scoring
+        has_remarks = self.scoring or not self.tokenization.use.is_training
         return Example(
             texts=texts,
             record=draft.record,
-            prompt_key=_prompt_key(item.rendered),
+            prompt_key=_key(f"task {draft.task}".encode()) if draft.task else _prompt_key(item),
             weight=draft.weight,
             margin=draft.margin,
             preference=draft.preference,
@@ -135,51 +116,70 @@ class Tokenizing:
             document_scores=np.array(draft.document_scores, np.float32),
             answers=tuple(draft.answers),
             tokens_cut=lost,
-            remarks=draft.remarks | losses(draft, cut, lost) if has_remarks else None,
+            remarks=draft.remarks | _losses(draft, uncut, cut, lost) if has_remarks else None,
         )
 
-    def _truncate(self, texts: list[Tokenized]) -> list[Tokenized]:
-        settings, kind = self.tokenization.settings, self.layout.kind
+    def _truncate(self, item: Pending, texts: list[Tokenized]) -> list[Tokenized]:
+        settings, read_at = self.tokenization.settings, self.tokenization.use.read_at
         limit = len(texts[0].ids) if self.join_blocks else settings.max_length
+        if settings.truncate == "middle" and any(len(text.ids) > limit for text in texts):
+            texts = self._without_early_turns(item, limit) or texts
         # A language model must not learn that a text ends where it was cut.
-        scored_at_end = kind in ("labelled", "preference") or (
-            kind == "text" and self.reading.scoring
-        )
-        if self.preparing and self.preparing.use.read_at != "response":
-            scored_at_end = self.preparing.use.read_at == "end"
-        return truncate(texts, limit, settings.truncate, scored_at_end and settings.keep_ending)
+        at_end = self.kind in ("labelled", "preference") or (self.kind == "text" and self.scoring)
+        if read_at in ("end", "steps"):
+            at_end = read_at == "end"
+        return truncate(texts, limit, settings.truncate, at_end and settings.keep_ending)
+
+    def _without_early_turns(self, item: Pending, limit: int) -> list[Tokenized]:
+        """Chats lose as few whole turns after their task as makes them fit."""
+        chats = [form for form in item.draft.forms if isinstance(form, Chat)]
+        places = chats[0].droppable(len(chats) > 1) if chats else []
+        if len(places) < 2:
+            return []
+
+        def resumed_at(place: int) -> list[Tokenized]:
+            shorter = (chat.without(places[0], place) for chat in chats)
+            return self.tokenization.tokenize([self.tokenization.render(chat) for chat in shorter])
+
+        def fits(place: int) -> bool:
+            return all(text.longest <= limit for text in resumed_at(place))
+
+        texts = resumed_at(places[bisect.bisect_left(places, True, 1, len(places) - 1, key=fits)])
+        for number, (text, whole) in enumerate(zip(texts, item.rendered, strict=True)):
+            if whole.turns:
+                left = text.turns or [Turn(text.response_start, len(text.ids))]
+                dropped = [Turn()] * (len(whole.turns) - len(left))
+                texts[number] = text._replace(turns=[*dropped, *left])
+        return texts
 
     def _reason_to_drop(
         self, draft: Draft, texts: Sequence[Text], cut: Sequence[Tokenized], lost: int
     ) -> str:
-        kind = self.layout.kind
-        is_blank = not any(text.prompt or text.response for text in draft.texts)
+        is_blank = not any(len(form.prompt) or len(form.response) for form in draft.forms)
         if is_blank or not all(len(text.ids) for text in texts):
             return "empty text"
         if lost and self.tokenization.settings.truncate == "drop":
             return "longer than max_length"
-        if kind == "steps" and not any(text.step_labels_known.any() for text in texts):
+        if self.kind == "steps" and not any(map(_has_labelled_step, draft.texts, texts)):
             return "no labelled step within max_length" if lost else "no label"
-        if kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
+        if self.kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
             if lost:
                 return "identical within max_length"
-            said = [(text.prompt, text.response) for text in draft.texts]
-            if said.count(said[0]) < len(said):
+            if draft.forms.count(draft.forms[0]) < len(draft.forms):
                 return "identical once rendered"
         if lost and not any(text.has_response for text in cut):
             return "no response within max_length"
+        if not any(turn.stop for text in texts for turn in text.written()):
+            return "no assistant's turn"
         return ""
 
-    def _drop(self, reason: str) -> None:
-        self.summary.dropped[reason] = self.summary.dropped.get(reason, 0) + 1
 
-
-def _batched(pending: Iterable[_Pending]) -> Iterator[list[_Pending]]:
-    batch: list[_Pending] = []
+def _batched(pending: Iterable[Pending]) -> Iterator[list[Pending]]:
+    batch: list[Pending] = []
     characters = 0
     for item in pending:
         batch.append(item)
-        characters += sum(len(text.text) for text in item.rendered)
+        characters += sum(text.characters for text in item.rendered)
         characters += sum(map(len, item.draft.documents))
         if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_EXAMPLES:
             yield batch
@@ -188,21 +188,53 @@ def _batched(pending: Iterable[_Pending]) -> Iterator[list[_Pending]]:
 
 
 def _text(draft: DraftText, cut: Tokenized) -> Text:
+    """Steps that scoring found, and its record did not list, have no labels."""
+    numbers = range(len(cut.step_ends)) if cut.steps is None else cut.steps
+    step_labels = [draft.step_labels[n] if draft.step_labels else None for n in numbers]
     step_ends = np.array(cut.step_ends, np.int32)
-    step_labels = _labels(draft.step_labels[cut.steps])
-    return Text(
-        cut.ids, cut.response_start, *_labels(draft.labels), step_ends, *step_labels, draft.rank
+    text = Text(
+        cut.ids, cut.response_start, *_labels(draft.labels), step_ends, *_labels(step_labels)
     )
+    text.rank, text.turns = draft.rank, tuple(cut.turns)
+    if draft.turn_labels:
+        turns = list(text.written())
+        for back, label in zip(range(1, len(turns) + 1), draft.turn_labels[::-1], strict=False):
+            turns[-back] = turns[-back]._replace(label=math.nan if label is None else label)
+        text.turns = tuple(turns)
+    return text
+
+
+def _has_labelled_step(draft: DraftText, text: Text) -> bool:
+    """A chat's outcome labels its turns, if none of them has a label of its own."""
+    if draft.step_ends:
+        return bool(text.step_labels_known.any())
+    if all(label is None for label in draft.turn_labels):
+        return bool(text.labels_known.any())
+    return any(turn.stop and not math.isnan(turn.label) for turn in text.turns)
 
 
 def _labels(labels: Sequence[Label]) -> tuple[Floats, Bools]:
     if not labels:
-        return _NO_LABELS
+        return NO_FLOATS, NO_BOOLS
     values = np.array([label or 0.0 for label in labels], np.float32)
     return values, np.array([label is not None for label in labels])
 
 
-def _prompt_key(texts: Sequence[Rendered]) -> int:
+def _losses(
+    draft: Draft, uncut: Sequence[Tokenized], cut: Sequence[Tokenized], tokens_cut: int
+) -> dict[str, int]:
+    """The remarks on what truncation took."""
+    counts = Noticed(tokens_cut=tokens_cut)
+    for form, whole, left in zip(draft.forms, uncut, cut, strict=True):
+        counts["responses_lost"] += len(form.response) > 0 and not left.has_response
+        counts["steps_lost"] += len(whole.step_ends) - len(left.step_ends)
+    return dict(+counts)
+
+
+def _prompt_key(item: Pending) -> int:
+    texts = item.rendered
+    if given := texts[0].given:
+        return _key(given.ids[: given.response_start].tobytes())
     prompt = texts[0].text[: texts[0].response_start]
     prompt = prompt or common_start(*(text.text for text in texts))
     # Texts that share next to nothing have no prompt: a first word must not tie them together.

@@ -1,21 +1,32 @@
-"""A chat template with its date fixed, and a check of what it leaves out."""
+"""A chat template with its date fixed: what it writes around turns, and what it leaves out."""
 
 import contextlib
 import datetime
 import functools
 import json
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jaxrm.data import chat, tools
+from jaxrm.data.prefixes import common_start
+
+OPEN_REPLY = {"add_generation_prompt": True}
+THINK, THOUGHT = "<think>", "</think>"
 
 _MARK = re.compile(r"Mark\d+[crf]\d*kraM")
 _THINKING = re.compile(r"</?think>")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REMEMBERED_SHAPES = 256
 _LOST = "the chat template leaves the reply out, so the model would not see it"
 _PART = "The chat template leaves out a part of the reply, such as its reasoning"
+_SAMPLE = [
+    chat.turn("user", "The first question"),
+    chat.turn("assistant", "The first reply"),
+    chat.turn("user", "The last question"),
+    chat.turn("assistant", "The last reply"),
+]
+_SAID = re.compile("|".join(turn["content"] for turn in _SAMPLE))
 
 
 def prints_date(tokenizer: Any) -> bool:
@@ -38,6 +49,72 @@ def fixed_clock(date: str) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
 
 
+class TurnMarks(NamedTuple):
+    """By these a text that the template rendered is known again. All are empty if it refuses a
+    plain chat."""
+
+    opening: str = ""
+    """The template's BOS, if it has one."""
+    start: str = ""
+    """What follows that: a word such as `User:`, or `<|`."""
+    before_reply: str = ""
+    """From the end of a question to where a model starts to write."""
+    ending: str = ""
+    """What follows the last reply."""
+    around: str = ""
+    """All that it writes around a finished exchange."""
+    gap: str = ""
+    """White space that it puts between the generation prompt and a reply."""
+    opens_reasoning: bool = False
+    """Whether the generation prompt leaves the model thinking."""
+    bos: str = ""
+    eos: str = ""
+
+    @classmethod
+    def of(cls, render: Callable[..., str], tokenizer: Any) -> "TurnMarks":
+        try:
+            short = _SAID.split(render(_SAMPLE[2:], {}))
+            asked = _SAID.split(render(_SAMPLE[:1], OPEN_REPLY))[-1]
+        except chat.TemplateRefusal:
+            return cls()
+        if len(short) < 3:
+            return cls()
+        try:  # Only the last reply gets a reasoning model's `<think>`.
+            earlier = _SAID.split(render(_SAMPLE, {}))[:3]
+        except chat.TemplateRefusal:
+            earlier = short
+        bos, gap = tokenizer.bos_token or "", short[1].removeprefix(asked)
+        return cls(
+            opening=bos if short[0].startswith(bos) else "",
+            start=re.findall(r"(?s)\w+\W|.{0,2}", short[0].removeprefix(bos))[0],
+            # Without a template of its own, `User: ... Assistant: ...` is just a plain text.
+            before_reply=common_start(earlier[1], asked) if tokenizer.chat_template else "",
+            ending=short[-1],
+            around="".join([*earlier, short[-1]]),
+            gap=gap if gap.isspace() and gap != short[1] else "",
+            opens_reasoning=asked.rstrip().endswith(THINK),
+            bos=bos,
+            eos=tokenizer.eos_token or "",
+        )
+
+    def unended(self, text: str) -> str | None:
+        """A rendered chat with its BOS and without its ending; None for any other text.
+
+        Clients strip the BOS or the last line break, and a rollout may stop anywhere in its reply.
+        """
+        body, ending = text.removeprefix(self.bos), self.ending.strip()
+        # EOS may end plain texts and chats alike, so the start must be the template's too.
+        if not ending or not body.startswith(self.start):
+            return None
+        # A model stops at the first of several tokens that end a turn.
+        for written in (self.ending.rstrip(), ending.split()[0]):
+            if body.rstrip().endswith(written):
+                return self.opening + body.rstrip().removesuffix(written)
+        is_open = self.before_reply.strip() and self.before_reply.rstrip() in body
+        has_ended = self.eos and body.endswith(self.eos)
+        return self.opening + body if is_open and not has_ended else None
+
+
 class Template:
     """`source` stands in for the tokenizer's own template."""
 
@@ -45,6 +122,10 @@ class Template:
         self._tokenizer, self._source = tokenizer, source
         self._clock = fixed_clock(date) if date and prints_date(tokenizer) else ""
         self._probes: dict[int, tuple[str, ...]] = {}
+
+    @functools.cached_property
+    def marks(self) -> TurnMarks:
+        return TurnMarks.of(self.render, self._tokenizer)
 
     def render(self, turns: chat.Messages, arguments: dict[str, Any]) -> str:
         source = self._source
@@ -94,7 +175,8 @@ class Template:
         for number, message in enumerate(marked):
             marks = set(_MARK.findall(json.dumps(message, default=str)))
             if has_reply and number == len(turns) - 1:
-                found += [_PART if marks & seen else _LOST] if marks - seen else []
+                if marks - seen:
+                    found.append(_PART if marks & seen else _LOST)
             elif marks - seen - {f"Mark{number}rkraM"}:  # Earlier reasoning is dropped by design.
                 role = message["role"]
                 whose = f"the role {role}" if role in _ROLES else "a role that it does not know"
@@ -125,7 +207,8 @@ def _shape(message: chat.Message) -> tuple[Any, ...]:
 
 
 def _marked(message: chat.Message, number: int) -> chat.Message:
-    changes: dict[str, Any] = {key: f"Mark{number}rkraM" for key in _REASONING if message.get(key)}
+    reasoning = filter(message.get, chat.REASONING_KEYS)
+    changes: dict[str, Any] = dict.fromkeys(reasoning, f"Mark{number}rkraM")
     if message["content"]:
         changes["content"] = f"Mark{number}ckraM"
     if calls := message.get("tool_calls"):

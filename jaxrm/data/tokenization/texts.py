@@ -1,90 +1,47 @@
-"""The one way from text to tokens, for training, evaluation, scoring and generation."""
+"""The one way from text to tokens and spans, for training, scoring, sampling and search."""
 
 import bisect
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxrm.data import chat, record
-from jaxrm.data.config import DataConfig, Truncation
-from jaxrm.data.draft import DraftText
-from jaxrm.data.example import Ints, Text
-from jaxrm.data.prefixes import common_start
-from jaxrm.data.tokenization.template import Template, prints_date, today
-from jaxrm.data.tokenization.truncation import Tokenized, truncate
-from jaxrm.data.tokenization.turn_marks import TurnMarks
+from jaxrm.data import chat
+from jaxrm.data.example import NO_INTS, Ints, Turn
+from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, Words
+from jaxrm.data.prefixes import common_length
+from jaxrm.data.tokenization import use as uses
+from jaxrm.data.tokenization.chats import Chats
+from jaxrm.data.tokenization.clipping import clip
+from jaxrm.data.tokenization.control_tokens import ControlTokens
+from jaxrm.data.tokenization.rendered import Rendered, Tokenized
+from jaxrm.data.tokenization.settings import TokenizationSettings
+from jaxrm.data.tokenization.template import Template, TurnMarks, prints_date, today
+from jaxrm.data.tokenization.use import Noticed, Use
 from jaxrm.errors import UserError
 
-SHORT_FORM_LENGTH = 128
+__all__ = ["Rendered", "Tokenization", "TokenizationSettings"]
 
-_OPEN_REPLY = {"add_generation_prompt": True}
-
-
-@dataclasses.dataclass(frozen=True)
-class TokenizationSettings:
-    """Saved with a model. Fields mean what they do in `DataConfig`.
-
-    The defaults add nothing to what the tokenizer and its template do, which is how
-    `transformers` feeds a model that was trained elsewhere.
-    """
-
-    max_length: int = 1024
-    prefix: str = ""
-    terminator: str = "none"
-    truncate: Truncation = "right"
-    step_separator: str = "\n"
-    as_chat: bool = False
-    max_document_length: int = 256
-    form: str = "long"
-    keep_ending: bool = True
-    """Whether a cut pair keeps its ending. Not for DPO, which would learn to end texts there."""
-    date: str = ""
-    steps_apart: bool = False
-    step_break: str = ""
-    blank_steps: bool = False
-
-    @classmethod
-    def from_config(cls, config: DataConfig) -> "TokenizationSettings":
-        fields: dict[str, Any] = {
-            f.name: getattr(config, f.name, f.default) for f in dataclasses.fields(cls)
-        }
-        if config.form == "short":
-            fields["max_length"] = min(config.max_length, SHORT_FORM_LENGTH)
-        return cls(**fields)
-
-
-@dataclasses.dataclass(frozen=True)
-class Rendered:
-    """The string that the tokenizer gets, with places in it counted in characters."""
-
-    text: str
-    templated: bool
-    """A chat template wrote it, special tokens included, so the tokenizer adds none."""
-    response_start: int = 0
-    step_ends: Sequence[int] = ()
-    ending: str = ""
-    """What closes the text: the terminator, or the template's end of a turn."""
-    omissions: Sequence[str] = ()
-    """A warning for each thing that the template left out."""
-    disguised: bool = False
-    """It holds control tokens that must stay text. See `ControlTokens`."""
-    tokens_clipped: int = 0
-    """About how many tokens were taken out of it before tokenizing."""
-    unfinished: bool = False
+_CHARACTERS_AT_ONCE = 100_000
+"""For a trained model. A tokenizer takes hundreds of bytes for each token, and a process that
+serves keeps them."""
+_TRAINING = Use()
 
 
 class Tokenization:
-    """Renders a text, tokenizes it in one piece, and finds its parts by character offsets."""
+    """Renders a text, tokenizes it in one piece, and finds its spans by character offsets."""
 
     def __init__(
-        self, tokenizer: Any, settings: TokenizationSettings, document_tokenizer: Any = None
+        self,
+        tokenizer: Any,
+        settings: TokenizationSettings,
+        document_tokenizer: Any = None,
+        use: Use = _TRAINING,
     ) -> None:
         if not tokenizer.is_fast:
             raise UserError(
@@ -93,18 +50,21 @@ class Tokenization:
             )
         if prints_date(tokenizer) and not settings.date:
             settings = dataclasses.replace(settings, date=today())
-        self.tokenizer = tokenizer
-        self.settings = settings
-        self.document_tokenizer = document_tokenizer
+        self.tokenizer, self.document_tokenizer = tokenizer, document_tokenizer
+        self.settings, self.use = settings, use
         self._opening, self._closing = _added_ids(tokenizer)
         self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
         self.terminator = self._terminator()
         """The text that is appended to a plain text."""
-        self._template = Template(tokenizer, self.fallback_template, settings.date)
+        template = Template(tokenizer, self.fallback_template, settings.date)
+        self._chats = Chats(template, settings.replies)
+        self._control_tokens: dict[str, ControlTokens] = {}
 
-    def but(self, **changes: Any) -> "Tokenization":
+    def but(self, use: Use | None = None, **changes: Any) -> "Tokenization":
         settings = dataclasses.replace(self.settings, **changes)
-        return Tokenization(self.tokenizer, settings, self.document_tokenizer)
+        other = Tokenization(self.tokenizer, settings, self.document_tokenizer, use or self.use)
+        other._control_tokens = self._control_tokens  # Each holds a copy of the tokenizer.
+        return other
 
     def _terminator(self) -> str:
         name = self.settings.terminator
@@ -130,87 +90,158 @@ class Tokenization:
     def fingerprint(self) -> str:
         """Changes with anything that can change the tokens."""
         tokenizers = [self.tokenizer, self.document_tokenizer]
-        parts = [dataclasses.asdict(self.settings)]
+        parts = [dataclasses.asdict(self.settings), dataclasses.asdict(self.use)]
         parts += [_describe(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def render(self, draft: DraftText, template_arguments: dict[str, Any]) -> Rendered:
-        prompt, response = draft.prompt, draft.response
-        if draft.unfinished:
-            whole = self.render(dataclasses.replace(draft, unfinished=False), template_arguments)
-            so_far = whole.text[: whole.step_ends[-1]]
-            return dataclasses.replace(whole, text=so_far, ending="", unfinished=True)
-        if isinstance(prompt, str) and isinstance(response, str):
-            if draft.opened:
-                ends, ending = [len(prompt) + end for end in draft.step_ends], self.marks.ending
-                return Rendered(prompt + response + ending, True, len(prompt), ends, ending)
-            recast = self.settings.as_chat and not draft.step_ends
-            if recast and (turns := chat.transcript_turns(prompt + response)):
-                return self._render_chat(DraftText(turns[:-1], turns[-1:]), template_arguments)
-            if not prompt and not draft.step_ends and (done := self._complete_chat(response)):
-                return done
-            if draft.whole or not prompt or not self.settings.as_chat:
-                return self._render_plain(prompt, response, draft.step_ends)
-        return self._render_chat(draft, template_arguments)
-
-    def _render_plain(self, prompt: str, response: str, step_ends: Sequence[int] = ()) -> Rendered:
-        if self.settings.steps_apart and step_ends and prompt and not prompt.endswith("\n"):
-            prompt += "\n"
-        body = prompt + response
-        before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
-        after = "" if body.endswith(self.terminator) else self.terminator
-        start = len(before) + len(prompt)
-        ends = [start + end for end in step_ends]
-        return Rendered(before + body + after, False, start if prompt else 0, ends, self.terminator)
-
-    def _render_chat(self, draft: DraftText, arguments: dict[str, Any]) -> Rendered:
-        prompt = chat.as_turns(draft.prompt, "user") if draft.prompt else []
-        turns = prompt + chat.as_turns(draft.response, "assistant")
-        text = self._apply(turns, arguments)
-        omissions = self._template.omissions(turns, arguments, text, draft.response != [])
-        start = 0
-        if prompt and draft.response != []:
-            asked = self._apply(prompt, arguments | _OPEN_REPLY)
-            start = len(asked if text.startswith(asked) else common_start(asked, text))
-        ending = self.marks.ending if text.endswith(self.marks.ending) else ""
-        return Rendered(text, True, start, _step_ends_in_chat(draft, text), ending, omissions)
-
-    def _apply(self, turns: chat.Messages, arguments: dict[str, Any] | None = None) -> str:
-        return self._template.render(turns, arguments or {})
-
-    @functools.cached_property
+    @property
     def marks(self) -> TurnMarks:
-        return TurnMarks.of(self._apply, self.tokenizer)
+        return self._chats.template.marks
 
-    def tokenize(self, rendered: Sequence[Rendered]) -> list[Tokenized]:
-        """Tokenizes many texts at once, on every core."""
-        apart = self.settings.steps_apart
-        tokenized = {i: self._apart(r) for i, r in enumerate(rendered) if apart and r.step_ends}
-        whole = [i for i in range(len(rendered)) if i not in tokenized]
-        for templated in (False, True):
-            chosen = [i for i in whole if rendered[i].templated == templated]
-            texts = [rendered[i].text for i in chosen]
-            encodings = _encodings(self.tokenizer, texts, add_special_tokens=not templated)
-            for i, encoding in zip(chosen, encodings, strict=True):
-                tokenized[i] = self.locate(rendered[i], encoding)
-        return [tokenized[i] for i in range(len(rendered))]
+    @property
+    def control_tokens(self) -> ControlTokens:
+        if (separator := self.settings.step_separator) not in self._control_tokens:
+            tokens = ControlTokens(self.tokenizer, self.marks.around, separator)
+            self._control_tokens[separator] = tokens
+        return self._control_tokens[separator]
 
-    def locate(self, rendered: Rendered, encoding: Any) -> Tokenized:
-        ids = np.array(encoding.ids, np.int32)
+    def render(self, text: Form, noticed: Noticed | None = None) -> Rendered:
+        """Raises `TemplateRefusal`. What a record's remarks should say is counted in `noticed`."""
+        if isinstance(text, Ids):
+            return Rendered("", True, given=_as_given(text))
+        if isinstance(text, Chat) and self.use.ending == "last_turn":
+            text = _through_last_reply(text)
+        if self.use.is_training:
+            return self._render(text)
+        noticed, use = Noticed() if noticed is None else noticed, self.use
+        if use.read_at != "response":
+            text = uses.parted(text, self.marks)
+            if isinstance(text, Plain) and text.prompt and self.marks.before_reply:
+                # Training takes such a prompt as plain text, and the model may have learnt so.
+                noticed["rendered_prompts"] += bool(self.marks.unended(text.prompt + text.response))
+        noticed["plain_texts"] += use.expects_chats and isinstance(text, Plain)
+        ending = self.terminator or self.tokenizer.eos_token or ""
+        disguised, spelt = uses.disguised(text, self.control_tokens, ending)
+        noticed["control_tokens"] += spelt
+        is_disguised = bool(spelt) and use.special_tokens == "text"
+        text = disguised if is_disguised else text
+        if use.read_at == "steps" and not text.step_ends:
+            text = uses.in_steps(text, self.settings, use, self.terminator, noticed)
+        return dataclasses.replace(self._render(text), disguised=is_disguised)
+
+    def _render(self, text: Words) -> Rendered:
+        if isinstance(text, Chat):
+            rendered = self._chats.render(text)
+            if self.use.turns == "none" or not text.finished:
+                return rendered
+            first = self.use.first_turn(text)
+            return dataclasses.replace(rendered, turns=self._chats.turns(text, rendered, first))
+        prompt, before = text.prompt, ""
+        if isinstance(text, Templated):
+            ending = after = self.marks.ending
+        else:
+            if self.settings.steps_apart and text.step_ends and prompt[-1:] not in "\n":
+                prompt += "\n"
+            body, ending = prompt + text.response, self.terminator
+            before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
+            after = "" if body.endswith(ending) else ending
+        if not text.finished:
+            ending = after = ""
+        start = len(before + prompt)
+        return Rendered(
+            before + prompt + text.response + after,
+            isinstance(text, Templated),
+            start if prompt else 0,
+            [start + end for end in text.step_ends],
+            ending,
+            text.finished,
+        )
+
+    def clip(self, texts: Sequence[Rendered]) -> list[Rendered]:
+        """An example's texts, without what truncation is sure to cut from very long ones."""
+
+        def count(text: Rendered, start: int, stop: int) -> int:
+            part = Rendered(text.text[start:stop], True, disguised=text.disguised)
+            return len(self.tokenize([part])[0].ids)
+
+        return clip(texts, self.settings.max_length, self.settings.truncate, count)
+
+    def tokenize(self, texts: Sequence[Rendered]) -> list[Tokenized]:
+        """Many at once, on every core."""
+        found: dict[int, Tokenized] = {}
+        together: dict[tuple[bool, bool, int], list[int]] = {}
+        characters = 0
+        for number, text in enumerate(texts):
+            if text.given:
+                found[number] = text.given
+            elif self.settings.steps_apart and text.step_ends:
+                found[number] = self._apart(text)
+            else:
+                characters += 0 if self.use.is_training else len(text.text)
+                alike = text.templated, text.disguised, characters // _CHARACTERS_AT_ONCE
+                together.setdefault(alike, []).append(number)
+        for (templated, disguised, _), numbers in together.items():
+            encoded = self._encode([texts[n].text for n in numbers], not templated, disguised)
+            for number, (ids, encoding) in zip(numbers, encoded, strict=True):
+                found[number] = self._locate(texts[number], ids, encoding)
+        return [found[number] for number in range(len(texts))]
+
+    def encode_open(self, texts: Sequence[Rendered]) -> list[Ints]:
+        """The ids of unfinished texts, for a model to continue."""
+        return [found.ids for found in self.tokenize(texts)]
+
+    def token_ends(self, text: Rendered, places: Sequence[int]) -> list[int]:
+        """Each place, moved on to the end of the token that holds the character before it."""
+        ((ids, encoding),) = self._encode([text.text], False, text.disguised)
+        offsets = _Offsets(text.text, encoding, 0, len(ids))
+        return [offsets.end(min(offsets.token_from(place - 1), len(ids) - 1)) for place in places]
+
+    def _encode(
+        self, texts: Sequence[str], add_special_tokens: bool, disguised: bool
+    ) -> list[tuple[Ints, Any]]:
+        if disguised:
+            return [self.control_tokens.encode(text, add_special_tokens) for text in texts]
+        encodings = _encodings(self.tokenizer, texts, add_special_tokens=add_special_tokens)
+        return [(np.array(encoding.ids, np.int32), encoding) for encoding in encodings]
+
+    def _locate(self, rendered: Rendered, ids: Ints, encoding: Any) -> Tokenized:
         first = 0 if rendered.templated else len(self._opening)
         stop = len(ids) - (0 if rendered.templated else len(self._closing))
-        spans = _Spans(rendered.text, encoding, first, stop)
-        start = spans.token_from(rendered.response_start) if rendered.response_start else 0
-        last_tokens = {end: spans.last_token(end) for end in set(rendered.step_ends)}
+        offsets = _Offsets(rendered.text, encoding, first, stop)
+        start = offsets.token_from(rendered.response_start) if rendered.response_start else 0
+        last_tokens = {end: offsets.last_token(end) for end in set(rendered.step_ends)}
         ends = [last_tokens[end] for end in rendered.step_ends]
-        ending = spans.token_from(len(rendered.text) - len(rendered.ending))
+        ending = offsets.token_from(len(rendered.text) - len(rendered.ending))
         closing = len(ids) - (ending if rendered.ending else stop)
-        if rendered.unfinished:
+        if not rendered.finished:
             ids, closing = ids[:stop], 0
         has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
         if has_bos and not rendered.templated:  # The text brought its own.
             ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
-        return Tokenized(ids, start, ends, max(first, int(has_bos)), closing)
+        turns = self._turns(rendered, ids, offsets) if rendered.turns else ()
+        return Tokenized(ids, start, ends, max(first, int(has_bos)), closing, turns)
+
+    def _turns(self, rendered: Rendered, ids: Ints, offsets: "_Offsets") -> list[Turn]:
+        """A tokenizer starts anew at each added token. So a turn's chat is tokenized only from
+        the last one that it shares with the text, and the work grows with the text alone."""
+        anchors = np.flatnonzero(np.isin(ids, list(self.tokenizer.added_tokens_decoder)))
+        forks, tails = [], []
+        for turn in rendered.turns:
+            within = offsets.token_from(min(turn.start, turn.shared))
+            earlier = anchors[: np.searchsorted(anchors, within)]
+            fork = int(earlier[-1]) if len(earlier) else 0
+            origin = offsets.start(fork) if fork else 0
+            forks.append((fork, origin))
+            tails.append(rendered.text[origin : turn.shared] + turn.own)
+        found = []
+        encoded = self._encode(tails, False, rendered.disguised)
+        for turn, (fork, origin), tail, (own, encoding) in zip(
+            rendered.turns, forks, tails, encoded, strict=True
+        ):
+            start = _Offsets(tail, encoding, 0, len(own)).token_from(turn.start - origin)
+            shared = common_length(ids[fork:], own)
+            found.append(Turn(fork + start, fork + shared, own[shared:]))
+        return found
 
     def _apart(self, rendered: Rendered) -> Tokenized:
         """In one piece, a full stop and the line break after it could be one token."""
@@ -219,10 +250,10 @@ class Tokenization:
         separators = (end - len(separator) for end in ends if text.endswith(separator, 0, end))
         cuts = sorted({0, start, *separators, *ends, ending, len(text)})
         parts = [text[a:b] for a, b in itertools.pairwise(cuts)]
-        pieces = [e.ids for e in _encodings(self.tokenizer, parts, add_special_tokens=False)]
+        pieces = [ids for ids, _ in self._encode(parts, False, rendered.disguised)]
         has_bos = text.startswith(self.tokenizer.bos_token or "\0")
         opening = [] if rendered.templated or has_bos else self._opening
-        closing = [] if rendered.templated or rendered.unfinished else self._closing
+        closing = [] if rendered.templated or not rendered.finished else self._closing
         counts = itertools.accumulate(map(len, pieces), initial=len(opening))
         before = dict(zip(cuts, counts, strict=True))
         ids = np.array([*opening, *itertools.chain(*pieces), *closing], np.int32)
@@ -246,57 +277,29 @@ class Tokenization:
             for ids in (encoding.ids for encoding in encodings)
         ]
 
-    def encode_rendered(self, text: str) -> Text:
-        """Encodes a text that a client may have rendered already, adding only what it lacks."""
-        with _refusing("text"):
-            rendered = self._complete_chat(record.text(text)) or self._render_plain("", text)
-        uncut = self.tokenize([rendered])
-        (cut,) = truncate(uncut, self.settings.max_length, self.settings.truncate, True)
-        if not len(cut.ids):
-            raise UserError("An empty text cannot be scored.")
-        return Text(cut.ids)
 
-    def unended_chat(self, text: str) -> str | None:
-        """A chat that the template rendered, without its ending; None for any other text."""
-        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token
-        return self.marks.unended(text, bos or "", eos or "")
-
-    def _complete_chat(self, text: str) -> Rendered | None:
-        body, ending = self.unended_chat(text), self.marks.ending
-        return None if body is None else Rendered(body + ending, True, ending=ending)
-
-    def prompt_omissions(self, turns: chat.Messages, arguments: dict[str, Any]) -> Sequence[str]:
-        return self._template.omissions(turns, arguments, "", has_reply=False)
-
-    def encode_prompt(self, prompt: chat.Content, arguments: dict[str, Any] | None = None) -> Ints:
-        return self.encode_open([self.render_prompt(prompt, arguments or {})])[0]
-
-    def render_prompt(self, prompt: chat.Content, arguments: dict[str, Any]) -> Rendered:
-        """The whole of a prompt, left open for a model to continue."""
-        with _refusing("prompt"):
-            if isinstance(prompt, str) and not self.settings.as_chat:
-                prefix = self.settings.prefix
-                return Rendered(prefix + record.text(prompt).removeprefix(prefix), False)
-            turns = chat.messages(chat.as_turns(prompt, "user"))
-            opening = {"add_generation_prompt": not arguments.get("continue_final_message")}
-            return Rendered(self._apply(turns, arguments | opening), True)
-
-    def encode_open(self, texts: Sequence[Rendered]) -> list[Ints]:
-        """Without what the tokenizer puts after every text."""
-        return [uncut.ids[: len(uncut.ids) - uncut.closing] for uncut in self.tokenize(texts)]
+def _as_given(text: Ids) -> Tokenized:
+    ids, start = np.concatenate([text.prompt, text.response], dtype=np.int32), len(text.prompt)
+    if text.written is None or text.written.all():
+        return Tokenized(ids, start)
+    edges = start + np.flatnonzero(np.diff(text.written, prepend=False, append=False))
+    turns = [Turn(first, stop, NO_INTS) for first, stop in edges.reshape(-1, 2).tolist()]
+    return Tokenized(ids, start, turns=turns or [Turn()])
 
 
-@contextlib.contextmanager
-def _refusing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except record.BadValue as error:
-        raise UserError(f"The {what} {error}.") from None
-    except chat.TemplateRefusal as error:
-        raise UserError(f"Cannot render the {what}: {error}.") from None
+def _through_last_reply(text: Chat) -> Chat:
+    """Without the turns of users and tools that follow the assistant's last."""
+    messages = text.messages
+    replies = [number for number, turn in enumerate(messages) if turn["role"] == "assistant"]
+    if not replies or replies[-1] == len(messages) - 1:
+        return text
+    start = min(len(text.prompt), replies[-1])
+    own = len(text.prompt) if text.first_own is None else text.first_own
+    response = messages[start : replies[-1] + 1]
+    return dataclasses.replace(text, prompt=messages[:start], response=response, first_own=own)
 
 
-class _Spans:
+class _Offsets:
     """Finds tokens by character, among those from `first` to `stop` that stand for text."""
 
     def __init__(self, text: str, encoding: Any, first: int, stop: int) -> None:
@@ -313,28 +316,19 @@ class _Spans:
         A token that only borrows its leading space from that text belongs to what follows.
         """
         tokens = range(self._stop)
-        after = bisect.bisect_left(tokens, character, self._first, key=lambda i: self._start(i))
+        after = bisect.bisect_left(tokens, character, self._first, key=lambda i: self.start(i))
         if after <= self._first:
             return 0
         start, end = self._span(after - 1)
         borrows = end > character and not self._text[start:character].strip()
         return max(after - 1 - borrows, 0)
 
-    def _start(self, token: int) -> int:
+    def end(self, token: int) -> int:
+        return self._span(token)[1]
+
+    def start(self, token: int) -> int:
         start, end = self._span(token)
         return min(start, end - 1)  # Some tokenizers trim a token of spaces to an empty span.
-
-
-def _step_ends_in_chat(draft: DraftText, text: str) -> list[int]:
-    if not draft.step_ends:
-        return []
-    reply = chat.as_turns(draft.response, "assistant")[-1]["content"]
-    body = reply.strip()  # Templates may trim a reply.
-    if (found := text.rfind(body)) < 0:
-        raise chat.TemplateRefusal("the chat template rewrites the reply, so its steps are lost")
-    origin = found - (len(reply) - len(reply.lstrip()))
-    kept = len(common_start(reply[found - origin :], text[found:]))
-    return [min(origin + end, found + kept) for end in draft.step_ends]
 
 
 def _encodings(tokenizer: Any, texts: Sequence[str], *, add_special_tokens: bool) -> list[Any]:

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from jaxrm.data.account import Ending
 from jaxrm.data.tokenization.template import fixed_clock, prints_date
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
@@ -25,7 +26,7 @@ def encode(text):
     """The ids of a string or of a list of chat messages."""
     if isinstance(text, str):
         return tokenizer({plain})["input_ids"]
-    chat = tokenizer.apply_chat_template(text, tokenize=False{template})
+    {chat}
     return tokenizer(chat, add_special_tokens=False)["input_ids"]
 
 
@@ -38,6 +39,18 @@ def score(texts):
 
 print(score(["A first text.", "A second, longer text."]))
 '''
+
+_LAST_TURN = """while text[-1]["role"] != "assistant":  # A chat is read at the model's last turn.
+        text = text[:-1]
+    """
+_SAMPLED = """# A reply follows the generation prompt just as it was sampled, reasoning and all.
+    asked = tokenizer.apply_chat_template(
+        text[:-1], tokenize=False, add_generation_prompt=True{template}
+    )
+    reply = text[-1]["content"]
+    if reply.lstrip().startswith("<think>") and asked.rstrip().endswith("<think>"):
+        asked = asked.rstrip().removesuffix("<think>")
+    chat = asked + {gap!r} + reply + {ending!r}"""
 
 _RESULTS = {
     "sequence": "return model(**batch).logits",
@@ -91,7 +104,9 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     if task == "causal":
         program += _GENERATE
     else:
-        program += _scoring(task if has_stock_class else "token", tokenization)
+        program += _scoring(
+            task if has_stock_class else "token", tokenization, trained.account.ending
+        )
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
     needs = (
         "`peft` and `bitsandbytes`" if as_adapter and trained.model.code_book else f"`{library}`"
@@ -128,7 +143,7 @@ def _remarks(trained: TrainedModel) -> str:
     return remarks
 
 
-def _scoring(task: Task, tokenization: Tokenization) -> str:
+def _scoring(task: Task, tokenization: Tokenization, ending: Ending) -> str:
     prefix, terminator = tokenization.settings.prefix, tokenization.terminator
     plain = f"{prefix!r} + text.removeprefix({prefix!r})" if prefix else "text"
     if terminator:
@@ -138,7 +153,13 @@ def _scoring(task: Task, tokenization: Tokenization) -> str:
     if prints_date(tokenization.tokenizer):
         clock = fixed_clock(tokenization.settings.date)
         template = f", chat_template={clock!r} + tokenizer.get_chat_template()"
-    return _SCORE.format(plain=plain, template=template, result=_RESULTS[task])
+    chat = f"chat = tokenizer.apply_chat_template(text, tokenize=False{template})"
+    if tokenization.settings.replies == "sampled":
+        marks = tokenization.marks
+        chat = _SAMPLED.format(template=template, gap=marks.gap, ending=marks.ending)
+    if ending == "last_turn":
+        chat = _LAST_TURN + chat
+    return _SCORE.format(plain=plain, chat=chat, result=_RESULTS[task])
 
 
 def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:

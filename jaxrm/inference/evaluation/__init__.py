@@ -129,6 +129,8 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
         )
     if account.width > 1:
         options.setdefault("attributes", account.outputs)
+    if own and (account.ending == "last_turn" or not engine.has_head):
+        options["turns"] = own.use.turns
     examples = engine.read(records, scoring=False, kinds=kinds, **options)
     if examples.kind != "text" and not engine.gives_scores:
         raise UserError(

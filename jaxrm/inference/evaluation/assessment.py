@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxrm.data.example import Example, Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.readouts import Readouts, part_turns, with_turn_ends
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.runners import is_finite
@@ -24,7 +24,7 @@ from jaxrm.objectives.base import Objective, Scores, Targets, Values
 from jaxrm.objectives.bradley_terry import BradleyTerry
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.dpo import Dpo
-from jaxrm.objectives.process import Process
+from jaxrm.objectives.process import Process, with_steps
 from jaxrm.objectives.registry import make_objective
 from jaxrm.objectives.regression import Regression
 
@@ -39,6 +39,8 @@ class Scored(NamedTuple):
     """One for each text."""
     steps: list[np.ndarray]
     """For each text of a stepwise example, the probability that each step is right."""
+    turns: Sequence[np.ndarray] = ()
+    """For each text, the score at each of the model's turns, if the data has those."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +94,10 @@ def assess(
     losses, attributes = np.zeros(len(examples)), dict[int, Floats]()
     by_steps = engine.has_head and join and examples.kind != "steps"
 
-    def with_steps(item: Readouts) -> Readouts:
-        both = zip(item.reads or (), item.example.texts, strict=True)
+    has_turns = engine.has_head and examples.has_turns
+
+    def with_step_ends(item: Readouts) -> Readouts:
+        both = zip(item.reads or (), item.texts, strict=True)
         return dataclasses.replace(item, reads=tuple(np.append(r, t.step_ends) for r, t in both))
 
     def one_score(outputs: Floats, steps: int) -> Floats:
@@ -103,8 +107,8 @@ def assess(
         whole = [reduced(each, join, are_logits) for each in outputs[-steps:].astype(float).T]
         return np.vstack([outputs[: -steps - 1], whole]).astype(np.float32)
 
-    def keep(index: int, example: Example, outputs: list[Floats], scores: list[Floats]) -> None:
-        steps = []
+    def keep(index: int, example: Example, outputs: list[Floats], turns: list[Floats]) -> None:
+        steps, scores = [], [rescale(text) for text in outputs[: len(example.texts)]]
         if examples.kind == "steps":
             steps = [special.expit(text[:, 0].astype(float)) for text in scores]
             own = (text[:, 0].astype(float) for text in outputs)
@@ -112,22 +116,35 @@ def assess(
             whole = special.expit(whole).tolist() if are_logits else whole
         else:
             whole = [text[-1, 0] for text in scores]  # Every objective's last read is at the end.
+        by_turn = [text[:, 0].astype(float) for text in turns]
+        if account.rates_steps:
+            by_turn = list(map(special.expit, by_turn))
         subset = example.subset or (sources[index] if len(examples.parts) > 1 else "")
-        scored[index] = Scored(example, subset, np.array(whole, np.float64), steps)
+        scored[index] = Scored(example, subset, np.array(whole, np.float64), steps, by_turn)
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
-        results = runner(map(with_steps, items) if by_steps else items)
+        items = map(with_step_ends, items) if by_steps else items
+        results = runner(map(with_turn_ends, items) if has_turns else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
-            example = examples[index]
+            example, turns = examples[index], list[Floats]()
             outputs = [account.joined(text).astype(np.float32) for text in result.scores]
             if not is_finite(result):
                 failed.append(index)
-            if by_steps:
-                both = zip(outputs, example.texts, strict=True)
-                outputs = [one_score(own, len(text.step_ends)) for own, text in both]
+            if has_turns:
+                outputs, turns = part_turns(example, outputs)
+            for number, text in enumerate(example.texts):
+                steps = len(text.step_ends)
+                if text.turns and (examples.kind == "steps" or account.rates_turns):
+                    read = turns[number][[turn.stop > 0 for turn in text.turns]]
+                    if examples.kind == "steps":
+                        outputs[number], example = read, _turns_as_steps(example)
+                    elif by_steps:
+                        outputs[number], steps = np.vstack([outputs[number], read]), len(read)
+                if by_steps:
+                    outputs[number] = one_score(outputs[number], steps)
             scores = [rescale(text) for text in outputs]
             if keeps:
-                keep(index, example, outputs, scores)
+                keep(index, example, outputs, turns)
             elif engine.has_head:
                 attributes[index] = scores[0][-1]
             yield dataclasses.replace(result, scores=scores)
@@ -146,7 +163,7 @@ def _objective_for(engine: InferenceEngine, examples: ExampleSet) -> Objective:
         )
     if examples.kind == "steps":
         return _EveryStep(own.config if isinstance(own, Process) else ObjectiveConfig("process"))
-    if own and examples.kind in own.kinds:
+    if own and examples.kind in own.kinds and not isinstance(own, Process):
         return _GivenRewards(own.config) if isinstance(own, Dpo) else own
     if examples.kind == "labelled":
         name = "binary" if np.isin(np.nan_to_num(examples.labels()), (0, 1)).all() else "regression"
@@ -162,6 +179,18 @@ def _rescaling(account: ScoreAccount, objective: Objective) -> Callable[[Floats]
     if account.scale == "value" and isinstance(objective, Process):
         return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
     return np.asarray
+
+
+def _turns_as_steps(example: Example) -> Example:
+    """To be judged as steps. Their scores must come from `part_turns`, as some lie in branches."""
+    if not any(text.turns for text in example.texts):
+        return example
+    (text,) = example.texts
+    kept = [turn for turn in text.turns if turn.stop]
+    ends, labels = np.array([(min(t.stop, len(text.ids)) - 1, t.label) for t in kept]).T
+    if np.isnan(labels).all():
+        labels[:] = text.labels[0]
+    return dataclasses.replace(example, texts=(with_steps(text, ends, labels),))
 
 
 class _GivenRewards(BradleyTerry):
@@ -181,6 +210,7 @@ class _EveryStep(Process):
     """The same terms, with the steps that have no label read as well."""
 
     def readouts(self, example: Example) -> Readouts:
+        example = _turns_as_steps(example)
         terms = super().readouts(example).terms
         assert terms is not None
         known = list(itertools.chain.from_iterable(t.step_labels_known for t in example.texts))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrm.data.layouts.rm_bench import STYLES
+from jaxrm.data.layouts.judged import STYLES
 from jaxrm.inference.evaluation.assessment import Scored
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,121 @@
+"""A text before it has tokens. It is plain, a chat, already rendered, or ids."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+
+from jaxrm.data import chat
+from jaxrm.data.example import Bools, Ints
+
+
+@dataclasses.dataclass
+class Plain:
+    """It gets the prefix and the terminator. With no prompt, all of it is the response."""
+
+    prompt: str
+    response: str
+    step_ends: Sequence[int] = ()
+    """For each step, how many characters of the response lie before its end."""
+    finished: bool = True
+    """If not, a model may continue it, and so nothing closes it."""
+
+
+@dataclasses.dataclass
+class Templated:
+    """A chat that the template has rendered already, without the ending of its last turn."""
+
+    prompt: str
+    response: str
+    step_ends: Sequence[int] = ()
+    finished: bool = True
+
+
+@dataclasses.dataclass
+class Chat:
+    prompt: chat.Messages
+    response: chat.Content
+    """The text of one reply, or turns. Steps are in the last of those."""
+    step_ends: Sequence[int] = ()
+    finished: bool = True
+    arguments: dict[str, object] = dataclasses.field(default_factory=dict)
+    """For the template."""
+    first_own: int | None = None
+    """The assistant's turns from this message on are the model's. By default, the response's."""
+
+    @property
+    def messages(self) -> chat.Messages:
+        return self.prompt + chat.as_turns(self.response, "assistant")
+
+    def droppable(self, keep_response: bool) -> list[int]:
+        """Where the assistant's turns after the task are. The chat holds without all that lies
+        between two of these."""
+        roles = [message["role"] for message in self.messages]
+        task = roles.index("user") if "user" in roles else 0
+        stop = min(len(self.prompt) + 1, len(roles)) if keep_response else len(roles)
+        return [number for number in range(task, stop) if roles[number] == "assistant"]
+
+    def without(self, start: int, stop: int) -> "Chat":
+        """Less these messages."""
+
+        def moved(place: int) -> int:
+            return place - (min(max(place, start), stop) - start)
+
+        left = self.messages[:start] + self.messages[stop:]
+        asked = moved(len(self.prompt))
+        return dataclasses.replace(
+            self,
+            prompt=left[:asked],
+            response=self.response if isinstance(self.response, str) else left[asked:],
+            first_own=None if self.first_own is None else moved(self.first_own),
+        )
+
+
+@dataclasses.dataclass
+class Ids:
+    """Tokens that are taken as they are."""
+
+    prompt: Ints
+    response: Ints
+    written: Bools | None = None
+    """Which tokens of the response the model wrote, if not all."""
+
+
+Words = Plain | Templated | Chat
+Form = Words | Ids
+
+
+def steps_of(text: str, separator: str) -> list[str]:
+    """Each keeps its separator, so that joined they are the text.
+
+    White space at the start of a step ends nothing, and at the text's end it starts no step.
+    """
+    if not separator:
+        return [text]
+    steps = re.findall(rf"(?s)\s*+.*?(?:{re.escape(separator)}|\Z)", text)
+    rest = ""
+    while len(steps) > 1 and not steps[-1].strip():
+        rest = steps.pop() + rest
+    return [*steps[:-1], steps[-1] + rest]
+
+
+def joined(steps: Sequence[str], separator: str) -> tuple[str, list[int]]:
+    """A solution with the separator after each step, and where its steps end."""
+    pieces = [step if step.endswith(separator) else step + separator for step in steps]
+    return "".join(pieces), list(itertools.accumulate(map(len, pieces)))
+
+
+def listed(steps: Sequence[str], separator: str) -> list[str]:
+    """Steps as a record lists them: without a separator that `joined` would put back."""
+    bare = (step.removesuffix(separator) for step in steps)
+    return [s if b.endswith(separator) else b for s, b in zip(steps, bare, strict=True)]
+
+
+def with_line_breaks(text: str) -> str:
+    r"""A shell, or YAML in single quotes, passes '\n' as two characters. LaTeX's \neq stays."""
+    return re.sub(r"\\n(?![a-z])", "\n", text)
+
+
+def ending_its_line(prompt: str) -> str:
+    """With a line break, unless it is empty or ends in white space."""
+    return prompt + "\n" if prompt[-1:].strip() else prompt

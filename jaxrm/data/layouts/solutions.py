@@ -1,0 +1,149 @@
+"""Layouts of sampled solutions, each with an outcome or a value."""
+
+import itertools
+from collections.abc import Iterator
+
+from jaxrm.data import chat
+from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.layouts.base import Layout, Reading, always, each, one_each, prompt_of
+from jaxrm.data.layouts.context import Surroundings
+from jaxrm.data.layouts.texts import outcome
+from jaxrm.data.record import (
+    MAX_RENDERED_CHARACTERS,
+    Record,
+    list_of,
+    or_none,
+    probability,
+    text,
+    unpacked,
+)
+
+# OVM: a question with sampled solutions and their outcomes, nested or one to a record.
+
+QUESTIONS = ("input", "question", "prompt", "problem")
+
+
+def _solution(prompt: chat.Content, record: Record, name: str, reading: Reading) -> Draft:
+    response = record.get(name, text)
+    draft = DraftText(prompt, response, labels=[reading.label(record, "label", outcome)])
+    if unpacked(record.raw("step_labels")) != []:
+        labels = reading.extra(record, "step_labels", list_of(or_none(outcome)))
+        if labels and not reading.scoring:
+            draft.step_ends, draft.step_labels = _line_ends(record, response, labels), labels
+    return Draft([draft])
+
+
+def _line_ends(record: Record, response: str, labels: list[Label]) -> list[int]:
+    """The end of each line; blank lines count only if there are labels for them."""
+    lines = response.split("\n")
+    ends = [min(end, len(response)) for end in itertools.accumulate(len(x) + 1 for x in lines)]
+    if len(labels) != len(lines):
+        ends = [end for end, line in zip(ends, lines, strict=True) if line.strip()]
+    one_each(record, "step_labels", labels, len(ends), "lines")
+    return ends
+
+
+def _read_ovm(record: Record, reading: Reading) -> list[Draft]:
+    prompt = prompt_of(record, QUESTIONS)
+    return [_solution(prompt, output, "response", reading) for output in record.children("outputs")]
+
+
+def _read_ovm_flat(record: Record, reading: Reading) -> list[Draft]:
+    return [_solution(prompt_of(record, QUESTIONS), record, "candidate", reading)]
+
+
+OVM = Layout(
+    "ovm", "labelled", each(QUESTIONS, "outputs"), _read_ovm, nested=True, holds_samples=always
+)
+OVM_FLAT = Layout(
+    "ovm_flat", "labelled", each(QUESTIONS, "candidate"), _read_ovm_flat, holds_samples=always
+)
+
+
+# OpenR: starts of solutions, each with the share of rollouts from it that ended right.
+#
+# `reasoning_steps` lists them, or is a tree in which each node adds its `text` to its parent's.
+
+_OPENR_QUESTIONS = ("question", "problem", "prompt")
+_PREFIXES = ("solution_prefix", "partial_answer")
+_VALUES = ("mc_value", "mc_score")
+_BETWEEN_STEPS = "\n\n"
+
+
+def _question(record: Record) -> str:
+    return record.get(record.first_of(_OPENR_QUESTIONS) or _OPENR_QUESTIONS[0], text)
+
+
+def _valued_prefix(
+    question: str, prefix: str, node: Record, reading: Reading, is_chat: bool
+) -> Draft:
+    """A prefix that starts with its question keeps the white space after that, unless in a chat."""
+    value = reading.label(node, node.first_of(_VALUES) or _VALUES[0], probability)
+    if question and prefix.startswith(question.strip()):
+        solution = prefix.removeprefix(question.strip()).lstrip()
+        question = question if is_chat else prefix[: len(prefix) - len(solution)]
+        prefix = solution
+    return Draft([DraftText(question, prefix, labels=[value])])
+
+
+def _prefix(node: Record) -> str:
+    return node.get(node.first_of(_PREFIXES) or _PREFIXES[0], text)
+
+
+def _tree(root: Record) -> Iterator[tuple[str, Record]]:
+    waiting = [("", root)]
+    while waiting:
+        before, node = waiting.pop()
+        prefix = _BETWEEN_STEPS.join(filter(None, [before, node.get("text", text)]))
+        yield prefix, node
+        if unpacked(node.raw("children")):
+            waiting += [(prefix, child) for child in reversed(node.children("children"))]
+
+
+def _read_openr(record: Record, reading: Reading) -> list[Draft]:
+    question, is_chat = _question(record), reading.rules.as_chat or bool(Surroundings(record))
+    steps = unpacked(record.raw("reasoning_steps"))
+    if steps in ([], {}) and not reading.scoring:
+        return []
+    if isinstance(steps, dict):
+        nodes = _tree(record.child("reasoning_steps"))
+    else:
+        nodes = ((_prefix(node), node) for node in record.children("reasoning_steps"))
+    drafts, size = [], 0
+    for prefix, node in nodes:
+        if (size := size + len(prefix)) > MAX_RENDERED_CHARACTERS:
+            raise record.too_much_text()
+        if reading.scoring or node.first_of(_VALUES):
+            drafts.append(_valued_prefix(question, prefix, node, reading, is_chat))
+    return drafts
+
+
+def _read_openr_flat(record: Record, reading: Reading) -> list[Draft]:
+    question = _question(record) if record.first_of(_OPENR_QUESTIONS) else ""
+    is_chat = reading.rules.as_chat or bool(question and Surroundings(record))
+    return [_valued_prefix(question, _prefix(record), record, reading, is_chat)]
+
+
+def _has_nodes(record: Record) -> bool:
+    steps = unpacked(record.raw("reasoning_steps"))
+    first = steps[0] if isinstance(steps, list) and steps else steps
+    return isinstance(first, dict) and any(name in first for name in (*_VALUES, "solution_prefix"))
+
+
+OPENR = Layout(
+    "openr",
+    "labelled",
+    each(_OPENR_QUESTIONS, "reasoning_steps"),
+    _read_openr,
+    nested=True,
+    fits=_has_nodes,
+    holds_samples=always,
+)
+OPENR_FLAT = Layout(
+    "openr_flat",
+    "labelled",
+    [("solution_prefix",), *each(_OPENR_QUESTIONS, _PREFIXES)],
+    _read_openr_flat,
+    fits=lambda record: not record.has("label"),
+    holds_samples=always,
+)

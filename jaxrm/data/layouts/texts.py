@@ -1,0 +1,211 @@
+"""Layouts of one text or chat: alone, with labels, or with a document."""
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jaxrm.data import chat
+from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.layouts.base import (
+    PROMPTS_OR_CHATS,
+    RESPONSES,
+    Layout,
+    Reading,
+    each,
+    one_each,
+    prompt_of,
+    replies,
+)
+from jaxrm.data.layouts.context import CHATS, PROMPTS, Surroundings
+from jaxrm.data.record import Record, list_of, number, or_none, probability, text, unpacked
+
+# One text without a label: whole, as a prompt and a response, or as a conversation.
+
+_WHOLE = ("prompt_answer", "text")
+_FIRST_STEP = re.compile(r"Solution:\s*|Step 1:")
+
+TEXT_COLUMNS = [*each(CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
+
+
+def single_text(record: Record) -> DraftText:
+    if name := record.first_of(CHATS):
+        return _chat_text(record, record.get(name, chat.messages))
+    if name := record.first_of(_WHOLE):
+        return _whole_text(record, name)
+    response = record.first_of(RESPONSES)
+    if not response and not record.first_of(PROMPTS):
+        raise record.error("there is no text: expected text, messages, or prompt and response")
+    return replies(prompt_of(record), [chat.content(record, response or "response")])[0]
+
+
+def _chat_text(record: Record, turns: chat.Messages) -> DraftText:
+    """A chat may leave its reply, or its prompt, to another column."""
+    if turns[-1]["role"] != "assistant" and (name := record.first_of(RESPONSES)):
+        return replies(turns, [chat.content(record, name)])[0]
+    is_reply = turns[0]["role"] == "assistant" and record.first_of(PROMPTS)
+    return replies(prompt_of(record) if is_reply else "", [turns])[0]
+
+
+def _whole_text(record: Record, name: str) -> DraftText:
+    if name == "text":
+        return replies("", [chat.content(record, name)])[0]
+    # ReST-MCTS runs the problem and its steps together. Finding the problem keeps all of its
+    # records on one side of a validation split.
+    whole = record.get(name, text)
+    cut = match.end() if (match := _FIRST_STEP.search(whole)) else 0
+    return DraftText(whole[:cut], whole[cut:], in_one_piece=True)
+
+
+def _read_text(record: Record, reading: Reading) -> list[Draft]:
+    return [Draft([single_text(record)])]
+
+
+TEXT = Layout("text", "text", TEXT_COLUMNS, _read_text)
+
+
+# One text with a label: ReST-MCTS's values and TRL's unpaired preferences.
+
+
+def outcome(value: Any) -> float:
+    """A label. OVM writes "[invalid]" for a solution without an answer, which is wrong."""
+    return 0.0 if isinstance(value, str) and value.strip() == "[invalid]" else number(value)
+
+
+def with_attributes(record: Record, reading: Reading, names: tuple[str, ...]) -> list[Draft]:
+    """The record's text with several labels, any of which may be missing."""
+    text = single_text(record)
+    text.labels = [reading.extra(record, name, number) for name in names]
+    is_labelled = any(label is not None for label in text.labels)
+    return [Draft([text])] if is_labelled or reading.scoring else []
+
+
+def _read_value(record: Record, reading: Reading) -> list[Draft]:
+    if reading.attributes:
+        return with_attributes(record, reading, reading.attributes)
+    text = single_text(record)
+    text.labels = [reading.label(record, "label", outcome)]
+    text.turn_labels = _turn_labels(record, reading, text, outcome)
+    return [Draft([text])]
+
+
+def _is_solution(record: Record) -> bool:
+    """As `label` writes one. TRL's unpaired preferences have a `prompt`."""
+    is_marked = record.first_of(("question", "problem", "ground_truth", "sampled"))
+    return bool(is_marked) and not record.first_of(CHATS)
+
+
+def _turn_labels(
+    record: Record, reading: Reading, text: DraftText, read: Callable[[Any], float]
+) -> list[Label]:
+    """One for each assistant's turn of a chat, or none at all."""
+    if not record.has("turn_labels") or isinstance(text.response, str) or reading.scoring:
+        return []
+    labels = record.optional("turn_labels", list_of(or_none(read))) or []
+    turns = [*(text.prompt if text.in_one_piece else ()), *text.response]
+    count = sum(isinstance(turn, dict) and turn["role"] == "assistant" for turn in turns)
+    return labels and one_each(record, "turn_labels", labels, count, "assistant's turns")
+
+
+VALUE = Layout(
+    "value",
+    "labelled",
+    [(*columns, "label") for columns in TEXT_COLUMNS],
+    _read_value,
+    takes_attributes=True,
+    holds_samples=_is_solution,
+)
+
+
+# An agent's run: a chat with its outcome, as tau-bench and SWE-Gym save them, or with turn labels.
+
+_OUTCOMES = ("reward", "resolved")
+
+
+def _read_trajectory(record: Record, reading: Reading) -> list[Draft]:
+    text = single_text(record)
+    text.labels = [reading.label(record, record.first_of(_OUTCOMES) or _OUTCOMES[0], number)]
+    text.turn_labels = _turn_labels(record, reading, text, number)
+    return [Draft([text])]
+
+
+def _read_turns(record: Record, reading: Reading) -> list[Draft]:
+    text = single_text(record)
+    if name := record.first_of(("label", *_OUTCOMES)):
+        text.labels = [reading.extra(record, name, probability)]
+    text.turn_labels = _turn_labels(record, reading, text, probability)
+    return [Draft([text])]
+
+
+def _is_one_chat(record: Record) -> bool:
+    return not record.first_of(("chosen", "responses", "completions", "steps", "rejected_response"))
+
+
+TRAJECTORY = Layout(
+    "trajectory",
+    "labelled",
+    each(CHATS, _OUTCOMES),
+    _read_trajectory,
+    fits=lambda record: _is_one_chat(record) and not record.has("label"),
+)
+TURNS = Layout(
+    "turns",
+    "steps",
+    [*each(CHATS, "turn_labels"), *each(CHATS, "turn_labels", ("label", *_OUTCOMES))],
+    _read_turns,
+    fits=_is_one_chat,
+)
+
+
+# A solution so far, exactly as it was written. It is scored with no ending after it.
+
+
+def _read_unfinished(record: Record, reading: Reading) -> list[Draft]:
+    if not reading.scoring:
+        raise record.field_error("unfinished", "can be scored, but not trained or evaluated on")
+    parts = record.get("unfinished", list_of(text))
+    ends = list(itertools.accumulate(map(len, parts)))
+    return [Draft([DraftText(prompt_of(record), "".join(parts), step_ends=ends, finished=False)])]
+
+
+UNFINISHED = Layout("unfinished", "text", each(PROMPTS_OR_CHATS, "unfinished"), _read_unfinished)
+
+
+# A question, its answer, and a document that goes to an encoder instead of into the prompt.
+
+
+def _one_or_more(record: Record, name: str, read: Any) -> list[Any]:
+    value = record.raw(name)
+    is_list = isinstance(unpacked(value) if record.cells else value, list)
+    return record.get(name, list_of(read)) if is_list else [record.get(name, read)]
+
+
+def _answers(record: Record, reading: Reading) -> list[str]:
+    """The first is the one to learn."""
+    of_form = "short_answers" if reading.form == "short" else "long_answer"
+    name = record.first_of([of_form, "answer", "answers"]) or of_form
+    if record.raw(name) in ([], "", "[]") or (reading.scoring and not record.has(name)):
+        return []
+    return _one_or_more(record, name, text)
+
+
+def _read_document(record: Record, reading: Reading) -> list[Draft]:
+    question, answers = record.get("question", text), _answers(record, reading)
+    if not answers and not reading.scoring:
+        return []
+    passages = _one_or_more(record, "document", text)
+    scores = [0.0] * len(passages)
+    if record.raw("score") not in (None, ""):
+        scores = _one_or_more(record, "score", number)
+        one_each(record, "score", scores, len(passages), "passages")
+    answer = answers[0] if answers else ""
+    if reading.rules.as_chat or Surroundings(record):
+        draft = DraftText(question, answer)
+    else:
+        draft = DraftText(
+            f"Question: {question}\nAnswer:", answer and f" {answer}", in_one_piece=True
+        )
+    return [Draft([draft], documents=passages, document_scores=scores, answers=answers)]
+
+
+DOCUMENT = Layout("document", "document", [("question", "document")], _read_document)

@@ -1,0 +1,140 @@
+"""From a chat to its string, with the places of the model's turns and steps."""
+
+import dataclasses
+import re
+
+from jaxrm.data import chat
+from jaxrm.data.config import Replies
+from jaxrm.data.forms import Chat
+from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.rendered import Rendered, RenderedTurn
+from jaxrm.data.tokenization.template import OPEN_REPLY, THINK, THOUGHT, Template
+
+CONTINUE = "continue_final_message"
+
+_REASONING = re.compile(f"{THINK}|{THOUGHT}")
+_STAND_IN = "MarkReplykraM"
+
+
+@dataclasses.dataclass(frozen=True)
+class Chats:
+    """A last reply is rendered in one of two ways.
+
+    A sampled one is the generation prompt and then its own text, which is what its writer saw. A
+    templated one is what the template makes of it, which may trim it, or drop or add reasoning.
+    """
+
+    template: Template
+    replies: Replies
+
+    def render(self, text: Chat) -> Rendered:
+        rendered = self._ending_with_reply(text)
+        messages, has_reply = text.messages, text.response != []
+        if rendered is None:
+            rendered, messages, has_reply = self._sampled(text), messages[:-1], False
+        omissions = self.template.omissions(messages, text.arguments, rendered.text, has_reply)
+        return dataclasses.replace(rendered, omissions=omissions)
+
+    def turns(self, text: Chat, rendered: Rendered, first: int) -> list[RenderedTurn]:
+        """The assistant's, from message `first` on. Each ends the chat as it was then.
+
+        A lone reply needs no span but the response's. A chat without any gets an empty one.
+        """
+        messages, whole, found = text.messages, rendered.text, []
+        numbers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
+        if numbers == [len(text.prompt)] == [len(messages) - 1]:
+            return []
+        for number in numbers:
+            before, is_last = messages[:number], number == len(messages) - 1
+            reply = text.response if is_last and before == text.prompt else [messages[number]]
+            so_far = Chat(before, reply, arguments=text.arguments)
+            try:
+                own = self._ending_with_reply(so_far) or self._sampled(so_far)
+            except chat.TemplateRefusal:
+                if any(message["role"] == "user" for message in before):
+                    raise
+                found.append(RenderedTurn())  # A greeting, which no model was asked for.
+                continue
+            shared = len(own.text if whole.startswith(own.text) else common_start(whole, own.text))
+            found.append(RenderedTurn(own.response_start, shared, own.text[shared:]))
+        return found or [RenderedTurn()]
+
+    def _ending_with_reply(self, text: Chat) -> Rendered | None:
+        """By the template. None if the reply must follow the generation prompt instead."""
+        if self._is_sampled(text):
+            return None
+        whole = self.template.render(text.messages, text.arguments)
+        ending = self.template.marks.ending if whole.endswith(self.template.marks.ending) else ""
+        rendered = Rendered(whole, True, self._response_start(text, whole), ending=ending)
+        if text.finished and not text.step_ends:
+            return rendered
+        if (ends := self._step_ends(text, whole)) is None:
+            if not _is_only_text(text):
+                raise chat.TemplateRefusal(
+                    "the chat template rewrites the reply, so its steps are lost"
+                )
+            return None
+        if text.finished:
+            return dataclasses.replace(rendered, step_ends=ends[:-1])
+        return Rendered(whole[: ends[-1]], True, rendered.response_start, ends[:-1], finished=False)
+
+    def _is_sampled(self, text: Chat) -> bool:
+        if not _is_only_text(text):
+            return False
+        if self.replies == "sampled" or (self.replies == "auto" and text.step_ends):
+            return True
+        if not isinstance(reply := text.response, str):
+            return False
+        if THINK in reply and THOUGHT not in reply:
+            return True
+        if not text.finished and (self.template.marks.opens_reasoning or not reply):
+            return True
+        return self.replies == "auto" and bool(_REASONING.search(reply))
+
+    def _asked(self, messages: chat.Messages, arguments: dict[str, object]) -> str:
+        """Left open for a model to continue."""
+        opening = {} if arguments.get(CONTINUE) else OPEN_REPLY
+        return self.template.render(messages, arguments | opening)
+
+    def _sampled(self, text: Chat) -> Rendered:
+        *before, reply = text.messages
+        said, marks = reply["content"], self.template.marks
+        asked = self._asked(before, text.arguments)
+        if said.lstrip().startswith(THINK) and asked.rstrip().endswith(THINK):
+            asked = asked.rstrip().removesuffix(THINK)  # The reply was saved with its opening.
+        opened = asked + marks.gap if said else asked
+        start = len(asked) if before == text.prompt else self._response_start(text, opened)
+        ending = marks.ending if text.finished else ""
+        ends = [len(opened) + end for end in text.step_ends]
+        return Rendered(opened + said + ending, True, start, ends, ending, text.finished)
+
+    def _response_start(self, text: Chat, whole: str) -> int:
+        if not text.prompt or text.response == []:
+            return 0
+        asked = self.template.render(text.prompt, text.arguments | OPEN_REPLY)
+        return len(asked if whole.startswith(asked) else common_start(asked, whole))
+
+    def _step_ends(self, text: Chat, whole: str) -> list[int] | None:
+        """And the reply's end. None if the template does more to the reply than to trim it."""
+        *before, reply = text.messages
+        said = reply["content"]
+        framed = self.template.render([*before, reply | {"content": _STAND_IN}], text.arguments)
+        opening, found, _ = framed.partition(_STAND_IN)
+        for kept in (said, said.lstrip("\n"), said.lstrip()):
+            if found and whole.startswith(opening + kept.rstrip()):
+                origin = len(opening) - (len(said) - len(kept))
+                stop = len(common_start(opening + kept, whole))
+                return [min(origin + end, stop) for end in (*text.step_ends, len(said))]
+        return None
+
+
+def _is_only_text(text: Chat) -> bool:
+    """Whether it ends with a reply to something, of which the template would print only words."""
+    if isinstance(text.response, str):
+        return bool(text.prompt)
+    if not text.response or len(text.messages) < 2:
+        return False
+    reply = text.response[-1]
+    left_open = any(text.arguments.get(name) for name in (CONTINUE, *OPEN_REPLY))
+    has_more = any(reply.get(key) for key in ("tool_calls", *chat.REASONING_KEYS))
+    return reply["role"] == "assistant" and not (has_more or left_open)

@@ -1,0 +1,67 @@
+"""The two stages of a text on its way: a string with places in it, and then tokens with spans."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxrm.data.example import Ints, Turn
+
+
+class RenderedTurn(NamedTuple):
+    """As `Turn`, in characters."""
+
+    start: int = 0
+    shared: int = 0
+    own: str = ""
+
+
+class Tokenized(NamedTuple):
+    """Places in it are counted in tokens."""
+
+    ids: Ints
+    response_start: int
+    step_ends: Sequence[int] = ()
+    opening: int = 0
+    """How many tokens at its start are BOS or the like."""
+    closing: int = 0
+    """How many tokens at its end are the terminator or the template's end of a turn."""
+    turns: Sequence[Turn] = ()
+    steps: Sequence[int] | None = None
+    """The numbers of the steps that truncation has left. None for all."""
+    has_response: bool = True
+
+    @property
+    def longest(self) -> int:
+        return max([len(self.ids), *(turn.stop for turn in self.turns)])
+
+    @property
+    def size(self) -> int:
+        """Its own tokens and those of its branches."""
+        return len(self.ids) + sum(len(turn.own) for turn in self.turns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rendered:
+    """The string that the tokenizer gets, with places in it counted in characters."""
+
+    text: str
+    templated: bool
+    """A chat template wrote it, special tokens included, so the tokenizer adds none."""
+    response_start: int = 0
+    step_ends: Sequence[int] = dataclasses.field(default=(), hash=False)
+    ending: str = ""
+    """What closes the text: the terminator, or the template's end of a turn."""
+    finished: bool = True
+    turns: Sequence[RenderedTurn] = ()
+    omissions: Sequence[str] = ()
+    """A warning for each thing that the template left out."""
+    disguised: bool = False
+    """It holds control tokens that must stay text. See `ControlTokens`."""
+    tokens_clipped: int = 0
+    """About how many tokens were taken out of it before tokenizing."""
+    given: Tokenized | None = None
+    """The tokens of a text that came as ids, and so has no string."""
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + sum(len(turn.own) for turn in self.turns)
