@@ -225,16 +225,17 @@ class _Rows:
         if example.subset or example.answers or remarks:
             notes = json.dumps([example.subset, example.answers, *remarks]).encode()
         self._add("document_scores", example.document_scores)
-        turns = [turn for text in example.texts for turn in text.turns]
+        size = tree_size([text.ids for text in example.texts])
         for number, text in enumerate(example.texts, self._sizes["texts"]):
             if text.turns:
                 self._add("turns", [self._turn_row(number, turn) for turn in text.turns])
+                size += sum(len(turn.own) for turn in text.turns)
         row = (
             *self._add("texts", [self._text_row(text) for text in example.texts]),
             *self._add("documents", [self._add("document_ids", d) for d in example.documents]),
             *self._add("notes", np.frombuffer(notes, np.uint8)),
             *(example.record, example.prompt_key, example.tokens_cut),
-            tree_size([text.ids for text in example.texts]) + sum(len(turn.own) for turn in turns),
+            size,
             *(example.weight, example.margin, example.preference),
         )
         self._add("examples", [row])

@@ -152,6 +152,8 @@ class Layout:
 
 def _task(record: Record, reading: Reading) -> str:
     """A column named `task` is as often a category, so it counts only if the user maps it."""
+    if record.names().isdisjoint(("task", *_TASKS)):
+        return ""
     is_mapped = any(ours == "task" for ours, _ in reading.renames)
     name = record.first_of(("task",) if is_mapped else _TASKS)
     value = record.raw(name) if name else None

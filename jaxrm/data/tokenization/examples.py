@@ -52,9 +52,9 @@ class Tokenizing:
 
     def render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
         """Raises `BadRecord`."""
-        pending, size = [], 0
+        pending, size, is_training = [], 0, self.tokenization.use.is_training
         for draft in drafts:
-            rendered, noticed = [], Noticed()
+            rendered, noticed = [], None if is_training else Noticed()
             for form in draft.forms:
                 try:
                     rendered.append(self.tokenization.render(form, noticed))
@@ -63,9 +63,9 @@ class Tokenizing:
                 size += rendered[-1].characters
                 if size > MAX_RENDERED_CHARACTERS:
                     raise record.too_much_text()
-            if not self.tokenization.use.is_training:
+            if noticed is not None:
                 rendered = self.tokenization.clip(rendered)
-            draft.remarks |= +noticed
+                draft.remarks |= +noticed
             pending.append(Pending(record.where, draft, rendered))
         return pending
 
@@ -95,7 +95,8 @@ class Tokenizing:
         documents = tuple(next(passages) for _ in item.draft.documents)
         draft, cut = item.draft, self._truncate(item, uncut)
         texts = tuple(map(_text, draft.texts, cut))
-        lost = sum(text.size for text in uncut) - sum(text.size for text in cut)
+        both = zip(uncut, cut, strict=True)
+        lost = sum(whole.size - left.size for whole, left in both if left is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
         if self.scoring:
             if not all(len(text.ids) for text in texts):
@@ -169,7 +170,7 @@ class Tokenizing:
                 return "identical once rendered"
         if lost and not any(text.has_response for text in cut):
             return "no response within max_length"
-        if not any(turn.stop for text in texts for turn in text.written()):
+        if all(text.turns and not any(turn.stop for turn in text.turns) for text in texts):
             return "no assistant's turn"
         return ""
 

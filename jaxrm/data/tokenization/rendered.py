@@ -32,7 +32,7 @@ class Tokenized(NamedTuple):
 
     @property
     def longest(self) -> int:
-        return max([len(self.ids), *(turn.stop for turn in self.turns)])
+        return max(len(self.ids), *(t.stop for t in self.turns)) if self.turns else len(self.ids)
 
     @property
     def size(self) -> int:
@@ -64,4 +64,4 @@ class Rendered:
 
     @property
     def characters(self) -> int:
-        return len(self.text) + sum(len(turn.own) for turn in self.turns)
+        return len(self.text) + (sum(len(turn.own) for turn in self.turns) if self.turns else 0)
