@@ -7,7 +7,7 @@ Array = Any
 
 
 class Reads(NamedTuple):
-    """Where the head is read. A long row has far fewer of these than slots, if that is enough."""
+    """Where the head is read. A split row has far fewer of these than slots, if that is enough."""
 
     nodes: Array
     dropout_keys: Array | None

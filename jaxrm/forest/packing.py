@@ -1,5 +1,6 @@
 """Pack one step for a mesh, fill a process's rows, and find each text's results again."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,8 +14,21 @@ from jaxrm.forest.rows import BatchShape, pack
 from jaxrm.forest.terms import Scores, StepTerms
 from jaxrm.forest.trees import grow_trees, merge
 
-LONG_ROW = 16384
 FEWEST_READS = 256
+MOST_SIDE_INPUTS = 256
+"""In a row. Each token is compared with all of them, so their number must not grow with the row."""
+
+
+def read_rooms(length: int, split: bool) -> list[int]:
+    """The lengths that a row's list of reads may have. Every device gets all their scores.
+
+    Each compiles a program. So they are far apart, and a row on one device has only its own length.
+    """
+    rooms, room = [], FEWEST_READS
+    while split and room < length:
+        rooms.append(room)
+        room *= 16
+    return [*rooms, length]
 
 
 class Place(NamedTuple):
@@ -38,8 +52,11 @@ class Packing:
         split: bool = False,
     ) -> None:
         """`split` says that several devices share each row's tokens."""
+        longest = max(shape.length for shape in shapes)
+        if items[0].side_input:
+            items = [_with_room(item, longest // MOST_SIDE_INPUTS) for item in items]
         self.items, self.shards, self.split = items, shards, split
-        trees = grow_trees(items, shapes[0].length, share, max(shape.length for shape in shapes))
+        trees = grow_trees(items, shapes[0].length, share, longest)
         self.batches = pack(trees, shapes, shards)
         self.tokens = sum(tree.trie.nodes for tree in trees)
         self.text_tokens = sum(len(text.ids) for item in items for text in item.texts)
@@ -76,17 +93,8 @@ class Packing:
         )
 
     def _read_room(self, b: int) -> int:
-        """The length of a row's list of reads, whose scores every device gets.
-
-        Each length compiles a program. So a short row has a read for every slot, and the others
-        have one of a few lengths, far apart.
-        """
-        length, room = self.batches[b].shape.length, FEWEST_READS
-        if length <= LONG_ROW and not self.split:
-            return length
-        while room < self._most_reads:
-            room *= 16
-        return min(room, length)
+        rooms = read_rooms(self.batches[b].shape.length, self.split)
+        return next((room for room in rooms[:-1] if room >= self._most_reads), rooms[-1])
 
     def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:
         rows = self.batches[b].shape.rows
@@ -146,6 +154,12 @@ class Packing:
         reads = self.batches[b].shape._replace(length=self._read_room(b))
         rows = self._terms.rows(b, reads, self.shards, outputs, scores)
         return TermRows(*(field[list(own_shards)] for field in rows))
+
+
+def _with_room(item: Readouts, least: int) -> Readouts:
+    if item.side_input is None or item.side_input.room >= least:
+        return item
+    return dataclasses.replace(item, side_input=item.side_input._replace(room=least))
 
 
 def _padding(shape: tuple[int, int], read_room: int, like: Readouts) -> Batch:

@@ -70,16 +70,28 @@ class InferenceEngine:
         self._executions: dict[int, Execution] = {}
         self._forwards: dict[tuple[Execution, tuple[BatchShape, ...]], ShardedForward] = {}
         self._weights: Weights | None = None
-        self._choose_mesh(models=1)
+        self._models, self._longest = 1, 0
+        """What the mesh has room for."""
+        self._choose_mesh()
         self.reference: InferenceEngine | None = None
         if asked.reference:
             self.use_reference(asked.reference)
 
-    def _choose_mesh(self, models: int) -> None:
-        if self.options.mesh == AUTO:
-            share = dataclasses.replace(self._hardware, memory=self._hardware.memory // models)
-            shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype)
+    def _choose_mesh(self) -> None:
+        if self.options.mesh != AUTO:
+            MeshShape.of(self.mesh).check_cp(self.model.spec.tp_sizes)
+            return
+        share = dataclasses.replace(self._hardware, memory=self._hardware.memory // self._models)
+        shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype, self._longest)
+        if shape != MeshShape.of(self.mesh):
             self.mesh = shape.build(list(self.mesh.devices.flat))
+            self._executions, self._forwards, self._weights = {}, {}, None
+
+    def make_room(self, longest: int) -> None:
+        """If no mesh was named and a text needs another, move to that. Weights are read again."""
+        if longest > self._longest:
+            self._longest = sizes.row_class(longest)
+            self._choose_mesh()
 
     def use_reference(self, name: str | Path) -> None:
         """Before anything is scored. The reference is quantized if the model's own base is."""
@@ -96,7 +108,8 @@ class InferenceEngine:
         check_reference(self.trained, reference.trained, str(name))
         self.reference = reference
         for engine in (self, reference):
-            engine._choose_mesh(models=2)
+            engine._models = 2
+            engine._choose_mesh()
 
     @property
     def has_head(self) -> bool:
@@ -226,6 +239,7 @@ class InferenceEngine:
         return self._runner(examples.longest_text, sizes.short_example(examples.tree_sizes))
 
     def _runner(self, longest: int, usual: int) -> Runner:
+        self.make_room(longest)
         own = functools.partial(run_apart, self.forward(longest, usual=usual), self.weights)
         if self.reference is None:
             return own

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.data.example import Floats, Ints
 from jaxrm.forest.batch import Batch
-from jaxrm.forest.packing import Packing
+from jaxrm.forest.packing import Packing, read_rooms
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.models.network import Network, Outputs
@@ -71,6 +71,17 @@ class ShardedForward:
 
     def pack(self, items: Sequence[Readouts]) -> Packing:
         return Packing(items, self.shapes, self.shards, self.share, self.splits_rows)
+
+    def every_kind_of_batch(self, sample: Readouts) -> Iterator[Batch]:
+        """One for each program that `compute` may need for texts that are read as `sample` is."""
+        for shape in self.shapes:
+            items = [sample]
+            if sample.reads:
+                rooms = read_rooms(shape.length, self.splits_rows)
+                items = [dataclasses.replace(sample, reads=(np.zeros(n, np.int32),)) for n in rooms]
+            for item in items:
+                packing = Packing([item], [shape], self.shards, split=self.splits_rows)
+                yield packing.fill(0, self.own_shards)
 
     def send(self, rows: Any) -> Any:
         """A tree of this process's rows, as arrays over the whole mesh."""

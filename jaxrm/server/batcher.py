@@ -51,6 +51,7 @@ class Batcher:
     def __init__(self, engine: InferenceEngine, config: ServerConfig, monitor: Monitor) -> None:
         self._engine, self._wait = engine, config.wait_ms / 1000
         longest = max(engine.tokenization.settings.max_length, config.row_tokens)
+        engine.make_room(longest)
         plain = engine.forward(longest, FRACTIONS)
         self._forward = _CountingForward(plain.network, plain.mesh, plain.execution, plain.shapes)
         self._forward.monitor = monitor
@@ -94,10 +95,9 @@ class Batcher:
         """Load the weights, compile every shape, and then work until closed."""
         forward = self._forward
         sample = self._engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
-        for shape in forward.shapes:
+        for batch in forward.every_kind_of_batch(sample):
             if self._closed:
                 return
-            batch = Packing([sample], [shape], forward.shards).fill(0, forward.own_shards)
             jax.block_until_ready(forward.compute(self._engine.weights, forward.send(batch)))
         self.ready = True
         when_ready()

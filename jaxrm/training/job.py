@@ -36,6 +36,7 @@ from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.memory import fit_training
+from jaxrm.training.plan import with_room
 from jaxrm.training.step import Prepared, Stepper
 
 logger = logging.getLogger(__name__)
@@ -46,16 +47,16 @@ _DECODED_TEXTS = 3
 
 
 class TrainingJob:
-    """Making one loads no weights."""
+    """Making one loads no weights. If the config names no mesh, the data has a say in it."""
 
     def __init__(self, config: Config, mesh: Mesh, *, day: str = "") -> None:
         self.config = dataclasses.replace(config, model=config.model.with_absolute_paths())
-        self.mesh = mesh
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
         self.dtype = self.hardware.compute_type(config.model.dtype)
         objective = make_objective(config.objective)
         base = ModelFolder(self.config.model.name)
         base.spec.check_tp(shape.tp)
+        shape.check_cp(base.spec.tp_sizes)
         _refuse_conflicts(config, objective, base)
 
         if prints_date(base.tokenizer) and not config.data.date:
@@ -88,7 +89,8 @@ class TrainingJob:
         self._check_best_by()
         self._needs = self._demand(longest)
         longest = self._needs.longest_text
-        self._fit(checked_attention(self.model, mesh, self.hardware, self.dtype, longest))
+        self.mesh = with_room(self.config, self.model, mesh, longest)
+        self._fit(checked_attention(self.model, self.mesh, self.hardware, self.dtype, longest))
 
     def _check_best_by(self) -> None:
         wanted, sets = self.config.eval.best_by.removeprefix(MEAN), [*self.splits.valid.values()]

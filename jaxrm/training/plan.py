@@ -206,22 +206,28 @@ def temporaries(program: jax.stages.Compiled) -> int:
     return analysis.temp_size_in_bytes
 
 
-def with_room(config: Config, mesh: Mesh, longest: int | None = None) -> Mesh:
-    shape = training_mesh(config, MeshShape.of(mesh), Hardware.of(mesh), longest)
-    return shape.build(list(mesh.devices.flat))
+def with_room(config: Config, model: ModelDefinition, mesh: Mesh, longest: int) -> Mesh:
+    """`training_mesh`, for data whose longest text is known."""
+    started = MeshShape.of(mesh)
+    shape = training_mesh(config, started, Hardware.of(mesh), longest, model)
+    return mesh if shape == started else shape.build(list(mesh.devices.flat))
 
 
 def training_mesh(
-    config: Config, started: MeshShape, hardware: Hardware, longest: int | None = None
+    config: Config,
+    started: MeshShape,
+    hardware: Hardware,
+    longest: int | None = None,
+    model: ModelDefinition | None = None,
 ) -> MeshShape:
     """`started`, unless no mesh was named and the run needs `cp`, or `fsdp` over several hosts.
 
-    `longest` is of the data's texts. Without it, they are as long as the config allows.
+    By default, the `longest` text is as long as the config allows.
     """
     if config.mesh != AUTO or started.devices == 1:
         return started
-    base, dtype = ModelFolder(config.model.name), hardware.compute_type(config.model.dtype)
-    model = _model(config, base, dtype, tp=1)
+    dtype = hardware.compute_type(config.model.dtype)
+    model = model or _model(config, ModelFolder(config.model.name), dtype, tp=1)
     remat = "full" if config.train.remat == "auto" else config.train.remat
     leanest = dataclasses.replace(choose_attention(model, hardware, dtype), remat=remat)
 
@@ -229,7 +235,7 @@ def training_mesh(
         need = memory.footprint(model, mesh, leanest, tokens, config.optim)
         return need.total <= hardware.memory * USABLE
 
-    longest = round_up(longest or _longest_text(config, base), ROW_MULTIPLE)
+    longest = round_up(longest or _longest_text(config, model.base), ROW_MULTIPLE)
     tokens = config.train.micro_batch_tokens or 0
     return narrowest_mesh(model, started.devices, fits, longest, tokens, started.weight_shards)
 

@@ -24,7 +24,6 @@ from jaxrm.storage.paths import locate
 from jaxrm.training import changes, loggers, memory
 from jaxrm.training.job import TrainingJob, first_day
 from jaxrm.training.loop import Loop
-from jaxrm.training.plan import with_room
 from jaxrm.training.reference import fill_reference
 from jaxrm.training.resume import load_trainer
 
@@ -49,7 +48,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     hosts.together(refuse_after_sigterm)
     hosts.on_primary(lambda: RunFolder(config.output).refuse_foreign())
     day = hosts.primary_says(lambda: first_day(config)) if jax.process_count() > 1 else ""
-    job = hosts.primary_first(lambda: TrainingJob(config, with_room(config, mesh), day=day))
+    job = hosts.primary_first(lambda: TrainingJob(config, mesh, day=day))
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_explaining_faults(job))

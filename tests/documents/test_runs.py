@@ -27,7 +27,7 @@ def run(configure, records, tmp_path_factory):
 
 
 def test_another_mesh_and_a_resume_across_the_stages_give_the_same_losses(run, configure, tmp_path):
-    first = runs.on_mesh("dp=2,fsdp=2,tp=2") | {"train.max_steps": 1, "optim.schedule_steps": 4}
+    first = runs.on_mesh("fsdp=2,cp=2,tp=2") | {"train.max_steps": 1, "optim.schedule_steps": 4}
     jaxrm.train(configure(tmp_path, TWO_STAGES | first))
     jaxrm.train(configure(tmp_path, TWO_STAGES | first | {"train.max_steps": 3}))
     assert jaxrm.train(configure(tmp_path, TWO_STAGES))["resumed_from"] == 3

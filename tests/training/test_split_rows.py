@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import jaxrm
+from jaxrm.data.example import Example, Text
+from jaxrm.inference.engine import InferenceEngine
 from jaxrm.nn import vocabulary
 from jaxrm.parallel import runtime
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training import plan
+from jaxrm.training.job import TrainingJob
 from jaxrm.training.plan import Plan, temporaries
 from tests import peft_models, runs
 
@@ -114,3 +117,29 @@ def test_no_array_grows_with_the_square_of_a_row(attention, tiny, tmp_path, monk
     shapes = [sorted(map(int, x.split("x")[:-1])) for x in re.findall(r"tensor<((?:\d+x)+)", text)]
     assert max(shape[-1] for shape in shapes) >= length
     assert {tuple(shape) for shape in shapes if math.prod(shape[:-1]) >= length // 128} == set()
+
+
+def test_with_no_mesh_the_datas_longest_text_decides(tiny, tmp_path, monkeypatch):
+    """Devices of 12 MB hold 1,536 tokens of this model, and not 4,096."""
+    monkeypatch.setattr(runtime.Hardware, "of", lambda mesh: runtime.Hardware("cpu", 12_000_000))
+    folder, long = tiny("llama", "sequence"), {"prompt": "x" * 4000, "chosen": "a", "rejected": "b"}
+
+    def trained_on(records):
+        changes = {"data.max_length": 8192, "train.micro_batch_tokens": None, "cpu_devices": 2}
+        config = runs.config(folder, records, tmp_path, changes)
+        return MeshShape.of(TrainingJob(config, runtime.start(config.mesh, 2)).mesh)
+
+    assert trained_on(runs.pairs(3)) == MeshShape(fsdp=2)
+    assert trained_on([*runs.pairs(3), long]) == MeshShape(cp=2)
+
+    engine = InferenceEngine(folder, cpu_devices=2, max_length=8192)
+    (before,) = engine.score_records(runs.pairs(1))
+    assert MeshShape.of(engine.mesh) == MeshShape(dp=2)
+    after, _ = engine.score_records([*runs.pairs(1), long])
+    assert MeshShape.of(engine.mesh) == MeshShape(cp=2)
+    assert after["chosen_score"] == pytest.approx(before["chosen_score"], abs=1e-5)
+
+    forward = engine.forward(4096)
+    sample = engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
+    rooms = [batch.reads.nodes.shape[1] for batch in forward.every_kind_of_batch(sample)]
+    assert rooms == [256, 4096, 256, 2048, 256, 1024, 256]
