@@ -1,5 +1,8 @@
 """Random PEFT adapters, on dense and four-bit bases."""
 
+import re
+
+import bitsandbytes.functional as bnb
 import peft
 import torch
 import transformers
@@ -36,3 +39,19 @@ def save_adapter(folder, base, task_type="SEQ_CLS", four_bit=None, **settings):
                 parameter.normal_(0, 0.15)
     model.save_pretrained(folder)
     return model.eval()
+
+
+_NEVER_QUANTIZED = r"embed_|wte|wpe|lm_head|score|lora_|conv1d|router|\.gate\.|expert_gate|_bias"
+
+
+@torch.no_grad()
+def round_to_nf4(model):
+    """For experts, and widths that bitsandbytes' layer gets wrong. A flat kernel is right."""
+    kind = model.config.model_type
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not re.search(_NEVER_QUANTIZED, name):
+            transposed = kind == "gpt2" or (kind == "gpt_oss" and weight.ndim == 3)
+            for kernel in weight.view(-1, *weight.shape[-2:]):
+                kernel = kernel.T if transposed else kernel
+                quantized = bnb.quantize_4bit(kernel.reshape(1, -1), quant_type="nf4")
+                kernel.copy_(bnb.dequantize_4bit(*quantized).view(kernel.shape))

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import re
 
 import numpy as np
 import transformers
@@ -27,6 +28,17 @@ _LLAMA = {
 }
 _ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _ORIGINAL = {"original_max_position_embeddings": 128}
+_DELTA_NET = (
+    {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+)
+_GEMMA4 = (
+    _LLAMA
+    | _ALTERNATING
+    | {"global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"final_logit_softcapping": 3.0, "use_bidirectional_attention": "vision"}
+)
 FAMILIES = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "mistral": _LLAMA | {"sliding_window": 8},
@@ -36,9 +48,8 @@ FAMILIES = {
     | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
     | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 8},
     "qwen3_5_moe_text": _LLAMA
-    | {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.5}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "num_experts_per_tok": 3}
+    | _DELTA_NET
+    | {"partial_rotary_factor": 0.5, "num_experts_per_tok": 3}
     | {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 21},
     "mixtral": _LLAMA | {"num_local_experts": 4, "intermediate_size": 44, "sliding_window": 8},
     "smollm3": _LLAMA | _ALTERNATING | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
@@ -59,10 +70,33 @@ FAMILIES = {
     | _ORIGINAL
     | {"head_dim": 4, "sliding_window": 8, "partial_rotary_factor": 0.5}
     | {"rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [4.0]}},
-    "qwen3_5_text": _LLAMA
-    | {"layer_types": ["linear_attention", "full_attention"], "attention_bias": True}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "partial_rotary_factor": 0.5}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 6},
+    "qwen3_5_text": _LLAMA | _DELTA_NET | {"attention_bias": True, "partial_rotary_factor": 0.5},
+    "qwen3_next": _LLAMA
+    | _DELTA_NET
+    | {"mlp_only_layers": [0], "norm_topk_prob": False, "num_experts_per_tok": 2}
+    | {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 21},
+    "olmo_hybrid": _LLAMA | _DELTA_NET | {"rope_parameters": {"rope_theta": None}},
+    "granite": _LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    | {"embedding_multiplier": 3, "residual_multiplier": 0.4}
+    | {"attention_multiplier": 0.2, "logits_scaling": 1.5},
+    "ministral3": _LLAMA
+    | {
+        "sliding_window": 20,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0}
+        | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "gpt_oss": _LLAMA
+    | _ALTERNATING
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 20}
+    | {"swiglu_limit": 1.0, "swiglu_alpha": 1.5},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 263}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12},
+    "gemma4_unified_text": _GEMMA4 | {"attention_bias": True, "attention_k_eq_v": False},
     "gpt_neox": {
         "hidden_size": 32,
         "intermediate_size": 50,
@@ -79,24 +113,53 @@ FAMILIES = {
         "attention_types": [[["global", "local"], 1]],
     },
 }
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1} | {
+    "patch_size": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 MULTIMODAL = {
-    "qwen3_5_moe": (
-        "qwen3_5_moe_text",
-        {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "patch_size": 2}
-        | {"out_hidden_size": 32, "num_position_embeddings": 4},
-    ),
     "gemma3": (
         "gemma3_text",
-        {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        _VISION | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
     ),
-    "qwen3_5": (
-        "qwen3_5_text",
-        {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "patch_size": 2}
-        | {"out_hidden_size": 32, "num_position_embeddings": 4},
+    "gemma4": (
+        "gemma4_text",
+        _VISION
+        | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    ),
+    "mistral3": (
+        "ministral3",
+        _VISION | {"model_type": "pixtral", "image_size": 8, "patch_size": 4},
+    ),
+    "qwen3_5": ("qwen3_5_text", _QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_VISION),
+    "qwen3_vl": ("qwen3", _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
 }
 """Each one's text family, and its vision config."""
+_INSIDE = {
+    "gemma4": {"pad_token_id": 0},
+    "gemma4_unified": {"pad_token_id": 0},
+    "qwen3_vl": {
+        "model_type": "qwen3_vl_text",
+        "rope_parameters": {
+            "rope_theta": 5e3,
+            "mrope_section": [2, 1, 1],
+            "mrope_interleaved": True,
+        },
+    },
+}
+"""What a text config needs inside each."""
 AUTO_CLASSES = {
     "causal": transformers.AutoModelForCausalLM,
     "sequence": transformers.AutoModelForSequenceClassification,
@@ -126,7 +189,8 @@ def make_config(family, **changes):
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     if family in MULTIMODAL:
         text, vision = MULTIMODAL[family]
-        parts = {"text_config": make_config(text).to_dict(), "vision_config": dict(vision)}
+        inside = make_config(text).to_dict() | copy.deepcopy(_INSIDE.get(family, {}))
+        parts = {"text_config": inside, "vision_config": dict(vision)}
         return transformers.AutoConfig.for_model(family, **parts | {"num_labels": 1} | changes)
     settings = copy.deepcopy(common | ids | FAMILIES[family] | changes)
     return transformers.AutoConfig.for_model(family, **settings)
@@ -158,6 +222,11 @@ def save(folder, family, task, **changes):
             parameter += 0.15 * torch.randn_like(parameter)
             if name.endswith("A_log"):  # And a delta net would forget within a token or two.
                 parameter.copy_(torch.linspace(-6, 1, len(parameter)))
+            if family.startswith("gemma4") and re.search(r"\.(q_|post_\w+)norm\.weight", name):
+                parameter *= 0.2  # At 1, its layers would magnify rounding several hundred times.
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
 

@@ -73,7 +73,7 @@ class Bert(nnx.Module):
             + self.token_types.local(jnp.float32)[jnp.zeros_like(positions)]
         )
 
-        def apply(x: States, layer: BertLayer) -> tuple[States, None]:
+        def apply(x: States, layer: BertLayer, _: None) -> tuple[States, None]:
             return layer(x, ids >= 0, execution.dtype), None
 
-        return run_stack(apply, self.norm(x), [self.layers], execution)[0]
+        return run_stack(apply, self.norm(x), [self.layers], [None], execution)[0]

@@ -37,6 +37,8 @@ class DocumentExtension:
     def __init__(self, config: ModelConfig, lm: DecoderSpec) -> None:
         if lm.has_delta_net:
             raise UserError("--model.encoder needs an LM with attention in every layer.")
+        if any(layer.lender is not None for layer in lm.layers):
+            raise UserError("--model.encoder needs an LM whose every layer makes its own keys.")
         self.encoder = BertFolder(config.encoder)
         layers, depth, bert = config.document_layers, len(lm.layers), self.encoder.spec
         if not layers or not all(0 <= layer < depth for layer in layers):

@@ -7,12 +7,18 @@ from typing import Any
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 
-_NOT_IMPLEMENTED = ("per_layer_config", "configuration_files", "transformers_weights")
-"""The last two redirect to other files."""
-_OBJECTS = ("quantization_config", "text_config", "rope_parameters", "rope_scaling")
+_NOT_IMPLEMENTED = ("configuration_files", "transformers_weights")
+"""They redirect to other files."""
+_OBJECTS = (
+    "quantization_config",
+    "text_config",
+    "rope_parameters",
+    "rope_scaling",
+    "per_layer_config",
+)
 
 
-def refuse_other_maths(raw: dict[str, Any], path: Path) -> None:
+def refuse_other_maths(raw: dict[str, Any], family: Family, path: Path) -> None:
     """What the shared code of `transformers` obeys, whatever the family."""
     for key in _OBJECTS:
         if not isinstance(raw.get(key), dict | None):
@@ -24,8 +30,14 @@ def refuse_other_maths(raw: dict[str, Any], path: Path) -> None:
         )
     if found := [key for key in _NOT_IMPLEMENTED if raw.get(key)]:
         raise UserError(f"{path} sets {found[0]}, which jaxrm does not implement.")
+    for changes in (raw.get("per_layer_config") or {}).values():
+        if not isinstance(changes, dict) or changes.keys() - set(family.per_layer_keys):
+            raise UserError(
+                f"{path} sets per_layer_config to {changes!r} for a layer, which jaxrm does not "
+                "implement."
+            )
     if raw.get("text_config"):
-        refuse_other_maths(raw["text_config"], path)
+        refuse_other_maths(raw["text_config"], family, path)
 
 
 def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
@@ -36,7 +48,7 @@ def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
     _agree(path, "dtype", raw.get("dtype"), "torch_dtype", raw.get("torch_dtype"))
     experts, local_experts = raw.get("num_experts"), raw.get("num_local_experts")
     _agree(path, "num_experts", experts, "num_local_experts", local_experts)
-    if raw.get("rope_parameters") and not family.rope_bases:
+    if raw.get("rope_parameters") and family.rope_keys and not family.rope_bases:
         _join_rope_spellings(raw, family, path)
     try:
         config = CONFIG_MAPPING[family.model_type].from_dict(copy.deepcopy(raw))
@@ -103,7 +115,8 @@ def for_both_majors(config: Any, family: Family, dtype: str) -> dict[str, Any]:
     raw["tie_word_embeddings"] = config.tie_word_embeddings
     if "num_local_experts" in raw:  # Version 4's Qwen3 reads only the other name.
         raw["num_experts"] = raw["num_local_experts"]
-    if not (rope := raw.get("rope_parameters")):
+    rope = raw.get("rope_parameters")
+    if not rope or not family.rope_keys:
         return raw
     if family.rope_bases:
         raw |= {key: rope[kind]["rope_theta"] for key, kind in _old_keys(family).items()}

@@ -296,7 +296,10 @@ class ModelDefinition:
     def _dense_tensors(self, name: str, link: Link) -> dict[str, Tensor]:
         """Where the kernel itself trains, an adapter is merged into it."""
         tensors = {theirs: self.original_tensors[theirs] for theirs in link.names}
-        if self.config.tune == "all" and name.startswith("decoder.layers."):
+        if (
+            self.config.tune == "all"
+            and f"{name.removesuffix('.kernel')}.adapter.b" not in self.slots
+        ):
             for module, factors in self.initial.factors.items():
                 if (theirs := f"{module}.weight") in tensors:
                     tensors[theirs] = factors.added_to(tensors[theirs], link.transposed)

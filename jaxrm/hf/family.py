@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrm.errors import UserError
 from jaxrm.hf.multimodal import Multimodal
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.rope import context_of
 from jaxrm.models.spec import DecoderSpec, LayerSpec
 
@@ -51,10 +52,15 @@ class Family:
     """Kernels are stored as (inputs, outputs)."""
     ignored: str = r"rotary_emb\.inv_freq"
     """Matches the ends of the names of buffers that old files hold."""
+    respelt: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    """Gives a file's tensors the table's names, where `transformers` converts them as it loads."""
+    per_layer_keys: tuple[str, ...] = ()
+    """The settings that its `per_layer_config` may hold."""
     rope_keys: Mapping[str, str] = dataclasses.field(
         default_factory=lambda: {"rope_theta": "rope_theta"}
     )
-    """From keys of `rope_parameters` to the top-level keys that `transformers` 4 reads."""
+    """From keys of `rope_parameters` to the top-level keys that `transformers` 4 reads.
+    Empty if that version has no RoPE for this family."""
     rope_bases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Where each type of layer has its own RoPE: from the type to version 4's key for its base."""
     multimodal: Multimodal | None = None
@@ -89,12 +95,27 @@ class Family:
 
     def slices_of(self, theirs: str) -> list[str]:
         """Our modules for one of theirs inside a layer: several, if it is fused."""
-        return [ours for ours, other in self.layer_modules.items() if other == theirs]
+        inside = [ours for ours, other in self.layer_modules.items() if other == theirs]
+        return inside or [ours for ours, other in self.modules.items() if other == theirs]
 
     def in_layer(self, module: str) -> tuple[int, str]:
-        """The layer that one of their modules is in, and its path in `layer_modules`."""
+        """The layer that one of their modules is in, and its path in `layer_modules`.
+
+        A projection beside the embeddings trains if layer 0 does, and counts as part of it.
+        """
+        if not module.startswith(f"{self.stack}."):
+            return 0, module.removeprefix(f"{self.root}.")
         layer, path = module.removeprefix(f"{self.stack}.").split(".", 1)
         return int(layer), re.sub(r"(?<=\bexperts\.)\d+", "*", path)
+
+    def unused(self, spec: DecoderSpec) -> str:
+        """As `ignored`, and what files hold for the keys and values of layers that borrow them."""
+        patterns = [self.ignored]
+        for i, layer in enumerate(spec.layers):
+            for part in ("k", "v", "k_norm") if layer.lender is not None else ():
+                module = f"{self.stack}.{i}.{self.layer_modules[f'attention.{part}']}"
+                patterns.append(rf"{re.escape(module)}\.\w+")
+        return "|".join(patterns)
 
 
 def decoder(config: Any, layers: Iterable[LayerSpec], **differences: Any) -> DecoderSpec:

@@ -94,10 +94,14 @@ def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot
     if first == "unembed":
         return Link(slot, (f"{family.lm_head}.weight",))
     if slot.layers is None:
-        return Link(slot, (f"{family.root}.{family.modules[first]}.{suffix}",))
-    module = ".".join(part for part in inside[:-1] if not part.isdecimal())
-    if (path := f"{module}.{inside[-1]}") in family.layer_modules:
-        module, suffix = path, ""
+        module = ".".join([first, *inside])
+        theirs = family.modules.get(module) or family.modules[module.rpartition(".")[0]]
+        return Link(slot, (f"{family.root}.{theirs}.{suffix}",))
+    module = ".".join(part for part in inside if not part.isdecimal())
+    if module in family.layer_modules:
+        suffix = ""
+    else:
+        module = module.rpartition(".")[0]
     theirs = family.layer_modules[module]
     names = tuple(f"{family.stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
     if "experts" in slot.axes:

@@ -1,7 +1,7 @@
 """A multimodal checkpoint, which is used through the text model inside it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 TEXT_ROOT = "model.language_model"
@@ -18,10 +18,13 @@ _OF_THE_WHOLE = (
 @dataclasses.dataclass(frozen=True)
 class Multimodal:
     model_type: str
+    class_prefix: str
     towers: tuple[str, ...]
     """The modules beside the text model, such as `vision_tower`. No text passes through them."""
     unread: tuple[str, ...] = ()
     """Keys of the text config that only the classes for text alone obey."""
+    converted: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Makes the text config one of the family's, if it is not."""
 
     @property
     def tower_pattern(self) -> str:
@@ -34,7 +37,7 @@ class Multimodal:
         outer = {key: raw[key] for key in _OF_THE_WHOLE if raw.get(key) is not None}
         if not text.get("is_causal", True):
             outer.pop("is_causal", None)
-        return text | outer
+        return self.converted(text | outer)
 
     def whole_config(self, raw: Mapping[str, Any], text: dict[str, Any]) -> dict[str, Any]:
         """`raw` around another text config."""

@@ -19,16 +19,19 @@ def rope_of(
 ) -> Rope:
     context = config.max_position_embeddings
     parameters = _parameters(config, layer_type)
+    if "rope_theta" not in parameters:
+        raise UserError(f"The model's rope_parameters has no rope_theta for {layer_type} layers.")
     kind = parameters["rope_type"]
     if kind not in _SCALINGS:
         raise UserError(
             f"The model's RoPE scaling {kind!r} is not supported. "
             f"These are: {', '.join(_SCALINGS)}."
         )
-    share = parameters.get("partial_rotary_factor", 1.0)
+    share = 1.0 if kind == "proportional" else parameters.get("partial_rotary_factor", 1.0)
     if share != 1 and not partial:
         raise UserError(f"partial_rotary_factor is not supported for {config.model_type} models.")
-    parameters.setdefault("factor", context / parameters.get(ORIGINAL, context))
+    if kind != "proportional":
+        parameters.setdefault("factor", context / parameters.get(ORIGINAL, context))
 
     size = int(head_dim * share)
     plain = float(parameters["rope_theta"]) ** -(np.arange(0, size, 2) / size)
@@ -100,6 +103,12 @@ def _longrope(plain: np.ndarray, p: Parameters) -> Scaled:
     return plain / np.array(p["short_factor"]), p.get("attention_factor", magnitude)
 
 
+def _proportional(plain: np.ndarray, p: Parameters) -> Scaled:
+    """The pairs are those of a whole head, but only the fastest turn."""
+    turning = int(p.get("partial_rotary_factor", 1.0) * len(plain))
+    return np.where(np.arange(len(plain)) < turning, plain / p.get("factor", 1), 0), 1.0
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
     "default": lambda plain, p: (plain, 1.0),
     "linear": lambda plain, p: (plain / p["factor"], 1.0),
@@ -107,4 +116,5 @@ _SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
     "yarn": _yarn,
     "dynamic": lambda plain, p: (plain, 1.0),
     "longrope": _longrope,
+    "proportional": _proportional,
 }

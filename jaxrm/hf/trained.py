@@ -147,5 +147,5 @@ class TrainedModel:
             kernel = kernel * self.read("head.gain").astype(np.float64)
         if head.kind == "vocabulary":
             table = self.readers["decoder.embed" if spec.tied else "decoder.unembed"]
-            kernel = weigh_rows(kernel, Tensor((spec.vocab, spec.hidden), table))
+            kernel = weigh_rows(kernel * spec.logit_scale, Tensor((spec.vocab, spec.hidden), table))
         return kernel, bias

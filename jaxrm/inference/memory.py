@@ -58,6 +58,7 @@ def _inner_width(mlp: MlpSpec | ExpertsSpec, tp: int) -> int:
     if isinstance(mlp, MlpSpec):
         return (1 + mlp.gated) * -(-mlp.width // tp)
     shared = _inner_width(mlp.shared, tp) if mlp.shared else 0
+    shared += _inner_width(mlp.beside, tp) if mlp.beside else 0
     return shared + int(BLOCK_ROWS * mlp.chosen * _inner_width(mlp.each, tp))
 
 
@@ -69,7 +70,9 @@ def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> i
     if experts := model.spec.experts:  # The blocks' results, and their gradients.
         layer += int(2 * BLOCK_ROWS * experts.chosen * model.spec.hidden * dtype.itemsize)
     extension = model.extension.bytes_per_token if model.extension else 0
-    return 32 * model.spec.hidden + layer + extension
+    # The layers' own embeddings are made together, in float32, from two parts.
+    embeddings = 12 * len(model.spec.layers) * model.spec.layer_embedding_width
+    return 32 * model.spec.hidden + embeddings + layer + extension
 
 
 def scoring_mesh(

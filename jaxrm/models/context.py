@@ -1,6 +1,6 @@
 """What a layer is told besides its input: of the whole batch, and of its own place in the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jax import lax
@@ -39,13 +39,17 @@ class Context(NamedTuple):
     """If above 0, layers return what a cache keeps, and no text is longer than this."""
     hook: AttentionHook | None = None
     rotations: Sequence[Rotation | None] = ()
-    """For each RoPE that the decoder has. The decoder fills this in."""
+    """For each RoPE that the layer's stack has. The decoder fills this in."""
     parents: Tokens | None = None
     """The slot of each token's parent, or -1. The decoder fills this in if a layer needs it."""
     texts: Tokens | None = None
     """How many texts each slot is in, which is 0 for padding. None stands for one everywhere."""
     prompt_lengths: Int[Array, "rows 1"] | None = None
     """Where a row continues the cache: how many of its tokens are in the shared part."""
+    lends: bool = False
+    """Whether the layer returns its keys and values for later layers. The decoder fills this in."""
+    lent: Mapping[int, tuple[Any, Any]] = {}
+    """By such a layer's number: its keys and values for these tokens, and its cache, if any."""
 
 
 class LayerInputs(NamedTuple):
@@ -56,6 +60,7 @@ class LayerInputs(NamedTuple):
     """A place in `Context.rotations`; None if that has only one."""
     hook: Any
     cache: Any
+    embedding: Float[Array, "rows length width"] | None
     place: Int[Array, ""] | None = None
     """In its stack. Only a layer that continues a cache is told."""
     stack: Any = None

@@ -38,7 +38,12 @@ class DeltaNet(nnx.Module):
         def linear(name: str, outputs: int) -> Linear:
             return Linear(make, (outputs, hidden), ("heads", "embed"), False, f"delta.{name}")
 
-        self.qkv, self.gate = linear("qkv", spec.channels), linear("gate", values)
+        if spec.separate_qkv:
+            keys = spec.key_heads * spec.key_dim
+            self.q, self.k, self.v = linear("q", keys), linear("k", keys), linear("v", values)
+        else:
+            self.qkv = linear("qkv", spec.channels)
+        self.gate = linear("gate", values)
         self.rate, self.step = linear("rate", spec.heads), linear("step", spec.heads)
         self.out = Linear(make, (hidden, values), ("embed", "heads"), False, "delta.out")
         self.convolution = make.matrix((spec.channels, 1, spec.taps), ("heads", None, None))
@@ -52,11 +57,12 @@ class DeltaNet(nnx.Module):
     ) -> tuple[Hidden, DeltaCache | None]:
         qkv, gate, rate, step = (
             checkpoint_name(linear(x), "projection")
-            for linear in (self.qkv, self.gate, self.rate, self.step)
+            for linear in (self._qkv, self.gate, self.rate, self.step)
         )
         gate, rate, step = (a.astype(jnp.float32) for a in (gate, rate, step))
         step = jax.nn.softplus(step + self.step_bias.local(jnp.float32))
-        decay, rate = -jnp.exp(self.log_speed.local(jnp.float32)) * step, jax.nn.sigmoid(rate)
+        decay = -jnp.exp(self.log_speed.local(jnp.float32)) * step
+        rate = self.spec.max_rate * jax.nn.sigmoid(rate)
         parents, subtree_end, before = context.parents, context.subtree_end, self.spec.taps - 1
         # A token's parent may be on any device, so the convolution needs whole rows too.
         qkv, *gates = (by_heads(a, context.positions.shape[1]) for a in (qkv, decay, rate))
@@ -74,6 +80,14 @@ class DeltaNet(nnx.Module):
         gated = self.norm(by_tokens(mixed)).reshape(gate.shape) * jax.nn.silu(gate)
         cache = DeltaCache(state, recent) if context.capacity else None
         return checkpoint_name(self.out(gated.astype(x.dtype)), "projection"), cache
+
+    def _qkv(self, x: Hidden) -> Float[Array, "rows length channels"]:
+        if not self.spec.separate_qkv:
+            return self.qkv(x)
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        by_key_head = (*x.shape[:-1], q.shape[-1] // self.spec.key_dim, -1)
+        joined = jnp.concatenate([part.reshape(by_key_head) for part in (q, k, v)], axis=-1)
+        return joined.reshape(*x.shape[:-1], -1)
 
     def _convolve(self, window: list[Array], lead: tuple[int, ...]) -> tuple[Array, Array, Array]:
         """Queries, keys and values, from the projections of each token's last `taps` tokens."""

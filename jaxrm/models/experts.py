@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxrm.models.context import Context, Hidden, LayerInputs
-from jaxrm.models.spec import ACTIVATIONS, ExpertsSpec, MlpSpec
+from jaxrm.models.spec import ExpertsSpec, MlpSpec
 from jaxrm.nn.experts import FEW_TOKENS, Arrays, Expert, mix_experts, mix_from_stack
 from jaxrm.nn.grouped import Groups
 from jaxrm.nn.linear import Linear
@@ -30,9 +30,9 @@ class RoutedMlps(nnx.Module):
     """Gated MLPs with stacked weights, each of which is split over the mesh as a dense one is."""
 
     def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int) -> None:
-        self.activation, self.count = spec.activation, make.experts
+        self.spec, self.count = spec, make.experts
         self.up, self.gate = (
-            Linear(make, (spec.width, hidden), ("mlp", "embed"), False, f"mlp.experts.{name}")
+            Linear(make, (spec.width, hidden), ("mlp", "embed"), spec.bias, f"mlp.experts.{name}")
             for name in ("up", "gate")
         )
         self.down = Linear(make, (hidden, spec.width), ("embed", "mlp"), False, "mlp.experts.down")
@@ -44,8 +44,7 @@ class RoutedMlps(nnx.Module):
 
     def narrow(self, project: Project, wide: tuple[Array, Array], shares: Array) -> Array:
         """The second half, times the expert's share in each token."""
-        gate, up = (half.astype(jnp.float32) for half in wide)
-        inner = ACTIVATIONS[self.activation](gate) * up * shares[:, None]
+        inner = self.spec.gating(*wide) * shares[:, None]
         return project(self.down, inner.astype(wide[0].dtype))
 
     def in_blocks(self, x: Flat, chosen: Array, shares: Array) -> Flat:
@@ -98,17 +97,24 @@ class Experts(nnx.Module):
         shared: Callable[[Hidden], Hidden] | None,
     ) -> None:
         self.spec, self.shared = spec, shared
-        self.experts = RoutedMlps(dataclasses.replace(make, experts=spec.count), spec.each, hidden)
+        each = dataclasses.replace(make, experts=spec.count)
+        self.experts = RoutedMlps(each, spec.each, hidden)
+        self.down_bias = each.vector(hidden) if spec.each.bias else None
         exact = dataclasses.replace(make, frozen_type=FLOAT32, code_book="")
-        self.router = Linear(exact, (spec.count, hidden), (None, "embed"), False, "mlp.router")
+        self.router = Linear(
+            exact, (spec.count, hidden), (None, "embed"), spec.router_bias, "mlp.router"
+        )
+        self.expert_scales = exact.vector(spec.count) if spec.scaled else None
         if shared is not None:
             self.shared_gate = Linear(exact, (1, hidden), (None, "embed"), False, "mlp.shared_gate")
 
-    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Load]:
-        """`x` is still in float32."""
+    def __call__(
+        self, x: Hidden, context: Context, own: LayerInputs, routed_by: Hidden | None = None
+    ) -> tuple[Hidden, Load]:
+        """`x` is still in float32. The router reads it too, unless it is given `routed_by`."""
         spec, dtype, flat = self.spec, context.execution.dtype, x.reshape(-1, x.shape[-1])
         with jax.default_matmul_precision("highest"):
-            logits = self.router(flat)
+            logits = self.router(flat if routed_by is None else routed_by.reshape(flat.shape))
             gate = None if self.shared is None else jax.nn.sigmoid(self.shared_gate(x))
         # Computed again for the backward pass, a near tie could fall the other way.
         chosen = checkpoint_name(lax.top_k(lax.stop_gradient(logits), spec.chosen)[1], "choices")
@@ -116,6 +122,8 @@ class Experts(nnx.Module):
             shares = jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=1))
         else:
             shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=1)
+        if self.expert_scales is not None:
+            shares *= self.expert_scales.local(jnp.float32)[chosen]
         texts = jnp.ones(len(flat), jnp.int32) if context.texts is None else context.texts
         texts = texts.reshape(-1, 1)
         load = jnp.zeros(spec.count, jnp.int32).at[chosen].add(texts)
@@ -123,6 +131,9 @@ class Experts(nnx.Module):
         with jax.named_scope("experts"):
             mixed = self._way(context, own, len(flat))(flat.astype(dtype), chosen, shares)
         mixed = lax.psum(mixed, HEAD_AXES).reshape(x.shape)
+        if self.down_bias is not None:  # After the sum over devices, each of which has all of it.
+            by_expert = (jax.nn.one_hot(chosen, spec.count) * shares[..., None]).sum(1)
+            mixed += (by_expert @ self.down_bias.local(jnp.float32)).reshape(x.shape)
         if self.shared is not None and gate is not None:
             mixed += gate * self.shared(x.astype(dtype))
         return mixed, load

@@ -61,7 +61,10 @@ class Head(nnx.Module):
         kernel = self.kernel.local(jnp.float32)
         if self.spec.kind == "vocabulary":
             # The two projections are joined first, so no logit is ever computed.
-            table = decoder.output_table.local(jnp.float32)
+            table, kernel = (
+                decoder.output_table.local(jnp.float32),
+                kernel * decoder.spec.logit_scale,
+            )
             kernel = lax.psum(jnp.matmul(kernel, table, precision="highest"), HEAD_AXES)
             kernel = gather_shards(kernel, 1, hidden.shape[-1])
         if self.spec.kind == "verifier":

@@ -24,7 +24,13 @@ class KVCache(NamedTuple):
     """[rows, kv_heads, turns, head_dim]: what each row has added to its prompt."""
 
     def attend(
-        self, q: Heads, new: KeysAndValues, context: Context, window: Any, spec: AttentionSpec
+        self,
+        q: Heads,
+        new: KeysAndValues,
+        context: Context,
+        window: Any,
+        spec: AttentionSpec,
+        sinks: Array | None,
     ) -> Heads:
         """For rows of one token, whose own keys and values are `new`."""
         assert context.prompt_lengths is not None
@@ -49,7 +55,12 @@ class KVCache(NamedTuple):
         age = here - jnp.concatenate([of_prompt, start + jnp.arange(turns)], axis=1)
         seen = age > 0 if window is None else (age > 0) & (age < window)
         seen = jnp.pad(seen, ((0, 0), (0, 1)), constant_values=True)[:, None, None]
-        shares = jax.nn.softmax(jnp.where(seen, logits, -jnp.inf)).astype(q.dtype)
+        logits = jnp.where(seen, logits, -jnp.inf)
+        shares = jax.nn.softmax(logits)
+        if sinks is not None:  # Each takes its share from all the tokens alike.
+            log_sum = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+            shares *= jax.nn.sigmoid(log_sum - sinks.reshape(kv_heads, -1, 1))
+        shares = shares.astype(q.dtype)
         to_prompt, to_own, to_self = jnp.split(shares, [length, length + turns], axis=-1)
         to_prompt = to_prompt.reshape(*in_groups.shape[:4], length)
         mixed = jnp.einsum("grhqc,ghcd->grhqd", to_prompt, self.shared.values, **wide)

@@ -1,5 +1,6 @@
 """One decoder layer. It branches on the spec's features, never on a family."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,14 @@ from jaxtyping import Array
 
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
 from jaxrm.models.delta_net import DeltaNet
-from jaxrm.models.experts import Experts
+from jaxrm.models.experts import Experts, Load
 from jaxrm.models.kv_cache import KeysAndValues
+from jaxrm.models.layer_embeddings import EmbeddingBlock
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
-from jaxrm.nn.exchange import split_attention
+from jaxrm.nn.exchange import own_part, split_attention
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
-from jaxrm.nn.weight import WeightFactory
+from jaxrm.nn.weight import FLOAT32, WeightFactory
 from jaxrm.parallel.sharding import HEAD_AXES
 
 
@@ -45,41 +47,57 @@ class Attention(nnx.Module):
         else:
             q_shape = ((1 + spec.gated) * width, hidden)
             self.q = linear("q", q_shape, ("heads", "embed"), spec.qkv_bias)
-            self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
-            self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
+            if spec.lender is None:
+                self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
+            if spec.lender is None and not spec.keys_as_values:
+                self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
         self.out = linear("out", (hidden, width), ("embed", "heads"), spec.out_bias)
-        if spec.qk_norm:
-            self.q_norm, self.k_norm = (
-                NormOfHeads(make, size, norm)
-                if spec.qk_norm_spans_heads
-                else Norm(make, spec.head_dim, norm)
-                for size in (width, kv_width)
-            )
+
+        def qk_norm(size: int) -> Norm | NormOfHeads:
+            if spec.qk_norm_spans_heads:
+                return NormOfHeads(make, size, norm)
+            return Norm(make, spec.head_dim, norm)
+
+        self.q_norm = qk_norm(width) if spec.qk_norm else None
+        self.k_norm = qk_norm(kv_width) if spec.qk_norm and spec.lender is None else None
+        self.v_norm = Norm(make, None, norm) if spec.value_norm else None
+        exact = dataclasses.replace(make, frozen_type=FLOAT32)
+        self.sinks = exact.vector(spec.heads, "heads") if spec.sinks else None
 
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
         spec, positions = self.spec, context.positions
-        q, k, v = self.project(x)
+        if spec.lender is None:
+            q, k, v = self.project(x)
+            k, v = own.rotate(_heads_normed(self.k_norm, k), context), _heads_normed(self.v_norm, v)
+            new, past = KeysAndValues(_kept(k), _kept(v)), own.cache
+        else:
+            q = self._heads(self.q, x)
+            new, past = context.lent[spec.lender]
         if spec.gated:
             q, gate = jnp.unstack(q.reshape(*x.shape[:-1], -1, 2, spec.head_dim), axis=-2)
-        if spec.qk_norm:
-            q, k = self.q_norm(_kept(q)).astype(x.dtype), self.k_norm(_kept(k)).astype(x.dtype)
-        q, k, v = map(_kept, (own.rotate(q, context), own.rotate(k, context), v))
-        cache = KeysAndValues(k, v) if context.capacity else None
+        q = own.rotate(_heads_normed(self.q_norm, q), context)
+        if spec.query_growth:
+            spans = own_part(positions)[..., None, None] // spec.query_growth.span
+            q = (q * (1 + spec.query_growth.rate * jnp.log1p(spans))).astype(q.dtype)
+        q = _kept(q)
+        sinks = None if self.sinks is None else own_part(self.sinks.local(jnp.float32), axis=0)
         if context.subtree_end is None:
-            mixed = own.cache.attend(q, cache, context, own.window, spec)
+            mixed = past.attend(q, new, context, own.window, spec, sinks)
         else:
             mixed = split_attention(
-                *(q, k, v, positions, context.subtree_end),
+                *(q, *new, positions, context.subtree_end),
                 scale=spec.scale,
                 window=own.window,
                 soft_cap=spec.soft_cap,
-                path=context.execution.attention_path(positions.shape[1]),
+                sinks=sinks,
+                path=context.execution.attention_path(positions.shape[1], spec.needs),
             )
         if context.hook:
             mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
         if spec.gated:
             mixed = (mixed * jax.nn.sigmoid(_kept(gate).astype(jnp.float32))).astype(q.dtype)
-        return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), cache
+        is_wanted = spec.lender is None and (context.capacity or context.lends)
+        return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), new if is_wanted else None
 
     def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
         """This device's queries, keys and values, before any norm or rotation.
@@ -90,11 +108,19 @@ class Attention(nnx.Module):
         if self.spec.fused_qkv:
             q, k, v = jnp.unstack(self.qkv(x).reshape(*lead, -1, 3, head_dim), axis=-2)
             return q, k, v
-        q, k, v = (linear(x).reshape(*lead, -1, head_dim) for linear in (self.q, self.k, self.v))
+        q, k = self._heads(self.q, x), self._heads(self.k, x)
+        v = k if self.spec.keys_as_values else self._heads(self.v, x)
         if self.kv_replicated:
             head = lax.axis_index(HEAD_AXES) * self.spec.kv_heads // lax.axis_size(HEAD_AXES)
             k, v = (lax.dynamic_slice_in_dim(a, head, 1, axis=-2) for a in (k, v))
         return q, k, v
+
+    def _heads(self, linear: Linear, x: Hidden) -> Heads:
+        return linear(x).reshape(*x.shape[:-1], -1, self.spec.head_dim)
+
+
+def _heads_normed(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
+    return x if norm is None else norm(_kept(x)).astype(x.dtype)
 
 
 class Mlp(nnx.Module):
@@ -107,13 +133,30 @@ class Mlp(nnx.Module):
         self.down = linear("down", (hidden, spec.width), ("embed", "mlp"), spec.bias)
 
     def __call__(self, x: Hidden) -> Hidden:
-        activate = ACTIVATIONS[self.spec.activation]
-        up = _kept(self.up(x)).astype(jnp.float32)
+        up = _kept(self.up(x))
         if self.spec.gated:
-            inner = activate(_kept(self.gate(x)).astype(jnp.float32)) * up
+            inner = self.spec.gating(_kept(self.gate(x)), up)
         else:
-            inner = activate(up)
+            inner = ACTIVATIONS[self.spec.activation](up.astype(jnp.float32))
         return _kept(self.down(inner.astype(x.dtype)))
+
+
+class Beside(nnx.Module):
+    """A dense MLP beside a layer's experts, and the norms that each of the two has for itself."""
+
+    def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int, norm: NormSpec) -> None:
+        self.dense = Mlp(make, spec, hidden)  # LoRA knows its projections as a plain MLP's.
+        self.router_norm, self.experts_norm = Norm(make, hidden, norm), Norm(make, hidden, norm)
+        self.post_dense_norm = Norm(make, hidden, norm)
+        self.post_experts_norm = Norm(make, hidden, norm)
+
+    def __call__(
+        self, stream: Hidden, normed: Hidden, experts: Experts, context: Context, own: LayerInputs
+    ) -> tuple[Hidden, Load]:
+        routed_by = self.router_norm(stream) * stream.shape[-1] ** -0.5
+        routed, load = experts(self.experts_norm(stream), context, own, routed_by)
+        dense = self.dense(normed.astype(context.execution.dtype))
+        return self.post_dense_norm(dense) + self.post_experts_norm(routed), load
 
 
 def _mlp(make: WeightFactory, spec: MlpSpec | ExpertsSpec, hidden: int) -> Mlp | Experts:
@@ -137,6 +180,12 @@ class Layer(nnx.Module):
             Norm(make, hidden, spec.norm) if present else None
             for present in (spec.pre_norms, spec.pre_norms, spec.post_norms, spec.post_norms)
         )
+        beside = spec.mlp.beside if isinstance(spec.mlp, ExpertsSpec) else None
+        self.beside = Beside(make, beside, hidden, spec.norm) if beside else None
+        block = spec.embedding
+        self.embedding = EmbeddingBlock(make, block, hidden, spec.norm) if block else None
+        fixed = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32)
+        self.output_scale = fixed.vector(1) if spec.scaled_output else None
 
     def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
         """The residual stream `x` stays in float32; the blocks compute in the execution's type.
@@ -148,14 +197,30 @@ class Layer(nnx.Module):
         with jax.named_scope(name):
             mixer_input = _normed(self.attention_norm, x).astype(dtype)
             mixed, cache = getattr(self, name)(mixer_input, context, own)
-            mixed = _normed(self.post_attention_norm, mixed)
+            mixed = self._added(self.post_attention_norm, mixed)
         with jax.named_scope("mlp"):
-            mlp_input = _normed(self.mlp_norm, x if self.spec.parallel_residual else x + mixed)
-            if isinstance(self.mlp, Experts):
-                transformed, load = self.mlp(mlp_input, context, own)
-            else:
-                transformed, load = self.mlp(mlp_input.astype(dtype)), None
-        return x + mixed + _normed(self.post_mlp_norm, transformed), (cache, load)
+            transformed, load = self._mlp(
+                x if self.spec.parallel_residual else x + mixed, context, own
+            )
+        x = x + mixed + self._added(self.post_mlp_norm, transformed)
+        if self.embedding is not None:
+            x += self.embedding(x.astype(dtype), own.embedding)
+        if self.output_scale is not None:
+            x *= self.output_scale.local(jnp.float32)
+        return x, (cache, load)
+
+    def _mlp(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Load | None]:
+        normed = _normed(self.mlp_norm, x)
+        if isinstance(self.mlp, Mlp):
+            return self.mlp(normed.astype(context.execution.dtype)), None
+        if self.beside is not None:
+            return self.beside(x, normed, self.mlp, context, own)
+        return self.mlp(normed, context, own)
+
+    def _added(self, norm: Norm | None, result: Hidden) -> Hidden:
+        """What a block's result adds to the stream."""
+        result, scale = _normed(norm, result), self.spec.residual_scale
+        return result if scale == 1 else result.astype(jnp.float32) * scale
 
 
 def _normed(norm: Norm | None, x: Hidden) -> Hidden:

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxrm.errors import UserError
 from jaxrm.nn.attention import Needs
@@ -25,6 +27,20 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 """By their names in `transformers`. Each maps 0 to 0, so a padded MLP stays exact."""
 
 
+class QueryGrowth(NamedTuple):
+    """A query is multiplied by `1 + rate * log(1 + position // span)`."""
+
+    rate: float
+    span: int
+
+
+class Clamp(NamedTuple):
+    """A gated unit of `gate * sigmoid(slope * gate) * (up + 1)`, whose inputs stop at `limit`."""
+
+    limit: float
+    slope: float
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     heads: int
@@ -40,15 +56,25 @@ class AttentionSpec:
     soft_cap: float | None = None
     gated: bool = False
     """The queries' projection is ordered (head, query|gate, feature). Gates scale the result."""
+    sinks: bool = False
+    """Each head has a logit of its own, whose share of the softmax goes to no token."""
+    query_growth: QueryGrowth | None = None
+    value_norm: bool = False
+    """An RMS norm without a scale."""
+    keys_as_values: bool = False
+    """The keys' projection gives the values too."""
+    lender: int | None = None
+    """The earlier layer whose keys and values are used, if this one makes none."""
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.head_dim, soft_cap=self.soft_cap is not None)
+        return Needs(self.head_dim, soft_cap=self.soft_cap is not None, sinks=self.sinks)
 
     @property
     def weights(self) -> int:
         """The entries of its matrices, for each feature of the hidden state."""
-        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
+        kv_projections = 0 if self.lender is not None else 1 if self.keys_as_values else 2
+        return ((2 + self.gated) * self.heads + kv_projections * self.kv_heads) * self.head_dim
 
     def splits_over(self, tp: int) -> bool:
         """Whether each device gets whole heads, which share whole KV heads or a single one."""
@@ -70,10 +96,14 @@ class DeltaNetSpec:
     """After the convolution."""
     norm: NormSpec
     """Of each head's result."""
+    separate_qkv: bool = False
+    """Queries, keys and values have a projection each, and so LoRA terms of their own."""
+    max_rate: float = 1.0
+    """Above 1, a token can flip the sign of what the state holds for its key."""
 
     @property
     def channels(self) -> int:
-        """Of the one projection to queries, keys and values, ordered (key head, q|k|v, feature)."""
+        """Of the queries, keys and values, ordered (key head, q|k|v, feature)."""
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
     @property
@@ -93,6 +123,8 @@ class MlpSpec:
     activation: str
     gated: bool = False
     bias: bool = False
+    clamp: Clamp | None = None
+    """Takes the place of the activation."""
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -100,6 +132,15 @@ class MlpSpec:
                 f"The model's activation {self.activation!r} is not supported. "
                 f"These are: {', '.join(ACTIVATIONS)}."
             )
+
+    def gating(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        """The inside of a gated MLP, in float32."""
+        gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
+        if self.clamp is None:
+            return ACTIVATIONS[self.activation](gate) * up
+        limit, slope = self.clamp
+        gate = jnp.minimum(gate, limit)
+        return gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(up, -limit, limit) + 1)
 
     @property
     def weights(self) -> int:
@@ -113,7 +154,7 @@ class MlpSpec:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
     each: MlpSpec
-    """Gated, and without biases."""
+    """Gated."""
     count: int
     chosen: int
     """For each token."""
@@ -121,6 +162,11 @@ class ExpertsSpec:
     """Whether the shares of the chosen experts are scaled to add up to 1."""
     shared: MlpSpec | None = None
     """An expert for every token, whose share is a sigmoid of the token."""
+    beside: MlpSpec | None = None
+    """A dense MLP for every token. It, the router and the experts then have norms of their own."""
+    router_bias: bool = False
+    scaled: bool = False
+    """Each expert's share is multiplied by a weight of its own."""
 
     def __post_init__(self) -> None:
         if not 0 < self.chosen <= self.count:
@@ -132,7 +178,8 @@ class ExpertsSpec:
     @property
     def weights(self) -> int:
         shared = self.shared.weights + 1 if self.shared else 0
-        return self.count + self.chosen * self.each.weights + shared
+        beside = self.beside.weights if self.beside else 0
+        return self.count + self.chosen * self.each.weights + shared + beside
 
     @property
     def idle_weights(self) -> int:
@@ -152,8 +199,22 @@ class LayerSpec:
     post_norms: bool = False
     """A norm on the result of each block."""
     parallel_residual: bool = False
+    residual_scale: float = 1.0
+    """Multiplies what each block adds."""
+    embedding: MlpSpec | None = None
+    """A third block, which adds an embedding of the token that is made for this layer."""
+    scaled_output: bool = False
+    """The stream is then multiplied by a stored number, which never trains."""
     rope: Rope | None = None
     window: int | None = None
+
+    @property
+    def lender(self) -> int | None:
+        return self.mixer.lender if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
+    def weights(self) -> int:
+        return sum(block.weights for block in (self.mixer, self.mlp, self.embedding) if block)
 
     @property
     def structure(self) -> "LayerSpec":
@@ -175,6 +236,7 @@ class DecoderSpec:
     learned_positions: bool = False
     """Whether a table of `context` rows is added to the embeddings."""
     embed_scale: float = 1.0
+    logit_scale: float = 1.0
     logit_cap: float | None = None
 
     @property
@@ -196,6 +258,12 @@ class DecoderSpec:
         return next((one.mlp for one in self.layers if isinstance(one.mlp, ExpertsSpec)), None)
 
     @property
+    def layer_embedding_width(self) -> int:
+        """0 if the layers have no embeddings of their own. Either all have, or none."""
+        embedding = self.layers[0].embedding
+        return embedding.width if embedding else 0
+
+    @property
     def tp_sizes(self) -> list[int]:
         mixers = self.mixers
         sizes = range(1, mixers[0].heads + 1)
@@ -204,7 +272,7 @@ class DecoderSpec:
     @property
     def layer_weights(self) -> int:
         """The entries of the layers' matrices: what each token is multiplied by."""
-        return self.hidden * sum(layer.mixer.weights + layer.mlp.weights for layer in self.layers)
+        return self.hidden * sum(layer.weights for layer in self.layers)
 
     def check_tp(self, tp: int) -> None:
         if tp not in self.tp_sizes:

@@ -21,10 +21,12 @@ class NormSpec:
 
 
 class Norm(nnx.Module):
-    def __init__(self, make: WeightFactory, size: int, spec: NormSpec) -> None:
+    """Without a `size`, it has no weights."""
+
+    def __init__(self, make: WeightFactory, size: int | None, spec: NormSpec) -> None:
         self.spec = spec
-        self.scale = make.vector(size)
-        self.bias: Weight | None = make.vector(size) if spec.centred else None
+        self.scale: Weight | None = make.vector(size) if size else None
+        self.bias: Weight | None = make.vector(size) if size and spec.centred else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         # Given more than two axes, XLA's CPU backend takes eight times as long for the gradient.
@@ -32,7 +34,8 @@ class Norm(nnx.Module):
         if self.spec.centred:
             x -= x.mean(-1, keepdims=True)
         x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.spec.eps)
-        x *= self.scale.local(jnp.float32) + self.spec.scale_offset
+        if self.scale is not None:
+            x *= self.scale.local(jnp.float32) + self.spec.scale_offset
         if self.bias is not None:
             x += self.bias.local(jnp.float32)
         return x.reshape(shape)

@@ -70,26 +70,30 @@ def repeating_patterns(layers: Sequence[object]) -> list[range]:
 
 
 def run_stack(
-    layer: Callable[[jax.Array, Any], tuple[jax.Array, Any]],
+    layer: Callable[[jax.Array, Any, Any], tuple[jax.Array, Any]],
     x: jax.Array,
     pattern: Sequence[Any],
+    inputs: Sequence[Any],
     execution: Execution,
 ) -> tuple[jax.Array, list[Any]]:
-    """Scan along the leading axis of the trees in `pattern`, applying `layer` to each in turn.
+    """Scan along the leading axis of the weights in `pattern`, applying `layer` to each in turn.
 
-    Also returns the second results of `layer`, stacked for each of those trees.
+    Each has an entry of `inputs`, which is scanned too. Also returns the second results of `layer`,
+    stacked for each place in the pattern.
     """
     layer = jax.checkpoint(layer, policy=_policy(execution.remat), prevent_cse=len(pattern) > 1)
 
-    def turn(x: jax.Array, ones: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
+    def turn(x: jax.Array, ones: tuple[Any, Any]) -> tuple[jax.Array, list[Any]]:
         results = []
-        for one in ones:
-            x, result = layer(x, one)
+        for weights, own in zip(*ones, strict=True):
+            x, result = layer(x, weights, own)
             results.append(result)
         return x, results
 
+    # All weights come first. JAX's transpose of a scan mixes up its operands if one whose gradient
+    # is added in place, as a weight's is, follows one whose gradient is a value.
     with jax.named_scope("layers"):
-        return lax.scan(turn, x, pattern)
+        return lax.scan(turn, x, (pattern, inputs))
 
 
 def _policy(remat: Remat) -> Callable[..., bool]:

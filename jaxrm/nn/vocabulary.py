@@ -37,6 +37,7 @@ class OutputTable(NamedTuple):
     shard: Float[Array, "vocab hidden"]
     size: int
     soft_cap: float | None
+    scale: float = 1.0
 
     @property
     def ids(self) -> Int[Array, " vocab"]:
@@ -44,7 +45,7 @@ class OutputTable(NamedTuple):
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
         """This device's share, in float32. Rows that pad the table get -inf."""
-        logits = project(hidden, self.shard, jnp.float32)
+        logits = project(hidden, self.shard, jnp.float32) * self.scale
         if self.soft_cap is not None:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         if len(self.shard) * lax.axis_size(HEAD_AXES) == self.size:

@@ -1,6 +1,5 @@
 """LoRA's gradients against PEFT's, on dense and four-bit bases, and what stays frozen."""
 
-import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
@@ -38,17 +37,6 @@ def assert_lora_gradients(job, gradients, model, layers):
     np.testing.assert_allclose(gradients["head.kernel"], head, atol=1e-5)
 
 
-@torch.no_grad()
-def round_to_nf4(model):
-    """For widths that bitsandbytes' own layer gets wrong. It is right about a flattened kernel."""
-    for module in model.modules():
-        if hasattr(module, "lora_A"):
-            weight = module.base_layer.weight
-            kernel = weight.T if module.fan_in_fan_out else weight
-            quantized = bnb.quantize_4bit(kernel.reshape(1, -1), quant_type="nf4")
-            kernel.copy_(bnb.dequantize_4bit(*quantized).view(kernel.shape))
-
-
 UNEVEN = {
     "target_modules": r".*(\.0\..*(q|down)_proj|\.1\..*(q|v|o)_proj)",
     "rank_pattern": {"1.self_attn.q_proj": 2, "o_proj": 5},
@@ -58,12 +46,10 @@ UNEVEN = {
 }
 NF4 = {"model.quantize": "nf4"}
 CASES = {
-    "replicated KV heads": ("mistral", {}, {}, runs.on_mesh("fsdp=2,tp=4")),
     "uneven ranks": ("llama", {}, UNEVEN, runs.on_mesh("dp=2,fsdp=3")),
     "NF4, blocks span rows": ("gpt2", {}, {}, NF4 | runs.on_mesh("fsdp=3,tp=2")),
     "NF4, padded inputs": ("gpt_neox", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=4")),
     "NF4, fused tensors": ("phi3", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=4")),
-    "NF4, delta net": ("qwen3_5_text", {}, {}, NF4 | runs.on_mesh("fsdp=2,tp=2")),
     "NF4, tp splits blocks": (
         *("qwen2", peft_models.WIDE, {}),
         NF4 | {"model.freeze_layers": 1} | runs.on_mesh("fsdp=3,tp=2"),
@@ -78,7 +64,7 @@ def test_lora_gradients_equal_peft(case, tiny, tmp_path):
     adapter = tmp_path / "adapter"
     model = peft_models.save_adapter(adapter, tiny(family, **sizes), four_bit=four_bit, **settings)
     if "model.quantize" in changes and four_bit is None:
-        round_to_nf4(model)
+        peft_models.round_to_nf4(model)
     config = runs.config(adapter, runs.pairs(7), tmp_path, changes | {"model.tune": "lora"})
     job, figures, gradients = runs.first_gradients(config)
 

@@ -96,6 +96,12 @@ def test_both_spellings_of_an_export_give_its_ropes(family, tiny, tmp_path):
         ("gemma3_text", V4_ONLY | V4, "ignore rope_scaling.type"),
         ("olmo3", V4_ONLY | {"rope_theta": 1e4}, "ignore rope_theta for sliding_attention"),
         ("olmo3", {"rope_parameters": ROPE}, "rope_parameters"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 5}, "layer 1 no full_attention layer"),
+        ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "sets per_layer_config"),
+        ("gemma4_text", {"top_k_experts": None}, "but not top_k_experts"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral3 around mistral4"),
+        ("ministral3", {"rope_parameters": ROPE}, "needs llama_4_scaling_beta"),
     ],
 )
 def test_what_a_family_would_get_wrong_is_refused(family, changes, message, tiny, tmp_path):

@@ -72,6 +72,7 @@ def test_any_storage_gives_the_same_weights(save, family, dtype, tiny, tmp_path)
     ("family", "buffer"),
     [
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("gemma4_text", "model.layers.5.self_attn.k_proj.weight"),  # It borrows its keys.
         ("gpt2", "transformer.h.1.attn.bias"),
         ("gpt_neo", "transformer.h.0.attn.attention.masked_bias"),
         ("gpt_neox", "gpt_neox.layers.0.attention.bias"),

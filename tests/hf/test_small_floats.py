@@ -71,6 +71,43 @@ def test_fp8_equals_transformers(family, settings, grid, extra, tiny, tmp_path):
     assert_expands_as_transformers(folder, transformers.FineGrainedFP8Config(dequantize=True))
 
 
+def in_mxfp4(source, folder):
+    torch.manual_seed(0)
+    changes = {}
+    for name, stack in folders.tensors_of(source).items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            groups = (len(stack), stack.shape[2], stack.shape[1] // 32)
+            changes[name] = None
+            changes[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+            changes[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
+    return folders.changed(
+        source, folder, {"quantization_config": {"quant_method": "mxfp4"}}, changes
+    )
+
+
+def test_mxfp4_equals_transformers_and_can_be_held_in_nf4(tiny, tmp_path):
+    folder = in_mxfp4(tiny("gpt_oss", intermediate_size=96), tmp_path / "mxfp4")
+    assert_expands_as_transformers(folder, transformers.Mxfp4Config(dequantize=True))
+    held = (scores.weights(open_trained(f, quantize="nf4")) for f in (folder, tmp_path / "dense"))
+    np.testing.assert_equal(*held)
+    cut = {"model.layers.0.mlp.experts.down_proj_scales": torch.ones(4, 32, 2, dtype=torch.uint8)}
+    with pytest.raises(jaxrm.UserError, match="16 bytes for each scale"):
+        open_trained(folders.changed(folder, tmp_path / "cut", tensors=cut))
+
+
+@pytest.mark.parametrize("stored", ["FP8", "MXFP4"])
+def test_an_adapters_card_loads_such_a_base(stored, tiny, tmp_path):
+    if stored == "FP8":
+        base = in_fp8(tiny("mistral", intermediate_size=48), tmp_path / "base", FP8, in_blocks)
+    else:
+        base = in_mxfp4(tiny("gpt_oss", intermediate_size=96), tmp_path / "base")
+    trained, found = scores.as_if_trained(base, {"model.tune": "lora"}), []
+    for form in ("adapter", "merged"):
+        export(trained, tmp_path / form, form=form)
+        found.append(scores.run_card(tmp_path / form)["score"](scores.TEXTS))
+    scores.assert_close(*found)
+
+
 @pytest.mark.parametrize(
     ("settings", "grid", "block"),
     [

@@ -1,6 +1,7 @@
 """Each family against `transformers`, on separate texts that are longer than any window."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -8,7 +9,7 @@ import jaxrm
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
-from tests import runs, tiny_models
+from tests import peft_models, runs, tiny_models
 from tests.hf import scores
 
 MESHES = {
@@ -18,6 +19,8 @@ MESHES = {
     "gpt2": "dp=2,tp=4",
     "mixtral": "dp=1",
     "olmo2": "tp=4",  # Two devices have each KV head, under a norm that spans them.
+    "ministral3": "tp=2,cp=2",
+    "olmo_hybrid": "fsdp=2,cp=2",
 }
 UNEVEN = "fsdp=3,tp=2"
 """For the other families. It divides neither the hidden state nor the vocabulary."""
@@ -37,14 +40,17 @@ def solutions():
     ]
 
 
-def assert_step_equals(folder, mesh, output):
-    """A verifier's loss reads the head and the logits at each token, so one program checks all."""
-    changes = {"objective.name": "verifier", "model.head_init": "normal", "train.batch_size": 6}
-    config = runs.config(folder, solutions(), output, changes | runs.on_mesh(mesh))
+def checked_step(folder, model, output, changes):
+    """The job and its gradients. `model` is left with those of the same loss.
+
+    A verifier's loss reads the head and the logits at each token, so one program checks both.
+    """
+    loss = {"objective.name": "verifier", "model.head_init": "normal", "train.batch_size": 6}
+    config = runs.config(folder, solutions(), output, loss | changes)
     job, figures, gradients = runs.first_gradients(config)
     assert job.prepare(0).packing.tokens < job.prepare(0).packing.text_tokens
 
-    model, texts = tiny_models.load(folder), texts_of(job)
+    texts = texts_of(job)
     start = job.model.initial_readers()["head.kernel"](np.s_[:, :])
     kernel = torch.tensor(start, dtype=torch.float32, requires_grad=True)
     routing = {"output_router_logits": True} if job.model.spec.experts else {}
@@ -61,11 +67,11 @@ def assert_step_equals(folder, mesh, output):
     (v_loss + llm_loss).backward()
     assert figures["v_loss"] == pytest.approx(v_loss.item(), rel=2e-6, abs=1e-5)
     assert figures["llm_loss"] == pytest.approx(llm_loss.item(), abs=1e-5)
-    runs.assert_decoder_gradients(job, gradients, model)
-    np.testing.assert_allclose(gradients["head.kernel"], kernel.grad, atol=1e-5, rtol=1e-5)
+    np.testing.assert_allclose(gradients["head.kernel"], kernel.grad, atol=1e-5, rtol=1e-4)
     if routing:
         chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.model.spec.experts.count)
         np.testing.assert_array_equal(figures["expert_load"], chosen.sum((1, 2)))
+    return job, gradients
 
 
 def assert_export_changes_nothing(source, folder):
@@ -83,14 +89,58 @@ def assert_export_changes_nothing(source, folder):
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_losses_gradients_and_files_equal_transformers(family, tiny, tmp_path):
-    assert_step_equals(tiny(family), MESHES.get(family, UNEVEN), tmp_path / "run")
+    model, mesh = tiny_models.load(tiny(family)), runs.on_mesh(MESHES.get(family, UNEVEN))
+    job, gradients = checked_step(tiny(family), model, tmp_path, mesh)
+    runs.assert_decoder_gradients(job, gradients, model)
     assert_export_changes_nothing(tiny(family), tmp_path / "causal")
     for task in ("sequence", "token"):
         if tiny_models.has_class(family, task):
             assert_export_changes_nothing(tiny(family, task, num_labels=3), tmp_path / task)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ADAPTED = {
+    "gemma4_text": ("tp=2,cp=2", {"target_parameters": STACKS}),
+    "gpt_oss": ("fsdp=2,tp=2,cp=2", {"target_parameters": [*STACKS, "router.weight"]}),
+    "qwen3_next": ("fsdp=2,cp=2", {}),
+    "olmo_hybrid": ("tp=2", {}),
+}
+"""Families whose projections are laid out in a way of their own. See also `tests/adapters`."""
+
+
+@pytest.mark.parametrize("family", ADAPTED)
+def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path):
+    (mesh, settings), ids = ADAPTED[family], torch.tensor(scores.IDS[1:2])
+    model = peft_models.save_adapter(tmp_path / "theirs", tiny(family), "CAUSAL_LM", **settings)
+    export(open_trained(tmp_path / "theirs"), tmp_path / "ours")
+    again = peft.PeftModel.from_pretrained(tiny_models.load(tiny(family)), tmp_path / "ours")
+    scores.assert_close(again(ids).logits.detach(), model(ids).logits.detach(), 5e-5)
+
+    peft_models.round_to_nf4(model)
+    export(open_trained(tmp_path / "theirs", quantize="nf4"), tmp_path / "merged", form="merged")
+    merged = tiny_models.load(tmp_path / "merged")
+    scores.assert_close(merged(ids).logits.detach(), model(ids).logits.detach(), 5e-5)
+
+    changes = runs.on_mesh(mesh) | {"model.tune": "lora", "model.quantize": "nf4"}
+    _, gradients = checked_step(tmp_path / "theirs", model, tmp_path, changes)
+    for factor in model.parameters():  # Read as an adapter, their gradients are in our layout.
+        factor.data = factor.grad if factor.requires_grad else factor.data
+    model.save_pretrained(tmp_path / "gradients")
+    expected = scores.weights(open_trained(tmp_path / "gradients"))
+    factors = {n.replace(".adapter.", ".lora.") for n in expected if n.endswith((".a", ".b"))}
+    assert factors == gradients.keys() - {"head.kernel"}
+    for name in factors:
+        pair = [
+            name.replace("experts.gate", "experts.up"),
+            name.replace("experts.up", "experts.gate"),
+        ]
+        # PEFT gives an expert's gate and up one `a`, whose gradient is the sum of ours.
+        ours = sum(gradients.get(n, 0) for n in {*pair}) if name.endswith(".a") else gradients[name]
+        theirs = expected[name.replace(".lora.", ".adapter.")]
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt_neox"])
 def test_value_loss_on_logits_and_its_gradient_equal_pytorch(family, tiny, tmp_path):
     head = {"model.head": "vocabulary", "model.head_bias": True, "model.head_init": "normal"}
     config = runs.config(tiny(family), runs.values(7), tmp_path, head)

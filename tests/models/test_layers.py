@@ -13,7 +13,7 @@ from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from jaxrm.nn.stack import repeating_patterns
 from tests import peft_models, runs, tiny_models
-from tests.adapters.test_gradients import assert_lora_gradients, backward, round_to_nf4
+from tests.adapters.test_gradients import assert_lora_gradients, backward
 from tests.hf import scores
 
 
@@ -67,7 +67,7 @@ def test_lora_on_unlike_four_bit_layers_above_frozen_ones_equals_peft(unlike, ti
     ranks = {"rank_pattern": {"3.self_attn.qkv_proj": 2}}
     base = tiny("phi3", num_hidden_layers=7)
     model = peft_models.save_adapter(adapter := tmp_path / "adapter", base, **ranks)
-    round_to_nf4(model)
+    peft_models.round_to_nf4(model)
     changes = {"model.tune": "lora", "model.quantize": "nf4", "model.freeze_layers": 3}
     job, figures, gradients = runs.first_gradients(
         runs.config(adapter, runs.pairs(3), tmp_path, changes)

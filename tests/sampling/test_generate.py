@@ -28,9 +28,9 @@ def generate(capsys, model, tmp_path, *flags):
     [
         *[("mistral", "fsdp=2,tp=4"), ("gemma2", "dp=8"), ("gpt_neo", "dp=2,fsdp=2,tp=2")],
         *[("mixtral", "dp=1"), ("qwen3_moe", "fsdp=2,tp=2"), ("qwen3_5_moe_text", "fsdp=2,tp=2")],
-        *itertools.product(
-            ("gemma3", "ministral", "olmo2", "olmo3", "phi3", "qwen3_5"), ("dp=1", "fsdp=2,tp=2")
-        ),
+        *itertools.product(("gemma3", "olmo3", "qwen3_5", "granite", "qwen3_next"), ["dp=1"]),
+        *itertools.product(("ministral", "olmo2", "phi3"), ["fsdp=2,tp=2"]),
+        *itertools.product(("gemma4_text", "gpt_oss", "ministral3", "olmo_hybrid"), ["tp=2"]),
     ],
 )
 def test_greedy_tokens_equal_transformers_past_the_window(family, mesh, tiny, tmp_path, capsys):

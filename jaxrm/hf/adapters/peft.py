@@ -176,7 +176,7 @@ class Adapter:
         if not targets:
             raise ValueError("it names no target_modules")
         if layers not in (None, []) and not isinstance(targets, str) and module not in targets:
-            layer = next(int(part) for part in module.split(".") if part.isdecimal())
+            layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
             return layer in np.atleast_1d(layers) and is_named(module, targets)
         return is_named(module, targets)
 

@@ -45,7 +45,10 @@ _GEMMA3 = LLAMA.variant(
     NORMS | QK_NORMS,
     rope_bases={"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"},
     multimodal=Multimodal(
-        "gemma3", ("vision_tower", "multi_modal_projector"), unread=("final_logit_softcapping",)
+        "gemma3",
+        "Gemma3",
+        ("vision_tower", "multi_modal_projector"),
+        unread=("final_logit_softcapping",),
     ),
 )
 FAMILIES = (LLAMA.variant("gemma2", "Gemma2", _gemma2, NORMS), _GEMMA3)

@@ -1,16 +1,18 @@
 """Families with gated delta nets in most layers, and attention in the others."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.families import llama, qwen
+from jaxrm.hf.families import llama, olmo, qwen
 from jaxrm.hf.families.llama import LLAMA, QK_NORMS
 from jaxrm.hf.family import decoder
 from jaxrm.hf.multimodal import Multimodal
-from jaxrm.models.spec import DecoderSpec, DeltaNetSpec, ExpertsSpec, LayerSpec
+from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.models.spec import DecoderSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
 from jaxrm.nn.norm import NormSpec
 
 _SIZES = (
@@ -27,6 +29,18 @@ _DELTA_NET = {
     "delta.convolution": "linear_attn.conv1d.weight",
     "delta.step_bias": "linear_attn.dt_bias",
     "delta.log_speed": "linear_attn.A_log",
+}
+_FUSED_DELTA_NET = {
+    **dict.fromkeys(("delta.qkv", "delta.gate"), "linear_attn.in_proj_qkvz"),
+    **dict.fromkeys(("delta.rate", "delta.step"), "linear_attn.in_proj_ba"),
+}
+_OLMO_DELTA_NET = {
+    **{f"delta.{part}": f"linear_attn.{part}_proj" for part in "qkv"},
+    "delta.gate": "linear_attn.g_proj",
+    "delta.rate": "linear_attn.b_proj",
+    "delta.step": "linear_attn.a_proj",
+    "delta.out": "linear_attn.o_proj",
+    "delta.norm": "linear_attn.o_norm",
 }
 _EXPERTS = {
     **qwen.EXPERTS,
@@ -69,8 +83,7 @@ def _qwen_layers(config: Any, mlp: ExpertsSpec | None = None) -> list[LayerSpec]
     bias = config.attention_bias
     full = llama.layer(config, bias, partial_rope=True, mlp=mlp, qk_norm=True, gated=True)
     full = replace(full, norm=NormSpec(config.rms_norm_eps, scale_offset=1.0))
-    # A delta net turns nothing. With the same RoPE, no layer has to choose between two.
-    linear = replace(full, mixer=_delta_net(config))
+    linear = replace(full, mixer=_delta_net(config), rope=None)
     return llama.by_layer_type(config, full_attention=full, linear_attention=linear)
 
 
@@ -84,6 +97,48 @@ def _qwen3_5_moe(config: Any) -> DecoderSpec:
     return decoder(config, _qwen_layers(config, replace(routed, shared=shared)))
 
 
+def _qwen3_next(config: Any) -> DecoderSpec:
+    width = config.shared_expert_intermediate_size
+    shared = MlpSpec(width=width, activation=config.hidden_act, gated=True)
+    return decoder(config, qwen.with_experts(config, _qwen_layers(config), shared=shared))
+
+
+def _by_key_head(ours: str, layer: Any) -> np.ndarray:
+    """Qwen3-Next's fused tensors have each key head's rows of both our projections together."""
+    net = layer.mixer
+    if ours in ("delta.qkv", "delta.gate"):
+        first, second = net.channels, net.heads * net.value_dim
+    else:
+        first = second = net.heads
+    by_head = np.arange(first + second).reshape(net.key_heads, -1)
+    of_first, of_second = np.split(by_head, [first // net.key_heads], axis=1)
+    return (of_first if ours in ("delta.qkv", "delta.rate") else of_second).ravel()
+
+
+def _olmo_hybrid(config: Any) -> DecoderSpec:
+    """Only the layers with attention are OLMo 2's. The others have their norms as Llama does."""
+    max_rate = 2.0 if config.linear_allow_neg_eigval else 1.0
+    net = replace(_delta_net(config), norm=NormSpec(1e-5), separate_qkv=True, max_rate=max_rate)
+    full = olmo.layer(config, has_rope=config.rope_parameters.get("rope_theta") is not None)
+    linear = replace(full, mixer=net, pre_norms=True, post_norms=False, rope=None)
+    return decoder(
+        config, llama.by_layer_type(config, full_attention=full, linear_attention=linear)
+    )
+
+
+def _olmo_respelt(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Published files have other names for two norms, and a convolution in three parts."""
+    result = {}
+    for name, tensor in tensors.items():
+        name = name.replace("attention_layer_norm", "input_layernorm")
+        result[name.replace("feedforward_layer_norm", "post_attention_layernorm")] = tensor
+    for net in [n.removesuffix("q_conv1d.weight") for n in result if n.endswith("q_conv1d.weight")]:
+        parts = [f"{net}{part}_conv1d.weight" for part in "qkv"]
+        if all(part in result for part in parts):
+            result[f"{net}conv1d.weight"] = Tensor.joined([result.pop(part) for part in parts])
+    return result
+
+
 _QWEN3_5 = LLAMA.variant(
     "qwen3_5_text",
     "Qwen3_5",
@@ -91,14 +146,30 @@ _QWEN3_5 = LLAMA.variant(
     QK_NORMS | _DELTA_NET,
     rows={"delta.qkv": _by_part, "delta.convolution": _by_part},
     ignored=rf"{LLAMA.ignored}|^mtp\..*",  # A further layer, for speculative decoding.
-    multimodal=Multimodal("qwen3_5", ("visual",)),
+    multimodal=Multimodal("qwen3_5", "Qwen3_5", ("visual",)),
 )
 _QWEN3_5_MOE = _QWEN3_5.variant(
     "qwen3_5_moe_text",
     "Qwen3_5Moe",
     _qwen3_5_moe,
     _EXPERTS,
-    multimodal=Multimodal("qwen3_5_moe", ("visual",)),
+    multimodal=Multimodal("qwen3_5_moe", "Qwen3_5Moe", ("visual",)),
     lora_on_experts=False,
 )
-FAMILIES = (_QWEN3_5, _QWEN3_5_MOE)
+_QWEN3_NEXT = _QWEN3_5.variant(
+    "qwen3_next",
+    "Qwen3Next",
+    _qwen3_next,
+    _FUSED_DELTA_NET | _EXPERTS,
+    rows={ours: functools.partial(_by_key_head, ours) for ours in _FUSED_DELTA_NET}
+    | {"delta.convolution": _by_part},
+)
+_OLMO_HYBRID = LLAMA.variant(
+    "olmo_hybrid",
+    "OlmoHybrid",
+    _olmo_hybrid,
+    olmo.NORMS | _DELTA_NET | _OLMO_DELTA_NET,
+    rows={"delta.convolution": _by_part},
+    respelt=_olmo_respelt,
+)
+FAMILIES = (_QWEN3_5, _QWEN3_5_MOE, _QWEN3_NEXT, _OLMO_HYBRID)

@@ -1,5 +1,6 @@
 """Llama and its nearest variants, and the layer from which most other families start."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ def layer(
     activation: str = "",
     partial_rope: bool = False,
     mlp: ExpertsSpec | None = None,
+    has_rope: bool = True,
     **attention: Any,
 ) -> LayerSpec:
     """Llama's, with a `bias` on each of attention's projections and other `attention` features."""
@@ -29,7 +31,7 @@ def layer(
         mixer=AttentionSpec(head_dim=head_dim, **heads | usual | attention),
         mlp=mlp or MlpSpec(width=config.intermediate_size, activation=activation, gated=True),
         norm=NormSpec(config.rms_norm_eps),
-        rope=rope_of(config, head_dim, partial_rope),
+        rope=rope_of(config, head_dim, partial_rope) if has_rope else None,
     )
 
 
@@ -43,12 +45,16 @@ def experts(config: Any, count: int, width: int, normalized: bool = True) -> Exp
     return ExpertsSpec(each=each, count=count, chosen=chosen, normalized=normalized)
 
 
-def by_layer_type(config: Any, **kinds: LayerSpec) -> list[LayerSpec]:
+def check_layer_types(config: Any, kinds: Collection[str]) -> None:
     if unknown := [kind for kind in config.layer_types if kind not in kinds]:
         raise UserError(
             f"The model's layer_types has {unknown[0]!r}. {config.model_type} models have: "
             f"{', '.join(kinds)}."
         )
+
+
+def by_layer_type(config: Any, **kinds: LayerSpec) -> list[LayerSpec]:
+    check_layer_types(config, kinds)
     return [kinds[kind] for kind in config.layer_types]
 
 
@@ -79,6 +85,15 @@ def _smollm3(config: Any) -> DecoderSpec:
     return decoder(config, (one if turns else replace(one, rope=None) for one, turns in both))
 
 
+def _granite(config: Any) -> DecoderSpec:
+    plain = _biased_layer(config, scale=config.attention_multiplier)
+    layers = [replace(plain, residual_scale=config.residual_multiplier)] * config.num_hidden_layers
+    if not config.logits_scaling:
+        raise UserError("The model's logits_scaling divides its logits, so it can't be 0.")
+    embed_scale, logit_scale = config.embedding_multiplier, 1 / config.logits_scaling
+    return decoder(config, layers, embed_scale=embed_scale, logit_scale=logit_scale)
+
+
 LLAMA = Family(
     model_type="llama",
     class_prefix="Llama",
@@ -97,4 +112,8 @@ LLAMA = Family(
         "mlp.down": "mlp.down_proj",
     },
 )
-FAMILIES = (LLAMA, LLAMA.variant("smollm3", "SmolLM3", _smollm3))
+FAMILIES = (
+    LLAMA,
+    LLAMA.variant("smollm3", "SmolLM3", _smollm3),
+    LLAMA.variant("granite", "Granite", _granite),
+)

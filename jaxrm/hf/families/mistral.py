@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from jaxrm.errors import UserError
 from jaxrm.hf.families import llama
 from jaxrm.hf.families.llama import LLAMA
 from jaxrm.hf.family import decoder
+from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.rope import ORIGINAL
-from jaxrm.models.spec import DecoderSpec
+from jaxrm.models.spec import DecoderSpec, QueryGrowth
 
 _EXPERTS = {
     "mlp.router": "block_sparse_moe.gate",
@@ -32,6 +34,14 @@ def _is_ministral(raw: Any) -> bool:
     return raw.get("model_type") == "mistral" and "layer_types" in raw
 
 
+def _ministral3(config: Any) -> DecoderSpec:
+    rate, span = (config.rope_parameters.get(key) for key in ("llama_4_scaling_beta", ORIGINAL))
+    if rate is None or not span:
+        raise UserError(f"The model's rope_parameters needs llama_4_scaling_beta and {ORIGINAL}.")
+    layer = llama.layer(config, query_growth=QueryGrowth(rate, span))
+    return decoder(config, llama.all_windowed(config, layer))
+
+
 def _mixtral(config: Any) -> DecoderSpec:
     mlp = llama.experts(config, config.num_local_experts, config.intermediate_size)
     return decoder(config, llama.all_windowed(config, llama.layer(config, mlp=mlp)))
@@ -42,9 +52,11 @@ def _phi3(config: Any) -> DecoderSpec:
     return decoder(config, llama.all_windowed(config, llama.layer(config, partial_rope=True)))
 
 
+_MISTRAL3 = Multimodal("mistral3", "Mistral3", ("vision_tower", "multi_modal_projector"))
 _PHI_ROPE = {key: key for key in ("rope_theta", "partial_rotary_factor", ORIGINAL)}
 FAMILIES = (
-    LLAMA.variant("mistral", "Mistral", _mistral),
+    LLAMA.variant("mistral", "Mistral", _mistral, multimodal=_MISTRAL3),
+    LLAMA.variant("ministral3", "Ministral3", _ministral3, multimodal=_MISTRAL3),
     LLAMA.variant("ministral", "Ministral", _ministral, claims=_is_ministral),
     LLAMA.variant("mixtral", "Mixtral", _mixtral, _EXPERTS),
     LLAMA.variant("phi3", "Phi3", _phi3, _FUSED, rope_keys=_PHI_ROPE),

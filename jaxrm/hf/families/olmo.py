@@ -14,8 +14,9 @@ NORMS = QK_NORMS | {
 }
 
 
-def layer(config: Any) -> LayerSpec:
-    plain = llama.layer(config, config.attention_bias, qk_norm=True, qk_norm_spans_heads=True)
+def layer(config: Any, has_rope: bool = True) -> LayerSpec:
+    bias = config.attention_bias
+    plain = llama.layer(config, bias, has_rope=has_rope, qk_norm=True, qk_norm_spans_heads=True)
     return replace(plain, pre_norms=False, post_norms=True)
 
 

@@ -8,6 +8,7 @@ from jaxrm.errors import UserError
 from jaxrm.hf.families import llama
 from jaxrm.hf.families.llama import LLAMA, QK_NORMS
 from jaxrm.hf.family import decoder
+from jaxrm.hf.multimodal import Multimodal
 from jaxrm.models.spec import DecoderSpec, LayerSpec
 
 EXPERTS = {
@@ -43,8 +44,20 @@ def _qwen3_moe(config: Any) -> DecoderSpec:
     return decoder(config, with_experts(config, llama.all_windowed(config, layer)))
 
 
+def _vl_as_qwen3(text: dict[str, Any]) -> dict[str, Any]:
+    """For text, the three sections of Qwen3-VL's RoPE have one position, which makes it Qwen3."""
+    for key in ("rope_parameters", "rope_scaling"):
+        if text.get(key):
+            text[key] = {k: v for k, v in text[key].items() if not k.startswith("mrope_")}
+    if "rope_theta" not in (text.get("rope_parameters") or {}):
+        text.setdefault("rope_theta", 500_000.0)  # The one default that differs and has an effect.
+    return text
+
+
+_WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window")
+_VL = Multimodal("qwen3_vl", "Qwen3VL", ("visual",), _WINDOW_KEYS, _vl_as_qwen3)
 FAMILIES = (
     LLAMA.variant("qwen2", "Qwen2", _qwen2),
-    LLAMA.variant("qwen3", "Qwen3", _qwen3, QK_NORMS),
+    LLAMA.variant("qwen3", "Qwen3", _qwen3, QK_NORMS, multimodal=_VL),
     LLAMA.variant("qwen3_moe", "Qwen3Moe", _qwen3_moe, QK_NORMS | EXPERTS),
 )

@@ -55,7 +55,7 @@ class ModelFolder:
             raise UserError(f"{self.weights} is not a Hugging Face model: it has no config.json.")
         raw = read_json(path)
         self.family = family_of(raw, name)
-        config_file.refuse_other_maths(raw, path)
+        config_file.refuse_other_maths(raw, self.family, path)
         of_text = (raw.get("text_config") or {}).pop("quantization_config", None)
         self.quantization = quantized = raw.pop("quantization_config", None) or of_text or {}
         self.small_floats = small_floats.format_of(quantized)
@@ -145,7 +145,7 @@ class ModelFolder:
         # A tied table may be stored under either of its names.
         if self.spec.tied and (table := found.get(f"{family.lm_head}.weight")):
             found.setdefault(f"{root}{family.modules['embed']}.weight", table)
-        return experts.split(found, family, self.spec, self.weights)
+        return experts.split(family.respelt(found), family, self.spec, self.weights)
 
 
 def has_weights(folder: Path) -> bool:

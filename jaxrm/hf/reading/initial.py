@@ -95,7 +95,7 @@ class InitialWeights:
             if lm_head in wanted and lm_head not in tensors:
                 tensors[lm_head] = self.lm_head(wanted[lm_head])
             return tensors
-        ignored = [family.ignored, f"^{re.escape(lm_head)}"]
+        ignored = [family.unused(base.spec), f"^{re.escape(lm_head)}"]
         if base.published:
             ignored += [f"^{re.escape(name)}" for name in base.published.names.values()]
         elif base.task != "causal":

@@ -6,7 +6,7 @@ import importlib.util
 import json
 import math
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ class Tensor:
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
         return cls(array.shape, array.__getitem__)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tensor"]) -> "Tensor":
+        """The rows of each in turn. They must be small, as each read takes all."""
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        return cls(shape, lambda index: np.concatenate([part.whole() for part in parts])[index])
 
     def whole(self) -> np.ndarray:
         return self.read(whole(self.shape))

@@ -71,6 +71,10 @@ _STEPS = (
     "It rates steps: the output at a step's last token is the logit of the step being right. With "
     "two outputs, that logit is the second less the first. "
 )
+_OTHER_BASE = (
+    "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
+    "the program's scores differ from those in training. A merged export has the exact ones. "
+)
 _APART = (
     "Tokenize the prompt, each step and each separator apart, and join the ids: `encode` below "
     "takes a text in one piece, which gives other ids. "
@@ -108,15 +112,18 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
             task if has_stock_class else "token", tokenization, trained.account.ending
         )
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
-    needs = (
-        "`peft` and `bitsandbytes`" if as_adapter and trained.model.code_book else f"`{library}`"
-    )
+    needs, remarks = f"`{library}`", _remarks(trained)
+    if as_adapter and (model := trained.model).code_book:
+        if not model.base.small_floats:
+            needs = "`peft` and `bitsandbytes`"
+        if model.base.small_floats or model.spec.experts:
+            remarks += _OTHER_BASE
     return "\n".join(
         [
             *("---", *header, "---", ""),
             f"# {re.sub(r'[^A-Za-z0-9./-]+', ' ', source)}, trained with jaxrm",
             "",
-            f"{_remarks(trained)}Using it takes only {needs}:",
+            f"{remarks}Using it takes only {needs}:",
             *("", f"{fence}python", program + fence, ""),
             *("## In vLLM and SGLang", "", *_serving(trained, as_adapter), ""),
         ]

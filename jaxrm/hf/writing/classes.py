@@ -13,6 +13,8 @@ class LoadingClass:
     """Whether it holds the text model inside a multimodal one."""
     stock: bool = True
     """If not, the export's card defines it."""
+    auto: bool = True
+    """Whether the Auto class of its task finds it."""
 
 
 def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingClass:
@@ -32,7 +34,14 @@ def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingCla
         return LoadingClass(text, multimodal=False)
     if whole:
         return LoadingClass(whole, multimodal=whole != text)
-    return LoadingClass(base.family.class_prefix + CLASSIFIERS[task], needs_whole, stock=False)
+    prefix = class_prefix(base, needs_whole)
+    if task == "causal":
+        return LoadingClass(f"{prefix}ForConditionalGeneration", multimodal=True, auto=False)
+    return LoadingClass(prefix + CLASSIFIERS[task], needs_whole, stock=False, auto=False)
+
+
+def class_prefix(base: ModelFolder, multimodal: bool) -> str:
+    return (base.multimodal if multimodal and base.multimodal else base.family).class_prefix
 
 
 def why_no_stock_class(base: ModelFolder, task: Task, as_adapter: bool) -> str | None:

@@ -14,6 +14,7 @@ from jaxrm.hf import fingerprints
 from jaxrm.hf.config_file import for_both_majors
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
+from jaxrm.hf.reading import experts
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
@@ -136,7 +137,8 @@ def _labels(names: tuple[str, ...]) -> dict[str, Any]:
 def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
     (embed,) = trained.model.links["decoder.embed"].names
     lm_head = trained.task == "causal"
-    for name, array in trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized):
+    tensors = trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized)
+    for name, array in experts.join(tensors, trained.model.base.family, trained.model.spec):
         if name == embed and len(array) < vocab:
             array = np.pad(array, ((0, vocab - len(array)), (0, 0)))
         yield name, array

@@ -4,7 +4,7 @@ from jaxrm.hf.reading.folder import CLASSIFIERS
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.adapter import base_name
-from jaxrm.hf.writing.classes import loading_class
+from jaxrm.hf.writing.classes import class_prefix, loading_class
 
 _FLOAT32 = "dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores."
 _NF4 = """\
@@ -13,6 +13,8 @@ quantization_config=BitsAndBytesConfig(
         bnb_4bit_quant_type="nf4",
         llm_int8_skip_modules=["score", "classifier", "lm_head", "embed_out"],
     ),"""
+_EXPANDING = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+"""Without these, `transformers` on a GPU would round the activations too."""
 
 _OWN_CLASS = '''\
 from transformers.modeling_outputs import TokenClassifierOutput
@@ -55,17 +57,17 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     model, base = trained.model, trained.model.base
     found = loading_class(base, trained.task, as_adapter)
     suffix = CLASSIFIERS.get(trained.task, "ForCausalLM")
-    loader = f"AutoModel{suffix}" if found.stock else found.name
+    loader = f"AutoModel{suffix}" if found.auto else found.name
     place = locate(base_name(model))
     # PEFT's Auto classes know only stock classes, and no base in a subfolder.
-    in_two_steps = as_adapter and (not found.stock or bool(place.subfolder))
+    in_two_steps = as_adapter and (not found.auto or bool(place.subfolder))
     of_peft = "PeftModel" if in_two_steps else f"AutoPeftModel{suffix}"
     imports, definition, arguments = ["AutoTokenizer"], "", ['attn_implementation="eager",']
     if trained.two_layers:
         loader, definition = "RewardModel", _TWO_LAYERS
         imports.append("Qwen2ForTokenClassification")
     elif not found.stock:
-        prefix = base.family.class_prefix
+        prefix = class_prefix(base, found.multimodal)
         config = f"{prefix}Config" if found.multimodal else type(base.config).__name__
         imports += ["AutoModel", config, f"{prefix}PreTrainedModel"]
         bias = trained.task == "token"
@@ -78,7 +80,10 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
             arguments.append(f"num_labels={model.head.outputs},")
         if base.task != "causal" and len(base.config.id2label) != len(trained.account.outputs):
             arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
-        if model.code_book and not base.code_book:
+        if base.quantization.get("quant_method") in _EXPANDING:
+            imports.append(settings := _EXPANDING[base.quantization["quant_method"]])
+            arguments.append(f"quantization_config={settings}(dequantize=True),")
+        elif model.code_book and not base.quantization:
             imports.append("BitsAndBytesConfig")
             arguments.append(_NF4)
 
