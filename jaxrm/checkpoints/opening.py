@@ -7,10 +7,10 @@ import logging
 from pathlib import Path
 
 from jaxrm.checkpoints.arrays import STATE_FILE
-from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
+from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
-from jaxrm.config.run import from_json
+from jaxrm.config.run import Config, from_json
 from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.settings import TYPED_TEXTS
 from jaxrm.data.tokenization.texts import TokenizationSettings
@@ -21,6 +21,7 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.registry import account_of_old_file, make_objective
+from jaxrm.parallel.placement import Reader
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute
 
@@ -98,31 +99,35 @@ def _fingerprint(checkpoint: Path) -> str:
 
 
 def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> TrainedModel:
-    config, names = checkpoint.config, tuple(checkpoint.progress.output_names)
-    base = base or ModelFolder(config.model.name)
-    objective = make_objective(config.objective)
-    model = make_model(config, base, objective, names, FLOAT32)
-    before = checkpoint.progress.fingerprints
-    parts = fingerprints.changed(before, fingerprints.of_files(model))
-    if parts or model.frozen_fingerprint() != before["model.name"]:
+    base = base or ModelFolder(checkpoint.config.model.name)
+    trained = trained_model(checkpoint.config, checkpoint.progress, checkpoint.readers(), base)
+    return dataclasses.replace(trained, checkpoint=_fingerprint(checkpoint.folder))
+
+
+def trained_model(
+    config: Config, progress: Progress, readers: dict[str, Reader], base: ModelFolder
+) -> TrainedModel:
+    """`readers` give the weights that have trained, and `base` the others."""
+    names = tuple(progress.output_names)
+    model = make_model(config, base, make_objective(config.objective), names, FLOAT32)
+    parts = fingerprints.changed(progress.fingerprints, fingerprints.of_files(model))
+    if parts or model.frozen_fingerprint() != progress.fingerprints["model.name"]:
         raise UserError(
-            f"{base.name} has changed since {checkpoint.folder} was trained on it, in its "
+            f"{base.name} has changed since this model was trained on it, in its "
             f"{parts or 'weights'}."
         )
-    readers = (
-        model.initial_readers(config.train.seed) if model.frozen else {}
-    ) | checkpoint.readers()
+    if model.frozen:
+        readers = model.initial_readers(config.train.seed) | readers
     tokenization = make_tokenization(config, base)
-    if checkpoint.progress.tokenization:
-        saved = from_json(TokenizationSettings, checkpoint.progress.tokenization)
+    if progress.tokenization:
+        saved = from_json(TokenizationSettings, progress.tokenization)
         tokenization = tokenization.but(**dataclasses.asdict(saved))
     else:  # Releases that saved none took these texts' backslashes as they stood.
         marks = {name: getattr(config.data, name) for name in TYPED_TEXTS}
         tokenization = tokenization.but(replies="templated", **marks)
-    if checkpoint.progress.score:
-        account = ScoreAccount.from_json(checkpoint.progress.score)
+    if progress.score:
+        account = ScoreAccount.from_json(progress.score)
     else:
         account = account_of_old_file(config.objective, names)
     settings = dataclasses.asdict(config.objective)
-    step, source = checkpoint.progress.step, _fingerprint(checkpoint.folder)
-    return TrainedModel(model, readers, tokenization, account, settings, step, source)
+    return TrainedModel(model, readers, tokenization, account, settings, progress.step)

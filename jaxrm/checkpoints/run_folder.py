@@ -21,6 +21,7 @@ from jaxrm.json_files import (
     replace_text,
     write_stamped,
 )
+from jaxrm.parallel import hosts
 from jaxrm.storage import buckets, files, locks
 from jaxrm.storage.lease import Lease
 from jaxrm.storage.paths import absolute, has_scheme
@@ -167,6 +168,22 @@ class RunFolder:
         self._unsent, self._sent_at = [], time.monotonic()
         files.replace(self.metrics, self._sent)
         self._upload_logs()
+
+
+@contextlib.contextmanager
+def claimed(output: str | Path) -> Iterator[RunFolder]:
+    """The folder, which process 0 has made and locked. Every process calls this."""
+
+    def open_folder() -> RunFolder:
+        folder = RunFolder(output)
+        locks.require_locks(output)
+        if hosts.is_primary():
+            stack.enter_context(folder.locked())
+        return folder
+
+    with contextlib.ExitStack() as stack:
+        # No other process may look before the folder is there: NFS remembers "not found".
+        yield hosts.primary_first(open_folder)
 
 
 def _has_stamp(path: Path, *keys: str) -> bool:

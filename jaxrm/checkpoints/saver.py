@@ -40,7 +40,7 @@ from jaxrm.parallel.placement import STAGING_BYTES, Index, clip, extent, whole
 from jaxrm.parallel.sharding import MeshShape, Slot
 from jaxrm.storage import buckets
 
-Groups = dict[str, dict[str, jax.Array]]
+GroupedArrays = dict[str, dict[str, jax.Array]]
 
 TIMEOUT_SECONDS = 3600
 FINALIZING_THREAD = "save_finalize"
@@ -61,7 +61,7 @@ class Saver:
     def of(run: RunFolder, keep: int) -> "Saver":
         return _BucketSaver(run, keep) if run.in_bucket else _DiskSaver(run, keep)
 
-    def save(self, checkpoint: Checkpoint, arrays: Groups) -> None:
+    def save(self, checkpoint: Checkpoint, arrays: GroupedArrays) -> None:
         """Returns once the arrays are on the host, so they can be donated at once."""
         self.wait()
         self._checkpoint = checkpoint
@@ -70,7 +70,7 @@ class Saver:
             commit = self._begin(arrays)
         self._pending = self._thread.submit(commit)
 
-    def _begin(self, arrays: Groups) -> Callable[[], None]:
+    def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
         """Copy the arrays. The save counts as done, or as failed, when the result has run."""
         raise NotImplementedError
 
@@ -146,7 +146,7 @@ class _DiskSaver(Saver):
         super().close()
         self._unmute()
 
-    def _begin(self, arrays: Groups) -> Callable[[], None]:
+    def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
         self._padded = jax.tree.map(lambda array: array.shape, arrays)
         items = {
             group: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree))
@@ -230,7 +230,7 @@ def without_orbax_tracebacks() -> Iterator[None]:
 
 
 class _BucketSaver(Saver):
-    def _begin(self, arrays: Groups) -> Callable[[], None]:
+    def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
         named = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
         parts = []
         for turn, (group, name) in enumerate(named):

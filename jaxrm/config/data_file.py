@@ -71,7 +71,7 @@ def _owners(section: type, prefix: str = "") -> dict[str, type]:
     return found
 
 
-class _Loader(yaml.SafeLoader):
+class _Composer(yaml.SafeLoader):
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
         is_bare = kind is yaml.ScalarNode and implicit[0]
         if is_bare and value.lower() == "none":
@@ -95,7 +95,7 @@ def _parse(path: Path) -> yaml.Node | None:
         if path.suffix.lower() == ".json":
             json.loads(text)  # YAML would let mistakes pass.
             text = text.replace("\t", " ")
-        return yaml.compose(text, _Loader)
+        return yaml.compose(text, _Composer)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
     except json.JSONDecodeError as error:

@@ -10,6 +10,7 @@ from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.config.run import MEAN
 from jaxrm.data.config import HARMLESS_FIELDS
 from jaxrm.errors import UserError
+from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.fingerprints import changed as changed_parts
 from jaxrm.hf.fingerprints import of_files
 from jaxrm.training.job import TrainingJob
@@ -37,10 +38,16 @@ logger = logging.getLogger(__name__)
 
 def fingerprints(job: TrainingJob) -> dict[str, str]:
     """Of what a run reads again at each start, by its setting or its part of the model."""
-    return {
-        **_data_fingerprints(job),
-        "model.name": job.model.frozen_fingerprint(),
-    } | of_files(job.model)
+    return _data_fingerprints(job) | _model_fingerprints(job.model)
+
+
+def fingerprints_without_data(model: ModelDefinition) -> dict[str, str]:
+    """What is saved outside a run. No run's data matches them."""
+    return _model_fingerprints(model) | READING | {"data.train": "", "data.valid": "", ORIGIN: ""}
+
+
+def _model_fingerprints(model: ModelDefinition) -> dict[str, str]:
+    return {"model.name": model.frozen_fingerprint()} | of_files(model)
 
 
 def first_fingerprints(job: TrainingJob) -> dict[str, str]:

@@ -21,7 +21,7 @@ from jaxrm.parallel.signals import StopRequest
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.loggers import Watcher
 from jaxrm.training.meter import Meter, traced
-from jaxrm.training.schedules import learning_rate
+from jaxrm.training.optimizer import learning_rate
 from jaxrm.training.step import Prepared
 from jaxrm.training.trainer import Trainer
 

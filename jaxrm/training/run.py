@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
-from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.run_folder import RunFolder, claimed
 from jaxrm.checkpoints.upkeep import check_space, clear_leftovers
 from jaxrm.config.run import Config
 from jaxrm.errors import RunError
@@ -19,7 +19,6 @@ from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
 from jaxrm.parallel import hosts, launchers, runtime
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.parallel.signals import refuse_after_sigterm, stop_requests
-from jaxrm.storage.locks import require_locks
 from jaxrm.storage.paths import locate
 from jaxrm.training import changes, loggers, memory
 from jaxrm.training.job import TrainingJob, first_day
@@ -52,7 +51,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_explaining_faults(job))
-        folder = hosts.primary_first(lambda: _open_folder(config.output, stack))
+        folder = stack.enter_context(claimed(config.output))
         with stop_requests() as stop:
             loop = _start(job, folder)
             resumed_from = loop.progress.step
@@ -83,15 +82,6 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         hosts.on_primary(folder.sync_metrics)
         hosts.on_primary(lambda: write_stamped(folder.summary, summary))
     return summary
-
-
-def _open_folder(output: str, stack: contextlib.ExitStack) -> RunFolder:
-    """No other process may look before process 0 has made it: NFS remembers "not found"."""
-    folder = RunFolder(output)
-    require_locks(output)
-    if hosts.is_primary():
-        stack.enter_context(folder.locked())
-    return folder
 
 
 def _skipped_steps(folder: RunFolder) -> int:

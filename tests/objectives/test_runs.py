@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import jaxrm
-from jaxrm.training.schedules import learning_rate
+from jaxrm.training.optimizer import learning_rate
 from tests import runs
 from tests.objectives import records
 
