@@ -15,4 +15,5 @@ from .parallel.hosts import HostsConfig as HostsConfig
 from .sampling.generator import Generator as Generator
 from .solving.api import label as label
 from .solving.api import search as search
+from .training.critic import Critic as Critic
 from .training.run import train as train

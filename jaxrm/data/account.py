@@ -49,6 +49,8 @@ class ScoreAccount:
     """The factor of a log-ratio to a reference."""
     rates_unfinished: bool = False
     """Whether it may have learnt from unfinished solutions, so that their scores mean something."""
+    is_critic: bool = False
+    """Whether an output is the value of the next token, as RL trainers read their critics."""
     tokens_known: bool = True
     """Whether its trainer has said how texts became tokens. If not, `transformers`' way is used."""
 

@@ -27,6 +27,7 @@ class DraftText:
     in_one_piece: bool = False
     """It came as one string or one chat, and the layout has only guessed where its prompt ends."""
     finished: bool = True
+    old_values: Sequence[float] = ()
 
 
 @dataclasses.dataclass

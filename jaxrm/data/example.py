@@ -15,7 +15,7 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Bools = NDArray[np.bool_]
 
-Kind = Literal["text", "labelled", "preference", "steps", "document"]
+Kind = Literal["text", "labelled", "preference", "steps", "document", "rollouts"]
 """What a record holds.
 
 - `text`: one text with no label, to score or to learn from.
@@ -23,6 +23,7 @@ Kind = Literal["text", "labelled", "preference", "steps", "document"]
 - `preference`: two or more texts with ranks. A pair is (chosen, rejected).
 - `steps`: one or more texts with labels at the ends of their steps.
 - `document`: one text whose response is answered by a document.
+- `rollouts`: one text with a step before each token that has a return, which is the step's label.
 """
 
 NO_INTS: Ints = np.zeros(0, np.int32)
@@ -66,6 +67,8 @@ class Text:
     """Place among the example's texts: lower is better, equal is a tie."""
     turns: tuple[Turn, ...] = ()
     """Only where they were asked for, and say more than `response_start` does."""
+    old_values: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
+    """Of a rollout, one for each of `step_ends`: what its critic said then, or NaN."""
 
     def written(self) -> tuple[Turn, ...]:
         """The model's turns. A text that marks none has one: its response."""

@@ -79,6 +79,8 @@ class Ids:
     response: Ints
     written: Bools | None = None
     """Which tokens of the response the model wrote, if not all."""
+    step_ends: Sequence[int] = ()
+    """The index of each step's last token, counted from the prompt's first."""
 
 
 Words = Plain | Templated | Chat

@@ -51,9 +51,10 @@ _TABLES: dict[str, np.dtype] = {
         + [("label", "<f4")]
     ),
     "turn_ids": np.dtype("<i4"),
+    "old_values": np.dtype("<f4"),  # Beside `step_ends`, where the examples are rollouts.
 }
-_HASHED_IF_USED = ("turns", "turn_ids")
-"""So data without turns has the fingerprint that checkpoints of every release know it by."""
+_HASHED_IF_USED = ("turns", "turn_ids", "old_values")
+"""So data without these has the fingerprint that checkpoints of every release know it by."""
 _SORTED = "sorted.npy"
 _SUMMARY = "summary.json"
 
@@ -147,6 +148,7 @@ class Store:
             text.step_ends = tables["step_ends"][s0:s1]
             text.step_labels = tables["step_labels"][s0:s1]
             text.step_labels_known = tables["step_labels_known"][s0:s1]
+            text.old_values = tables["old_values"][s0:s1]
         if len(tables["turns"]):
             text.turns = self._turns(number)
         return text
@@ -244,7 +246,7 @@ class _Rows:
         return text, turn.start, turn.shared, *self._add("turn_ids", turn.own), turn.label
 
     def _text_row(self, text: Text) -> tuple[int, ...]:
-        for name in ("labels_known", "step_labels", "step_labels_known"):
+        for name in ("labels_known", "step_labels", "step_labels_known", "old_values"):
             self._add(name, getattr(text, name))
         return (
             *self._add("ids", text.ids),

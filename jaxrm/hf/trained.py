@@ -47,6 +47,12 @@ class TrainedModel:
         """No stock class has such a head, so it is exported in the class that it came in."""
         return self.model.head is not None and self.model.head.two_layers
 
+    @property
+    def has_bias(self) -> bool:
+        """Whether its head has one, once that is written as a head on the hidden state."""
+        head = self.model.head
+        return head is not None and (head.bias or head.kind == "verifier")
+
     def notes(self, exact: bool) -> dict[str, Any]:
         """What an export says of it. Only an `exact` one may stand in for its checkpoint."""
         return {

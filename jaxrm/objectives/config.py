@@ -12,7 +12,7 @@ from jaxrm.sections import Amount, Positive, Section, Whole
 class ObjectiveConfig(Section):
     name: str = "bradley_terry"
     """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, causal_lm,
-    dpo, or answer (for a document encoder)."""
+    dpo, critic, or answer (for a document encoder)."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The probability that a label is the wrong way round. For bradley_terry, binary, process
     and dpo."""
@@ -37,3 +37,5 @@ class ObjectiveConfig(Section):
     """The weight of the divergence from the plain LM on the answer, such as 0.1. For answer."""
     plain_epochs: Whole = 1
     """The first epochs, which skip the document and its encoder. For answer."""
+    value_clip: Positive | None = 0.5
+    """How far a value may move from its old one before the loss stops pushing it. For critic."""

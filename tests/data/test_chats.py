@@ -164,7 +164,7 @@ def test_a_prompt_may_end_with_a_result_and_a_reply_may_have_its_own_column(qwen
     ]
 
 
-@pytest.mark.parametrize("name", sorted(layouts().keys() - {"value"}))
+@pytest.mark.parametrize("name", sorted(layouts().keys() - {"value", "rollouts"}))
 @pytest.mark.parametrize(
     ("column", "value"), [("system", "route"), ("history", [["route", "?"]]), ("tools", TOOLS)]
 )

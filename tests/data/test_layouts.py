@@ -69,7 +69,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("name", layouts())
+@pytest.mark.parametrize("name", sorted(layouts().keys() - {"rollouts"}))  # Those are ids.
 def test_every_layout_is_recognised_and_read(data, name):
     examples = data.load([SAMPLES[name]], scoring=name in UNLABELLED)
     assert examples.layout == name

@@ -18,6 +18,7 @@ KIND_NAMES: dict[Kind, str] = {
     "steps": "solutions with steps",
     "labelled": "labelled texts",
     "document": "questions with documents",
+    "rollouts": "an RL trainer's rollouts",
     "text": "unlabelled texts",
 }
 _TYPICAL_COLUMNS: dict[Kind, str] = {
@@ -25,6 +26,7 @@ _TYPICAL_COLUMNS: dict[Kind, str] = {
     "steps": "prompt, completions and labels",
     "labelled": "text and label",
     "document": "question, answer and document",
+    "rollouts": "prompt_ids, response_ids and returns",
     "text": "text",
 }
 _RENAME = "If yours have other names, map them, as in --data.columns {}=YOUR_COLUMN."

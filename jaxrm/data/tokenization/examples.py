@@ -163,6 +163,8 @@ class Tokenizing:
             return "longer than max_length"
         if self.kind == "steps" and not any(map(_has_labelled_step, draft.texts, texts)):
             return "no labelled step within max_length" if lost else "no label"
+        if self.kind == "rollouts" and not len(texts[0].step_ends):
+            return "no response within max_length"
         if self.kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
             if lost:
                 return "identical within max_length"
@@ -197,6 +199,8 @@ def _text(draft: DraftText, cut: Tokenized) -> Text:
         cut.ids, cut.response_start, *_labels(draft.labels), step_ends, *_labels(step_labels)
     )
     text.rank, text.turns = draft.rank, tuple(cut.turns)
+    if draft.old_values:
+        text.old_values = np.array([draft.old_values[n] for n in numbers], np.float32)
     if draft.turn_labels:
         turns = list(text.written())
         for back, label in zip(range(1, len(turns) + 1), draft.turn_labels[::-1], strict=False):

@@ -281,10 +281,10 @@ class Tokenization:
 def _as_given(text: Ids) -> Tokenized:
     ids, start = np.concatenate([text.prompt, text.response], dtype=np.int32), len(text.prompt)
     if text.written is None or text.written.all():
-        return Tokenized(ids, start)
+        return Tokenized(ids, start, text.step_ends)
     edges = start + np.flatnonzero(np.diff(text.written, prepend=False, append=False))
     turns = [Turn(first, stop, NO_INTS) for first, stop in edges.reshape(-1, 2).tolist()]
-    return Tokenized(ids, start, turns=turns or [Turn()])
+    return Tokenized(ids, start, text.step_ends, turns=turns or [Turn()])
 
 
 def _through_last_reply(text: Chat) -> Chat:

@@ -75,6 +75,14 @@ _OTHER_BASE = (
     "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
     "the program's scores differ from those in training. A merged export has the exact ones. "
 )
+_CRITIC = (
+    "It is a critic: the output at a token is the value of the next one. verl loads it as a token "
+    "classifier, and OpenRLHF with its own class. "
+)
+BIAS_OF_A_CRITIC = (
+    "This critic's head has a bias. verl keeps it, but OpenRLHF would drop it, which shifts every "
+    "value."
+)
 _APART = (
     "Tokenize the prompt, each step and each separator apart, and join the ids: `encode` below "
     "takes a text in one piece, which gives other ids. "
@@ -143,6 +151,8 @@ def _remarks(trained: TrainedModel) -> str:
         remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
     if trained.task == "token":
         remarks += _WHY_TOKEN
+    if trained.account.is_critic:
+        remarks += f"{_CRITIC}{BIAS_OF_A_CRITIC} " if trained.has_bias else _CRITIC
     if trained.account.rates_steps:
         separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
         remarks += f"{_STEPS}Each step ends in {separator}. "

@@ -20,7 +20,7 @@ from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
-from jaxrm.hf.writing.card import model_card
+from jaxrm.hf.writing.card import BIAS_OF_A_CRITIC, model_card
 from jaxrm.hf.writing.classes import loading_class
 from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.hf.writing.shards import write_shards
@@ -58,6 +58,8 @@ def export(
     if trained.task != "causal":
         pad, pad_id = choose_pad(trained.tokenization)
 
+    if trained.account.is_critic and trained.has_bias:
+        logger.warning(BIAS_OF_A_CRITIC)
     notes = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
         notes |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
@@ -98,6 +100,9 @@ def _write_merged(
         config |= _labels(trained.account.outputs) | {"pad_token_id": pad_id}
         config["vocab_size"] = max(config["vocab_size"], pad_id + 1)
         config.pop("token_classification_bias", None)
+        if trained.account.is_critic:
+            config["token_classification_bias"] = trained.has_bias
+            config["value_head_prefix"] = family.token_head  # Where OpenRLHF looks for the head.
     elif (generation := base.folder / "generation_config.json").exists():
         shutil.copyfile(generation, folder / generation.name)
     if unquantized:
@@ -142,4 +147,7 @@ def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
         if name == embed and len(array) < vocab:
             array = np.pad(array, ((0, vocab - len(array)), (0, 0)))
         yield name, array
-    yield from trained.head_tensors()
+    head = dict(trained.head_tensors())
+    if trained.account.is_critic and not trained.has_bias:  # Or it would come back, and train.
+        head.pop(f"{trained.model.base.family.token_head}.bias", None)
+    yield from head.items()

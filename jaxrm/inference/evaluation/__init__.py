@@ -66,6 +66,8 @@ def evaluate(
 
 def _check_comparable(*sides: tuple[InferenceEngine, ExampleSet]) -> None:
     for engine, examples in sides:
+        if examples.kind == "rollouts":
+            raise UserError("--against compares accuracies, and rollouts have none.")
         if not engine.gives_scores or len(examples.label_names) > 1:
             raise UserError(f"--against needs one score for each text, which {engine.name} lacks.")
     if len({examples.layout for _, examples in sides}) > 1:

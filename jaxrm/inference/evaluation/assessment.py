@@ -50,7 +50,7 @@ class Assessment:
     """What judged the model: its own, or else the usual one for such data."""
     figures: dict[str, float]
     scored: list[Scored]
-    """In the data's order. Empty for a model with no head, or with several attributes."""
+    """In the data's order. Empty without a head, with several attributes, and for rollouts."""
     failed: list[int]
     """The examples with a score that is not finite."""
     losses: np.ndarray
@@ -87,12 +87,13 @@ def assess(
     objective, join = _objective_for(engine, examples), engine.reduce_for(reduce)
     account, runner = judged_account(engine), engine.runner(examples)
     rescale, are_logits = _rescaling(account, objective), account.scale != "value"
-    keeps = engine.gives_scores and len(examples.label_names) == 1
+    has_verdicts = len(examples.label_names) == 1 and examples.kind != "rollouts"
+    keeps = engine.gives_scores and has_verdicts
     sources = [p.store.summary.source for p in examples.parts for _ in p.chosen]
     scored: dict[int, Scored] = {}
     failed: list[int] = []
     losses, attributes = np.zeros(len(examples)), dict[int, Floats]()
-    by_steps = engine.has_head and join and examples.kind != "steps"
+    by_steps = engine.has_head and join and examples.kind not in ("steps", "rollouts")
 
     has_turns = engine.has_head and examples.has_turns
 

@@ -1,0 +1,53 @@
+"""PPO's value loss, as verl has it: each token of a response has a return to predict."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrm.data.account import ScoreAccount
+from jaxrm.data.example import Example, Text
+from jaxrm.forest.readouts import Readouts, Terms
+from jaxrm.objectives.base import Objective, Scores, Targets, Values
+
+
+class ClippedValue(Objective):
+    """A term is one token. Its targets are its return, its old value, and whether it has one."""
+
+    kinds = ("rollouts",)
+    options = ("value_clip",)
+    scale = "value"
+    per_token = True
+
+    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+        return dataclasses.replace(super().account(outputs), rates_unfinished=True, is_critic=True)
+
+    def readouts(self, example: Example) -> Readouts:
+        (text,) = example.texts
+        count = len(text.step_ends)
+        old = text.old_values if len(text.old_values) else np.full(count, np.nan)
+        targets = np.stack([text.step_labels, np.nan_to_num(old), ~np.isnan(old)], axis=1)
+        terms = Terms(
+            reads=np.arange(count, dtype=np.int32)[:, None],
+            targets=targets.astype(np.float32),
+            weights=np.full(count, example.weight, np.float32),
+            mass=example.weight * count,
+        )
+        needed = Text(text.ids[: text.step_ends[-1] + 1], text.response_start)
+        return Readouts(dataclasses.replace(example, texts=(needed,)), (text.step_ends,), terms)
+
+    def term_values(self, scores: Scores, targets: Targets) -> Values:
+        value, (returns, old, has_old) = scores[..., 0, 0], jnp.unstack(targets, axis=-1)
+        plain = clipped = jnp.square(value - returns)
+        if (reach := self.config.value_clip) is not None:
+            held = jnp.clip(value, old - reach, old + reach)
+            clipped = jnp.where(has_old > 0, jnp.square(held - returns), plain)
+        return {
+            "loss": jnp.maximum(plain, clipped) / 2,
+            "clipped_share": clipped > plain,
+            "mean_value": value,
+            "mean_return": returns,
+        }
+
+
+OBJECTIVE = ClippedValue

@@ -1,0 +1,283 @@
+"""A value model for the user's own RL loop."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
+from jaxrm.checkpoints.opening import find_checkpoint, load_trained, model_source, trained_model
+from jaxrm.checkpoints.run_folder import RunFolder, claimed
+from jaxrm.checkpoints.saver import Saver
+from jaxrm.checkpoints.upkeep import clear_leftovers
+from jaxrm.config.data_file import hint
+from jaxrm.config.inputs import make_model, make_tokenization
+from jaxrm.config.run import Config
+from jaxrm.data.example import Example, Floats, Text
+from jaxrm.data.layouts.rollouts import read_rollout
+from jaxrm.data.record import Record
+from jaxrm.errors import RunError, UserError
+from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import ROW_MULTIPLE
+from jaxrm.forest.trees import grow_trees
+from jaxrm.hf.fingerprints import check_adapter_base
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.writing.export import Format, export
+from jaxrm.inference.paths import agreed_attention, checked_attention
+from jaxrm.inference.sizes import Demand, most_tokens, short_example
+from jaxrm.json_files import write_stamped
+from jaxrm.models.forward import ShardedForward
+from jaxrm.objectives.registry import make_objective
+from jaxrm.parallel import hosts, runtime
+from jaxrm.parallel.placement import Index
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.storage import files
+from jaxrm.storage.paths import locate
+from jaxrm.training import changes
+from jaxrm.training.memory import fit_training
+from jaxrm.training.step import Stepper
+from jaxrm.training.trainer import Trainer
+
+Rollouts = Iterable[Mapping[str, Any]]
+
+_MAY_CHANGE = (
+    *("mesh", "cpu_devices", "optim.lr", "objective.value_clip", "model.dtype", "model.attention"),
+    *("train.micro_batch_tokens", "train.remat", "optim.reduce_dtype", "optim.clip"),
+)
+_SETTINGS = (
+    *_MAY_CHANGE,
+    *("model.tune", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.quantize"),
+    *("model.adapter", "model.adapter_mode", "model.warm_start", "model.freeze_layers"),
+    *("model.head_init", "train.seed", "optim.beta1", "optim.beta2", "optim.eps"),
+    "optim.weight_decay",
+)
+GROWTH = 1.25
+"""Rows that are too short grow by at least this factor, so that they soon stop compiling."""
+
+
+class Critic:
+    """PPO's critic, with verl's values and loss. It keeps its optimizer's state between updates.
+
+    `model` is a causal LM, a reward model or a value model: a hub id, a folder or a finished run.
+    Each setting is a config field without its section, as in `lr=1e-5`, `mesh="fsdp=8"`,
+    `value_clip=0.5` or `tune="lora"`.
+
+    A rollout is a dict of `prompt_ids` and `response_ids`, without padding. To learn from, it also
+    has `returns`, and may have `old_values` and a `response_mask`: one for each response token.
+    """
+
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        path = locate(model)
+        source = model_source(path)
+        if isinstance(source, Checkpoint):
+            raise UserError(
+                f"{model} is a checkpoint. `Critic.load` goes on with a saved critic. To start "
+                "from its weights, name what `jaxrm export` makes of it."
+            )
+        fixed = {
+            "model.name": str(model if source == path else source),
+            "objective.name": "critic",
+            "optim.schedule": "constant",
+            "data.terminator": "none",
+        }
+        self._start(Config().override(fixed | _as_fields(settings, _SETTINGS)))
+
+    @classmethod
+    def load(cls, folder: str | Path, **settings: Any) -> Self:
+        """Go on from what `save` wrote, or from a run of the objective `critic`, on any mesh."""
+        saved = find_checkpoint(locate(folder))
+        if not load_trained(saved).account.is_critic:
+            raise UserError(
+                f"{folder} holds no critic. `Critic(FOLDER)` starts one from its model."
+            )
+        anew = {"mesh": "auto", "cpu_devices": None, "optim.schedule": "constant"}
+        critic = cls.__new__(cls)
+        critic._start(saved.config.override(anew | _as_fields(settings, _MAY_CHANGE)), saved)
+        return critic
+
+    def _start(self, config: Config, saved: Checkpoint | None = None) -> None:
+        self._mesh = runtime.start(config.mesh, config.cpu_devices)
+        self._hardware, shape = runtime.Hardware.of(self._mesh), MeshShape.of(self._mesh)
+        self._dtype = self._hardware.compute_type(config.model.dtype)
+        self._config = config = dataclasses.replace(
+            config, model=config.model.with_absolute_paths()
+        )
+        base = ModelFolder(config.model.name)
+        if saved is None:  # For whoever scores texts with it.
+            self._config = config = config.override({"data.max_length": base.spec.context})
+        self._objective = make_objective(config.objective)
+        names = self._objective.output_names(())
+        self._model = make_model(config, base, self._objective, names, self._dtype, shape.tp)
+        check_adapter_base(self._model, named=not base.is_adapter)
+        self._model.log_surprises()
+        self._progress = Progress(
+            step=saved.progress.step if saved else 0,
+            schedule_steps=1,
+            fingerprints=changes.fingerprints_without_data(self._model),
+            output_names=list(names),
+            compute_type=self._dtype.name,
+            score=self._objective.account(names).to_json(),
+            tokenization=dataclasses.asdict(make_tokenization(config, base).settings),
+        )
+        self._saved_as = str(saved.folder) if saved else ""
+        self._demand = Demand(ROW_MULTIPLE, ROW_MULTIPLE, 0)
+        stepper = Stepper(self._forward_for(self._demand), self._objective, config.optim)
+        self._trainer = Trainer(self._model, stepper, config.train.seed, saved)
+
+    @property
+    def lr(self) -> float:
+        """Set it to follow a schedule of your own. That compiles nothing."""
+        return self._config.optim.lr
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._config = self._config.override({"optim.lr": rate})
+
+    def values(self, rollouts: Rollouts) -> list[Floats]:
+        """For each rollout, the value of each response token, read at the token before it."""
+        texts = self._read(rollouts, to_learn=False)
+        answered = (number for number, text in enumerate(texts) if len(text.step_ends))
+        order = sorted(answered, key=lambda number: texts[number].ids.tobytes())
+        items = [
+            Readouts(Example((Text(texts[n].ids[:-1]),)), (texts[n].step_ends,)) for n in order
+        ]
+        values = [np.zeros(0, np.float32) for _ in texts]
+        if items:
+            self._make_room(items)
+            for number, result in zip(order, self._trainer.run(items), strict=True):
+                values[number] = result.scores[0][:, 0]
+        return values
+
+    def update(self, rollouts: Rollouts) -> dict[str, float]:
+        """One step of the optimizer on all of them. The metrics are those from before the step."""
+        texts = (text for text in self._read(rollouts, to_learn=True) if len(text.step_ends))
+        items = [self._objective.readouts(Example((text,))) for text in texts]
+        if not items:
+            raise UserError("The rollouts have no response token that counts.")
+        self._make_room(items)
+        stepper = self._trainer.stepper
+        batch = stepper.prepare(stepper.forward.pack(items))
+        metrics = stepper.figures(self._trainer.step(batch, self.lr))
+        if math.isfinite(metrics["grad_norm"]):
+            self._progress.step += 1
+        elif not (metrics.get("loss_scale", 1) > 1 and math.isfinite(metrics["loss"])):
+            raise RunError(
+                f"The gradient is not finite, with a loss of {metrics['loss']:.4g}, so the critic "
+                "is left as it was. Look for extreme returns, or choose a wider dtype."
+            )
+        return metrics | {"step": self._progress.step, "tokens": batch.packing.tokens}
+
+    def save(self, folder: str | Path) -> None:
+        """With the optimizer's state. It takes the place of an earlier step in that folder."""
+        hosts.on_primary(lambda: RunFolder(folder).refuse_foreign())
+        with claimed(folder) as run:
+            target = run.checkpoints / str(self._progress.step)
+            if str(target) == self._saved_as and files.exists(target):
+                return
+            hosts.on_primary(lambda: self._prepare(run))
+            saver = Saver.of(run, keep=1)
+            try:
+                self._trainer.save(saver, self._config, self._progress)
+                saver.wait()
+            finally:
+                saver.close()
+        self._saved_as = str(target)
+
+    def _prepare(self, run: RunFolder) -> None:
+        if files.exists(run.metrics) or files.exists(run.summary):
+            raise UserError(f"{run.path} holds a run of `train`. Save the critic elsewhere.")
+        latest = max(saved_steps(run.checkpoints), default=-1)
+        if latest >= self._progress.step:
+            raise UserError(
+                f"{run.path} holds a critic after {latest} updates, and this one has had "
+                f"{self._progress.step}. Use `Critic.load` to go on, or choose another folder."
+            )
+        clear_leftovers(run.checkpoints)
+        write_stamped(run.config, self._config.to_json())
+
+    def export(
+        self, folder: str | Path, *, format: Format = "merged", dtype: str = "float32"
+    ) -> None:
+        """As a token classifier with one output, which verl and OpenRLHF load as their critic."""
+        weights: Mapping[str, Any] = self._trainer.state.weights
+        if jax.process_count() > 1:
+            weights = multihost_utils.process_allgather(weights, tiled=True)
+
+        def read(name: str, index: Index) -> np.ndarray:
+            return np.asarray(weights[name][index])
+
+        readers = {name: functools.partial(read, name) for name in weights}
+        trained = trained_model(self._config, self._progress, readers, self._model.base)
+        hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
+
+    def _read(self, rollouts: Rollouts, to_learn: bool) -> list[Text]:
+        if isinstance(rollouts, Mapping | str) or not isinstance(rollouts, Iterable):
+            raise UserError("The rollouts should be a list, with a dict for each.")
+        spec, texts = self._model.spec, []
+        for number, rollout in enumerate(rollouts):
+            record = Record.of(f"rollouts[{number}]", rollout)
+            text = read_rollout(record, to_learn)
+            if (largest := text.ids.max()) >= spec.vocab:
+                raise record.error(f"it has the id {largest}, and the model only {spec.vocab} ids")
+            if spec.context_is_hard and len(text.ids) > spec.context:
+                raise record.error(
+                    f"it has {len(text.ids)} tokens, past the model's {spec.context}"
+                )
+            texts.append(text)
+        return texts
+
+    def _make_room(self, items: Sequence[Readouts]) -> None:
+        """Shapes only grow, so only a batch that is larger than all before can compile."""
+        asked = self._demand_of(items)
+        sizes = zip(self._demand[:3], asked[:3], strict=True)
+        longest, tree, step = (
+            old if new <= old else max(new, int(GROWTH * old)) for old, new in sizes
+        )
+        demand = Demand(longest, tree, step, short_example(np.array([tree])))
+        if demand == self._demand:
+            return
+        forward, stepper = self._forward_for(demand), self._trainer.stepper
+        if forward.execution == stepper.forward.execution:
+            stepper.forward.shapes = forward.shapes
+        else:
+            self._trainer.stepper = Stepper(forward, self._objective, self._config.optim)
+        self._demand = demand
+
+    def _demand_of(self, items: Sequence[Readouts]) -> Demand:
+        """A row holds a prompt with all its responses, unless that would leave devices idle."""
+        shape = MeshShape.of(self._mesh)
+        usual = shape.cp * most_tokens(self._model, self._hardware)
+        longest = max(len(item.example.texts[0].ids) for item in items)
+        trees = [tree.size for tree in grow_trees(items, max(usual, 4 * longest), share=True)]
+        tree = min(max(trees), max(2 * longest, sum(trees) // shape.data_shards))
+        # A row with room for one and a half trees would be a third padding.
+        step = min(sum(trees), usual * shape.data_shards) if 2 * tree <= usual else 0
+        return Demand(longest, tree, step)
+
+    def _forward_for(self, demand: Demand) -> ShardedForward:
+        model, mesh, config = self._model, self._mesh, self._config
+        paths = checked_attention(model, mesh, self._hardware, self._dtype, demand.longest_text)
+        execution, shapes = fit_training(
+            model,
+            MeshShape.of(mesh),
+            self._hardware,
+            agreed_attention(paths),
+            config.train,
+            demand,
+            config.optim,
+        )
+        return ShardedForward(model.network, mesh, execution, shapes)
+
+
+def _as_fields(settings: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:
+    fields = {name.rpartition(".")[2]: name for name in allowed}
+    for name in sorted(settings.keys() - fields.keys()):
+        advice = hint(name, fields) or f"There are: {', '.join(fields)}."
+        raise UserError(f"{name!r} is not a setting that a critic takes here. {advice}")
+    return {fields[name]: value for name, value in settings.items()}
