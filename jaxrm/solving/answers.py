@@ -100,7 +100,10 @@ def _last_sentence(text: str, boxes: list[_Mark]) -> list[str]:
     first = len(boxes) - 1
     while first and _joins(text[boxes[first - 1].end : boxes[first].start]):
         first -= 1
-    answers = {form_of(box.answer).value: box.answer for box in boxes[first:] if box.answer}
+    answers = {}
+    for answer in dict.fromkeys(box.answer for box in boxes[first:] if box.answer):
+        form = form_of(answer)
+        answers[form.value, form.unit, form.name] = answer
     return list(answers.values())
 
 

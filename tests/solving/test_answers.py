@@ -29,6 +29,7 @@ from tests.solving.scripted import PROBLEM, label, verdicts
         ("So\n\\[ \\boxed{3} \\]\nand\n\\[ \\boxed{4} \\]", ["3", "4"]),
         ("Half: \\boxed{3}\nAll: \\boxed{6}", ["6"]),
         (r"So \boxed{\frac12}, that is \boxed{0.5}", ["0.5"]),
+        (r"So \boxed{x = 2} or \boxed{y = 2}", ["x = 2", "y = 2"]),
         # Hashes.
         ("#### 1\n#### 1,000 \nThanks", ["1,000"]),
         ("#### 1\nOr rather \\boxed{2}", ["2"]),
