@@ -81,7 +81,7 @@ class Objective:
             self.scale,
             read_at="tokens" if self.per_token else "end",
             ending=self.use.ending,
-            rates_unfinished="labelled" in self.kinds,
+            rates_unfinished=self.uses_head and "labelled" in self.kinds,
         )
 
     def readouts(self, example: Example) -> Readouts:

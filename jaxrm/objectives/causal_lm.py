@@ -16,7 +16,8 @@ from jaxrm.objectives.config import ObjectiveConfig
 
 
 class CausalLM(Objective):
-    kinds: ClassVar[tuple[Kind, ...]] = ("text",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("text", "labelled")
+    """The labels go unused. So it reads the right solutions that `label` has kept."""
     options: ClassVar[tuple[str, ...]] = ("response_only", "assistant_only")
     uses_head = False
     uses_logits = True

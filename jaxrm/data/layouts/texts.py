@@ -61,7 +61,13 @@ def _read_text(record: Record, reading: Reading) -> list[Draft]:
     return [Draft([single_text(record)])]
 
 
-TEXT = Layout("text", "text", TEXT_COLUMNS, _read_text)
+def _is_sample(record: Record) -> bool:
+    """As `search` or `label` writes one."""
+    marks = (("method", "samples"), ("label", "ground_truth"), ("sampled",))
+    return record.has("response") and any(all(map(record.has, names)) for names in marks)
+
+
+TEXT = Layout("text", "text", TEXT_COLUMNS, _read_text, holds_samples=_is_sample)
 
 
 # One text with a label: ReST-MCTS's values and TRL's unpaired preferences.
