@@ -112,11 +112,15 @@ def test_records_are_listed_worst_first_with_their_lines(scorer, stranger, tmp_p
         assert (line["place"], line["id"]) == (f"{data}, line {2 * index + 2}", f"p{index}")
         assert line["loss"] == near(-special.log_expit(own[index]))
         assert np.subtract(*line["scores"]) == near(own[index])
+        prompt, chosen, rejected = (PAIRS[index][key] for key in ("prompt", "chosen", "rejected"))
+        assert (line["text"], line["responses"]) == (prompt + chosen, [chosen, rejected])
 
     scorer.evaluate([{"prompt": "Q", "responses": ["a", "b"], "labels": [0, 1]}], records_file=out)
     lines = sorted(lines_of(out), key=lambda line: line["part"])
     expected = -special.log_expit(stock_scores(stranger, ["Qa", "Qb"]) * [-1, 1])
     assert [line["loss"] for line in lines] == near(expected.tolist())
+    scorer.evaluate([{"text": "a" * 210, "label": 1}], records_file=out)
+    assert lines_of(out)[0]["text"] == "a" * 200
 
 
 def test_no_other_file_is_overwritten(scorer, stranger, tmp_path, capsys):

@@ -54,7 +54,7 @@ def evaluate(
     assessment, failed = _assess_finite(engine, examples, reduce)
     metrics = _metrics(engine, assessment, failed)
     if listing:
-        hosts.on_primary(lambda: write_listing(assessment, listing))
+        hosts.on_primary(lambda: write_listing(assessment, listing, engine.tokenization.tokenizer))
     if against:
         engine.unload()
         other, failed = _assess_finite(against, theirs, reduce)

@@ -1,4 +1,4 @@
-"""The file of `--records`: each example's place, loss and scores, worst first."""
+"""The file of `--records`: each example's place, loss, scores and first words, worst first."""
 
 import io
 import json
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm.data.example import Example, Ints
 from jaxrm.errors import UserError
 from jaxrm.inference.evaluation.assessment import Assessment
 from jaxrm.inference.remarks import IN_LINES
@@ -17,7 +18,8 @@ from jaxrm.storage.paths import absolute, has_scheme
 
 _ALWAYS = {"place", "record", "loss"}
 _REMARKS = ("id", "subset", *IN_LINES)
-_KEYS = {*_ALWAYS, *_REMARKS, "part", "scores", "step_scores"}
+_KEYS = {*_ALWAYS, *_REMARKS, "part", "scores", "step_scores", "text", "responses"}
+_CHARACTERS_SHOWN = 200
 
 
 def check_destination(path: Path) -> None:
@@ -31,9 +33,10 @@ def check_destination(path: Path) -> None:
         )
 
 
-def write_listing(assessment: Assessment, path: Path) -> None:
+def write_listing(assessment: Assessment, path: Path, tokenizer: Any) -> None:
     check_destination(path)
-    lines = (_line(assessment, i) for i in np.argsort(-assessment.losses, kind="stable").tolist())
+    order = np.argsort(-assessment.losses, kind="stable").tolist()
+    lines = (_line(assessment, i) | _starts(assessment.examples[i], tokenizer) for i in order)
     try:
         replace_text(absolute(path), "".join(json.dumps(finite_or_null(x)) + "\n" for x in lines))
     except OSError as error:
@@ -73,3 +76,15 @@ def _line(assessment: Assessment, index: int) -> dict[str, Any]:
         if item.steps:
             line["step_scores"] = [steps.tolist() for steps in item.steps]
     return line
+
+
+def _starts(example: Example, tokenizer: Any) -> dict[str, Any]:
+    """Of what the model read. Responses are shown apart, since a prompt may fill the text."""
+
+    def start(ids: Ints) -> str:
+        enough = ids[: 4 * _CHARACTERS_SHOWN].tolist()  # A character may take a token a byte.
+        return tokenizer.decode(enough, skip_special_tokens=True)[:_CHARACTERS_SHOWN]
+
+    responses = [start(text.ids[text.response_start :]) for text in example.texts]
+    found = {"text": start(example.texts[0].ids)}
+    return found if responses == [found["text"]] else found | {"responses": responses}
