@@ -28,7 +28,7 @@ from jaxrm.forest.rows import BatchShape
 from jaxrm.inference import sizes
 from jaxrm.inference.lines import Lines, Reduce, remarks_of
 from jaxrm.inference.loading import open_trained
-from jaxrm.inference.memory import scoring_mesh
+from jaxrm.inference.memory import generating_mesh, scoring_mesh
 from jaxrm.inference.options import Devices, Scoring, check_choice
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.remarks import IN_REQUESTS, Tally
@@ -92,6 +92,13 @@ class InferenceEngine:
         if longest > self._longest:
             self._longest = sizes.row_class(longest)
             self._choose_mesh()
+
+    def arrange_for_generation(self) -> None:
+        """Before the weights are loaded."""
+        if self.options.mesh == AUTO:
+            shape = generating_mesh(self.model, self.mesh.size, self._hardware, self._dtype)
+            self.mesh = shape.build(list(self.mesh.devices.flat))
+            self.model = self.model.for_inference(self._dtype, shape.tp)
 
     def use_reference(self, name: str | Path) -> None:
         """Before anything is scored. The reference is quantized if the model's own base is."""
@@ -305,19 +312,35 @@ class InferenceEngine:
         return self.score(self.read(records, scoring=True, reduce=reduce, **options), lines, tally)
 
     def score_texts(
-        self, texts: Iterable[tuple[str, Form]], reduce: Reduce | None, tally: Tally
+        self,
+        texts: Iterable[tuple[str, Form]],
+        reduce: Reduce | None,
+        tally: Tally,
+        rescore: Callable[[list[Readouts], Runner], list[Result]] | None = None,
     ) -> list[dict[str, Any]]:
-        """A line for each text, which comes with its place for messages and needs no record."""
+        """A line for each text, which comes with its place for messages and needs no record.
+
+        `rescore` may know some of their tokens already. It is given the usual way to fall back on.
+        """
         lines = self.lines(reduce=reduce)
         examples = to_score(self.tokenization_for(reduce), texts)
         sequences = [example.texts[0].ids for example in examples]
         longest = max(map(len, sequences))
         for engine in filter(None, (self, self.reference)):
             engine.model.spec.check_tokens(longest, max(int(ids.max()) for ids in sequences))
-        order = sorted(range(len(examples)), key=lambda number: sequences[number].tobytes())
-        runner = self._runner(longest, sizes.short_example(np.array(list(map(len, sequences)))))
-        results = dict(zip(order, runner(lines.readouts(examples[n]) for n in order), strict=True))
-        found = [lines.of_record([(e, results[n])], TEXT) for n, e in enumerate(examples)]
+
+        def anew(items: Iterable[Readouts]) -> Iterator[Result]:
+            order, in_order = zip(
+                *sorted(enumerate(items), key=lambda pair: sequences[pair[0]].tobytes()),
+                strict=True,
+            )
+            usual = sizes.short_example(np.array(list(map(len, sequences))))
+            results = list(self._runner(longest, usual)(in_order))
+            return (results[place] for place in np.argsort(order))
+
+        items = list(map(lines.readouts, examples))
+        results = rescore(items, anew) if rescore else anew(items)
+        found = [lines.of_record([pair], TEXT) for pair in zip(examples, results, strict=True)]
         for example, line in zip(examples, found, strict=True):
             tally.add(remarks_of([example]) | line)
         tally.warn()

@@ -1,5 +1,7 @@
 """What a device holds for a forward pass, and the mesh on which a model scores."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -80,12 +82,33 @@ def scoring_mesh(
 ) -> MeshShape:
     """Whole replicas if the model fits a device, so that no weight moves."""
 
-    def fits(mesh: MeshShape, tokens: int) -> bool:
-        weights = shard_bytes(model.slots.values(), mesh) + gathered_bytes(model, mesh, dtype)
-        working = tokens / mesh.cp * working_bytes(model, mesh, dtype)
-        return weights + working <= hardware.memory * USABLE
-
+    fits = functools.partial(_has_room, model, hardware, dtype)
     return narrowest_mesh(model, devices, fits, longest, most_tokens(model, hardware))
+
+
+def generating_mesh(
+    model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype
+) -> MeshShape:
+    """The least `tp` with room. `fsdp` gathers all weights for each token, so it comes last."""
+    sizes = [tp for tp in model.spec.tp_sizes if devices % tp == 0]
+    meshes = [MeshShape(dp=devices // tp, tp=tp) for tp in sizes[:-1]]
+    meshes += [
+        dataclasses.replace(mesh, tp=sizes[-1])
+        for mesh in MeshShape.spreading(devices // sizes[-1])
+    ]
+    tokens = most_tokens(model, hardware)
+    for mesh in meshes:
+        if _has_room(model.for_inference(dtype, mesh.tp), hardware, dtype, mesh, tokens):
+            return mesh
+    return meshes[-1]
+
+
+def _has_room(
+    model: ModelDefinition, hardware: Hardware, dtype: np.dtype, mesh: MeshShape, tokens: int
+) -> bool:
+    weights = shard_bytes(model.slots.values(), mesh) + gathered_bytes(model, mesh, dtype)
+    working = tokens / mesh.cp * working_bytes(model, mesh, dtype)
+    return weights + working <= hardware.memory * USABLE
 
 
 def narrowest_mesh(

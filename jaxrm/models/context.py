@@ -34,7 +34,7 @@ class Context(NamedTuple):
     execution: Execution
     positions: Tokens
     subtree_end: Tokens | None
-    """None where each row is one new token, which continues the cache."""
+    """None where rows continue a cache: by one new token each, or by many with `ages`."""
     capacity: int = 0
     """If above 0, layers return what a cache keeps, and no text is longer than this."""
     hook: AttentionHook | None = None
@@ -46,6 +46,8 @@ class Context(NamedTuple):
     """How many texts each slot is in, which is 0 for padding. None stands for one everywhere."""
     prompt_lengths: Int[Array, "rows 1"] | None = None
     """Where a row continues the cache: how many of its tokens are in the shared part."""
+    ages: Int[Array, "rows length keys"] | None = None
+    """Where rows continue a `Past`: how far before a token each key lies in its text, or -1."""
     lends: bool = False
     """Whether the layer returns its keys and values for later layers. The decoder fills this in."""
     lent: Mapping[int, tuple[Any, Any]] = {}

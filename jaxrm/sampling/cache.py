@@ -14,6 +14,13 @@ from jaxrm.sampling.programs import PER_DEVICE
 
 NOWHERE = np.iinfo(np.int32).max
 """A cell that reads as zeros, and drops what is written to it."""
+MEMORY_SHARE = 16
+"""Between batches, a table may keep one part in so many of a device's memory."""
+
+
+def send_by_shard(forward: ShardedForward, arrays: Any) -> Any:
+    """From [shards, rows, ...] on every host."""
+    return forward.send(jax.tree.map(lambda a: np.concatenate(a[forward.own_shards]), arrays))
 
 
 class Table:

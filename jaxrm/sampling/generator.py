@@ -90,7 +90,9 @@ def open_policy(name: str | Path, **options: Any) -> Policy:
     if theirs := [key for key in ("tokenizer", "served_model") if key in options]:
         raise UserError(f"--{theirs[0].replace('_', '-')} is for a server, and {name} is no URL.")
     options.pop("timeout", None)
-    return LocalPolicy(InferenceEngine(name, **options))
+    engine = InferenceEngine(name, **options)
+    engine.arrange_for_generation()
+    return LocalPolicy(engine)
 
 
 def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[str, Any]]:

@@ -16,10 +16,9 @@ from jaxrm.forest.rows import ROW_MULTIPLE, round_up
 from jaxrm.inference import memory
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.sizes import row_class
-from jaxrm.models.forward import ShardedForward
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
-from jaxrm.sampling.cache import NOWHERE, Prefix, PrefixIndex, Table
+from jaxrm.sampling.cache import MEMORY_SHARE, NOWHERE, Prefix, PrefixIndex, Table, send_by_shard
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.programs import (
     Cached,
@@ -35,8 +34,6 @@ logger = logging.getLogger(__name__)
 
 MOST_FED = 16
 """A prompt that lacks up to so many tokens in the cache may be fed them one at a time."""
-MEMORY_SHARE = 16
-"""Between batches, each of the two tables may keep one part in so many of a device's memory."""
 USUAL_STEP = 64
 """A step first gets room for so many tokens, and four times as much whenever that runs out."""
 
@@ -322,10 +319,7 @@ class Sampler:
         self._states.write(self._send(states), computed.states)
 
     def _send(self, arrays: Any) -> Any:
-        """From [shards, rows, ...] on every host."""
-        forward: ShardedForward = self._forward
-        own = jax.tree.map(lambda a: np.concatenate(a[forward.own_shards]), arrays)
-        return forward.send(own)
+        return send_by_shard(self._forward, arrays)
 
 
 def _shape(samples: list[int], rows: int, shards: int) -> _Shape:

@@ -17,6 +17,7 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.remarks import Tally
 from jaxrm.remote import Remote, is_url
+from jaxrm.sampling.rescoring import Rescorer
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.tree import Node
@@ -109,11 +110,14 @@ def open_verifier(
     engine = model if isinstance(model, InferenceEngine) else InferenceEngine(model, **options)
     engine.require_scores()
     tally = engine.tally("candidates")
+    rescorer = Rescorer(engine) if Rescorer.serves(engine) else None
 
     def score(attempts: list[Attempt], reduce: Reduce | None) -> Lines:
         rules = FormRules.of(engine.tokenization_for(reduce))
         texts = ((a.problem.where, a.problem.form(a.response, a.finished, rules)) for a in attempts)
-        return engine.score_texts(texts, reduce, tally)
+        records = [attempt.problem.number for attempt in attempts]
+        rescore = functools.partial(rescorer.run, records) if rescorer else None
+        return engine.score_texts(texts, reduce, tally, rescore)
 
     return Verifier(engine.name, engine.describe_scores(), score, settings)
 

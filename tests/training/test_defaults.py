@@ -12,7 +12,7 @@ import transformers
 
 import jaxrm
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.memory import scoring_mesh
+from jaxrm.inference.memory import generating_mesh, scoring_mesh
 from jaxrm.parallel import runtime
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.runtime import Hardware
@@ -87,6 +87,8 @@ def test_cp_is_chosen_when_the_longest_text_needs_it_and_only_then(mistral):
 def test_scoring_replicates_a_model_that_fits(gib, fsdp, mistral):
     model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).model.for_inference(BFLOAT16, tp=1)
     assert scoring_mesh(model, 8, gpu(gib), BFLOAT16) == MeshShape(8 // fsdp, fsdp)
+    assert generating_mesh(model, 8, gpu(gib), BFLOAT16) == MeshShape(8 // fsdp, tp=fsdp)
+    assert generating_mesh(model, 64, gpu(0.1), BFLOAT16) == MeshShape(fsdp=2, tp=32)
 
 
 def test_training_takes_most_of_a_card_and_leaves_the_environment_as_it_was(mistral, monkeypatch):
