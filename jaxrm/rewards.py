@@ -1,5 +1,7 @@
 """Reward functions for TRL and verl. Against a server they import neither JAX nor a model."""
 
+import dataclasses
+import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from jaxrm.inference.engine import InferenceEngine
 
 __all__ = ["Reward", "compute_score"]
+
+logger = logging.getLogger(__name__)
 
 _in_process = threading.Lock()
 """verl calls from many threads, and a tokenizer takes one."""
@@ -125,4 +129,12 @@ def _load(model: str, options: dict[str, Any]) -> "InferenceEngine":
 
     if options.get("mesh", "auto") == "auto":
         take_own_gpu()
-    return InferenceEngine(model, **options)
+    engine = InferenceEngine(model, **options)
+    if engine.account.scale == "log_probability" and not engine.gives_scores:
+        engine.account = dataclasses.replace(engine.account, tokens_known=True)  # Or it is refused.
+        logger.warning(
+            "%s is a causal LM, so a reward is the completion's log-probability, which favours "
+            'short ones. For its verdict, pass verdict_tokens=("No", "Yes") and verdict_prompt.',
+            model,
+        )
+    return engine

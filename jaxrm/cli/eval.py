@@ -12,10 +12,11 @@ from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
+from jaxrm.inference.loading import open_trained
 from jaxrm.inference.options import Scoring
 from jaxrm.json_files import finite_or_null
 
-_OF_FIRST = ("base", "quantize", "weights")
+_OF_FIRST = ("base", "quantize", "weights", "step_separator")
 """The flags that describe the first model, and not the one that it is compared with."""
 
 
@@ -58,14 +59,20 @@ def main(argv: list[str]) -> None:
 
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
-    """--reference is for each model that has no head."""
+    """--reference, or a verdict's flags, are for each model that has no head."""
     loading = Scoring.among(options) | {"reference": None}
-    engine, against = InferenceEngine(options.model, **loading), None
+    each = [(options.model, loading)]
     if options.against:
-        against = InferenceEngine(options.against, **loading | dict.fromkeys(_OF_FIRST))
+        each.append((options.against, loading | dict.fromkeys(_OF_FIRST)))
+    if options.against and options.verdict_tokens:
+        for name, own in each:
+            if open_trained(name, base=own["base"]).model.head:
+                own.update(verdict_tokens=None, verdict_prompt=None)
+    engine, *others = (InferenceEngine(name, **own) for name, own in each)
+    against = others[0] if others else None
     if options.reference:
-        for each in [e for e in (engine, against) if e and not e.has_head] or [engine]:
-            each.use_reference(options.reference)
+        for one in [e for e in (engine, *others) if not e.has_head] or [engine]:
+            one.use_reference(options.reference)
     return engine, against
 
 

@@ -12,16 +12,8 @@ from jaxrm.solving import commands
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.verifier import open_verifier
 
-_SHARED = (
-    "mesh",
-    "cpu_devices",
-    "dtype",
-    "attention",
-    "timeout",
-    "reference",
-    "truncate",
-    "weights",
-)
+_OF_BOTH = ("mesh", "cpu_devices", "dtype", "attention", "timeout")
+_OF_VERIFIER = ("truncate", "reference", "weights", "verdict_tokens", "verdict_prompt")
 _OWN = ("max_length", "as_chat", "base", "quantize")
 
 
@@ -48,12 +40,16 @@ class Options(PolicyOptions, Searching):
     """If the verifier is a causal LM: score by its log-probability ratio to this model."""
     weights: str | None = None
     """Join the verifier's outputs into one score, as in helpfulness=1,verbosity=-0.2."""
+    verdict_tokens: tuple[str, str] | None = None
+    """If the verifier is a causal LM: score by the second word's logit less the first's: No Yes."""
+    verdict_prompt: str | None = None
+    """The question that a verdict answers, after the solution."""
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm search")
     settings, policy = options.settings(Searching), options.policy()
-    loading = {name: getattr(options, name) for name in _SHARED}
+    loading = {name: getattr(options, name) for name in _OF_BOTH + _OF_VERIFIER}
     loading |= {name: getattr(options, f"verifier_{name}") for name in _OWN}
     verifier = open_verifier(options.verifier, settings, **loading)
     with progress_display() as display:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxrm.config.run import A_FUNCTION, IN_MEMORY, Config
+from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
@@ -15,9 +16,24 @@ from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 
 
+def objective_of(config: Config) -> Objective:
+    """With a verdict's question, if the model has one."""
+    objective, model = make_objective(config.objective), config.model
+    if not (model.verdict_tokens or model.verdict_prompt):
+        return objective
+    if objective.account(("score",)).read_at != "end" or config.objective.per_token:
+        raise UserError(
+            "A verdict is one score for a whole text, and this objective reads many tokens. Choose "
+            "--objective.name binary, regression, bradley_terry or plackett_luce."
+        )
+    question = with_line_breaks(model.verdict_prompt)
+    objective.use = dataclasses.replace(objective.use, ending="reply_start", question=question)
+    return objective
+
+
 def make_tokenization(config: Config, base: ModelFolder) -> Tokenization:
     settings = TokenizationSettings.from_config(config.data)
-    objective = make_objective(config.objective)
+    objective = objective_of(config)
     if objective.reference:
         settings = dataclasses.replace(settings, keep_ending=False)
     extension = extension_of(config.model, base.spec)

@@ -26,10 +26,13 @@ ReadAt = Literal["end", "tokens", "steps", "response"]
 """A head is read at a text's `end` only, at any of its `tokens`, or at the ends of its `steps`. A
 language model is read over the whole `response`."""
 
-Ending = Literal["whole", "last_turn"]
+Ending = Literal["whole", "last_turn", "before_pad", "eos", "reply_start"]
 """
 - `whole`: a text ends as its tokenization ends it, and is read at its last token.
 - `last_turn`: a chat that goes on after the model's last turn is read where that turn ends.
+- `before_pad`: it loses any pad tokens at its end, which `transformers` reads past.
+- `eos`: it ends in EOS, as OpenRLHF ends it.
+- `reply_start`: it is followed by a question, and read where the reply to that would start.
 """
 
 WRONG_RIGHT = (-1.0, 1.0)
@@ -43,6 +46,10 @@ class ScoreAccount:
     scale: Scale = "reward"
     read_at: ReadAt = "end"
     ending: Ending = "whole"
+    pad_id: int | None = None
+    """For the ending `before_pad`."""
+    question: str = ""
+    """For the ending `reply_start`. With none, the text is itself the question."""
     weights: tuple[float, ...] = ()
     """If there are any, the score is one number: the sum of the outputs, each times its weight."""
     beta: float = 1.0

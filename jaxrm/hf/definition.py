@@ -16,9 +16,10 @@ from jaxrm.hf.extension import extension_of
 from jaxrm.hf.links import Link
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.folder import ModelFolder, Task
-from jaxrm.hf.reading.heads import new_head
+from jaxrm.hf.reading.heads import new_head, table_rows
 from jaxrm.hf.reading.initial import InitialWeights, plain_links
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.tokenizer import verdict_ids
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head, HeadSpec
@@ -143,6 +144,13 @@ class ModelDefinition:
             logger.info("%s is stored in %s. It is held in %s.", self.base.weights, stored, held)
         if self.extension and not config.use_prefix:
             logger.warning("--model.use_prefix is false: this is the plain LM, and nothing learns.")
+        if config.verdict_tokens and self.initial.head:
+            logger.warning("The model keeps its head, so no head starts from the verdict's tokens.")
+        elif config.verdict_tokens and self.spec.logit_cap:
+            logger.warning("The head starts as the verdict would be without the cap on logits.")
+        question = self.base.notes.get("score", {}).get("question")
+        if question and not config.verdict_prompt:
+            logger.warning("The model learnt to answer --model.verdict_prompt %r.", question)
         if self.replaces_head:
             logger.warning("The model's head has one output, so the attributes get a new head.")
         if adapter and config.tune == "all":
@@ -237,8 +245,15 @@ class ModelDefinition:
         )
         return make, frozen
 
+    @functools.cached_property
+    def _verdict_ids(self) -> list[int]:
+        words = self.config.verdict_tokens
+        return verdict_ids(self.base.tokenizer, words, "--model.verdict_tokens") if words else []
+
     def _head_spec(self, outputs: int) -> HeadSpec:
         config, stored = self.config, self.initial.head
+        if self._verdict_ids and outputs > 1:
+            raise UserError(f"A verdict is one score, and the data has {outputs} labels.")
         if stored is None or len(stored.labels) == 1 < outputs:  # Attributes, from one reward.
             head = HeadSpec(config.head, outputs, config.head_bias, config.head_dropout)
         elif len(stored.labels) == outputs:
@@ -291,7 +306,18 @@ class ModelDefinition:
             return readers
         if self.initial.head and not self.replaces_head:
             return readers | self.initial.head.readers(self.slots)
-        return readers | new_head(self.slots, self.config.head_init, seed, self._output_table)
+        readers |= new_head(self.slots, self.config.head_init, seed, self._output_table)
+        if self._verdict_ids:
+            readers["head.kernel"] = self._verdict_kernel().__getitem__
+        return readers
+
+    def _verdict_kernel(self) -> np.ndarray:
+        """It gives the logit of the verdict's second token less that of its first."""
+        if self.config.head == "vocabulary":
+            rows = np.equal.outer(self._verdict_ids, np.arange(self.spec.vocab)).astype(float)
+        else:
+            rows = table_rows(self._output_table(), self._verdict_ids) * self.spec.logit_scale
+        return rows[1:] - rows[:1]
 
     def _dense_tensors(self, name: str, link: Link) -> dict[str, Tensor]:
         """Where the kernel itself trains, an adapter is merged into it."""

@@ -2,10 +2,12 @@
 
 import contextlib
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrm.data import chat
+from jaxrm.data.tokenization.template import OPEN_REPLY
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.json_files import read_json, write_json
@@ -36,13 +38,31 @@ def load_tokenizer(folder: Path, name: str) -> Any:
         raise UserError(f"Can't load the tokenizer of {name}: {error}") from None
 
 
-def choose_pad(tokenization: Tokenization) -> tuple[str, int]:
+def verdict_ids(tokenizer: Any, words: Sequence[str], flag: str) -> list[int]:
+    if isinstance(words, str) or len(words) != 2:
+        raise UserError(f"{flag} takes two words, such as No Yes, not {words!r}.")
+    ids = []
+    for word in words:
+        own = tokenizer.encode(word, add_special_tokens=False)
+        if len(own) != 1 or (own == [tokenizer.unk_token_id] and word != tokenizer.unk_token):
+            pieces = [tokenizer.decode([token]) for token in own]
+            raise UserError(f"{flag}: {word!r} should be one token, and is {pieces}.")
+        ids += own
+    if ids[0] == ids[1]:
+        raise UserError(f"{flag}: {words[0]!r} and {words[1]!r} are the same token.")
+    return ids
+
+
+def choose_pad(tokenization: Tokenization, own_pad: int | None) -> tuple[str, int]:
     """A special token that ends no text, or else a new one.
 
     Stock classifiers read the last token that is not the pad id, so with a pad id that ends a text
-    they would read too early. The unknown token can end any text.
+    they would read too early. The unknown token can end any text. A model that trained to be read
+    before its `own_pad` keeps that.
     """
     tokenizer, samples = tokenization.tokenizer, _sample_ids(tokenization)
+    if own_pad is not None and own_pad in tokenizer.added_tokens_decoder:
+        return tokenizer.convert_ids_to_tokens(own_pad), own_pad
     taken = {tokenizer.eos_token_id, tokenizer.unk_token_id}
     taken |= {*tokenizer.encode(tokenization.terminator, add_special_tokens=False)}
     taken |= {i for ids in samples for i in ids[-2:]}  # A line break may follow the end of a turn.
@@ -59,12 +79,13 @@ def choose_pad(tokenization: Tokenization) -> tuple[str, int]:
 
 
 def _sample_ids(tokenization: Tokenization) -> list[list[int]]:
-    """Of a plain text, and of a chat."""
+    """Of a plain text, of a chat, and of a chat that asks for a reply."""
     tokenizer, turns = tokenization.tokenizer, [chat.turn("user", "Q"), chat.turn("assistant", "A")]
     samples = [tokenizer.encode("Any plain text")]
     with contextlib.suppress(chat.TemplateRefusal):
-        text = chat.render(tokenizer, tokenization.fallback_template, turns, {})
-        samples.append(tokenizer.encode(text, add_special_tokens=False))
+        for some, arguments in ((turns, {}), (turns[:1], OPEN_REPLY)):
+            text = chat.render(tokenizer, tokenization.fallback_template, some, arguments)
+            samples.append(tokenizer.encode(text, add_special_tokens=False))
     return samples
 
 

@@ -152,6 +152,10 @@ class TrainedModel:
             bias = bias + self.read("head.shift").astype(np.float64) * kernel.sum(1)
             kernel = kernel * self.read("head.gain").astype(np.float64)
         if head.kind == "vocabulary":
-            table = self.readers["decoder.embed" if spec.tied else "decoder.unembed"]
-            kernel = weigh_rows(kernel * spec.logit_scale, Tensor((spec.vocab, spec.hidden), table))
+            kernel = weigh_rows(kernel * spec.logit_scale, self.output_table())
         return kernel, bias
+
+    def output_table(self) -> Tensor:
+        spec = self.model.spec
+        table = self.readers["decoder.embed" if spec.tied else "decoder.unembed"]
+        return Tensor((spec.vocab, spec.hidden), table)

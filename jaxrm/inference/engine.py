@@ -13,7 +13,7 @@ from jaxrm.checkpoints.opening import is_run_or_checkpoint
 from jaxrm.data.config import DataConfig
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.forms import Form
+from jaxrm.data.forms import Form, with_line_breaks
 from jaxrm.data.layouts.texts import TEXT
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
@@ -27,7 +27,7 @@ from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.inference import sizes
 from jaxrm.inference.lines import Lines, Reduce, remarks_of
-from jaxrm.inference.loading import open_trained
+from jaxrm.inference.loading import as_verdict, open_trained
 from jaxrm.inference.memory import generating_mesh, scoring_mesh
 from jaxrm.inference.options import Devices, Scoring, check_choice
 from jaxrm.inference.paths import agreed_attention, checked_attention
@@ -54,15 +54,20 @@ class InferenceEngine:
         self._hardware = runtime.Hardware.of(self.mesh)
         self._dtype = self._hardware.compute_type(asked.dtype)
         self.trained = open_trained(model, base=asked.base, quantize=asked.quantize)
+        self.output_names = self.trained.account.outputs
+        if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
+            self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
         self.account = self.trained.account
-        self.output_names = self.account.outputs
         if asked.weights is not None:
             self.account, self.output_names = self.account.weighted(asked.weights), ("score",)
         self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
-        self.tokenization = self.trained.tokenization.but(
-            Use(),
-            **_given(max_length=asked.max_length, truncate=asked.truncate, as_chat=asked.as_chat),
+        changes = _given(
+            max_length=asked.max_length,
+            truncate=asked.truncate,
+            as_chat=asked.as_chat,
+            step_separator=asked.step_separator and with_line_breaks(asked.step_separator),
         )
+        self.tokenization = self.trained.tokenization.but(Use(), **changes)
         self._tokenizations: dict[tuple[Any, ...], Tokenization] = {}
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if asked.attention:
@@ -137,18 +142,19 @@ class InferenceEngine:
             raise UserError(f"{self.name} was trained with DPO. {NAME_A_REFERENCE}")
         if not self.account.tokens_known:
             raise UserError(
-                f"{self.name} is a causal LM with no head to score with. Train one first. "
-                + NAME_A_REFERENCE
+                f"{self.name} is a causal LM with no head to score with. Train one first, "
+                f"or score its verdict, as with --verdict-tokens No Yes. {NAME_A_REFERENCE}"
             )
 
     def describe_scores(self) -> dict[str, Any]:
         """What a search must know of them. A server's /health says the same."""
         account, own = self.account, self.tokenization
+        is_placed = account.read_at in ("end", "steps") and account.ending != "reply_start"
         return {
             "outputs": list(self.output_names),
             "max_length": own.settings.max_length,
             "scale": "value" if account.scale == "value" or account.rates_steps else "logit",
-            "read_at": account.read_at if account.read_at in ("end", "steps") else "any token",
+            "read_at": account.read_at if is_placed else "any token",
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
         }
@@ -177,13 +183,16 @@ class InferenceEngine:
         at_steps = steps and splits and self.reduce_for(reduce)
         guessed = not account.tokens_known
         has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
+        may_be_plain = asked["as_chat"] is False or account.rates_steps  # As TRL's steps are.
         use = Use(
             read_at="response" if not self.has_head else "steps" if at_steps else "end",
             ending=account.ending,
+            pad_id=account.pad_id,
+            question=account.question,
             turns="response" if self.reference else turns,
             special_tokens=asked.pop("special_tokens"),
             from_elsewhere=guessed,
-            expects_chats=has_template and guessed and asked["as_chat"] is not False,
+            expects_chats=has_template and guessed and not may_be_plain,
         )
         if (key := (use, *asked.values())) not in self._tokenizations:
             self._tokenizations[key] = self.tokenization.but(use, **_given(**asked))

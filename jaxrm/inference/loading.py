@@ -1,20 +1,25 @@
 """Open a model for use: a hub id, an export, an adapter, a run, a checkpoint or a state dict."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.config.run import from_json
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.account import WRONG_RIGHT, ScoreAccount
+from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import open_extension
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.heads import table_rows
 from jaxrm.hf.reading.initial import InitialWeights
+from jaxrm.hf.reading.published import trl_step_settings
+from jaxrm.hf.tokenizer import verdict_ids
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.inference.options import Quantize
 from jaxrm.models.config import ModelConfig
@@ -65,13 +70,9 @@ def _open_pretrained(
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
     initial = InitialWeights(base, config)
     head = initial.head
+    usual = _usual_account(initial, tuple(notes.get("labels", head.labels)) if head else ())
     default = {"max_length": min(base.spec.context, DEFAULT_MAX_LENGTH)}
-    added: Mapping[str, Any] = {}
-    if initial.head_file:
-        added = initial.head_file.convention.tokenization
-    published = None if state_dict else base.published
-    if published:
-        added = published.tokenization(base.tokenizer)
+    added = _usual_settings(initial, usual)
     saved = {"replies": "templated"} | notes["encoder"] if "encoder" in notes else None
     settings = from_json(TokenizationSettings, saved or {**default, **added})
     model = ModelDefinition(
@@ -83,21 +84,69 @@ def _open_pretrained(
         training=False,
         initial=initial,
     )
-    tokenization, account = Tokenization(base.tokenizer, settings), _account(initial, notes)
+    tokenization, account = Tokenization(base.tokenizer, settings), _account(usual, notes)
     objective, step = notes.get("objective", {}), notes.get("step")
     return TrainedModel(model, model.initial_readers(), tokenization, account, objective, step)
 
 
-def _account(initial: InitialWeights, notes: Mapping[str, Any]) -> ScoreAccount:
-    """As it was saved, or as the objective of an older export gives it, or as the files tell."""
+def _account(usual: ScoreAccount, notes: Mapping[str, Any]) -> ScoreAccount:
     if "score" in notes:
         return ScoreAccount.from_json(notes["score"])
-    head = initial.head
-    if head is None:
-        own = ScoreAccount(scale="log_probability", read_at="response", tokens_known=False)
-    else:
-        own = head.account(tuple(notes.get("labels", head.labels)))
     if notes.get("objective"):
-        return account_of_old_file(from_json(ObjectiveConfig, notes["objective"]), own.outputs)
-    published = None if initial.head_file else initial.base.published
-    return ScoreAccount.of_steps(own.outputs) if published and published.rates_steps else own
+        return account_of_old_file(from_json(ObjectiveConfig, notes["objective"]), usual.outputs)
+    # An older export of a model from elsewhere got a pad that ends no text.
+    return dataclasses.replace(usual, ending="whole", pad_id=None) if notes else usual
+
+
+def _usual_account(initial: InitialWeights, outputs: tuple[str, ...]) -> ScoreAccount:
+    """That of the trainers which write such files."""
+    base, head = initial.base, initial.head
+    if head is None:
+        return ScoreAccount(scale="log_probability", read_at="response", tokens_known=False)
+    if base.published and not initial.head_file:
+        return base.published.account(outputs)
+    account = head.account(outputs)
+    if account.per_token or not head.names["head.kernel"].endswith("score.weight"):
+        return account
+    # TRL sets the config's pad to the tokenizer's, and saves only the latter with an adapter.
+    pad_id = base.config.pad_token_id
+    if base.tokenizer_folder != base.folder and base.tokenizer.pad_token_id is not None:
+        pad_id = base.tokenizer.pad_token_id
+    if pad_id not in range(len(base.tokenizer)):
+        return account
+    return dataclasses.replace(account, ending="before_pad", pad_id=pad_id)
+
+
+def _usual_settings(initial: InitialWeights, account: ScoreAccount) -> Mapping[str, Any]:
+    """What those trainers add to a text."""
+    base = initial.base
+    if initial.head_file:
+        return initial.head_file.convention.tokenization
+    if base.published:
+        return base.published.tokenization(base.tokenizer)
+    return trl_step_settings(base.tokenizer) if account.rates_steps else {}
+
+
+def as_verdict(
+    trained: TrainedModel, words: Sequence[str] | None, question: str | None
+) -> TrainedModel:
+    """A language model as a classifier of two words, or a verdict with another question."""
+    account, model = trained.account, trained.model
+    asked = with_line_breaks(question or "")
+    if words is None:
+        if account.ending != "reply_start":
+            raise UserError("--verdict-prompt needs --verdict-tokens, such as No Yes.")
+        return dataclasses.replace(trained, account=dataclasses.replace(account, question=asked))
+    if model.head or model.extension:
+        raise UserError(f"--verdict-tokens is for a causal LM, and {model.base.name} has a head.")
+    ids = verdict_ids(trained.tokenization.tokenizer, words, "--verdict-tokens")
+    account = ScoreAccount(
+        tuple(words),
+        scale="log_odds",
+        ending="reply_start",
+        question=asked,
+        weights=WRONG_RIGHT,
+        tokens_known=account.tokens_known,
+    )
+    rows = table_rows(trained.output_table(), ids) * model.spec.logit_scale
+    return trained.with_head(rows, None, account, cap=model.spec.logit_cap)

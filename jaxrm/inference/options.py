@@ -64,6 +64,13 @@ class Scoring(Loading):
     """Score with a causal LM, by its log-probability ratio to this model. For DPO, its base."""
     weights: OutputWeights | None = None
     """Join the model's outputs into one score, as in helpfulness=1,verbosity=-0.2."""
+    step_separator: str | None = None
+    r"""What follows each step, as in '\n\n'. By default as in training, or for a process model
+    from elsewhere a line break."""
+    verdict_tokens: tuple[str, str] | None = None
+    """Score with a causal LM, by the logit of the second word less that of the first: No Yes."""
+    verdict_prompt: str | None = None
+    """The question that a verdict answers, after the record. With none, the record is that."""
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ComputeType)
@@ -73,6 +80,8 @@ class Scoring(Loading):
         check_choice("special_tokens", self.special_tokens, SpecialTokens)
         if self.as_chat not in (None, True, False):
             raise UserError(f"as_chat should be True or False, not {self.as_chat!r}.")
+        if self.step_separator == "":
+            raise UserError("--step-separator can't be empty.")
         if self.max_length is not None and self.max_length < 2:
             raise UserError(f"The maximum length must be at least 2, not {self.max_length}.")
 

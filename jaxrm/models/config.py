@@ -22,6 +22,11 @@ class ModelConfig(Section):
     """Whether a new head has a bias."""
     head_init: Literal["zero", "normal", "mean_embedding"] = "zero"
     """How a new head starts. `normal` has a deviation of 0.02, as in `transformers`."""
+    verdict_tokens: tuple[str, ...] = ()
+    """Two words, such as No Yes. A new head starts as the logit of the second less that of the
+    first, and is read where the model's reply would start."""
+    verdict_prompt: str = ""
+    """The question that a verdict answers, after each record. With none, the record is that."""
     head_dropout: Share = 0.0
     """Dropout on the head's input, in training."""
     tune: Literal["all", "lora", "head"] = "all"

@@ -81,7 +81,8 @@ class Objective:
             self.scale,
             read_at="tokens" if self.per_token else "end",
             ending=self.use.ending,
-            rates_unfinished=self.uses_head and "labelled" in self.kinds,
+            question=self.use.question,
+            rates_unfinished="labelled" in self.kinds and self.use.ending != "reply_start",
         )
 
     def readouts(self, example: Example) -> Readouts:

@@ -100,10 +100,9 @@ def _is_split_off(data: str | Config) -> bool:
 def _held_out(config: Config, engine: InferenceEngine) -> ExampleSet:
     if IN_MEMORY in (config.data.train, config.data.valid, config.data.test):
         raise UserError("The run's records came from Python, so name its config with --config.")
-    objective = make_objective(config.objective)
-    tokenization = engine.tokenization.but(
-        dataclasses.replace(objective.use, ending=engine.account.ending)
-    )
+    objective, account = make_objective(config.objective), engine.account
+    use = dataclasses.replace(objective.use, ending=account.ending, question=account.question)
+    tokenization = engine.tokenization.but(use)
     splits = load_splits(config.data, tokenization, kinds=objective.kinds, seed=config.train.seed)
     if (examples := next(iter(splits.valid.values()), splits.test)) is None:
         raise UserError("The run has no validation or test data.")

@@ -24,6 +24,9 @@ from jaxrm.solving.tree import Node
 
 logger = logging.getLogger(__name__)
 
+_BESIDE_A_SERVER = ("mesh", "cpu_devices", "dtype", "attention", "truncate", "as_chat")
+"""The policy takes these options too, or else a request can carry them."""
+
 
 class Attempt(NamedTuple):
     """A text to score."""
@@ -47,7 +50,7 @@ class Verifier:
     def __init__(self, name: str, about: dict[str, Any], score: Score, settings: Searching) -> None:
         """`about` is as `InferenceEngine.describe_scores`."""
         if len(about["outputs"]) > 1 and about["read_at"] != "steps":
-            raise UserError(f"A search needs one score, and {name} gives several.")
+            raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
         self.name, self._about, self._score, self._settings = name, about, score, settings
         self.separator: str = settings.step_separator or about["step_separator"] or "\n"
         self._by_steps = about["read_at"] == "steps"
@@ -108,6 +111,9 @@ def open_verifier(
     if is_url(model):
         return _served(str(model), settings, timeout, options)
     engine = model if isinstance(model, InferenceEngine) else InferenceEngine(model, **options)
+    is_untold = engine.account.rates_steps and not engine.account.tokens_known
+    if is_untold and settings.step_separator and not isinstance(model, InferenceEngine):
+        engine = InferenceEngine(model, **options, step_separator=settings.step_separator)
     engine.require_scores()
     tally = engine.tally("candidates")
     rescorer = Rescorer(engine) if Rescorer.serves(engine) else None
@@ -123,7 +129,7 @@ def open_verifier(
 
 
 def _served(url: str, settings: Searching, timeout: float, options: dict[str, Any]) -> Verifier:
-    if own := [key for key in ("max_length", "base", "quantize", "reference") if key in options]:
+    if own := [key for key in options if key not in _BESIDE_A_SERVER]:
         raise UserError(f"A server has its own {own[0]}. Set that in jaxrm serve.")
     server = Remote(url, os.environ.get("JAXRM_API_KEY", ""), timeout, "score")
     if "read_at" not in (about := server.ask("/health")):

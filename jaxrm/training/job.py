@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.config.inputs import load_data, make_model, name_outputs
+from jaxrm.config.inputs import load_data, make_model, name_outputs, objective_of
 from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
@@ -32,7 +32,6 @@ from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.evaluation import evaluate, metric_names
-from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.memory import fit_training
@@ -53,7 +52,7 @@ class TrainingJob:
         self.config = dataclasses.replace(config, model=config.model.with_absolute_paths())
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
         self.dtype = self.hardware.compute_type(config.model.dtype)
-        objective = make_objective(config.objective)
+        objective = objective_of(config)
         base = ModelFolder(self.config.model.name)
         base.spec.check_tp(shape.tp)
         shape.check_cp(base.spec.tp_sizes)

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import torch
 
-from jaxrm.config.inputs import make_model, make_tokenization
+from jaxrm.config.inputs import make_model, make_tokenization, objective_of
 from jaxrm.data.example import Example, Text
 from jaxrm.data.forms import Plain
 from jaxrm.data.tokenization.examples import to_score
@@ -18,7 +18,6 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.models.forward import ShardedForward
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
 from tests import runs, tiny_models
@@ -32,7 +31,7 @@ _forwards = {}
 def as_if_trained(base, changes=(), names=("score",)):
     """What a run would leave, with random values for its training. Nothing is compiled."""
     config = runs.config(base, runs.pairs(1), "unused", changes)
-    pretrained, objective = ModelFolder(str(base)), make_objective(config.objective)
+    pretrained, objective = ModelFolder(str(base)), objective_of(config)
     model = make_model(config, pretrained, objective, names, FLOAT32)
     readers, rng = model.initial_readers(), np.random.default_rng(0)
     for name, slot in model.trainable.items():

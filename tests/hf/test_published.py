@@ -128,12 +128,29 @@ def test_skyworks_process_model_rates_each_line(published, layout, steps, record
 )
 def test_openrlhfs_reward_is_normalized_once(published, layout, mean, std):
     folder, tokenizer, outputs = published(layout)
-    ids = tokenizer.encode(f"{PROBLEM} 5</s>")
+    ids = tokenizer.encode(f"{PROBLEM} 5 </s>")
     expected = (outputs(ids)[-1, 0] - mean) / std
-    assert_scored(folder, {"response": " 5</s>"}, ids, "score", expected)
+    assert_scored(folder, {"response": " 5\n"}, ids, "score", expected)
     stock = tiny_models.load(folder.with_name("export"))
     np.testing.assert_allclose(scores.theirs(stock, [ids]), expected, atol=1e-5)
     assert not OPENRLHF.keys() & stock.config.to_dict().keys()
+
+
+def test_openrlhfs_reward_is_read_at_the_eos_of_a_chat(published):
+    """Its data set strips the line break that the template writes after that."""
+    folder, tokenizer, outputs = published("openrlhf_old")
+    *ids, line_break = chat_ids(tokenizer, "5")
+    assert [ids[-1], line_break] == tokenizer.encode("</s>\n")
+    turns = [{"role": "user", "content": PROBLEM}, {"role": "assistant", "content": "5"}]
+    expected = outputs(ids)[-1, 0]
+    assert_scored(folder, {"prompt": turns[:1], "response": turns[1:]}, ids, "score", expected)
+    card = scores.run_card(folder.with_name("export"))
+    np.testing.assert_allclose(card["score"]([turns, "A longer text " * 9])[0], expected, atol=1e-5)
+
+    scorer = jaxrm.Scorer(folder, mesh="fsdp=1", cpu_devices=1, max_length=128)
+    whole, cut = scorer.score([{"messages": turns * 2}, "long " * 50], turns=True, ids=True)
+    np.testing.assert_allclose(whole["turn_scores"], [expected, whole["score"]], atol=1e-5)
+    assert cut["input_ids"][-1] == tokenizer.eos_token_id
 
 
 def test_both_layers_train_and_the_card_loads_them(published, tmp_path, caplog):

@@ -47,10 +47,10 @@ def stock_logits(folder, text):
 
 
 def stock_steps(folder, record):
-    """The probability that each step of a ProcessBench record is right."""
-    lines = [record["problem"], *record["steps"]]
-    right = stock_logits(folder, "\n".join(lines) + "\n").softmax(-1)[:, 1]
-    return right.numpy()[np.cumsum([len(line) + 1 for line in lines])[1:]]
+    """The probability that each step of a ProcessBench record is right, on TRL's tokens."""
+    parts = [record["problem"], *(step + "\n" for step in record["steps"])]
+    right = stock_logits(folder, "".join(parts)).softmax(-1)[:, 1]
+    return right.numpy()[np.cumsum([len(part) for part in parts])[1:]]
 
 
 def some_texts(count):

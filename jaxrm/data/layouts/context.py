@@ -59,6 +59,7 @@ class FormRules(NamedTuple):
     knows_markup: bool = False
     """Whether it takes a prompt that its template has rendered for a chat, even without `as_chat`.
     A model that trained here may have learnt such prompts as plain text."""
+    prompt_ends_line: bool = True
 
     @classmethod
     def of(cls, tokenization: Tokenization | None) -> "FormRules":
@@ -66,7 +67,10 @@ class FormRules(NamedTuple):
             return cls()
         use = tokenization.use
         has_foreign_head = use.from_elsewhere and use.read_at != "response"
-        return cls(tokenization.settings.as_chat, tokenization.marks, has_foreign_head)
+        settings = tokenization.settings
+        return cls(
+            settings.as_chat, tokenization.marks, has_foreign_head, settings.prompt_ends_line
+        )
 
 
 class Surroundings:
@@ -103,7 +107,7 @@ class Surroundings:
             return rendered
         if recast and rules.as_chat:
             return self._chat(*recast, draft)
-        if self._ends_line and not draft.in_one_piece:
+        if self._ends_line and rules.prompt_ends_line and not draft.in_one_piece:
             prompt = ending_its_line(prompt)
         return Plain(prompt, response, draft.step_ends, draft.finished)
 

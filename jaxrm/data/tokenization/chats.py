@@ -5,7 +5,7 @@ import re
 
 from jaxrm.data import chat
 from jaxrm.data.config import Replies
-from jaxrm.data.forms import Chat
+from jaxrm.data.forms import Chat, Templated
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.tokenization.rendered import Rendered, RenderedTurn
 from jaxrm.data.tokenization.template import OPEN_REPLY, THINK, THOUGHT, Template
@@ -26,6 +26,8 @@ class Chats:
 
     template: Template
     replies: Replies
+    question: str | None = None
+    """Unless None, a chat ends with this user's turn, if it has words, and a generation prompt."""
 
     def render(self, text: Chat) -> Rendered:
         rendered = self._ending_with_reply(text)
@@ -61,6 +63,8 @@ class Chats:
 
     def _ending_with_reply(self, text: Chat) -> Rendered | None:
         """By the template. None if the reply must follow the generation prompt instead."""
+        if self.question is not None:
+            return self._asking(text)
         if self._is_sampled(text):
             return None
         whole = self.template.render(text.messages, text.arguments)
@@ -77,6 +81,33 @@ class Chats:
         if text.finished:
             return dataclasses.replace(rendered, step_ends=ends[:-1])
         return Rendered(whole[: ends[-1]], True, rendered.response_start, ends[:-1], finished=False)
+
+    def after(self, text: Templated) -> str:
+        """What puts the question to a chat that a client has rendered."""
+        if not (self.question or text.response):
+            return ""  # It ends with the generation prompt already.
+        reply = [chat.turn("assistant", "A")] if text.prompt else []
+        return self._asking(Chat([chat.turn("user", "Q")], reply)).ending
+
+    def _asking(self, text: Chat) -> Rendered:
+        """Its ending is all that follows the words of the chat's own last turn."""
+        *before, last = text.messages
+        whole = self._with_question([*before, last], text.arguments)
+        framed = self._with_question([*before, last | {"content": _STAND_IN}], text.arguments)
+        ending = common_start(whole[::-1], framed[::-1])[::-1]
+        return Rendered(whole, True, self._response_start(text, whole), ending=ending)
+
+    def _with_question(self, messages: chat.Messages, arguments: dict[str, object]) -> str:
+        if not self.question:
+            return self._asked(messages, arguments)
+        try:
+            return self._asked([*messages, chat.turn("user", self.question)], arguments)
+        except chat.TemplateRefusal:  # Some templates take no two turns of the user in a row.
+            *before, last = messages
+            if last["role"] != "user":
+                raise
+            joined = last | {"content": f"{last['content']}\n{self.question}"}
+            return self._asked([*before, joined], arguments)
 
     def _is_sampled(self, text: Chat) -> bool:
         if not _is_only_text(text):

@@ -15,6 +15,7 @@ from jaxrm.data.example import NO_BOOLS, NO_FLOATS, Bools, Example, Floats, Ints
 from jaxrm.data.forms import Chat, Form
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record
+from jaxrm.data.tokenization.endings import before_pad
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.data.tokenization.truncation import truncate
@@ -94,10 +95,12 @@ class Tokenizing:
         uncut = [next(tokenized) for _ in item.rendered]
         documents = tuple(next(passages) for _ in item.draft.documents)
         draft, cut = item.draft, self._truncate(item, uncut)
-        texts = tuple(map(_text, draft.texts, cut))
         both = zip(uncut, cut, strict=True)
         lost = sum(whole.size - left.size for whole, left in both if left is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
+        if (pad_id := self.tokenization.use.pad_id) is not None:
+            cut = [before_pad(text, pad_id) for text in cut]
+        texts = tuple(map(_text, draft.texts, cut))
         if self.scoring:
             if not all(len(text.ids) for text in texts):
                 raise UserError(f"{item.where}: an empty text cannot be scored.")

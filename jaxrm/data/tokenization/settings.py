@@ -34,6 +34,8 @@ class TokenizationSettings:
     step_break: str = ""
     blank_steps: bool = False
     replies: Replies = "auto"
+    prompt_ends_line: bool = True
+    """Whether a line break may be put between a plain prompt and its steps. TRL puts none."""
 
     @classmethod
     def from_config(cls, config: DataConfig) -> "TokenizationSettings":

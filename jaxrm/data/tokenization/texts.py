@@ -19,6 +19,7 @@ from jaxrm.data.tokenization import use as uses
 from jaxrm.data.tokenization.chats import Chats
 from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.control_tokens import ControlTokens
+from jaxrm.data.tokenization.endings import at_eos
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.data.tokenization.template import Template, TurnMarks, prints_date, today
@@ -57,7 +58,8 @@ class Tokenization:
         self.terminator = self._terminator()
         """The text that is appended to a plain text."""
         template = Template(tokenizer, self.fallback_template, settings.date)
-        self._chats = Chats(template, settings.replies)
+        question = use.question if use.ending == "reply_start" else None
+        self._chats = Chats(template, settings.replies, question)
         self._control_tokens: dict[str, ControlTokens] = {}
 
     def but(self, use: Use | None = None, **changes: Any) -> "Tokenization":
@@ -130,6 +132,26 @@ class Tokenization:
         return dataclasses.replace(self._render(text), disguised=is_disguised)
 
     def _render(self, text: Words) -> Rendered:
+        if self.use.ending == "reply_start":
+            return self._asking(text)
+        rendered = self._as_written(text)
+        return at_eos(rendered, self.tokenizer.eos_token) if self.use.ending == "eos" else rendered
+
+    def _asking(self, text: Words) -> Rendered:
+        """With the question for its ending, which truncation then keeps."""
+        if isinstance(text, Plain) and self.settings.as_chat and not text.prompt:
+            text = Chat([chat.turn("user", text.response)], [])
+        if isinstance(text, Chat):
+            return self._as_written(dataclasses.replace(text, step_ends=(), finished=True))
+        rendered = self._as_written(dataclasses.replace(text, step_ends=(), finished=False))
+        ending = self.use.question
+        if isinstance(text, Templated):
+            ending = self._chats.after(text)
+        elif ending[:1].strip() and rendered.text[-1:].strip():
+            ending = "\n" + ending
+        return dataclasses.replace(rendered, text=rendered.text + ending, ending=ending)
+
+    def _as_written(self, text: Words) -> Rendered:
         if isinstance(text, Chat):
             rendered = self._chats.render(text)
             if self.use.turns == "none" or not text.finished:
@@ -140,7 +162,8 @@ class Tokenization:
         if isinstance(text, Templated):
             ending = after = self.marks.ending
         else:
-            if self.settings.steps_apart and text.step_ends and prompt[-1:] not in "\n":
+            is_apart = self.settings.steps_apart and text.step_ends
+            if is_apart and self.settings.prompt_ends_line and prompt[-1:] not in "\n":
                 prompt += "\n"
             body, ending = prompt + text.response, self.terminator
             before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
@@ -214,7 +237,7 @@ class Tokenization:
         ending = offsets.token_from(len(rendered.text) - len(rendered.ending))
         closing = len(ids) - (ending if rendered.ending else stop)
         if not rendered.finished:
-            ids, closing = ids[:stop], 0
+            ids, closing = ids[:stop], closing - (len(ids) - stop)
         has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
         if has_bos and not rendered.templated:  # The text brought its own.
             ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]

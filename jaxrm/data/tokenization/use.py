@@ -25,6 +25,9 @@ class Use:
     """Training data is read where its labels are. Once trained, a language model is read over the
     response, and a head at the end or after each step."""
     ending: Ending = "whole"
+    pad_id: int | None = None
+    question: str = ""
+    """These three are as in a `ScoreAccount`."""
     turns: Turns = "none"
     special_tokens: SpecialTokens = "parse"
     from_elsewhere: bool = False
@@ -81,7 +84,8 @@ def in_steps(
     said = text.response if isinstance(text.response, str) else text.response[-1]["content"]
     if isinstance(text, Plain):
         said = said.removesuffix(terminator)
-        text = dataclasses.replace(text, prompt=forms.ending_its_line(text.prompt))
+        if settings.prompt_ends_line:
+            text = dataclasses.replace(text, prompt=forms.ending_its_line(text.prompt))
     said, ends = forms.joined(_steps(said, settings), settings.step_separator)
     if isinstance(text.response, str):
         return dataclasses.replace(text, response=said, step_ends=ends)

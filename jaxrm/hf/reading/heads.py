@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -82,6 +82,11 @@ def new_head(
         "head.shift": np.zeros(1).__getitem__,
     }
     return {name: read for name, read in readers.items() if name in slots}
+
+
+def table_rows(table: Tensor, ids: Sequence[int]) -> np.ndarray:
+    columns = slice(0, table.shape[1])
+    return np.concatenate([table.read((slice(i, i + 1), columns)) for i in ids]).astype(float)
 
 
 def _mean_row(table: Tensor) -> np.ndarray:

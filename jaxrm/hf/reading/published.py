@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm.data.account import Ending, ScoreAccount
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.heads import StoredHead
 from jaxrm.hf.reading.state_dicts import VALUE_HEAD
@@ -37,6 +38,12 @@ class Published:
     starts_with_bos: bool = False
     mean: float = 0.0
     deviation: float = 1.0
+    ending: Ending = "whole"
+
+    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+        if self.rates_steps:
+            return ScoreAccount.of_steps(outputs)
+        return ScoreAccount(outputs, ending=self.ending, tokens_known=False)
 
     @property
     def has_bias(self) -> bool:
@@ -102,7 +109,16 @@ def recognize(
             f"The config.json of {source} has mean {mean!r} and std {deviation!r}. Both must be "
             "numbers, and std above 0. For raw scores, remove the two."
         )
-    return Published({"head.kernel": f"{prefix}.weight"}, mean=mean, deviation=deviation)
+    ending: Ending = "whole" if name == "CriticModel" else "eos"  # A critic saw rollouts as drawn.
+    names = {"head.kernel": f"{prefix}.weight"}
+    return Published(names, mean=mean, deviation=deviation, ending=ending)
+
+
+def trl_step_settings(tokenizer: Any) -> dict[str, Any]:
+    """TRL's `PRMTrainer` joins the ids of BOS, the prompt, each step and each separator."""
+    adds_bos = tokenizer.bos_token_id in tokenizer.encode("")
+    bos = "" if adds_bos else tokenizer.bos_token or ""
+    return {"prefix": bos, "steps_apart": True, "prompt_ends_line": False}
 
 
 def refuse_unknown_head(config: Mapping[str, Any], source: str) -> None:

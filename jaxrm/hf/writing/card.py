@@ -2,9 +2,10 @@
 
 import json
 import re
+import textwrap
 from pathlib import Path
 
-from jaxrm.data.account import Ending
+from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.template import fixed_clock, prints_date
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
@@ -24,10 +25,12 @@ _SCORE = '''
 
 def encode(text):
     """The ids of a string or of a list of chat messages."""
-    if isinstance(text, str):
-        return tokenizer({plain})["input_ids"]
-    {chat}
-    return tokenizer(chat, add_special_tokens=False)["input_ids"]
+    is_plain = isinstance(text, str)
+    if is_plain:
+        {plain}
+    else:
+        {chat}
+    {ids}
 
 
 @torch.no_grad()
@@ -41,16 +44,26 @@ print(score(["A first text.", "A second, longer text."]))
 '''
 
 _LAST_TURN = """while text[-1]["role"] != "assistant":  # A chat is read at the model's last turn.
-        text = text[:-1]
-    """
+    text = text[:-1]"""
 _SAMPLED = """# A reply follows the generation prompt just as it was sampled, reasoning and all.
-    asked = tokenizer.apply_chat_template(
-        text[:-1], tokenize=False, add_generation_prompt=True{template}
-    )
-    reply = text[-1]["content"]
-    if reply.lstrip().startswith("<think>") and asked.rstrip().endswith("<think>"):
-        asked = asked.rstrip().removesuffix("<think>")
-    chat = asked + {gap!r} + reply + {ending!r}"""
+asked = tokenizer.apply_chat_template(
+    text[:-1], tokenize=False, add_generation_prompt=True{template}
+)
+reply = text[-1]["content"]
+if reply.lstrip().startswith("<think>") and asked.rstrip().endswith("<think>"):
+    asked = asked.rstrip().removesuffix("<think>")
+text = asked + {gap!r} + reply + {ending!r}"""
+_IDS_OF = {
+    "before_pad": """ids = tokenizer(text, add_special_tokens=is_plain)["input_ids"]
+while len(ids) > 1 and ids[-1] == {pad_id}:  # It was trained to be read before this token.
+    ids.pop()
+return ids""",
+    "eos": """text = text.rstrip("\\n")  # OpenRLHF ends every text in EOS.
+if not text.endswith(tokenizer.eos_token):
+    text += " " + tokenizer.eos_token
+return tokenizer(text, add_special_tokens=False)["input_ids"]""",
+}
+_PLAIN_IDS = 'return tokenizer(text, add_special_tokens=is_plain)["input_ids"]'
 
 _RESULTS = {
     "sequence": "return model(**batch).logits",
@@ -116,9 +129,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     if task == "causal":
         program += _GENERATE
     else:
-        program += _scoring(
-            task if has_stock_class else "token", tokenization, trained.account.ending
-        )
+        program += _scoring(task if has_stock_class else "token", tokenization, trained.account)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
     needs, remarks = f"`{library}`", _remarks(trained)
     if as_adapter and (model := trained.model).code_book:
@@ -160,23 +171,49 @@ def _remarks(trained: TrainedModel) -> str:
     return remarks
 
 
-def _scoring(task: Task, tokenization: Tokenization, ending: Ending) -> str:
-    prefix, terminator = tokenization.settings.prefix, tokenization.terminator
-    plain = f"{prefix!r} + text.removeprefix({prefix!r})" if prefix else "text"
-    if terminator:
-        plain += f".removesuffix({terminator!r}) + {terminator!r}"
-    fallback = tokenization.fallback_template
+def _scoring(task: Task, tokenization: Tokenization, account: ScoreAccount) -> str:
+    ids = _IDS_OF.get(account.ending, _PLAIN_IDS).format(pad_id=account.pad_id)
+    return _SCORE.format(
+        plain=textwrap.indent(_plain_text(tokenization, account), 8 * " ").lstrip(),
+        chat=textwrap.indent(_chat_text(tokenization, account), 8 * " ").lstrip(),
+        ids=textwrap.indent(ids, 4 * " ").lstrip(),
+        result=_RESULTS[task],
+    )
+
+
+def _plain_text(tokenization: Tokenization, account: ScoreAccount) -> str:
+    """The lines that give a string all that training gave it."""
+    prefix, terminator, lines = tokenization.settings.prefix, tokenization.terminator, []
+    if prefix:
+        lines.append(f"text = {prefix!r} + text.removeprefix({prefix!r})")
+    if account.question[:1].strip():
+        lines.append('text += "\\n" if text[-1:].strip() else ""')
+    if account.question:
+        lines.append(f"text += {account.question!r}")
+    elif terminator and account.ending != "reply_start":
+        lines.append(f"text = text.removesuffix({terminator!r}) + {terminator!r}")
+    return "\n".join(lines) or "pass"
+
+
+def _chat_text(tokenization: Tokenization, account: ScoreAccount) -> str:
+    """The lines that make a string of messages."""
+    fallback, lines = tokenization.fallback_template, []
     template = f", chat_template={fallback!r}" if fallback else ""
     if prints_date(tokenization.tokenizer):
         clock = fixed_clock(tokenization.settings.date)
         template = f", chat_template={clock!r} + tokenizer.get_chat_template()"
-    chat = f"chat = tokenizer.apply_chat_template(text, tokenize=False{template})"
-    if tokenization.settings.replies == "sampled":
+    if account.ending == "last_turn":
+        lines.append(_LAST_TURN)
+    if account.question:
+        lines.append(f'text = [*text, {{"role": "user", "content": {account.question!r}}}]')
+    if account.ending == "reply_start":
+        template = f", add_generation_prompt=True{template}"
+    elif tokenization.settings.replies == "sampled":
         marks = tokenization.marks
-        chat = _SAMPLED.format(template=template, gap=marks.gap, ending=marks.ending)
-    if ending == "last_turn":
-        chat = _LAST_TURN + chat
-    return _SCORE.format(plain=plain, chat=chat, result=_RESULTS[task])
+        lines.append(_SAMPLED.format(template=template, gap=marks.gap, ending=marks.ending))
+        return "\n".join(lines)
+    lines.append(f"text = tokenizer.apply_chat_template(text, tokenize=False{template})")
+    return "\n".join(lines)
 
 
 def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:

@@ -56,7 +56,7 @@ def export(
         raise UserError(f"The model is read from {folder}. Choose another folder to write to.")
     pad, pad_id = None, tokenizer.pad_token_id
     if trained.task != "causal":
-        pad, pad_id = choose_pad(trained.tokenization)
+        pad, pad_id = choose_pad(trained.tokenization, trained.account.pad_id)
 
     if trained.account.is_critic and trained.has_bias:
         logger.warning(BIAS_OF_A_CRITIC)

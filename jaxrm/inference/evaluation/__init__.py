@@ -122,6 +122,8 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
     elif engine.has_head:
         first: tuple[Kind, ...] = ("steps",) if account.rates_steps and account.tokens_known else ()
         kinds = tuple(dict.fromkeys((*(own.kinds if own else first), *_JUDGED_KINDS)))
+    if account.ending == "reply_start":  # A verdict has no score for a step.
+        kinds = tuple(kind for kind in kinds if kind != "steps")
     if account != engine.account:
         first_output, second_output = account.outputs
         logger.warning(

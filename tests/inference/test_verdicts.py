@@ -1,0 +1,109 @@
+"""A causal LM's yes or no as a score, against the logits that `transformers` gives."""
+
+import numpy as np
+import pytest
+import torch
+
+import jaxrm
+from jaxrm.rewards import Reward
+from tests import runs
+from tests.hf import scores
+from tests.inference.references import CHAT, stock
+from tests.inference.servers import engine_of, post, serving
+
+HERE = {"cpu_devices": 1, "max_length": 256}
+WORDS, QUESTION = ("n", "y"), "Is it right?"
+ASKED = {"role": "user", "content": QUESTION}
+VERDICT = {"verdict_tokens": WORDS, "verdict_prompt": QUESTION}
+
+
+@torch.no_grad()
+def verdicts(folder, *texts):
+    model, tokenizer = stock(folder)
+    no, yes = tokenizer.convert_tokens_to_ids(list(WORDS))
+
+    def verdict(text):
+        if isinstance(text, str):
+            ids = tokenizer.encode(text)
+        else:
+            ids = tokenizer.apply_chat_template(text, add_generation_prompt=True, return_dict=False)
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        return (logits[yes] - logits[no]).item()
+
+    return [verdict(text) for text in texts]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "granite"])
+def test_a_verdict_is_a_difference_of_logits_also_capped_or_scaled(tiny, family):
+    scorer, longer = jaxrm.Scorer(tiny(family), **VERDICT, **HERE), CHAT * 2
+    lines = scorer.score(["Hi", {"messages": CHAT}, {"messages": longer}])
+    expected = verdicts(tiny(family), f"Hi\n{QUESTION}", [*CHAT, ASKED], [*longer, ASKED])
+    scores.assert_close([line["score"] for line in lines], expected)
+    (line,) = scorer.score([{"messages": longer}], turns=True)
+    scores.assert_close(line["turn_scores"], expected[1:])
+
+
+def test_without_a_prompt_the_record_is_the_question(tiny):
+    scorer = jaxrm.Scorer(tiny(), verdict_tokens=WORDS, as_chat=True, **HERE)
+    records = [{"messages": [ASKED]}, QUESTION, f"[user] {QUESTION}</s>\n[assistant] ", "Hi"]
+    expected = verdicts(tiny(), *[[ASKED]] * 3, CHAT[:1])
+    scores.assert_close([line["score"] for line in scorer.score(records)], expected)
+
+
+def test_eval_the_server_and_a_reward_ask_it_and_a_cut_keeps_the_question(tiny):
+    (expected,) = verdicts(tiny(), [*CHAT, ASKED])
+    scorer = jaxrm.Scorer(tiny(), **VERDICT, **HERE)
+    loss = scorer.evaluate([{"messages": CHAT, "label": 1}])["loss"]
+    assert loss == pytest.approx(np.logaddexp(0, -expected), abs=1e-5)
+    found = Reward(tiny(), **VERDICT, **HERE)([CHAT[:1]], [CHAT[1:]])
+    with serving(engine_of(tiny(), **VERDICT)) as client:
+        query = "[user] Hi</s>\n[assistant] Hello</s>"
+        found += post(client, "/get_reward", {"query": [query]})["rewards"]
+    np.testing.assert_allclose(found, [expected] * 2, atol=1e-5)
+
+    long_chat = [CHAT[0], {"role": "assistant", "content": "la " * 200}]
+    lines = scorer.score(["la " * 200, {"messages": long_chat}], ids=True)
+    plain, chat = (stock(tiny())[1].decode(line["input_ids"]) for line in lines)
+    assert plain.endswith(f" {QUESTION}")
+    assert chat.endswith(f"</s>\n[user] {QUESTION}</s>\n[assistant] ")
+
+
+@pytest.mark.parametrize("head", ["hidden", "vocabulary"])
+def test_training_starts_from_the_verdict_and_the_export_remembers_its_prompt(tiny, tmp_path, head):
+    records = [{"messages": CHAT, "label": 1}, {"messages": CHAT * 2, "label": 0}]
+    changes = {f"model.{name}": value for name, value in VERDICT.items()}
+    changes |= {"objective.name": "binary", "model.head": head, "model.tune": "head"}
+    changes |= {"train.max_steps": 2, "train.batch_size": 2, "data.max_length": 128}
+    jaxrm.train(runs.config(tiny(), records, tmp_path, changes))
+    right, wrong = verdicts(tiny(), [*CHAT, ASKED], [*CHAT, *CHAT, ASKED])
+    first = np.logaddexp(0, [-right, wrong]).mean()
+    assert runs.metrics(tmp_path)[0] == pytest.approx(first, abs=1e-5)
+
+    card = scores.run_card(tmp_path / "export")
+    assert type(card["model"]).__name__.endswith("ForSequenceClassification")
+    lines = jaxrm.Scorer(tmp_path / "export", cpu_devices=1).score([records[0], "Hi"], ids=True)
+    assert [line["input_ids"] for line in lines] == [card["encode"](CHAT), card["encode"]("Hi")]
+    assert QUESTION in card["tokenizer"].decode(lines[0]["input_ids"])
+    scores.assert_close([line["score"] for line in lines], card["score"]([CHAT, "Hi"]))
+
+
+def test_a_plain_language_model_says_once_what_its_reward_is(tiny, caplog):
+    reward = Reward(tiny(), **HERE)
+    assert reward(["Hi"], [" you"]) == reward(["Hi"], [" you"]) < [0]
+    (warning,) = (message for message in set(caplog.messages) if "log-probability" in message)
+    assert "verdict_tokens" in warning
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "words"),
+    [
+        ("causal", {"verdict_tokens": ("n", "Yes")}, r"one token, and is \['Y', 'e', 's'\]"),
+        ("causal", {"verdict_tokens": ("y", "y")}, "the same token"),
+        ("causal", {"verdict_tokens": "ny"}, "takes two words"),
+        ("causal", {"verdict_prompt": QUESTION}, "needs --verdict-tokens"),
+        ("sequence", VERDICT, "has a head"),
+    ],
+)
+def test_a_verdict_that_cannot_be_read_is_refused(tiny, task, options, words):
+    with pytest.raises(jaxrm.UserError, match=words):
+        jaxrm.Scorer(tiny("llama", task), cpu_devices=1, **options)
