@@ -6,13 +6,19 @@ import random
 import numpy as np
 import pytest
 
+from jaxrm.data import chat
+from jaxrm.data.forms import Chat
 from jaxrm.data.order import Order
+from jaxrm.data.tokenization import chats
+from jaxrm.data.tokenization.chats import Chats
+from jaxrm.data.tokenization.template import Template
 from jaxrm.data.tokenization.use import Use
 from jaxrm.errors import UserError
 from tests.data.samples import assistant, user
 from tests.data.test_chats import RESULT, ROUTE, SYSTEM, calling
 
 OWN = Use(ending="last_turn", turns="own")
+COUNTING = "{% for m in messages %}{{ loop.index }}. {{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
 def run_of(rng, rounds, tools=True):
@@ -61,6 +67,33 @@ def test_each_turn_ends_the_chat_as_it_was_then(data, templated, template):
             assert not asked.startswith(data.decode(ids[: turn.start + 1]))
     has_branches = template in ("qwen3", "qwen3_5_think", "phi3", "gptoss")
     assert (examples.most_branches() > 1) == has_branches
+
+
+@pytest.mark.parametrize(
+    "template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma3", "gptoss", "counting"]
+)
+def test_a_long_chat_has_the_same_turns_for_linear_work(templated, template, monkeypatch):
+    """Unless the template counts the turns, so that none can be left out."""
+    tokenizer = templated("qwen2_5" if template == "counting" else template)
+    source = COUNTING if template == "counting" else None
+    renderer, rendered = Chats(Template(tokenizer, source, ""), "auto"), []
+
+    def render(tokenizer, source, turns, arguments, render=chat.render):
+        rendered.append(len(turns))
+        return render(tokenizer, source, turns, arguments)
+
+    monkeypatch.setattr(chat, "render", render)
+    tools = "qwen" in template
+    *before, last, _ = run_of(random.Random(0), 40 if tools else 80, tools)
+    text = Chat(before, [last])
+    whole, work, found = renderer.render(text), [], []
+    for few in (chats.FEW_TURNS, 1000):
+        monkeypatch.setattr(chats, "FEW_TURNS", few)
+        rendered.clear()
+        found.append(renderer.turns(text, whole, 0))
+        work.append(sum(rendered))
+    assert found[0] == found[1]
+    assert (work[0] < 0.3 * work[1]) == (template != "counting")
 
 
 def test_data_that_needs_no_spans_keeps_its_fingerprint(qwen):

@@ -1,5 +1,6 @@
 """From a chat to its string, with the places of the model's turns and steps."""
 
+import contextlib
 import dataclasses
 import re
 
@@ -11,8 +12,11 @@ from jaxrm.data.tokenization.rendered import Rendered, RenderedTurn
 from jaxrm.data.tokenization.template import OPEN_REPLY, THINK, THOUGHT, Template
 
 CONTINUE = "continue_final_message"
+FEW_TURNS = 32
+"""Up to so many, each turn is rendered with all that came before it."""
 
 _REASONING = re.compile(f"{THINK}|{THOUGHT}")
+_CHECKED_TURNS = 8
 _STAND_IN = "MarkReplykraM"
 
 
@@ -42,24 +46,60 @@ class Chats:
 
         A lone reply needs no span but the response's. A chat without any gets an empty one.
         """
-        messages, whole, found = text.messages, rendered.text, []
+        messages, whole = text.messages, rendered.text
         numbers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
         if numbers == [len(text.prompt)] == [len(messages) - 1]:
             return []
+        if len(numbers) > FEW_TURNS:
+            with contextlib.suppress(chat.TemplateRefusal):
+                found = self._abridged_turns(text, whole, numbers)
+                # A template that counts turns, say, is not the same without those left out.
+                checked = range(len(numbers))[:: -(len(numbers) // _CHECKED_TURNS)]
+                if all(found[i] == self._turn(text, whole, numbers[i]) for i in checked):
+                    return found
+        return [self._turn(text, whole, number) for number in numbers] or [RenderedTurn()]
+
+    def _turn(self, text: Chat, whole: str, number: int) -> RenderedTurn:
+        before = text.messages[:number]
+        try:
+            own = self._so_far(text, before, number)
+        except chat.TemplateRefusal:
+            if any(message["role"] == "user" for message in before):
+                raise
+            return RenderedTurn()  # A greeting, which no model was asked for.
+        return _placed(own, whole)
+
+    def _abridged_turns(self, text: Chat, whole: str, numbers: list[int]) -> list[RenderedTurn]:
+        """To render the chat so far for each turn would take the square of its length.
+
+        So the messages between the task and a recent turn, the anchor, are left out. A turn
+        becomes the anchor if, straight after the task, it is rendered as it is in its place.
+        """
+        messages, found = text.messages, []
+        asking = (n for n, message in enumerate(messages) if message["role"] == "user")
+        task = messages[: next(asking, len(messages)) + 1]
+        anchor, opening, origin = 0, "", 0
         for number in numbers:
-            before, is_last = messages[:number], number == len(messages) - 1
-            reply = text.response if is_last and before == text.prompt else [messages[number]]
-            so_far = Chat(before, reply, arguments=text.arguments)
-            try:
-                own = self._ending_with_reply(so_far) or self._sampled(so_far)
-            except chat.TemplateRefusal:
-                if any(message["role"] == "user" for message in before):
-                    raise
-                found.append(RenderedTurn())  # A greeting, which no model was asked for.
-                continue
-            shared = len(own.text if whole.startswith(own.text) else common_start(whole, own.text))
-            found.append(RenderedTurn(own.response_start, shared, own.text[shared:]))
-        return found or [RenderedTurn()]
+            own = self._so_far(text, task + messages[anchor:number], number) if anchor else None
+            if own and own.text.startswith(opening):
+                turn = _placed(own, whole, len(opening), origin)
+            else:
+                turn = self._turn(text, whole, number)
+            found.append(turn)
+            if number >= len(task):
+                start = min(turn.start, turn.shared)
+                said = whole[start : turn.shared] + turn.own
+                alone = self._so_far(text, task, number).text
+                if alone.endswith(said):
+                    anchor, opening, origin = number, alone.removesuffix(said), start
+        return found
+
+    def _so_far(self, text: Chat, before: chat.Messages, number: int) -> Rendered:
+        """Message `number`, as the reply to `before`."""
+        is_response = number == len(text.prompt) == len(text.messages) - 1
+        reply = text.response if is_response else [text.messages[number]]
+        so_far = Chat(before, reply, arguments=text.arguments)
+        return self._ending_with_reply(so_far) or self._sampled(so_far)
 
     def _ending_with_reply(self, text: Chat) -> Rendered | None:
         """By the template. None if the reply must follow the generation prompt instead."""
@@ -157,6 +197,15 @@ class Chats:
                 stop = len(common_start(opening + kept, whole))
                 return [min(origin + end, stop) for end in (*text.step_ends, len(said))]
         return None
+
+
+def _placed(own: Rendered, whole: str, skipped: int = 0, origin: int = 0) -> RenderedTurn:
+    """A chat so far, whose first `skipped` characters stand for the first `origin` of the whole."""
+    rest = own.text[skipped:]
+    shared = len(rest)
+    if not whole.startswith(rest, origin):
+        shared = len(common_start(whole[origin : origin + len(rest)], rest))
+    return RenderedTurn(origin + own.response_start - skipped, origin + shared, rest[shared:])
 
 
 def _is_only_text(text: Chat) -> bool:
