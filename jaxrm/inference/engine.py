@@ -17,6 +17,7 @@ from jaxrm.data.forms import Form, with_line_breaks
 from jaxrm.data.layouts.texts import TEXT
 from jaxrm.data.order import prefix_order
 from jaxrm.data.prepare import load_examples
+from jaxrm.data.record import as_json
 from jaxrm.data.sources.datasets import is_dataset
 from jaxrm.data.sources.source import is_frame
 from jaxrm.data.tokenization.examples import to_score
@@ -25,6 +26,7 @@ from jaxrm.data.tokenization.use import Turns, Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
+from jaxrm.hf import fingerprints
 from jaxrm.inference import sizes
 from jaxrm.inference.lines import Lines, Reduce, remarks_of
 from jaxrm.inference.loading import as_verdict, open_trained
@@ -158,6 +160,25 @@ class InferenceEngine:
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
         }
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this model from another of its name."""
+        return {
+            "weights": fingerprints.of_weights(self.trained),
+            "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
+            "--quantize": self.model.config.quantize,
+        }
+
+    def scoring_identity(self) -> dict[str, Any]:
+        """That, and every option that changes a score by more than rounding."""
+        chosen = Scoring.among(self.options)
+        for name in (*Devices.among(self.options), "attention", "base"):
+            del chosen[name]
+        for name in ("max_length", "truncate", "as_chat"):
+            chosen[name] = getattr(self.tokenization.settings, name)
+        chosen["reference"] = self.reference and self.reference.identity()
+        flags = {f"--{name.replace('_', '-')}": value for name, value in chosen.items()}
+        return as_json(flags) | self.identity()
 
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
-from jaxrm.hf import fingerprints
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.json_files import read_json
 from jaxrm.parallel.sharding import MeshShape
@@ -41,11 +40,7 @@ class LocalPolicy:
         self._before_text = self._decode(self._before)
 
     def identity(self) -> dict[str, Any]:
-        return {
-            "weights": fingerprints.of_weights(self.engine.trained),
-            "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
-            "quantize": self.engine.model.config.quantize,
-        }
+        return self.engine.identity()
 
     def sample(
         self,

@@ -54,6 +54,7 @@ class Service:
         self._quick = concurrent.futures.ThreadPoolExecutor(1, "short requests")
         self._slow = concurrent.futures.ThreadPoolExecutor(1, "long requests")
         self.batcher = Batcher(engine, config, self._monitor)
+        self._identity = engine.scoring_identity()
         self.app = FastAPI(openapi_url=None)
         self.app.get("/health")(self._health)
         self.app.get("/metrics")(self._metrics)
@@ -63,6 +64,7 @@ class Service:
     async def _health(self) -> Response:
         about: dict[str, Any] = {"status": "ready" if self.batcher.ready else "starting"}
         about |= self._engine.describe_scores() | {"reduce": self._config.reduce}
+        about["identity"] = self._identity
         return _json(about, 200 if self.batcher.ready else 503)
 
     async def _metrics(self, request: Request) -> Response:

@@ -217,4 +217,6 @@ class _Work:
         found["step_separator"] = rounds.separator
         for role, model in (("policy", rounds.policy), ("verifier", rounds.verifier)):
             found[role] = model and ("a server" if is_url(model.name) else model.name.rstrip("/"))
+            if model:
+                found |= {f"{role}'s {name}": value for name, value in model.identity().items()}
         return found | rounds.checker.identity()

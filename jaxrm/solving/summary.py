@@ -99,7 +99,9 @@ class Figures:
 
     def add(self, lines: Sequence[dict[str, Any]]) -> None:
         for line in lines:
-            kept = {name: line[name] for name in ("tokens", "correct") if name in line}
+            kept: dict[str, Any] = {
+                name: line[name] for name in ("tokens", "correct") if name in line
+            }
             self._runs[line["method"], line["samples"]].append(kept)
 
     def rows(self) -> list[dict[str, Any]]:

@@ -47,15 +47,22 @@ Score = Callable[[list[Attempt], Reduce | None], Lines]
 
 
 class Verifier:
-    def __init__(self, name: str, about: dict[str, Any], score: Score, settings: Searching) -> None:
-        """`about` is as `InferenceEngine.describe_scores`."""
+    def __init__(
+        self,
+        name: str,
+        about: dict[str, Any],
+        score: Score,
+        settings: Searching,
+        identity: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        """`about` and `identity` are as the engine's `describe_scores` and `scoring_identity`."""
         if len(about["outputs"]) > 1 and about["read_at"] != "steps":
             raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
         self.name, self._about, self._score, self._settings = name, about, score, settings
         self.separator: str = settings.step_separator or about["step_separator"] or "\n"
         self._by_steps = about["read_at"] == "steps"
         self._reduce = settings.reduce or ("min" if self._by_steps else "last")
-        self._has_warned = False
+        self._has_warned, self.identity = False, identity
 
     def rate(self, items: Sequence[tuple[Problem, Node]]) -> None:
         """All at once, so that the texts of a problem are one tree. Equal ones are sent once."""
@@ -125,7 +132,7 @@ def open_verifier(
         rescore = functools.partial(rescorer.run, records) if rescorer else None
         return engine.score_texts(texts, reduce, tally, rescore)
 
-    return Verifier(engine.name, engine.describe_scores(), score, settings)
+    return Verifier(engine.name, engine.describe_scores(), score, settings, engine.scoring_identity)
 
 
 def _served(url: str, settings: Searching, timeout: float, options: dict[str, Any]) -> Verifier:
@@ -138,7 +145,9 @@ def _served(url: str, settings: Searching, timeout: float, options: dict[str, An
         raise UserError(f"{url} splits every response into steps. Start it without --reduce.")
     asked: dict[str, Any] = {key: options[key] for key in ("truncate", "as_chat") if key in options}
     tally = Tally(about["max_length"], "candidates")
-    return Verifier(url, about, functools.partial(_ask, server, asked, tally), settings)
+    flags = {f"--{name.replace('_', '-')}": value for name, value in asked.items()}
+    score = functools.partial(_ask, server, asked, tally)
+    return Verifier(url, about, score, settings, lambda: about.get("identity", {}) | flags)
 
 
 def _ask(

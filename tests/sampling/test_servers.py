@@ -238,6 +238,22 @@ def test_a_sample_fits_the_servers_context(says_its_context, speller, caplog):
     assert bool(refused) != says_its_context
 
 
+def test_an_output_goes_on_only_with_the_same_served_model(speller, tmp_path):
+    def label(url, **options):
+        jaxrm.label(jaxrm.Generator(url, **options), [PROBLEM], output=str(tmp_path / "out"))
+
+    def answer(body):
+        return [piece("#### 7", "stop")]
+
+    with mock(answer) as url, mock(answer, models=()) as moved:
+        label(url)
+        label(moved, served_model="only")
+        with pytest.raises(jaxrm.UserError, match="another policy's served model"):
+            label(url, served_model="other")
+        with pytest.raises(jaxrm.UserError, match="another policy's tokenizer"):
+            label(url, tokenizer=speller)
+
+
 def test_what_a_server_lacks_is_named():
     with mock(None, models=[{"id": "a"}, {"id": "b"}]) as url:
         for record, options, message in [

@@ -7,9 +7,12 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.numpy
 
 import jaxrm
 from jaxrm.sampling.local_policy import LocalPolicy
+from jaxrm.solving.settings import Searching
+from jaxrm.solving.verifier import open_verifier
 from tests import runs, tiny_models
 from tests.inference.servers import engine_of, serving, wait_until
 
@@ -100,7 +103,30 @@ def test_a_served_verifier_and_another_batch_choose_the_same(policy, verifier):
     here = jaxrm.search(policy, jaxrm.Scorer(verifier, cpu_devices=1), PROBLEMS, **options)
     with serving(engine_of(verifier)) as client:
         there = jaxrm.search(policy, client.server.url, PROBLEMS, **options | {"batch_size": 2})
+        served = open_verifier(client.server.url, Searching()).identity()
+    assert served["weights"] == open_verifier(verifier, Searching()).identity()["weights"]
     assert there == [pytest.approx(line, abs=1e-5) for line in here]
+
+
+def test_a_search_goes_on_only_with_the_same_models(folder, verifier, tmp_path):
+    """One matrix of each is changed in place, as by retraining."""
+    policy, scorer = (shutil.copytree(f, tmp_path / n) for f, n in ((folder, "p"), (verifier, "v")))
+
+    def search(**loading):
+        options = SAMPLING | {"samples": 1, "output": str(tmp_path / "picks.jsonl")}
+        own = jaxrm.Scorer(scorer, cpu_devices=1, **loading)
+        return jaxrm.search(jaxrm.Generator(policy, cpu_devices=1), own, PROBLEMS[:1], **options)
+
+    assert search() == search(mesh="dp=1")
+    with pytest.raises(jaxrm.UserError, match="another verifier's --max-length"):
+        search(max_length=9)
+    for role, model in (("verifier", scorer), ("policy", policy)):
+        tensors = safetensors.numpy.load_file(model / "model.safetensors")
+        matrix = next(name for name in tensors if "mlp" in name and name.endswith("weight"))
+        tensors[matrix] = tensors[matrix] + 0.01
+        safetensors.numpy.save_file(tensors, model / "model.safetensors")
+        with pytest.raises(jaxrm.UserError, match=f"another {role}'s weights"):
+            search()
 
 
 def flags(folder):
