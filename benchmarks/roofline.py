@@ -1,6 +1,6 @@
 """Calculate what jaxrm's own programs would take on an H100. No GPU is used, and nothing is timed.
 
-    python benchmarks/roofline.py                   # all cases; about 4 minutes of compiling
+    python benchmarks/roofline.py                   # all cases; about 6 minutes of compiling
     python benchmarks/roofline.py experts --top 20  # with the sources that cost most
     python benchmarks/roofline.py --json --hlo DIR  # keep the programs' texts, and use those kept
 
@@ -48,6 +48,7 @@ LLAMA_1B = transformers.LlamaConfig(
 MISTRAL_7B = transformers.MistralConfig(vocab_size=32001)
 QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
 QWEN3_5_9B = transformers.Qwen3_5Config()
+QUARTER_OF_9B = transformers.Qwen3_5Config(text_config={"num_hidden_layers": 8})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,18 @@ class Case:
     only_cublas: bool = False
     """Otherwise XLA writes products in Triton, which takes longer to compile."""
     decodes: bool = False
+    times: int = 1
+    """The cost is multiplied by this."""
 
 
+LONG_ROW: dict[str, Any] = {
+    "rows": 1,
+    "length": 16384,
+    "changes": {"data.max_length": 16384},
+    "keys": 8192,
+    "turns": 1,  # Of the delta rule's loop over twigs, which serves up to 32 texts.
+    "only_cublas": True,
+}
 CASES = {
     "dense_1b": Case(LLAMA_1B, 16, 1024, changes={"data.max_length": 1024}),
     "dense_7b": Case(
@@ -75,17 +86,10 @@ CASES = {
     ),
     # Without tokamax, an even routing takes 14 turns of the portable loop.
     "experts": Case(QWEN3_30B, 3, 4096, MeshShape(fsdp=8), {"model.tune": "lora"}, turns=14),
-    # One turn serves the branches of up to 32 texts.
-    "delta_net": Case(
-        QWEN3_5_9B,
-        1,
-        16384,
-        MeshShape(fsdp=8),
-        {"data.max_length": 16384},
-        keys=8192,
-        turns=1,
-        only_cublas=True,
-    ),
+    # Four times a quarter of the layers, for which one card has room to keep the projections.
+    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, times=4),
+    # All of them, so the projections are computed again for the backward pass.
+    "delta_net_whole": Case(QWEN3_5_9B, **LONG_ROW, mesh=MeshShape(fsdp=8)),
     "decode_experts": Case(
         QWEN3_30B, 16, 512, changes={"objective.name": "causal_lm"}, decodes=True
     ),
@@ -137,7 +141,7 @@ def charges(case: Case, text: str) -> list[Charge]:
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     pairs = case.rows * case.length * case.keys
     program = Program(text, case.turns, 4 * config.num_attention_heads * head_dim * pairs)
-    return program.one_turn() if case.decodes else program.whole()
+    return (program.one_turn() if case.decodes else program.whole()) * case.times
 
 
 def seconds_by(field: str, found: list[Charge]) -> collections.Counter[str]:

@@ -290,11 +290,23 @@ class _Chain(NamedTuple):
 
 
 def _over_chunks(
-    turn: Callable[..., Any], carried: Any, chain: _Chain, rows: int, reverse: bool = False
-) -> Any:
-    """A loop of known length, for which no device asks the host. Rows take their turns together."""
+    turn: Callable[..., Any],
+    updates: Array,
+    bases: Array,
+    chain: _Chain,
+    reads: Int[Array, "turns rows"],
+    reverse: bool = False,
+) -> tuple[Array, Array]:
+    """A loop of known length, for which no device asks the host. Rows take their turns together.
 
-    def step(carried: Any, start: Array) -> tuple[Any, None]:
+    A turn is given the bases at its `reads`. The turn before reads them, once it has written its
+    own: to read first and then write, a CPU would copy all the bases.
+    """
+    turns, rows = reads.shape
+
+    def step(carried: Any, indices: tuple[Array, Array]) -> tuple[Any, None]:
+        start, next_reads = indices
+
         def own(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(array, start, rows, allow_negative_indices=False)
 
@@ -303,22 +315,26 @@ def _over_chunks(
                 array, values, start, 0, allow_negative_indices=False
             )
 
-        return turn(*carried, jax.tree.map(own, chain), own, put), None
+        updates, bases = turn(*carried, jax.tree.map(own, chain), own, put)
+        return (updates, bases, _take(bases, next_reads)), None
 
-    return lax.scan(step, carried, jnp.arange(0, len(chain.source), rows), reverse=reverse)[0]
+    carried = updates, bases, _take(bases, reads[-1 if reverse else 0])
+    indices = rows * jnp.arange(turns), jnp.roll(reads, 1 if reverse else -1, axis=0)
+    unroll = 1 if target.on_cpu() else 4  # A GPU counts the turns with a kernel too.
+    return lax.scan(step, carried, indices, reverse=reverse, unroll=unroll)[0][:2]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _follow_bases(rows: int, chain: _Chain, updates: Array) -> tuple[Array, Array]:
     """The updates, of which those that hang from a base are corrected for it; and the bases."""
 
-    def turn(updates: Array, bases: Array, link: _Chain, own: Any, put: Any) -> Any:
-        base = _state(link.left, link.keys, _take(updates, link.source), _take(bases, link.source))
+    def turn(updates: Array, bases: Array, above: Array, link: _Chain, own: Any, put: Any) -> Any:
+        base = _state(link.left, link.keys, _take(updates, link.source), above)
         erased = jnp.where(link.members, link.erasers @ base, 0)
         return put(updates, own(updates) - erased), put(bases, base)
 
     bases = jnp.zeros((*updates.shape[:2], chain.keys.shape[-1], updates.shape[-1]), updates.dtype)
-    return _over_chunks(turn, (updates, bases), chain, rows)
+    return _over_chunks(turn, updates, bases, chain, chain.source.reshape(-1, rows))
 
 
 def _follow_and_save(rows: int, chain: _Chain, updates: Array) -> tuple[Any, Any]:
@@ -333,14 +349,17 @@ def _follow_back(rows: int, saved: Any, cotangents: tuple[Array, Array]) -> tupl
     """
     chain, updates, bases = saved
 
-    def turn(of_updates: Array, of_bases: Array, link: _Chain, own: Any, put: Any) -> Any:
-        of_base = own(of_bases) - link.erasers.mT @ jnp.where(link.members, own(of_updates), 0)
+    def turn(
+        of_updates: Array, of_bases: Array, of_base: Array, link: _Chain, own: Any, put: Any
+    ) -> Any:
+        of_base -= link.erasers.mT @ jnp.where(link.members, own(of_updates), 0)
         return (
             _add(of_updates, link.source, link.keys @ of_base, unique=True),
             _add(put(of_bases, of_base), link.source, link.left * of_base, unique=True),
         )
 
-    of_updates, of_bases = _over_chunks(turn, cotangents, chain, rows, reverse=True)
+    every = jnp.arange(len(bases)).reshape(-1, rows)
+    of_updates, of_bases = _over_chunks(turn, *cotangents, chain, every, reverse=True)
     of_erasers = jnp.where(chain.members, -of_updates, 0) @ bases.mT
     of_left = (of_bases * _take(bases, chain.source)).sum((-2, -1), keepdims=True)
     of_keys = _take(updates, chain.source) @ of_bases.mT
