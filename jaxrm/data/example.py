@@ -6,7 +6,8 @@ one, and every process makes all of a step's.
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,11 +80,42 @@ class Text:
         found = [Branch(self, {})]
         for number, turn in enumerate(self.written()):
             if len(turn.own):
-                ids = np.concatenate([self.ids[: turn.shared], turn.own])
+                ids = cast(Ints, Spliced(self.ids, turn.shared, turn.own))
                 found.append(Branch(Text(ids, turn.start), {number: turn}))
             elif turn.stop:
                 found[0].turns[number] = turn
         return found
+
+
+class Spliced(np.lib.mixins.NDArrayOperatorsMixin):
+    """The array `trunk[:shared]` followed by `own`, which is made only while it is needed.
+
+    A chat may branch at every turn, so copies would take the square of its length.
+    """
+
+    def __init__(self, trunk: Ints, shared: int, own: Ints) -> None:
+        self.trunk, self.shared, self.own = trunk, shared, own
+
+    def __len__(self) -> int:
+        return self.shared + len(self.own)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice) or index.step:
+            return self[:][index]
+        start, stop, _ = index.indices(len(self))
+        own = self.own[max(start - self.shared, 0) : max(stop - self.shared, 0)]
+        return np.concatenate([self.trunk[start : min(stop, self.shared)], own])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # NumPy would take the address of a passing copy.
+            raise AttributeError(name)
+        return getattr(self[:], name)
 
 
 class Branch(NamedTuple):

@@ -3,11 +3,12 @@
 import itertools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrm.data.example import Ints
+from jaxrm.data.example import Ints, Spliced
 
 Indices = NDArray[np.int64]
 
@@ -20,15 +21,53 @@ def common_start(*texts: str) -> str:
 
 def common_length(a: Ints, b: Ints) -> int:
     """How many tokens two sequences start with in common."""
+    if isinstance(a, Spliced) or isinstance(b, Spliced):
+        return _common_length_of_branches(a, b)
     length = min(len(a), len(b))
     first = (a[:length] != b[:length]).tobytes().find(1)
     return length if first < 0 else first
 
 
+def _common_length_of_branches(a: Any, b: Any) -> int:
+    """It skips what both have from one trunk, and reads little more than they share beyond."""
+    (trunk, start), (other_trunk, other_start) = (
+        (x.trunk, x.shared) if isinstance(x, Spliced) else (x, len(x)) for x in (a, b)
+    )
+    start, width = min(start, other_start) if trunk is other_trunk else 0, 256
+    while (same := common_length(a[start : start + width], b[start : start + width])) == width:
+        start, width = start + width, 2 * width
+    return start + same
+
+
+def sort_key(sequence: Ints) -> Any:
+    """Puts sequences with a common start next to each other."""
+    return _BranchKey(sequence) if isinstance(sequence, Spliced) else sequence.tobytes()
+
+
+class _BranchKey:
+    """Compares as the sequence's bytes would, with those of others too."""
+
+    def __init__(self, sequence: Any) -> None:
+        self.sequence = sequence
+
+    def __lt__(self, other: "_BranchKey | bytes") -> bool:
+        own, theirs = self._first_difference(other)
+        return own < theirs
+
+    def __gt__(self, other: "_BranchKey | bytes") -> bool:
+        own, theirs = self._first_difference(other)
+        return own > theirs
+
+    def _first_difference(self, other: "_BranchKey | bytes") -> tuple[bytes, bytes]:
+        theirs = np.frombuffer(other, np.int32) if isinstance(other, bytes) else other.sequence
+        at = common_length(self.sequence, theirs)
+        return self.sequence[at : at + 1].tobytes(), theirs[at : at + 1].tobytes()
+
+
 def tree_size(sequences: Sequence[Ints]) -> int:
     """How many tokens are left when common starts are merged."""
     if len(sequences) > 2:
-        sequences = sorted(sequences, key=np.ndarray.tobytes)
+        sequences = sorted(sequences, key=sort_key)
     shared = sum(common_length(a, b) for a, b in itertools.pairwise(sequences))
     return sum(map(len, sequences)) - shared
 

@@ -110,33 +110,35 @@ class Packing:
             start, places = 0, dict(self._places_in(b, row))
             for number, tree in enumerate(self.batches[b].rows[row]):
                 texts = [self.items[i].texts[t].ids for i, t in tree.members]
-                forest = merge(texts, tree.trie.share)
+                wanted = [self.items[i].positions(t) for i, t in tree.members]
+                forest = merge(texts, tree.trie.share, wanted)
                 nodes = slice(start, start + len(forest.ids))
                 batch.ids[out, nodes] = forest.ids
                 batch.positions[out, nodes] = forest.positions
                 batch.subtree_end[out, nodes] = forest.subtree_end + start
+                in_texts[out, nodes] = forest.texts
                 if batch.side_inputs and tree.side_input:
                     batch.side_inputs.ids[out, number] = tree.side_input.ids
                     batch.side_inputs.of_node[out, nodes] = number
-                for member, path in zip(tree.members, forest.paths, strict=True):
-                    self._fill_readouts(batch, out, member, places[member], path + start)
-                    in_texts[out, path + start] += 1
+                for member, found in zip(tree.members, forest.paths, strict=True):
+                    self._fill_readouts(batch, out, member, places[member], found + start)
                 start = nodes.stop
         return batch._replace(texts=in_texts)
 
     def _fill_readouts(
-        self, batch: Batch, row: int, member: tuple[int, int], place: Place, path: Ints
+        self, batch: Batch, row: int, member: tuple[int, int], place: Place, nodes: Ints
     ) -> None:
+        """`nodes` are those of the text's `Readouts.positions`."""
         item, text = self.items[member[0]], member[1]
         if batch.reads and item.reads:
-            batch.reads.nodes[row, place.reads] = path[item.reads[text]]
+            batch.reads.nodes[row, place.reads] = nodes[: item.read(text)]
             if batch.reads.dropout_keys is not None and item.dropout_seed:
                 keys = batch.reads.dropout_keys[row, place.reads]
                 keys[:] = np.random.SeedSequence([*item.dropout_seed, text]).generate_state(2)
                 keys[:, 1] ^= item.reads[text].astype(np.uint32)
         if batch.targets and item.predict:
             predicted, at = item.predict[text], (row, place.targets)
-            batch.targets.nodes[at] = path[predicted - 1]
+            batch.targets.nodes[at] = nodes[item.read(text) :]
             batch.targets.ids[at] = item.texts[text].ids[predicted]
             batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
             batch.targets.used[at], batch.targets.reads[at] = True, place.reads.start

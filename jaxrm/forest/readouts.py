@@ -63,6 +63,11 @@ class Readouts:
     def predicted(self, text: int) -> int:
         return len(self.predict[text]) if self.predict else 0
 
+    def positions(self, text: int) -> Ints:
+        """Whose states are needed: those that are read, and then those that predict."""
+        reads = self.reads[text] if self.reads else NO_INTS
+        return np.concatenate([reads, self.predict[text] - 1]) if self.predict else reads
+
     def load(self, text: int) -> int:
         """The most slots that a text takes in any of its row's lists of read-outs."""
         return max(self.read(text), self.predicted(text))

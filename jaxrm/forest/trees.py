@@ -3,12 +3,13 @@
 import bisect
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrm.data.example import Ints
-from jaxrm.data.prefixes import common_length
+from jaxrm.data.prefixes import common_length, sort_key
 from jaxrm.forest.readouts import Readouts, SideInput
 
 MIN_SHARED = 16
@@ -21,27 +22,39 @@ class Forest(NamedTuple):
     ids: Ints
     positions: Ints
     subtree_end: Ints
+    texts: Ints
+    """How many sequences each node is in."""
     paths: list[Ints]
-    """For each sequence, the node of each of its tokens."""
+    """For each sequence, the node of each of its tokens, or of those that were wanted."""
 
 
-def merge(sequences: Sequence[Ints], share: bool = True) -> Forest:
-    """In sorted order each sequence leaves the one before at one node, and adds a single branch."""
-    most = sum(map(len, sequences))
-    ids, positions, subtree_end = (np.empty(most, np.int32) for _ in range(3))
-    previous = path = np.empty(0, np.int32)
-    paths = [path] * len(sequences)
-    size = 0
-    for i in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
-        sequence = sequences[i]
-        shared = common_length(previous, sequence) if share else 0
-        end = size + len(sequence) - shared
-        ids[size:end] = sequence[shared:]
-        positions[size:end] = np.arange(shared, len(sequence))
-        paths[i] = path = np.concatenate([path[:shared], np.arange(size, end, dtype=np.int32)])
-        subtree_end[path] = end
-        previous, size = sequence, end
-    return Forest(ids[:size], positions[:size], subtree_end[:size], paths)
+def merge(
+    sequences: Sequence[Ints], share: bool = True, wanted: Sequence[Ints] | None = None
+) -> Forest:
+    """In sorted order each sequence leaves the one before at one node, and adds a single branch.
+
+    `wanted` has some positions for each sequence. With it, the work is linear in the nodes.
+    """
+    order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
+    forks = [0] * len(order)
+    if share:
+        forks[1:] = (common_length(sequences[a], sequences[b]) for a, b in pairwise(order))
+    lengths = [len(sequences[i]) for i in order]
+    ids, positions, subtree_end, texts = np.empty((4, sum(lengths) - sum(forks)), np.int32)
+    counting = np.arange(len(ids), dtype=np.int32)
+    path = np.empty(max(lengths), np.int32)
+    paths, end = [path] * len(order), 0
+    for rank, (i, length) in enumerate(zip(order, lengths, strict=True)):
+        fork, start = forks[rank], end
+        end += length - fork
+        ids[start:end], positions[start:end] = sequences[i][fork:], counting[fork:length]
+        path[fork:length], texts[start:end] = counting[start:end], -rank
+        paths[i] = path[:length].copy() if wanted is None else path[wanted[i]]
+        # No later sequence passes through the nodes that the next one does not.
+        finished = path[forks[rank + 1] if rank + 1 < len(order) else 0 : length]
+        subtree_end[finished] = end
+        texts[finished] += rank + 1
+    return Forest(ids, positions, subtree_end, texts, paths)
 
 
 class TrieSize:
@@ -51,14 +64,14 @@ class TrieSize:
         self.nodes, self.share = 0, share
         self.attended = 0
         """The pairs of a query and a key that it sees."""
-        self._keys: list[bytes] = []
+        self._keys: list[Any] = []
         self._sorted: list[Ints] = []
 
     def shared(self, sequence: Ints) -> int:
         """How many of the sequence's tokens are nodes already."""
         if len(self._sorted) == 1:
             return common_length(sequence, self._sorted[0])
-        at, most = bisect.bisect(self._keys, sequence.tobytes()), 0
+        at, most = bisect.bisect(self._keys, sort_key(sequence)), 0
         for neighbour in self._sorted[max(at - 1, 0) : at + 1]:
             most = max(most, common_length(sequence, neighbour))
         return most
@@ -69,7 +82,8 @@ class TrieSize:
         self.nodes += length - shared
         self.attended += (length * (length + 1) - shared * (shared + 1)) // 2
         if self.share:
-            at = bisect.bisect(self._keys, key := sequence.tobytes())
+            key = sort_key(sequence)
+            at = bisect.bisect(self._keys, key)
             self._keys.insert(at, key)
             self._sorted.insert(at, sequence)
 
@@ -97,15 +111,15 @@ def grow_trees(
     `share`, an example's texts still travel together, but each is computed in full.
     """
     trees: list[Tree] = []
-    keys = [[text.ids.tobytes() for text in item.texts] for item in items]
+    keys = [[sort_key(text.ids) for text in item.texts] for item in items]
     previous = None
-    for side_key, first, i in sorted((items[i].side_key, own[0], i) for i, own in enumerate(keys)):
+    for side_key, _, i in sorted((items[i].side_key, own[0], i) for i, own in enumerate(keys)):
         item = items[i]
         texts = item.texts
         is_long = long_limit > limit and any(len(text.ids) > limit for text in texts)
         most = long_limit if is_long else limit
         # In sorted order, only an example that starts as the one before it can share a tree.
-        start = side_key or first[: MIN_SHARED * texts[0].ids.itemsize]
+        start = side_key or texts[0].ids[:MIN_SHARED].tobytes()
         if start != previous or not _welcomes(trees[-1], item, most):
             trees.append(Tree(TrieSize(share), item.side_input))
         tree, previous = trees[-1], start
@@ -129,6 +143,6 @@ def _welcomes(tree: Tree, item: Readouts, limit: int) -> bool:
         return False
     branch = TrieSize()
     for text in texts:
-        branch.add(text.ids[shared:])
+        branch.add(text.ids)
     load = sum(item.load(t) for t in range(len(texts)))
-    return max(tree.trie.nodes + branch.nodes, tree.load + load) <= limit
+    return max(tree.trie.nodes + branch.nodes - shared, tree.load + load) <= limit

@@ -109,9 +109,10 @@ def with_steps(text: Text, ends: np.ndarray, labels: np.ndarray) -> Text:
 def _labelled_part(text: Text) -> Text:
     """Nothing after the last labelled step can change the loss, so it is not computed."""
     known = text.step_labels_known
+    length = text.step_ends[known][-1] + 1
     return dataclasses.replace(
         text,
-        ids=text.ids[: text.step_ends[known][-1] + 1],
+        ids=text.ids[:length] if length < len(text.ids) else text.ids,  # A branch's are not copied.
         step_ends=text.step_ends[known],
         step_labels=text.step_labels[known],
         step_labels_known=known[known],

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrm.data.example import Example, Text
+from jaxrm.data.prefixes import sort_key
 from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.trees import TrieSize
@@ -67,7 +68,7 @@ class Batcher:
         They are submitted one after another, so that other requests get their turns.
         """
         texts = [text for item in items for text in by_text(item)]
-        order = sorted(range(len(texts)), key=lambda t: texts[t].example.texts[0].ids.tobytes())
+        order = sorted(range(len(texts)), key=lambda t: sort_key(texts[t].example.texts[0].ids))
         portions: list[list[Readouts]] = []
         trie = TrieSize()
         for text in (texts[t] for t in order):
@@ -132,7 +133,7 @@ class Batcher:
 
     def _compute(self, jobs: list[_Job]) -> list[list[Result]]:
         items = [item for job in jobs for item in job.items]
-        items.sort(key=lambda item: item.example.texts[0].ids.tobytes())
+        items.sort(key=lambda item: sort_key(item.example.texts[0].ids))
         found = run_apart(self._forward, self._engine.weights, items)
         results = dict(zip(items, found, strict=True))
         return [[results[item] for item in job.items] for job in jobs]

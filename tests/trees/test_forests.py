@@ -1,11 +1,13 @@
 """Texts that share nodes, rows and micro-batches score as they do alone."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
-from jaxrm.data.example import Example, Text
+from jaxrm.data.example import Example, Spliced, Text, Turn
 from jaxrm.forest.packing import Packing
-from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.readouts import Readouts, with_turn_ends
 from jaxrm.forest.rows import BatchShape
 from jaxrm.forest.trees import TrieSize, merge
 from jaxrm.inference.loading import open_trained
@@ -45,7 +47,12 @@ def random_items(seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_node_sees_exactly_its_own_text(seed):
-    texts = random_texts(np.random.default_rng(seed), 12)
+    rng = np.random.default_rng(seed)
+    texts = random_texts(rng, 12, longest=600)
+    for trunk in texts[:2] * 6:  # Branches, of which some go on as their trunk does.
+        shared = rng.integers(len(trunk))
+        own = np.append(trunk[shared : shared + rng.integers(400)], rng.integers(3, size=2))
+        texts.append(Spliced(trunk, shared, np.int32(own)))
     forest, counter = merge(texts), TrieSize()
     nodes = np.arange(len(forest.ids))
     for text, path in zip(texts, forest.paths, strict=True):
@@ -53,6 +60,7 @@ def test_a_node_sees_exactly_its_own_text(seed):
         seen = nodes[(nodes <= path[-1]) & (path[-1] < forest.subtree_end)]
         np.testing.assert_array_equal(forest.ids[seen], text)
         np.testing.assert_array_equal(forest.positions[seen], np.arange(len(text)))
+    np.testing.assert_array_equal(forest.texts, np.bincount(np.concatenate(forest.paths)))
     prefixes = {text[:n].tobytes() for text in texts for n in range(1, len(text) + 1)}
     assert len(nodes) == counter.nodes == len(prefixes)
 
@@ -94,3 +102,18 @@ def test_processes_fill_their_own_rows_of_one_layout():
     for b in range(len(packing.batches)):
         parts = [packing.fill(b, own).ids for own in ([0], [1, 2])]
         np.testing.assert_array_equal(np.concatenate(parts), packing.fill(b, [0, 1, 2]).ids)
+
+
+def test_a_chat_that_branches_at_every_turn_is_packed_in_linear_memory():
+    """Copies of its 400 branches would take 800 bytes a token."""
+    ids = np.random.default_rng(0).integers(0, 263, 100_000, np.int32)
+    turns = [Turn(at, at, np.int32([300, 301])) for at in range(250, 100_000, 250)]
+    tracemalloc.start()
+    item = with_turn_ends(Readouts(Example((Text(ids, turns=tuple(turns)),)), (np.int32([0]),)))
+    packing = Packing([item], [BatchShape(1, 102_400)], shards=1)
+    batch = packing.fill(0, [0])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert packing.tokens == len(ids) + 2 * len(turns) and peak < 200 * len(ids)
+    last = packing.places[0, len(item.texts) - 1]
+    assert batch.positions[0, batch.reads.nodes[0, last.reads]] == turns[-1].stop - 1
