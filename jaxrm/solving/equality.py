@@ -191,7 +191,8 @@ def _without_unit(text: str) -> tuple[str, list[str]]:
     has_unit = any(not _UNITS.get(word, word).isdigit() for word in words)
     if not (is_quantity and has_unit) or words[0].isdigit() or _NO_UNIT.search(" ".join(words)):
         return text, []
-    return quantity, words
+    spelt = text.removeprefix(quantity).strip()
+    return quantity.replace(f"{spelt},", ","), words  # Each item of a list may have it.
 
 
 def _may_be_variables(tail: str, words: list[str]) -> bool:
