@@ -1,6 +1,7 @@
 """From a config to the model and the tokenized data that it names."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from jaxrm.hf.extension import extension_of
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
+
+logger = logging.getLogger(__name__)
 
 
 def objective_of(config: Config) -> Objective:
@@ -49,6 +52,13 @@ def load_data(config: Config, base: ModelFolder | None = None) -> tuple[Tokeniza
                 f"In the run that wrote this config, {name} came from Python. Override it from "
                 f"Python again{flag}."
             )
+    terminator = config.data.terminator
+    if terminator not in ("none", "eos") and terminator.lower() in ("none", "eos", "false", "null"):
+        logger.warning(
+            "--data.terminator %s puts that very word after each text. The special values are "
+            "spelt none and eos.",
+            terminator,
+        )
     tokenization = make_tokenization(config, base or ModelFolder(config.model.name))
     kinds = make_objective(config.objective).kinds
     splits = load_splits(config.data, tokenization, kinds=kinds, seed=config.train.seed)

@@ -32,6 +32,7 @@ READING = {"reading": "3"}
 _READING_SETTINGS = {
     f"data.{name}" for name in ("date", "layout", "columns", "skip_bad_records", "replies")
 }
+_MARKS = ("data.prefix", "data.terminator")
 
 logger = logging.getLogger(__name__)
 
@@ -117,12 +118,20 @@ def _changed_settings(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
         changed.discard("model.dtype")
     if not _is_read_alike(checkpoint):  # The corrections may call for these.
         changed -= _READING_SETTINGS
+        changed -= {name for name in _MARKS if _was_misread(saved[name], asked[name])}
     if progress.best_step is None:
         changed -= {"eval.best_by", "eval.best_is"}
     moved = {name for name in changed.intersection(MODEL_PATHS) if asked[name] and saved[name]}
     if moved and moved == changed and _origin_fingerprint(job) == progress.fingerprints[ORIGIN]:
         return []
     return [f"--{name} was {saved[name]!r} and is now {asked[name]!r}" for name in sorted(changed)]
+
+
+def _was_misread(saved: str, asked: str) -> bool:
+    """YAML's `terminator: None` used to append that word, and so did `false` and `EOS`."""
+    if saved.lower() in ("none", "false"):
+        return saved != "none" and asked in ("", "none")
+    return saved.lower() == asked == "eos"
 
 
 def _changed_contents(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:

@@ -165,3 +165,9 @@ def test_a_saved_word_that_was_never_checked_keeps_its_meaning():
     meant |= {"optim.schedule": "constant_with_warmup", "eval.best_is": "highest"}
     meant |= {"data.terminator": "None"}
     assert jaxrm.Config.from_json(saved) == jaxrm.Config().override(meant)
+
+
+def test_a_flag_s_none_is_text_and_says_so(tiny, caplog):
+    config = parse_config(["--model.name", str(tiny()), "--data.terminator", "None"], "train")
+    load_data(config.override({"data.train": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}))
+    assert "puts that very word" in caplog.text

@@ -78,6 +78,17 @@ def test_a_run_from_before_the_corrections_resumes_once_with_other_tokens(again,
         runs.start(longer.override({"data.train": RECORDS[1:]}))
 
 
+def test_a_run_whose_yaml_said_none_for_its_terminator_resumes(again, run):
+    def as_released(state):
+        state["config"]["data"]["terminator"] = "None"
+        state["progress"]["fingerprints"]["reading"] = "2"
+
+    rewrite(run.checkpoints / "1/state.json", as_released)
+    assert runs.start(again.override({"data.terminator": "none"}))[1].counters.updates == 1
+    with pytest.raises(jaxrm.UserError, match=r"--data\.terminator was 'None'"):
+        runs.start(again)
+
+
 def test_a_scorer_reads_a_data_frame_and_a_list_of_many_layouts(begun):
     scorer = jaxrm.Scorer(begun.output, cpu_devices=1)
     assert scorer.score(pd.DataFrame(RECORDS)) == scorer.score(RECORDS)
