@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxrm.checkpoints.arrays import STATE_FILE
@@ -105,7 +106,7 @@ def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> Tra
 
 
 def trained_model(
-    config: Config, progress: Progress, readers: dict[str, Reader], base: ModelFolder
+    config: Config, progress: Progress, readers: Mapping[str, Reader], base: ModelFolder
 ) -> TrainedModel:
     """`readers` give the weights that have trained, and `base` the others."""
     names = tuple(progress.output_names)
@@ -117,7 +118,7 @@ def trained_model(
             f"{parts or 'weights'}."
         )
     if model.frozen:
-        readers = model.initial_readers(config.train.seed) | readers
+        readers = {**model.initial_readers(config.train.seed), **readers}
     tokenization = make_tokenization(config, base)
     if progress.tokenization:
         saved = from_json(TokenizationSettings, progress.tokenization)

@@ -108,6 +108,9 @@ def _write_merged(
     if unquantized:
         _report_drift(trained)
     tensors = _tensors(trained, config["vocab_size"], unquantized)
+    # Other classes have a bias whatever the config says, and get zeros, which jaxrm passes over.
+    if config.get("token_classification_bias") is False and found.stock:
+        tensors = ((name, array) for name, array in tensors if name != "score.bias")
     if found.multimodal and base.multimodal:
         config = base.multimodal.whole_config(base.raw_config, config)
         tensors = _with_towers(tensors, base)
@@ -147,7 +150,4 @@ def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
         if name == embed and len(array) < vocab:
             array = np.pad(array, ((0, vocab - len(array)), (0, 0)))
         yield name, array
-    head = dict(trained.head_tensors())
-    if trained.account.is_critic and not trained.has_bias:  # Or it would come back, and train.
-        head.pop(f"{trained.model.base.family.token_head}.bias", None)
-    yield from head.items()
+    yield from trained.head_tensors()
