@@ -21,12 +21,12 @@ TEMPLATE = (
 CORPUS = "the answer is right.\nthe question is wrong.\n\nuser assistant system one two three "
 
 
-def small_tokenizer(adds="<s> $A", template=TEMPLATE):
+def small_tokenizer(adds="<s> $A", template=TEMPLATE, corpus=CORPUS, breaks=r"\s"):
     """A byte-level BPE whose tokens fuse a space with its word, and a stop with a line break."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend, pieces = tokenizers.Tokenizer(tokenizers.models.BPE()), r" ?\w+|[^\w\s]+\n*|" + breaks
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
         [
-            tokenizers.pre_tokenizers.Split(tokenizers.Regex(r" ?\w+|[^\w\s]+\n*|\s"), "isolated"),
+            tokenizers.pre_tokenizers.Split(tokenizers.Regex(pieces), "isolated"),
             tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -36,7 +36,7 @@ def small_tokenizer(adds="<s> $A", template=TEMPLATE):
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator([CORPUS], trainer)
+    backend.train_from_iterator([corpus], trainer)
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=adds, special_tokens=[("<s>", 0), ("</s>", 1)]
     )
@@ -120,7 +120,9 @@ def templated():
     """`templated(name)` is the small tokenizer with one of the real templates in TRL's package."""
     folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     return functools.cache(
-        lambda name: small_tokenizer(template=(folder / f"{name}.jinja").read_text())
+        lambda name, **more: small_tokenizer(
+            template=(folder / f"{name}.jinja").read_text(), **more
+        )
     )
 
 

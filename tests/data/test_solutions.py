@@ -1,6 +1,7 @@
 """A solution has the same tokens and read-outs in every command, under real chat templates."""
 
 import importlib.util
+import itertools
 import random
 from pathlib import Path
 
@@ -149,8 +150,12 @@ def check(data, rng, separator):
 @pytest.mark.parametrize("template", NAMED)
 def test_a_solution_has_the_same_tokens_in_every_command(data, templated, template):
     rng = random.Random(template)
-    for separator in ["\n", "\n\n"] * 4:
-        check(data.using(templated(template)), rng, separator)
+    # As Qwen's and Llama's do, the second has tokens of several line breaks.
+    merging = templated(template, corpus="one two\n\nis right.\n\nis wrong.\n", breaks=r"\n+|\s")
+    for tokenizer, separator in [
+        *itertools.product((templated(template), merging), SEPARATORS[:2])
+    ] * 3:
+        check(data.using(tokenizer), rng, separator)
 
 
 def test_so_it_has_under_other_templates_or_is_refused_with_the_cause(data, templated):

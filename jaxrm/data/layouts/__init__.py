@@ -1,4 +1,4 @@
-"""Record layouts, and how a source's columns choose among them. A new layout is one new file."""
+"""Record layouts, and how a source's columns choose among them. Any file here may define some."""
 
 import contextlib
 import difflib

@@ -336,14 +336,14 @@ class _Offsets:
     def last_token(self, character: int) -> int:
         """The last token of the text before this character.
 
-        A token that only borrows its leading space from that text belongs to what follows.
+        A word that only borrows its leading space from that text belongs to what follows.
         """
         tokens = range(self._stop)
         after = bisect.bisect_left(tokens, character, self._first, key=lambda i: self.start(i))
         if after <= self._first:
             return 0
         start, end = self._span(after - 1)
-        borrows = end > character and not self._text[start:character].strip()
+        borrows = self._text[start:character].isspace() and bool(self._text[character:end].strip())
         return max(after - 1 - borrows, 0)
 
     def end(self, token: int) -> int:
