@@ -71,7 +71,8 @@ def clear_leftovers(folder: Path) -> None:
         uncommitted = set(filter(str.isdecimal, steps)) - set(map(str, saved_steps(folder)))
         drafts = [folder / step for step in uncommitted if _are_ours(files.names(folder / step))]
     else:
-        shutil.rmtree(folder / PRUNED, ignore_errors=True)
+        if (folder / PRUNED).exists():
+            shutil.rmtree(folder / PRUNED)
         drafts = [path for path in folder.iterdir() if _ORBAX_DRAFT.fullmatch(path.name)]
     remove = remove_from_bucket if has_scheme(folder) else shutil.rmtree
     for draft in drafts:
