@@ -1,11 +1,10 @@
 """Parse a command's flags with tyro: a config and its overrides, or a dataclass of options."""
 
 import argparse
-import dataclasses
 import re
 import typing
 from collections.abc import Collection, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import tyro
 
@@ -13,7 +12,6 @@ from jaxrm.config.data_file import hint
 from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.inference.options import Scoring
 
 T = TypeVar("T")
 _MARKERS = (tyro.conf.FlagCreatePairsOff, tyro.conf.PositionalMetavarFromFieldName)
@@ -75,25 +73,3 @@ def _with_boolean_values(argv: Sequence[str], booleans: Collection[str]) -> list
             argument = f"{flag}={value.capitalize()}"
         result.append(argument)
     return result
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoringOptions(Scoring):
-    """The flags of every command that scores."""
-
-    model: tyro.conf.Positional[str]
-    """An export, a run folder, a checkpoint or a hub id."""
-    reduce: Literal["min", "product", "last"] | None = None
-    """How a solution's step scores become one score. By default `min` for a process model."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FileOptions(ScoringOptions):
-    """The flags of every command that scores records."""
-
-    file: tyro.conf.Positional[str]
-    """The records: a file, a glob, a folder, a hub data set, or - for standard input."""
-    layout: str = ""
-    """How to read a record. By default the columns tell."""
-    columns: str = ""
-    """Your names for the layout's columns, as chosen=good,rejected=bad."""

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrm.cli.arguments import FileOptions, parse_options
+from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.console import plain
+from jaxrm.cli.scoring import FileOptions
 from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate

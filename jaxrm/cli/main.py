@@ -26,6 +26,9 @@ COMMANDS = {
     "search": "solve problems with a model that a verifier guides",
     "report": "write runs' curves and mistakes as one HTML page",
 }
+_SHARING = {"score": "scoring", "serve": "scoring"}
+_SHARING |= {"generate": "sampling", "label": "sampling", "search": "sampling"}
+"""These commands are functions in a shared module. Any other is the `main` of its own."""
 USAGE = "usage: jaxrm COMMAND [--help] ...\n\n" + "\n".join(
     f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()
 )
@@ -69,7 +72,8 @@ def _run(command: str, arguments: list[str]) -> None:
     elif command == "--version":
         print(importlib.metadata.version("jaxrm"))
     elif command in COMMANDS:
-        importlib.import_module(f"jaxrm.cli.{command}").main(arguments)
+        module = importlib.import_module(f"jaxrm.cli.{_SHARING.get(command, command)}")
+        getattr(module, command if command in _SHARING else "main")(arguments)
     elif close := difflib.get_close_matches(command, COMMANDS, n=1):
         raise UserError(f"There is no command {command!r}. Did you mean {close[0]!r}?")
     else:

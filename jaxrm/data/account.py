@@ -77,7 +77,8 @@ class ScoreAccount:
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         if unknown := sorted(saved.keys() - {field.name for field in dataclasses.fields(cls)}):
             raise UserError(f"The model's score has {unknown[0]!r}, which needs a newer jaxrm.")
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()})
+        lists = {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        return cls(**{**saved, **lists})
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -5,11 +5,15 @@ import pytest
 import torch
 
 import jaxrm
+from jaxrm.data.forms import Chat
+from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
+from jaxrm.data.tokenization.use import Noticed, Use
 from jaxrm.rewards import Reward
-from tests import runs
+from tests import runs, tiny_models
 from tests.hf import scores
 from tests.inference.references import CHAT, stock
 from tests.inference.servers import engine_of, post, serving
+from tests.inference.test_elsewhere import TEMPLATES
 
 HERE = {"cpu_devices": 1, "max_length": 256}
 WORDS, QUESTION = ("n", "y"), "Is it right?"
@@ -48,6 +52,16 @@ def test_without_a_prompt_the_record_is_the_question(tiny):
     records = [{"messages": [ASKED]}, QUESTION, f"[user] {QUESTION}</s>\n[assistant] ", "Hi"]
     expected = verdicts(tiny(), *[[ASKED]] * 3, CHAT[:1])
     scores.assert_close([line["score"] for line in scorer.score(records)], expected)
+
+
+def test_a_verdict_inside_the_reasoning_is_noticed():
+    tokenizer, noticed = tiny_models.byte_tokenizer(), Noticed()
+    tokenizer.chat_template = (TEMPLATES / "qwen3_5_think.jinja").read_text()
+    use = Use("end", "reply_start", question=QUESTION)
+    tokenization = Tokenization(tokenizer, TokenizationSettings(), use=use)
+    for thinks in (True, False):
+        tokenization.render(Chat(CHAT[:1], "Hello", arguments={"enable_thinking": thinks}), noticed)
+        assert noticed["verdicts_in_reasoning"] == 1
 
 
 def test_eval_the_server_and_a_reward_ask_it_and_a_cut_keeps_the_question(tiny):

@@ -22,7 +22,7 @@ from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_eos
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.settings import TokenizationSettings
-from jaxrm.data.tokenization.template import Template, TurnMarks, prints_date, today
+from jaxrm.data.tokenization.template import THINK, Template, TurnMarks, prints_date, today
 from jaxrm.data.tokenization.use import Noticed, Use
 from jaxrm.errors import UserError
 
@@ -129,7 +129,10 @@ class Tokenization:
         text = disguised if is_disguised else text
         if use.read_at == "steps" and not text.step_ends:
             text = uses.in_steps(text, self.settings, use, self.terminator, noticed)
-        return dataclasses.replace(self._render(text), disguised=is_disguised)
+        rendered = self._render(text)
+        if use.ending == "reply_start":
+            noticed["verdicts_in_reasoning"] += rendered.ending.rstrip().endswith(THINK)
+        return dataclasses.replace(rendered, disguised=is_disguised)
 
     def _render(self, text: Words) -> Rendered:
         if self.use.ending == "reply_start":

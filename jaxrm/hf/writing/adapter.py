@@ -14,7 +14,7 @@ from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.classes import loading_class
+from jaxrm.hf.writing.classes import base_name, loading_class
 from jaxrm.hf.writing.shards import write_tensors
 from jaxrm.json_files import write_json
 
@@ -31,12 +31,6 @@ def why_not_adapter(model: ModelDefinition) -> str | None:
     if model.initial.replaces_backbone:
         return f"its base is the state dict {model.config.warm_start}, which PEFT can't load"
     return None
-
-
-def base_name(model: ModelDefinition) -> str:
-    """A hub id, or a path that holds from any working directory."""
-    folder = Path(model.base.weights)
-    return str(folder.resolve()) if folder.is_dir() else model.base.weights
 
 
 def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:

@@ -11,8 +11,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.classes import loading_class
-from jaxrm.hf.writing.loading_program import loading_program
+from jaxrm.hf.writing.classes import loading_class, loading_program
 from jaxrm.storage.paths import has_scheme
 
 _PIPELINES = {
