@@ -52,7 +52,7 @@ class Dpo(BradleyTerry):
         reads = np.tile(np.arange(len(counts), dtype=np.int32)[:, None], is_used.shape[1])
         reads[is_used] = np.argsort(owners, kind="stable")
         theirs, terms = np.bincount(owners, self.reference.of(item)), len(pairs.weights)
-        targets = [pairs.targets, theirs[pairs.reads], is_used[pairs.reads].reshape(terms, -1)]
+        targets = pairs.targets, theirs[pairs.reads], is_used[pairs.reads].reshape(terms, -1)
         item.terms = dataclasses.replace(
             pairs,
             reads=reads[pairs.reads].reshape(terms, -1),
