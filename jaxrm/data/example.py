@@ -80,7 +80,7 @@ class Text:
         found = [Branch(self, {})]
         for number, turn in enumerate(self.written()):
             if len(turn.own):
-                ids = cast(Ints, Spliced(self.ids, turn.shared, turn.own))
+                ids = cast(Ints, Spliced(self.ids, turn.shared, turn.own))  # type: ignore[abstract]
                 found.append(Branch(Text(ids, turn.start), {number: turn}))
             elif turn.stop:
                 found[0].turns[number] = turn

@@ -66,7 +66,8 @@ def _open_pretrained(
     base: ModelFolder, quantize: Quantize | None, state_dict: str = ""
 ) -> TrainedModel:
     notes = {} if state_dict else base.notes
-    quantize = quantize or base.notes.get("quantize", "none")
+    held = from_json(ModelConfig, {"quantize": base.notes.get("quantize", "none")})
+    quantize = quantize or held.quantize
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
     initial = InitialWeights(base, config)
     head = initial.head

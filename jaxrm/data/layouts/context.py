@@ -114,7 +114,7 @@ class Surroundings:
     def _chat(self, prompt: chat.Messages, response: chat.Content, draft: DraftText) -> Chat:
         """`chat_template_kwargs` are TRL's."""
         schemas = self._columns[2]
-        arguments = {"tools": schemas} if schemas else {}
+        arguments: dict[str, object] = {"tools": schemas} if schemas else {}
         arguments |= self._record.optional("chat_template_kwargs", _options) or {}
         if prompt or isinstance(response, str) or response[0]["role"] != "system":
             prompt = self._before(prompt)

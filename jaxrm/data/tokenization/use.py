@@ -71,14 +71,14 @@ def in_steps(
     text: Words, settings: TokenizationSettings, use: Use, terminator: str, noticed: Noticed
 ) -> Words:
     """The text that its record would give with the parts of its response as `steps`."""
-    if not text.prompt and isinstance(text.response, str):
+    if not isinstance(text, Chat) and not text.prompt:
         noticed["unmarked_responses"] += 1
         if "\n" in text.response.rstrip():
             first_line, rest = text.response.split("\n", 1)
             text = dataclasses.replace(text, prompt=first_line + "\n", response=rest)
         elif use.from_elsewhere:
             return text
-    if text.response == []:
+    if isinstance(text, Chat) and text.response == []:
         noticed["unmarked_responses"] += 1
         return text
     said = text.response if isinstance(text.response, str) else text.response[-1]["content"]
