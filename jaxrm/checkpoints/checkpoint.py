@@ -20,6 +20,8 @@ from jaxrm.parallel.sharding import Slot
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
 
+LOOP_BYTES = 1 << 20
+"""A larger stack is summed a layer at a time, since a CPU copies what it sums."""
 _FORMAT_ONE_FOLDERS = {"mu": "mean", "nu": "mean_square"}
 
 
@@ -130,21 +132,25 @@ def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
-    def one(array: jax.Array, slot: Slot) -> jax.Array:
-        corner = (0,) * array.ndim
-        if not slot.stacked:
-            return checksum(array[whole(slot.shape)], corner, slot.shape, version)
+    return [
+        _checksum(array, slot.shape, bool(slot.stacked) and slot.nbytes > LOOP_BYTES, version)
+        for array, slot in zip(arrays, slots, strict=True)
+    ]
 
-        def of_layer(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
-            number, layer = numbered
-            block = layer[whole(slot.shape[1:])][None]
-            return checksum(block, (number, *corner[1:]), slot.shape, version)
 
-        # A layer at a time, since a CPU copies what it sums.
-        numbers = jnp.arange(len(array), dtype="uint32")
-        return jax.lax.map(of_layer, (numbers, array)).sum(dtype="uint32")
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _checksum(array: jax.Array, shape: tuple[int, ...], by_layer: bool, version: int) -> jax.Array:
+    """Jitted apart, so that a weight and its moments are traced once."""
+    corner = (0,) * array.ndim
+    if not by_layer:
+        return checksum(array[whole(shape)], corner, shape, version)
 
-    return [one(array, slot) for array, slot in zip(arrays, slots, strict=True)]
+    def of_layer(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
+        number, layer = numbered
+        return checksum(layer[whole(shape[1:])][None], (number, *corner[1:]), shape, version)
+
+    numbers = jnp.arange(len(array), dtype="uint32")
+    return jax.lax.map(of_layer, (numbers, array)).sum(dtype="uint32")
 
 
 def _from_format_one(state: dict[str, Any]) -> dict[str, Any]:

@@ -15,10 +15,11 @@ from local_runs.processes import Children, Topology, train, train_commands
 from safetensors.numpy import load_file, save_file
 
 import jaxrm
-from jaxrm.checkpoints import arrays
+from jaxrm.checkpoints import arrays, checkpoint
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.parallel import signals
+from jaxrm.parallel.sharding import Slot
 from jaxrm.training.step import Stepper
 from tests import runs
 from tests.resume import hooks, states
@@ -85,6 +86,15 @@ def test_the_checksum_sees_swaps_of_rounded_weights_at_round_distances():
     orders = [np.arange(64), *(np.arange(64) ^ (1 << power) for power in range(6))]
     sums = {int(arrays.checksum(table[order], (0, 0), table.shape)) for order in orders}
     assert len(sums) == len(orders)
+
+
+def test_the_devices_checksum_of_a_padded_stack_is_the_hosts_also_by_layers():
+    stacks = [np.random.default_rng(0).random((3, rows, 600), "float32") for rows in (5, 500)]
+    slots = [Slot(stack.shape, ("layers", None, None), stack.dtype) for stack in stacks]
+    assert slots[0].nbytes < checkpoint.LOOP_BYTES < slots[1].nbytes
+    padded = [np.pad(stack, [(0, 0), (0, 1), (0, 2)]) for stack in stacks]
+    expected = [arrays.checksum(stack, (0, 0, 0), stack.shape) for stack in stacks]
+    assert checkpoint.device_checksums(padded, slots) == expected
 
 
 def test_after_sigterm_a_run_returns_and_the_next_does_not_start(config, tmp_path, monkeypatch):
