@@ -20,7 +20,7 @@ from typing import Any
 
 import game24_rules as rules
 
-from jaxrm.solving.summary import describe, figures
+from jaxrm.solving.summary import Figures, describe
 
 HELD_OUT = {"dev": 100, "test": 200}
 WALKS = 128_000
@@ -105,7 +105,9 @@ def main() -> None:
         seconds[argv[argv.index("--output") + 1]] = round(time.perf_counter() - began)
     for name in ("greedy", "search"):
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
-        for row in figures([json.loads(line) for line in lines]):
+        figures = Figures()
+        figures.add([json.loads(line) for line in lines])
+        for row in figures.rows():
             print(describe(row | {"method": "greedy"} if name == "greedy" else row))
     print(f"{sum(seconds.values())} seconds: {json.dumps(seconds)}")
 

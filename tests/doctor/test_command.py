@@ -9,6 +9,9 @@ import jaxrm
 from jaxrm.cli.doctor import Options
 from tests import runs
 from tests.doctor import faults
+from tests.manual import outputs, pages
+
+PAGE = pages.ROOT / "docs/gpu.md"
 
 
 def statuses(out):
@@ -36,9 +39,13 @@ def doctors(tmp_path, outputs, *hooks):
 def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsys):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.json").write_text("mine")
-    flags = "--json", "--cpu-devices", 8, "--mesh", "dp=2,fsdp=2,tp=2", "--output", tmp_path
-    status, out, err = runs.command(capsys, "doctor", *flags)
+    (line,), shown = next(step for step in pages.steps(PAGE) if "jaxrm doctor" in step[0][0])
+    argv = line.replace("runs/new", str(tmp_path)).split()[1:]
+    status, out, err = runs.command(capsys, *argv, "--json")
     assert status == 0, err
+    counts = (f"{len(names(out, s))} {s}" for s in ("passed", "failed", "skipped"))
+    *lines, total = shown.splitlines()
+    assert outputs.missing_lines("\n".join(lines), err) == [] and total == ", ".join(counts)
     assert names(out, "skipped") == {"attention/cudnn", "bandwidth/cp"}
     assert names(out, "passed") == {
         *("versions", "devices", "attention/portable", "attention/pallas", "matmul"),

@@ -1,8 +1,14 @@
-"""Each page's commands, in order. Folders with the hub's names stand in for its models and data."""
+"""Each page's commands, in order, and what they print.
 
+Folders with the hub's names stand in for its models and data.
+"""
+
+import ast
 import concurrent.futures
+import json
 import math
 import re
+import runpy
 import shlex
 import shutil
 import string
@@ -17,11 +23,13 @@ import transformers
 
 import jaxrm
 from jaxrm.inference import sizes
+from jaxrm.parallel import runtime
 from jaxrm.server.run import Server
 from tests import runs, tiny_models
 from tests.inference.servers import wait_until
+from tests.manual import outputs, pages
+from tests.manual.pages import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
 LANGUAGE_MODELS = (
     "EleutherAI/pythia-14m",
     "EleutherAI/pythia-70m",
@@ -36,10 +44,10 @@ LANGUAGE_MODELS = (
     "meta-math/MetaMath-Mistral-7B",
 )
 REWRITES = {
-    r"\b1200\b": "2",
+    r"\b1200\b": "1",
     r"\b8000\b": "0",
     r" --log.wandb \S+": "",
-    r" > scores.jsonl": "",
+    r" > \S*scores.jsonl": "",
     r"\b(s3|gs)://(\w+)/(?=runs)": r"\2/",
     r"\b(s3|gs)://\w+/": "",  # tests/resume/test_buckets.py has the servers.
     r"--gpu \w+": "--memory 80GB",  # And tests/cuda has the cards' compiler.
@@ -47,36 +55,44 @@ REWRITES = {
 }
 
 
-def blocks(page, language):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [text for name, text in fenced if name == language]
+def steps(page):
+    for lines, shown in pages.steps(page):
+        for old, new in REWRITES.items():
+            lines = [re.sub(old, new, line) for line in lines]
+        yield lines, shown
 
 
-def commands(page, *programs):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    for pattern, replacement in REWRITES.items():
-        lines = [re.sub(pattern, replacement, line) for line in lines]
-    return [line for line in lines if line.split()[0] in programs]
+def commands(page, program):
+    return [line for lines, _ in steps(page) for line in lines if line.split()[0] == program]
 
 
-PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if commands(p, "jaxrm")]
+PAGES = [page for page in pages.ALL if commands(page, "jaxrm")]
 
 
 def save_data():
     for folder in ("data", "trl-lib/ultrafeedback_binarized"):
         Path(folder).mkdir(parents=True)
-        runs.write_jsonl(Path(folder, "train.jsonl"), runs.pairs(20))
-    runs.write_jsonl(Path("pairs.jsonl"), runs.pairs(20))
+        runs.write_jsonl(Path(folder, "train.jsonl"), runs.pairs(10))
+    runs.write_jsonl(Path("pairs.jsonl"), runs.pairs(10))
     for name in ("train", "valid", "test"):
-        runs.write_jsonl(Path(f"{name}.jsonl"), runs.pairs(20))
+        runs.write_jsonl(Path(f"{name}.jsonl"), runs.pairs(10))
         runs.write_jsonl(Path(f"data/{name}_en.json"), runs.values(8))
     runs.write_jsonl(Path("texts.jsonl"), [{"text": "red cat"}])
     question = {"question": "Who?", "short_answers": ["cat"], "document": ["red cat"]}
     runs.write_jsonl(Path("questions.jsonl"), [question, question | {"document": ["blue cat"]}])
+    asked = [{"role": "user", "content": "Book it."}]
+    trials = [
+        {"task_id": task, "reward": reward, "traj": [*asked, {"role": "assistant", "content": x}]}
+        for task in range(10)
+        for reward, x in enumerate((f"No {task}", f"Done {task}"))
+    ]
+    Path("gpt-4o-airline.json").write_text(json.dumps(trials))
     steps = [{"problem": "Sum?", "steps": ["one", "two"], "label": n} for n in (-1, 1)]
+    first = [pair | {"subset": "math-prm", "chosen_model": "a"} for pair in runs.pairs(4)]
+    second = {"prompt": "Sum?", "chosen": ["one"], "rejected": ["two", "up", "x"], "subset": "Math"}
     for name, splits in {
-        "allenai/reward-bench": {"filtered": runs.pairs(4)},
-        "allenai/reward-bench-2": {"test": runs.pairs(4)},
+        "allenai/reward-bench": {"filtered": first},
+        "allenai/reward-bench-2": {"test": [second]},
         "Qwen/ProcessBench": {"gsm8k": steps, "math": steps},
     }.items():
         tables = {split: datasets.Dataset.from_list(rows) for split, rows in splits.items()}
@@ -107,7 +123,8 @@ def belongings(tiny, tmp_path_factory):
         save_data()
         save_models(model)
     shutil.copytree(ROOT / "configs", folder / "configs")
-    changes = {"data.valid": str(folder / "valid.jsonl"), "train.max_steps": 2}
+    changes = {"data.valid": str(folder / "valid.jsonl"), "train.max_steps": 1}
+    changes |= {"train.micro_batch_tokens": 256}
     jaxrm.train(runs.config(model, str(folder / "train.jsonl"), folder / "runs/rm", changes))
     for name in ("a", "b", "old", "vm"):
         shutil.copytree(folder / "runs/rm", folder / "runs" / name)
@@ -118,27 +135,60 @@ def belongings(tiny, tmp_path_factory):
 @pytest.fixture
 def workplace(belongings, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    # Each mesh and each shape of micro-batch is compiled. So most pages have the same one of each.
     monkeypatch.setattr(sizes, "CPU_TOKENS", 256)
+    monkeypatch.setattr(sizes, "ROW_MULTIPLE", 256)
+    start = runtime.start
+    monkeypatch.setattr(runtime, "start", lambda mesh, devices: start(mesh, devices or 1))
 
 
 def shortened(argv):
-    """Two small steps, on as many devices as the mesh names."""
+    """One small step, on as many devices as the mesh names."""
     if argv[0] == "train":
         mesh = argv[argv.index("--mesh") + 1] if "--mesh" in argv else "fsdp=1"
         devices = math.prod(map(int, re.findall(r"\d+", mesh)))
-        flags = "--train.max_steps 2 --train.micro_batch_tokens 256"
+        flags = "--train.max_steps 1 --train.micro_batch_tokens 256"
         return [*argv, *flags.split(), "--cpu-devices", devices]
     if argv[0] in ("label", "search"):
         stops = [f"--stop={letter}" for letter in string.ascii_letters]  # Or all would be cut.
-        return [*argv, *stops, "--cpu-devices", 1, "--max-new-tokens", 4, "--batch-size", 16]
-    if argv[0] in ("score", "eval", "generate", "serve"):
-        return [*argv, "--cpu-devices", 1]
+        return [*argv, *stops, "--max-new-tokens", 4, "--batch-size", 16]
+    if argv[0] == "serve":
+        return [*argv, "--max-length", 256, "--row-tokens", 256]
     return argv
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_commands_of(page, workplace, capsys, monkeypatch):
-    replies, serve = [], Server.run
+def run(line, capsys):
+    """What a line prints, once that has passed its command's check."""
+    program, *argv = shlex.split(line, comments=True)
+    if program == "echo":
+        subprocess.run(["bash", "-c", line], check=True)
+    if program != "jaxrm" or argv[0] == "doctor":  # tests/doctor compares that with its page.
+        return ""
+    status, out, err = runs.command(capsys, *shortened(argv))
+    print(f"$ {line}\n{err}{out}")  # For the report of a failure.
+    assert status == 0 and "Traceback" not in err
+    outputs.CHECKS[argv[0]](argv, out, err)
+    return (err + out).replace(f"{Path.cwd()}/", "")
+
+
+def prepare(page, capsys, monkeypatch):
+    """What the page has its reader do in other ways than by a line that starts with `jaxrm`."""
+    if page.name == "README.md":
+        run("jaxrm train --config quickstart", capsys)
+    if page.name == "tutorial.md":
+        exec(blocks(page, "python")[0], {})
+        assert Path("pairs.jsonl").read_text().startswith(blocks(page, "json")[0])
+    if page.name == "game24.md":
+        monkeypatch.syspath_prepend(ROOT / "benchmarks")
+        monkeypatch.setattr(sys, "argv", ["game24.py", "--prepare", "--quick"])
+        runpy.run_module("game24")["main"]()
+        monkeypatch.chdir("runs/game24")
+
+
+@pytest.fixture
+def replies(page, monkeypatch):
+    """`jaxrm serve` answers the page's requests, and then stops."""
+    found, serve = [], Server.run
 
     def serve_the_pages_requests(server):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -147,35 +197,50 @@ def test_the_commands_of(page, workplace, capsys, monkeypatch):
                 wait_until(lambda: server.service.batcher.ready or running.done())
                 for line in commands(page, "curl"):
                     argv = shlex.split(re.sub(r"\S+:0(?=/)", server.url, line))
-                    replies.append(subprocess.check_output([*argv, "--noproxy", "*"], text=True))
+                    found.append(json.loads(subprocess.check_output([*argv, "--noproxy", "*"])))
             finally:
                 server.stop()
 
     monkeypatch.setattr(Server, "run", serve_the_pages_requests)
-    lines = commands(page, "jaxrm", "echo")
-    if page.name in ("README.md", "training.md"):
-        lines.insert(0, "jaxrm train --config quickstart")
-    if page.name == "tutorial.md":
-        (make_pairs,) = blocks(page, "python")
-        exec(make_pairs, {})
-        first_pair = blocks(page, "json")[0]
-        assert Path("pairs.jsonl").read_text().startswith(first_pair)
-    if page.name == "game24.md":
-        prepare = [sys.executable, ROOT / "benchmarks/game24.py", "--prepare", "--quick"]
-        subprocess.run(prepare, check=True)
-        monkeypatch.chdir("runs/game24")
-    for line in lines:
-        program, *argv = shlex.split(line, comments=True)
-        if program == "echo":
-            subprocess.run(["bash", "-c", line], check=True)
-        else:
-            status, _, err = runs.command(capsys, *shortened(argv))
-            assert status == 0, f"{line}\n{err}"
+    return found
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_of(page, workplace, replies, capsys, monkeypatch):
+    prepare(page, capsys, monkeypatch)
+    everything = ""
+    for lines, shown in steps(page):
+        printed = "".join(run(line, capsys) for line in lines)
+        everything += printed
+        if printed and " --show " not in lines[-1]:  # Tokens need the real tokenizer: see below.
+            assert outputs.missing_lines(shown, printed) == []
     assert len(replies) == len(commands(page, "curl"))
-    assert all('"scores"' in reply for reply in replies)
+    for reply in replies:
+        outputs.assert_scored(reply)
+    if page.name == "tutorial.md":  # It says that the server gives the scores of `score`.
+        scores = json.loads(re.search(r'{"scores".*', everything)[0])["scores"]
+        assert replies[0]["scores"] == pytest.approx(scores, abs=1e-5) and any(scores)
+
+
+def test_the_tutorial_shows_its_real_tokens_and_counts(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/tutorial.md"
+    prepare(page, capsys, monkeypatch)
+    (line,), shown = next(steps(page))
+    assert outputs.missing_lines(shown, run(line, capsys), form=str.strip) == []
+
+
+def test_other_figures_pass_and_other_words_do_not():
+    shown = 'step 2/20  loss 0.69  1,394 tokens/s\n...\nweights 6.75 GiB\n{"scores": [0.1, -2]}'
+    printed = 'step 1/1  loss 1e-05  7 tokens/s\nmore\nweights  3 KiB\n{"scores": [-0.5, 3]}'
+    assert outputs.missing_lines(shown, printed) == []
+    for word in ("loss", "weights", "scores"):
+        assert len(outputs.missing_lines(shown, printed.replace(word, "other"))) == 1
+    assert outputs.missing_lines(shown, "\n".join(reversed(printed.splitlines())))
 
 
 def test_the_program_of_the_public_api(workplace, capsys):
     (program,) = blocks(ROOT / "docs/api.md", "python")
     exec(program, {})
-    assert "'score':" in capsys.readouterr().out
+    (line,) = ast.literal_eval(capsys.readouterr().out)
+    outputs.assert_scored(line)

@@ -2,14 +2,11 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import jaxrm
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.manual.pages import ALL, ROOT
 
 
 def test_the_config_reference_is_current_and_has_every_field():
@@ -23,7 +20,7 @@ def test_the_api_page_has_every_public_name():
     assert [name for name in jaxrm.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL, ids=lambda page: page.name)
 def test_settings_and_links_exist(page):
     text = page.read_text()
     assert set(re.findall(r"--([a-z]+\.[a-z_0-9]+)", text)) <= set(jaxrm.Config().flatten())

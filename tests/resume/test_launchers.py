@@ -13,7 +13,7 @@ from local_runs.processes import free_port
 
 from jaxrm import HostsConfig, UserError, rewards
 from jaxrm.parallel import launchers
-from tests.manual.test_commands import ROOT, blocks
+from tests.manual.pages import ROOT, blocks
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
 SRUN |= {"SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
