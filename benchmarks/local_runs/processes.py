@@ -50,11 +50,14 @@ class Ending:
 class Children:
     """Leaving the `with` block kills whichever are still running."""
 
+    first_hooks: Sequence[Hook] = ()
+    """Called in every child, before its own."""
     _serial = itertools.count()
 
     def __init__(
         self, commands: Sequence[Sequence[str]], logs: Path, hooks: Sequence[Hook] = ()
     ) -> None:
+        hooks = [*self.first_hooks, *hooks]
         logs.mkdir(parents=True, exist_ok=True)
         self._logs = [logs / str(next(self._serial)) for _ in commands]
         self._processes = [
@@ -117,6 +120,7 @@ def free_port() -> int:
 
 def _child(command: Sequence[str], log: Path, hooks: Sequence[Hook], index: int) -> None:
     gc.freeze()  # Or a collection would copy each of the server's pages.
+    gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects.
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), descriptor)
     import jax

@@ -1,15 +1,9 @@
 """One small run of 12 steps, which most tests here interrupt in some way."""
 
 import shutil
-import sys
-from pathlib import Path
 from signal import SIGTERM
 
 import pytest
-
-# The soak's machinery. Child processes are given this path too.
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-
 from local_runs.faults import RecordOrder, Signal
 from local_runs.inputs import small_run
 from local_runs.processes import Topology, train
