@@ -25,6 +25,7 @@ from jax.sharding import NamedSharding
 import jaxrm
 from jaxrm.forest.rows import BatchShape
 from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.nn.stack import Remat
 from jaxrm.nn.weight import slots_of
 from jaxrm.parallel import runtime
 from jaxrm.parallel.cards import CARDS
@@ -66,6 +67,8 @@ class Case:
     """Of a loop whose length is data."""
     only_cublas: bool = False
     """Otherwise XLA writes products in Triton, which takes longer to compile."""
+    remat: Remat | None = None
+    """In place of the plan's."""
     decodes: bool = False
     times: int = 1
     """The cost is multiplied by this."""
@@ -86,9 +89,9 @@ CASES = {
     ),
     # Without tokamax, an even routing takes 14 turns of the portable loop.
     "experts": Case(QWEN3_30B, 3, 4096, MeshShape(fsdp=8), {"model.tune": "lora"}, turns=14),
-    # Four times a quarter of the layers, for which one card has room to keep the projections.
-    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, times=4),
-    # All of them, so the projections are computed again for the backward pass.
+    # Four times a quarter of the layers, so that there is room to keep their projections.
+    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, remat="projections", times=4),
+    # All of them, as `plan` fits them: the projections are computed again for the backward pass.
     "delta_net_whole": Case(QWEN3_5_9B, **LONG_ROW, mesh=MeshShape(fsdp=8)),
     "decode_experts": Case(
         QWEN3_30B, 16, 512, changes={"objective.name": "causal_lm"}, decodes=True
@@ -105,10 +108,14 @@ def compiled_text(case: Case) -> str:
         if case.decodes:
             model = plan.model.for_inference(plan.execution.dtype, tp=1)
             forward = ShardedForward(model.network, mesh, plan.execution, [])
-            lowered = lower_decode(forward, case.rows, case.length)
+            with jax.default_device(mesh.devices.flat[0]):  # As in `Plan.lower`.
+                lowered = lower_decode(forward, case.rows, case.length)
         else:
-            plan = dataclasses.replace(plan, shape=BatchShape(case.rows, case.length))
-            lowered = plan.lower(mesh)
+            execution = dataclasses.replace(
+                plan.execution, remat=case.remat or plan.execution.remat
+            )
+            shape = BatchShape(case.rows, case.length)
+            lowered = dataclasses.replace(plan, execution=execution, shape=shape).lower(mesh)
     options = {"xla_gpu_enable_triton_gemm": False} if case.only_cublas else None
     return lowered.compile(options).as_text()
 

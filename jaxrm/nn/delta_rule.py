@@ -299,13 +299,14 @@ def _over_chunks(
 ) -> tuple[Array, Array]:
     """A loop of known length, for which no device asks the host. Rows take their turns together.
 
-    A turn is given the bases at its `reads`. The turn before reads them, once it has written its
-    own: to read first and then write, a CPU would copy all the bases.
+    A turn is given the bases at its `reads`. A CPU reads them in the turn before, once that has
+    written its own: to read first and then write, it would copy all the bases.
     """
     turns, rows = reads.shape
 
-    def step(carried: Any, indices: tuple[Array, Array]) -> tuple[Any, None]:
-        start, next_reads = indices
+    def step(carried: Any, indices: tuple[Array, ...]) -> tuple[Any, None]:
+        (updates, bases, read_ahead), (start, own_reads, next_reads) = carried, indices
+        read = read_ahead if target.on_cpu() else _take(bases, own_reads)
 
         def own(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(array, start, rows, allow_negative_indices=False)
@@ -315,13 +316,12 @@ def _over_chunks(
                 array, values, start, 0, allow_negative_indices=False
             )
 
-        updates, bases = turn(*carried, jax.tree.map(own, chain), own, put)
+        updates, bases = turn(updates, bases, read, jax.tree.map(own, chain), own, put)
         return (updates, bases, _take(bases, next_reads)), None
 
     carried = updates, bases, _take(bases, reads[-1 if reverse else 0])
-    indices = rows * jnp.arange(turns), jnp.roll(reads, 1 if reverse else -1, axis=0)
-    unroll = 1 if target.on_cpu() else 4  # A GPU counts the turns with a kernel too.
-    return lax.scan(step, carried, indices, reverse=reverse, unroll=unroll)[0][:2]
+    indices = rows * jnp.arange(turns), reads, jnp.roll(reads, 1 if reverse else -1, axis=0)
+    return lax.scan(step, carried, indices, reverse=reverse)[0][:2]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -129,20 +129,21 @@ class Sampler:
         """The batch that was asked for, or a smaller one; and the bytes that it leaves."""
         forward, longest = self._forward, max(len(group.ids) for group in wholes)
         rows = asked = -(-sampling.batch_for(forward.mesh.size) // forward.shards)
-        usable = int(Hardware.of(forward.mesh).memory * memory.USABLE)
+        whole = Hardware.of(forward.mesh).memory
+        usable = int(whole * memory.USABLE)
         while True:
             shape = _shape([len(group.numbers) for group in wholes], rows, forward.shards)
             need = self._bytes_needed(shape, longest, sampling.max_new_tokens)
-            if need <= usable:
+            if need <= usable or shape == (1, 1):
                 break
             rows = shape.groups * shape.width // 2
-            if not rows:
-                raise UserError(
-                    f"One sample of {sampling.max_new_tokens:,} tokens after a prompt of "
-                    f"{longest:,} needs about {need / 2**30:.1f} GiB on each device, which can use "
-                    f"{usable / 2**30:.1f}. Lower --max-new-tokens, or put more devices on tp "
-                    "with --mesh."
-                )
+        if need > whole:
+            raise UserError(
+                f"One sample of {sampling.max_new_tokens:,} tokens after a prompt of {longest:,} "
+                f"needs about {need / 2**30:.1f} GiB on each device, which has "
+                f"{whole / 2**30:.1f}. Lower --max-new-tokens, or put more devices on tp with "
+                "--mesh."
+            )
         if rows < asked and not self._has_shrunk:
             self._has_shrunk = True
             at_once = shape.groups * shape.width * forward.shards
@@ -155,7 +156,8 @@ class Sampler:
         mesh, rows = MeshShape.of(self._forward.mesh), shape.groups * shape.width
         token, state = self._tokens.cell_bytes, self._states.cell_bytes
         held = memory.shard_bytes(model.slots.values(), mesh)
-        held += memory.gathered_bytes(model, mesh, dtype)
+        if mesh.fsdp > 1:
+            held += memory.gathered_bytes(model, mesh, dtype)
         held += token * max(self._tokens.size, shape.groups * longest)
         held += state * max(self._states.size, 2 * shape.groups)
         prompts = _power_of_two(shape.groups) * _padded_length(longest)

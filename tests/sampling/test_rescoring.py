@@ -38,7 +38,11 @@ def never(items):
 
 @pytest.mark.parametrize(
     ("family", "mesh", "rows", "cells"),
-    [("gemma2", "dp=2,tp=2", 3, None), ("gpt_oss", "dp=1", 1, None), ("llama", "dp=1", 3, 70)],
+    [
+        ("gemma2", "dp=2,tp=2", 3, None),
+        ("gpt_oss", "dp=1", 1, None),
+        ("gemma4_text", "dp=1", 3, 70),
+    ],
 )
 def test_scores_are_those_of_whole_texts_and_each_token_is_computed_once(
     family, mesh, rows, cells, tiny, monkeypatch
