@@ -145,7 +145,8 @@ def _choose(
     asked, kinds = model.config.attention, _kinds(model)
     if not kinds:
         return Execution(dtype)
-    order, detours = _order(asked, hardware), []
+    order = _order(asked, hardware)
+    detours: list[Detour] = []
 
     def first_of(paths: list[AttentionPath]) -> AttentionPath:
         taken = {needs: next(p for p in paths if not obstacle(p, needs)) for needs in kinds}

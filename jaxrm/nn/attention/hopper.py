@@ -60,9 +60,9 @@ class Launch(NamedTuple):
         def body(*refs: Ref) -> None:
             self.body(
                 place(),
-                input_tree.unflatten(refs[:first_output]),
+                jax.tree.unflatten(input_tree, refs[:first_output]),
                 refs[first_output:first_scratch],
-                scratch_tree.unflatten(refs[first_scratch:]),
+                jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
             )
 
         return body, inputs, scratch
@@ -122,7 +122,8 @@ class Hopper:
 
     def load(self, vector: Ref, axis: int) -> Array:
         """To be spread along a tile's other axis."""
-        return plgpu.load(vector, layout=_TILE.reduce(1 - axis), optimized=False)
+        load: Any = plgpu.load  # Before JAX 0.12, where it is never called, it took an index too.
+        return load(vector, layout=_TILE.reduce(1 - axis), optimized=False)
 
     def add_products(self, sums: Array, factors: Factors, transposed: bool) -> Array:
         def multiply(accumulator: Ref) -> None:
@@ -139,7 +140,7 @@ class StandIn(Hopper):
         def allocate(wanted: Buffer | Barriers) -> Any:
             if isinstance(wanted, Barriers):
                 return pl.ANY((wanted.number,), jnp.int32)
-            return pl.ANY(wanted.shape, wanted.dtype)
+            return pl.ANY(wanted.shape, jnp.dtype(wanted.dtype))
 
         body, inputs, scratch = launch.flat(lambda: [pl.program_id(axis) for axis in range(3)])
         return pl.pallas_call(

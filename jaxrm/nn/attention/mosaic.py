@@ -151,7 +151,7 @@ def _terms(x: Array) -> Terms:
 class _Visit(NamedTuple):
     """A streamed block that has arrived."""
 
-    matrices: list[Terms]
+    matrices: Sequence[Terms]
     figures: list[Ref]
     hide: Callable[[Array], Array]
     """Masks a tile of scores."""

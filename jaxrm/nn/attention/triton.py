@@ -181,8 +181,8 @@ class _Sweep(NamedTuple):
         carry = lax.fori_loop(0, partly, functools.partial(visit, True), carry)
         return lax.fori_loop(partly, all_live, functools.partial(visit, False), carry)
 
-    def _seen(self, start: Array, at: pl.Slice, holds_keys: bool) -> Array:
-        def slots(start: Array, at: pl.Slice, axis: int) -> list[Array]:
+    def _seen(self, start: Array, at: Any, holds_keys: bool) -> Array:
+        def slots(start: Array, at: Any, axis: int) -> list[Array]:
             index = start + jnp.arange(at.size)
             found = index, self.trees.positions[at], self.trees.subtree_end[at]
             return [jnp.expand_dims(x, 1 - axis) for x in found]

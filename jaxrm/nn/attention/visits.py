@@ -45,7 +45,8 @@ class Visits(NamedTuple):
 def key_visits(trees: Trees, queries: int, keys: int) -> Visits:
     """For each block of `queries` slots, the blocks of `keys` slots that it sees."""
     blocks = _blocks_in_span(trees.positions.shape[1], keys)
-    return _list(*_meetings(trees, trees.padded(keys * blocks), queries, keys * blocks), blocks)
+    live, whole = _meetings(trees, trees.padded(keys * blocks), queries, keys * blocks)
+    return _list(live, whole, blocks)
 
 
 def query_visits(trees: Trees, queries: int, keys: int) -> Visits:
