@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxrm.nn.linear import Linear
+from jaxrm.parallel.placement import row_major
 from jaxrm.parallel.runtime import Hardware
 
 TILE = 128
@@ -100,7 +101,9 @@ class Groups(NamedTuple):
     def _product(self, x: Array, kernels: Float[Array, "experts outputs inputs"]) -> Array:
         rows, outputs = len(x), kernels.shape[1]
         sizes = self.sizes.at[-1].add(-rows % TILE)
-        return ragged_dot(_in_tiles(x), _in_tiles(kernels).mT, sizes)[:rows, :outputs]
+        # Left free, a GPU's compiler keeps a transposed copy of all the layers' experts.
+        kernels = _in_tiles(row_major(kernels))
+        return ragged_dot(_in_tiles(x), kernels.mT, sizes)[:rows, :outputs]
 
 
 def _in_tiles(matrices: Array) -> Array:

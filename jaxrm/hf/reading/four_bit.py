@@ -119,7 +119,8 @@ def expand_saved(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor
             kernel, code_book = match.groups()
             state = json.loads(result.pop(name).whole().tobytes())
             ends = ["", ".absmax", ".quant_map"]
-            ends += [".nested_absmax", ".nested_quant_map"] * ("nested_offset" in state)
+            if "nested_offset" in state:
+                ends += [".nested_absmax", ".nested_quant_map"]
             if missing := [kernel + end for end in ends if kernel + end not in result]:
                 raise UserError(f"{source} lacks {some(missing)}.")
             if state["blocksize"] % BLOCK:
