@@ -199,9 +199,8 @@ class Layer(nnx.Module):
             mixed, cache = getattr(self, name)(mixer_input, context, own)
             mixed = self._added(self.post_attention_norm, mixed)
         with jax.named_scope("mlp"):
-            transformed, load = self._mlp(
-                x if self.spec.parallel_residual else x + mixed, context, own
-            )
+            stream = x if self.spec.parallel_residual else x + mixed
+            transformed, load = self._transform(stream, context, own)
         x = x + mixed + self._added(self.post_mlp_norm, transformed)
         if self.embedding is not None:
             x += self.embedding(x.astype(dtype), own.embedding)
@@ -209,7 +208,9 @@ class Layer(nnx.Module):
             x *= self.output_scale.local(jnp.float32)
         return x, (cache, load)
 
-    def _mlp(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Load | None]:
+    def _transform(
+        self, x: Hidden, context: Context, own: LayerInputs
+    ) -> tuple[Hidden, Load | None]:
         normed = _normed(self.mlp_norm, x)
         if isinstance(self.mlp, Mlp):
             return self.mlp(normed.astype(context.execution.dtype)), None

@@ -16,10 +16,8 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.hf.adapters import low_rank, stacked
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
-from jaxrm.inference import paths
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.loading import open_trained
-from jaxrm.nn import grouped
 from tests import peft_models, runs, tiny_models
 from tests.hf import scores
 
@@ -101,18 +99,6 @@ def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp
         for one in (trained, open_trained(tmp_path / "ours"))
     ]
     assert ranks[0] == ranks[1]
-
-
-@pytest.fixture
-def offered(monkeypatch):
-    """Offers a CPU the grouped path, with the given product in place of tokamax's."""
-
-    def offer(product):
-        monkeypatch.setattr(paths, "why_not_grouped", lambda *_: "")
-        monkeypatch.setattr(grouped, "ragged_dot", product)
-
-    yield offer
-    paths.compare_with_loop.cache_clear()
 
 
 def test_a_wrong_grouped_product_gives_way_to_the_loop(offered, tiny, caplog):

@@ -1,5 +1,6 @@
 """Each family against `transformers`, on separate texts that are longer than any window."""
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -109,7 +110,7 @@ ADAPTED = {
 
 
 @pytest.mark.parametrize("family", ADAPTED)
-def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path):
+def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path, offered):
     (mesh, settings), ids = ADAPTED[family], torch.tensor(scores.IDS[1:2])
     model = peft_models.save_adapter(tmp_path / "theirs", tiny(family), "CAUSAL_LM", **settings)
     export(open_trained(tmp_path / "theirs"), tmp_path / "ours")
@@ -122,7 +123,10 @@ def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path):
     scores.assert_close(merged(ids).logits.detach(), model(ids).logits.detach(), 5e-5)
 
     changes = runs.on_mesh(mesh) | {"model.tune": "lora", "model.quantize": "nf4"}
-    _, gradients = checked_step(tmp_path / "theirs", model, tmp_path, changes)
+    if family == "gpt_oss":  # The test above has its biases and its clamp on the portable path.
+        offered(jax.lax.ragged_dot)
+    job, gradients = checked_step(tmp_path / "theirs", model, tmp_path, changes)
+    assert job.forward.execution.grouped_experts == (family == "gpt_oss")
     for factor in model.parameters():  # Read as an adapter, their gradients are in our layout.
         factor.data = factor.grad if factor.requires_grad else factor.data
     model.save_pretrained(tmp_path / "gradients")
