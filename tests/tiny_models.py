@@ -147,8 +147,15 @@ MULTIMODAL = {
     "qwen3_vl": ("qwen3", _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
 }
 """Each one's text family, and its vision config."""
+SHALLOW_GEMMA4 = {
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention"] * 2,
+    "num_kv_shared_layers": 1,
+}
+"""Half as many kinds of layer to compile."""
 _INSIDE = {
-    "gemma4": {"pad_token_id": 0},
+    "gemma4": {"pad_token_id": 0, "enable_moe_block": False, "per_layer_config": {}}
+    | SHALLOW_GEMMA4,
     "gemma4_unified": {"pad_token_id": 0},
     "qwen3_vl": {
         "model_type": "qwen3_vl_text",

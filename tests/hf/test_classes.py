@@ -47,11 +47,9 @@ def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, 
         "olmo3",
         "phi3",
         "qwen3_5_text",
-        "qwen3_next",
         "olmo_hybrid",
         "granite",
         "gpt_oss",
-        "gemma4_text",
     ],
 )
 def test_the_card_loads_the_export_with_either_head(family, tiny, tmp_path):

@@ -112,9 +112,10 @@ ADAPTED = {
 @pytest.mark.parametrize("family", ADAPTED)
 def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path, offered):
     (mesh, settings), ids = ADAPTED[family], torch.tensor(scores.IDS[1:2])
-    model = peft_models.save_adapter(tmp_path / "theirs", tiny(family), "CAUSAL_LM", **settings)
+    base = tiny(family, **tiny_models.SHALLOW_GEMMA4 if family == "gemma4_text" else {})
+    model = peft_models.save_adapter(tmp_path / "theirs", base, "CAUSAL_LM", **settings)
     export(open_trained(tmp_path / "theirs"), tmp_path / "ours")
-    again = peft.PeftModel.from_pretrained(tiny_models.load(tiny(family)), tmp_path / "ours")
+    again = peft.PeftModel.from_pretrained(tiny_models.load(base), tmp_path / "ours")
     scores.assert_close(again(ids).logits.detach(), model(ids).logits.detach(), 5e-5)
 
     peft_models.round_to_nf4(model)
