@@ -49,7 +49,7 @@ def in_even_steps(policy: LocalPolicy, tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    counts = {"prompt": 500, "steps": 8, "step-tokens": 16, "samples": 16, "width": 4, "repeats": 2}
+    counts = {"prompt": 500, "steps": 8, "step-tokens": 16, "samples": 16, "width": 4, "repeats": 3}
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

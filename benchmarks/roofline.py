@@ -25,7 +25,6 @@ from jax.sharding import NamedSharding
 import jaxrm
 from jaxrm.forest.rows import BatchShape
 from jaxrm.models.forward import ROWS, ShardedForward
-from jaxrm.nn.stack import Remat
 from jaxrm.nn.weight import slots_of
 from jaxrm.parallel import runtime
 from jaxrm.parallel.cards import CARDS
@@ -67,8 +66,6 @@ class Case:
     """Of a loop whose length is data."""
     only_cublas: bool = False
     """Otherwise XLA writes products in Triton, which takes longer to compile."""
-    remat: Remat | None = None
-    """In place of the plan's."""
     decodes: bool = False
     times: int = 1
     """The cost is multiplied by this."""
@@ -77,6 +74,7 @@ class Case:
 LONG_ROW: dict[str, Any] = {
     "rows": 1,
     "length": 16384,
+    "mesh": MeshShape(fsdp=8),
     "changes": {"data.max_length": 16384},
     "keys": 8192,
     "turns": 1,  # Of the delta rule's loop over twigs, which serves up to 32 texts.
@@ -90,9 +88,9 @@ CASES = {
     # Without tokamax, an even routing takes 14 turns of the portable loop.
     "experts": Case(QWEN3_30B, 3, 4096, MeshShape(fsdp=8), {"model.tune": "lora"}, turns=14),
     # Four times a quarter of the layers, so that there is room to keep their projections.
-    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, remat="projections", times=4),
+    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, times=4),
     # All of them, as `plan` fits them: the projections are computed again for the backward pass.
-    "delta_net_whole": Case(QWEN3_5_9B, **LONG_ROW, mesh=MeshShape(fsdp=8)),
+    "delta_net_whole": Case(QWEN3_5_9B, **LONG_ROW),
     "decode_experts": Case(
         QWEN3_30B, 16, 512, changes={"objective.name": "causal_lm"}, decodes=True
     ),
@@ -111,11 +109,8 @@ def compiled_text(case: Case) -> str:
             with jax.default_device(mesh.devices.flat[0]):  # As in `Plan.lower`.
                 lowered = lower_decode(forward, case.rows, case.length)
         else:
-            execution = dataclasses.replace(
-                plan.execution, remat=case.remat or plan.execution.remat
-            )
-            shape = BatchShape(case.rows, case.length)
-            lowered = dataclasses.replace(plan, execution=execution, shape=shape).lower(mesh)
+            plan = dataclasses.replace(plan, shape=BatchShape(case.rows, case.length))
+            lowered = plan.lower(mesh)
     options = {"xla_gpu_enable_triton_gemm": False} if case.only_cublas else None
     return lowered.compile(options).as_text()
 

@@ -5,6 +5,7 @@ Every token's keys and values stay in a `Table`, and the head's outputs at it st
 
 import collections
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -173,6 +174,9 @@ class Rescorer:
                 by_record[record].append(_Text(text.ids.tolist(), reads, result.scores[-1]))
         return results if self._score(by_record) else list(anew(items))
 
+    def forget(self) -> None:
+        self._shards = [_Shard(shard.outputs.shape[1]) for shard in self._shards]
+
     def _start(self) -> None:
         self._forward = forward = self._engine.forward(ROW_TOKENS)
         assert forward.network.head is not None
@@ -199,7 +203,7 @@ class Rescorer:
         while any(shard.queues for shard in self._shards):
             batch = [shard.next_rows(counts[-1], past) for shard in self._shards]
             if any(batch) and not self._compute(batch, counts, past):
-                self._shards = [_Shard(shard.outputs.shape[1]) for shard in self._shards]
+                self.forget()
                 return False
             for shard in self._shards:
                 shard.fill_in_scores()
@@ -228,6 +232,19 @@ class Rescorer:
             shard.outputs[new[number, used[number]]] = outputs[number, used[number]]
         self.computed += int(used.sum())
         return bool(np.isfinite(outputs).all())
+
+
+_RESCORERS: weakref.WeakKeyDictionary[InferenceEngine, Rescorer] = weakref.WeakKeyDictionary()
+
+
+def rescorer_for(engine: InferenceEngine) -> Rescorer | None:
+    """With no text known, but with the programs of the engine's last search."""
+    if not Rescorer.serves(engine):
+        return None
+    if engine not in _RESCORERS:
+        _RESCORERS[engine] = Rescorer(weakref.proxy(engine))
+    _RESCORERS[engine].forget()
+    return _RESCORERS[engine]
 
 
 def _compile_extension(forward: ShardedForward) -> Any:

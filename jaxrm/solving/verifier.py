@@ -17,7 +17,7 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.remarks import Tally
 from jaxrm.remote import Remote, is_url
-from jaxrm.sampling.rescoring import Rescorer
+from jaxrm.sampling.rescoring import rescorer_for
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.tree import Node
@@ -123,7 +123,7 @@ def open_verifier(
         engine = InferenceEngine(model, **options, step_separator=settings.step_separator)
     engine.require_scores()
     tally = engine.tally("candidates")
-    rescorer = Rescorer(engine) if Rescorer.serves(engine) else None
+    rescorer = rescorer_for(engine)
 
     def score(attempts: list[Attempt], reduce: Reduce | None) -> Lines:
         rules = FormRules.of(engine.tokenization_for(reduce))

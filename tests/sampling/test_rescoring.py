@@ -70,11 +70,15 @@ def test_scores_are_those_of_whole_texts_and_each_token_is_computed_once(
 def test_layers_that_borrow_keys_and_values_borrow_the_kept_ones(tmp_path):
     tiny_models.save_without_torch(tmp_path, "gemma4_text", "sequence", num_labels=1)
     engine = InferenceEngine(tmp_path, cpu_devices=1)
-    rescorer, items = Rescorer(engine), [item_of(range(3, end)) for end in (40, 50)]
+    rescorer, items = rescoring.rescorer_for(engine), [item_of(range(3, end)) for end in (40, 50)]
     found = [rescorer.run([0], [item], never)[0].scores for item in items]
     expected = [result.scores for result in engine.forward(64).run(engine.weights, items)]
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
     assert rescorer.computed == 47
+    assert rescoring.rescorer_for(engine) is rescorer
+    again = rescorer.run([0], items[:1], never)[0].scores
+    np.testing.assert_allclose(again, found[0], atol=1e-6)
+    assert rescorer.computed == 47 + 37
 
 
 def test_an_infinity_or_a_text_too_long_to_keep_goes_the_usual_way(tiny, monkeypatch):
