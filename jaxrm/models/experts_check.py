@@ -36,7 +36,7 @@ def compare_with_loop(device: jax.Device, dtype: np.dtype, trains: bool) -> Comp
     x, cotangent = random(2, len(chosen), _HIDDEN)
     inputs = weights, trained, x, random(*chosen.shape), chosen, cotangent
 
-    def run(way: str, dtype: np.dtype) -> dict[str, np.ndarray]:
+    def run(way: str, dtype: np.dtype) -> Arrays:
         def both_passes(weights: Arrays, trained: Arrays, *of_tokens: jax.Array) -> Arrays:
             x, shares, chosen, cotangent = of_tokens
 

@@ -103,7 +103,7 @@ class Expert(NamedTuple):
     narrow: Callable[[Arrays, Any, Array], Array]
     """From its weights, the result of `widen`, and its share in each token."""
 
-    def __call__(self, weights: Arrays, x: Array, shares: Array) -> Array:
+    def whole(self, weights: Arrays, x: Array, shares: Array) -> Array:
         return self.narrow(weights, self.widen(weights, x), shares)
 
 
@@ -145,11 +145,13 @@ def mix_from_stack(
     if chosen.size > experts:
         of_experts = (jax.nn.one_hot(chosen, experts) * shares[..., None]).sum(1).T
         own = {name: all_[layer] for name, all_ in stack.items()}
-        rows = jax.vmap(expert, (0, None, 0))(own, x, of_experts)
+        rows = jax.vmap(expert.whole, (0, None, 0))(own, x, of_experts)
         return rows.astype(jnp.float32).sum(0).astype(x.dtype)
     own = _of_experts(weights, first + jnp.minimum(chosen, experts - 1).ravel())
     tokens = jnp.repeat(x, chosen.shape[1], axis=0)[:, None]
-    rows = jax.vmap(expert)(own, tokens, jnp.where(chosen < experts, shares, 0).reshape(-1, 1))
+    rows = jax.vmap(expert.whole)(
+        own, tokens, jnp.where(chosen < experts, shares, 0).reshape(-1, 1)
+    )
     return rows.reshape(*chosen.shape, -1).astype(jnp.float32).sum(1).astype(x.dtype)
 
 

@@ -91,8 +91,8 @@ def cache_shapes(
     weights = {
         name: slot.abstract(forward.mesh) for name, slot in slots_of(forward.network).items()
     }
-    ids = jax.ShapeDtypeStruct((rows * forward.shards, length), jnp.int32)
-    lengths = jax.ShapeDtypeStruct(ids.shape[:1], jnp.int32)
+    ids: Any = jax.ShapeDtypeStruct((rows * forward.shards, length), jnp.int32)
+    lengths: Any = jax.ShapeDtypeStruct(ids.shape[:1], jnp.int32)
     return jax.eval_shape(compile_prefill(forward), weights, Prompts(ids, lengths, side_inputs))
 
 

@@ -188,8 +188,8 @@ class Rescorer:
         """Whether it could."""
         longest = max(len(text.ids) for texts in by_record.values() for text in texts)
         past, budget = row_class(longest + ROW_TOKENS // 2), self._hardware.memory // MEMORY_SHARE
-        counts = CPU_ROWS if self._hardware.platform == "cpu" else ACCELERATOR_ROWS
-        counts = tuple(count for count in counts if count * self._row_bytes(past) <= budget)
+        allowed = CPU_ROWS if self._hardware.platform == "cpu" else ACCELERATOR_ROWS
+        counts = [count for count in allowed if count * self._row_bytes(past) <= budget]
         if not counts:
             return False
         for record, texts in by_record.items():
@@ -224,7 +224,8 @@ class Rescorer:
             for name in (*_Rows._fields, "cells")
         )
         old, new = cells[..., :past], cells[..., past:]
-        rows, *places = send_by_shard(self._forward, (_Rows(ids, positions, seen), old, new))
+        inputs = _Rows._make([ids, positions, seen])
+        rows, *places = send_by_shard(self._forward, (inputs, old, new))
         outputs, added = self._extend(self._engine.weights, rows, self._table.read(places[0]))
         self._table.write(places[1], added)
         outputs, used = np.asarray(outputs).reshape(*ids.shape, -1), ids >= 0
