@@ -163,6 +163,8 @@ class Rescorer:
         `anew` takes over if the texts are too long to keep, or if a score is not finite, since
         attention spreads an infinity to all that follow it in a row.
         """
+        if not self.serves(self._engine):  # A long text has moved it to another mesh.
+            return list(anew(items))
         if not self._shards:
             self._start()
         outputs = self._shards[0].outputs.shape[1]
