@@ -85,7 +85,7 @@ class Decoder(nnx.Module):
         embeddings = self.layer_embeddings(ids, x, dtype) if spec.layer_embedding_width else None
         every_layer = range(len(spec.layers))
         rotations = {r: r.at(positions) if r else None for r in _ropes(spec, every_layer)}
-        lenders = {layer.lender for layer in spec.layers}
+        lenders = {layer.lender for layer in spec.layers if layer.lender is not None}
         lent: dict[int, tuple[Any, Any]] = {}
         if spec.has_delta_net and context.subtree_end is not None:
             context = context._replace(parents=parents_of(context.positions, context.subtree_end))

@@ -170,6 +170,7 @@ class Layer(nnx.Module):
     """The layers `make.layers`, which have one structure, with their weights stacked."""
 
     def __init__(self, make: WeightFactory, spec: LayerSpec, hidden: int, tp: int) -> None:
+        assert make.layers is not None
         self.spec, self.numbers = spec, make.layers
         if isinstance(spec.mixer, AttentionSpec):
             self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
@@ -202,7 +203,7 @@ class Layer(nnx.Module):
             stream = x if self.spec.parallel_residual else x + mixed
             transformed, load = self._transform(stream, context, own)
         x = x + mixed + self._added(self.post_mlp_norm, transformed)
-        if self.embedding is not None:
+        if self.embedding is not None and own.embedding is not None:
             x += self.embedding(x.astype(dtype), own.embedding)
         if self.output_scale is not None:
             x *= self.output_scale.local(jnp.float32)

@@ -88,7 +88,7 @@ def _decoder(config: Any, layers: list[LayerSpec]) -> DecoderSpec:
     return decoder(config, layers, embed_scale=scale, logit_cap=cap)
 
 
-def _experts(config: Any) -> ExpertsSpec:
+def _experts(config: Any, beside: Any) -> ExpertsSpec:
     for key in ("num_experts", "top_k_experts", "moe_intermediate_size"):
         if not getattr(config, key):
             raise UserError(f"The model sets enable_moe_block, but not {key}.")
@@ -96,13 +96,15 @@ def _experts(config: Any) -> ExpertsSpec:
         width=config.moe_intermediate_size, activation=config.hidden_activation, gated=True
     )
     count, chosen = config.num_experts, config.top_k_experts
-    return ExpertsSpec(each=each, count=count, chosen=chosen, normalized=True, scaled=True)
+    return ExpertsSpec(
+        each=each, count=count, chosen=chosen, normalized=True, scaled=True, beside=beside
+    )
 
 
 def _gemma4(config: Any) -> DecoderSpec:
     layers = _layers(config)
     if config.enable_moe_block:
-        layers = [replace(one, mlp=replace(_experts(config), beside=one.mlp)) for one in layers]
+        layers = [replace(one, mlp=_experts(config, beside=one.mlp)) for one in layers]
     if config.hidden_size_per_layer_input:
         if config.vocab_size_per_layer_input != config.vocab_size:
             raise UserError("The model's vocab_size_per_layer_input must equal its vocab_size.")
