@@ -24,6 +24,12 @@ SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 1 << 20
 _STANDARD = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "seq", "map")
+_ONE_LINE = {
+    "train": ", as in a.jsonl,b.jsonl",
+    "valid": ", as in easy=a.jsonl,hard=b.jsonl",
+    "columns": ", as in chosen=good,rejected=bad",
+    "mesh": ", as in dp=2,fsdp=4",
+}
 
 
 @dataclasses.dataclass
@@ -121,7 +127,7 @@ def _entries(path: Path, node: Any, prefix: str) -> Iterator[tuple[str, yaml.Nod
         name = prefix + _text(key).strip().lower().replace("-", "_")
         if name in sections:
             yield from _entries(path, value, f"{name}.")
-        elif not prefix and isinstance(value, yaml.MappingNode) and value.value:
+        elif not prefix and name != "mesh" and isinstance(value, yaml.MappingNode) and value.value:
             yield f"{name}.{_text(value.value[0][0])}", key, value  # A misspelt section.
         else:
             yield name, key, value
@@ -132,14 +138,16 @@ def _value(node: yaml.Node, section: type, name: str) -> Any:
     takes_a_list = typing.get_origin(kind) is tuple
     items = node.value if takes_a_list and isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        raise ValueError(f"must be {'a plain list' if takes_a_list else 'a single value'}")
+        if takes_a_list:
+            raise ValueError("must be a plain list")
+        raise ValueError(f"must be a single value{_ONE_LINE.get(name, '')}")
     text = _text(node)
     is_bare_eos = text.lower() == "eos" and not getattr(node, "style", None)
     value: Any = text
     if isinstance(node, yaml.SequenceNode):
         value = [_text(item) for item in items]
     elif node.tag == _STANDARD + "null":
-        value = None
+        value = "" if (name, text) == ("valid", "none") else None  # None leaves `valid` unset.
     elif node.tag == _STANDARD + "bool" and text.lower() == "false" and kind not in (int, float):
         value = False
     elif typing.get_origin(kind) is Literal or (name == "terminator" and is_bare_eos):

@@ -90,6 +90,12 @@ def _open_pretrained(
     return TrainedModel(model, model.initial_readers(), tokenization, account, objective, step)
 
 
+def inherited_account(initial: InitialWeights) -> ScoreAccount:
+    """That of the model which a run starts from."""
+    notes = {} if initial.head_file else initial.base.notes
+    return _account(_usual_account(initial, initial.head.labels if initial.head else ()), notes)
+
+
 def _account(usual: ScoreAccount, notes: Mapping[str, Any]) -> ScoreAccount:
     if "score" in notes:
         return ScoreAccount.from_json(notes["score"])

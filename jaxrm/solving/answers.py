@@ -8,7 +8,7 @@ from jaxrm.errors import UserError
 from jaxrm.solving.equality import form_of
 
 _BOX_OR_BRACE = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)(?![a-zA-Z])\s*+(?:\{|(?P<bare>(?:(?!\\[)\]])[^\s$])+)))|\\.|[{}]"
+    r"(?P<box>\\(?:boxed|fbox)(?![a-zA-Z])\s*+(?:\{(?!\s*+\})|(?P<bare>(?!\{)(?:(?!\\[)\]])[^\s$])+)))|\\.|[{}]"
 )
 _SENTENCE_END = re.compile(r"[.!?](?!\w)|\N{IDEOGRAPHIC FULL STOP}")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}")
@@ -19,10 +19,14 @@ _HASHES = re.compile(
     r"(?P<gap>(?:\s|\\\[|\$\$)*+)(?P<line>.*)",
     re.IGNORECASE | re.MULTILINE,
 )
+_FINAL_ANSWER = re.compile(
+    rf"^[^\w\n]*+final answer[* \t]*+(?::|$)(?:\s|\\\[|\$\$)*+(?:{_TITLE})?[*\s]*+(?P<line>.+)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _NOT_BLANK = re.compile(r"\S")
 _PROSE = re.compile(r"[*(]*+(?:[^\W\d_]{2,}+(?:[\s:*,.!?'-]|$)|[\d.]++[):]?[ *]++[A-Z][a-z])")
 _AFTERWORD = re.compile(
-    r"(?<=\d)(?:\.\s|,? (?:and (?:that|so|we|this|it)|is|so|which|because|since)\b)"
+    r"(?<=[\d$])(?:\.\s|,? (?:and (?:that|so|we|this|it)|is|so|which|because|since)\b)"
 )
 _WORKED = re.compile(r"\n|[a-zA-Z]:|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
 
@@ -61,18 +65,33 @@ class Answers:
 
 
 def _marked(text: str) -> list[str]:
-    """The later of the last box and the last ####. Words after #### don't undo a value."""
+    """The later of the last box and the last ####. Words after #### don't undo a value.
+
+    With neither, it is what follows a line that starts "Final answer", however that is marked up.
+    """
     boxes, lines = _boxes(text), list(_after_hashes(text))
-    values = [mark for mark in boxes + lines if not _PROSE.match(mark.answer)]
-    if values:
-        lines = [mark for mark in lines if not _PROSE.match(mark.answer)]
+    if not (boxes or lines):
+        lines = [
+            _Mark(*found.span(), found["line"].strip()) for found in _FINAL_ANSWER.finditer(text)
+        ]
+    values = [mark for mark in lines if not _is_sentence(mark.answer)]
+    if values or any(not _PROSE.match(box.answer) for box in boxes):
+        lines = values
     if lines and (not boxes or lines[-1].start >= boxes[-1].end):
         return [_AFTERWORD.split(lines[-1].answer, maxsplit=1)[0]]
     return _last_sentence(text, boxes)
 
 
+def _is_sentence(line: str) -> bool:
+    said = _AFTERWORD.split(line, maxsplit=1)[0]
+    return bool(_PROSE.match(line)) or ("\\" not in said and len(_WORD.findall(said)) > 2)
+
+
 def _boxes(text: str) -> list[_Mark]:
-    """Of boxes within boxes, the inner ones. One that is never closed is empty."""
+    """Of boxes within boxes, the inner ones. One that is never closed has no answer.
+
+    An empty one, as in an echo of the instructions, is none.
+    """
     boxes: list[_Mark] = []
     depth, content = 0, 0
     for found in _BOX_OR_BRACE.finditer(text):
@@ -94,7 +113,7 @@ def _boxes(text: str) -> list[_Mark]:
 
 
 def _last_sentence(text: str, boxes: list[_Mark]) -> list[str]:
-    """Its different boxes. An empty last box is no answer, since earlier ones were taken back."""
+    """Its different boxes. A last one that is open gives none: the earlier were taken back."""
     if not boxes or not boxes[-1].answer:
         return []
     first = len(boxes) - 1

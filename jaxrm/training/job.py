@@ -25,6 +25,7 @@ from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class
+from jaxrm.inference.loading import inherited_account
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.sizes import Demand, short_example
 from jaxrm.json_files import DamagedFile
@@ -140,6 +141,7 @@ class TrainingJob:
                 "%s learnt from other tokens than this run gives it. For its own, pass %s.",
                 *(base.name, " ".join(flags)),
             )
+        self._log_other_ending()
         task, as_adapter = model.task(self.account.per_token), not why_not_adapter(model)
         if not model.extension and (reason := why_no_stock_class(base, task, as_adapter)):
             logger.warning(reason)
@@ -150,6 +152,20 @@ class TrainingJob:
                 "The texts hold the token %d, which is the model's pad_token_id. Its embedding "
                 "trains like any other, where transformers would give it no gradient as an input.",
                 pad,
+            )
+
+    def _log_other_ending(self) -> None:
+        before, tokenizer = inherited_account(self.model.initial), self.tokenization.tokenizer
+        last = {int(text.ids[-1]) for item in self.items(0) for text in item.example.texts}
+        reads_pad = before.ending == "before_pad" and before.pad_id in last
+        skips_eos = before.ending == "eos" and last != {tokenizer.eos_token_id}
+        if self.objective.uses_head and (reads_pad or skips_eos):
+            logger.warning(
+                "%s was trained to be read %s, and this run reads a text's last token. So it "
+                "starts from other scores than `jaxrm score` gives that model, and must learn the "
+                "new place.",
+                self.model.base.name,
+                "before its pad token" if reads_pad else "at its EOS",
             )
 
     def _fit(self, attention: Execution) -> None:

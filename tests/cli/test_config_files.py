@@ -113,6 +113,7 @@ def test_mistakes_name_the_file_and_the_key(name, text, message, tmp_path):
         ("data.prefix", ["None", "false"], ""),
         ("data.prefix", ["="], "="),
         ("data.valid", ["None"], None),
+        ("data.valid", ["none"], ""),
         ("data.valid", ["false"], ""),
         ("data.date", ["2025-01-31"], "2025-01-31"),
         ("model.adapter", ["None", "false"], ""),

@@ -63,6 +63,10 @@ class Reciter(scripted.Policy):
         ]
 
 
+def source_of(template):
+    return (TEMPLATES / f"{template}.jinja").read_text()
+
+
 def marks(text):
     return text.ids.tolist(), text.step_ends.tolist()
 
@@ -124,6 +128,10 @@ def check(data, rng, separator):
     assert marks(scored(model, STEPS, response=solution)) == marks(text)
     assert marks(scored(model, STEPS, response=[assistant(solution)])) == marks(text)
     assert marks(searched(model, STEPS, separator, solution, "stop")) == marks(text)
+    if tokenizer.chat_template in map(source_of, NAMED):
+        rendered = {"text": asked + solution + model.marks.ending}
+        (one,) = load_examples([rendered], model.but(STEPS), config=data.config(), scoring=True)
+        assert one.texts[0].step_ends.tolist() == text.step_ends.tolist()
     # Each rollout starts after a whole token of the policy's, the one at which its step is read.
     assert rollouts == [written[: end + 1] for end in dict.fromkeys(text.step_ends[:-1].tolist())]
     for count, prompt in enumerate(rollouts, 1):

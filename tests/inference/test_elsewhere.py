@@ -14,9 +14,11 @@ import trl
 import jaxrm
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
+from jaxrm.parallel import runtime
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.verifier import open_verifier
-from tests import tiny_models
+from jaxrm.training.job import TrainingJob
+from tests import runs, tiny_models
 from tests.hf import scores
 from tests.hf.test_published import save_tokenizer
 
@@ -29,7 +31,7 @@ def chat(*said):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_trls_reward_model_is_read_before_the_eos_that_is_its_pad(tiny, tmp_path, lora):
+def test_trls_reward_model_is_read_before_the_eos_that_is_its_pad(tiny, tmp_path, lora, caplog):
     """Llama 3.1's template ends in EOS, and its tokenizer has no pad."""
     tokenizer = tiny_models.byte_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<|eot_id|>"})
@@ -64,6 +66,10 @@ def test_trls_reward_model_is_read_before_the_eos_that_is_its_pad(tiny, tmp_path
     assert scorer.evaluate(pairs)["loss"] == pytest.approx(loss, abs=1e-5)
     (line,) = scorer.score([{"messages": chat("Hi", "No", "Sure?", "Yes")}], turns=True)
     np.testing.assert_allclose(line["turn_scores"], [expected[1], line["score"]], atol=1e-5)
+
+    further = runs.config(tmp_path / "export", pairs, tmp_path / "run", {"data.max_length": 512})
+    TrainingJob(further, runtime.start("auto", 1)).log_surprises()
+    assert "was trained to be read before its pad token" in caplog.text
 
 
 @pytest.mark.parametrize("separator", [None, "\n\n"])

@@ -13,8 +13,10 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+import jaxrm
 from jaxrm.inference import sizes
 from tests import runs, tiny_models
+from tests.hf.scores import run_card
 
 PAGE = Path(__file__).parents[2] / "docs/search.md"
 POLICY, QUESTION = "Qwen/Qwen3-0.6B", "What is 6 times 7?"
@@ -117,6 +119,14 @@ def test_label_train_search_and_improve(tmp_path, monkeypatch, capsys):
         return verifier(torch.tensor([ids])).logits[0, ends].sigmoid().min().item()
 
     assert picks[-1]["score"] == pytest.approx(least_score(RIGHT), abs=1e-4)
+    steps = labelled[True]["completions"]
+    rendered = tokenizer.decode(ids_of(tokenizer, RIGHT + "<|im_end|>\n"))
+    records = [{"question": QUESTION, "steps": steps}, {"text": rendered}]
+    in_steps, in_one = jaxrm.Scorer("runs/prm", cpu_devices=1).score(records)
+    asked = [{"role": "user", "content": QUESTION}]
+    by_card = run_card(Path("runs/prm/export"))["step_scores"](asked, steps).sigmoid()[:, 0]
+    for found in (in_one["step_scores"], by_card.tolist()):
+        assert found == pytest.approx(in_steps["step_scores"], abs=1e-4)
     assert least_score(WRONG) < least_score(RIGHT) - 0.1
 
     only_right, improve, search_again = block_with("--only-right")

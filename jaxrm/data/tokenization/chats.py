@@ -158,7 +158,7 @@ class Chats:
             return False
         if THINK in reply and THOUGHT not in reply:
             return True
-        if not text.finished and (self.template.marks.opens_reasoning or not reply):
+        if not text.finished and (self.template.marks.thinking or not reply):
             return True
         return self.replies == "auto" and bool(_REASONING.search(reply))
 

@@ -65,8 +65,8 @@ class TurnMarks(NamedTuple):
     """All that it writes around a finished exchange."""
     gap: str = ""
     """White space that it puts between the generation prompt and a reply."""
-    opens_reasoning: bool = False
-    """Whether the generation prompt leaves the model thinking."""
+    thinking: str = ""
+    """The `<think>` that the generation prompt ends with, if any, and the white space after it."""
     bos: str = ""
     eos: str = ""
 
@@ -84,15 +84,17 @@ class TurnMarks(NamedTuple):
         except chat.TemplateRefusal:
             earlier = short
         bos, gap = tokenizer.bos_token or "", short[1].removeprefix(asked)
+        # Without a template of its own, `User: ... Assistant: ...` is just a plain text.
+        before_reply = common_start(earlier[1], asked) if tokenizer.chat_template else ""
+        thinking = asked[asked.rindex(THINK) :] if asked.rstrip().endswith(THINK) else ""
         return cls(
             opening=bos if short[0].startswith(bos) else "",
             start=re.findall(r"(?s)\w+\W|.{0,2}", short[0].removeprefix(bos))[0],
-            # Without a template of its own, `User: ... Assistant: ...` is just a plain text.
-            before_reply=common_start(earlier[1], asked) if tokenizer.chat_template else "",
+            before_reply=before_reply,
             ending=short[-1],
             around="".join([*earlier, short[-1]]),
             gap=gap if gap.isspace() and gap != short[1] else "",
-            opens_reasoning=asked.rstrip().endswith(THINK),
+            thinking=thinking,
             bos=bos,
             eos=tokenizer.eos_token or "",
         )

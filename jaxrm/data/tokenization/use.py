@@ -51,7 +51,8 @@ def parted(text: Words, marks: TurnMarks) -> Words:
     if not isinstance(text, Templated) or text.prompt or not marks.before_reply:
         return text
     earlier, mark, reply = text.response.rpartition(marks.before_reply)
-    return Templated(earlier + mark, reply)
+    opened = marks.thinking if reply.startswith(marks.thinking) else ""
+    return Templated(earlier + mark + opened, reply.removeprefix(opened))
 
 
 def disguised(text: Words, tokens: ControlTokens, terminator: str) -> tuple[Words, int]:

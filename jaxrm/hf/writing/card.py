@@ -42,6 +42,29 @@ def score(texts):
 print(score(["A first text.", "A second, longer text."]))
 '''
 
+_STEP_SCORES = '''
+
+@torch.no_grad()
+def step_scores(prompt, steps):
+    """The outputs that it was trained for. `prompt` is a string, or a list of chat messages."""
+    is_plain, ends = isinstance(prompt, str), []
+    if is_plain:
+        text = {prefix!r} + prompt.removeprefix({prefix!r}) + ("\\n" if prompt[-1:].strip() else "")
+    else:
+        text = tokenizer.apply_chat_template(
+            prompt, tokenize=False, add_generation_prompt=True{template}
+        )
+        if steps[0].lstrip().startswith("<think>") and text.rstrip().endswith("<think>"):
+            text = text.rstrip().removesuffix("<think>")
+        text += {gap!r}
+    for step in steps:
+        text += step.removesuffix({separator!r}) + {separator!r}
+        ends.append(len(text) - 1)
+    batch = tokenizer(text, add_special_tokens=is_plain, return_tensors="pt")
+    outputs = model(input_ids=batch.input_ids.to(model.device)).logits
+    return outputs[0, [batch.char_to_token(end) for end in ends]]
+'''
+
 _LAST_TURN = """while text[-1]["role"] != "assistant":  # A chat is read at the model's last turn.
     text = text[:-1]"""
 _SAMPLED = """# A reply follows the generation prompt just as it was sampled, reasoning and all.
@@ -81,7 +104,12 @@ _WHY_TOKEN = (
 )
 _STEPS = (
     "It rates steps: the output at a step's last token is the logit of the step being right. With "
-    "two outputs, that logit is the second less the first. "
+    "two outputs, that logit is the second less the first. A solution's score is its lowest "
+    "step's, and not that of `score`, which reads a text's last token. "
+)
+_TURNS = (
+    "It rates a chat at the model's last turn. Give the arguments of tool calls as objects, and "
+    "not as JSON text. "
 )
 _OTHER_BASE = (
     "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
@@ -163,7 +191,9 @@ def _remarks(trained: TrainedModel) -> str:
         remarks += _WHY_TOKEN
     if trained.account.is_critic:
         remarks += f"{_CRITIC}{BIAS_OF_A_CRITIC} " if trained.has_bias else _CRITIC
-    if trained.account.rates_steps:
+    if trained.account.ending == "last_turn":
+        remarks += _TURNS
+    elif trained.account.rates_steps:
         separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
         remarks += f"{_STEPS}Each step ends in {separator}. "
         remarks += _APART if settings.steps_apart else ""
@@ -172,12 +202,31 @@ def _remarks(trained: TrainedModel) -> str:
 
 def _scoring(task: Task, tokenization: Tokenization, account: ScoreAccount) -> str:
     ids = _IDS_OF.get(account.ending, _PLAIN_IDS).format(pad_id=account.pad_id)
-    return _SCORE.format(
+    program = _SCORE.format(
         plain=textwrap.indent(_plain_text(tokenization, account), 8 * " ").lstrip(),
         chat=textwrap.indent(_chat_text(tokenization, account), 8 * " ").lstrip(),
         ids=textwrap.indent(ids, 4 * " ").lstrip(),
         result=_RESULTS[task],
     )
+    settings = tokenization.settings
+    # A separator that ends in a space shares its token with the next step's first word.
+    is_simple = settings.replies == "sampled" and not settings.step_separator.endswith(" ")
+    if account.rates_steps and is_simple and not (account.rates_turns or settings.steps_apart):
+        program += _STEP_SCORES.format(
+            prefix=settings.prefix,
+            template=_template_argument(tokenization),
+            gap=tokenization.marks.gap,
+            separator=settings.step_separator,
+        )
+    return program
+
+
+def _template_argument(tokenization: Tokenization) -> str:
+    if prints_date(tokenization.tokenizer):
+        clock = fixed_clock(tokenization.settings.date)
+        return f", chat_template={clock!r} + tokenizer.get_chat_template()"
+    fallback = tokenization.fallback_template
+    return f", chat_template={fallback!r}" if fallback else ""
 
 
 def _plain_text(tokenization: Tokenization, account: ScoreAccount) -> str:
@@ -196,11 +245,7 @@ def _plain_text(tokenization: Tokenization, account: ScoreAccount) -> str:
 
 def _chat_text(tokenization: Tokenization, account: ScoreAccount) -> str:
     """The lines that make a string of messages."""
-    fallback, lines = tokenization.fallback_template, []
-    template = f", chat_template={fallback!r}" if fallback else ""
-    if prints_date(tokenization.tokenizer):
-        clock = fixed_clock(tokenization.settings.date)
-        template = f", chat_template={clock!r} + tokenizer.get_chat_template()"
+    template, lines = _template_argument(tokenization), []
     if account.ending == "last_turn":
         lines.append(_LAST_TURN)
     if account.question:
