@@ -65,16 +65,16 @@ class DeltaNet(nnx.Module):
         rate = self.spec.max_rate * jax.nn.sigmoid(rate)
         parents, subtree_end, before = context.parents, context.subtree_end, self.spec.taps - 1
         # A token's parent may be on any device, so the convolution needs whole rows too.
-        qkv, *gates = (by_heads(a, context.positions.shape[1]) for a in (qkv, decay, rate))
+        qkv, decay, rate = (by_heads(a, context.positions.shape[1]) for a in (qkv, decay, rate))
         lead, qkv = qkv.shape[:2], qkv.reshape(-1, qkv.shape[-1]).astype(jnp.float32)
         if parents is None or subtree_end is None:
             window = [*own.cache.recent, qkv]
-            mixed, state = next_token(*self._convolve(window, lead), *gates, own.cache.state)
+            mixed, state = next_token(*self._convolve(window, lead), decay, rate, own.cache.state)
             recent = window[1:]
         else:
             window = [*path_ends(qkv, parents, parents, before), qkv]
             mixed, state = tree_delta_rule(
-                *self._convolve(window, lead), *gates, parents, subtree_end
+                *self._convolve(window, lead), decay, rate, parents, subtree_end
             )
             recent = path_ends(qkv, parents, subtree_end[:, :1] - 1, before)
         gated = self.norm(by_tokens(mixed)).reshape(gate.shape) * jax.nn.silu(gate)
