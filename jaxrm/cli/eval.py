@@ -54,7 +54,8 @@ def main(argv: list[str]) -> None:
         print(json.dumps(finite_or_null(metrics)))
     else:
         shown = "\n\n".join("\n".join(_lines(table)) for table in tables(metrics))
-        print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(shown.encode(encoding, "backslashreplace").decode(encoding))
     if failed := metrics.get("failed") or metrics.get("against", {}).get("failed"):
         raise RunError(f"Examples without a score: {failed:,}. The figures leave them out.")
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import jaxrm
 from tests import runs, tiny_models
 from tests.data.samples import assistant, user
+from tests.hf.scores import run_card
 from tests.inference.servers import engine_of, post, serving
 
 CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
@@ -143,6 +144,9 @@ def test_a_model_that_trained_on_turns_is_read_and_judged_at_them(thinker, tmp_p
     for reduce, scores in ((None, expected[:, -1]), ("min", expected.min(1))):
         found = [line["score"] for line in scorer.score(RUNS, reduce=reduce)]
         np.testing.assert_allclose(found, scores, atol=1e-5)
+    spelt = json.loads(json.dumps(GOOD).replace('"arguments": {}', '"arguments": "{}"'))
+    by_card = run_card(Path(summary["export"]))["score"]([spelt]).sigmoid().item()
+    assert by_card == pytest.approx(expected[0, -1], abs=1e-5)
     loss = -np.log([*expected[:, 0], expected[0, 2], 1 - expected[1, 2]]).mean()
     assert scorer.evaluate(labelled)["loss"] == pytest.approx(loss, abs=1e-5)
     assert summary["valid/loss"] == pytest.approx(loss, abs=1e-5)

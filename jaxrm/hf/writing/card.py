@@ -66,7 +66,11 @@ def step_scores(prompt, steps):
 '''
 
 _LAST_TURN = """while text[-1]["role"] != "assistant":  # A chat is read at the model's last turn.
-    text = text[:-1]"""
+    text = text[:-1]
+text = copy.deepcopy(text)
+for call in (call["function"] for turn in text for call in turn.get("tool_calls") or ()):
+    if isinstance(call["arguments"], str):  # OpenAI's API spells them as JSON.
+        call["arguments"] = json.loads(call["arguments"])"""
 _SAMPLED = """# A reply follows the generation prompt just as it was sampled, reasoning and all.
 asked = tokenizer.apply_chat_template(
     text[:-1], tokenize=False, add_generation_prompt=True{template}
@@ -107,10 +111,7 @@ _STEPS = (
     "two outputs, that logit is the second less the first. A solution's score is its lowest "
     "step's, and not that of `score`, which reads a text's last token. "
 )
-_TURNS = (
-    "It rates a chat at the model's last turn. Give the arguments of tool calls as objects, and "
-    "not as JSON text. "
-)
+_TURNS = "It rates a chat at the model's last turn. "
 _OTHER_BASE = (
     "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
     "the program's scores differ from those in training. A merged export has the exact ones. "
@@ -153,6 +154,8 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     header += [f"base_model: {json.dumps(locate(base).name)}"] if on_hub else []
     program = loading_program(trained, as_adapter)
     has_stock_class = loading_class(trained.model.base, task, as_adapter).stock
+    if trained.account.ending == "last_turn":
+        program = "import copy\nimport json\n" + program
     if task == "causal":
         program += _GENERATE
     else:
