@@ -24,7 +24,7 @@ _WARNINGS = {
     "control_tokens": "spell control tokens in a message or a response. These can forge turns, "
     "unless --special-tokens is text.",
     "plain_texts": "are plain text, but the model has a chat template and probably expects it. "
-    "Give messages, or a prompt and a response with --as-chat.",
+    "Give messages, or a prompt and a response with --as-chat (in a search, --verifier-as-chat).",
     "rendered_prompts": "have a prompt that the chat template has rendered, and are scored as "
     "plain text. If the model trained on chats, --as-chat ends them as chats.",
     "unmarked_responses": "do not say where the response starts, so all after the first line is "
