@@ -29,8 +29,8 @@ _WARNINGS = {
     "plain text. If the model trained on chats, --as-chat ends them as chats.",
     "unmarked_responses": "do not say where the response starts, so all after the first line is "
     "taken for steps. Give a prompt and a response.",
-    "verdicts_in_reasoning": "have their verdict read where the template has begun the model's "
-    'reasoning. To skip that, give them "chat_template_kwargs": {{"enable_thinking": false}}.',
+    "verdicts_in_reasoning": "have their verdict read where the model would begin to reason. "
+    'Most templates skip that with "chat_template_kwargs": {{"enable_thinking": false}}.',
     "error": "got a score that is not finite. Try a wider --dtype.",
 }
 

@@ -17,6 +17,19 @@ from jaxrm.sampling.policy import End, Request
 MATCHED = -1
 _SPACE, _OTHER = "\u2029", "\U0010ffff"
 """They stand for all the characters, blank and not, that nothing looks for."""
+_SPELLINGS = {
+    "<|channel|>analysis<|message|>": THINK,  # gpt-oss
+    "<|channel|>final<|message|>": THOUGHT,
+    "<|channel>thought": THINK,  # Gemma 4
+    "<channel|>": THOUGHT,
+}
+
+
+def with_think_tags(text: str) -> str:
+    """With `<think>` and `</think>` in the place of other models' marks of reasoning."""
+    for mark, tag in _SPELLINGS.items():
+        text = text.replace(mark, tag)
+    return text
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -26,7 +39,7 @@ def opens_reasoning(prompt: str) -> bool:
 
 def reply_of(text: str, opened: bool) -> str:
     """What follows the reasoning, which the prompt may have `opened`. Empty if that goes on."""
-    _, closed, reply = text.rpartition(THOUGHT)
+    _, closed, reply = with_think_tags(text).rpartition(THOUGHT)
     return "" if opened and not closed else reply.partition(THINK)[0]
 
 

@@ -54,14 +54,18 @@ def test_without_a_prompt_the_record_is_the_question(tiny):
     scores.assert_close([line["score"] for line in scorer.score(records)], expected)
 
 
-def test_a_verdict_inside_the_reasoning_is_noticed():
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [("qwen3_5_think", [1, 1]), ("qwen3", [1, 1]), ("gptoss", [1, 2]), ("qwen2_5", [0, 0])],
+)
+def test_a_verdict_inside_the_reasoning_is_noticed(name, counts):
     tokenizer, noticed = tiny_models.byte_tokenizer(), Noticed()
-    tokenizer.chat_template = (TEMPLATES / "qwen3_5_think.jinja").read_text()
+    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
     use = Use("end", "reply_start", question=QUESTION)
     tokenization = Tokenization(tokenizer, TokenizationSettings(), use=use)
-    for thinks in (True, False):
+    for thinks, count in zip((True, False), counts, strict=True):
         tokenization.render(Chat(CHAT[:1], "Hello", arguments={"enable_thinking": thinks}), noticed)
-        assert noticed["verdicts_in_reasoning"] == 1
+        assert noticed["verdicts_in_reasoning"] == count
 
 
 def test_eval_the_server_and_a_reward_ask_it_and_a_cut_keeps_the_question(tiny):

@@ -35,7 +35,7 @@ MIXED = Execution(BFLOAT16, "cudnn", "pallas")
 def model(asked="auto", head_dim=128, cap=None, others=()):
     kinds = Needs(head_dim, bool(cap)), *others
     attentions = [SimpleNamespace(needs=needs, heads=4, kv_heads=2) for needs in kinds]
-    spec = SimpleNamespace(attentions=attentions, layers=())
+    spec = SimpleNamespace(attentions=attentions, layers=(), experts=())
     return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
 
 

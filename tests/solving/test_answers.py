@@ -181,6 +181,12 @@ def test_the_answer_comes_from_the_reply(caplog):
     replies = [r"\boxed{7}</think>It is 8.", r"\boxed{7} ...", r"\boxed{1}</think>\boxed{7}"]
     assert verdicts([f"<think>{reply}" for reply in replies]) == [False, False, True]
     assert "2 of 3 solutions have no answer" in caplog.text
+    for start, end in [
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel>thought\n", "<channel|>"),
+    ]:
+        spelt = [start + reply.replace("</think>", end) for reply in replies]
+        assert verdicts(spelt) == [False, False, True]
     opened = {"prompt": "Q?\n<think>\n", "answer": 7}
     (line,) = label({"<think>\n": replies}, [opened], samples=3).line
     assert [output["label"] for output in line["outputs"]] == [False, False, True]

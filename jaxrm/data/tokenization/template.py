@@ -65,6 +65,8 @@ class TurnMarks(NamedTuple):
     """All that it writes around a finished exchange."""
     gap: str = ""
     """White space that it puts between the generation prompt and a reply."""
+    lead_in: str = ""
+    """More than white space there, which a model writes itself: an empty thought, or a channel."""
     thinking: str = ""
     """The `<think>` that the generation prompt ends with, if any, and the white space after it."""
     bos: str = ""
@@ -94,6 +96,7 @@ class TurnMarks(NamedTuple):
             ending=short[-1],
             around="".join([*earlier, short[-1]]),
             gap=gap if gap.isspace() and gap != short[1] else "",
+            lead_in=gap.strip() if gap != short[1] else "",
             thinking=thinking,
             bos=bos,
             eos=tokenizer.eos_token or "",

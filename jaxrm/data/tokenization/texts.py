@@ -131,7 +131,9 @@ class Tokenization:
             text = uses.in_steps(text, self.settings, use, self.terminator, noticed)
         rendered = self._render(text)
         if use.ending == "reply_start":
-            noticed["verdicts_in_reasoning"] += rendered.ending.rstrip().endswith(THINK)
+            asked = rendered.ending.rstrip()
+            is_early = rendered.templated and not asked.endswith(self.marks.lead_in)
+            noticed["verdicts_in_reasoning"] += is_early or asked.endswith(THINK)
         return dataclasses.replace(rendered, disguised=is_disguised)
 
     def _render(self, text: Words) -> Rendered:
