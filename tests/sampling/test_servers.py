@@ -177,12 +177,15 @@ def test_a_slow_sample_may_take_longer_than_the_timeout():
     assert line["outputs"][0]["response"] == "abcdefgh"
 
 
-def test_ctrl_c_leaves_nothing_that_the_exit_would_wait_for():
+def test_ctrl_c_leaves_nothing_that_the_exit_would_wait_for(request):
+    # A shell starts a background job with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     before, main, released = set(threading.enumerate()), threading.get_ident(), threading.Event()
 
     def interrupt(body):
         signal.pthread_kill(main, signal.SIGINT)
-        released.wait(600)
+        released.wait(60)
         return 503, {}
 
     with mock(interrupt) as url:
