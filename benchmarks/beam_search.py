@@ -86,6 +86,7 @@ def main() -> None:
                     lines += jaxrm.search(policy, verifier, [problem], **search)
                 seconds[side].append(round(time.perf_counter() - start, 2))
                 of_verifier[side].append(round(sum(rating), 2))
+                print(f"{side}: {seconds[side][-1]} s, rating {sum(rating):.1f} s", flush=True)
                 assert len(rating) == options.steps
                 rating.clear()
             assert lines[0]["response"] == lines[1]["response"]

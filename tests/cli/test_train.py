@@ -114,7 +114,7 @@ def weightless(tiny, tmp_path, monkeypatch):
         ("--model.name small", ["embedding table has only 200 rows"]),
         ("--mesh dp=3", ["needs 3 devices", "there are 8"]),
         ("--mesh dp=-1,fsdp=-1", ["only one axis"]),
-        ("--mesh pp=8", ["'pp'", "dp, fsdp and tp"]),
+        ("--mesh pp=8", ["'pp'", "dp, fsdp, cp and tp"]),
         ("--mesh tp=3 --cpu-devices 3", ["8 attention heads", "1, 2, 4, 8"]),
         ("--train.batchsize 8", ["Did you mean --train.batch_size?"]),
         ("--lr=1e-5", ["Did you mean --optim.lr?"]),
