@@ -86,6 +86,7 @@ def test_huge_logits_keep_their_small_differences(path):
     q[..., 0] = k[..., 0] = 0
     plain = functools.partial(dense.dense_attention, mask=dense.ancestor_mask(parents, None))
     expected = dense.value_and_gradients(plain, (q, k, v, cotangent))
+    q, k = q.copy(), k.copy()  # JAX may still be reading them.
     q[..., 0], k[..., 0] = 1024, -1024
     actual = dense.value_and_gradients(attention(path, *trees), (q, k, v, cotangent))
     dense.assert_all_close([x[..., 1:] for x in actual], [x[..., 1:] for x in expected], 2e-5)
