@@ -8,10 +8,13 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrm.data.example import Ints
 from jaxrm.documents.answer import Answer, best_passage
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
+from jaxrm.inference.evaluation.statistics import interval, mean
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.evaluation import measure
 from jaxrm.sampling.local_policy import LocalPolicy
@@ -37,10 +40,11 @@ def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str,
     policy, sampling = LocalPolicy(engine), Sampling(max_new_tokens=longest, batch_size=32)
     forward = engine.forward(examples.longest_text)
     metrics: dict[str, Any] = {"count": len(examples)}
+    losses = {prefix: np.zeros(len(right)) for prefix in settings}
     for prefix, passages in settings.items():
         items = [objective.given(*pair) for pair in zip(examples, passages, strict=True)]
         results = forward.run(engine.weights, items)
-        loss = measure(objective, range(len(items)), items, results)["loss"]
+        loss = measure(objective, range(len(items)), items, results, losses[prefix])["loss"]
         requests = [
             Request(question_of(x), i, 1, longest, joins=False) for i, x in enumerate(items)
         ]
@@ -51,7 +55,18 @@ def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str,
             f"{prefix}exact_match": statistics.fmean(exact_match(*pair) for pair in pairs),
             f"{prefix}f1": statistics.fmean(f1(*pair) for pair in pairs),
         }
+        if prefix:
+            difference, ends = _paired(items, losses[""] - losses[prefix])
+            metrics |= {f"{prefix}difference": difference, f"{prefix}difference_interval": ends}
     return metrics
+
+
+def _paired(items: Sequence[Readouts], differences: np.ndarray) -> tuple[float, list[float]]:
+    """The mean over tokens, and its interval. A loss has no bound but the widest that was seen."""
+    weights = np.array([item.example.weight * item.predicted(0) for item in items])
+    differences = np.where(weights > 0, differences, 0)
+    questions, widest = np.array([i.example.prompt_key for i in items]), np.abs(differences).max()
+    return mean(differences, weights), interval(differences, weights, questions, (-widest, widest))
 
 
 def prompts(engine: InferenceEngine, records: Any) -> list[tuple[Prompt, dict[str, Any]]]:

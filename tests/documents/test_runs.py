@@ -63,6 +63,11 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
     assert str(bert) not in (export / "jaxrm.json").read_text()
     assert metrics["loss"] == pytest.approx(runs.metrics(run, "test/loss")[0], abs=1e-5)
     assert len({metrics[f"{p}loss"] for p in ("", "wrong_document/", "no_document/")}) == 3
+    for other in ("wrong_document", "no_document"):
+        difference = metrics[f"{other}/difference"]
+        low, high = metrics[f"{other}/difference_interval"]
+        assert difference == pytest.approx(metrics["loss"] - metrics[f"{other}/loss"], abs=1e-6)
+        assert low < difference < high
 
     # The cache must give the tokens that a whole pass over the answer finds likeliest.
     engine = InferenceEngine(export, cpu_devices=1)
