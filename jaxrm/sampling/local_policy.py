@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxrm.data.tokenization.reasoning import REASONING
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
@@ -49,8 +50,9 @@ class LocalPolicy:
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
-        spec, stops = self.engine.model.spec, Stops(sampling.stop, separator)
-        automaton, table = (None, None) if stops == Stops() else self._automaton(stops)
+        marks = REASONING.of(str(self.tokenization.tokenizer.chat_template))
+        spec, stops = self.engine.model.spec, Stops(sampling.stop, separator, reasoning=marks)
+        automaton, table = self._automaton(stops) if stops else (None, None)
         texts = [r.prompt for r in requests if isinstance(r.prompt, Rendered)]
         encoded, with_room = iter(self.tokenization.encode_open(texts)), {}
         prompts = [
@@ -109,7 +111,7 @@ class LocalPolicy:
         ids, has_ended = drawn.ids, drawn.ids[-1] in self._end_ids
         said, finder = ids[: len(ids) - has_ended], stops.finder(request)
         whole = self._text(said, request.joins)
-        for piece, count in self._pieces(said) if stops != Stops() else ():
+        for piece, count in self._pieces(said) if stops else ():
             finder.read(piece, is_token=True)
             if finder.end:
                 leading = len(self._text(said, joins=True)) - len(whole)

@@ -3,44 +3,19 @@
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrm.data.tokenization.template import THINK, THOUGHT
+from jaxrm.data.tokenization.reasoning import REASONING, Reasoning, is_reasoning, opens_reasoning
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.sampling.policy import End, Request
 
 MATCHED = -1
 _SPACE, _OTHER = "\u2029", "\U0010ffff"
 """They stand for all the characters, blank and not, that nothing looks for."""
-_SPELLINGS = {
-    "<|channel|>analysis<|message|>": THINK,  # gpt-oss
-    "<|channel|>final<|message|>": THOUGHT,
-    "<|channel>thought": THINK,  # Gemma 4
-    "<channel|>": THOUGHT,
-}
-
-
-def with_think_tags(text: str) -> str:
-    """With `<think>` and `</think>` in the place of other models' marks of reasoning."""
-    for mark, tag in _SPELLINGS.items():
-        text = text.replace(mark, tag)
-    return text
-
-
-def opens_reasoning(prompt: str) -> bool:
-    """Whether it ends inside the reasoning. A `<think>` within a sentence is only a mention."""
-    return bool(re.search(rf"{THINK}[^\S\n]*(\n|\Z)", prompt.rpartition(THOUGHT)[2]))
-
-
-def reply_of(text: str, opened: bool) -> str:
-    """What follows the reasoning, which the prompt may have `opened`. Empty if that goes on."""
-    _, closed, reply = with_think_tags(text).rpartition(THOUGHT)
-    return "" if opened and not closed else reply.partition(THINK)[0]
 
 
 def end_of_turn(tokenization: Tokenization) -> str:
@@ -71,32 +46,37 @@ class Stops:
     """It ends a step, and stays in it. White space at the start of a step ends nothing."""
     end_of_turn: str = ""
     """It ends a sample anywhere, and is left out. For those who see no token ids."""
+    reasoning: Reasoning = REASONING
+    """Each mark makes an `Automaton` larger, so a model here has only its own."""
+
+    def __bool__(self) -> bool:
+        return bool(self.watched or self.separator)
 
     def finder(self, request: Request) -> "StopFinder":
         return StopFinder(self, self.start(request))
 
     @functools.cached_property
     def watched(self) -> tuple[str, ...]:
-        marks = (THINK, THOUGHT) if self.texts else ()
+        marks = (*self.reasoning.opens, *self.reasoning.closes) if self.texts else ()
         return tuple(filter(None, (*self.texts, *marks, self.end_of_turn)))
 
     def start(self, request: Request) -> _State:
         prompt = request.prompt.text if isinstance(request.prompt, Rendered) else ""
-        is_open = THINK in request.begun.rpartition(THOUGHT)[2] or opens_reasoning(prompt)
+        is_open = is_reasoning(request.begun) or opens_reasoning(prompt)
         return _State(_tail(request.begun, self.watched), bool(self.texts) and is_open)
 
     @functools.lru_cache(maxsize=1 << 16)  # noqa: B019
     def after(self, state: _State, character: str) -> tuple[_State, str, bool]:
         """The next state, the stop text that has just ended, and whether the separator has."""
         text = state.tail + character
-        thinking = state.thinking and not text.endswith(THOUGHT)
+        thinking = state.thinking and not text.endswith(self.reasoning.closes)
         live = [self.end_of_turn] if thinking else [self.end_of_turn, *self.texts]
         stop = max(filter(text.endswith, live), key=len, default="")
         of_separator, ends_step = state.of_separator, False
         if self.separator and (of_separator is not None or not character.isspace()):
             step = (of_separator or "") + character
             of_separator, ends_step = _tail(step, [self.separator]), step.endswith(self.separator)
-        thinking = thinking or text.endswith(THINK)
+        thinking = thinking or text.endswith(self.reasoning.opens)
         return _State(_tail(text, self.watched), thinking, of_separator), stop, ends_step
 
 

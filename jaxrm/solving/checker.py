@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm.data.record import BadValue, brief, text, unpacked
+from jaxrm.data.tokenization.reasoning import opens_reasoning, reply_of
 from jaxrm.errors import UserError
-from jaxrm.sampling.stops import opens_reasoning, reply_of, with_think_tags
 from jaxrm.solving.answers import Answers
 from jaxrm.solving.check_pool import Processes, Threads, Verdict
 from jaxrm.solving.equality import Form, are_equal, form_of, settled
@@ -80,7 +80,7 @@ class Checker:
 
     def _parts(self, problem: Problem, node: Node) -> list[str]:
         """A record's own solution, which has no parent, did not follow the generation prompt."""
-        prompt = with_think_tags(problem.opening.rendered.text)
+        prompt = problem.opening.rendered.text
         reply = reply_of(node.response, node.parent is not None and opens_reasoning(prompt))
         return self._answers.parts(reply) or self._answers.parts(reply + node.stop)
 

@@ -208,6 +208,22 @@ def test_pairs_and_rated_replies_stay_as_the_template_renders_them(data, templat
         assert example.texts[0].ids.tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("template", "reply"),
+    [
+        ("gemma4", "<|channel>thought\nHm<channel|>4"),
+        ("gptoss", "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>4"),
+    ],
+)
+def test_a_rated_reply_keeps_the_reasoning_in_its_channels(data, templated, template, reply):
+    data = data.using(templated(template))
+    (example,) = data.load(
+        [{"prompt": "Q", "response": reply, "label": 1}], as_chat=True, max_length=999
+    )
+    (text,) = example.texts
+    assert data.decode(text.ids[text.response_start :]).startswith(reply)
+
+
 def test_a_separator_may_be_spelt_with_backslashes(data):
     record = {"prompt": "Q", "completions": ["a", "b"], "labels": [1, 0]}
     assert data.texts(data.load([record], step_separator=r"\n\n")[0]) == ["<s>Q\na\n\nb\n\n</s>"]

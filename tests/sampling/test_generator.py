@@ -1,5 +1,6 @@
 """`jaxrm.Generator`: many samples, stops, partial turns and the cache."""
 
+import itertools
 import json
 import random
 import re
@@ -11,6 +12,7 @@ import torch
 
 import jaxrm
 from jaxrm.data.forms import steps_of
+from jaxrm.data.tokenization.reasoning import REASONING
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.parallel.runtime import Hardware
@@ -20,6 +22,7 @@ from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import MATCHED, Automaton, Stops
 from tests import runs, tiny_models
+from tests.data.test_solutions import TEMPLATES
 
 TOKENIZER = tiny_models.byte_tokenizer()
 WARM = {"temperature": 1.0, "max_new_tokens": 12}
@@ -180,6 +183,26 @@ def test_where_a_sample_ends():
     steps = Stops(separator="\n")
     assert read(steps, ["\n", "a", ".\n\n", "b"]) == ("\na.\n\n", "step", "")
     assert read(steps, ["a.\n\nb\n"], is_token=False) == ("a.\n\n", "step", "")
+
+
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "gemma4_v2"])
+def test_a_stop_ends_nothing_inside_a_models_own_marks_of_reasoning(template):
+    opening, closing = {
+        "gptoss": ("<|channel|>analysis<|message|>", "<|end|><|channel|>final<|message|>"),
+        "gemma4": ("<|channel>thought\n", "<channel|>"),
+    }[template.removesuffix("_v2")]
+    own = REASONING.of((TEMPLATES / f"{template}.jinja").read_text())
+    assert len(own.opens) == 2
+    pieces = [opening, "Q:", closing, "4", "Q:"]
+    for stops in (Stops(("Q:",)), Stops(("Q:",), reasoning=own)):
+        assert read(stops, pieces) == ("".join(pieces), "stop", "Q:")
+        for start in ({"begun": opening}, {"prompt": opening}):
+            assert read(stops, pieces[1:], **start)[0] == "".join(pieces[1:])
+        assert read(stops, pieces[1:], prompt=opening + closing)[0] == "Q:"
+    automaton = Automaton(stops, pieces)
+    start = automaton.numbers[stops.start(Request(Rendered("", False), 0, 1, 9))]
+    states = itertools.accumulate(range(5), lambda at, t: automaton.table[t, at], initial=start)
+    assert [state == MATCHED for state in states] == [False] * 5 + [True]
 
 
 def test_the_device_foresees_where_the_text_is_cut():

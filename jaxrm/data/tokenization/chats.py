@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-import re
 
 from jaxrm.data import chat
 from jaxrm.data.config import Replies
 from jaxrm.data.forms import Chat, Templated
 from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.reasoning import THINK, THOUGHT, with_think_tags
 from jaxrm.data.tokenization.rendered import Rendered, RenderedTurn
-from jaxrm.data.tokenization.template import OPEN_REPLY, THINK, THOUGHT, Template
+from jaxrm.data.tokenization.template import OPEN_REPLY, Template
 
 CONTINUE = "continue_final_message"
 FEW_TURNS = 32
 """Up to so many, each turn is rendered with all that came before it."""
 
-_REASONING = re.compile(f"{THINK}|{THOUGHT}")
 _CHECKED_TURNS = 8
 _STAND_IN = "MarkReplykraM"
 
@@ -154,13 +153,14 @@ class Chats:
             return False
         if self.replies == "sampled" or (self.replies == "auto" and text.step_ends):
             return True
-        if not isinstance(reply := text.response, str):
+        if not isinstance(text.response, str):
             return False
+        reply = with_think_tags(text.response)
         if THINK in reply and THOUGHT not in reply:
             return True
         if not text.finished and (self.template.marks.thinking or not reply):
             return True
-        return self.replies == "auto" and bool(_REASONING.search(reply))
+        return self.replies == "auto" and THOUGHT in reply
 
     def _asked(self, messages: chat.Messages, arguments: dict[str, object]) -> str:
         """Left open for a model to continue."""

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from jaxrm.data import chat, tools
 from jaxrm.data.prefixes import common_start
+from jaxrm.data.tokenization.reasoning import THINK, with_think_tags
 
 OPEN_REPLY = {"add_generation_prompt": True}
-THINK, THOUGHT = "<think>", "</think>"
 
 _MARK = re.compile(r"Mark\d+[crf]\d*kraM")
 _THINKING = re.compile(r"</?think>")
@@ -196,7 +196,7 @@ class Template:
         *before, reply = turns
         if reply["role"] == "tool":
             return ()
-        pieces = _THINKING.split(reply["content"])
+        pieces = _THINKING.split(with_think_tags(reply["content"]))
         if all(piece.strip() in text for piece in pieces):
             return ()
         with contextlib.suppress(chat.TemplateRefusal):

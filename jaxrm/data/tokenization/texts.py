@@ -20,9 +20,10 @@ from jaxrm.data.tokenization.chats import Chats
 from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_eos
+from jaxrm.data.tokenization.reasoning import THINK
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.settings import TokenizationSettings
-from jaxrm.data.tokenization.template import THINK, Template, TurnMarks, prints_date, today
+from jaxrm.data.tokenization.template import Template, TurnMarks, prints_date, today
 from jaxrm.data.tokenization.use import Noticed, Use
 from jaxrm.errors import UserError
 
