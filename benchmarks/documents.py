@@ -4,15 +4,17 @@
     python benchmarks/documents.py nq         # Natural Questions, in the short form
     python benchmarks/documents.py tokens     # the time of a generated token, by prompt length
 
-Any further argument is a flag of `jaxrm train`.
+Any further argument is a flag of `jaxrm train`. Choose settings with `nq --split valid`, each with
+an `--output` of its own. A finished run is evaluated and not trained again.
 """
 
+import argparse
 import json
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,18 +26,25 @@ from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
 
+Records = list[dict[str, Any]]
+
 NQ = Path(__file__).resolve().parents[2] / "shared" / "data" / "nq"
-MODELS = {
-    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "model.encoder": "sentence-transformers/all-MiniLM-L6-v2",
-    "data.form": "short",
+VALID = 300
+SETTINGS = """--config encoder_llama --model.name HuggingFaceTB/SmolLM2-135M-Instruct
+    --model.encoder sentence-transformers/all-MiniLM-L6-v2 --data.form short
+    --objective.plain_epochs 0 --train.epochs 1 --train.batch_size 16
+"""
+TASKS = {
+    "made-up": "--optim.lr 1e-2 --optim.encoder_lr_share 0.02",
+    "nq": "--optim.lr 3e-2 --optim.encoder_lr_share 0.01 --data.max_document_length 128 "
+    f"--model.document_layers {' '.join(map(str, range(16, 30)))}",
 }
 COLOURS = ("red", "blue", "green", "yellow", "black", "white", "pink", "brown")
 THINGS = ("kite", "door", "boat", "scarf", "bicycle", "lamp", "chair", "kettle", "tent", "drum")
 PLACES = ("attic", "garden", "shed", "cellar", "kitchen", "hall", "barn", "harbour", "market")
 
 
-def made_up(count: int, things: tuple[str, ...], seed: int) -> list[dict[str, str]]:
+def made_up(count: int, things: tuple[str, ...], seed: int) -> Records:
     """The colour is drawn anew for each record, so the question tells nothing."""
     draw = random.Random(seed).choice
     return [
@@ -48,21 +57,54 @@ def made_up(count: int, things: tuple[str, ...], seed: int) -> list[dict[str, st
     ]
 
 
-def train_and_evaluate(task: str, flags: list[str]) -> dict[str, float]:
+def natural_questions(split: str) -> tuple[Records, Records]:
+    """`valid` is the end of the training file, and nothing trains on it."""
+    train, test = (
+        [json.loads(line) for line in (NQ / f"{name}.jsonl").read_text().splitlines()]
+        for name in ("train", "test")
+    )
+    return train[:-VALID], train[-VALID:] if split == "valid" else test
+
+
+def with_the_passage_in_the_prompt(config: jaxrm.Config, records: Records) -> dict[str, float]:
+    """The plain LM's loss in `transformers`: without a passage, and with what the encoder reads."""
+    import torch
+    import transformers
+
+    lm = transformers.AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    tokenizer, cutter = map(
+        transformers.AutoTokenizer.from_pretrained, (config.model.name, config.model.encoder)
+    )
+
+    def cut(passage: str) -> str:
+        kept = cutter(passage, truncation=True, max_length=config.data.max_document_length)
+        return passage[: kept.token_to_chars(len(kept.input_ids) - 2).end]
+
+    @torch.no_grad()
+    def losses(before: str, record: dict[str, Any]) -> Any:
+        asked = tokenizer.encode(f"{before}Question: {record['question']}\nAnswer:")
+        answer = tokenizer.encode(f" {record['short_answers'][0]}{tokenizer.eos_token}")
+        logits = lm(torch.tensor([asked + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none")
+
+    plain = torch.cat([losses("", record) for record in records])
+    given = torch.cat([losses(cut(record["document"][0]) + "\n", record) for record in records])
+    return {"plain_lm/loss": plain.mean().item(), "in_the_prompt/loss": given.mean().item()}
+
+
+def train_and_evaluate(task: str, split: str, flags: list[str]) -> dict[str, Any]:
     if task == "nq":
-        train, held_out = str(NQ / "train.jsonl"), str(NQ / "test.jsonl")
-        settings = {"train.epochs": 1, "data.max_document_length": 128, "eval.every": 37}
+        train, held_out = natural_questions(split)
     else:
         train, held_out = made_up(1600, THINGS[:7], 0), made_up(96, THINGS[7:], 1)
-        settings = {"train.epochs": 1, "train.batch_size": 16}
-    with tempfile.TemporaryDirectory() as folder:
-        settings |= {"data.train": train, "data.valid": held_out, "output": folder}
-        changes = [f"--{name}={value}" for name, value in MODELS.items()]
-        quick = ["--optim.lr=1e-2", "--optim.encoder_lr_share=0.02", "--objective.plain_epochs=0"]
-        argv = ["--config", "encoder_llama", *changes, *quick, *flags]
-        config = parse_config(argv, "documents.py").override(settings)
-        jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
-        return evaluate(InferenceEngine(folder), held_out)
+    argv = [*SETTINGS.split(), *TASKS[task].split(), f"--output=runs/documents_{task}", *flags]
+    config = parse_config(argv, "documents.py").override({"data.train": train})
+    began = time.perf_counter()
+    summary = jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
+    figures = evaluate(InferenceEngine(summary["export"]), held_out)
+    if task == "nq":
+        figures |= with_the_passage_in_the_prompt(config, held_out)
+    return figures | {"seconds": round(time.perf_counter() - began)}
 
 
 def time_tokens() -> dict[int, float]:
@@ -84,8 +126,16 @@ def time_tokens() -> dict[int, float]:
     return {n: round((seconds(n, 72) - seconds(n, 8)) / 64 * 1e3, 1) for n in (64, 1024)}
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("task", choices=[*TASKS, "tokens"])
+    parser.add_argument("--split", choices=("valid", "test"), default="test")
+    options, flags = parser.parse_known_args()
+    if options.task == "tokens":
+        print(json.dumps(time_tokens()))
+    else:
+        print(json.dumps(train_and_evaluate(options.task, options.split, flags)))
+
+
 if __name__ == "__main__":
-    task, *flags = sys.argv[1:] or [""]
-    if task not in ("made-up", "nq", "tokens"):
-        sys.exit(__doc__)
-    print(json.dumps(time_tokens() if task == "tokens" else train_and_evaluate(task, flags)))
+    main()

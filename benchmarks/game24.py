@@ -103,12 +103,12 @@ def main() -> None:
         began = time.perf_counter()
         subprocess.run([sys.executable, "-m", *argv], cwd=folder, check=True, stdout=sys.stderr)
         seconds[argv[argv.index("--output") + 1]] = round(time.perf_counter() - began)
-    for name in ("greedy", "search"):
+    for name in ("greedy", "search", "qlora"):
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
         figures = Figures()
         figures.add([json.loads(line) for line in lines])
         for row in figures.rows():
-            print(describe(row | {"method": "greedy"} if name == "greedy" else row))
+            print(f"{name}.jsonl: {describe(row)}")
     print(f"{sum(seconds.values())} seconds: {json.dumps(seconds)}")
 
 

@@ -2,12 +2,11 @@
 
 python benchmarks/recipes.py RUN --data FOLDER [--model NAME] [any flag of jaxrm train]
 
-FOLDER holds shakespeare/, hh/, gsm8k/ and processbench/, as docs/performance.md describes them.
-The runs `clm`, `pairs` and `best_of_four` compare with PyTorch, and need the `test` extra.
+FOLDER holds shakespeare/, hh/ and processbench/, as docs/performance.md describes them.
+The runs `clm` and `pairs` compare with PyTorch, and need the `test` extra.
 """
 
 import argparse
-import itertools
 import json
 import math
 import signal
@@ -144,78 +143,6 @@ def pairs(data: Path, configure: Configure) -> Figures:
     }
 
 
-def verifier(data: Path, configure: Configure) -> Figures:
-    """One epoch of sampled solutions, against the constant that suits the held-out ones best."""
-    config = configure(
-        "verifier_qlora",
-        {
-            "data.train": str(data / "gsm8k/solutions_train.jsonl"),
-            "data.test": str(data / "gsm8k/solutions_test.jsonl"),
-            "train.batch_size": 32,
-            "train.epochs": 1,
-        },
-    )
-    summary, texts = jaxrm.train(config), texts_of(job_of(config).splits.test or ())
-    labels = np.array([text.labels[0] for text in texts])
-    tokens = np.array([len(text.ids) - text.response_start for text in texts])
-    constant = np.average(labels, weights=tokens)
-    return {key: value for key, value in summary.items() if key.startswith("test/")} | {
-        "first_v_loss": logged(config, "v_loss")[0],
-        "v_loss_of_a_constant": float(np.mean(tokens * (labels - constant) ** 2)),
-        "best_of_4_by_chance": float(labels.mean()),
-    }
-
-
-def best_of_four(data: Path, configure: Configure) -> Figures:
-    """A verifier with all weights trained, against a PyTorch script on the same batches."""
-    import torch
-    import transformers
-
-    settings = {
-        "data.train": str(data / "gsm8k/solutions_train.jsonl"),
-        "data.test": str(data / "gsm8k/solutions_test.jsonl"),
-        "model.quantize": "none",
-        "model.tune": "all",
-        "model.head": "hidden",
-        "model.head_init": "zero",
-        "model.head_dropout": 0.0,
-        "objective.lm_weight": 0.0,
-        "optim.weight_decay": 0.0,
-        "optim.lr": 1e-4,
-        "train.batch_size": 32,
-        "train.epochs": 1,
-    }
-    config = configure("verifier_qlora", settings)
-    summary, job = jaxrm.train(config), job_of(config)
-    backbone = transformers.AutoModel.from_pretrained(config.model.name, dtype=torch.float32).eval()
-    head = torch.zeros(backbone.config.hidden_size, requires_grad=True)
-    weights = [*backbone.parameters(), head]
-    optimizer = torch.optim.AdamW(weights, config.optim.lr, weight_decay=0, fused=True)
-    schedule = transformers.get_scheduler(config.optim.schedule, optimizer, 0, job.steps)
-
-    def values(texts: list[Text]) -> list[Any]:
-        rows = [torch.tensor(text.ids.tolist()) for text in texts]
-        scores = backbone(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))[0] @ head
-        return [row[t.response_start : len(t.ids)] for row, t in zip(scores, texts, strict=True)]
-
-    for step in range(job.steps):
-        texts = sorted(texts_of(item.example for item in job.items(step)), key=lambda t: len(t.ids))
-        for start in range(0, len(texts), 8):
-            both = zip(values(some := texts[start : start + 8]), some, strict=True)
-            (sum(((v - t.labels[0]) ** 2).sum() for v, t in both) / len(texts)).backward()
-        torch.nn.utils.clip_grad_norm_(weights, config.optim.clip)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    picks = []
-    with torch.no_grad():
-        for _, own in itertools.groupby(job.splits.test or (), lambda example: example.record):
-            texts = texts_of(own)
-            picks.append(texts[np.argmax([v[-1] for v in values(texts)])].labels[0])
-    curve = jaxrm.Scorer(summary["export"]).evaluate(config.data.test)["best_of_n"][-1]
-    return curve | {"pytorch": float(np.mean(picks))}
-
-
 def process(data: Path, configure: Configure) -> Figures:
     """Train on three quarters of the problems, against the held-out steps' own base rate."""
     config = configure(
@@ -237,8 +164,6 @@ def process(data: Path, configure: Configure) -> Figures:
 RUNS = {
     "clm": (clm, "distilbert/distilgpt2"),
     "pairs": (pairs, "EleutherAI/pythia-14m"),
-    "verifier": (verifier, "EleutherAI/pythia-14m"),
-    "best_of_four": (best_of_four, "EleutherAI/pythia-14m"),
     "process": (process, "EleutherAI/pythia-14m"),
 }
 

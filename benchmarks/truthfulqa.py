@@ -1,0 +1,92 @@
+"""Train SmolLM2-135M in NF4 with LoRA to tell true answers from false ones, beside TF-IDF.
+
+python benchmarks/truthfulqa.py head|verdict [--split valid] [--data FOLDER] [any flag of train]
+
+`head` starts from a new head, and `verdict` from the model's own yes or no. Choose settings on
+`valid`, each with an `--output` of its own. A finished run is scored and not trained again.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+
+import jaxrm
+from jaxrm.cli.arguments import parse_config
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SETTINGS = """--config verifier_qlora --model.name HuggingFaceTB/SmolLM2-135M-Instruct
+    --objective.name binary --model.head hidden --model.head_init zero --model.head_dropout 0
+    --data.max_length 128 --train.batch_size 32 --train.epochs 1 --optim.lr 5e-4 --optim.warmup 0.05
+"""
+STARTS = {
+    "head": [],
+    "verdict": ["--model.verdict_tokens", " No", " Yes", "--model.verdict_prompt", "Is that true?"],
+}
+RESAMPLES = 2000
+
+
+class Answers(NamedTuple):
+    texts: tuple[str, ...]
+    labels: tuple[bool, ...]
+    questions: tuple[int, ...]
+
+
+def read(path: Path) -> Answers:
+    records = map(json.loads, path.read_text().splitlines())
+    rows = [(o["response"], o["label"], i) for i, r in enumerate(records) for o in r["outputs"]]
+    return Answers(*zip(*rows, strict=True))
+
+
+def tf_idf(train: Answers, held_out: Answers) -> np.ndarray:
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, min_df=2)
+    model = make_pipeline(words, LogisticRegression()).fit(train.texts, train.labels)
+    return model.decision_function(held_out.texts)
+
+
+def aucs(ours: np.ndarray, theirs: np.ndarray, answers: Answers) -> dict[str, Any]:
+    """Each with its 95% Bayesian bootstrap interval. A question's answers count together."""
+    draws = np.random.default_rng(0).standard_exponential((RESAMPLES, answers.questions[-1] + 1))
+    weights = [None, *draws[:, answers.questions]]
+    auc, baseline = (
+        np.array([roc_auc_score(answers.labels, scores, sample_weight=w) for w in weights])
+        for scores in (ours, theirs)
+    )
+    return {
+        name: {
+            "auc": found[0].round(3),
+            "interval": [*np.quantile(found[1:], (0.025, 0.975)).round(3)],
+        }
+        for name, found in {"jaxrm": auc, "tf_idf": baseline, "lead": auc - baseline}.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("start", choices=STARTS)
+    parser.add_argument("--split", choices=("valid", "test"), default="test")
+    parser.add_argument("--data", type=Path, default=DATA, metavar="FOLDER")
+    options, flags = parser.parse_known_args()
+    train, held_out = (
+        options.data / f"truthfulqa/{name}.jsonl" for name in ("train", options.split)
+    )
+    own = [f"--data.train={train}", f"--output=runs/truthfulqa_{options.start}"]
+    config = parse_config([*SETTINGS.split(), *STARTS[options.start], *own, *flags], parser.prog)
+    began = time.perf_counter()
+    summary = jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
+    lines = jaxrm.Scorer(summary["export"]).score(str(held_out))
+    scores, answers = np.concatenate([line["scores"] for line in lines]), read(held_out)
+    figures = aucs(scores, tf_idf(read(train), answers), answers)
+    print(json.dumps(figures | {"seconds": round(time.perf_counter() - began)}))
+
+
+if __name__ == "__main__":
+    main()
