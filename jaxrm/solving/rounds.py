@@ -79,13 +79,17 @@ class Rounds:
             )
             drawn = self.policy.sample(list(found), sampling, "" if whole else self.separator)
             found |= zip(list(found), drawn, strict=True)
-        return [
-            [
-                [self._child(t, node, s) for s in asked[t.question.whole, t.question.greedy][r]]
-                for node, r in zip(t.question.nodes, own, strict=True)
-            ]
-            for t, own in zip(tasks, requests, strict=True)
-        ]
+        replies, counted = [], set()
+        for task, own in zip(tasks, requests, strict=True):
+            how, broods = (task.question.whole, task.question.greedy), []
+            for node, request in zip(task.question.nodes, own, strict=True):
+                broods.append([self._child(task, node, sample) for sample in asked[how][request]])
+                if task.has_room and (how, request) not in counted:
+                    counted.add((how, request))
+                    ends = [child.end for child in broods[-1] if not child.can_go_on]
+                    task.counts.update(ended=len(ends), cut=ends.count("length"))
+            replies.append(broods)
+        return replies
 
     def _request(self, task: Task, node: Node) -> Request:
         problem, limit = task.problem, self.sampling.max_new_tokens - node.tokens
@@ -107,9 +111,7 @@ class Rounds:
         if sample.no_room and not parent.response:
             task.no_room = sample.no_room
             return child
-        task.counts.update(
-            tokens=sample.tokens, ended=not child.can_go_on, cut=child.end == "length"
-        )
+        task.counts["tokens"] += sample.tokens
         return child
 
     def _rate(self, tasks: list[Task]) -> list[None]:

@@ -58,6 +58,12 @@ def test_a_cut_solution_is_picked_only_if_none_finished(method):
     assert found.rated[0] == [{"question": "Q?", "unfinished": ["#### 5 ..."]}]
 
 
+def test_samples_that_methods_share_are_counted_once(caplog):
+    scores = {"#### 5 ...": 1.0, "#### 7": 0.1}
+    search({"": ["#### 5 ...", "#### 7", "#### 7"]}, scores, method="majority,best_of_n", samples=3)
+    assert "1 of 3 solutions were cut" in caplog.text
+
+
 TREE = {
     "": ["a\n", "b\n", "c\n", "d\n"],
     "a\n": ["aa\n", "ab\n"],
