@@ -19,7 +19,7 @@ _THINKING = re.compile(r"</?think>")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REMEMBERED_SHAPES = 256
 _LOST = "the chat template leaves the reply out, so the model would not see it"
-_PART = "The chat template leaves out a part of the reply, such as its reasoning"
+_PART = "The chat template leaves out a part of the reply, such as reasoning or a tool call"
 _SAMPLE = [
     chat.turn("user", "The first question"),
     chat.turn("assistant", "The first reply"),
