@@ -25,7 +25,8 @@ from jaxrm.cli.arguments import parse_config
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SETTINGS = """--config verifier_qlora --model.name HuggingFaceTB/SmolLM2-135M-Instruct
     --objective.name binary --model.head hidden --model.head_init zero --model.head_dropout 0
-    --data.max_length 128 --train.batch_size 32 --train.epochs 1 --optim.lr 5e-4 --optim.warmup 0.05
+    --data.max_length 128 --data.max_group 2 --train.batch_size 32 --train.epochs 1
+    --optim.lr 1e-3 --optim.warmup 0.05
 """
 STARTS = {
     "head": [],
