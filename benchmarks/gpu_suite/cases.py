@@ -1,0 +1,175 @@
+"""The micro-batches that are timed on a GPU, and jaxrm's program for each."""
+
+import dataclasses
+import tempfile
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import transformers
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxrm
+from gpu_suite import workloads
+from jaxrm.data.example import Example, Text
+from jaxrm.forest.batch import Batch
+from jaxrm.forest.rows import BatchShape
+from jaxrm.hf.definition import ModelDefinition
+from jaxrm.inference.paths import choose_attention
+from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.objectives.registry import make_objective
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.training.plan import Plan
+from jaxrm.training.step import Stepper
+
+LORA = {"model.tune": "lora"}
+
+
+def llama_1b() -> transformers.PreTrainedConfig:
+    return transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        max_position_embeddings=131072,
+    )
+
+
+def llama_8b(layers: int, vocab_size: int = 32768) -> transformers.PreTrainedConfig:
+    return transformers.LlamaConfig(
+        vocab_size=vocab_size,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    )
+
+
+def qwen3_30b_a3b(layers: int) -> transformers.PreTrainedConfig:
+    return transformers.Qwen3MoeConfig(
+        vocab_size=32768, num_hidden_layers=layers, head_dim=128, norm_topk_prob=True
+    )
+
+
+def qwen3_5_9b(layers: int) -> transformers.PreTrainedConfig:
+    return transformers.Qwen3_5TextConfig(vocab_size=32768, num_hidden_layers=layers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A micro-batch of preference pairs, and the model that computes it."""
+
+    model: transformers.PreTrainedConfig
+    tokens: int = 16384
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Settings that differ from the recipe `rm_llama`."""
+    lengths: tuple[int, ...] | None = None
+    """The tokens of each pair's prompt and two responses. None draws them as in hh-rlhf."""
+    forward_only: bool = False
+    remat: str = "projections"
+
+    def config(self, folder: str) -> jaxrm.Config:
+        """Return the settings of a run on the model in `folder`."""
+        longest = self.lengths[0] + max(self.lengths[1:]) if self.lengths else 1024
+        settings = {
+            "model.name": folder,
+            "model.dtype": "bfloat16",
+            "data.max_length": min(longest, self.tokens),
+            "train.micro_batch_tokens": self.tokens,
+            "train.remat": self.remat,
+        }
+        return jaxrm.load_config("rm_llama").override(settings | self.changes)
+
+
+CASES = {
+    "1b": Case(llama_1b()),
+    "8b": Case(llama_8b(8)),
+    "lora": Case(llama_8b(8), changes=LORA),
+    "long": Case(llama_8b(8), 32768, LORA, (24000, 4000, 4000), remat="attention"),
+    "score": Case(llama_8b(8), forward_only=True),
+    "moe": Case(qwen3_30b_a3b(2)),
+    "moe_lora": Case(qwen3_30b_a3b(4), changes=LORA),
+    "hybrid": Case(qwen3_5_9b(4), 10240, lengths=(6000, 2000, 2000)),
+    "lora_32": Case(llama_8b(32), 8192, LORA),
+}
+
+
+class Lowered(NamedTuple):
+    program: jax.stages.Lowered
+    """`Stepper.accumulate`, or `ShardedForward.compute` for a case that is forward only."""
+    batch: Batch
+    """The rows of every data shard, on the host. A slot is padding where `batch.texts` is 0."""
+    pairs: list[Example]
+    plan: Plan
+    """The plan with the execution and the shape that `program` has."""
+    model: ModelDefinition
+    stepper: Stepper
+
+
+def lower(
+    case: Case,
+    mesh: Mesh,
+    hardware: Hardware,
+    *,
+    folder: str | None = None,
+    shape: BatchShape | None = None,
+    **execution: Any,
+) -> Lowered:
+    """Lower the program that jaxrm chooses for `case`. No array is allocated on a device.
+
+    `shape` and the fields of `Execution` replace jaxrm's choices. `folder` holds the case's model,
+    for a caller that goes on to load its weights.
+    """
+    with tempfile.TemporaryDirectory() as only_config:
+        case.model.save_pretrained(only_config)
+        plan = Plan.make(case.config(folder or only_config), MeshShape.of(mesh), hardware)
+        model, chosen = plan.model, plan.execution
+        if case.forward_only:
+            model = model.for_inference(chosen.dtype, plan.mesh.tp)
+            chosen = choose_attention(model, hardware, chosen.dtype)
+    chosen = dataclasses.replace(chosen, **execution)
+    plan = dataclasses.replace(plan, execution=chosen, shape=shape or plan.shape)
+    forward = ShardedForward(model.network, mesh, chosen, [plan.shape])
+    stepper = Stepper(forward, make_objective(plan.config.objective), plan.config.optim)
+
+    pairs = _pairs(case, plan.shape, forward.shards)
+    items = [stepper.objective.readouts(pair) for pair in pairs]
+    while len((packing := forward.pack(items)).batches) > 1:
+        items.pop()
+    batch = packing.fill(0, range(forward.shards))
+    if not case.forward_only:
+        terms = packing.fill_terms(0, range(forward.shards), stepper.outputs, {})
+        batch = batch._replace(terms=terms)
+
+    def abstract(array: Any, spec: P = ROWS) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+    rows = jax.tree.map(abstract, batch)
+    trained, frozen = (
+        {name: slot.abstract(mesh) for name, slot in slots.items()}
+        for slots in (model.trainable, model.frozen)
+    )
+    with jax.default_device(mesh.devices.flat[0]):
+        if case.forward_only:
+            program = forward.compute.lower(trained | frozen, rows)
+        else:
+            totals, scale = stepper.abstract_totals(), abstract(np.float32(1), P())
+            program = stepper.accumulate.lower(totals, trained, frozen, rows, scale)
+    return Lowered(program, batch, pairs[: len(items)], plan, model, stepper)
+
+
+def _pairs(case: Case, shape: BatchShape, shards: int) -> list[Example]:
+    """Draw random pairs until they fill the rows, counting a prompt once."""
+    rng, pairs, room = np.random.default_rng(0), [], shape.tokens * shards
+    for _ in range(2000 * shards):
+        lengths = case.lengths or workloads.hh_lengths(rng)
+        if sum(lengths) <= min(room, shape.length):
+            room -= sum(lengths)
+            prompt, *responses = (rng.integers(3, case.model.vocab_size, n) for n in lengths)
+            ids = (np.concatenate([prompt, response], dtype=np.int32) for response in responses)
+            pairs.append(Example(tuple(Text(x, len(prompt), rank=r) for r, x in enumerate(ids))))
+    return pairs
