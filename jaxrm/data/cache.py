@@ -19,7 +19,7 @@ import xxhash
 
 from jaxrm.data.store import Store, Summary
 from jaxrm.errors import UserError
-from jaxrm.storage.paths import on_disk
+from jaxrm.storage.paths import cache_folder, on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +54,7 @@ def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
 
 
 def _root(cache_dir: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxrm"
-    root = on_disk(cache_dir, "--data.cache_dir") if cache_dir else default
+    root = on_disk(cache_dir, "--data.cache_dir") if cache_dir else cache_folder()
     return root.expanduser().absolute() / "examples"
 
 

@@ -46,7 +46,7 @@ class Examination:
         with self._tidying:
             self._check("versions", machine.versions)
             self._check("devices", machine.devices, mesh)
-            for path in ("portable", "cudnn", "pallas"):
+            for path in ("portable", "cudnn", "pallas", "mosaic"):
                 self._check(f"attention/{path}", self._attention, mesh, path)
             self._check("matmul", machine.matmul, mesh)
             for axis in AXES:
@@ -58,14 +58,12 @@ class Examination:
             else:
                 for name in ("resume", "export"):
                     self._tell(name, Finding("skipped", "there is no trained model"), 0)
-            # Last, since a kernel that hangs may leave the card unusable.
-            self._check("attention/mosaic", self._attention, mesh, "mosaic")
 
     def _attention(self, mesh: Mesh, path: Any) -> Finding:
         """Imported late, as the trial is: a broken library must fail only what needs it."""
         from jaxrm.doctor import attention
 
-        return attention.check(mesh, path, seconds=0.9 * self._patience)
+        return attention.check(mesh, path)
 
     def _output(self, output: str) -> Finding:
         self._folder = machine.shared_folder(output, self._tidying)

@@ -249,7 +249,7 @@ class InferenceEngine:
         most = sizes.most_tokens(self.model, self._hardware)
         row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
         if row not in self._executions:
-            own = checked_attention(self.model, self.mesh, self._hardware, self._dtype, row)
+            own = checked_attention(self.model, self.mesh, self._hardware, self._dtype)
             self._executions[row] = agreed_attention(own)
         execution = self._executions[row]
         demand = sizes.Demand(row, row, most, usual and min(sizes.row_class(usual), row))

@@ -12,13 +12,13 @@ from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
+from jaxrm.inference.passes import failure_of
 from jaxrm.models.experts_check import compare_with_loop
 from jaxrm.nn.attention import AttentionChoice, AttentionPath, Needs
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
-from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.grouped import why_not_grouped
-from jaxrm.nn.stack import Detour, Execution
+from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
@@ -38,15 +38,15 @@ def choose_attention(model: ModelDefinition, hardware: Hardware, dtype: np.dtype
     def obstacle(path: AttentionPath, needs: Needs) -> str:
         return BACKENDS[path].obstacle(hardware, dtype, needs)
 
-    execution = _choose(model, hardware, dtype, obstacle, has_long_rows=True)
+    execution = _choose(model, hardware, dtype, obstacle)
     is_grouped = bool(model.spec.experts) and not _why_experts_loop(model, hardware, dtype)
     return dataclasses.replace(execution, grouped_experts=is_grouped)
 
 
 def checked_attention(
-    model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype, longest: int
+    model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype
 ) -> Execution:
-    """`choose_attention` for texts of up to `longest` tokens. A path that fails gives way.
+    """As `choose_attention`, but a path that fails its check gives way to the next.
 
     Only this process's device is tried, so no other process need take part.
     """
@@ -65,13 +65,12 @@ def checked_attention(
         logger.warning("%s The next path takes its place, and may be slower.", problem)
         return "a check failed"
 
-    has_long_rows = longest > MAX_ROW_LENGTH
-    execution = _choose(model, hardware, dtype, obstacle, has_long_rows)
+    execution = _choose(model, hardware, dtype, obstacle)
     if model.spec.attentions:
-        logger.info(_explanation(execution, model, order, obstacle, has_long_rows))
-    for needs, path, taken in execution.detours:
+        logger.info(_explanation(execution.attention, model, order, obstacle))
+    for needs, taken in execution.detours:
         message = "In layers with %s it is %s instead, because %s."
-        logger.info(message, needs, BACKENDS[taken].title, obstacle(path, needs))
+        logger.info(message, needs, BACKENDS[taken].title, obstacle(execution.attention, needs))
     is_grouped = bool(model.spec.experts) and _may_group_experts(model, mesh, hardware, dtype)
     return dataclasses.replace(execution, grouped_experts=is_grouped)
 
@@ -80,17 +79,12 @@ def agreed_attention(own: Execution) -> Execution:
     """Less the paths that failed in another process. Every process calls this."""
     paths = list(BACKENDS)
     detours = zlib.crc32(repr(own.detours).encode()) % 2**16
-    # A poll gives the largest answers. So these are the last paths, and the checksums' range.
-    answers = paths.index(own.short_rows), paths.index(own.long_rows), detours, 2**16 - detours
-    loops = int(not own.grouped_experts)
-    short, long, highest, below_lowest, loops = hosts.poll(lambda: (*answers, loops))()
+    # A poll gives the largest answers. So these are the last path, and the checksums' range.
+    answers = paths.index(own.attention), detours, 2**16 - detours, int(not own.grouped_experts)
+    last, highest, below_lowest, loops = hosts.poll(lambda: answers)()
+    agreed = dataclasses.replace(own, attention=paths[last], grouped_experts=not loops)
     if highest + below_lowest != 2**16:
-        agreed = dataclasses.replace(own, short_rows="portable", long_rows="portable", detours=())
-    else:
-        # cuDNN's successor must be one that no process has given up for long rows.
-        short_rows = "cudnn" if paths[short] == "cudnn" else paths[max(short, long)]
-        agreed = dataclasses.replace(own, short_rows=short_rows, long_rows=paths[long])
-    agreed = dataclasses.replace(agreed, grouped_experts=not loops)
+        agreed = dataclasses.replace(agreed, attention="portable", detours=())
     if agreed != own:
         logger.warning("Another process has lost a fast path, so this one gives it up.")
     return agreed
@@ -129,41 +123,26 @@ def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:
         return usual
     if asked == "portable":
         return [asked]
-    if asked == "pallas" and BACKENDS["pallas"].absence():
-        asked = "mosaic"  # Pallas's other back end.
     return [asked, *(path for path in usual if path not in (asked, "cudnn"))]
 
 
 def _choose(
-    model: ModelDefinition,
-    hardware: Hardware,
-    dtype: np.dtype,
-    obstacle: Obstacle,
-    has_long_rows: bool,
+    model: ModelDefinition, hardware: Hardware, dtype: np.dtype, obstacle: Obstacle
 ) -> Execution:
-    """Rows get the first path that takes any layer. Other layers go on to the first that can."""
+    """Each kind of layer gets the first path that can take it."""
     asked, kinds = model.config.attention, _kinds(model)
     if not kinds:
         return Execution(dtype)
     order = _order(asked, hardware)
-    detours: list[Detour] = []
-
-    def first_of(paths: list[AttentionPath]) -> AttentionPath:
-        taken = {needs: next(p for p in paths if not obstacle(p, needs)) for needs in kinds}
-        main = min(taken.values(), key=paths.index)
-        detours.extend(Detour(needs, main, path) for needs, path in taken.items() if path != main)
-        return main
-
     if asked != "auto" and all(obstacle(order[0], needs) for needs in kinds):
         raise UserError(
             f"--model.attention {asked} can't be used, because {obstacle(order[0], kinds[0])}. "
             "Set it to auto or portable."
         )
-    short = long = first_of(order)
-    if short == "cudnn":
-        # If no row will be long, the kernels are neither tried nor offered.
-        long = first_of(order[1:]) if has_long_rows else "portable"
-    return Execution(dtype, short, long, detours=tuple(detours))
+    taken = {needs: next(path for path in order if not obstacle(path, needs)) for needs in kinds}
+    main = min(taken.values(), key=order.index)
+    detours = tuple((needs, path) for needs, path in taken.items() if path != main)
+    return Execution(dtype, main, detours=detours)
 
 
 def _kinds(model: ModelDefinition) -> list[Needs]:
@@ -177,43 +156,33 @@ def _failure(
     if path == "portable":
         return ""
     spec, devices = model.spec, MeshShape.of(mesh).shard_devices
-    for attention in spec.attentions:
-        if attention.needs != needs:
-            continue
-        comparison = compare_with_portable(
-            path,
+    failures = (
+        failure_of(
+            compare_with_portable,
             mesh.local_devices[0],
-            dtype,
+            path=path,
+            dtype=dtype,
             head_dim=needs.head_dim,
             group=attention.heads // math.lcm(attention.kv_heads, devices),
             windowed=any(layer.window for layer in spec.layers),
             soft_cap=_TIGHT_CAP if needs.soft_cap else None,
             sinks=needs.sinks,
         )
-        if not comparison.ok:
-            return str(comparison)
-    return ""
+        for attention in spec.attentions
+        if attention.needs == needs
+    )
+    return next(filter(None, failures), "")
 
 
 def _explanation(
-    execution: Execution,
-    model: ModelDefinition,
-    order: list[AttentionPath],
-    obstacle: Obstacle,
-    has_long_rows: bool,
+    path: AttentionPath, model: ModelDefinition, order: list[AttentionPath], obstacle: Obstacle
 ) -> str:
-    path = execution.short_rows
-    if path == "cudnn" and not has_long_rows:
-        return "Attention is fused: cuDNN is exact in bfloat16 on this GPU."
-    if path == "cudnn":
-        return (
-            f"Attention is fused by cuDNN in rows of up to {MAX_ROW_LENGTH} tokens, and "
-            f"{BACKENDS[execution.long_rows].title} in longer ones."
-        )
     if model.config.attention != "auto":
         reason = "--model.attention asks for it"
-    elif path == order[0]:
+    elif order == ["portable"]:
         reason = "the fast paths need an NVIDIA GPU, Ampere or later"
+    elif path == order[0]:
+        reason = "that is the fastest on this GPU"
     else:
         passed_over = order[: order.index(path)]
         reasons = (obstacle(earlier, _kinds(model)[0]) for earlier in passed_over)

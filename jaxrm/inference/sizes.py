@@ -61,7 +61,7 @@ def shapes_for(
     """
     longest = demand.longest_text
     mostly_long = longest > cudnn.MAX_ROW_LENGTH and not demand.short_example
-    if execution.short_rows != "cudnn" or mostly_long:
+    if execution.attention != "cudnn" or mostly_long:
         # One row a device packs best, and costs nothing where attention skips blocks.
         lengths = {round_up(tokens * part, ROW_MULTIPLE) for part in fractions}
         return [BatchShape(1, length) for length in sorted(lengths, reverse=True)]

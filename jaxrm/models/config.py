@@ -49,8 +49,8 @@ class ModelConfig(Section):
     freeze_layers: Amount = 0
     """Freeze the embeddings and this many bottom layers; a value below 1 is a share of them."""
     attention: AttentionChoice = "auto"
-    """On NVIDIA GPUs `auto` uses cuDNN for short rows where it is exact, and the Pallas kernel for
-    the rest. `pallas` or `mosaic` (for Hopper) always uses that kernel, which a CPU interprets."""
+    """On NVIDIA GPUs `auto` uses the Mosaic kernel on Hopper and the Pallas kernel on others.
+    `mosaic` or `pallas` always uses that kernel, which a CPU interprets."""
     encoder: str = ""
     """A BERT or RoBERTa that turns a record's document into vectors for the frozen LM."""
     use_prefix: bool = True

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.models.experts import RoutedMlps
 from jaxrm.models.spec import MlpSpec
-from jaxrm.nn.attention.check import Comparison, compare
+from jaxrm.nn.check import Comparison, compare
 from jaxrm.nn.experts import Arrays
 from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, slots_of
 from jaxrm.parallel.programs import program

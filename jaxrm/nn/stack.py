@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -22,34 +22,24 @@ choices.
 _KEPT = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
 
 
-class Detour(NamedTuple):
-    """A kind of layer that a path can't take, and where it goes instead."""
-
-    needs: Needs
-    path: AttentionPath
-    taken: AttentionPath
-
-
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """How a model is computed. Only `dtype` changes its results by more than rounding."""
 
     dtype: np.dtype
-    short_rows: AttentionPath = "portable"
-    """For rows of up to `MAX_ROW_LENGTH` slots."""
-    long_rows: AttentionPath = "portable"
+    attention: AttentionPath = "portable"
     remat: Remat = "full"
-    detours: tuple[Detour, ...] = ()
+    detours: tuple[tuple[Needs, AttentionPath], ...] = ()
+    """Each kind of layer that `attention` can't take, with the path that takes it."""
     grouped_experts: bool = False
-    """Whether experts are computed by a grouped product, and not by the portable loop."""
+    """Whether experts are computed by the grouped GEMM, and not by the portable loop."""
+    unrolled: bool = False
+    """Whether each layer is compiled by itself, which spares the copies that a scan makes."""
 
     def attention_path(self, row_length: int, needs: Needs | None = None) -> AttentionPath:
         """For a layer with those `needs`. Without them, for the layers that take no detour."""
-        path = self.short_rows if row_length <= MAX_ROW_LENGTH else self.long_rows
-        for detour in self.detours:
-            if (detour.needs, detour.path) == (needs, path):
-                return detour.taken
-        return path
+        path = next((path for kind, path in self.detours if kind == needs), self.attention)
+        return "portable" if path == "cudnn" and row_length > MAX_ROW_LENGTH else path
 
 
 def repeating_patterns(layers: Sequence[object]) -> list[range]:
@@ -93,7 +83,7 @@ def run_stack(
     # All weights come first. JAX's transpose of a scan mixes up its operands if one whose gradient
     # is added in place, as a weight's is, follows one whose gradient is a value.
     with jax.named_scope("layers"):
-        return lax.scan(turn, x, (pattern, inputs))
+        return lax.scan(turn, x, (pattern, inputs), unroll=execution.unrolled)
 
 
 def _policy(remat: Remat) -> Callable[..., bool]:

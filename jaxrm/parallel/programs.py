@@ -27,17 +27,31 @@ def program(
     return jax.jit(spread, compiler_options=compiler_options(mesh), **options)
 
 
+_GPU_OPTIONS: dict[str, Any] = {
+    # What autotuning picks depends on timings, so two runs would round differently. It also
+    # takes most of the compile time, and cuBLAS's own choices are nearly as fast.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # In a scan, this fusion runs a kernel twice if its result is both stacked and used.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
+
+
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """XLA's options for the programs that run a model."""
+    """XLA's options for the programs that run a model. On a GPU, the user's `XLA_FLAGS` stand."""
     kind = mesh.devices.flat[0].platform
-    if kind != "cpu":
-        gathers = any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
-        return _overlap_options() if kind == "gpu" and gathers else {}
-    # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
-    return {
-        "xla_cpu_collective_call_warn_stuck_seconds": 600,
-        "xla_cpu_collective_call_terminate_timeout_seconds": 1800,
-    }
+    if kind == "cpu":
+        # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
+        return {
+            "xla_cpu_collective_call_warn_stuck_seconds": 600,
+            "xla_cpu_collective_call_terminate_timeout_seconds": 1800,
+        }
+    if kind != "gpu":
+        return {}
+    gathers = any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
+    options = _GPU_OPTIONS | (_overlap_options() if gathers else {})
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if f"--{name}" not in flags}
 
 
 def _overlap_options() -> dict[str, Any]:
@@ -46,7 +60,6 @@ def _overlap_options() -> dict[str, Any]:
     The level moves each gather one turn ahead in the loop over layers. Unless the gathers are
     then combined, they queue at the turn's end, and the last finds no product to run beside.
     With only one collective in flight, it would also wait for the reduce-scatters.
-    An option that the user has set stands.
     """
     options: dict[str, Any] = {
         "xla_gpu_all_gather_combine_threshold_bytes": 1 << 30,
@@ -56,5 +69,4 @@ def _overlap_options() -> dict[str, Any]:
     if jax.config.values["jax_optimization_level"] == "UNKNOWN":
         levels = getattr(jax, "CompilerEffortLevel", None)  # JAX 0.10 takes XLA's number for O1.
         options["optimization_level"] = levels.O1 if levels else 19
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in options.items() if f"--{name}" not in flags}
+    return options

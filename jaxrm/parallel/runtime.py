@@ -22,6 +22,7 @@ from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.parallel.sharding import AUTO, MeshShape, devices_in_host
+from jaxrm.storage.paths import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -126,8 +127,7 @@ def _choose_compilation_cache() -> None:
             jax.config.update("jax_enable_compilation_cache", False)
             compilation_cache.reset_cache()  # JAX reads that setting once.
     elif folder is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = home / "jaxrm" / "compiled"
+        folder = cache_folder() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:

@@ -10,7 +10,7 @@ import filelock
 
 from jaxrm.storage import buckets
 from jaxrm.storage.files import beside
-from jaxrm.storage.paths import has_scheme, locate
+from jaxrm.storage.paths import cache_folder, has_scheme, locate
 
 
 def copy_of(name: str | os.PathLike) -> Path:
@@ -48,9 +48,8 @@ def copies_matching(pattern: str) -> list[Path]:
 
 
 def place_of(path: Path, kind: str = "buckets") -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
     parts = (part for part in str(path).replace(":", "", 1).split("/") if part != "..")
-    return cache.joinpath("jaxrm", kind, *parts)
+    return cache_folder().joinpath(kind, *parts)
 
 
 def _refresh(path: Path, found: dict[str, Any]) -> Path:

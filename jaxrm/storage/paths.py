@@ -17,6 +17,11 @@ def has_scheme(name: str | os.PathLike) -> bool:
     return bool(_SCHEME.match(os.fspath(name)))
 
 
+def cache_folder() -> Path:
+    """Return the folder in which jaxrm keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "jaxrm"
+
+
 def locate(name: str | os.PathLike) -> Path:
     """In a bucket it is etils' path, which has only some of the methods of `Path`."""
     text = os.fspath(name)

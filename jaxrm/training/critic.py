@@ -262,7 +262,7 @@ class Critic:
 
     def _forward_for(self, demand: Demand) -> ShardedForward:
         model, mesh, config = self._model, self._mesh, self._config
-        paths = checked_attention(model, mesh, self._hardware, self._dtype, demand.longest_text)
+        paths = checked_attention(model, mesh, self._hardware, self._dtype)
         execution, shapes = fit_training(
             model,
             MeshShape.of(mesh),

@@ -90,7 +90,7 @@ class TrainingJob:
         self._needs = self._demand(longest)
         longest = self._needs.longest_text
         self.mesh = with_room(self.config, self.model, mesh, longest)
-        self._fit(checked_attention(self.model, self.mesh, self.hardware, self.dtype, longest))
+        self._fit(checked_attention(self.model, self.mesh, self.hardware, self.dtype))
 
     def _check_best_by(self) -> None:
         wanted, sets = self.config.eval.best_by.removeprefix(MEAN), [*self.splits.valid.values()]

@@ -72,7 +72,7 @@ def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) 
         kept = {"full": 0, "attention": queries, "projections": queries + projections}
         total += 4 * spec.hidden + size * kept[execution.remat]
     # Older JAX has cuDNN compute a gradient for the mask, which nothing uses: a row for each token.
-    masked = execution.short_rows == "cudnn" and jax.__version_info__ < (0, 11, 1)
+    masked = execution.attention == "cudnn" and jax.__version_info__ < (0, 11, 1)
     return -(-total // mesh.cp) + size * MAX_ROW_LENGTH * bool(masked and model.trained_layers)
 
 

@@ -94,8 +94,10 @@ class Plan:
         return self.execution.attention_path(self.shape.length)
 
     def without_cudnn(self) -> "Plan":
-        """cuDNN compiles only beside a device. The path of long rows can take its rows too."""
-        execution = dataclasses.replace(self.execution, short_rows=self.execution.long_rows)
+        """cuDNN compiles only beside a device. The portable path can take its rows too."""
+        if self.execution.attention != "cudnn":
+            return self
+        execution = dataclasses.replace(self.execution, attention="portable")
         return dataclasses.replace(self, execution=execution)
 
     def on(self, mesh: MeshShape) -> "Plan":

@@ -32,15 +32,8 @@ def report(tmp_path_factory):
 def test_the_7b_step_compiles_for_8_h100s(report):
     compiled = report["compiled"]
     assert report["fits"] and report["devices"] == 8 and compiled["target"] == "h100"
-    assert (compiled["attention"], compiled["stands_in_for"]) == ("pallas", "cudnn")
-    assert report["bytes"]["usable"] == pytest.approx(0.9 * 0.9 * CARDS["h100"].memory)
-
-
-def test_the_7b_step_compiles_with_the_mosaic_kernel_in_as_much_memory(report, tmp_path):
-    flags = ["--gpu", "h100", "--mesh", "dp=2,fsdp=4", "--json", "--model.attention", "mosaic"]
-    compiled = json.loads(plan(tmp_path, *flags))["compiled"]
     assert (compiled["attention"], compiled["stands_in_for"]) == ("mosaic", None)
-    assert compiled["temporaries"] == pytest.approx(report["compiled"]["temporaries"], rel=0.2)
+    assert report["bytes"]["usable"] == pytest.approx(0.9 * 0.9 * CARDS["h100"].memory)
 
 
 def test_the_estimate_covers_the_compilers_temporaries(report):
@@ -57,12 +50,12 @@ def test_the_layers_collectives_overlap_with_products(report):
     assert sum(one["runs"] * one["bytes"] for one in exposed) < 3 * LAYER_BYTES
 
 
-def test_the_text_names_the_card_and_the_stand_in(tmp_path):
+def test_the_text_names_the_card(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     text = plan(tmp_path, "--gpu", "A100", "--devices", "2", **sizes, **heads)
     assert "On the mesh dp=1,fsdp=2,tp=1" in text and "compiles for the A100" in text
-    assert "here attention is the Pallas kernel" in text and "x all-gather" in text
+    assert "x all-gather" in text
 
 
 def test_qwen3_5_at_9b_compiles_for_8_h100s_as_estimated(tmp_path):

@@ -46,14 +46,9 @@ def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
     monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)
     uncached = check.compare_with_portable.__wrapped__
     monkeypatch.setattr(attention, "compare_with_portable", uncached)
-    finding = attention.check(runtime.start("fsdp=1", 1), "pallas", 60)
+    finding = attention.check(runtime.start("fsdp=1", 1), "pallas")
     (errors,) = finding.figures["errors"].values()
     assert finding.status == "failed" and errors["dk"] == 1 and errors["values"] < 1e-5
-
-
-def test_mosaic_is_stopped_when_its_time_is_up():
-    finding = attention.check(runtime.start("fsdp=1", 1), "mosaic", seconds=0.01)
-    assert finding.status == "failed" and "no answer in 0.01 s" in finding.summary
 
 
 def test_words_that_change_on_the_way_fail_the_axis(monkeypatch):

@@ -75,14 +75,14 @@ def test_a_step_on_the_gpu_has_the_gradient_of_the_cpu(family, tiny, tmp_path):
             config.override(GPU | {"model.dtype": dtype})
         )
         assert job.hardware.platform == "gpu"
-        assert job.forward.execution.short_rows == ("cudnn" if dtype == "bfloat16" else "pallas")
+        assert job.forward.execution.attention in ("mosaic", "pallas")
         assert found_figures["loss"] == pytest.approx(figures["loss"], abs=tolerance)
         scale = 2**14 if dtype == "float16" else 1
         flat = [np.concatenate([g[n].ravel() for n in expected]) for g in (found, expected)]
         assert relative_error(flat[0] / scale, flat[1]) < tolerance, dtype
 
 
-def test_a_default_run_is_fused_and_its_export_scores_as_in_transformers(tiny, tmp_path, caplog):
+def test_a_default_run_has_a_kernel_and_an_export_that_transformers_reads(tiny, tmp_path, caplog):
     caplog.set_level("INFO", "jaxrm")
     changes = GPU | {
         "data.valid": runs.pairs(9, 1),
@@ -90,7 +90,7 @@ def test_a_default_run_is_fused_and_its_export_scores_as_in_transformers(tiny, t
         "train.micro_batch_tokens": None,
     }
     summary = jaxrm.train(runs.config(tiny(), runs.pairs(30), tmp_path, changes))
-    assert "Attention is fused" in caplog.text
+    assert "kernel, because" in caplog.text
     assert summary["valid/loss"] < 0.68
 
     model = tiny_models.load(tmp_path / "export")

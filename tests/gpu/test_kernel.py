@@ -59,6 +59,6 @@ def test_a_step_on_the_kernel_has_the_gradient_of_the_cpu(tiny, tmp_path):
     config = runs.config(tiny("gemma2", "sequence"), runs.pairs(7), tmp_path)
     _, _, expected = runs.first_gradients(config)
     job, _, found = runs.first_gradients(config.override({"cpu_devices": None}))
-    assert job.forward.execution.short_rows == "pallas"
+    assert job.forward.execution.attention in ("mosaic", "pallas")
     ours, theirs = (np.concatenate([g[n].ravel() for n in expected]) for g in (found, expected))
     assert np.linalg.norm(ours - theirs) < 5e-2 * np.linalg.norm(theirs)

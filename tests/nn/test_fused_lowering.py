@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from jaxrm.inference.paths import choose_attention
 from jaxrm.nn import target
 from jaxrm.nn.attention.backends import BACKENDS, Needs
+from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.training.job import TrainingJob
@@ -46,7 +46,7 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)
     monkeypatch.setattr(
         "jaxrm.training.job.checked_attention",
-        lambda model, mesh, hardware, dtype, longest: choose_attention(model, hardware, dtype),
+        lambda model, mesh, hardware, dtype: Execution(dtype, "cudnn"),
     )
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}
     config = runs.config(tiny("mistral"), runs.pairs(7), tmp_path, changes)

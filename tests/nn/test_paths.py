@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import json
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,13 @@ import numpy as np
 import pytest
 
 from jaxrm.errors import UserError
+from jaxrm.inference import passes
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.paths import checked_attention, choose_attention
 from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, shapes_for, short_example
 from jaxrm.nn.attention import Needs, check, portable
+from jaxrm.nn.attention.backends import BACKENDS
+from jaxrm.nn.check import Comparison, compare
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.runtime import Hardware
@@ -29,7 +34,7 @@ from tests import runs
 H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
 A100, T4 = (dataclasses.replace(H100, capability=capability) for capability in (8.0, 7.5))
 BFLOAT16 = jnp.dtype("bfloat16")
-MIXED = Execution(BFLOAT16, "cudnn", "pallas")
+CUDNN = Execution(BFLOAT16, "cudnn")
 
 
 def model(asked="auto", head_dim=128, cap=None, others=()):
@@ -40,23 +45,25 @@ def model(asked="auto", head_dim=128, cap=None, others=()):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "dtype", "features", "paths"),
+    ("hardware", "dtype", "features", "path"),
     [
-        (H100, "bfloat16", {}, ("cudnn", "pallas")),
-        (H100, "bfloat16", {"head_dim": 256}, ("cudnn", "pallas")),
-        (A100, "bfloat16", {"head_dim": 256}, ("pallas", "pallas")),
-        (H100, "bfloat16", {"cap": 50.0}, ("pallas", "pallas")),
-        (H100, "float16", {}, ("pallas", "pallas")),
-        (H100, "bfloat16", {"head_dim": 512}, ("portable", "portable")),
-        (H100, "bfloat16", {"asked": "portable"}, ("portable", "portable")),
-        (H100, "bfloat16", {"asked": "pallas"}, ("pallas", "pallas")),
-        (T4, "float32", {}, ("portable", "portable")),
-        (Hardware("tpu", 10**10), "bfloat16", {}, ("portable", "portable")),
+        (H100, "bfloat16", {}, "mosaic"),
+        (H100, "float16", {"head_dim": 256, "cap": 50.0}, "mosaic"),
+        (H100, "float32", {"head_dim": 256}, "pallas"),
+        (H100, "bfloat16", {"jax": (0, 11, 1)}, "pallas"),
+        (A100, "bfloat16", {}, "pallas"),
+        (H100, "bfloat16", {"head_dim": 512}, "portable"),
+        (H100, "bfloat16", {"asked": "portable"}, "portable"),
+        (H100, "bfloat16", {"asked": "pallas"}, "pallas"),
+        (T4, "float32", {}, "portable"),
+        (Hardware("tpu", 10**10), "bfloat16", {}, "portable"),
     ],
 )
-def test_the_paths_of_short_and_long_rows(hardware, dtype, features, paths):
+def test_the_path_of_each_card(hardware, dtype, features, path, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", features.pop("jax", (0, 11, 2)))
     execution = choose_attention(model(**features), hardware, jnp.dtype(dtype))
-    assert (execution.attention_path(4096), execution.attention_path(4097)) == paths
+    assert execution.attention == path
+    assert shapes_for(execution, 16384, Demand(900, 900, 10**5, 900), (1,)) == [(1, 16384)]
 
 
 @pytest.mark.parametrize(
@@ -71,13 +78,13 @@ def test_the_paths_of_short_and_long_rows(hardware, dtype, features, paths):
 def test_a_few_long_texts_get_a_shape_of_their_own(sizes, first, last):
     usual = int(np.quantile(sizes, 0.99, method="higher"))
     demand = Demand(max(sizes), usual, 10**5, short_example(np.array(sizes)))
-    shapes = shapes_for(MIXED, 16384, demand, STEP_FRACTIONS)
+    shapes = shapes_for(CUDNN, 16384, demand, STEP_FRACTIONS)
     assert (shapes[0], shapes[-1]) == (first, last) and len(shapes) <= 5
 
 
 def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Hardware, "of", lambda mesh: H100)
-    break_paths(monkeypatch)
+    break_paths(monkeypatch, "mosaic", "pallas")
     records = [{"prompt_answer": f"{i} " + "red " * 100, "label": 0.5} for i in range(60)]
     records.append({"prompt_answer": "cat " * 6000, "label": 0.5})
     changes = {"data.max_length": 5000, "train.micro_batch_tokens": None}
@@ -87,61 +94,79 @@ def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeyp
     *usual, long = forward.shapes
     assert {shape.length for shape in usual} == {1024} and long.length >= 5000
     paths = [forward.execution.attention_path(shape.length) for shape in forward.shapes]
-    assert paths == ["cudnn"] * len(usual) + ["pallas"]
+    assert paths == ["cudnn"] * len(usual) + ["portable"]
     packings = [forward.pack(job.items(step)) for step in range(job.order.steps_per_epoch)]
     used = [batch.shape for packing in packings for batch in packing.batches]
     assert used.count(long) == 1 < len(used)
+
+
+@pytest.fixture(autouse=True)
+def _no_remembered_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr(passes, "cache_folder", lambda: tmp_path)
 
 
 def break_paths(monkeypatch, *broken):
     """Returns the paths that get checked."""
     checked = []
 
-    def compare(path, *_, **__):
+    def compare(path, **_):
         checked.append(path)
-        return check.Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
+        return Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
 
     monkeypatch.setattr("jaxrm.inference.paths.compare_with_portable", compare)
     return checked
 
 
-def checked_paths(model, longest=5000):
-    execution = checked_attention(model, runtime.start("fsdp=1", 1), H100, BFLOAT16, longest)
-    return execution.short_rows, execution.long_rows
+def checked_paths(model):
+    with mock.patch.object(jax, "__version_info__", (0, 11, 2)):
+        return checked_attention(model, runtime.start("fsdp=1", 1), H100, BFLOAT16)
 
 
 @pytest.mark.parametrize(
-    ("broken", "paths"),
-    [
-        ((), ("cudnn", "pallas")),
-        (("pallas",), ("cudnn", "mosaic")),
-        (("cudnn",), ("pallas", "pallas")),
-        (("cudnn", "pallas", "mosaic"), ("portable", "portable")),
-    ],
+    ("count", "path"), list(enumerate(["mosaic", "pallas", "cudnn", "portable"]))
 )
-def test_auto_warns_and_replaces_a_path_that_fails(broken, paths, monkeypatch, caplog):
-    break_paths(monkeypatch, *broken)
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
-    assert checked_paths(model()) == paths
-    assert sum(record.levelname == "WARNING" for record in caplog.records) == len(broken)
+def test_auto_warns_and_replaces_a_path_that_fails(count, path, monkeypatch, caplog):
+    checked = break_paths(monkeypatch, *list(BACKENDS)[:count])
+    assert checked_paths(model()).attention == path
+    assert sum(record.levelname == "WARNING" for record in caplog.records) == count
+    assert checked == ["mosaic", "pallas", "cudnn"][: count + 1]
 
 
 def test_only_the_layers_that_a_path_cannot_take_go_elsewhere(monkeypatch, caplog):
     break_paths(monkeypatch)
     kinds = Needs(128), Needs(64, sinks=True), Needs(512)
     with caplog.at_level("INFO", "jaxrm"):
-        mesh = runtime.start("fsdp=1", 1)
-        execution = checked_attention(model(others=kinds), mesh, H100, BFLOAT16, 5000)
-    assert [execution.attention_path(1024, k) for k in kinds] == ["cudnn", "pallas", "portable"]
-    assert [execution.attention_path(5000, k) for k in kinds] == ["pallas", "pallas", "portable"]
-    assert "and sinks it is the Pallas kernel instead, because cuDNN has no sinks" in caplog.text
-    assert "with heads of 512 it is portable instead" in caplog.text
+        execution = checked_paths(model(others=kinds))
+    assert [execution.attention_path(1024, k) for k in kinds] == ["mosaic", "mosaic", "portable"]
+    assert "with heads of 512 it is portable instead, because the Mosaic" in caplog.text
 
 
-def test_a_path_that_no_row_gets_is_not_checked(monkeypatch):
-    checked = break_paths(monkeypatch)
-    assert checked_paths(model(), longest=4096) == ("cudnn", "portable")
-    assert checked == ["cudnn"]
+def test_a_pass_is_remembered_for_the_same_case_and_software_and_a_failure_is_not(monkeypatch):
+    checked = break_paths(monkeypatch, "mosaic")
+    for _ in range(2):
+        checked_paths(model())
+    assert checked == ["mosaic", "pallas", "mosaic"]
+    checked_paths(model(head_dim=64))
+    versions, source = passes._software()
+    assert f"jaxlib {importlib.metadata.version('jaxlib')}" in versions
+    monkeypatch.setattr(passes, "_software", lambda: ([*versions, "nvidia-cudnn 1"], source))
+    checked_paths(model())
+    assert checked[3:] == ["mosaic", "pallas"] * 2
+
+
+def test_a_check_fails_on_one_wrong_copy_and_on_two_runs_that_differ_in_one_bit():
+    expected = {"dq": np.ones((2, 3), np.float32)}
+    right = np.ones((8, 3), np.float32)
+    wrong, nearly = right.copy(), right.copy()
+    wrong[7, 2], nearly[0, 0] = 0, np.nextafter(np.float32(1), 2)
+
+    def compared(*runs, **options):
+        results = iter({"dq": run} for run in runs)
+        return compare(lambda: next(results), expected, BFLOAT16, **options)
+
+    assert compared(right, right).ok and not compared(wrong, wrong).ok
+    assert "differ in dq" in str(compared(right, nearly)) and not compared(right, nearly).ok
+    assert compared(right, nearly, may_vary="dq").ok
 
 
 def test_a_kernel_that_was_asked_for_must_pass(monkeypatch):
@@ -162,14 +187,14 @@ def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
 ):
     """Processes make their jobs one after the other, so making one must not wait for the rest."""
     monkeypatch.setattr(Hardware, "of", lambda mesh: H100)
-    break_paths(monkeypatch)
+    break_paths(monkeypatch, "mosaic", "pallas")
     monkeypatch.setattr(hosts, "poll", lambda ask: pytest.fail("asked the other processes"))
     config = runs.config(tiny(), runs.pairs(7), tmp_path, {"train.micro_batch_tokens": 4096})
     job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     assert job.forward.shapes[0] == (4, 1024)
-    monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [1, *ask()[1:]])
+    monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [3, *ask()[1:]])
     job.agree_on_attention()
-    assert (job.forward.execution.short_rows, job.forward.shapes[0]) == ("portable", (1, 4096))
+    assert (job.forward.execution.attention, job.forward.shapes[0]) == ("portable", (1, 4096))
     assert "Another process" in caplog.text
 
 
@@ -194,7 +219,7 @@ def test_training_on_the_kernels_has_the_portable_loss_and_gradient(tiny, tmp_pa
     _, figures, expected = runs.first_gradients(config)
     for path in ("pallas", "mosaic"):
         job, found_figures, found = runs.first_gradients(config.override({"model.attention": path}))
-        assert job.forward.execution.short_rows == path
+        assert job.forward.execution.attention == path
         assert found_figures["loss"] == pytest.approx(figures["loss"], rel=1e-5)
         for name, gradient in expected.items():
             np.testing.assert_allclose(found[name], gradient, atol=1e-5, rtol=1e-4, err_msg=name)
@@ -210,7 +235,7 @@ from jaxrm.cli.main import main
 
 settings, file = json.loads(sys.argv[1]), sys.argv[2]
 export = jaxrm.train(jaxrm.Config().override(settings))["export"]
-for path in ("auto", "pallas"):
+for path in ("auto", "mosaic"):
     main(["score", export, file, "--cpu-devices=1", "--attention", path])
 """
 
@@ -244,7 +269,7 @@ def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
         examples = scorer.read([{"text": "red cat " * n} for n in (1, 9, 10)], scoring=True)
         scores = [line["score"] for line in scorer.score(examples, scorer.lines())]
         forward = lm.forward(64)
-        assert forward.execution.short_rows == path
+        assert forward.execution.attention == path
         requests = [Request(Prompt(np.arange(3, n, dtype=np.int32)), 0, 1, 4) for n in (9, 40)]
         return scores, Sampler(lm, []).sample(requests, Sampling(max_new_tokens=4))
 

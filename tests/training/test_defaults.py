@@ -134,7 +134,7 @@ def test_the_estimate_counts_the_gradient_of_cudnns_mask(version, row, mistral, 
     monkeypatch.setattr(jax, "__version_info__", version)
     cudnn, kernel = (
         memory.footprint(plan.model, plan.mesh, execution, 8192, mistral.optim).activations
-        for execution in (plan.execution, dataclasses.replace(plan.execution, short_rows="pallas"))
+        for execution in (dataclasses.replace(plan.execution, attention="cudnn"), plan.execution)
     )
     assert cudnn - kernel == 2 * 8192 * row
 

@@ -84,8 +84,8 @@ def _triton_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
 def _mosaic_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
     if hardware.platform != "cpu" and int(hardware.capability) != 9:
         return "the Mosaic kernel needs a Hopper GPU, such as an H100"
-    if hardware.platform != "cpu" and jax.__version_info__ < (0, 12):
-        return "the Mosaic kernel needs JAX 0.12, and so Python 3.12"
+    if hardware.platform != "cpu" and jax.__version_info__ < (0, 11, 2):
+        return "the Mosaic kernel needs JAX 0.11.2, and so Python 3.12"
     # Float32 is held as three 16-bit terms, and wider blocks of those outgrow shared memory.
     widest = _WIDEST_IN_KERNELS // 2 if dtype == jnp.float32 else _WIDEST_IN_KERNELS
     if needs.head_dim > widest:
@@ -94,9 +94,9 @@ def _mosaic_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
 
 
 BACKENDS: dict[AttentionPath, Backend] = {
-    "cudnn": Backend("fused by cuDNN", "cudnn", _cudnn_limit),
-    "pallas": Backend("the Pallas kernel", "triton", _triton_limit),
     "mosaic": Backend("the Mosaic kernel", "mosaic", _mosaic_limit),
+    "pallas": Backend("the Pallas kernel", "triton", _triton_limit),
+    "cudnn": Backend("fused by cuDNN", "cudnn", _cudnn_limit),
     "portable": Backend("portable", "portable", lambda *_: ""),
 }
-"""In the order in which `auto` tries them."""
+"""In the order in which `auto` tries them, which is that of their speed on an H100."""

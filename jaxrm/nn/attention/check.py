@@ -1,8 +1,7 @@
-"""Compare a fast attention path with the portable one, on small trees and on a real device."""
+"""Compare a fast attention path with the portable one, on random trees and on a real device."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +11,17 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxrm.nn.attention import AttentionPath, tree_attention
+from jaxrm.nn.check import Comparison, Results, compare
 from jaxrm.parallel.programs import program
 
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
-"""Several times what rounding to the type explains. TF32 in place of float32 is beyond it."""
-
-_LENGTH = 384
+_LENGTH, _KV_HEADS = 384, 2
 _ROWS = (((200, (70, 41)), (9, (30, 5, 17))), ((33, (150, 2, 90)), (80, ())))
 """The trees of two rows, as the lengths of a trunk and of its branches. Padding follows them."""
+GPU_STRETCH, GPU_COPIES = 5, 16
+"""On a GPU the trees are this much longer, and the kernel gets this many copies of the rows.
 
-
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    errors: dict[str, float]
-    """Of the values and the gradients: the norm of the difference over the portable one's."""
-    tolerance: float
-    failure: str | None = None
-    """Why the path did not compile or run. There are no `errors` then."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.failure and all(error <= self.tolerance for error in self.errors.values())
-
-    def __str__(self) -> str:
-        found = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
-        return self.failure or f"relative errors: {found}; the limit is {self.tolerance:.0e}"
+Its smallest grid then has 1,920 programs of 64 tokens, for an H100's 132 cores.
+"""
 
 
 @functools.cache
@@ -53,60 +38,47 @@ def compare_with_portable(
 ) -> Comparison:
     """`path` in `dtype` against the portable path in float32, with `group` heads to a KV head."""
     dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
-    shapes = [(len(_ROWS), _LENGTH, 2 * count, head_dim) for count in (group, 1, 1, group)]
+    stretch, copies = (1, 1) if device.platform == "cpu" else (GPU_STRETCH, GPU_COPIES)
+    length = stretch * _LENGTH
+    shapes = [(len(_ROWS), length, _KV_HEADS * count, head_dim) for count in (group, 1, 1, group)]
     inputs = [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
-    window = np.int32(_LENGTH // 2) if windowed else None
+    window = np.int32(length // 2) if windowed else None
     # About the size of a log-sum-exp, so that they take a good share of each softmax.
-    sink_logits = np.linspace(2, 5, 2 * group, dtype=np.float32) if sinks else None
+    sink_logits = np.linspace(2, 5, _KV_HEADS * group, dtype=np.float32) if sinks else None
 
-    def run(path: AttentionPath, dtype: DTypeLike) -> dict[str, jax.Array]:
-        def both_passes(inputs: list[jax.Array], trees: tuple, window: jax.Array | None) -> tuple:
-            def attend(*qkv: jax.Array) -> jax.Array:
-                return tree_attention(
-                    *qkv,
-                    *trees,
-                    scale=head_dim**-0.5,
-                    window=window,
-                    soft_cap=soft_cap,
-                    sinks=None if sink_logits is None else jnp.asarray(sink_logits),
-                    path=path,
-                )
+    def runner(path: AttentionPath, dtype: np.dtype, copies: int) -> Callable[[], Results]:
+        def both_passes(rows: list[jax.Array], window: jax.Array | None) -> Results:
+            *qkv, d_out, positions, subtree_end = (jnp.concatenate([x] * copies) for x in rows)
+            attend = functools.partial(
+                tree_attention,
+                positions=positions,
+                subtree_end=subtree_end,
+                scale=head_dim**-0.5,
+                window=window,
+                soft_cap=soft_cap,
+                sinks=None if sink_logits is None else jnp.asarray(sink_logits),
+                path=path,
+            )
+            out, pull_back = jax.vjp(attend, *qkv)
+            return dict(zip(("values", "dq", "dk", "dv"), (out, *pull_back(d_out)), strict=True))
 
-            out, pull_back = jax.vjp(attend, *inputs[:3])
-            return out, *pull_back(inputs[3])
+        compiled = program(both_passes, Mesh(np.array([device]), "one"), P(), P(), dtype)
+        rows = [*(x.astype(dtype) for x in inputs), *_trees(stretch)]
+        return functools.partial(compiled, rows, window)
 
-        compiled = program(both_passes, Mesh(np.array([device]), "one"), P(), P(), np.dtype(dtype))
-        results = compiled([x.astype(dtype) for x in inputs], _trees(), window)
-        return dict(zip(("values", "dq", "dk", "dv"), results, strict=True))
-
-    return compare(lambda: run(path, dtype), run("portable", jnp.float32), dtype)
-
-
-def compare(
-    fast: Callable[[], Mapping[str, jax.Array]], expected: Mapping[str, jax.Array], dtype: np.dtype
-) -> Comparison:
-    """Runs a path that computes in `dtype`."""
-    tolerance = TOLERANCES[dtype.name]
-    try:
-        found = jax.device_get(fast())
-    except Exception as error:  # JAX, XLA, Triton and cuDNN each refuse in their own way.
-        reason = str(error).strip().partition("\n")[0][:300]
-        return Comparison({}, tolerance, f"{type(error).__name__}: {reason}")
-    errors = {}
-    for name in expected:
-        ours, theirs = (np.asarray(x[name]).astype(np.float64) for x in (found, expected))
-        errors[name] = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    return Comparison(errors, tolerance)
+    expected = runner("portable", np.dtype("float32"), 1)()
+    # cuDNN adds the queries' gradient up with atomics.
+    return compare(runner(path, dtype, copies), expected, dtype, "dq" if path == "cudnn" else "")
 
 
-def _trees() -> tuple[np.ndarray, np.ndarray]:
-    positions = np.zeros((len(_ROWS), _LENGTH), np.int32)
-    subtree_end = positions + np.arange(1, _LENGTH + 1, dtype=np.int32)
+def _trees(stretch: int) -> tuple[np.ndarray, np.ndarray]:
+    positions = np.zeros((len(_ROWS), stretch * _LENGTH), np.int32)
+    subtree_end = positions + np.arange(1, stretch * _LENGTH + 1, dtype=np.int32)
     for row, trees in enumerate(_ROWS):
         at = 0
         for trunk, branches in trees:
             chains = [(0, trunk, trunk + sum(branches)), *((trunk, n, n) for n in branches)]
-            for depth, count, reach in chains:
+            for depth, count, reach in stretch * np.array(chains):
                 positions[row, at : at + count] = depth + np.arange(count)
                 subtree_end[row, at : at + count] = at + reach
                 at += count

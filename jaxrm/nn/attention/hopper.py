@@ -19,7 +19,7 @@ Ref = Any
 Factors = Sequence[tuple[Array | Ref, Ref]]
 """Pairs of matrices. The left ones are in registers or shared memory, the right in the latter."""
 
-_GRID_NAMES = ("row", "head", "block")
+_GRID_NAMES = ("x", "y", "z")
 _TILE = plgpu.Layout.WGMMA
 
 
@@ -122,7 +122,7 @@ class Hopper:
 
     def load(self, vector: Ref, axis: int) -> Array:
         """To be spread along a tile's other axis."""
-        load: Any = plgpu.load  # Before JAX 0.12, where it is never called, it took an index too.
+        load: Any = plgpu.load  # Before JAX 0.11.2, where it is never called, it took an index too.
         return load(vector, layout=_TILE.reduce(1 - axis), optimized=False)
 
     def add_products(self, sums: Array, factors: Factors, transposed: bool) -> Array:

@@ -108,7 +108,7 @@ def _launch(
     rows, length, heads, width = held[0].shape
     held_terms, streamed_terms = list(map(_terms, held)), list(map(_terms, streamed))
     count, dtype = len(held_terms[0]), held_terms[0][0].dtype
-    size = 64 if width * count <= 128 else 32  # Wider heads leave less room in shared memory.
+    size = 64 if count == 1 else 32  # Three terms leave less room in shared memory.
     visits = query_visits(trees, size, _HELD) if holds_keys else key_visits(trees, _HELD, size)
     streamed_figures = len(figures) if holds_keys else 0
     scratch = _Scratch(
@@ -120,13 +120,15 @@ def _launch(
     )
 
     def body(place: list[Array], inputs: _Inputs, outputs: list[Ref], scratch: _Scratch) -> None:
-        row, head, block = place
+        row, block, head = place
+        if not holds_keys:  # Late queries see the most keys, so their programs start first.
+            block = length // _HELD - 1 - block
         kernel(softmax, _Program(machine, inputs, scratch, row, head, block, holds_keys), *outputs)
 
     launch = Launch(
         f"tree_attention_{name}",
         body,
-        (rows, heads, length // _HELD),
+        (rows, length // _HELD, heads),
         _Inputs(trees, visits, held_terms, streamed_terms, list(figures)),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
         scratch,
