@@ -1,5 +1,6 @@
 """Pack one step for a mesh, fill a process's rows, and find each text's results again."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from jaxrm.data.example import Ints
 from jaxrm.forest.batch import Batch, Reads, SideInputs, Targets, TermRows
 from jaxrm.forest.readouts import Readouts
-from jaxrm.forest.rows import BatchShape, pack
+from jaxrm.forest.rows import BatchShape, MicroBatch, pack
 from jaxrm.forest.terms import Scores, StepTerms
 from jaxrm.forest.trees import grow_trees, merge
 
@@ -100,13 +101,24 @@ class Packing:
         rows = self.batches[b].shape.rows
         return [shard * rows + row for shard in own_shards for row in range(rows)]
 
+    def with_empty(self, shapes: Sequence[BatchShape]) -> "Packing":
+        """Return this packing, followed by an empty micro-batch of each of `shapes`."""
+        longer = copy.copy(self)
+        empty = (MicroBatch(s, [[] for _ in range(s.rows * self.shards)]) for s in shapes)
+        longer.batches = [*self.batches, *empty]
+        return longer
+
+    def blank(self, b: int, shards: int = 1) -> Batch:
+        """Return the arrays of micro-batch `b` for so many data shards, with only padding."""
+        rows, length = self.batches[b].shape
+        batch = _padding((shards * rows, length), self._read_room(b), self.items[0])
+        return batch._replace(texts=np.zeros_like(batch.ids))
+
     def fill(self, b: int, own_shards: Sequence[int]) -> Batch:
         """Micro-batch `b`, without its loss terms."""
-        own_rows = self._own_rows(b, own_shards)
-        shape = len(own_rows), self.batches[b].shape.length
-        batch = _padding(shape, self._read_room(b), self.items[0])
-        in_texts = np.zeros_like(batch.ids)
-        for out, row in enumerate(own_rows):
+        batch = self.blank(b, len(own_shards))
+        assert batch.texts is not None
+        for out, row in enumerate(self._own_rows(b, own_shards)):
             start, places = 0, dict(self._places_in(b, row))
             for number, tree in enumerate(self.batches[b].rows[row]):
                 texts = [self.items[i].texts[t].ids for i, t in tree.members]
@@ -116,14 +128,14 @@ class Packing:
                 batch.ids[out, nodes] = forest.ids
                 batch.positions[out, nodes] = forest.positions
                 batch.subtree_end[out, nodes] = forest.subtree_end + start
-                in_texts[out, nodes] = forest.texts
+                batch.texts[out, nodes] = forest.texts
                 if batch.side_inputs and tree.side_input:
                     batch.side_inputs.ids[out, number] = tree.side_input.ids
                     batch.side_inputs.of_node[out, nodes] = number
                 for member, found in zip(tree.members, forest.paths, strict=True):
                     self._fill_readouts(batch, out, member, places[member], found + start)
                 start = nodes.stop
-        return batch._replace(texts=in_texts)
+        return batch
 
     def _fill_readouts(
         self, batch: Batch, row: int, member: tuple[int, int], place: Place, nodes: Ints
@@ -148,7 +160,7 @@ class Packing:
         return self._terms.straddled() if self._terms else []
 
     def fill_terms(
-        self, b: int, own_shards: Sequence[int], outputs: int, scores: Scores
+        self, b: int, own_shards: Sequence[int], outputs: int, scores: Scores | None
     ) -> TermRows | None:
         """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
         if self._terms is None:

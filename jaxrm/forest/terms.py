@@ -39,19 +39,20 @@ class StepTerms:
         return np.unique(self._batch[(self._batch != self._batch[:, :1]).any(1)]).tolist()
 
     def rows(
-        self, b: int, shape: BatchShape, shards: int, outputs: int, scores: Scores
+        self, b: int, shape: BatchShape, shards: int, outputs: int, scores: Scores | None
     ) -> TermRows:
         """The terms with a member in micro-batch `b`, as one row for each data shard.
 
-        `shape` is that of a shard's reads.
+        `shape` is that of a shard's reads. Without `scores`, members outside it score zero.
         """
         mine = (self._batch == b).any(1)
         batch, row, slot = self._batch[mine], self._row[mine], self._slot[mine]
         inside = batch == b
         outside = np.zeros((*batch.shape, outputs), np.float32)
-        for other in np.unique(batch[~inside]).tolist():
-            there = batch == other
-            outside[there] = scores[other][row[there], slot[there]]
+        if scores is not None:
+            for other in np.unique(batch[~inside]).tolist():
+                there = batch == other
+                outside[there] = scores[other][row[there], slot[there]]
         # Nearly always the first size will do. A large ranking compiles one more program.
         room = -(-2 * shape.tokens // max(batch.shape[1], 2))
         while room * shards < len(batch):

@@ -19,6 +19,7 @@ from jaxrm.forest.rows import BatchShape
 from jaxrm.models.network import Network, Outputs
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import bind, slots_of
+from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.programs import program
 from jaxrm.parallel.sharding import BATCH_AXES, TOKEN_AXES, MeshShape, own_data_shards
 
@@ -83,6 +84,23 @@ class ShardedForward:
                 packing = Packing([item], [shape], self.shards, split=self.splits_rows)
                 yield packing.fill(0, self.own_shards)
 
+    def abstract(self, rows: Batch) -> Batch:
+        """Return the shapes and types that `send` would give, from one data shard's rows.
+
+        The result is hashable. Batches for which it is equal run the same compiled program.
+        """
+        sharding = NamedSharding(self.mesh, ROWS)
+
+        def over_mesh(own: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = (len(own) * self.shards, *own.shape[1:])
+            return jax.ShapeDtypeStruct(shape, own.dtype, sharding=sharding)
+
+        return jax.tree.map(over_mesh, rows)
+
+    def lower(self, batch: Batch) -> jax.stages.Lowered:
+        """Lower `compute` for an `abstract` batch. Once that is compiled, calls reuse it."""
+        return self.compute.lower(abstract_all(slots_of(self.network), self.mesh), batch)
+
     def send(self, rows: Any) -> Any:
         """A tree of this process's rows, as arrays over the whole mesh."""
         sharding = NamedSharding(self.mesh, ROWS)
@@ -93,16 +111,20 @@ class ShardedForward:
 
         return jax.tree.map(send_one, rows)
 
+    def packings(self, items: Iterable[Readouts]) -> Iterator[Packing]:
+        """Pack `items` as `run` does, several micro-batches at a time."""
+        limit = _BATCHES_AT_ONCE * self.shapes[0].tokens * self.shards
+        return map(self.pack, _chunks(items, limit))
+
     def run(self, weights: Weights, items: Iterable[Readouts]) -> Iterator[Result]:
         """Results in the order of `items`. Only items that are near each other share tokens."""
-        for chunk in _chunks(items, _BATCHES_AT_ONCE * self.shapes[0].tokens * self.shards):
-            packing = self.pack(chunk)
+        for packing in self.packings(items):
             pending = [
                 self.compute(weights, self.send(packing.fill(b, self.own_shards)))
                 for b in range(len(packing.batches))
             ]
             outputs = jax.device_get(pending)
-            yield from (_result(packing, i, outputs) for i in range(len(chunk)))
+            yield from (_result(packing, i, outputs) for i in range(len(packing.items)))
 
 
 def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:

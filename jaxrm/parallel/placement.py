@@ -41,6 +41,11 @@ def row_major(array: jax.Array) -> jax.Array:
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
+def abstract_all(slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    """Return the shapes, types and shardings of the arrays that `place_all` would give."""
+    return {name: slot.abstract(mesh) for name, slot in slots.items()}
+
+
 def place_all(
     slots: Mapping[str, Slot], readers: Mapping[str, Reader], mesh: Mesh
 ) -> dict[str, jax.Array]:

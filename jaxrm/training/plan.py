@@ -7,10 +7,8 @@ import typing
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 from jaxrm.config.inputs import make_model, name_outputs
 from jaxrm.config.run import Config
@@ -22,7 +20,7 @@ from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.inference.memory import USABLE, narrowest_mesh
 from jaxrm.inference.paths import choose_attention
 from jaxrm.inference.sizes import Demand
-from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.models.forward import ShardedForward
 from jaxrm.nn.attention import AttentionPath
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
@@ -161,21 +159,8 @@ class Plan:
         if extension := self.model.extension:
             side_input = extension.stand_in(self.config.data.max_document_length)
             item = dataclasses.replace(item, side_input=side_input)
-        packing = forward.pack([item])
-        batch = packing.fill(0, [0])._replace(terms=packing.fill_terms(0, [0], stepper.outputs, {}))
-
-        def over_mesh(rows: np.ndarray) -> jax.ShapeDtypeStruct:
-            shape = (len(rows) * forward.shards, *rows.shape[1:])
-            return jax.ShapeDtypeStruct(shape, rows.dtype, sharding=NamedSharding(mesh, ROWS))
-
         with jax.default_device(mesh.devices.flat[0]):  # Tokamax asks that, and not the mesh.
-            return stepper.accumulate.lower(
-                stepper.abstract_totals(),
-                {name: slot.abstract(mesh) for name, slot in self.model.trainable.items()},
-                {name: slot.abstract(mesh) for name, slot in self.model.frozen.items()},
-                jax.tree.map(over_mesh, batch),
-                jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, P())),
-            )
+            return stepper.lower(stepper.abstract_batch(forward.pack([item]), 0))
 
     def corrected(self, reported: int, mesh: Mesh) -> int:
         """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""

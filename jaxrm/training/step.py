@@ -5,6 +5,7 @@ gradient. The parts for `fsdp` are summed as they arise, by the transpose of the
 A weight's other replicas, those along `dp` above all, are summed once a step, in `update`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jaxrm.forest.packing import Packing
 from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
-from jaxrm.parallel.placement import zeros
+from jaxrm.parallel.placement import abstract_all, zeros
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, Optimizer
@@ -132,6 +133,36 @@ class Stepper:
             return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
 
         return {name: abstract(slot) for name, slot in self.slots.items()}
+
+    def abstract_state(self) -> State:
+        """Return the shapes, types and shardings of a `State`."""
+        mesh = self.forward.mesh
+        scalars = (jnp.int32, jnp.float32, jnp.int32)
+        whole = NamedSharding(mesh, P())
+        counters: Any = [jax.ShapeDtypeStruct((), dtype, sharding=whole) for dtype in scalars]
+        arrays: Any = [abstract_all(slots, mesh) for slots in (self.slots, self.optimizer.slots)]
+        return State(arrays[0], arrays[1], Counters(*counters))
+
+    def abstract_batch(self, packing: Packing, b: int) -> Batch:
+        """Return the shapes, types and shardings in which `accumulate` gets micro-batch `b`."""
+        terms = packing.fill_terms(b, [0], self.outputs, scores=None)
+        return self.forward.abstract(packing.blank(b)._replace(terms=terms))
+
+    def lower(self, batch: Batch) -> jax.stages.Lowered:
+        """Lower `accumulate` for an `abstract_batch`. Once that is compiled, steps reuse it."""
+        state, slots = self.abstract_state(), slots_of(self.forward.network).items()
+        frozen = {n: slot.abstract(self.forward.mesh) for n, slot in slots if not slot.trainable}
+        return self.accumulate.lower(
+            self.abstract_totals(), state.weights, frozen, batch, state.counters.loss_scale
+        )
+
+    def update_lowerings(self) -> list[Callable[[], jax.stages.Lowered]]:
+        """Return a function that lowers each program of a step that takes no batch."""
+        state, totals = self.abstract_state(), self.abstract_totals()
+        return [
+            lambda: self.update.lower(state, totals, np.float32(0)),
+            lambda: self._clear.lower(totals),
+        ]
 
     def prepare(self, packing: Packing) -> Prepared:
         """The host's part of a step. It touches no device, so it can run ahead in a thread."""
