@@ -19,6 +19,7 @@ from jaxrm.nn.weight import bind, slots_of
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, HEAD_AXES
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import MATCHED
+from jaxrm.sampling.tokens import pick
 
 PER_DEVICE = P(AXES)
 """For caches, which stay on the device that made them."""
@@ -216,20 +217,3 @@ def _extended(own: Cached, new: Cached, turn: Array, going: Array) -> Cached:
         jax.tree.map(appended, own.tokens, new.tokens),
         jax.tree.map(advanced, own.states, new.states),
     )
-
-
-def pick(
-    sampling: Sampling, turn: Any, logits: Float[Array, " vocab"], key: UInt32[Array, "2"]
-) -> Int[Array, ""]:
-    if not sampling.temperature:
-        return logits.argmax()
-    logits /= sampling.temperature
-    if 0 < sampling.top_k < len(logits):
-        logits = jnp.where(logits >= lax.top_k(logits, sampling.top_k)[0].min(), logits, -jnp.inf)
-    if sampling.top_p < 1:
-        falling = jnp.sort(logits, descending=True)
-        shares = jax.nn.softmax(falling)
-        kept = jnp.sum(jnp.cumsum(shares) - shares < sampling.top_p)
-        logits = jnp.where(logits >= falling[kept - 1], logits, -jnp.inf)
-    key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), turn)
-    return jax.random.categorical(key, logits)

@@ -36,6 +36,8 @@ MOST_FED = 16
 """A prompt that lacks up to so many tokens in the cache may be fed them one at a time."""
 USUAL_STEP = 64
 """A step first gets room for so many tokens, and four times as much whenever that runs out."""
+USUAL_SAMPLE = 256
+"""A whole sample's limit is quartered for its first room, as long as so many tokens are left."""
 
 
 class Drawn(NamedTuple):
@@ -216,6 +218,8 @@ class Sampler:
         )
         most, progress = sampling.max_new_tokens, None
         room = min(USUAL_STEP, most) if in_steps else most
+        while room >= 4 * USUAL_SAMPLE:
+            room = -(-room // 4)
         while True:
             key = (self._forward, filters, logprobs, room)
             if key not in self._programs:

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from jaxrm.sampling.programs import pick
 from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.tokens import filtered, pick
 from tests import runs, tiny_models
 
 PROMPTS = ["a", "red green blue cat dog", "one two", "sun rain " * 9, "x up"]
@@ -64,6 +64,26 @@ def test_temperature_and_top_p_give_the_distribution_of_transformers():
     shares = np.bincount(drawn, minlength=12) / len(drawn)
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.015)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(0, 0.95), (0, 0.3), (0, 1e-60), (1, 1), (50, 1), (990, 1), (50, 0.8)]
+)
+def test_top_k_and_top_p_keep_the_tokens_of_transformers_and_those_tied_with_them(top_k, top_p):
+    noise = np.random.default_rng(0).normal(size=(8, 1000)).astype(np.float32)
+    tied, masked = np.round(2 * noise), np.where(noise > 1, noise, -np.inf)
+    logits = np.concatenate([noise, 9 * noise, noise - 50, masked, tied, tied - 4, 0 * noise])
+    scores = transformers.TemperatureLogitsWarper(0.5)(None, torch.tensor(logits))
+    if top_k:
+        scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+    if top_p < 1:
+        scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    # Of equal logits at top-p's edge, `transformers` keeps those that its sort happens to put last.
+    lowest = np.where(scores.isfinite(), scores, np.inf).min(axis=1, keepdims=True)
+    sampling = Sampling(temperature=0.5, top_k=top_k, top_p=top_p)
+    found = jax.vmap(lambda row: filtered(sampling, row))(logits)
+    np.testing.assert_array_equal(found[:32], scores[:32])
+    np.testing.assert_array_equal(found, np.where(2 * logits >= lowest, 2 * logits, -np.inf))
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,18 @@ def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny,
         assert (sampler.prefilled, sampler.fed) == (39 + 29, 2 * (step + 1))
 
 
+def test_a_sample_gets_more_room_only_if_it_needs_that(tiny, monkeypatch):
+    monkeypatch.setattr(sampler_module, "USUAL_SAMPLE", 2)
+    sampler = Sampler(InferenceEngine(tiny(), cpu_devices=1), end_ids=())
+    prompt, sampling = list(range(10, 50)), Sampling(temperature=1, max_new_tokens=11)
+    for limit, rooms in ((3, [3]), (11, [3, 11])):
+        request = Request(Prompt(np.int32(prompt)), 0, 1, limit)
+        (((ids, ours),),) = sampler.sample([request], sampling, logprobs=True)
+        assert [key[-1] for key in sampler._programs if isinstance(key, tuple)] == rooms
+        theirs = log_probabilities(tiny_models.load(tiny()), prompt, ids)[range(limit), ids]
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
 def test_one_problem_keeps_every_shard_busy_and_draws_the_same(generator, tiny, monkeypatch):
     def beam(sampler):
         sampling, prompts, steps = Sampling(temperature=1, max_new_tokens=3), [[5, 6, 7]], []

@@ -1,0 +1,59 @@
+"""Draw one token from logits, with a temperature, top-k and top-p."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from jaxrm.sampling.settings import Sampling
+
+Logits = Float[Array, " vocab"]
+
+_DIGIT_BITS = 2
+"""One pass over the vocabulary finds so many of a cutoff's 32 bits."""
+_SMALLEST_SHARE = float(jnp.finfo(jnp.float32).tiny)
+"""A lower top-p would round to 0, and keep no token."""
+
+
+def pick(sampling: Sampling, step: Any, logits: Logits, key: UInt32[Array, "2"]) -> Int[Array, ""]:
+    """Return the token that a sample with this `key` draws at this `step`."""
+    if not sampling.temperature:
+        return logits.argmax()
+    key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)
+    return jax.random.categorical(key, filtered(sampling, logits))
+
+
+def filtered(sampling: Sampling, logits: Logits) -> Logits:
+    """Apply the temperature, top-k and top-p in turn. A token tied with a kept one is kept too."""
+    logits /= sampling.temperature
+    if 0 < sampling.top_k < len(logits):
+        lowest = _cutoff(logits, lambda kept: kept.sum() >= sampling.top_k)
+        logits = jnp.where(logits < lowest, -jnp.inf, logits)
+    if sampling.top_p < 1:
+        shares, top_p = jax.nn.softmax(logits), max(sampling.top_p, _SMALLEST_SHARE)
+        lowest = _cutoff(shares, lambda kept: jnp.where(kept, shares, 0).sum() >= top_p)
+        logits = jnp.where(shares < lowest, -jnp.inf, logits)
+    return logits
+
+
+def _cutoff(values: Float[Array, " vocab"], is_enough: Callable[[Array], Array]) -> Array:
+    """Return the highest cutoff for which the mask `values >= cutoff` is enough, or else NaN.
+
+    This is a radix search. It only reads the values, so it is much cheaper than a sort.
+    """
+
+    def next_digit(place: Array, found: Array) -> Array:
+        unit = jnp.uint32(1 << (32 - _DIGIT_BITS)) >> jnp.uint32(place * _DIGIT_BITS)
+        cutoffs = (_float_of_rank(found + digit * unit) for digit in range(1, 1 << _DIGIT_BITS))
+        return found + unit * sum(jnp.uint32(is_enough(values >= cutoff)) for cutoff in cutoffs)
+
+    return _float_of_rank(lax.fori_loop(0, 32 // _DIGIT_BITS, next_digit, jnp.uint32(0)))
+
+
+def _float_of_rank(rank: UInt32[Array, ""]) -> Float[Array, ""]:
+    """Return the float32 that has this place when all are in rising order, with NaN at each end."""
+    sign = jnp.uint32(1 << 31)
+    return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
