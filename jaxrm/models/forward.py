@@ -56,7 +56,7 @@ class ShardedForward:
         shape.check_cp(network.decoder.spec.tp_sizes)
         self.shards, self.splits_rows = shape.data_shards, shape.size(*TOKEN_AXES) > 1
         self.specs = {name: slot.spec for name, slot in slots_of(network).items()}
-        self.compute = self.compile(self._on_device, (self.specs, ROWS), P())
+        self.compute = self.compile(self._on_device, (self.specs, ROWS), P(), forward_only=True)
         """From weights and a batch to its `Outputs`, whole in every process."""
 
     @functools.cached_property

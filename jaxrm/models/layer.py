@@ -96,6 +96,8 @@ class Attention(nnx.Module):
             mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
         if spec.gated:
             mixed = (mixed * jax.nn.sigmoid(_kept(gate).astype(jnp.float32))).astype(q.dtype)
+        if context.capacity:  # Or XLA computes the values twice: for attention, and for the cache.
+            new = lax.optimization_barrier(new)
         is_wanted = spec.lender is None and (context.capacity or context.lends)
         return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), new if is_wanted else None
 

@@ -13,7 +13,13 @@ from jaxrm.parallel.sharding import WEIGHT_AXES
 
 
 def program(
-    body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, dtype: np.dtype, **options: Any
+    body: Callable[..., Any],
+    mesh: Mesh,
+    inputs: Any,
+    outputs: Any,
+    dtype: np.dtype,
+    forward_only: bool = False,
+    **options: Any,
 ) -> Any:
     """`body` as one program, in which it runs on each device with that device's shards."""
 
@@ -24,7 +30,7 @@ def program(
             return body(*args)
 
     spread = jax.shard_map(precise, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    return jax.jit(spread, compiler_options=compiler_options(mesh), **options)
+    return jax.jit(spread, compiler_options=compiler_options(mesh, forward_only), **options)
 
 
 _GPU_OPTIONS: dict[str, Any] = {
@@ -37,7 +43,7 @@ _GPU_OPTIONS: dict[str, Any] = {
 }
 
 
-def compiler_options(mesh: Mesh) -> dict[str, Any]:
+def compiler_options(mesh: Mesh, forward_only: bool = False) -> dict[str, Any]:
     """XLA's options for the programs that run a model. On a GPU, the user's `XLA_FLAGS` stand."""
     kind = mesh.devices.flat[0].platform
     if kind == "cpu":
@@ -50,6 +56,11 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         return {}
     gathers = any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
     options = _GPU_OPTIONS | (_overlap_options() if gathers else {})
+    if forward_only and not gathers:
+        # A pass over few tokens takes as long as reading the weights, and a copy would triple that.
+        # Only this fusion lets cuBLAS read a layer where it lies in its stack, unrolled or not.
+        del options["xla_gpu_enable_dynamic_slice_fusion"]
+        options["xla_gpu_dot_merger_threshold_mb"] = 0  # It would concatenate Q, K and V's weights.
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if f"--{name}" not in flags}
 

@@ -82,7 +82,7 @@ def compile_prefill(forward: ShardedForward) -> Any:
         context = context._replace(texts=jnp.int32(slots < ends))
         return Cached.of(network.decoder(rows.ids, context).cache)
 
-    return forward.compile(prefill, (forward.specs, ROWS), PER_DEVICE)
+    return forward.compile(prefill, (forward.specs, ROWS), PER_DEVICE, forward_only=True)
 
 
 def cache_shapes(
@@ -166,7 +166,7 @@ def compile_decode(
         return results, after._replace(own=_heads_first(after.own))
 
     inputs = (forward.specs, ROWS, PER_DEVICE, P(), PER_DEVICE)
-    return forward.compile(decode, inputs, (P(), PER_DEVICE))
+    return forward.compile(decode, inputs, (P(), PER_DEVICE), forward_only=True)
 
 
 def _each_row(of_groups: Any, samples: int, axis: int = 0) -> Any:

@@ -265,4 +265,5 @@ def _compile_extension(forward: ShardedForward) -> Any:
         outputs = network.head(hidden, network.decoder, None)
         return lax.all_gather(outputs, BATCH_AXES, tiled=True), added
 
-    return forward.compile(extend, (forward.specs, ROWS, PER_DEVICE), (P(), PER_DEVICE))
+    inputs = (forward.specs, ROWS, PER_DEVICE)
+    return forward.compile(extend, inputs, (P(), PER_DEVICE), forward_only=True)
