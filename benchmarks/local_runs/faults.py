@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 POINTS = {
-    "load": "jaxrm.parallel.placement:place",
+    "load": "jaxrm.parallel.placement:_place",
     "compile": "jaxrm.training.step:Stepper._loss",
     "step": "jaxrm.training.loop:Loop._take_step",
     "validation": "jaxrm.training.job:TrainingJob.evaluate",
@@ -22,7 +22,7 @@ POINTS = {
     "prune": "shutil:rmtree",
     "export": "jaxrm.hf.writing.export:write_shards",
 }
-"""The function that is called at each: once for each array in `load` and in `save`."""
+"""The function that is called at each: at least once for each array in `load` and in `save`."""
 
 
 def before(point: str, action: Callable[..., object]) -> None:

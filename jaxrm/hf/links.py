@@ -55,8 +55,9 @@ class Link:
             if not stacked:
                 return self._read_one(tensors[self.names[0]], index)
             names = [self.names[i] for i in numbers[index[:stacked]].flat]
-            blocks = np.stack([self._read_one(tensors[name], index[stacked:]) for name in names])
-            return blocks.reshape(*extent(index[:stacked]), *blocks.shape[1:])
+            blocks = [self._read_one(tensors[name], index[stacked:]) for name in names]
+            joined = np.stack(blocks) if len(blocks) > 1 else blocks[0]  # One needs no copy.
+            return joined.reshape(*extent(index[:stacked]), *blocks[0].shape)
 
         return read
 

@@ -1,9 +1,14 @@
 """Fill sharded arrays from files, with each process reading only the slices that it holds."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent import futures
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +16,22 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import MeshShape, Slot
 
 Index = tuple[slice, ...]
 """One slice for each axis, each with a start and a stop."""
 
 Reader = Callable[[Index], np.ndarray]
-"""Gives any block of one array: a pretrained tensor, a checkpoint's, or a new weight's."""
+"""Gives any block of one array: a pretrained tensor, a checkpoint's, or a new weight's.
+
+Several threads may call it at once.
+"""
 
 STAGING_BYTES = 32 << 20
 """A stack of layers larger than this passes through the host a layer at a time."""
+READ_AHEAD = 32
+"""At most this many times `STAGING_BYTES` are read ahead. A larger piece is read on its own."""
+READ_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def whole(shape: tuple[int, ...]) -> Index:
@@ -49,18 +60,24 @@ def abstract_all(slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.ShapeDt
 def place_all(
     slots: Mapping[str, Slot], readers: Mapping[str, Reader], mesh: Mesh
 ) -> dict[str, jax.Array]:
-    return {name: place(slot, readers[name], mesh) for name, slot in slots.items()}
+    """Read each slot's array into its shards on this process's devices.
 
-
-def place(slot: Slot, read: Reader, mesh: Mesh) -> jax.Array:
-    if slot.layers is None or slot.nbytes <= STAGING_BYTES:
-        return _place_at_once(slot, read, mesh)
-    stack = zeros(slot.abstract(mesh))
-    one_layer = dataclasses.replace(slot, shape=(1, *slot.shape[1:]))
-    for i in range(slot.shape[0]):
-        layer = _place_at_once(one_layer, functools.partial(_read_layer, read, i), mesh)
-        stack = _set_layer(stack, layer, i).block_until_ready()
-    return stack
+    Threads read pieces and copy them to the devices. Only the calling thread runs programs, in an
+    order that is the same in every process.
+    """
+    stacks = {n: s for n, s in slots.items() if s.layers is not None and s.nbytes > STAGING_BYTES}
+    pieces = [
+        _Piece(name, layer, slot, readers[name])
+        for name, slot in slots.items()
+        for layer in (range(slot.shape[0]) if name in stacks else [None])
+    ]
+    arrays = zeros(abstract_all(stacks, mesh)) if stacks else {}
+    with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
+        for (name, layer, *_), array in zip(pieces, placed, strict=True):
+            if layer is not None:  # Without the wait, layers could pile up on the devices.
+                array = _set_layer(arrays[name], array, layer).block_until_ready()
+            arrays[name] = array
+    return {name: arrays[name] for name in slots}
 
 
 def zeros(like: Any) -> Any:
@@ -75,16 +92,52 @@ def _zeros_maker(like: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[], list[ja
     return jax.jit(lambda: [jnp.zeros(a.shape, a.dtype) for a in like], out_shardings=shardings)
 
 
-def _read_layer(read: Reader, layer: int, index: Index) -> np.ndarray:
-    return read((slice(layer, layer + 1), *index[1:]))
+class _Piece(NamedTuple):
+    """A whole array, or one layer of a stack."""
+
+    name: str
+    layer: int | None
+    whole_slot: Slot
+    read_whole: Reader
+
+    @property
+    def slot(self) -> Slot:
+        slot = self.whole_slot
+        return slot if self.layer is None else dataclasses.replace(slot, shape=(1, *slot.shape[1:]))
+
+    def read(self, index: Index) -> np.ndarray:
+        if self.layer is not None:
+            index = (slice(self.layer, self.layer + 1), *index[1:])
+        return self.read_whole(index)
+
+
+def _read_ahead(pieces: Iterable[_Piece], mesh: Mesh) -> Generator[jax.Array, None, None]:
+    """Yield each piece's array in turn, while threads place the next ones."""
+    pending: collections.deque[tuple[futures.Future, int]] = collections.deque()
+    threads = futures.ThreadPoolExecutor(READ_THREADS, thread_name_prefix="weights")
+    try:
+        for piece in pieces:
+            size = math.prod(piece.slot.shard_shape(MeshShape.of(mesh))) * piece.slot.dtype.itemsize
+            while pending and (
+                len(pending) >= 2 * READ_THREADS
+                or size + sum(held for _, held in pending) > READ_AHEAD * STAGING_BYTES
+            ):
+                yield pending.popleft()[0].result()
+            pending.append((threads.submit(_place, piece, mesh), size))
+        while pending:
+            yield pending.popleft()[0].result()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _set_layer(stack: jax.Array, layer: jax.Array, i: int) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(stack, layer, i, axis=0)
+    return jax.lax.dynamic_update_slice_in_dim(stack, layer.astype(stack.dtype), i, axis=0)
 
 
-def _place_at_once(slot: Slot, read: Reader, mesh: Mesh) -> jax.Array:
+def _place(piece: _Piece, mesh: Mesh) -> jax.Array:
+    """Copy a piece to the devices. The host holds one of its shards at a time."""
+    slot = piece.slot
     target = slot.abstract(mesh)
     sharding = target.sharding
     replicas: dict[tuple[range, ...], list[jax.Device]] = {}
@@ -95,9 +148,16 @@ def _place_at_once(slot: Slot, read: Reader, mesh: Mesh) -> jax.Array:
     shards = []
     for inside, devices in replicas.items():
         index = tuple(slice(part.start, part.stop) for part in inside)
-        block = _padded(read, index, sharding.shard_shape(target.shape), slot.dtype)
+        if target.shape == slot.shape:
+            block = np.asarray(piece.read(index)).reshape(extent(index))
+            # A layer is widened by `_set_layer`, which halves what the host writes and sends.
+            if piece.layer is None or block.itemsize >= slot.dtype.itemsize:
+                block = block.astype(slot.dtype, copy=False)
+        else:
+            block = _padded(piece.read, index, sharding.shard_shape(target.shape), slot.dtype)
         # A copy for each device: on a CPU, replicas would otherwise share one buffer.
-        shards += [jax.device_put(block, d, may_alias=False).block_until_ready() for d in devices]
+        shards += [jax.device_put(block, device, may_alias=False) for device in devices]
+        jax.block_until_ready(shards)
         del block  # Before the next is read.
     return jax.make_array_from_single_device_arrays(target.shape, sharding, shards)
 

@@ -20,8 +20,8 @@ folder, port, index = sys.argv[1:]
 entries = collections.Counter()
 
 
-def counting(path, name, index, read=tensors._read_safetensor):
-    block = read(path, name, index)
+def counting(path, name, *where, read=tensors._read_safetensor):
+    block = read(path, name, *where)
     entries[name] += block.size
     return block
 

@@ -162,8 +162,8 @@ def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monke
     assert max(sizes) <= 64 << 10 and sum(sizes) == stack.nbytes
 
     sizes.clear()
-    read = Checkpoint.open(copy.checkpoints / "7").readers()["stack"]
-    placed = placement.place(slot, read, runtime.start("dp=2,fsdp=2", 4))
+    readers = Checkpoint.open(copy.checkpoints / "7").readers()
+    placed = placement.place_all({"stack": slot}, readers, runtime.start("dp=2,fsdp=2", 4))["stack"]
     assert max(sizes) == stack[0].nbytes // 2 and sum(sizes) == stack.nbytes
     np.testing.assert_array_equal(placed, stack)
 

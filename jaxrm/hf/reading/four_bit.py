@@ -19,6 +19,8 @@ from jaxrm.parallel.sharding import Slot
 _NF4 = CODE_BOOKS["nf4"]
 _BLOCKS_AT_ONCE = 2048
 """So few that all fifteen comparisons find them in the cache."""
+BAND_ENTRIES = 1 << 21
+"""A kernel is quantized in bands of this size, so that each thread holds few float32 values."""
 
 Parts = tuple[Tensor, Tensor]
 """A kernel of (outputs, inputs) as its codes, one a byte, and the scale of each run of a row."""
@@ -30,6 +32,12 @@ def quantize(kernel: Tensor) -> Parts:
     grain = (1, BLOCK) if run == BLOCK else (BLOCK // run, inputs)
 
     def read(step: int, compute: Any, index: Index) -> np.ndarray:
+        rows, height = index[0], max(BAND_ENTRIES // inputs, 1)
+        tops = range(rows.start, rows.stop, height)
+        bands = ((slice(top, min(top + height, rows.stop)), index[1]) for top in tops)
+        return np.concatenate([read_band(step, compute, band) for band in bands])
+
+    def read_band(step: int, compute: Any, index: Index) -> np.ndarray:
         rows, columns = index[0], slice(index[1].start * step, index[1].stop * step)
         top, left = rows.start // grain[0] * grain[0], columns.start // grain[1] * grain[1]
         bottom = min(-(-rows.stop // grain[0]) * grain[0], outputs)

@@ -8,7 +8,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,14 +17,18 @@ import safetensors
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.json_files import DamagedFile, read_json
-from jaxrm.parallel.placement import Index, Reader, whole
+from jaxrm.parallel.placement import Index, Reader, clip, extent, whole
 
-_BYTE_FLOATS = {
+_TYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    **{f"{kind}{bits}": f"{kind.lower()}{bits // 8}" for kind in "UI" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"f{bits // 8}" for bits in (16, 32, 64)},
+    "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
-"""Types that `safetensors` can't give to NumPy. The last is for scales alone."""
+"""NumPy's type for each name in a safetensors header. The last is for scales alone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,27 +97,40 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
     for name, entry in sorted(header.items()):
         shape, kind = tuple(entry["shape"]), entry["dtype"]
-        if kind in _BYTE_FLOATS:
-            start = data_start + entry["data_offsets"][0]
-            read = functools.partial(_read_byte_floats, path, start, shape, kind)
-            tensors[name] = Tensor(shape, read, is_float8=kind != "F8_E8M0")
-        else:
-            tensors[name] = Tensor(shape, functools.partial(_read_safetensor, path, name))
+        start = data_start + entry["data_offsets"][0]
+        read = functools.partial(_read_safetensor, path, name, _Stored(start, shape, kind))
+        tensors[name] = Tensor(shape, read, is_float8=kind in ("F8_E4M3", "F8_E5M2"))
     return tensors
 
 
-def _read_byte_floats(
-    path: Path, start: int, shape: tuple[int, ...], kind: str, index: Index
-) -> np.ndarray:
-    values = np.arange(256, dtype=np.uint8).view(_BYTE_FLOATS[kind]).astype(np.float32)
-    codes = np.memmap(path, np.uint8, "r", start, math.prod(shape)).reshape(shape)
-    return np.asarray(values[codes[index]])
+class _Stored(NamedTuple):
+    """Where a safetensors file holds a tensor, in row-major order."""
+
+    start: int
+    shape: tuple[int, ...]
+    kind: str
 
 
-def _read_safetensor(path: Path, name: str, index: Index) -> np.ndarray:
-    # Opened for each block: the pages of a mapping that stayed open would stay resident.
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.get_slice(name)[index] if index else file.get_tensor(name)
+def _read_safetensor(path: Path, name: str, stored: _Stored, index: Index) -> np.ndarray:
+    """Read a block with one copy, during which other threads can run."""
+    if stored.kind not in _TYPES:
+        raise UserError(f"{path} holds {name} as {stored.kind}, which jaxrm can't read.")
+    shape, dtype = stored.shape, np.dtype(_TYPES[stored.kind])
+    index = clip(index, shape)
+    bits = np.empty(extent(index), f"u{dtype.itemsize}")
+    cut = [axis for axis, size in enumerate(shape) if bits.shape[axis] < size]
+    if math.prod(bits.shape[: max(cut, default=0)]) == 1:  # It is one run of the file's bytes.
+        skipped = sum(part.start * math.prod(shape[i + 1 :]) for i, part in enumerate(index))
+        with path.open("rb") as file:
+            file.seek(stored.start + skipped * dtype.itemsize)
+            if file.readinto(bits.reshape(-1).data) < bits.nbytes:
+                raise DamagedFile(f"{path} ends within {name}. Has it been changed?")
+    elif bits.size:
+        # Mapped for each block: the pages of a mapping that stayed open would stay resident.
+        bits[...] = np.memmap(path, bits.dtype, "r", stored.start, shape)[index]
+    if stored.kind.startswith("F8_"):
+        return np.asarray(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)[bits])
+    return bits.view(dtype)
 
 
 def has_torch() -> bool:
