@@ -74,8 +74,8 @@ class InferenceEngine:
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if asked.attention:
             self.model.config = dataclasses.replace(self.model.config, attention=asked.attention)
-        self._executions: dict[int, Execution] = {}
-        self._forwards: dict[tuple[Execution, tuple[BatchShape, ...]], ShardedForward] = {}
+        self._execution: Execution | None = None
+        self._forwards: dict[tuple[BatchShape, ...], ShardedForward] = {}
         self._weights: Weights | None = None
         self._models, self._longest = 1, 0
         """What the mesh has room for."""
@@ -92,7 +92,7 @@ class InferenceEngine:
         shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype, self._longest)
         if shape != MeshShape.of(self.mesh):
             self.mesh = shape.build(list(self.mesh.devices.flat))
-            self._executions, self._forwards, self._weights = {}, {}, None
+            self._execution, self._forwards, self._weights = None, {}, None
 
     def make_room(self, longest: int) -> None:
         """If no mesh was named and a text needs another, move to that. Weights are read again."""
@@ -239,7 +239,7 @@ class InferenceEngine:
         return examples
 
     def forward(
-        self, longest: int, fractions: tuple[float, ...] = sizes.REQUEST_FRACTIONS, usual: int = 0
+        self, longest: int, ladder: sizes.Ladder = sizes.SCORING, usual: int = 0
     ) -> ShardedForward:
         """For texts of up to `longest` tokens. Lengths come in a few classes, compiled once.
 
@@ -248,16 +248,16 @@ class InferenceEngine:
         on_cpu = self._hardware.platform == "cpu"
         most = sizes.most_tokens(self.model, self._hardware)
         row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
-        if row not in self._executions:
+        if self._execution is None:
             own = checked_attention(self.model, self.mesh, self._hardware, self._dtype)
-            self._executions[row] = agreed_attention(own)
-        execution = self._executions[row]
+            self._execution = agreed_attention(own)
         demand = sizes.Demand(row, row, most, usual and min(sizes.row_class(usual), row))
-        found = tuple(sizes.shapes_for(execution, max(most, row), demand, fractions, most))
-        if (execution, found) not in self._forwards:
-            forward = ShardedForward(self.model.network, self.mesh, execution, found)
-            self._forwards[execution, found] = forward
-        return self._forwards[execution, found]
+        shapes = sizes.shapes_for(self._execution, max(most, row), demand, ladder.fractions, most)
+        found = tuple(shapes if on_cpu else sizes.with_short_rows(shapes, ladder))
+        if found not in self._forwards:
+            forward = ShardedForward(self.model.network, self.mesh, self._execution, found)
+            self._forwards[found] = forward
+        return self._forwards[found]
 
     @property
     def weights(self) -> Weights:

@@ -12,13 +12,26 @@ from jaxrm.parallel.runtime import Hardware
 
 STEP_FRACTIONS = (1, 3 / 4, 5 / 8, 3 / 8)
 """Of the largest micro-batch. Two or three of them can end any step within 1/8 of full."""
-REQUEST_FRACTIONS = (1, 1 / 2, 1 / 4, 1 / 16)
-"""For batches of unknown size, which may be a single short text."""
 CPU_TOKENS = 1536
 ACCELERATOR_TOKENS = 16384
 """Larger micro-batches than these are no faster."""
 SHORTEST_FUSED_ROW = 1024
 """Shorter rows lose more to poor packing than they save in attention."""
+
+
+class Ladder(NamedTuple):
+    """The sizes of micro-batch for requests, which may be anything from one short text up."""
+
+    fractions: tuple[float, ...]
+    """Of the largest micro-batch."""
+    short_rows: tuple[int, ...]
+    """The lengths of single rows that an accelerator also gets, however long a text may be."""
+
+
+SCORING = Ladder((1, 1 / 2, 1 / 4, 1 / 16), (1024, 256))
+"""Each shape is compiled when it is first needed, so there are few."""
+SERVING = Ladder((1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32), (4096, 2048, 1024, 512, 256))
+"""Below 256 tokens, a pass on a GPU takes about as long as reading the weights."""
 
 
 class Demand(NamedTuple):
@@ -75,6 +88,12 @@ def shapes_for(
     if longest > cudnn.MAX_ROW_LENGTH:
         return [*found, BatchShape(1, tokens)]
     return [*found, BatchShape(max(tokens // long_row, 1), long_row)]
+
+
+def with_short_rows(shapes: list[BatchShape], ladder: Ladder) -> list[BatchShape]:
+    """Add the ladder's single rows that are shorter than the usual row, and are not there yet."""
+    rows = (BatchShape(1, length) for length in ladder.short_rows if length < shapes[0].length)
+    return list(dict.fromkeys([*shapes, *rows]))
 
 
 def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[BatchShape]:

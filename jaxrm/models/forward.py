@@ -111,6 +111,10 @@ class ShardedForward:
 
         return jax.tree.map(send_one, rows)
 
+    def launch(self, weights: Weights, rows: Batch) -> Any:
+        """Send this process's rows and start to compute them. Their `Outputs` are not awaited."""
+        return self.compute(weights, self.send(rows))
+
     def packings(self, items: Iterable[Readouts]) -> Iterator[Packing]:
         """Pack `items` as `run` does, several micro-batches at a time."""
         limit = _BATCHES_AT_ONCE * self.shapes[0].tokens * self.shards
@@ -120,7 +124,7 @@ class ShardedForward:
         """Results in the order of `items`. Only items that are near each other share tokens."""
         for packing in self.packings(items):
             pending = [
-                self.compute(weights, self.send(packing.fill(b, self.own_shards)))
+                self.launch(weights, packing.fill(b, self.own_shards))
                 for b in range(len(packing.batches))
             ]
             outputs = jax.device_get(pending)

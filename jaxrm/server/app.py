@@ -14,13 +14,12 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import NOT_FINITE
 from jaxrm.inference.runners import is_finite, joined
 from jaxrm.json_files import finite_or_null
 from jaxrm.server.admission import Admission, Hold, discard_body, while_connected
-from jaxrm.server.batcher import Batcher
+from jaxrm.server.batcher import Batcher, Portion
 from jaxrm.server.config import Refusal, ServerConfig
 from jaxrm.server.intake import QUICK_CHARACTERS, Intake, NotQuick, Work, parse
 from jaxrm.server.monitor import Monitor
@@ -35,7 +34,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class _Prepared(NamedTuple):
     work: Work
     intake: Intake
-    portions: list[list[Readouts]]
+    portions: list[Portion]
     places: list[int]
 
 

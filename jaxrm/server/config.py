@@ -31,10 +31,10 @@ class ServerConfig:
     """The most requests that are open at once. Past it: 429."""
     max_queue_bytes: int = 1_000_000_000
     """The most that open requests may hold, in bodies and tokens. Past it: 429."""
-    wait_ms: float = 2.0
+    wait_ms: float = 0.0
     """How long a request to an idle server waits for others to share its batch."""
     row_tokens: int = 3072
-    """The tokens in a device's row, if --max-length is less. A larger group repeats its prompt."""
+    """The least tokens in a device's longest row. A group too large for that repeats its prompt."""
     reduce: Reduce | None = None
     """How step scores become one, unless a request says. By default `min` for a process model."""
     pooling_task: Literal["token_classify", "classify", "auto"] = "token_classify"

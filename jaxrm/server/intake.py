@@ -33,6 +33,7 @@ RecordExamples = tuple[list[Example], Summary]
 
 QUICK_CHARACTERS = 100_000
 """A request with more than these waits for a thread of its own, and holds up no short one."""
+_DEFAULTS = DataConfig()
 
 
 class NotQuick(Exception):
@@ -152,7 +153,7 @@ class Intake:
 
 
 def _reading(tokenization: Tokenization) -> Reading:
-    return Reading.of(DataConfig(), tokenization, scoring=True)
+    return Reading.of(_DEFAULTS, tokenization, scoring=True)
 
 
 def _read_query(record: Record, reading: Reading) -> list[Draft]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import ipaddress
 import logging
 import resource
@@ -51,13 +52,19 @@ class Server:
         batcher = self.service.batcher
         logger.info("Listening on %s. Loading the model and compiling its shapes.", self.url)
         with self._socket, concurrent.futures.ThreadPoolExecutor(1, "model") as thread:
-            working = thread.submit(batcher.run, lambda: logger.info("Ready on %s", self.url))
+            working = thread.submit(batcher.run, self._when_ready)
             working.add_done_callback(lambda _: self.stop())
             try:
                 self._http.run([self._socket])
             finally:
                 batcher.close()
+                gc.unfreeze()
             working.result()
+
+    def _when_ready(self) -> None:
+        # A full collection would walk all of JAX and `transformers`, and stop every thread for it.
+        gc.freeze()
+        logger.info("Ready on %s", self.url)
 
     def stop(self) -> None:
         self._http.should_exit = True

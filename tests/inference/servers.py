@@ -31,7 +31,7 @@ def engine_of(model, **options):
 @contextlib.contextmanager
 def serving(engine, wait=True, **config):
     """A client, which has the server as `server`."""
-    server = Server(engine, ServerConfig(port=0, row_tokens=256, **config))
+    server = Server(engine, ServerConfig(**{"port": 0, "row_tokens": 256} | config))
     with concurrent.futures.ThreadPoolExecutor(1) as thread, client_of(server.url) as client:
         client.server, running = server, thread.submit(server.run)
         try:

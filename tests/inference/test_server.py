@@ -31,26 +31,37 @@ def client(stranger):
 
 
 @contextlib.contextmanager
+def stalled(client):
+    """No batch ends inside. Gives a way to send requests, and the batches that have started."""
+    inner, go, batches = client.server.service.batcher, threading.Event(), []
+
+    def compute(jobs, compute=inner._compute):
+        batches.append(jobs)
+        go.wait()
+        return compute(jobs)
+
+    wait_until(lambda: not inner._running_tokens)
+    inner._compute = compute
+    with concurrent.futures.ThreadPoolExecutor(128) as clients:
+        try:
+            yield lambda body: clients.submit(client.post, "/score", json=body), batches
+        finally:
+            del inner._compute
+            go.set()
+
+
+@contextlib.contextmanager
 def queued(client, bodies):
     """Requests that wait together behind a busy model. The list fills with their responses."""
-    inner, busy, go = client.server.service.batcher, threading.Event(), threading.Event()
-
-    def stalled(jobs):
-        del inner._compute
-        busy.set()
-        go.wait()
-        return inner._compute(jobs)
-
-    inner._compute, responses = stalled, []
-    with concurrent.futures.ThreadPoolExecutor(len(bodies) + 1) as clients:
-        try:
-            clients.submit(post, client, "/score", {"text": "x"})
-            busy.wait(60)
-            sent = [clients.submit(client.post, "/score", json=body) for body in bodies]
-            wait_until(lambda: len(inner._waiting) + sum(s.done() for s in sent) == len(bodies))
-            yield responses
-        finally:
-            go.set()
+    inner, responses = client.server.service.batcher, []
+    with stalled(client) as (send, batches):
+        send({"text": "x"})
+        wait_until(lambda: len(batches) == 1)
+        send({"text": "x"})
+        wait_until(lambda: len(batches) == 2)
+        sent = list(map(send, bodies))
+        wait_until(lambda: len(inner._waiting) + sum(s.done() for s in sent) == len(bodies))
+        yield responses
     responses += [each.result() for each in sent]
 
 
@@ -80,7 +91,7 @@ def test_rollouts_in_separate_requests_compute_their_prompt_once(client, strange
     before = np.array([metric(client, name) for name in names])
     with queued(client, [{"text": text} for text in texts]) as responses:
         pass
-    grown = [metric(client, name) for name in names] - before - len(["<s>", "x"])
+    grown = [metric(client, name) for name in names] - before - 2 * len(["<s>", "x"])
     assert grown.tolist() == [16 * 156, 2 * (151 + 8 * 5)]
     found = [response.json()["score"] for response in responses]
     np.testing.assert_allclose(found, stock_scores(stranger, texts), atol=1e-5)
@@ -89,10 +100,33 @@ def test_rollouts_in_separate_requests_compute_their_prompt_once(client, strange
 def test_a_full_batch_still_takes_the_rest_of_its_groups():
     def job(prompt, reply):
         ids = np.int32([prompt] * 90 + [reply] * 10)
-        return batcher._Job([Readouts(Example((Text(ids),)))], None)
+        portion = batcher.Portion([Readouts(Example((Text(ids),)))], len(ids))
+        return batcher._Job(portion, concurrent.futures.Future())
 
     waiting = [job(prompt, reply) for reply in (7, 8, 9) for prompt in range(4)]
-    assert batcher._choose(waiting, budget=200) == [0, 1, 4, 5, 8, 9]
+    assert batcher._choose(waiting, budget=200) == ([0, 1, 4, 5, 8, 9], 240)
+
+
+def test_the_next_batch_starts_beside_the_running_one_once_it_is_as_large(client):
+    inner = client.server.service.batcher
+    with stalled(client) as (send, batches):
+        sent = [send({"text": "a" * 50})]
+        wait_until(lambda: len(batches) == 1)
+        sent.append(send({"text": "b" * 30}))
+        wait_until(lambda: inner._waiting)
+        sent.append(send({"text": "c" * 30}))
+        wait_until(lambda: len(batches) == 2)
+    assert list(map(len, batches)) == [1, 2]
+    assert [each.result().status_code for each in sent] == [200] * 3
+
+
+def test_a_batch_fills_a_shape_and_leaves_the_rest_for_the_next(client):
+    """Five texts of 31 tokens would take a row of 192. Four fill one of 128."""
+    inner, sizes = client.server.service.batcher, []
+    with queued(client, [{"text": letter * 30} for letter in "abcde"]):
+        inner._answer = lambda jobs, then=inner._answer: (sizes.append(len(jobs)), then(jobs))
+    del inner._answer
+    assert sorted(sizes) == [1, 4]
 
 
 @pytest.mark.parametrize(("count", "size", "cause"), [(70, 1, "are open"), (12, 9000, "bytes")])
@@ -102,7 +136,7 @@ def test_a_full_queue_answers_429_and_loses_nothing_it_took(client, count, size,
     taken = [response.json()["score"] for response in responses if response.status_code == 200]
     refused = [response for response in responses if response.status_code == 429]
     assert len(taken) + len(refused) == count
-    assert len(taken) == 63 if size == 1 else 0 < len(taken) < 10
+    assert len(taken) == 62 if size == 1 else 0 < len(taken) < 10
     assert np.ptp(taken) < 1e-5
     assert all(cause in each.text and each.headers["retry-after"] == "1" for each in refused)
 
