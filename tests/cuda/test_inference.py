@@ -1,0 +1,69 @@
+"""Passes over a few tokens take as long as reading the weights, so they must read those once."""
+
+import re
+
+import jax
+import pytest
+import transformers
+from jax.sharding import NamedSharding
+
+import jaxrm
+from jaxrm.forest.batch import Batch, Targets
+from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.nn.stack import Execution
+from jaxrm.nn.weight import slots_of
+from jaxrm.parallel.cards import CARDS
+from jaxrm.parallel.placement import abstract_all
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.sampling.programs import PER_DEVICE, Groups, cache_shapes, compile_decode
+from jaxrm.sampling.settings import Sampling
+from jaxrm.training.plan import Plan
+
+CARD = CARDS["h100"]
+
+
+@pytest.fixture(scope="module")
+def forward(tmp_path_factory):
+    """Mistral-7B as a language model."""
+    folder = tmp_path_factory.mktemp("mistral")
+    transformers.MistralConfig().save_pretrained(folder)
+    config = jaxrm.Config().override({"model.name": str(folder), "objective.name": "causal_lm"})
+    plan = Plan.make(config, MeshShape(fsdp=8), Hardware("gpu", CARD.memory, CARD.capability))
+    execution = Execution(plan.execution.dtype, plan.execution.attention)
+    network, mesh = plan.model.for_inference(execution.dtype, 1).network, CARD.devices(1)
+    return ShardedForward(network, MeshShape().build(mesh), execution, [])
+
+
+def array(forward, dtype, *shape, spec=ROWS):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(forward.mesh, spec))
+
+
+def check_weights_are_read_once(text):
+    copies = re.findall(r"= bf16\[(?:1,)?\d{4,},\d{4,}\]\S* (?:fusion|fusion-done|copy)\(", text)
+    assert not copies
+    projections = re.findall(r'target="__cublas.*op_name="[^"]*/layers/[^"]*ti,oi', text)
+    assert len(projections) == 7
+
+
+def test_a_short_row_copies_no_weight(forward):
+    ints, floats, flags = (array(forward, dtype, 1, 256) for dtype in ("int32", "float32", "bool"))
+    batch = Batch(ints, ints, ints, targets=Targets(ints, ints, floats, flags, ints), texts=ints)
+    with jax.default_device(forward.mesh.devices.flat[0]):
+        lowered = forward.lower(batch)
+    check_weights_are_read_once(lowered.compile().as_text())
+
+
+def test_a_new_token_copies_no_weight_and_sorts_nothing(forward):
+    sampling = Sampling(temperature=1, top_p=0.95, top_k=50)
+    shapes = {"cached": (), "rest": (1,), "limits": (16,), "stop_states": ()}
+    fields = {name: array(forward, "int32", 1, *shape) for name, shape in shapes.items()}
+    groups = Groups(**fields, keys=array(forward, "uint32", 1, 16, 2), side_inputs=None)
+    weights = abstract_all(slots_of(forward.network), forward.mesh)
+    with jax.default_device(forward.mesh.devices.flat[0]):
+        cache = cache_shapes(forward, 1, 512)
+        cache = jax.tree.map(lambda a: array(forward, a.dtype, *a.shape, spec=PER_DEVICE), cache)
+        decode = compile_decode(forward, sampling, [2], with_logprobs=False, room=64)
+        text = decode.lower(weights, groups, cache, None, None).compile().as_text()
+    check_weights_are_read_once(text)
+    assert not re.search(r" sort\(|RadixSort|radix_sort", text)
