@@ -25,6 +25,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from local_runs.processes import Children
 
 from jaxrm.checkpoints import checkpoint
+from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.parallel.sharding import Slot
 
 TRACED = (
@@ -218,6 +219,7 @@ def sharing(store):
         mock.patch.object(Children, "first_hooks", (hook,)),
         mock.patch.multiple(jax, jit=jit, eval_shape=eval_shape),
         mock.patch.object(checkpoint, "_checksums", shared_checksums),
+        mock.patch.object(BackgroundCompiler, "start"),  # It would trace every program anew.
     ):
         yield
 

@@ -130,6 +130,12 @@ def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:
     return jax.tree.unflatten(structure, _checksums(leaves, tuple(jax.tree.leaves(slots)), version))
 
 
+def lower_checksums(slots: Any, mesh: Mesh) -> jax.stages.Lowered:
+    """Lower the program that `device_checksums` runs for arrays with this tree of slots."""
+    leaves = tuple(jax.tree.leaves(slots))
+    return _checksums.lower([slot.abstract(mesh) for slot in leaves], leaves, VERSION)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
     return [

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
-from jaxrm.errors import UserError
 from jaxrm.json_files import DamagedFile
 from jaxrm.storage import buckets, files
 from jaxrm.storage.paths import has_scheme
@@ -80,16 +79,25 @@ def clear_leftovers(folder: Path) -> None:
         remove(draft)
 
 
-def check_space(folder: Path, checkpoint_bytes: int, at_once: int, export_bytes: int) -> None:
-    """Refuse a run that could not hold `at_once` checkpoints and its export."""
-    more = max(at_once - len(saved_steps(folder)), 1)
-    need, free = more * checkpoint_bytes + export_bytes, shutil.disk_usage(folder).free
-    if need > free:
-        raise UserError(
-            f"{folder} has {_size(free)} free, and this run needs {_size(need)}: {more} more "
-            f"checkpoints of {_size(checkpoint_bytes)} and an export of {_size(export_bytes)}. "
-            "Free some space, lower --checkpoint.keep, or choose another --output."
-        )
+def missing_space(
+    folder: Path, checkpoint_bytes: int, writes: int, kept: int, export_bytes: int
+) -> str:
+    """Say why `folder` has no room for so many `writes` and then an export, or nothing if it has.
+
+    Old checkpoints are removed down to `kept`, but only once a new one is whole.
+    """
+    room = kept - len(saved_steps(folder))
+    at_most, at_the_end = min(writes, max(room, 0) + 1), min(writes, max(room, 0))
+    need = max(at_most * checkpoint_bytes, at_the_end * checkpoint_bytes + export_bytes)
+    free = shutil.disk_usage(folder).free
+    if need <= free:
+        return ""
+    return (
+        f"{folder} has {_size(free)} free, and this run needs {_size(need)}: it holds up to "
+        f"{at_most} more checkpoint{'s' * (at_most != 1)} of {_size(checkpoint_bytes)} at once, "
+        f"and ends with an export of {_size(export_bytes)}. Free some space, lower "
+        "--checkpoint.keep, or choose another --output."
+    )
 
 
 def _size(count: int) -> str:

@@ -155,6 +155,11 @@ class Packing:
             batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
             batch.targets.used[at], batch.targets.reads[at] = True, place.reads.start
 
+    @property
+    def compares_reads(self) -> bool:
+        """Whether a term takes several reads, which could lie in different micro-batches."""
+        return (terms := self.items[0].terms) is not None and terms.reads.shape[1] > 1
+
     def needing_scores(self) -> list[int]:
         """The micro-batches that hold part of a term whose other part is elsewhere."""
         return self._terms.straddled() if self._terms else []

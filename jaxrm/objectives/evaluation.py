@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,8 +27,23 @@ def evaluate(
 ) -> dict[str, float]:
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
-    items, to_run = itertools.tee(objective.measured(examples[i]) for i in order)
+    items, to_run = itertools.tee(measured_items(objective, examples))
     return measure(objective, order, items, run(to_run), losses)
+
+
+def measured_items(objective: Objective, examples: ExampleSet) -> Iterator[Readouts]:
+    """Yield the read-outs that `evaluate` computes, in its order."""
+    objective = objective.for_data(examples)
+    return (objective.measured(examples[i]) for i in prefix_order(examples).tolist())
+
+
+def compile_metrics(objective: Objective, examples: ExampleSet, outputs: int) -> None:
+    """Compile the program with which `evaluate` will compute these examples' loss terms."""
+    objective = objective.for_data(examples)
+    if (item := objective.measured(examples[0])).terms:
+        means, reads = _TermMeans(objective, 1), sum(map(item.read, range(len(item.texts))))
+        means.add(0, item.terms, np.zeros((reads, outputs), np.float32))
+        means.means()
 
 
 def metric_names(objective: Objective, examples: ExampleSet, outputs: int) -> list[str]:

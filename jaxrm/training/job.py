@@ -203,14 +203,17 @@ class TrainingJob:
     def evaluate(self, weights: Weights, examples: ExampleSet) -> dict[str, float]:
         return evaluate(self.objective, examples, functools.partial(self.forward.run, weights))
 
-    def predictions(self, weights: Weights) -> list[dict[str, str]]:
-        """A language model's likeliest next tokens along the first validation texts, decoded."""
+    def predicted_items(self) -> list[Readouts]:
+        """Return the first validation examples of a language model, and none for other models."""
         if self.objective.uses_head or not self.splits.valid:
             return []
         examples = next(iter(self.splits.valid.values()))
-        decode = self.tokenization.tokenizer.decode
         count = min(_DECODED_TEXTS, len(examples))
-        items = [self.objective.readouts(examples[i]) for i in range(count)]
+        return [self.objective.readouts(examples[i]) for i in range(count)]
+
+    def predictions(self, weights: Weights) -> list[dict[str, str]]:
+        """A language model's likeliest next tokens along the first validation texts, decoded."""
+        decode, items = self.tokenization.tokenizer.decode, self.predicted_items()
         return [
             {
                 "text": decode(item.example.texts[0].ids.tolist()),

@@ -18,6 +18,7 @@ from jaxrm.errors import RunError
 from jaxrm.json_files import write_json
 from jaxrm.parallel import hosts
 from jaxrm.parallel.signals import StopRequest
+from jaxrm.training.cadence import Cadence
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.loggers import Watcher
 from jaxrm.training.meter import Meter, traced
@@ -46,7 +47,7 @@ class Loop:
         self.trainer, self.progress = trainer, progress
         self.watcher: Watcher | None = None
         self.saver = Saver.of(folder, job.config.checkpoint.keep)
-        self.meter = Meter(job)
+        self.meter, self.cadence = Meter(job), Cadence(job)
         self.signal = 0
         """The one that stopped the run, in whichever process it arrived."""
         self._saved_at = time.monotonic()
@@ -98,16 +99,8 @@ class Loop:
         """Whatever is due once `step` has been sent to the devices. Returns whether to stop."""
         self._record_steps(leaving=1)
         status = self._hear_processes()
-        every, per_epoch = self.config.checkpoint, self.job.order.steps_per_epoch
-        last = step == self.job.steps
-        validating = self.job.splits.valid and (
-            last or _falls_on(step, self.config.eval.every or per_epoch)
-        )
-        saving = (
-            _falls_on(step, every.every)
-            or _falls_on(step, (every.every_epochs or 0) * per_epoch)
-            or any((last, status.signal, status.save_overdue))
-        )
+        validating = self.cadence.validates(step)
+        saving = self.cadence.saves(step) or bool(status.signal or status.save_overdue)
         if validating or saving:
             self._record_steps(leaving=0)
             if validating:
@@ -125,11 +118,20 @@ class Loop:
         """The answers travel behind the last step, and are read once the next is on its way."""
 
         def own_status() -> SharedStatus:
-            minutes = (time.monotonic() - self._saved_at) / 60
-            overdue = minutes >= (self.config.checkpoint.every_minutes or math.inf)
+            overdue = hosts.is_primary() and self._is_overdue()
             return SharedStatus(self._stop.signal, overdue, self.saver.has_failed())
 
         self._answers = hosts.poll(own_status)
+
+    def _is_overdue(self) -> bool:
+        """Return whether the clock asks for a save that leaves room for the rest of the run."""
+        minutes = self.config.checkpoint.every_minutes
+        if not minutes or time.monotonic() - self._saved_at < 60 * minutes:
+            return False
+        if reason := self.cadence.missing_space(self.folder, self.progress.step):
+            logger.warning("The checkpoint after %g minutes is skipped. %s", minutes, reason)
+            self._saved_at = time.monotonic()
+        return not reason
 
     def _hear_processes(self) -> SharedStatus:
         status = SharedStatus(*self._answers())
@@ -205,7 +207,3 @@ class Loop:
             self.folder.log(line)
             if self.watcher:
                 self.watcher(line, self.job.steps)
-
-
-def _falls_on(step: int, interval: int | None) -> bool:
-    return bool(interval and step % interval == 0)

@@ -24,7 +24,7 @@ PEAK_TFLOPS = {
 }
 """Dense 16-bit rates from the vendor's data sheets. For other devices the rate is measured."""
 SKIPPED_STEPS = 5
-"""Counted from the start or the resume: enough that most shapes are compiled."""
+"""Counted from the start or the resume: enough that the run has settled."""
 TRACED_STEPS = 3
 
 

@@ -47,6 +47,12 @@ def learning_rate(
 
 @functools.lru_cache(4)
 def _shares(schedule: Schedule, warmup: int, total: int, cycles: int, block: int) -> np.ndarray:
+    return np.asarray(_schedule(schedule, warmup, total, cycles)(np.arange(AHEAD) + block * AHEAD))
+
+
+@functools.lru_cache(4)
+def _schedule(schedule: Schedule, warmup: int, total: int, cycles: int) -> Callable[..., Any]:
+    """Return a program from steps to their shares of the peak rate. It is compiled once a run."""
     length = max(total * (QUADRATIC_STRETCH if schedule == "quadratic" else 1) - warmup, 1)
     cosine = optax.cosine_decay_schedule(1, length)
     decay = {
@@ -60,7 +66,7 @@ def _shares(schedule: Schedule, warmup: int, total: int, cycles: int, block: int
     if schedule == "constant":
         warmup = 0
     shares = optax.join_schedules([optax.linear_schedule(0, 1, max(warmup, 1)), decay], [warmup])
-    return np.asarray(jax.jit(shares)(np.arange(AHEAD) + block * AHEAD))
+    return jax.jit(shares)
 
 
 def transformation(config: OptimConfig, slot: Slot, lr: Any) -> optax.GradientTransformation:

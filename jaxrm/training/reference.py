@@ -28,7 +28,7 @@ def fill_reference(job: TrainingJob, folder: RunFolder, trainer: Trainer, step: 
     if step:
         _read(folder, reference)
     hosts.require_same({"the reference's values": len(reference.keys)}, "Is --output shared?")
-    missing = (item for item in _needed(job) if np.isnan(reference.of(item)).any())
+    missing = (item for item in needed_items(job) if np.isnan(reference.of(item)).any())
     if (first := next(missing, None)) is None:
         return
     logger.info("Computing the reference's log-probabilities, which the run then keeps.")
@@ -45,8 +45,8 @@ def fill_reference(job: TrainingJob, folder: RunFolder, trainer: Trainer, step: 
     hosts.on_primary(lambda: _write(folder, reference))
 
 
-def _needed(job: TrainingJob) -> Iterator[Readouts]:
-    """A run that ends within its first epoch needs only some of its training examples."""
+def needed_items(job: TrainingJob) -> Iterator[Readouts]:
+    """Yield what the reference must score. A run within one epoch needs only some examples."""
     steps = range(min(job.steps, job.order.steps_per_epoch))
     for examples in job.sets.values():
         order = prefix_order(examples)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxrm.checkpoints import upkeep
@@ -18,7 +19,14 @@ from jaxrm.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-def load_trainer(job: TrainingJob, folder: RunFolder) -> tuple[Trainer, Progress]:
+def load_trainer(
+    job: TrainingJob, folder: RunFolder, before_loading: Callable[[int], object] = lambda step: None
+) -> tuple[Trainer, Progress]:
+    """Return the run's trainer, and where the run stands.
+
+    `before_loading` is told the step that the run goes on from, just before any weights are read.
+    If that step's checkpoint turns out to be damaged, it is told an earlier one.
+    """
     steps = saved_steps(folder.checkpoints)
     hosts.require_same(
         {"what they find in --output": (folder.in_bucket or folder.checkpoints.is_dir(), steps)},
@@ -28,7 +36,7 @@ def load_trainer(job: TrainingJob, folder: RunFolder) -> tuple[Trainer, Progress
     for step in reversed(steps):
         path = folder.checkpoints / str(step)
         try:
-            restored = _restore(job, path)
+            restored = _restore(job, path, before_loading)
         except DamagedFile as error:
             logger.warning("The checkpoint of step %d can't be used. %s", step, error)
             damaged.append(path)
@@ -44,12 +52,15 @@ def load_trainer(job: TrainingJob, folder: RunFolder) -> tuple[Trainer, Progress
     job.refuse_cut_duplicates()
     if folder.read_metrics():
         logger.warning("The earlier run in %s saved no checkpoint. Starting again.", folder.path)
+    before_loading(0)
     fingerprints = hosts.together(lambda: changes.first_fingerprints(job))
     progress = Progress(0, job.steps, fingerprints, list(job.output_names), job.dtype.name)
     return Trainer(job.model, job.stepper, job.config.train.seed), _for_job(progress, job)
 
 
-def _restore(job: TrainingJob, path: Path) -> tuple[Trainer, Progress]:
+def _restore(
+    job: TrainingJob, path: Path, before_loading: Callable[[int], object]
+) -> tuple[Trainer, Progress]:
     def opened() -> Checkpoint:
         checkpoint = Checkpoint.open(path)
         if str(checkpoint.progress.step) != path.name:
@@ -58,6 +69,7 @@ def _restore(job: TrainingJob, path: Path) -> tuple[Trainer, Progress]:
         return checkpoint
 
     checkpoint = hosts.together(opened)
+    before_loading(checkpoint.progress.step)
     trainer = Trainer(job.model, job.stepper, job.config.train.seed, checkpoint)
     fingerprints = changes.carried_over(job, checkpoint)
     return trainer, _for_job(

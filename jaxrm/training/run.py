@@ -10,19 +10,23 @@ import jax
 
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
-from jaxrm.checkpoints.upkeep import check_space, clear_leftovers
+from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.run import Config
-from jaxrm.errors import RunError
+from jaxrm.errors import RunError, UserError
 from jaxrm.hf.fingerprints import check_adapter_base
-from jaxrm.hf.writing.export import export, export_bytes
+from jaxrm.hf.writing.export import export
 from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
+from jaxrm.objectives.evaluation import compile_metrics
 from jaxrm.parallel import hosts, launchers, runtime
+from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.parallel.sharding import MeshShape
-from jaxrm.parallel.signals import refuse_after_sigterm, stop_requests
+from jaxrm.parallel.signals import StopRequest, refuse_after_sigterm, stop_requests
 from jaxrm.storage.paths import locate
 from jaxrm.training import changes, loggers, memory
+from jaxrm.training.cadence import Cadence
 from jaxrm.training.job import TrainingJob, first_day
 from jaxrm.training.loop import Loop
+from jaxrm.training.programs import lowered_programs
 from jaxrm.training.reference import fill_reference
 from jaxrm.training.resume import load_trainer
 
@@ -53,7 +57,8 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
         stack.enter_context(_explaining_faults(job))
         folder = stack.enter_context(claimed(config.output))
         with stop_requests() as stop:
-            loop = _start(job, folder)
+            compiler = stack.enter_context(contextlib.closing(BackgroundCompiler()))
+            loop = _start(job, folder, compiler, stop)
             resumed_from = loop.progress.step
             watching = loggers.watching(config, folder.local, resumed_from, watcher)
             loop.watcher = hosts.on_primary(lambda: stack.enter_context(watching))
@@ -107,14 +112,22 @@ def _check_agreement(job: TrainingJob) -> None:
     )
 
 
-def _start(job: TrainingJob, folder: RunFolder) -> Loop:
+def _start(
+    job: TrainingJob, folder: RunFolder, compiler: BackgroundCompiler, stop: StopRequest
+) -> Loop:
+    """Load the weights while the programs compile, so that no compile stalls the loop."""
     config = job.config
     hosts.on_primary(lambda: _check_folder(job, folder))
     hosts.together(lambda: check_adapter_base(job.model, named=not job.model.base.is_adapter))
     _describe(job)
-    trainer, progress = load_trainer(job, folder)
+    trainer, progress = load_trainer(
+        job, folder, lambda step: compiler.start(lowered_programs(job, step))
+    )
     skipped = list(dict.fromkeys(m for examples in job.sets.values() for m in examples.skipped))
     hosts.on_primary(lambda: folder.begin(config, progress.step, skipped))
+    for examples in job.splits.valid.values():
+        compile_metrics(job.objective, examples, job.stepper.outputs)
+    compiler.wait(give_up=lambda: stop.signal)
     fill_reference(job, folder, trainer, progress.step)
     loop = Loop(job, folder, trainer, progress)
     if job.steps != progress.schedule_steps and not config.optim.schedule_steps:
@@ -128,15 +141,8 @@ def _start(job: TrainingJob, folder: RunFolder) -> Loop:
 
 def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
     clear_leftovers(folder.checkpoints)
-    if folder.in_bucket:
-        return
-    every, validates = job.config.checkpoint, bool(job.splits.valid)
-    # The kept ones, the best, and a new one that is written before any is pruned.
-    at_once = min(every.keep + validates + 1, job.steps)
-    if not any((every.every, every.every_epochs, every.every_minutes, validates)):
-        at_once = 1
-    size = memory.checkpoint_bytes(job.model, job.config.optim)
-    check_space(folder.checkpoints, size, at_once, export_bytes(job.model))
+    if reason := Cadence(job).missing_space(folder):
+        raise UserError(reason)
 
 
 def _describe(job: TrainingJob) -> None:

@@ -185,6 +185,23 @@ def test_too_little_space_is_refused_before_the_first_step(config, run, monkeypa
     assert run.read_metrics() == []
 
 
+@pytest.mark.parametrize(("room", "saved"), [(1, [12]), (2, [1, 12]), (3, [11, 12])])
+def test_saves_on_the_clock_take_only_the_room_that_is_spare(
+    room, saved, config, run, monkeypatch, caplog
+):
+    """The disk has room for so many checkpoints and the export. The clock asks for every step."""
+
+    def disk_usage(path):
+        return SimpleNamespace(free=(room - len(saved_steps(run.checkpoints))) * 29_700 + 15_000)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    changes = {"checkpoint.every": None, "checkpoint.every_minutes": 1e-9, "eval.every": 12}
+    config = config.override(changes | {"checkpoint.blocking": True})
+    assert jaxrm.train(config)["finished"] and saved_steps(run.checkpoints) == saved
+    assert ("is skipped" in caplog.text) == (room < 3)
+    assert jaxrm.train(config)["finished"]  # It writes no checkpoint, so it needs room for none.
+
+
 def test_a_second_run_is_refused_until_the_first_is_gone(settings, config, tmp_path):
     marker = tmp_path / "holding"
     with Children(train_commands(settings, ALONE), tmp_path, [partial(hooks.pause, marker)]):
