@@ -73,7 +73,7 @@ class ShardedForward:
     def pack(self, items: Sequence[Readouts]) -> Packing:
         return Packing(items, self.shapes, self.shards, self.share, self.splits_rows)
 
-    def every_kind_of_batch(self, sample: Readouts) -> Iterator[Batch]:
+    def every_kind_of_packing(self, sample: Readouts) -> Iterator[Packing]:
         """One for each program that `compute` may need for texts that are read as `sample` is."""
         for shape in self.shapes:
             items = [sample]
@@ -81,8 +81,7 @@ class ShardedForward:
                 rooms = read_rooms(shape.length, self.splits_rows)
                 items = [dataclasses.replace(sample, reads=(np.zeros(n, np.int32),)) for n in rooms]
             for item in items:
-                packing = Packing([item], [shape], self.shards, split=self.splits_rows)
-                yield packing.fill(0, self.own_shards)
+                yield Packing([item], [shape], self.shards, split=self.splits_rows)
 
     def abstract(self, rows: Batch) -> Batch:
         """Return the shapes and types that `send` would give, from one data shard's rows.

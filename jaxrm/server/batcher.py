@@ -4,6 +4,8 @@ Two threads take turns, so that one packs and sends a batch while the devices co
 """
 
 import concurrent.futures
+import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -23,6 +25,7 @@ from jaxrm.inference import sizes
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.runners import by_text, run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
+from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.server.config import ServerConfig
 from jaxrm.server.monitor import Monitor
 
@@ -134,12 +137,9 @@ class Batcher:
 
     def run(self, when_ready: Callable[[], None]) -> None:
         """Load the weights, compile every shape, and then work until closed."""
-        forward = self._forward
-        sample = self._engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
-        for batch in forward.every_kind_of_batch(sample):
-            if self._closed:
-                return
-            jax.block_until_ready(forward.launch(self._engine.weights, batch))
+        self._warm_up()
+        if self._closed:
+            return
         self.ready = True
         when_ready()
         with concurrent.futures.ThreadPoolExecutor(2, "batches") as threads:
@@ -147,6 +147,18 @@ class Batcher:
             for worker in concurrent.futures.as_completed(workers):
                 self.close()  # If one has failed, the other must end too.
                 worker.result()
+
+    def _warm_up(self) -> None:
+        """Compile while the weights load, and run each program once, since a first run is slow."""
+        forward = self._forward
+        sample = self._engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
+        kinds = list(forward.every_kind_of_packing(sample))
+        with contextlib.closing(BackgroundCompiler()) as compiler:
+            compiler.start(forward.lower(forward.abstract(kind.blank(0))) for kind in kinds)
+            weights = self._engine.weights
+            compiler.wait(give_up=lambda: self._closed)
+        for kind in itertools.takewhile(lambda _: not self._closed, kinds):
+            jax.block_until_ready(forward.launch(weights, kind.fill(0, forward.own_shards)))
 
     def _work(self) -> None:
         while True:

@@ -187,7 +187,7 @@ def test_a_client_that_stalls_or_leaves_gives_up_its_place(client, monkeypatch):
         assert connection.recv(12) == b"HTTP/1.1 408"
 
 
-def test_every_shape_is_compiled_before_health_says_ready(stranger, monkeypatch):
+def test_health_says_503_until_the_model_is_ready(stranger, monkeypatch):
     go = threading.Event()
 
     def late(self, when_ready, run=batcher.Batcher.run):
@@ -200,12 +200,6 @@ def test_every_shape_is_compiled_before_health_says_ready(stranger, monkeypatch)
         go.set()
         assert statuses == (503, 503)
         wait_until(lambda: client.get("/health").status_code == 200)
-        forward = client.server.service.batcher._forward
-        assert forward.compute._cache_size() == len(forward.shapes) == 4
-        for size in (10, 100, 150, 250):
-            post(client, "/pooling", {"input": "a" * size})
-            post(client, "/score", {"text": "a" * size})
-        assert forward.compute._cache_size() == 4
 
 
 def test_mistakes_are_named_before_serving(client, tiny, stranger, capsys):

@@ -141,5 +141,5 @@ def test_with_no_mesh_the_datas_longest_text_decides(tiny, tmp_path, monkeypatch
 
     forward = engine.forward(4096)
     sample = engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
-    rooms = [batch.reads.nodes.shape[1] for batch in forward.every_kind_of_batch(sample)]
+    rooms = [kind.blank(0).reads.nodes.shape[1] for kind in forward.every_kind_of_packing(sample)]
     assert rooms == [256, 4096, 256, 2048, 256, 1024, 256]
