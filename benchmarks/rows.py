@@ -1,8 +1,11 @@
 """Pack real steps into rows: how full they are, how even over devices, and how fast it goes.
 
-python benchmarks/rows.py
+python benchmarks/rows.py [--shapes]
+
+`--shapes` measures only the padding in the shapes that a run on accelerators fits to its data.
 """
 
+import argparse
 import itertools
 import json
 import os
@@ -10,12 +13,15 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from cpu_suite.workloads import FILES, SMOLLM, plan
 
 from jaxrm.forest.packing import Packing
 from jaxrm.forest.rows import BatchShape
+from jaxrm.inference import sizes
+from jaxrm.parallel import runtime
 from jaxrm.training.job import TrainingJob
 
 REPEATS = 5
@@ -24,6 +30,9 @@ SHAPES = {
     "short rows (cuDNN)": [BatchShape(rows, 1152) for rows in (5, 4, 3, 2)],
     "rows of 1,536 (a CPU)": [BatchShape(1, length) for length in (1536, 1152, 960, 576)],
 }
+BATCH_SIZES = (16, 32, 64, 128, 256, 512)
+ACCELERATOR = runtime.Hardware("tpu", 80 * 10**9)
+"""It has one row for each device, as an H100 does, and no kernel to check."""
 KEYS_PER_TOKEN = 3000
 """Attending to so many keys costs SmolLM2-135M as many FLOPs as a token's matrix products."""
 
@@ -96,11 +105,57 @@ def many_shards(job: TrainingJob) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", action="store_true")
+    if parser.parse_args().shapes:
+        runtime.start("fsdp=8", 8)  # The first call fixes the number of devices.
+        with tempfile.TemporaryDirectory() as folder:
+            return accelerator_shapes(Path(folder))
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     one_device()
     with tempfile.TemporaryDirectory() as folder:
         balance(plan("hh", SMOLLM, Path(folder)))
         many_shards(plan("hh", SMOLLM, Path(folder), _distinct_pairs(1300)))
+
+
+def accelerator_shapes(folder: Path) -> None:
+    """Print the padding of 100 steps that the shapes were not fitted to."""
+    print(
+        "\ndata | devices | batch | fitted rows | padding | with four fixed sizes | micro-batches"
+    )
+    print("--- | --- | --- | --- | --- | --- | ---")
+    for data, records in (("hh", _distinct_pairs(10_240)), ("value", None)):
+        config = plan(data, SMOLLM, folder).config
+        config = config.override({"data.train": _saved(records, folder) or config.data.train})
+        for devices, batch_size in itertools.product((1, 8), BATCH_SIZES):
+            mesh = runtime.start(f"fsdp={devices}", devices)
+            with mock.patch.object(runtime.Hardware, "of", return_value=ACCELERATOR):
+                job = TrainingJob(config.override({"train.batch_size": batch_size}), mesh)
+                with (
+                    mock.patch.object(sizes, "ACCELERATOR_FRACTIONS", sizes.STEP_FRACTIONS),
+                    mock.patch("jaxrm.training.job.fitted_shapes", lambda _, shapes, *rest: shapes),
+                ):
+                    fixed = TrainingJob(job.config, mesh)
+            steps = [job.items(step) for step in range(100, 200)]
+            packed = [[*map(one.forward.pack, steps)] for one in (job, fixed)]
+            cells = (
+                *(data, devices, batch_size),
+                ", ".join(str(shape.length) for shape in job.forward.shapes),
+                *(
+                    f"{1 - sum(p.tokens for p in own) / sum(p.slots for p in own):.1%}"
+                    for own in packed
+                ),
+                " against ".join(f"{np.mean([len(p.batches) for p in own]):.1f}" for own in packed),
+            )
+            print(*cells, sep=" | ", flush=True)
+
+
+def _saved(records: list[dict[str, str]] | None, folder: Path) -> str:
+    """Write `records` to a file, whose tokens are cached, and return its name."""
+    if not records:
+        return ""
+    (path := folder / "pairs.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    return str(path)
 
 
 def _distinct_pairs(count: int) -> list[dict[str, str]]:

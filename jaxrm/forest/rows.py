@@ -42,7 +42,7 @@ def pack(trees: Sequence[Tree], shapes: Sequence[BatchShape], shards: int) -> li
     """Few micro-batches, mostly of `shapes[0]`. Longer rows are only for trees that need them."""
     by_size = sorted(((tree.size, tree) for tree in trees), key=itemgetter(0), reverse=True)
     sizes, trees = zip(*by_size, strict=True)
-    chosen, homes = _fewest_rows(sizes, shapes, shards)
+    chosen, homes = fewest_rows(sizes, shapes, shards)
     if shards > 1:
         attended = np.array([tree.trie.attended for tree in trees])
         costs = (np.divide(sizes, sum(sizes)) + attended / attended.sum()).tolist()
@@ -55,13 +55,13 @@ def pack(trees: Sequence[Tree], shapes: Sequence[BatchShape], shards: int) -> li
     return [batch for batch in batches if any(batch.rows)]
 
 
-class _Fit(NamedTuple):
+class Fit(NamedTuple):
     shapes: list[BatchShape]
     homes: list[int]
     """Each tree's row, counted through all micro-batches."""
 
 
-def _fewest_rows(sizes: Sequence[int], shapes: Sequence[BatchShape], shards: int) -> _Fit:
+def fewest_rows(sizes: Sequence[int], shapes: Sequence[BatchShape], shards: int) -> Fit:
     """Fill micro-batches of the usual shape, then search for the best ending."""
     usual = tuple(shape for shape in shapes if shape.length <= shapes[0].length)
     roomy = [shape for shape in shapes if shape.length >= sizes[0]]
@@ -80,12 +80,12 @@ def _fewest_rows(sizes: Sequence[int], shapes: Sequence[BatchShape], shards: int
     ending = next(filter(None, (_first_fit(rest, choice, shards) for choice in choices)))
     for i, home in zip(last, ending.homes, strict=True):
         homes[i] = first_row + home
-    return _Fit(kept + ending.shapes, homes)
+    return Fit(kept + ending.shapes, homes)
 
 
-def _first_fit(sizes: Sequence[int], shapes: Iterable[BatchShape], shards: int) -> _Fit | None:
+def _first_fit(sizes: Sequence[int], shapes: Iterable[BatchShape], shards: int) -> Fit | None:
     """Put each tree in the first row with room, opening micro-batches as they are needed."""
-    unopened, fit, left, rows = iter(shapes), _Fit([], [0] * len(sizes)), _Left(sizes), 0
+    unopened, fit, left, rows = iter(shapes), Fit([], [0] * len(sizes)), _Left(sizes), 0
     while left.sizes:
         if (shape := next(unopened, None)) is None or shape.length < left.sizes[-1]:
             return None

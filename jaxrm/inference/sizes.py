@@ -12,6 +12,8 @@ from jaxrm.parallel.runtime import Hardware
 
 STEP_FRACTIONS = (1, 3 / 4, 5 / 8, 3 / 8)
 """Of the largest micro-batch. Two or three of them can end any step within 1/8 of full."""
+ACCELERATOR_FRACTIONS = (1, 5 / 8, 1 / 4)
+"""Where each shape takes seconds to compile. They pad as little, in a few more micro-batches."""
 CPU_TOKENS = 1536
 ACCELERATOR_TOKENS = 16384
 """Larger micro-batches than these are no faster."""
@@ -49,6 +51,11 @@ class Demand(NamedTuple):
 def most_tokens(model: ModelDefinition, hardware: Hardware) -> int:
     """An extension keeps a micro-batch small: each token is compared with all side inputs."""
     return CPU_TOKENS if hardware.platform == "cpu" or model.extension else ACCELERATOR_TOKENS
+
+
+def step_fractions(hardware: Hardware) -> tuple[float, ...]:
+    """Return the sizes of a training step's micro-batches, before they are fitted to the data."""
+    return STEP_FRACTIONS if hardware.platform == "cpu" else ACCELERATOR_FRACTIONS
 
 
 def short_example(sizes: np.ndarray) -> int:

@@ -1,7 +1,9 @@
 """A value model for the user's own RL loop."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -35,12 +37,14 @@ from jaxrm.json_files import write_stamped
 from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import hosts, runtime
+from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.parallel.placement import Index
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 from jaxrm.training import changes
 from jaxrm.training.memory import fit_training
+from jaxrm.training.programs import lower_each, with_gradients, without_gradients
 from jaxrm.training.step import Stepper
 from jaxrm.training.trainer import Trainer
 
@@ -126,6 +130,7 @@ class Critic:
             tokenization=dataclasses.asdict(make_tokenization(config, base).settings),
         )
         self._saved_as = str(saved.folder) if saved else ""
+        self._compiled: set[tuple[object, ...]] = set()
         self._demand = Demand(ROW_MULTIPLE, ROW_MULTIPLE, 0)
         stepper = Stepper(self._forward_for(self._demand), self._objective, config.optim)
         self._trainer = Trainer(self._model, stepper, config.train.seed, saved)
@@ -150,6 +155,7 @@ class Critic:
         values = [np.zeros(0, np.float32) for _ in texts]
         if items:
             self._make_room(items)
+            self._compile_shapes(items, to_learn=False)
             for number, result in zip(order, self._trainer.run(items), strict=True):
                 values[number] = result.scores[0][:, 0]
         return values
@@ -161,6 +167,7 @@ class Critic:
         if not items:
             raise UserError("The rollouts have no response token that counts.")
         self._make_room(items)
+        self._compile_shapes(items, to_learn=True)
         stepper = self._trainer.stepper
         batch = stepper.prepare(stepper.forward.pack(items))
         metrics = stepper.figures(self._trainer.step(batch, self.lr))
@@ -248,6 +255,25 @@ class Critic:
         else:
             self._trainer.stepper = Stepper(forward, self._objective, self._config.optim)
         self._demand = demand
+
+    def _compile_shapes(self, items: Sequence[Readouts], to_learn: bool) -> None:
+        """On an accelerator, compile new shapes side by side, so that no later batch stalls."""
+        stepper = self._trainer.stepper
+        forward = stepper.forward
+        key = (to_learn, forward.execution, *forward.shapes)
+        if self._hardware.platform == "cpu" or key in self._compiled:
+            return
+        packing = forward.pack(items).with_empty(forward.shapes)
+        lowered: Iterable[jax.stages.Lowered]
+        if to_learn:
+            updates = (lower() for lower in stepper.update_lowerings())
+            lowered = itertools.chain(lower_each(with_gradients(stepper, packing)), updates)
+        else:
+            lowered = lower_each(without_gradients(forward, packing))
+        with contextlib.closing(BackgroundCompiler()) as compiler:
+            compiler.start(lowered)
+            compiler.wait()
+        self._compiled.add(key)
 
     def _demand_of(self, items: Sequence[Readouts]) -> Demand:
         """A row holds a prompt with all its responses, unless that would leave devices idle."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grain
 import numpy as np
@@ -21,6 +21,8 @@ from jaxrm.data.statistics import cut_to_contradictions
 from jaxrm.data.tokenization.template import prints_date, today
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.rows import BatchShape
+from jaxrm.forest.shapes import fitted_shapes
 from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.adapter import why_not_adapter
@@ -43,6 +45,7 @@ logger = logging.getLogger(__name__)
 
 STEPS_AHEAD = 4
 _SAMPLED_STEPS = 16
+_FITTED_EXAMPLES, _FITTED_STEPS = 8192, (16, 64)
 _DECODED_TEXTS = 3
 
 
@@ -173,9 +176,19 @@ class TrainingJob:
         execution, shapes = fit_training(
             self.model, shape, self.hardware, attention, config.train, self._needs, config.optim
         )
+        if self.hardware.platform != "cpu":
+            least = max(self._needs.longest_text, config.train.micro_batch_tokens or 0)
+            shapes = fitted_shapes(self.tree_sizes(shapes), shapes, shape.data_shards, least)
         share = config.data.share_prefixes
         self.forward = ShardedForward(self.model.network, self.mesh, execution, shapes, share)
         self.stepper = Stepper(self.forward, self.objective, config.optim)
+
+    def tree_sizes(self, shapes: Sequence[BatchShape]) -> list[list[int]]:
+        """Return the sizes of the trees of the first steps, however long this run is to be."""
+        count = np.clip(_FITTED_EXAMPLES // self.config.train.batch_size, *_FITTED_STEPS)
+        share, longest = self.config.data.share_prefixes, max(shape.length for shape in shapes)
+        steps = (grow_trees(self.items(n), shapes[0].length, share, longest) for n in range(count))
+        return [[tree.size for tree in trees] for trees in steps]
 
     def items(self, step: int) -> list[Readouts]:
         """What step `step`, counted from 0, learns from. The mesh has no say in it."""

@@ -17,7 +17,7 @@ from jaxrm.inference.memory import (
     widths,
     working_bytes,
 )
-from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, most_tokens, shapes_for
+from jaxrm.inference.sizes import Demand, most_tokens, shapes_for, step_fractions
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.stack import Execution, Remat
 from jaxrm.parallel.runtime import Hardware
@@ -106,7 +106,7 @@ def fit_training(
         )
     tokens = max(min(room, round_up(wanted, ROW_MULTIPLE)), least)
     usual_tokens = config.micro_batch_tokens or share
-    return execution, shapes_for(execution, tokens, demand, STEP_FRACTIONS, usual_tokens)
+    return execution, shapes_for(execution, tokens, demand, step_fractions(hardware), usual_tokens)
 
 
 def checkpoint_bytes(model: ModelDefinition, optim: OptimConfig) -> int:

@@ -13,6 +13,7 @@ from local_runs.processes import Topology, train
 
 import jaxrm
 from jaxrm.parallel import compiling, placement
+from jaxrm.parallel.runtime import Hardware
 from jaxrm.training import optimizer, programs
 from jaxrm.training.loop import Loop
 
@@ -92,6 +93,22 @@ def test_a_long_run_compiles_every_shape_for_pairs_that_straddle(settings, compi
     assert compiles.late == []
     counts = collections.Counter(compiles.early)
     assert [counts[name] for name in STEP_PROGRAMS] == [2, 1, 2] and len(compiles.shapes) == 2
+
+
+def test_a_critic_on_an_accelerator_compiles_its_shapes_together(settings, compiles, monkeypatch):
+    monkeypatch.setattr(Hardware, "of", lambda mesh: Hardware("tpu", 1 << 30))
+    critic = jaxrm.Critic(
+        settings["model.name"], dtype="float32", micro_batch_tokens=128, cpu_devices=1
+    )
+    rollouts = [
+        {"prompt_ids": [3 + i], "response_ids": [4] * 39, "returns": [0.5] * 39} for i in range(3)
+    ]
+    for count in (3, 1):  # They fill 128 slots, and then 64.
+        assert len(critic.values(rollouts[:count])) == count
+        assert critic.update(rollouts[:count])["tokens"] > 32 * count
+        compiles.started = True
+    assert compiles.late == []
+    assert [compiles.early.count(name) for name in STEP_PROGRAMS] == [2, 1, 2]
 
 
 def note_late_compiles(log, index):
