@@ -1,18 +1,24 @@
-"""Host memory in import, restore and resharding, and how long a save holds up the loop. Linux only.
+"""Host memory and time in loading, saving and exporting a random model. Linux only.
 
 python benchmarks/checkpoints.py memory
 python benchmarks/checkpoints.py stall [--layers 22]
+python benchmarks/checkpoints.py write [--layers 8] [--mesh fsdp=2 --devices 2] [--tune lora]
+
+`write` times saves and exports, each beside a plain write of as many bytes. All files are in the
+temporary folder, so `TMPDIR` chooses the disk.
 """
 
 import argparse
 import json
 import os
+import pkgutil
 import re
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from signal import SIGTERM
@@ -45,11 +51,11 @@ def resident(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
-def note(**figures: float) -> None:
+def note(**figures: float | str) -> None:
     print("measured:", json.dumps(figures), file=sys.stderr, flush=True)
 
 
-def notes(ending: Ending, status: int) -> list[dict[str, float]]:
+def notes(ending: Ending, status: int) -> list[dict[str, Any]]:
     if ending.status != status:
         sys.exit(f"{ending.err}\nThe child ended with status {ending.status}.")
     return [json.loads(found) for found in re.findall("measured: (.*)", ending.err)]
@@ -134,14 +140,132 @@ def measure_stall(folder: Path, settings: dict[str, object], every: int = 3) -> 
         shutil.rmtree(folder / "run")
 
 
+def timed(action: Callable[[], object]) -> tuple[float, float]:
+    """Return the seconds that `action` takes on the clock, and on the cores of this process."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    action()
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def plain_write(folder: Path, size: int) -> tuple[float, float]:
+    """Time a write of `size` bytes from memory to one new file, with its fsync."""
+    block = memoryview(os.urandom(16 << 20))
+
+    def write() -> None:
+        with path.open("wb", buffering=0) as file:
+            while left := size - file.tell():
+                file.write(block[:left])
+            os.fsync(file.fileno())
+
+    try:
+        path = folder / "plain"
+        return timed(write)
+    finally:
+        path.unlink()
+        os.sync()
+
+
+def compare(case: str, action: Callable[[], object], written: Path) -> None:
+    """Note the time of `action` with a flush of its files, and that of as many plain bytes."""
+
+    def act() -> None:
+        action()
+        for path in filter(Path.is_file, written.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+    os.sync()
+    seconds, cpu = timed(act)
+    size = round(folder_gib(written) * GIB)
+    plain, plain_cpu = plain_write(written.parent, size)
+    note(case=case, gb=size / 1e9, seconds=seconds, cpu=cpu, plain=plain, plain_cpu=plain_cpu)
+
+
+def watch_writes(run: Path, index: int) -> None:
+    """Compare each save, and then the end of the run, which exports, with a plain write."""
+    from jaxrm.training import run as running
+    from jaxrm.training.loop import Loop
+
+    save, finish = Loop._save, running._finish
+
+    def timed_save(loop: Loop) -> None:
+        step = loop.progress.step
+        case = "save" if step > 1 else "first save"
+        compare(case, lambda: (save(loop), loop.saver.wait()), run / f"checkpoints/{step}")
+
+    def timed_finish(loop: Loop) -> dict[str, Any]:
+        summary: dict[str, Any] = {}
+        compare("export by train", lambda: summary.update(finish(loop)), run / "export")
+        return summary
+
+    Loop._save, running._finish = timed_save, timed_finish
+
+
+def watch_export(case: str, output: Path, repeats: int, index: int) -> None:
+    """Compare `jaxrm export` with a plain write, after a first export has done the imports."""
+    command = pkgutil.resolve_name("jaxrm.cli.export")
+    export = command.main
+
+    def repeated(arguments: list[str]) -> None:
+        export(arguments)
+        for _ in range(repeats):
+            shutil.rmtree(output)
+            compare(case, partial(export, arguments), output)
+        shutil.rmtree(output)
+
+    command.main = repeated
+
+
+def measure_writes(
+    folder: Path, settings: dict[str, object], topology: Topology, repeats: int
+) -> None:
+    """Report medians. The first save also compiles the checksums, so it has a line of its own."""
+    run, output = folder / "run", folder / "export"
+    # Deleting a checkpoint is no part of writing one, and the plain write's deletion is not timed.
+    changes = {"train.max_steps": repeats + 1, "checkpoint.every": 1, "checkpoint.keep": 100}
+    (ending,) = train(settings | changes, topology, partial(watch_writes, run))
+    found = notes(ending, 0)
+    for dtype in ("float32", "bfloat16"):
+        command = ["export", str(run), f"--output={output}", "--format=merged", f"--dtype={dtype}"]
+        watch = partial(watch_export, f"jaxrm export, {dtype}", output, repeats)
+        with Children([command], folder, [watch]) as children:
+            found += notes(children.wait()[0], 0)
+    for case in dict.fromkeys(line["case"] for line in found):
+        lines = [line for line in found if line["case"] == case]
+        gb, seconds, plain, cpu, plain_cpu = (
+            statistics.median(line[key] for line in lines)
+            for key in ("gb", "seconds", "plain", "cpu", "plain_cpu")
+        )
+        report(
+            case=case,
+            gb=round(gb, 3),
+            seconds=round(seconds, 2),
+            plain_seconds=round(plain, 2),
+            ratio=round(seconds / plain, 2),
+            cpu_seconds_per_gb=round(cpu / gb, 2),
+            plain_cpu_seconds_per_gb=round(plain_cpu / gb, 2),
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "stall"])
-    parser.add_argument("--layers", type=int, default=22)
+    parser.add_argument("what", choices=["memory", "stall", "write"])
+    parser.add_argument("--layers", type=int, help="By default 22, or 8 for `write`.")
+    writes = parser.add_argument_group("write")
+    writes.add_argument("--mesh", default="fsdp=1")
+    writes.add_argument("--devices", type=int, default=1, help="How many to emulate.")
+    writes.add_argument("--tune", choices=["all", "lora"], default="all")
+    writes.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    measure = measure_memory if options.what == "memory" else measure_stall
-    with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), large_run(Path(folder), options.layers))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = large_run(folder, options.layers or (8 if options.what == "write" else 22))
+        if options.what == "write":
+            topology = Topology(options.mesh, options.devices)
+            settings["model.tune"] = options.tune
+            measure_writes(folder, settings, topology, options.repeats)
+        else:
+            (measure_memory if options.what == "memory" else measure_stall)(folder, settings)
 
 
 if __name__ == "__main__":
