@@ -1,13 +1,11 @@
 """Fill sharded arrays from files, with each process reading only the slices that it holds."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +15,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
 from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.threads import run_ahead
 
 Index = tuple[slice, ...]
 """One slice for each axis, each with a start and a stop."""
@@ -52,6 +51,10 @@ def row_major(array: jax.Array) -> jax.Array:
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
+def is_read_by_layer(slot: Slot) -> bool:
+    return slot.layers is not None and slot.nbytes > STAGING_BYTES
+
+
 def abstract_all(slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     """Return the shapes, types and shardings of the arrays that `place_all` would give."""
     return {name: slot.abstract(mesh) for name, slot in slots.items()}
@@ -65,7 +68,7 @@ def place_all(
     Threads read pieces and copy them to the devices. Only the calling thread runs programs, in an
     order that is the same in every process.
     """
-    stacks = {n: s for n, s in slots.items() if s.layers is not None and s.nbytes > STAGING_BYTES}
+    stacks = {n: s for n, s in slots.items() if is_read_by_layer(s)}
     pieces = [
         _Piece(name, layer, slot, readers[name])
         for name, slot in slots.items()
@@ -113,21 +116,12 @@ class _Piece(NamedTuple):
 
 def _read_ahead(pieces: Iterable[_Piece], mesh: Mesh) -> Generator[jax.Array, None, None]:
     """Yield each piece's array in turn, while threads place the next ones."""
-    pending: collections.deque[tuple[futures.Future, int]] = collections.deque()
-    threads = futures.ThreadPoolExecutor(READ_THREADS, thread_name_prefix="weights")
-    try:
-        for piece in pieces:
-            size = math.prod(piece.slot.shard_shape(MeshShape.of(mesh))) * piece.slot.dtype.itemsize
-            while pending and (
-                len(pending) >= 2 * READ_THREADS
-                or size + sum(held for _, held in pending) > READ_AHEAD * STAGING_BYTES
-            ):
-                yield pending.popleft()[0].result()
-            pending.append((threads.submit(_place, piece, mesh), size))
-        while pending:
-            yield pending.popleft()[0].result()
-    finally:
-        threads.shutdown(cancel_futures=True)
+
+    def size(slot: Slot) -> int:
+        return math.prod(slot.shard_shape(MeshShape.of(mesh))) * slot.dtype.itemsize
+
+    jobs = ((functools.partial(_place, piece, mesh), size(piece.slot)) for piece in pieces)
+    return run_ahead(jobs, READ_THREADS, READ_AHEAD * STAGING_BYTES)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
