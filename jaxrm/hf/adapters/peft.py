@@ -27,6 +27,8 @@ CONFIG_FILE = "adapter_config.json"
 PREFIX = "base_model.model."
 HEAD_MODULES = ("score", "classifier", "pre_classifier")
 """PEFT lists them all in `modules_to_save`, whichever the model has."""
+_SERIAL_MATMUL = 1 << 18
+"""OpenBLAS computes up to this many multiplications in the calling thread."""
 
 _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora"),
@@ -62,10 +64,27 @@ class Factors:
         def read(index: Index) -> np.ndarray:
             rows, columns = index[::-1] if transposed else index
             b, a = self.b.read((rows, ranks)), self.a.read((ranks, columns))
-            change = b.astype(np.float32) * np.float32(self.scale) @ a.astype(np.float32)
-            return kernel.read(index).astype(np.float32) + (change.T if transposed else change)
+            b, a = b.astype(np.float32) * np.float32(self.scale), a.astype(np.float32)
+            merged = _matmul_in_one_thread(a.T, b.T) if transposed else _matmul_in_one_thread(b, a)
+            merged += kernel.read(index).astype(np.float32, copy=False)
+            return merged
 
         return Tensor(kernel.shape, read)
+
+
+def _matmul_in_one_thread(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return `left @ right` for a low rank, in tiles that are too small for OpenBLAS's threads.
+
+    Several blocks are merged at once, and those threads would spin on the cores that they need.
+    """
+    (rows, rank), columns = left.shape, right.shape[1]
+    side = max(math.isqrt(_SERIAL_MATMUL // max(rank, 1)) // 16 * 16, 16)
+    down, across = -(-rows // side), -(-columns // side)
+    left = np.pad(left, ((0, -rows % side), (0, 0))).reshape(down, 1, side, rank)
+    right = np.pad(right, ((0, 0), (0, -columns % side))).reshape(rank, across, side)
+    result = np.empty((down, side, across, side), np.float32)
+    np.matmul(left, right.swapaxes(0, 1), out=result.swapaxes(1, 2))
+    return result.reshape(down * side, across * side)[:rows, :columns]
 
 
 def is_named(module: str, names: str | Iterable[str]) -> bool:
