@@ -1,9 +1,11 @@
 """Orbax's arrays, a block at a time through TensorStore, and the checksum that guards each."""
 
+import contextlib
 import functools
-import itertools
 import math
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +13,8 @@ import tensorstore as ts
 from etils import epath
 
 from jaxrm.json_files import LATER_VERSIONS, DamagedFile, write_json
-from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip
+from jaxrm.parallel.blocks import cells, copy_overlap, tiles
+from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip, extent, whole
 from jaxrm.parallel.sharding import MeshShape, Slot
 from jaxrm.storage import buckets, files
 from jaxrm.storage.paths import has_scheme
@@ -20,6 +23,7 @@ STATE_FILE = "state.json"
 CHUNK_BYTES = 16 << 20
 BLOCK_BYTES = 32 << 20
 VERSION = LATER_VERSIONS[STATE_FILE]
+_TILE_VALUES = 1 << 18
 _PLACE_FACTOR, _MIX_FACTOR = 0x9E3779B1, 0x85EBCA6B
 
 
@@ -78,12 +82,12 @@ class _DiskArray:
         self._store = open_array(place, {"driver": driver}, shape=slot.shape, read=True)
         self.chunk = cast(tuple[int, ...], self._store.chunk_layout.read_chunk.shape or ())
 
-    def read(self, index: Index) -> np.ndarray:
+    def read_chunk(self, index: Index) -> np.ndarray:
         return self._store[index].read().result()
 
 
 class _BucketArray(_DiskArray):
-    """Fetches the chunks of each block into memory, so that TensorStore needs no credentials."""
+    """Fetches a chunk into memory, so that TensorStore needs no credentials."""
 
     def __init__(self, path: epath.Path, slot: Slot, driver: str) -> None:
         self._path, self._slot, self._driver = path, slot, driver
@@ -91,14 +95,11 @@ class _BucketArray(_DiskArray):
         self._metadata = {key: buckets.read(path / key)}
         super().__init__(_in_memory(self._metadata), slot, driver)
 
-    def read(self, index: Index) -> np.ndarray:
-        parts = zip(clip(index, self._slot.shape), self.chunk, strict=True)
-        grid = itertools.product(*(range(s.start // n, -(-s.stop // n)) for s, n in parts))
-        prefix = ["c"] * (self._driver == "zarr3")
-        keys = [".".join([*prefix, *map(str, place)]) or "0" for place in grid]
-        chunks = buckets.each(lambda key: buckets.read(self._path / key), keys)
-        memory = _in_memory(self._metadata | dict(zip(keys, chunks, strict=True)))
-        return _DiskArray(memory, self._slot, self._driver).read(index)
+    def read_chunk(self, index: Index) -> np.ndarray:
+        place = (str(part.start // n) for part, n in zip(index, self.chunk, strict=True))
+        key = ".".join([*["c"] * (self._driver == "zarr3"), *place]) or "0"
+        memory = _in_memory(self._metadata | {key: buckets.read(self._path / key)})
+        return _DiskArray(memory, self._slot, self._driver).read_chunk(index)
 
 
 def _in_memory(objects: dict[str, bytes | None]) -> ts.KvStore:
@@ -108,44 +109,100 @@ def _in_memory(objects: dict[str, bytes | None]) -> ts.KvStore:
     return memory
 
 
+class _StoredArray:
+    """A `CheckedReader` of one array. It sums each chunk when it first reads it.
+
+    Several threads may call it at once.
+    """
+
+    def __init__(self, path: epath.Path, slot: Slot, version: int, expected: int | None) -> None:
+        self._path, self._slot, self._version, self._expected = path, slot, version, expected
+        stored = _BucketArray if has_scheme(path) else _DiskArray
+        driver = "zarr3" if version == 1 else "zarr"
+        self._opened = functools.cache(functools.partial(stored, path, slot, driver))
+        self._shares: dict[tuple[int, ...], int] = {}
+        self._checking, self._is_checked = threading.Lock(), expected is None
+
+    def __call__(self, index: Index) -> np.ndarray:
+        block = self.read_unchecked(index)
+        self.check()
+        return block
+
+    def read_unchecked(self, index: Index) -> np.ndarray:
+        index = clip(index, self._slot.shape)
+        with self._explaining():
+            if (chunks := self._chunks(index)) == [index]:
+                return self._read_chunk(index).astype(self._slot.dtype, copy=False)
+            block = np.empty(extent(index), self._slot.dtype)
+            buckets.each(lambda c: copy_overlap(self._read_chunk(c), c, block, index), chunks)
+        return block
+
+    def check(self) -> None:
+        with self._checking, self._explaining():
+            if self._is_checked:
+                return
+            unread = [c for c in self._chunks(whole(self._slot.shape)) if self._lacks_share(c)]
+            buckets.each(lambda chunk: self._read_chunk(chunk).size, unread)
+            require_sum(self._path, sum(self._shares.values()), cast(int, self._expected))
+            self._is_checked = True
+
+    def _chunks(self, index: Index) -> list[Index]:
+        return list(cells(index, self._opened().chunk, self._slot.shape))
+
+    def _lacks_share(self, chunk: Index) -> bool:
+        return self._expected is not None and _corner(chunk) not in self._shares
+
+    def _read_chunk(self, chunk: Index) -> np.ndarray:
+        values = self._opened().read_chunk(chunk)
+        if self._lacks_share(chunk):
+            corner = _corner(chunk)
+            self._shares[corner] = checksum(values, corner, self._slot.shape, self._version)
+        return values
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise DamagedFile(f"{self._path} is damaged: {brief(error)}.") from None
+
+
 def array_reader(path: epath.Path, slot: Slot, version: int, expected: int | None = None) -> Reader:
     """With an `expected` checksum, the first read passes over the whole array to compare it."""
+    return _StoredArray(path, slot, version, expected)
 
-    stored = _BucketArray if has_scheme(path) else _DiskArray
 
-    @functools.cache
-    def opened() -> _DiskArray:
-        array = stored(path, slot, "zarr3" if version == 1 else "zarr")
-        if expected is not None:
-            found = 0
-            for index in blocks(slot.shape, array.chunk):
-                corner = [part.start for part in index]
-                found += int(checksum(array.read(index), corner, slot.shape, version))
-            require_sum(path, found, expected)
-        return array
-
-    def read(index: Index) -> np.ndarray:
-        try:
-            return opened().read(index).astype(slot.dtype, copy=False)
-        except ValueError as error:
-            raise DamagedFile(f"{path} is damaged: {brief(error)}.") from None
-
-    return read
+def _corner(index: Index) -> tuple[int, ...]:
+    return tuple(part.start for part in index)
 
 
 def checksum(
-    block: Any, corner: Sequence[Any], shape: Sequence[int], version: int = VERSION
-) -> Any:
-    """The share of a block at `corner`, in NumPy or JAX. An array's is the shares' wrapping sum.
+    block: np.ndarray, corner: Sequence[int], shape: Sequence[int], version: int = VERSION
+) -> int:
+    """Return the share of a block at `corner`. An array's checksum is the shares' wrapping sum.
 
-    So it is the same however the array is split. Format 2 adds up the values' bits as float32.
-    Since then, they are first mixed with their places, so that values that have moved show too.
+    So it is the same however the array is split. It is taken in tiles that fit a core's cache.
+    """
+    total = 0
+    for tile in tiles(block.shape, _TILE_VALUES):
+        start = [outer + inner for outer, inner in zip(corner, _corner(tile), strict=True)]
+        total += int(mixed_bits(np, block[tile], start, shape, version).sum(dtype="uint32"))
+    return total % 2**32
+
+
+def mixed_bits(
+    xp: ModuleType, block: Any, corner: Sequence[int], shape: Sequence[int], version: int
+) -> Any:
+    """Return the terms of a block's checksum, computed with `numpy` or `jax.numpy` as `xp`.
+
+    In format 2 they are the values' bits as float32. Since then, those are mixed with their
+    places, so that values that have moved show too.
     """
     bits = block.astype("float32").reshape(block.shape or (1,)).view("uint32")
     if version > 2:
         places: Any = 0
         for axis, size in enumerate(block.shape):
-            along = np.arange(size, dtype="uint32").reshape(-1, *[1] * (block.ndim - axis - 1))
+            along = xp.arange(size, dtype="uint32").reshape(-1, *[1] * (block.ndim - axis - 1))
             stride = np.uint32(math.prod(shape[axis + 1 :]) * _PLACE_FACTOR % 2**32)
             places = places + (along + corner[axis]) * stride
         # Each of these steps can be undone, so one changed value always changes the sum.
@@ -153,7 +210,7 @@ def checksum(
         bits ^= bits >> 16
         bits *= np.uint32(_MIX_FACTOR)
         bits ^= bits >> 15
-    return bits.sum(dtype="uint32")
+    return bits
 
 
 def require_sum(path: epath.Path, found: int, expected: int) -> None:
@@ -163,12 +220,7 @@ def require_sum(path: epath.Path, found: int, expected: int) -> None:
 
 def blocks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
     """Cover an array with groups of its chunks."""
-    block = list(chunk)
-    for axis in reversed(range(len(shape))):
-        room = max(BLOCK_BYTES // (4 * math.prod(block)), 1)
-        block[axis] *= min(room, math.ceil(shape[axis] / chunk[axis]))
-    for corner in itertools.product(*map(range, itertools.repeat(0), shape, block)):
-        yield clip(tuple(slice(a, a + n) for a, n in zip(corner, block, strict=True)), tuple(shape))
+    return tiles(shape, BLOCK_BYTES // 4, chunk)
 
 
 def chunk_shape(slot: Slot, mesh: MeshShape) -> list[int]:

@@ -11,17 +11,15 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
-from jaxrm.checkpoints.arrays import STATE_FILE, VERSION, array_reader, checksum, require_sum
+from jaxrm.checkpoints.arrays import STATE_FILE, VERSION, array_reader, mixed_bits, require_sum
 from jaxrm.config.run import Config
 from jaxrm.json_files import DamagedFile, read_with_version, write_stamped
 from jaxrm.parallel import hosts
-from jaxrm.parallel.placement import Reader, extent, place_all, whole
+from jaxrm.parallel.placement import Reader, extent, place_all
 from jaxrm.parallel.sharding import Slot
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
 
-LOOP_BYTES = 1 << 20
-"""A larger stack is summed a layer at a time, since a CPU copies what it sums."""
 _FORMAT_ONE_FOLDERS = {"mu": "mean", "nu": "mean_square"}
 
 
@@ -138,25 +136,22 @@ def lower_checksums(slots: Any, mesh: Mesh) -> jax.stages.Lowered:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
-    return [
-        _checksum(array, slot.shape, bool(slot.stacked) and slot.nbytes > LOOP_BYTES, version)
-        for array, slot in zip(arrays, slots, strict=True)
-    ]
+    return [_checksum(a, slot.shape, version) for a, slot in zip(arrays, slots, strict=True)]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _checksum(array: jax.Array, shape: tuple[int, ...], by_layer: bool, version: int) -> jax.Array:
-    """Jitted apart, so that a weight and its moments are traced once."""
-    corner = (0,) * array.ndim
-    if not by_layer:
-        return checksum(array[whole(shape)], corner, shape, version)
-
-    def of_layer(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
-        number, layer = numbered
-        return checksum(layer[whole(shape[1:])][None], (number, *corner[1:]), shape, version)
-
-    numbers = jnp.arange(len(array), dtype="uint32")
-    return jax.lax.map(of_layer, (numbers, array)).sum(dtype="uint32")
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _checksum(array: jax.Array, shape: tuple[int, ...], version: int) -> jax.Array:
+    """Sum an array in one pass. It is jitted apart, so a weight and its moments are traced once."""
+    bits = mixed_bits(jnp, array, (0,) * array.ndim, shape, version)
+    for axis, size in enumerate(shape):
+        if size < array.shape[axis]:  # Cutting the padding off would move values between devices.
+            bits = jnp.where(jax.lax.broadcasted_iota("int32", bits.shape, axis) < size, bits, 0)
+    # On a CPU, XLA stores all the terms of a plain sum first, but not those of two joint sums.
+    halves, zero = (bits & 0xFFFF, bits >> 16), np.uint32(0)
+    low, high = jax.lax.reduce(
+        halves, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(bits.ndim)
+    )
+    return low + (high << 16)
 
 
 def _from_format_one(state: dict[str, Any]) -> dict[str, Any]:

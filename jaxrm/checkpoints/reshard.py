@@ -154,5 +154,5 @@ def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -
                 raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
             write_part(new.folder / group / name, slot, chunk, index, block)
             share = checksum(block, [part.start for part in index], slot.shape)
-            sums[name] = (sums[name] + int(share)) % 2**32
+            sums[name] = (sums[name] + share) % 2**32
     return sums

@@ -62,13 +62,18 @@ class Saver:
         return _BucketSaver(run, keep) if run.in_bucket else _DiskSaver(run, keep)
 
     def save(self, checkpoint: Checkpoint, arrays: GroupedArrays) -> None:
-        """Returns once the arrays are on the host, so they can be donated at once."""
+        """Return once the arrays are on the host and summed, so they can be donated at once."""
         self.wait()
         self._checkpoint = checkpoint
-        self._checksums = jax.device_get(device_checksums(arrays, checkpoint.groups))
-        with self._explaining():
-            commit = self._begin(arrays)
-        self._pending = self._thread.submit(commit)
+        self._checksums: futures.Future = futures.Future()
+        try:
+            with self._explaining():
+                commit = self._begin(arrays)
+            self._pending = self._thread.submit(commit)
+            # Only the commit needs them, so they are compiled and summed during the writes.
+            self._checksums.set_result(jax.device_get(device_checksums(arrays, checkpoint.groups)))
+        finally:
+            self._checksums.cancel()  # If there are none, the commit fails instead of waiting.
 
     def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
         """Copy the arrays. The save counts as done, or as failed, when the result has run."""
@@ -172,7 +177,7 @@ class _DiskSaver(Saver):
                 # On the devices, a cut array could not be split as it is, and might not fit.
                 if self._padded[group][name] != slot.shape:
                     open_array(draft / group / name).resize(None, slot.shape).result()
-        self._checkpoint.write_state(draft, self._checksums)
+        self._checkpoint.write_state(draft, self._checksums.result())
 
     def _commit(self) -> None:
         self._manager.wait_until_finished()
@@ -251,8 +256,9 @@ class _BucketSaver(Saver):
         if not hosts.is_primary():
             return
         write_names(checkpoint.folder, checkpoint.groups)
+        checksums = self._checksums.result()
         self.run.lease.check()
-        checkpoint.write_state(checkpoint.folder, self._checksums)
+        checkpoint.write_state(checkpoint.folder, checksums)
         for step in upkeep.steps_to_remove(checkpoint, self.keep):
             upkeep.remove_from_bucket(self.folder / str(step))
 

@@ -15,7 +15,7 @@ from local_runs.processes import Children, Topology, train, train_commands
 from safetensors.numpy import load_file, save_file
 
 import jaxrm
-from jaxrm.checkpoints import arrays, checkpoint
+from jaxrm.checkpoints import arrays, checkpoint, saver
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.parallel import signals
@@ -88,13 +88,25 @@ def test_the_checksum_sees_swaps_of_rounded_weights_at_round_distances():
     assert len(sums) == len(orders)
 
 
-def test_the_devices_checksum_of_a_padded_stack_is_the_hosts_also_by_layers():
+def test_the_devices_checksum_of_a_padded_stack_is_the_hosts_in_tiles():
     stacks = [np.random.default_rng(0).random((3, rows, 600), "float32") for rows in (5, 500)]
     slots = [Slot(stack.shape, ("layers", None, None), stack.dtype) for stack in stacks]
-    assert slots[0].nbytes < checkpoint.LOOP_BYTES < slots[1].nbytes
+    assert stacks[0].size < arrays._TILE_VALUES < stacks[1][0].size
     padded = [np.pad(stack, [(0, 0), (0, 1), (0, 2)]) for stack in stacks]
     expected = [arrays.checksum(stack, (0, 0, 0), stack.shape) for stack in stacks]
-    assert checkpoint.device_checksums(padded, slots) == expected
+    assert list(map(int, checkpoint.device_checksums(padded, slots))) == expected
+    program = checkpoint._checksum.lower(padded[1], slots[1].shape, arrays.VERSION).compile()
+    assert program.memory_analysis().temp_size_in_bytes < slots[1].nbytes / 100
+
+
+def test_a_save_whose_checksums_fail_is_not_committed(config, run, monkeypatch):
+    def fail(*args):
+        raise MemoryError
+
+    monkeypatch.setattr(saver, "device_checksums", fail)
+    with pytest.raises(MemoryError):
+        jaxrm.train(config.override({"train.max_steps": 1}))
+    assert saved_steps(run.checkpoints) == []
 
 
 def test_after_sigterm_a_run_returns_and_the_next_does_not_start(config, tmp_path, monkeypatch):
