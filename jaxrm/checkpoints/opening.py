@@ -7,6 +7,8 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+import jax
+
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
@@ -22,6 +24,7 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.registry import account_of_old_file, make_objective
+from jaxrm.parallel.blocks import shard_reader
 from jaxrm.parallel.placement import Reader
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute
@@ -99,9 +102,18 @@ def _fingerprint(checkpoint: Path) -> str:
     return hashlib.sha256(files.read(checkpoint / STATE_FILE)).hexdigest()[:16]
 
 
-def load_trained(checkpoint: Checkpoint, base: ModelFolder | None = None) -> TrainedModel:
-    base = base or ModelFolder(checkpoint.config.model.name)
-    trained = trained_model(checkpoint.config, checkpoint.progress, checkpoint.readers(), base)
+def load_trained(
+    checkpoint: Checkpoint,
+    base: ModelFolder | None = None,
+    held: Mapping[str, jax.Array] | None = None,
+) -> TrainedModel:
+    """`held` has the checkpoint's weights, if the devices still do. No file is then read for them.
+
+    That needs all their shards in this process.
+    """
+    base, readers = base or ModelFolder(checkpoint.config.model.name), checkpoint.readers()
+    readers |= {n: shard_reader(a) for n, a in (held or {}).items() if a.is_fully_addressable}
+    trained = trained_model(checkpoint.config, checkpoint.progress, readers, base)
     return dataclasses.replace(trained, checkpoint=_fingerprint(checkpoint.folder))
 
 

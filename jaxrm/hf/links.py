@@ -1,8 +1,10 @@
 """Match our weights with a family's tensors, in both directions."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec
-from jaxrm.parallel.placement import Index, Reader, extent, whole
+from jaxrm.parallel.placement import Index, Reader, extent, is_read_by_layer, whole
 from jaxrm.parallel.sharding import Slot
 
 
@@ -69,20 +71,46 @@ class Link:
         block = tensor.read(index[::-1]).T if self.transposed else tensor.read(index)
         return block if wanted is None else block[wanted - wanted.min()]
 
-    def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
-        """In a fused tensor, the rows of the other weights are zero."""
-        for name, array in zip(self.names, self._arrays(read), strict=True):
-            if self.rows is not None:
-                ours, array = array, np.zeros(self.whole_shape, array.dtype)
-                array[self.rows] = ours
-            yield name, array.T if self.transposed else array
+    def tensors(self, read: Reader) -> Iterator[Tensor]:
+        """Yield their tensor for each name. In a fused one, the other weights' rows are zero.
 
-    def _arrays(self, read: Reader) -> Iterator[np.ndarray]:
-        """One for each name, read a layer at a time."""
-        if self.slot.layers is None:
-            yield read(whole(self.shape))
-        for i in range(len(self.slot.layers or ())):
-            yield from read((slice(i, i + 1), *whole(self.slot.shape[1:]))).reshape(-1, *self.shape)
+        A block of a checkpoint may cost as much as its layer. So a layer, or all of a small stack,
+        is read whole when it is first needed, and is kept for as long as one of its tensors is.
+        """
+        parts = [whole(self.slot.shape)]
+        if is_read_by_layer(self.slot):
+            parts = [(slice(i, i + 1), *parts[0][1:]) for i in range(self.slot.shape[0])]
+        for part in parts:
+            load = _once(functools.partial(read, part))
+            for place in np.ndindex(extent(part[: self.slot.stacked])):
+                tensor = Tensor(self.whole_shape, functools.partial(self._their_block, load, place))
+                yield tensor.transposed() if self.transposed else tensor
+
+    def _their_block(
+        self, load: Callable[[], np.ndarray], place: tuple[int, ...], index: Index
+    ) -> np.ndarray:
+        ours = load()[place]
+        if self.rows is None:
+            return ours[index]
+        block = np.zeros(extent(index), ours.dtype)
+        inside = (index[0].start <= self.rows) & (self.rows < index[0].stop)
+        block[self.rows[inside] - index[0].start] = ours[(inside, *index[1:])]
+        return block
+
+    def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name and the values of each of their tensors."""
+        return zip(self.names, map(Tensor.whole, self.tensors(read)), strict=True)
+
+
+def _once(load: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+    """Return a function that calls `load` once, also if several threads call it together."""
+    lock, cached = threading.Lock(), functools.cache(load)
+
+    def loaded() -> np.ndarray:
+        with lock:
+            return cached()
+
+    return loaded
 
 
 def link_decoder(family: Family, spec: DecoderSpec, slots: Mapping[str, Slot]) -> dict[str, Link]:

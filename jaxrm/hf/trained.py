@@ -1,8 +1,10 @@
 """A model with its weights, as a stock class would hold them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,9 +20,23 @@ from jaxrm.hf.reading.published import TWO_LAYERS
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.heads import HeadSpec
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.parallel.placement import Reader, whole
+from jaxrm.parallel.placement import Index, Reader, whole
 
-Named = Iterator[tuple[str, np.ndarray]]
+Named = Iterator[tuple[str, Tensor]]
+
+
+@runtime_checkable
+class CheckedReader(Protocol):
+    """A `Reader` that checks its whole array before it returns any block."""
+
+    def __call__(self, index: Index, /) -> np.ndarray:
+        """Return a block of an array that has passed `check`."""
+
+    def read_unchecked(self, index: Index) -> np.ndarray:
+        """Return a block that only a later `check` vouches for."""
+
+    def check(self) -> None:
+        """Raise `DamagedFile` if the array has changed. Only what was not yet read is read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +101,15 @@ class TrainedModel:
             self, model=model, readers=readers, account=account, checkpoint=None
         )
 
+    @contextlib.contextmanager
+    def checked_afterwards(self) -> Iterator["TrainedModel"]:
+        """Give the same model, whose stored weights are read once, and checked on leaving."""
+        stored = {n: read for n, read in self.readers.items() if isinstance(read, CheckedReader)}
+        unchecked = {name: read.read_unchecked for name, read in stored.items()}
+        yield dataclasses.replace(self, readers={**self.readers, **unchecked})
+        for read in stored.values():
+            read.check()
+
     def read(self, name: str) -> np.ndarray:
         return self.readers[name](whole(self.model.slots[name].shape))
 
@@ -92,7 +117,7 @@ class TrainedModel:
         return low_rank.joined_factors(self.readers, self.model.links, self.model.slots)
 
     def backbone_tensors(self, *, lm_head: bool, unquantized: bool = False) -> Named:
-        """One at a time, with the low-rank terms merged in.
+        """Yield the backbone's tensors, unread, with the low-rank terms merged in.
 
         A four-bit kernel has the values that the model computes with, unless `unquantized` asks
         for those that it was quantized from.
@@ -105,16 +130,15 @@ class TrainedModel:
                 holding.setdefault(link.names, []).append(name)
         for names, (name, *others) in holding.items():
             if name in model.slots:
-                parts = [links[n].their_tensors(self.readers[n]) for n in (name, *others)]
-                layers = ([array for _, array in layer] for layer in zip(*parts, strict=True))
-                tensors = (Tensor.of(sum(arrays[1:], arrays[0])) for arrays in layers)
+                parts = [links[n].tensors(self.readers[n]) for n in (name, *others)]
+                tensors: Iterator[Tensor] = map(_fused, zip(*parts, strict=True))
             else:
                 kernels = model.original_tensors if unquantized else self._expanded(name)
                 tensors = (kernels[n] for n in names)
             for theirs, tensor in zip(names, tensors, strict=True):
                 if theirs in factors:
                     tensor = factors[theirs].added_to(tensor, links[name].transposed)
-                yield theirs, tensor.whole()
+                yield theirs, tensor
 
     def _expanded(self, name: str) -> dict[str, Tensor]:
         link = self.model.links[name]
@@ -134,6 +158,9 @@ class TrainedModel:
         return (changed / total) ** 0.5 if total else 0.0
 
     def head_tensors(self) -> Named:
+        return ((name, Tensor.of(array)) for name, array in self._head_arrays())
+
+    def _head_arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         if self.two_layers:
             yield from ((theirs, self.read(ours)) for ours, theirs in TWO_LAYERS.items())
         elif self.task == "sequence":
@@ -159,3 +186,12 @@ class TrainedModel:
         spec = self.model.spec
         table = self.readers["decoder.embed" if spec.tied else "decoder.unembed"]
         return Tensor((spec.vocab, spec.hidden), table)
+
+
+def _fused(parts: Sequence[Tensor]) -> Tensor:
+    """Return the sum of `parts`, each of which is zero in the others' rows."""
+
+    def read(index: Index) -> np.ndarray:
+        return functools.reduce(np.add, (part.read(index) for part in parts))
+
+    return Tensor(parts[0].shape, read)

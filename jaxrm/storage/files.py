@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxrm.storage import buckets
 from jaxrm.storage.locks import locked
@@ -28,6 +29,20 @@ def replace(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(draft, path)
+
+
+def write_through(file: BinaryIO, content: memoryview) -> None:
+    """Write, and have the disk start on it now, which leaves `flush` little to wait for."""
+    start = file.tell()
+    file.write(content)
+    if hasattr(os, "posix_fadvise"):  # Linux starts to write the dirty pages, and keeps them.
+        os.posix_fadvise(file.fileno(), start, content.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def flush(path: Path) -> None:
+    """Wait until a local file is on its disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def remove(path: Path) -> None:

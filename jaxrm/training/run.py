@@ -167,16 +167,17 @@ def _finish(loop: Loop) -> dict[str, Any]:
     checkpoint = hosts.together(lambda: find_checkpoint(folder.path))
     weights, frozen = loop.trainer.state.weights, loop.trainer.frozen
     del loop.trainer
+    if checkpoint.progress.step != loop.progress.step:
+        weights = {}
     tested: dict[str, Any] = {}
     if job.splits.test:
-        if checkpoint.progress.step != loop.progress.step:
-            del weights
-            weights = checkpoint.place("weights", job.model.trainable, job.mesh)
+        weights = weights or checkpoint.place("weights", job.model.trainable, job.mesh)
         metrics = job.evaluate(weights | frozen, job.splits.test)
         tested = {f"test/{key}": value for key, value in metrics.items()}
         loop.log({"step": checkpoint.progress.step} | tested)
-    del weights
-    hosts.on_primary(lambda: export(load_trained(checkpoint, job.model.base), folder.export))
+    hosts.on_primary(
+        lambda: export(load_trained(checkpoint, job.model.base, weights), folder.export)
+    )
     logger.info("The model of step %d is in %s.", checkpoint.progress.step, folder.export)
     step = checkpoint.progress.step
     exported = {"export": str(folder.export), "exported_step": step}

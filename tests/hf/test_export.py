@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import jaxrm
 from jaxrm.config.inputs import load_data
@@ -12,6 +12,8 @@ from jaxrm.hf.writing import shards
 from jaxrm.hf.writing.export import export, export_bytes
 from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
+from jaxrm.parallel import placement
+from jaxrm.storage import files
 from tests import runs, tiny_models
 from tests.hf import folders, scores
 
@@ -166,6 +168,27 @@ def test_a_large_model_is_sharded_in_the_type_asked_for(tiny, tmp_path, monkeypa
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt_neox", {}),  # Fused, with interleaved rows.
+        ("gpt_oss", {}),  # Stacked and transposed experts.
+        ("gpt2", {"model.tune": "lora"}),  # Transposed.
+        ("phi3", {"model.tune": "lora", "model.quantize": "nf4"}),
+    ],
+)
+def test_small_blocks_give_the_file_that_whole_tensors_give(
+    family, changes, tiny, tmp_path, monkeypatch
+):
+    trained = scores.as_if_trained(tiny(family), changes)
+    export(trained, tmp_path / "whole", form="merged")
+    monkeypatch.setattr(shards, "BLOCK_VALUES", 100)
+    monkeypatch.setattr(placement, "STAGING_BYTES", 0)
+    export(trained, tmp_path / "blocks", form="merged")
+    found, expected = (load_file(tmp_path / n / "model.safetensors") for n in ("blocks", "whole"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
 def test_a_table_that_tp_does_not_divide_keeps_its_rows(tiny, tmp_path):
     """huggingface/text-generation-inference#523: 263 rows, and a tokenizer of 259."""
     changes = {"model.head": "vocabulary", "model.head_init": "normal", "optim.schedule_steps": 2}
@@ -195,11 +218,11 @@ def test_exporting_again_replaces_only_what_an_export_wrote(tiny, tmp_path, monk
 
 def test_a_failed_export_leaves_the_one_before(tiny, tmp_path, monkeypatch, capsys):
     def full_disk(*args, **kwargs):
-        raise safetensors.SafetensorError("No space left on device")
+        raise OSError("No space left on device")
 
     export(open_trained(tiny("llama")), folder := tmp_path / "export")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(safetensors.numpy, "save_file", full_disk)
+    monkeypatch.setattr(files, "write_through", full_disk)
     status, _, err = runs.command(capsys, "export", tiny("gpt2"), "--output", folder)
     assert status == 2 and "No space left" in err
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path != folder} == before

@@ -58,12 +58,13 @@ def test_import_and_export_stage_a_few_tensors(quantize, tiny, tmp_path, monkeyp
     monkeypatch.setattr(placement, "STAGING_BYTES", LARGEST // 8)
     monkeypatch.setattr(placement, "READ_THREADS", 8)
     monkeypatch.setattr(four_bit, "BAND_ENTRIES", LARGEST // 128)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 4 * LARGEST)
+    monkeypatch.setattr(shards, "BLOCK_VALUES", LARGEST // 128)
+    monkeypatch.setattr(shards, "THREADS", 16)
     trained = open_trained(tiny("llama", **DEEP), quantize=quantize)
     slots, mesh = trained.model.slots, runtime.start("fsdp=1", 1)
     on_import = peak_bytes(lambda: placement.place_all(slots, trained.readers, mesh))
     assert LARGEST <= on_import < 6 * LARGEST
-    assert LARGEST <= peak_bytes(lambda: export(trained, tmp_path)) < 10 * LARGEST
+    assert LARGEST <= peak_bytes(lambda: export(trained, tmp_path)) < 6 * LARGEST
 
 
 @pytest.mark.parametrize("mesh", ["dp=2,fsdp=2", "fsdp=4,tp=2"])

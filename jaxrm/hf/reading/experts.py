@@ -99,8 +99,8 @@ def _read(stack: Tensor, flipped: bool, expert: int, top: int, index: Index) -> 
 
 
 def join(
-    tensors: Iterable[tuple[str, np.ndarray]], family: Family, spec: DecoderSpec
-) -> Iterator[tuple[str, np.ndarray]]:
+    tensors: Iterable[tuple[str, Tensor]], family: Family, spec: DecoderSpec
+) -> Iterator[tuple[str, Tensor]]:
     """`tensors` in a spelling that `transformers` reads. A stack's experts must come in a row."""
     stack_of = {
         module + end: stack.name + stack_end
@@ -112,4 +112,10 @@ def join(
         if stack_name is None:
             yield from group
         else:
-            yield stack_name, np.stack([a.T if family.stacking.transposed else a for _, a in group])
+            each = [t.transposed() if family.stacking.transposed else t for _, t in group]
+            read = functools.partial(_read_stacked, each)
+            yield stack_name, Tensor((len(each), *each[0].shape), read)
+
+
+def _read_stacked(experts: list[Tensor], index: Index) -> np.ndarray:
+    return np.stack([expert.read(index[1:]) for expert in experts[index[0]]])

@@ -45,12 +45,12 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
     holders = dict(zip(parameters, stacked.holders(parameters), strict=True))
     head = dict(trained.head_tensors())
     tensors = head | {
-        f"{holders.get(module, module)}.lora_{letter}.weight": factor.whole()
+        f"{holders.get(module, module)}.lora_{letter}.weight": factor
         for module, terms in factors.items()
         for letter, factor in (("A", terms.a), ("B", terms.b))
     }
-    stored = {PREFIX + name: np.ascontiguousarray(a, dtype) for name, a in tensors.items()}
-    write_tensors(folder / "adapter_model.safetensors", stored)
+    stored = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", stored, dtype)
 
     rank, rank_pattern = _usual_and_others(ranks)
     alpha, alpha_pattern = _usual_and_others(

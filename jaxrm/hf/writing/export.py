@@ -17,6 +17,7 @@ from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading import experts
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
@@ -26,6 +27,7 @@ from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.hf.writing.shards import write_shards
 from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
 from jaxrm.json_files import write_json
+from jaxrm.parallel.placement import Index, clip, extent
 from jaxrm.storage.copies import place_of
 from jaxrm.storage.paths import has_scheme
 
@@ -63,7 +65,7 @@ def export(
     notes = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
         notes |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
-    with replacing(folder, notes) as draft:
+    with replacing(folder, notes) as draft, trained.checked_afterwards() as trained:
         if as_adapter:
             write_adapter(trained, draft, jnp.dtype(dtype))
         else:
@@ -110,17 +112,17 @@ def _write_merged(
     tensors = _tensors(trained, config["vocab_size"], unquantized)
     # Other classes have a bias whatever the config says, and get zeros, which jaxrm passes over.
     if config.get("token_classification_bias") is False and found.stock:
-        tensors = ((name, array) for name, array in tensors if name != "score.bias")
+        tensors = ((name, tensor) for name, tensor in tensors if name != "score.bias")
     if found.multimodal and base.multimodal:
         config = base.multimodal.whole_config(base.raw_config, config)
         tensors = _with_towers(tensors, base)
     write_json(folder / "config.json", config)
-    write_shards(folder, ((name, array.astype(jnp.dtype(dtype))) for name, array in tensors))
+    write_shards(folder, tensors, jnp.dtype(dtype))
 
 
 def _with_towers(tensors: Named, base: ModelFolder) -> Named:
-    yield from ((as_multimodal(name, base.family.root), array) for name, array in tensors)
-    yield from ((name, tensor.whole()) for name, tensor in base.towers.items())
+    yield from ((as_multimodal(name, base.family.root), tensor) for name, tensor in tensors)
+    yield from base.towers.items()
 
 
 def _report_drift(trained: TrainedModel) -> None:
@@ -146,8 +148,17 @@ def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
     (embed,) = trained.model.links["decoder.embed"].names
     lm_head = trained.task == "causal"
     tensors = trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized)
-    for name, array in experts.join(tensors, trained.model.base.family, trained.model.spec):
-        if name == embed and len(array) < vocab:
-            array = np.pad(array, ((0, vocab - len(array)), (0, 0)))
-        yield name, array
+    for name, tensor in experts.join(tensors, trained.model.base.family, trained.model.spec):
+        yield name, _with_rows(tensor, vocab) if name == embed else tensor
     yield from trained.head_tensors()
+
+
+def _with_rows(table: Tensor, rows: int) -> Tensor:
+    """Return `table` with zeros below it, if it has fewer than `rows`."""
+
+    def read(index: Index) -> np.ndarray:
+        block = table.read(clip(index, table.shape))
+        missing = extent(index)[0] - len(block)
+        return np.pad(block, ((0, missing), (0, 0))) if missing else block
+
+    return Tensor((max(rows, table.shape[0]), table.shape[1]), read)

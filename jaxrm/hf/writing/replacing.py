@@ -90,6 +90,8 @@ def _on_disk(folder: Path, notes: dict[str, Any]) -> Iterator[Path]:
         refuse_occupied(folder)
         yield draft
         listed = {name: _digest(draft, name) for name in buckets.local_names(draft)}
+        for name in listed:  # Or a power cut could leave neither export whole.
+            files.flush(draft / name)
         write_stamped(draft / NOTES_FILE, notes | {"files": listed})
         if folder.exists():
             folder.rename(old)

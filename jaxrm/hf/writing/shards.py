@@ -1,47 +1,83 @@
-"""Write tensors as safetensors files, holding only one file's worth at a time."""
+"""Write tensors as safetensors files, a block at a time, while other threads prepare the next.
 
-from collections.abc import Iterable
+`safetensors` itself needs all of a file's tensors in memory before it writes the first.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.json_files import write_json
+from jaxrm.parallel.blocks import tiles
+from jaxrm.parallel.placement import Index, extent
+from jaxrm.parallel.threads import run_ahead
+from jaxrm.storage import files
 
 SHARD_BYTES = 1 << 30
+BLOCK_VALUES = 2 << 20
+THREADS = min(2 * (os.cpu_count() or 1), 16)
+"""They read, merge and convert blocks, while the calling thread writes."""
+_TYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+Job = tuple[Callable[[], np.ndarray], int]
 
 
-def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    try:
-        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:  # Its type for a full disk too.
-        raise OSError(str(error)) from None
-
-
-def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    written: list[list[str]] = []
-    pending: dict[str, np.ndarray] = {}
-    total = 0
-
-    def flush() -> None:
-        write_tensors(folder / f"{len(written)}.draft", pending)
-        written.append(list(pending))
-        pending.clear()
-
-    for name, array in tensors:
-        if pending and sum(a.nbytes for a in pending.values()) + array.nbytes > SHARD_BYTES:
-            flush()
-        pending[name] = np.ascontiguousarray(array)
-        total += array.nbytes
-    flush()
-
-    if len(written) == 1:
-        (folder / "0.draft").rename(folder / "model.safetensors")
-        return
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: np.dtype) -> None:
+    """Write a model's weights as `transformers` names them, with an index if there are shards."""
+    shards: list[dict[str, Tensor]] = [{}]
+    held = total = 0
+    for name, tensor in tensors:
+        size = math.prod(tensor.shape) * dtype.itemsize
+        if shards[-1] and held + size > SHARD_BYTES:
+            shards.append({})
+            held = 0
+        shards[-1][name] = tensor
+        held, total = held + size, total + size
+    if len(shards) == 1:
+        return write_tensors(folder / "model.safetensors", shards[0], dtype)
     weight_map: dict[str, str] = {}
-    for i, names in enumerate(written):
-        file = f"model-{i + 1:05}-of-{len(written):05}.safetensors"
-        (folder / f"{i}.draft").rename(folder / file)
-        weight_map |= dict.fromkeys(names, file)
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        weight_map |= dict.fromkeys(shard, file)
+        write_tensors(folder / file, shard, dtype)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], dtype: np.dtype) -> None:
+    """Write one file, and empty `tensors` on the way, to free whatever each has read."""
+    header, blocks = _header(tensors, dtype), run_ahead(_jobs(tensors, dtype), THREADS, SHARD_BYTES)
+    with path.open("wb") as file, contextlib.closing(blocks):
+        file.write(header)
+        for block in blocks:
+            files.write_through(file, block.data)
+
+
+def _header(tensors: dict[str, Tensor], dtype: np.dtype) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    kind, end = _TYPE_NAMES[dtype.name], 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        entries[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # Readers map the values, which must be aligned.
+    return len(text).to_bytes(8, "little") + text
+
+
+def _jobs(tensors: dict[str, Tensor], dtype: np.dtype) -> Iterator[Job]:
+    """Yield a function for each block of the file, which gives its bytes, with their count."""
+
+    def read(tensor: Tensor, index: Index) -> np.ndarray:
+        return np.ascontiguousarray(tensor.read(index), dtype).reshape(-1).view(np.uint8)
+
+    for name in list(tensors):
+        tensor = tensors.pop(name)
+        for index in tiles(tensor.shape, BLOCK_VALUES):
+            yield functools.partial(read, tensor, index), math.prod(extent(index)) * dtype.itemsize

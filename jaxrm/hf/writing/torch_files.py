@@ -9,7 +9,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.heads import VERIFIER_FILE
 from jaxrm.hf.reading.state_dicts import VALUE_MODEL, VERIFIER
-from jaxrm.hf.reading.tensors import has_torch, require_torch
+from jaxrm.hf.reading.tensors import Tensor, has_torch, require_torch
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.shards import write_shards
 from jaxrm.storage import buckets, files
@@ -62,7 +62,8 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         # torch.save wants every tensor at once, so they are mapped from disk.
-        write_shards(Path(scratch), ((n, a.astype(dtype)) for n, a in _value_model(trained)))
+        with trained.checked_afterwards() as unchecked:
+            write_shards(Path(scratch), _value_model(unchecked), dtype)
         shards = map(safetensors.torch.load_file, sorted(Path(scratch).glob("*.safetensors")))
         state = {name: tensor for shard in shards for name, tensor in shard.items()}
         if trained.model.spec.tied:
@@ -74,9 +75,9 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
 
 def _value_model(trained: TrainedModel) -> Named:
     lm_head = f"{trained.model.base.family.lm_head}.weight"
-    for name, array in trained.backbone_tensors(lm_head=True):
-        yield VALUE_MODEL.prefix + (_LM_HEAD if name == lm_head else name), array
+    for name, tensor in trained.backbone_tensors(lm_head=True):
+        yield VALUE_MODEL.prefix + (_LM_HEAD if name == lm_head else name), tensor
     kernel = trained.read("head.kernel")
     has_bias = "head.bias" in trained.model.slots
     bias = trained.read("head.bias") if has_bias else np.zeros(len(kernel))
-    yield from zip(VALUE_MODEL.head.values(), (kernel, bias), strict=True)
+    yield from zip(VALUE_MODEL.head.values(), map(Tensor.of, (kernel, bias)), strict=True)
