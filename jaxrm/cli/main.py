@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from jaxrm.cli import console
+from jaxrm.cli import console, imports
 from jaxrm.errors import RunError, UserError
 
 COMMANDS = {
@@ -72,6 +72,7 @@ def _run(command: str, arguments: list[str]) -> None:
     elif command == "--version":
         print(importlib.metadata.version("jaxrm"))
     elif command in COMMANDS:
+        imports.collect_garbage_less_often()
         module = importlib.import_module(f"jaxrm.cli.{_SHARING.get(command, command)}")
         getattr(module, command if command in _SHARING else "main")(arguments)
     elif close := difflib.get_close_matches(command, COMMANDS, n=1):

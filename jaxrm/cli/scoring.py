@@ -10,6 +10,7 @@ from typing import Literal
 import tyro
 
 from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.imports import import_transformers_without_torch
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.options import Scoring
@@ -52,6 +53,7 @@ class ScoreOptions(FileOptions):
 
 def score(argv: list[str]) -> None:
     options = parse_options(ScoreOptions, argv, "jaxrm score")
+    import_transformers_without_torch()
     engine = InferenceEngine(options.model, **Scoring.among(options))
     tally = engine.tally()
     lines = engine.score_records(
@@ -78,6 +80,7 @@ class ServeOptions(ServerConfig, ScoringOptions):
 
 def serve(argv: list[str]) -> None:
     options = parse_options(ServeOptions, argv, "jaxrm serve")
+    import_transformers_without_torch()
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise UserError("The server needs an extra: pip install 'jaxrm[serve]'.")
     from jaxrm.server.run import Server

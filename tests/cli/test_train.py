@@ -24,8 +24,8 @@ def test_the_value_recipe_validates_and_tests_and_exports_its_best_model(tiny, t
         records = [record | {"label": label} for record in runs.values(count, seed=count)]
         runs.write_jsonl(tmp_path / "data" / f"{name}_en.json", records)
     without_torch = (
-        "import runpy, sys, tyro; tyro.cli(int, args=['1']); sys.modules['torch'] = None; "
-        "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+        "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__'); "
+        "assert 'torch' not in sys.modules"
     )
     flags = (
         f"--config {ROOT}/configs/vm_mistral.py --mesh dp=2,fsdp=4 --cpu-devices 8 --optim.lr 1e-3 "
