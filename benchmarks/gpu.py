@@ -1,56 +1,104 @@
-"""Train a model of about 1B weights on pairs, in jaxrm and in `transformers`.
+"""Time one stage in jaxrm and in its peers, on one GPU with 80 GB and with no network.
 
-    python benchmarks/gpu.py                   # a Llama, on pairs like hh-rlhf's; one GPU of 80 GB
-    python benchmarks/gpu.py --pairs long      # texts of 8,000 tokens that share 6,000
-    python benchmarks/gpu.py --pairs experts   # two layers of Qwen3-30B-A3B, also with the loop
-    python benchmarks/gpu.py --pairs hybrid    # four layers of Qwen3.5-9B, on the long texts
-    python benchmarks/gpu.py --tiny            # the same script at a size for a CPU
+    python benchmarks/gpu.py steps        # whole steps, against TRL and compiled PyTorch
+    python benchmarks/gpu.py moe --tiny   # the same script at a size for a CPU
 
-Both sides start from the same random weights and take the same batches, with float32 weights and
-moments and bfloat16 products. Each side's figures are printed as it ends. No network is needed.
+All sides load the same random weights and take the same inputs, each in a process of its own. A
+peer's line has jaxrm's lead over it, and the status is 1 if their results disagree.
 """
 
 import argparse
-import statistics
+import json
+import shutil
+import subprocess
 import sys
 import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-from gpu_suite import workloads
-from gpu_suite.child import Figures, in_child, show
+import jax.numpy as jnp
+from gpu_suite import cases
+from gpu_suite.child import in_child
+from gpu_suite.figures import Figures, compared, show
+from gpu_suite.workloads import Workload
+
+from jaxrm.doctor.inputs import save_model
 
 
-def described(side: Figures, ours: Figures, work: workloads.Workload) -> Figures:
-    if "seconds" not in side:
-        return side
-    rates = [work.batch / seconds for seconds in side["seconds"]]
-    found = {"side": side["side"], "pairs_per_second": statistics.median(rates)}
-    found["range"] = [min(rates), max(rates)]
-    if side is not ours:
-        found["jaxrm_lead"] = statistics.median(np.divide(side["seconds"], ours["seconds"]))
-        if not abs(side["first_loss"] - ours["first_loss"]) <= work.loss_tolerance:
-            found["failed"] = "its first loss is not jaxrm's"
-    return found | {key: value for key, value in side.items() if key != "seconds"}
+class Stage(NamedTuple):
+    sides: tuple[str, ...]
+    """Functions of `gpu_suite`. jaxrm's comes first, and may leave inputs for the others."""
+    model: Any = None
+    task: str = "SequenceClassification"
+
+
+STAGES = {
+    "steps": Stage(
+        ("ours.steps", "compiled.steps", "peer.trl_tuned", "peer.trl_defaults"), cases.LLAMA_1B
+    ),
+    "critic": Stage(("ours.critic", "compiled.critic"), cases.LLAMA_1B),
+    **{
+        name: Stage(("ours.micro_batch", "compiled.micro_batch"), case.model)
+        for name, case in cases.CASES.items()
+    },
+    "first_step": Stage(("ours.first_step", "peer.trl_first_step"), cases.LLAMA_8B),
+    "serve": Stage(("ours.serve", "ours.forward_pass", "compiled.serve"), cases.LLAMA_8B),
+    "generate": Stage(("ours.generate", "peer.generate"), cases.LLAMA_8B, "CausalLM"),
+    "attention": Stage(("ours.attention", "compiled.attention")),
+}
+"""Stages with one model are neighbours, so that it is written once."""
+
+
+def saved_model(config: Any, task: str, folder: Path) -> Path:
+    """Write a model into `folder` unless it is there. It replaces the one written before."""
+    name = f"{type(config).__name__.removesuffix('Config')}For{task}"
+    settings = config.to_dict() | {"architectures": [name], "pad_token_id": 0, "eos_token_id": 1}
+    settings |= {"id2label": {"0": "score"}, "label2id": {"score": 0}}
+    model = folder / f"random-model-{zlib.crc32(json.dumps(settings).encode())}"
+    if not model.exists():
+        for earlier in folder.glob("random-model-*"):
+            shutil.rmtree(earlier)
+        save_model(draft := folder / "random-model-draft", settings, jnp.dtype(jnp.bfloat16))
+        draft.rename(model)
+    return model
+
+
+def measurements(sides: tuple[str, ...], work: Workload) -> Iterator[Figures]:
+    """Run the sides in turn. If jaxrm's breaks off, the peers have nothing to be compared with."""
+    ours, *peers = sides
+    for found in in_child(ours, work):
+        yield found
+        if found["side"] == ours:
+            peers = []
+    for peer in peers:
+        yield from in_child(peer, work)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", choices=workloads.WORKLOADS, default="hh")
-    parser.add_argument("--tiny", action="store_true", help="a model and batches for a CPU")
-    parser.add_argument("--steps", type=int, help="timed steps")
+    parser.add_argument("stage", choices=STAGES)
+    parser.add_argument("--tiny", action="store_true", help="sizes for a CPU")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the last model")
     args = parser.parse_args()
-    work, shown = workloads.workload(args.pairs, args.tiny), []
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = folder, args.pairs, args.tiny, args.steps or work.steps
-        for function in ("ours.train", *work.also, "peer.train"):
-            for side in in_child(function, *arguments):
-                if not shown:
-                    ours = side
-                shown.append(described(side, ours, work))
-                show({"pairs": args.pairs} | shown[-1])
-            if "failed" in ours:  # The peer takes its model and its batches from jaxrm's side.
-                break
-    sys.exit(any("failed" in side for side in shown))
+    # JAX must not start in this process, where it would hold the card.
+    query = "import jax; print(jax.devices()[0].device_kind)"
+    device = subprocess.check_output([sys.executable, "-c", query], text=True).strip()
+    if device == "cpu" and not args.tiny:
+        sys.exit("JAX finds no GPU. --tiny runs on a CPU.")
+    stage, failed = STAGES[args.stage], False
+    with tempfile.TemporaryDirectory() as scratch:
+        model, vocab_size = "", 0
+        if config := stage.model:
+            config = cases.shrunk(config) if args.tiny else config
+            model = str(saved_model(config, stage.task, args.models or Path(scratch)))
+            vocab_size = config.vocab_size
+        work = Workload(args.stage, model, scratch, args.tiny, vocab_size)
+        for line in compared(measurements(stage.sides, work)):
+            show(line | {"device": device})
+            failed |= "failed" in line
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
-"""Everything that needs a GPU, in under 10 minutes and with no network, most important first.
+"""Check and time jaxrm on one GPU with 80 GB, with no network.
 
-    python benchmarks/gpu_all.py                    # one GPU with 80 GB
-    python benchmarks/gpu_all.py --only tests long  # some stages, which share the 10 minutes
-    python benchmarks/gpu_all.py --tiny             # the same script at a size for a CPU
+    python benchmarks/gpu_all.py                              # every stage
+    python benchmarks/gpu_all.py --only 8b moe --seconds 300  # these, for 5 minutes at most
+    python benchmarks/gpu_all.py --tiny                       # the same script at a size for a CPU
 
-A stage that outlasts its budget is stopped, and one that ends early leaves its time to the next.
-Each line is added to log.txt in --output as it comes, and each figure to figures.jsonl.
+A stage that fails or hangs stops no other. Each line is added to log.txt in --output as it comes,
+and each figure to figures.jsonl.
 """
 
 import argparse
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import signal
 import subprocess
@@ -22,35 +23,30 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_suite.child import ROOT, Figures, environment
-
-SECONDS = 590
+from gpu_suite.child import ROOT, environment
+from gpu_suite.figures import Figures
 
 
 class Stage(NamedTuple):
-    budget: float
-    """In seconds, when all stages run."""
     arguments: list[str]
-    """Python's."""
+    """Python's arguments."""
     libraries: tuple[str, ...] = ()
-    """Without one of these it is skipped."""
+    """Without one of these the stage is skipped."""
+    limit: float = 600
+    """After so many seconds the stage is taken to hang."""
 
 
-def stages(tiny: bool, output: Path) -> dict[str, Stage]:
-    size = ["--tiny"] if tiny else []
+def stages(tiny: bool, output: Path, models: str) -> dict[str, Stage]:
+    import gpu  # This takes seconds, as it imports JAX and `transformers`.
+
+    options = ["--models", models, *["--tiny"] * tiny]
     # The tests' time goes into compiling, so several processes share the GPU.
     workers = 0 if tiny else min(8, (os.cpu_count() or 0) // 2)
     pytest = "-m pytest -v --tb=short -pno:cacheprovider --continue-on-collection-errors"
     return {
-        "doctor": Stage(100, ["-m", "jaxrm", "doctor", "--json", "--output", str(output)]),
-        "hh": Stage(120, ["benchmarks/gpu.py", *size]),
-        "tests": Stage(80, [*pytest.split(), f"-n{workers}", "tests/gpu"], ("xdist", "torch")),
-        "kernel": Stage(50, ["benchmarks/gpu_attention.py", *size]),
-        "long": Stage(60, ["benchmarks/gpu.py", "--pairs", "long", *size]),
-        "experts": Stage(80, ["benchmarks/gpu.py", "--pairs", "experts", *size], ("tokamax",)),
-        "hybrid": Stage(60, ["benchmarks/gpu.py", "--pairs", "hybrid", *size]),
-        # Last, since a kernel that hangs may leave the card unusable.
-        "mosaic": Stage(40, ["benchmarks/gpu_attention.py", "--kernel", "mosaic", *size]),
+        "doctor": Stage(["-m", "jaxrm", "doctor", "--json", "--output", str(output)]),
+        "tests": Stage([*pytest.split(), f"-n{workers}", "tests/gpu"], ("xdist", "torch")),
+        **{name: Stage(["benchmarks/gpu.py", name, *options]) for name in gpu.STAGES},
     }
 
 
@@ -77,6 +73,8 @@ def run_stage(name: str, stage: Stage, seconds: float, record: Record) -> Figure
     for library in stage.libraries:
         if importlib.util.find_spec(library) is None:
             return {"ending": "skipped", "reason": f"{library} is not installed"}
+    if seconds <= 0:
+        return {"ending": "not started"}
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:  # A stage that is stopped can't tidy up.
         process = subprocess.Popen(
@@ -107,7 +105,7 @@ def run_stage(name: str, stage: Stage, seconds: float, record: Record) -> Figure
 
 
 def _stop_group(process: subprocess.Popen) -> None:
-    """With its children, which would keep the GPU's memory from the next stage."""
+    """Stop the process and its children, which would keep the GPU's memory from the next stage."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, number)
@@ -115,12 +113,10 @@ def _stop_group(process: subprocess.Popen) -> None:
 
 
 def run(chosen: dict[str, Stage], seconds: float, record: Record) -> bool:
-    """Returns whether every stage passed or was skipped."""
-    deadline, total = time.monotonic(), sum(stage.budget for stage in chosen.values())
-    endings = {}
+    """Run the stages within `seconds`, and return whether each passed or was skipped."""
+    deadline, endings = time.monotonic() + seconds, {}
     for name, stage in chosen.items():
-        deadline += seconds * stage.budget / total
-        left = max(deadline - time.monotonic(), 0)
+        left = min(max(deadline - time.monotonic(), 0), stage.limit)
         record.add(name, f"== {name}, for at most {left:.0f} s")
         result = run_stage(name, stage, left, record)
         record.add(name, json.dumps(result))
@@ -133,13 +129,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="sizes for a CPU")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu"))
-    parser.add_argument("--only", nargs="+", choices=stages(False, Path()), help="stages to run")
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all stages together")
+    names = stages(False, Path(), "")
+    parser.add_argument("--only", nargs="+", choices=names, help="stages to run, in this order")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="for all stages together")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    every = stages(args.tiny, args.output.resolve())
-    chosen = {name: every[name] for name in args.only or every}
-    sys.exit(not run(chosen, args.seconds, Record(args.output)))
+    with tempfile.TemporaryDirectory() as models:
+        every = stages(args.tiny, args.output.resolve(), models)
+        chosen = {name: every[name] for name in args.only or every}
+        sys.exit(not run(chosen, args.seconds, Record(args.output)))
 
 
 if __name__ == "__main__":

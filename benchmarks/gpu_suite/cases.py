@@ -59,6 +59,9 @@ def qwen3_5_9b(layers: int) -> transformers.PreTrainedConfig:
     return transformers.Qwen3_5TextConfig(vocab_size=32768, num_hidden_layers=layers)
 
 
+LLAMA_1B, LLAMA_8B = llama_1b(), llama_8b(32, vocab_size=128256)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """A micro-batch of preference pairs, and the model that computes it."""
@@ -74,7 +77,7 @@ class Case:
 
     def config(self, folder: str) -> jaxrm.Config:
         """Return the settings of a run on the model in `folder`."""
-        longest = self.lengths[0] + max(self.lengths[1:]) if self.lengths else 1024
+        longest = self.lengths[0] + max(self.lengths[1:]) if self.lengths else workloads.MAX_LENGTH
         settings = {
             "model.name": folder,
             "model.dtype": "bfloat16",
@@ -86,7 +89,7 @@ class Case:
 
 
 CASES = {
-    "1b": Case(llama_1b()),
+    "1b": Case(LLAMA_1B),
     "8b": Case(llama_8b(8)),
     "lora": Case(llama_8b(8), changes=LORA),
     "long": Case(llama_8b(8), 32768, LORA, (24000, 4000, 4000), remat="attention"),
@@ -94,8 +97,29 @@ CASES = {
     "moe": Case(qwen3_30b_a3b(2)),
     "moe_lora": Case(qwen3_30b_a3b(4), changes=LORA),
     "hybrid": Case(qwen3_5_9b(4), 10240, lengths=(6000, 2000, 2000)),
-    "lora_32": Case(llama_8b(32), 8192, LORA),
+    "lora_32": Case(LLAMA_8B, 8192, LORA),
 }
+
+
+def shrunk(model: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
+    """Return a model of the same kind that a CPU can run."""
+    sizes: dict[str, Any] = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    if model.model_type == "qwen3_moe":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    if model.model_type == "qwen3_5_text":
+        sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        sizes |= {"layer_types": ["linear_attention", "full_attention"]}
+    return type(model)(num_hidden_layers=2, **sizes)
+
+
+def sized(case: Case, tiny: bool) -> Case:
+    """Return the case itself, or one like it for a CPU."""
+    if not tiny:
+        return case
+    lengths = case.lengths and tuple(length // 32 for length in case.lengths)
+    tokens = case.tokens // 32 if lengths else 1024
+    return dataclasses.replace(case, model=shrunk(case.model), tokens=tokens, lengths=lengths)
 
 
 class Lowered(NamedTuple):

@@ -1,113 +1,180 @@
-"""PyTorch's sides."""
+"""TRL and `transformers` as their users run them, and what every PyTorch side needs."""
 
-import json
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import psutil
 import torch
-from torch.nn.attention import flex_attention
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpu_suite import workloads
-from gpu_suite.child import Figures
+from gpu_suite.figures import Figures
+from gpu_suite.workloads import Ids, Workload
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-
-Pairs = list[list[list[int]]]
-
-
-def train(folder: str, name: str, tiny: bool, steps: int) -> Iterator[Figures]:
-    """A plain `transformers` loop with fused attention and fused AdamW, in each batching."""
-    _require_gpu(tiny)
-    batches = json.loads(Path(folder, "batches.json").read_text())
-    for batching in workloads.workload(name, tiny).peers:
-        try:
-            yield _train(Path(folder, "model"), batches[0], batches[steps:], batching)
-        except torch.OutOfMemoryError:
-            yield {"side": str(batching), "skipped": "it does not fit in the GPU's memory"}
+WARM_STEPS = 3
+"""These steps of TRL are not timed. Grouped by length, they have seen texts of every length."""
 
 
-def _train(folder: Path, first: Pairs, timed: list[Pairs], batching: workloads.Batching) -> Figures:
-    import transformers
+def load(
+    work: Workload,
+    dtype: torch.dtype,
+    kind: Any = transformers.AutoModelForSequenceClassification,
+    **options: Any,
+) -> Any:
+    if not (work.tiny or ON_GPU):
+        raise RuntimeError("PyTorch finds no GPU.")
+    return kind.from_pretrained(work.model, dtype=dtype, device_map=DEVICE, **options)
 
+
+def waited(action: Callable[[], object]) -> Callable[[], None]:
+    """Return a function that calls `action` and waits for the GPU."""
+
+    def call() -> None:
+        action()
+        torch.get_device_module(DEVICE).synchronize()
+
+    return call
+
+
+def mean_tokens(batches: list[list[list[Ids]]]) -> float:
+    """Return how many tokens the two texts of a pair have on average."""
+    sizes = [sum(map(len, pair)) for batch in batches for pair in batch]
+    return sum(sizes) / len(sizes)
+
+
+def trl_defaults(work: Workload) -> Iterator[Figures]:
+    yield {"side": "TRL's defaults"} | _time_trl(work, load(work, torch.float32), 2 * WARM_STEPS)
+
+
+def trl_tuned(work: Workload) -> Iterator[Figures]:
+    """Time TRL with Liger's kernels, grouping by length, and no gradient checkpointing."""
+    model = load(work, torch.float32)
     if ON_GPU:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder, attn_implementation="sdpa"
-    ).to(DEVICE)
-    model.float().train()
-    optimizer = torch.optim.AdamW(model.parameters(), workloads.LR, weight_decay=0, fused=True)
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-    def step(pairs: Pairs) -> float:
-        if batching.by_length:
-            pairs = sorted(pairs, key=lambda pair: max(map(len, pair)))
-        total = torch.zeros((), device=DEVICE)
-        for start in range(0, len(pairs), batching.pairs):
-            some = pairs[start : start + batching.pairs]
-            texts = [torch.tensor(ids) for pair in some for ids in pair]
-            padded = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).to(DEVICE)
-            # Padding on the right needs no mask, which lets SDPA take its causal flash kernel.
-            # A CPU without bfloat16 instructions would take minutes over the tiny model.
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
-                scores = model(padded, use_cache=False).logits.float().view(-1, 2)
-            loss = -torch.nn.functional.logsigmoid(scores[:, 0] - scores[:, 1]).sum() / len(pairs)
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return total.item()
-
-    first_loss, seconds = step(first), []
-    for pairs in timed:
-        start = time.perf_counter()
-        step(pairs)
-        seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
-    return {"side": str(batching), "first_loss": first_loss, "seconds": seconds, "peak_gib": peak}
+        apply_liger_kernel_to_llama(fused_linear_cross_entropy=False, model=model)
+    settings = {
+        "per_device_train_batch_size": 16,
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "group_by_length",
+        "remove_unused_columns": False,  # The sampler needs the column of lengths.
+    }
+    yield {"side": "TRL tuned"} | _time_trl(work, model, workloads.STEPS, **settings)
 
 
-def attention(length: int, tiny: bool, repeats: int) -> Iterator[Figures]:
-    """FlexAttention with the trees as a block mask, whose making is not timed.
-
-    On a CPU it has no backward pass, so there the forward pass alone is run, uncompiled.
-    """
-    _require_gpu(tiny)
-    *qkv, cotangent = (
-        torch.from_numpy(x).to(DEVICE, torch.bfloat16).transpose(1, 2).contiguous()
-        for x in workloads.attention_inputs(length, tiny)
+def _time_trl(work: Workload, model: Any, steps: int, **settings: Any) -> Figures:
+    """TRL has its own order, so the size of its steps counts in pairs of mean length."""
+    logs, loss = _run_trl(work, model, steps, **settings)
+    seconds, tokens = (
+        (logs[-1][key] - logs[WARM_STEPS - 1][key]) / (steps - WARM_STEPS)
+        for key in ("time", "num_tokens")
     )
-    qkv = [x.requires_grad_(ON_GPU) for x in qkv]
-    attend = flex_attention.flex_attention
-    attend = torch.compile(attend, dynamic=False) if ON_GPU else attend
-    for name, row in workloads.rows(length).items():
-        mask, seconds = _block_mask(torch.from_numpy(row.subtree_end).to(DEVICE)), []
-        for _ in range(workloads.WARM_UPS + repeats):
-            start = time.perf_counter()
-            results = [attend(*qkv, block_mask=mask, enable_gqa=True)]
-            if ON_GPU:
-                results += torch.autograd.grad(results[0], qkv, cotangent)
-                torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-        arrays = [x.detach().transpose(1, 2).float().cpu().numpy() for x in results]
+    return {
+        "what": "steps",
+        "seconds": [seconds],
+        "work": tokens / mean_tokens(work.left()),
+        "unit": "pairs",
+        "results": {"loss": loss},
+    }
+
+
+def trl_first_step(work: Workload) -> Iterator[Figures]:
+    """Time TRL's defaults with LoRA on bfloat16 weights, from the start of this process."""
+    import peft
+
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="SEQ_CLS")
+    (log,), loss = _run_trl(work, load(work, torch.bfloat16), 1, lora)
+    yield {
+        "side": "TRL's defaults",
+        "what": "first step",
+        "seconds": [log["time"] - psutil.Process().create_time()],
+        "results": {"loss": loss},
+    }
+
+
+def _run_trl(
+    work: Workload, model: Any, steps: int, lora: Any = None, **settings: Any
+) -> tuple[list[Figures], float]:
+    """Return the log of each step with its time, and the loss on jaxrm's first batch."""
+    import datasets
+    import trl
+
+    logs = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_: Any, **given: Any) -> None:
+            if "loss" in given["logs"]:  # Reading the loss has waited for the step.
+                logs.append(given["logs"] | {"time": time.time()})
+
+    pairs = datasets.Dataset.from_list(
+        [
+            {"chosen_ids": a, "rejected_ids": b, "length": max(len(a), len(b))}
+            for batch in work.left()
+            for a, b in batch
+        ]
+    )
+    at_once = settings.setdefault("per_device_train_batch_size", 8)
+    config = trl.RewardConfig(
+        f"{work.scratch}/trl",
+        max_steps=steps,
+        learning_rate=workloads.LR,
+        gradient_accumulation_steps=work.batch_size // at_once,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=not ON_GPU,
+        **settings,
+    )
+    trainer = trl.RewardTrainer(
+        model,
+        config,
+        train_dataset=pairs,
+        eval_dataset=pairs.select(range(work.batch_size)),
+        callbacks=[Clock()],
+        peft_config=lora,
+    )
+    trainer.train()
+    return logs, trainer.evaluate()["eval_loss"]
+
+
+@torch.no_grad()
+def generate(work: Workload) -> Iterator[Figures]:
+    """Time `transformers`' `generate`, and compute the log-probabilities of jaxrm's sample."""
+    model = load(work, torch.bfloat16, transformers.AutoModelForCausalLM)
+    prompt, sample = work.left()
+    logits = model(torch.tensor([prompt + sample], device=DEVICE)).logits[0, len(prompt) - 1 : -1]
+    logprobs = logits.float().log_softmax(-1)[range(len(sample)), sample].tolist()
+
+    def draw(prompts: list[Ids], each: int, tokens: int) -> int:
+        ids = torch.tensor(prompts, device=DEVICE)
+        # cuDNN's attention would build a graph for each new length.
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(backends):
+            drawn = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=True,
+                top_p=workloads.TOP_P,
+                top_k=0,
+                num_return_sequences=each,
+                min_new_tokens=tokens,
+                max_new_tokens=tokens,
+            )
+        return drawn[:, ids.shape[1] :].cpu().numel()
+
+    draw([prompt], 2, 4)
+    for name, prompts, each in work.prompts(seed=2):
+        start, count = time.perf_counter(), draw(prompts, each, work.new_tokens)
         yield {
-            "side": "FlexAttention" if ON_GPU else "FlexAttention, forward only",
-            "row": name,
-            "seconds": seconds[workloads.WARM_UPS :],
-            "sample": workloads.sample(arrays),
+            "side": "transformers",
+            "what": name,
+            "seconds": [time.perf_counter() - start],
+            "work": count,
+            "unit": "new_tokens",
+            "results": {"logprobs": logprobs},
         }
-
-
-def _block_mask(subtree_end: torch.Tensor) -> flex_attention.BlockMask:
-    def sees(row: int, head: int, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (query < subtree_end[key])
-
-    length = len(subtree_end)
-    return flex_attention.create_block_mask(sees, None, None, length, length, device=DEVICE)
-
-
-def _require_gpu(tiny: bool) -> None:
-    if not tiny and not ON_GPU:
-        raise RuntimeError("PyTorch finds no GPU. --tiny runs on a CPU.")

@@ -1,56 +1,22 @@
-"""The models, pairs and rows that the sides share, at full size and at a size for a CPU."""
+"""The inputs that the sides share, at full size and at a size for a CPU."""
 
 import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-}
-TINY = dict(zip(LLAMA_1B, (512, 64, 128, 2, 4, 2, 16), strict=True))
-EXPERTS = LLAMA_1B | {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForSequenceClassification"],
-    "vocab_size": 32768,
-    "num_hidden_layers": 2,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
-HYBRID = {
-    "model_type": "qwen3_5_text",
-    "architectures": ["Qwen3_5TextForSequenceClassification"],
-    "vocab_size": 32768,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-}
-TINY_PARTS = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-    },
-}
-LR = 1e-6
-WARM_UPS = 2
-"""Calls of attention that are not timed. JAX compiles a process's first Pallas program twice."""
+Ids = list[int]
+
+LR = 1e-9
+"""A step at this rate does all its work, but leaves the weights the same on every side."""
+STEPS = 12
+"""The steps in an epoch of pairs."""
+MAX_LENGTH = 1024
+"""Pairs like hh-rlhf's are cut to this length."""
+TOP_P = 0.95
 
 # Token counts in 500 pairs of hh-rlhf's helpful-base set, at these quantiles.
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 1)
@@ -59,56 +25,101 @@ HH_LENGTHS = (
     (3, 12, 24, 44, 73, 128, 227, 258, 476),
     (1, 9, 17, 31, 61, 96, 163, 214, 349),
 )
-PARTS = ("prompt", "chosen", "rejected")
 
 
 def hh_lengths(rng: np.random.Generator) -> tuple[int, ...]:
+    """Draw the lengths of a prompt, a chosen response and a rejected one."""
     return tuple(round(np.interp(rng.random(), QUANTILES, part)) for part in HH_LENGTHS)
 
 
-class Batching(NamedTuple):
-    pairs: int
-    by_length: bool = False
+class Group(NamedTuple):
+    """A prompt and its responses."""
 
-    def __str__(self) -> str:
-        return f"transformers, {self.pairs} at a time" + ", sorted by length" * self.by_length
+    prompt: Ids
+    responses: list[Ids]
+
+    @property
+    def texts(self) -> list[Ids]:
+        return [self.prompt + response for response in self.responses]
+
+    @property
+    def distinct_tokens(self) -> int:
+        return len(self.prompt) + sum(map(len, self.responses))
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    model: dict[str, Any]
-    """Its `config.json`."""
-    lengths: tuple[int, ...] | None
-    """Of every pair's parts. None draws them as in hh-rlhf."""
-    max_length: int
-    batch: int
-    steps: int
-    peers: tuple[Batching, ...]
-    loss_tolerance: float
-    """What bfloat16 may move the first loss by, which is more over fewer pairs."""
-    also: tuple[str, ...] = ()
-    """Other sides of jaxrm's own."""
+    """What every side of a stage is told. Its methods give each side the same inputs."""
 
+    stage: str
+    model: str
+    """The folder of a model with random weights."""
+    scratch: str
+    """A folder in which jaxrm's side leaves inputs for the peers."""
+    tiny: bool
+    vocab_size: int
 
-WORKLOADS = {
-    "hh": Workload(
-        LLAMA_1B, None, 1024, 128, 6, (Batching(8), Batching(16, True), Batching(4)), 0.01
-    ),
-    "long": Workload(LLAMA_1B, (6000, 2000, 2000), 8000, 4, 3, (Batching(1),), 0.03),
-    "experts": Workload(
-        EXPERTS, None, 1024, 128, 3, (Batching(16, True),), 0.03, also=("ours.train_portably",)
-    ),
-    "hybrid": Workload(HYBRID, (6000, 2000, 2000), 8000, 4, 2, (Batching(1),), 0.03),
-}
+    def leave(self, value: Any) -> None:
+        Path(self.scratch, "left.json").write_text(json.dumps(value))
 
+    def left(self) -> Any:
+        return json.loads(Path(self.scratch, "left.json").read_text())
 
-def workload(name: str, tiny: bool) -> Workload:
-    full = WORKLOADS[name]
-    if not tiny:
-        return full
-    lengths = full.lengths and tuple(length // 40 for length in full.lengths)
-    model = full.model | TINY | TINY_PARTS.get(full.model.get("model_type"), {})
-    return dataclasses.replace(full, model=model, lengths=lengths, batch=4, steps=2)
+    def scaled(self, count: int) -> int:
+        return max(count // 32, 4) if self.tiny else count
+
+    @property
+    def batch_size(self) -> int:
+        return 16 if self.tiny else 128
+
+    def pairs(self) -> list[Group]:
+        """Return an epoch of pairs with hh-rlhf's lengths."""
+        rng = np.random.default_rng(0)
+        return [self._group(rng, *hh_lengths(rng)) for _ in range(STEPS * self.batch_size)]
+
+    def rollouts(self) -> list[Group]:
+        rng = np.random.default_rng(0)
+        return [self._group(rng, 1000, *rng.integers(100, 900, 8)) for _ in range(self.scaled(16))]
+
+    def requests(self) -> Iterator[tuple[str, int, list[Group]]]:
+        """Yield the name, the clients and the requests of each load. No request comes twice."""
+        rng = np.random.default_rng(0)
+        for name, clients, count, lengths in (
+            ("one request", 1, 32, (100, 50)),
+            ("short texts", 32, 864, (100, 50)),
+            ("a prompt with 8 responses", 32, 64, (1000, *[500] * 8)),
+        ):
+            requests = range(32 if self.tiny else count)
+            yield name, clients, [self._group(rng, *lengths) for _ in requests]
+
+    def prompts(self, seed: int) -> Iterator[tuple[str, list[Ids], int]]:
+        """Yield a name, the prompts, and how many samples each prompt gets."""
+        rng, each = np.random.default_rng(seed), self.scaled(16)
+        for count in (1, each):
+            prompts = [self._group(rng, 500).prompt for _ in range(count)]
+            yield f"{count * each} samples", prompts, each
+
+    @property
+    def new_tokens(self) -> int:
+        return self.scaled(256)
+
+    def attention_inputs(self) -> Iterator[tuple[str, "Row", list[np.ndarray]]]:
+        """Yield a name, a row, and its queries, keys, values and cotangent."""
+        rng, length = np.random.default_rng(0), self.scaled(16384)
+        for row, size in (
+            ("one pair", 128),
+            ("hh pairs", 128),
+            ("one pair", 64),
+            ("one pair", 256),
+        ):
+            heads = 4 if self.tiny else min(32, 4096 // size)
+            shapes = [(1, length, n, size) for n in (heads, heads // 4, heads // 4, heads)]
+            arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+            yield f"{row}, heads of {size}", rows(length)[row], arrays
+
+    def _group(self, rng: np.random.Generator, *lengths: int) -> Group:
+        ids = (rng.integers(3, self.vocab_size, self.scaled(n)).tolist() for n in lengths)
+        return Group(next(ids), list(ids))
 
 
 class Row(NamedTuple):
@@ -117,8 +128,8 @@ class Row(NamedTuple):
 
 
 def rows(length: int) -> dict[str, Row]:
-    """One pair whose texts share three quarters, and as many pairs like hh-rlhf's as fit."""
-    rng, reply = np.random.default_rng(0), length // 5
+    """Return a row of one pair whose prompt is three quarters of it, and one of many hh pairs."""
+    rng, reply = np.random.default_rng(0), length // 8
     return {
         "one pair": _row(length, [(length - 2 * reply, reply, reply)]),
         "hh pairs": _row(length, [hh_lengths(rng) for _ in range(length // 16)]),
@@ -137,14 +148,7 @@ def _row(length: int, pairs: list[tuple[int, ...]]) -> Row:
     return row
 
 
-def attention_inputs(length: int, tiny: bool) -> list[np.ndarray]:
-    """Queries, keys, values and the cotangent, as (row, token, head, size)."""
-    rng, model = np.random.default_rng(0), TINY if tiny else LLAMA_1B
-    heads, kv_heads = model["num_attention_heads"], model["num_key_value_heads"]
-    shapes = [(1, length, n, LLAMA_1B["head_dim"]) for n in (heads, kv_heads, kv_heads, heads)]
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def sample(arrays: list[np.ndarray]) -> list[list[float]]:
-    """Enough of each result to tell whether two sides computed the same."""
-    return [array.ravel()[:: array.size // 997 | 1].tolist() for array in arrays]
+def samples(arrays: list[np.ndarray]) -> dict[str, list[float]]:
+    """Return enough of attention's results to tell whether two sides computed the same."""
+    named = zip(("output", "dq", "dk", "dv"), arrays, strict=False)
+    return {name: array.ravel()[:: array.size // 997 | 1].tolist() for name, array in named}

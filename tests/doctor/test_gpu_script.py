@@ -2,12 +2,11 @@
 
 import json
 
-import gpu
 import gpu_all
-import gpu_attention
 import numpy as np
 import psutil
-from gpu_suite import workloads
+import pytest
+from gpu_suite import child, figures, workloads
 
 STARTS_A_CHILD_AND_HANGS = """
 import json, subprocess, sys
@@ -19,10 +18,10 @@ child.wait()
 
 def test_a_stage_that_hangs_or_fails_keeps_its_figures_and_stops_no_other(tmp_path):
     stages = {
-        "hangs": gpu_all.Stage(5, ["-c", STARTS_A_CHILD_AND_HANGS]),
-        "fails": gpu_all.Stage(60, ["-c", "raise SystemExit('broken')"]),
-        "works": gpu_all.Stage(60, ["-c", "print('{\"rate\": 3}')"]),
-        "lacks": gpu_all.Stage(0, ["-c", ""], ("no_such_library",)),
+        "hangs": gpu_all.Stage(["-c", STARTS_A_CHILD_AND_HANGS], limit=3),
+        "fails": gpu_all.Stage(["-c", "raise SystemExit('broken')"]),
+        "works": gpu_all.Stage(["-c", "print('{\"rate\": 3}')"]),
+        "lacks": gpu_all.Stage(["-c", ""], ("no_such_library",)),
     }
     assert not gpu_all.run(stages, 125, gpu_all.Record(tmp_path))
     lines = list(map(json.loads, (tmp_path / "figures.jsonl").read_text().splitlines()))
@@ -40,20 +39,41 @@ def test_a_stage_that_hangs_or_fails_keeps_its_figures_and_stops_no_other(tmp_pa
     assert all(p.info["status"] == psutil.STATUS_ZOMBIE for p in left)
 
 
-def test_a_peer_with_another_loss_fails_the_comparison():
-    ours, work = {"side": "a", "seconds": [1, 2], "first_loss": 0.7}, workloads.WORKLOADS["hh"]
-    peer = {"side": "b", "seconds": [3, 6], "first_loss": 0.701}
-    found = gpu.described(peer, ours, work)
-    assert found["jaxrm_lead"] == 3 and "failed" not in found
-    assert "failed" in gpu.described(peer | {"first_loss": 0.75}, ours, work)
+def test_the_limit_for_all_stages_stops_one_and_starts_no_other(tmp_path, capsys):
+    waits = gpu_all.Stage(["-c", "import signal; signal.pause()"])
+    assert not gpu_all.run({"first": waits, "second": waits}, 0.5, gpu_all.Record(tmp_path))
+    assert "== first: out of time; second: not started" in capsys.readouterr().out
 
 
-def test_a_kernel_with_another_gradient_fails_the_comparison():
-    earlier = {"portable": {"side": "portable", "seconds": [6], "sample": [[1, 2], [3, 4]]}}
-    kernel = {"side": "pallas", "seconds": [2], "sample": [[1, 2], [3, 4.01]]}
-    found = gpu_attention.described(kernel, earlier)
-    assert found["kernel_lead_over_portable"] == 3 and "failed" not in found
-    assert "failed" in gpu_attention.described(kernel | {"sample": [[1, 2], [3, 5]]}, earlier)
+def test_a_side_that_breaks_off_is_reported_as_failed(tmp_path):
+    work = workloads.Workload("steps", "", str(tmp_path), tiny=True, vocab_size=8)
+    (found,) = child.in_child("absent.steps", work)
+    assert found["side"] == "absent.steps" and "gpu_suite.absent" in found["failed"]
+
+
+def test_a_peer_is_compared_with_the_line_of_jaxrm_that_did_the_same():
+    ours = {"side": "jaxrm", "what": "a", "seconds": [1, 2, 9], "work": 10, "tokens": 100}
+    other = ours | {"what": "b", "seconds": [7]}
+    peer = {"side": "peer", "what": "a", "seconds": [3], "work": 5, "tokens": 75, "unit": "pairs"}
+    *own, found = figures.compared([ours, other, peer])
+    assert not any("jaxrm_lead" in line for line in own)
+    assert found["pairs_per_second"] == pytest.approx(5 / 3)
+    assert (found["jaxrm_lead"], found["jaxrm_lead_per_token"]) == pytest.approx((3, 2))
+
+
+@pytest.mark.parametrize(
+    ("results", "agrees"),
+    [
+        ({"loss": 0.701, "scores": [1, -2.02]}, True),
+        ({"loss": 0.75, "scores": [1, -2]}, False),
+        ({"loss": 0.7, "scores": [-2, 1]}, False),
+        ({"loss": 0.7, "scores": [1, np.nan]}, False),
+    ],
+)
+def test_a_peer_with_other_results_fails_the_comparison(results, agrees):
+    ours = {"side": "a", "what": "", "seconds": [1], "results": {"loss": 0.7, "scores": [1, -2]}}
+    _, found = figures.compared([ours, ours | {"side": "b", "results": results}])
+    assert ("failed" not in found) == agrees
 
 
 def test_in_the_benchmarks_rows_a_token_sees_as_many_keys_as_its_text_has_so_far():
