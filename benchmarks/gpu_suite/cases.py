@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import transformers
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 import jaxrm
 from gpu_suite import workloads
@@ -17,7 +16,7 @@ from jaxrm.forest.batch import Batch
 from jaxrm.forest.rows import BatchShape
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.inference.paths import choose_attention
-from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
@@ -168,21 +167,9 @@ def lower(
     if not case.forward_only:
         terms = packing.fill_terms(0, range(forward.shards), stepper.outputs, {})
         batch = batch._replace(terms=terms)
-
-    def abstract(array: Any, spec: P = ROWS) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
-
-    rows = jax.tree.map(abstract, batch)
-    trained, frozen = (
-        {name: slot.abstract(mesh) for name, slot in slots.items()}
-        for slots in (model.trainable, model.frozen)
-    )
+    rows = forward.abstract(jax.tree.map(lambda a: a[: len(a) // forward.shards], batch))
     with jax.default_device(mesh.devices.flat[0]):
-        if case.forward_only:
-            program = forward.compute.lower(trained | frozen, rows)
-        else:
-            totals, scale = stepper.abstract_totals(), abstract(np.float32(1), P())
-            program = stepper.accumulate.lower(totals, trained, frozen, rows, scale)
+        program = (forward if case.forward_only else stepper).lower(rows)
     return Lowered(program, batch, pairs[: len(items)], plan, model, stepper)
 
 
