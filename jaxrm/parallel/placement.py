@@ -69,15 +69,16 @@ def place_all(
     order that is the same in every process.
     """
     stacks = {n: s for n, s in slots.items() if is_read_by_layer(s)}
-    pieces = [
-        _Piece(name, layer, slot, readers[name])
-        for name, slot in slots.items()
-        for layer in (range(slot.shape[0]) if name in stacks else [None])
-    ]
-    arrays = zeros(abstract_all(stacks, mesh)) if stacks else {}
+    pieces = [_Piece(n, None, slot, readers[n]) for n, slot in slots.items() if n not in stacks]
+    for name, slot in stacks.items():
+        pieces += (_Piece(name, layer, slot, readers[name]) for layer in range(slot.shape[0]))
+    arrays: dict[str, jax.Array] = {}
     with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
         for (name, layer, *_), array in zip(pieces, placed, strict=True):
-            if layer is not None:  # Without the wait, layers could pile up on the devices.
+            if layer is not None:
+                if name not in arrays:  # Only now, so that a CPU reuses what the tables staged.
+                    arrays |= zeros(abstract_all(stacks, mesh))
+                # Without the wait, layers could pile up on the devices.
                 array = _set_layer(arrays[name], array, layer).block_until_ready()
             arrays[name] = array
     return {name: arrays[name] for name in slots}
