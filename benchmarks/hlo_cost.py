@@ -1,7 +1,8 @@
 """What a program would cost on one H100, from the text of its scheduled HLO.
 
 A kernel costs the largest of its FLOPs' time, its bytes' time and a launch. Kernels run one after
-another, and traffic between devices is taken to be hidden. The rates are assumptions.
+another, and traffic between devices is taken to be hidden. The rates are fitted to
+measurements on an H100, which docs/performance.md lists.
 """
 
 import collections
@@ -11,8 +12,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-BYTES_A_SECOND = 0.88 * 3.35e12
-FLOPS_A_SECOND = {"16 bits": 650e12, "tf32": 300e12, "float32": 45e12, "attention": 350e12}
+BYTES_A_SECOND = 3.0e12
+FLOPS_A_SECOND = {"16 bits": 725e12, "tf32": 300e12, "float32": 45e12}
+GROUPED_FLOPS_A_SECOND = {"grouped_gemm": 649e12, "grouped_weight_gradient": 632e12}
+"""Over all the rows that there is room for, which were 9/8 of the choices when they were timed."""
+ATTENTION_FLOPS_A_SECOND = {
+    "mosaic": {64: 364e12, 128: 481e12, 256: 369e12},
+    "triton": {64: 278e12, 128: 318e12, 256: 114e12},
+}
+"""By the size of a head, as each kernel was timed alone on a long row."""
+ATTENTION_IN_A_STEP = 0.9
+"""The share of those rates that is left between the GEMMs of a step."""
+EXTRA_KEYS = 360
+"""What partly masked blocks and the start of a program cost each query, in keys."""
 LAUNCH = 3e-6
 HOST = 20e-6
 """Seconds for which the device waits while the host reads a condition."""
@@ -62,18 +74,20 @@ class Computation(NamedTuple):
 
 class Charge(NamedTuple):
     kind: str
-    """products, memory, attention or host."""
+    """GEMMs, memory, attention or host."""
     source: str
     """The scopes and the JAX operation that it came from."""
     runs: float
     seconds: float
     """Of all its runs."""
+    flops: float = 0
+    """Of the GEMMs in all its runs."""
 
 
 class Program:
-    def __init__(self, text: str, turns: int, attention_flops: float) -> None:
-        """A loop whose length is data takes `turns`. The FLOPs are of one layer's forward pass."""
-        self._turns, self._attention_flops = turns, attention_flops
+    def __init__(self, text: str, turns: int, keys: float) -> None:
+        """A loop whose length is data takes `turns`, and the mean query sees so many `keys`."""
+        self._turns, self._keys = turns, keys
         self._computations: dict[str, Computation] = {}
         for is_entry, name, body in _COMPUTATION.findall(text):
             self._computations[name] = _parse(body)
@@ -113,33 +127,38 @@ class Program:
                 yield self._kernel(one, runs)
 
     def _kernel(self, kernel: Instruction, runs: float) -> Charge:
-        computing = self._product_seconds(kernel)
-        kind = "products" if computing else "memory"
-        if kernel.op == "custom-call" and "tree_attention" in kernel.text:
-            kind = "attention"
-            computing = self._attention_flops * _attention_passes(kernel) / FLOPS_A_SECOND[kind]
+        gemms = list(self._gemms(kernel))
+        computing = sum(flops / rate for flops, rate in gemms)
+        kind = "GEMMs" if computing else "memory"
+        call = self._custom_call(kernel)
+        if call and "tree_attention" in _source(call):
+            kind, computing = "attention", _attention_seconds(call, self._keys)
         seconds = max(computing, self._bytes_moved(kernel) / BYTES_A_SECOND, LAUNCH)
-        return Charge(kind, _source(kernel), runs, runs * seconds)
+        flops = sum(flops for flops, _ in gemms)
+        return Charge(kind, _source(call or kernel), runs, runs * seconds, runs * flops)
 
-    def _product_seconds(self, one: Instruction) -> float:
+    def _custom_call(self, kernel: Instruction) -> Instruction | None:
+        """The kernel itself, or the call around which XLA has fused slices."""
+        inside = self._callee(kernel).instructions if kernel.op == "fusion" else [kernel]
+        return next((one for one in inside if one.op == "custom-call"), None)
+
+    def _gemms(self, one: Instruction) -> Iterator[tuple[float, float]]:
+        """The FLOPs of each GEMM in a kernel, with their rate."""
         if one.op == "fusion":
-            return sum(map(self._product_seconds, self._callee(one).instructions))
-        if one.op not in ("dot", "custom-call") or not one.operands:
-            return 0
-        left, result = one.operands[0].results[0], one.results[0]
-        if one.op == "dot" or "cublas" in one.text:
+            for inner in self._callee(one).instructions:
+                yield from self._gemms(inner)
+        elif one.op == "dot" or (one.op == "custom-call" and "cublas" in one.text[:999]):
+            left = one.operands[0].results[0]
             axes = re.findall(r"\d+", one.find(r'lhs_contracting_dim\w+"?[=:][{\[](.*?)[}\]]'))
-            flops = 2 * math.prod(result.shape) * math.prod(left.shape[int(a)] for a in axes)
-        elif "ragged_contracting_dim_dot" in one.text:  # Each row adds to one group's matrix.
-            left = one.operands[2].results[0]
-            flops = 2 * math.prod(left.shape) * result.shape[-1]
-        elif "ragged_dot" in one.text:  # Each row meets one group's matrix.
-            flops = 2 * math.prod(left.shape) * result.shape[-1]
-        else:
-            return 0
-        if left.dtype in ("bf16", "f16"):
-            return flops / FLOPS_A_SECOND["16 bits"]
-        return flops / FLOPS_A_SECOND["float32" if "highest" in one.text.lower() else "tf32"]
+            depth = math.prod(left.shape[int(axis)] for axis in axes)
+            wide = "float32" if "highest" in one.text.lower() else "tf32"
+            rate = FLOPS_A_SECOND["16 bits" if left.dtype in ("bf16", "f16") else wide]
+            yield 2 * math.prod(one.results[0].shape) * depth, rate
+        elif one.op == "custom-call" and (name := one.find(r"/(grouped_\w+)/")):
+            operands = (operand.results[0] for operand in one.operands)
+            rows = [math.prod(x.shape) for x in operands if len(x.shape) == 2]
+            size = sum(rows) if name == "grouped_gemm" else rows[0]
+            yield 2 * size * one.results[0].shape[-1], GROUPED_FLOPS_A_SECOND[name]
 
     def _bytes_moved(self, kernel: Instruction) -> float:
         if kernel.op == "dynamic-update-slice":
@@ -173,6 +192,7 @@ def _parse(body: str) -> Computation:
         results = [
             Array(dtype, tuple(int(size) for size in sizes.split(",") if size))
             for dtype, sizes in _ARRAY.findall(shapes)
+            if dtype != "s8"  # The workspace of a cuBLAS call.
         ]
         names = re.findall(r"%([\w.\-#]+)", text.partition(")")[0])
         by_name[name] = Instruction(name, op, results, list(map(operand, names)), text)
@@ -189,10 +209,15 @@ def _source(instruction: Instruction) -> str:
     return instruction.find(r'op_name="(.*?)"') or instruction.name
 
 
-def _attention_passes(kernel: Instruction) -> float:
-    """Its products, over those of the forward kernel."""
-    name = kernel.find(r"(tree_attention\w+)")
-    return 1 if "forward" in name else 1.5 if "d_queries" in name else 2
+def _attention_seconds(call: Instruction, keys: float) -> float:
+    """The forward kernel has two of the 7 matmuls that the rates count, and the others five."""
+    name = call.find(r"tree_attention_(\w+?)(?:_kernel)?/")
+    matmuls = {"forward": 2, "d_queries": 2, "d_keys": 1.7, "d_values": 1.3}.get(name, 3)
+    arrays = (operand.results[0] for operand in call.operands)
+    queries = max((x.shape for x in arrays if len(x.shape) == 4), key=math.prod)
+    rate = ATTENTION_FLOPS_A_SECOND["mosaic" if "mosaic" in call.text[:999] else "triton"]
+    flops = 2 * matmuls * math.prod(queries) * (keys + EXTRA_KEYS)
+    return flops / rate[queries[-1]] / ATTENTION_IN_A_STEP
 
 
 def _bytes_read(value: Instruction, uses: dict[str, list[tuple[Instruction, int]]]) -> float:

@@ -26,12 +26,18 @@ def shard_bytes(slots: Iterable[Slot], mesh: MeshShape) -> int:
 
 
 def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
-    """Gathered weights and their gradients: two layers', and the output table's if it is used."""
-    spec = model.spec
+    """Return the bytes of the gathered weights and their gradients.
+
+    Those are the weights of two iterations of the scan, and the output table if it is used.
+    """
+    spec, stacks = model.spec, (slot.layers for slot in model.slots.values() if slot.layers)
+    at_once = 2 * (max(layers.step for layers in stacks) if mesh.weight_shards > 1 else 1)
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
-    total = 2 * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
+    total = at_once * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
     # Experts that a token doesn't choose are gathered too. The factor is fitted to the compiler.
-    total += 4 * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
+    total += (
+        (at_once + 2) * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
+    )
     if model.logits:
         total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
     return total // mesh.tp

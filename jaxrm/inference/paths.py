@@ -90,14 +90,10 @@ def agreed_attention(own: Execution) -> Execution:
     return agreed
 
 
-def _trains_experts(model: ModelDefinition) -> bool:
-    return any("experts" in slot.axes for slot in model.trainable.values())
-
-
 def _why_experts_loop(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> str:
     if model.config.attention == "portable":
         return "--model.attention asks for it"
-    return why_not_grouped(hardware, dtype, _trains_experts(model))
+    return why_not_grouped(hardware, dtype)
 
 
 def _may_group_experts(
@@ -107,13 +103,13 @@ def _may_group_experts(
         if hardware.platform == "gpu":
             logger.info("Experts take the portable loop, because %s.", reason)
         return False
-    comparison = compare_with_loop(mesh.local_devices[0], dtype, _trains_experts(model))
-    if comparison.ok:
-        logger.info("Experts take tokamax's grouped product, which agrees with the portable loop.")
+    failure = failure_of(compare_with_loop, mesh.local_devices[0], dtype=dtype)
+    if failure:
+        message = "The experts' grouped GEMM failed its check (%s). They take the slower loop."
+        logger.warning(message, failure)
     else:
-        message = "The experts' grouped product failed its check (%s). They take the slower loop."
-        logger.warning(message, comparison)
-    return comparison.ok
+        logger.info("Experts take the grouped GEMM, which agrees with the portable loop.")
+    return not failure
 
 
 def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from jaxrm.models.spec import ExpertsSpec, MlpSpec
 from jaxrm.nn.experts import FEW_TOKENS, Arrays, Expert, mix_experts, mix_from_stack
 from jaxrm.nn.grouped import Groups
 from jaxrm.nn.linear import Linear
+from jaxrm.nn.repeats import taken_at
 from jaxrm.nn.weight import FLOAT32, Weight, WeightFactory, bind, weights_of
 from jaxrm.parallel.sharding import HEAD_AXES
 
 Load = Int[Array, " experts"]
 """The tokens that chose each expert. A token counts once for each text that it is in."""
 Flat = Float[Array, "tokens hidden"]
-Project = Callable[[Linear, Array], Array]
+Project = Callable[[Sequence[Linear], Array], list[Array]]
+"""Applies several projections to one input."""
 
 
 class RoutedMlps(nnx.Module):
@@ -38,14 +40,14 @@ class RoutedMlps(nnx.Module):
         self.down = Linear(make, (hidden, spec.width), ("embed", "mlp"), False, "mlp.experts.down")
         self.down.inputs_are_split = False  # The sum over `tp` follows the one over experts.
 
-    def widen(self, project: Project, x: Array) -> tuple[Array, Array]:
+    def widen(self, project: Project, x: Array) -> list[Array]:
         """The first half of an expert. Each way to compute them brings its own `project`."""
-        return project(self.gate, x), project(self.up, x)
+        return project([self.gate, self.up], x)
 
-    def narrow(self, project: Project, wide: tuple[Array, Array], shares: Array) -> Array:
+    def narrow(self, project: Project, wide: list[Array], shares: Array) -> Array:
         """The second half, times the expert's share in each token."""
         inner = self.spec.gating(*wide) * shares[:, None]
-        return project(self.down, inner.astype(wide[0].dtype))
+        return project([self.down], inner.astype(wide[0].dtype))[0]
 
     def in_blocks(self, x: Flat, chosen: Array, shares: Array) -> Flat:
         """The sum over each token's `chosen` experts. A number past the last expert names none."""
@@ -76,9 +78,13 @@ class RoutedMlps(nnx.Module):
     def _expert(self) -> Expert:
         empty = self._empty()
         return Expert(
-            lambda arrays, x: bind(empty, arrays).widen(Linear.__call__, x),
-            lambda arrays, *inner: bind(empty, arrays).narrow(Linear.__call__, *inner),
+            lambda arrays, x: bind(empty, arrays).widen(_one_by_one, x),
+            lambda arrays, *inner: bind(empty, arrays).narrow(_one_by_one, *inner),
         )
+
+
+def _one_by_one(linears: Sequence[Linear], x: Array) -> list[Array]:
+    return [linear(x) for linear in linears]
 
 
 def _unsplit(weight: Weight) -> Weight:
@@ -113,9 +119,8 @@ class Experts(nnx.Module):
     ) -> tuple[Hidden, Load]:
         """`x` is still in float32. The router reads it too, unless it is given `routed_by`."""
         spec, dtype, flat = self.spec, context.execution.dtype, x.reshape(-1, x.shape[-1])
-        with jax.default_matmul_precision("highest"):
-            logits = self.router(flat if routed_by is None else routed_by.reshape(flat.shape))
-            gate = None if self.shared is None else jax.nn.sigmoid(self.shared_gate(x))
+        logits = self.router(flat if routed_by is None else routed_by.reshape(flat.shape))
+        gate = None if self.shared is None else jax.nn.sigmoid(self.shared_gate(x))
         # Computed again for the backward pass, a near tie could fall the other way.
         chosen = checkpoint_name(lax.top_k(lax.stop_gradient(logits), spec.chosen)[1], "choices")
         if spec.normalized:
@@ -123,7 +128,7 @@ class Experts(nnx.Module):
         else:
             shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=1)
         if self.expert_scales is not None:
-            shares *= self.expert_scales.local(jnp.float32)[chosen]
+            shares *= taken_at(self.expert_scales.local(jnp.float32)[chosen], chosen)
         texts = jnp.ones(len(flat), jnp.int32) if context.texts is None else context.texts
         texts = texts.reshape(-1, 1)
         load = jnp.zeros(spec.count, jnp.int32).at[chosen].add(texts)

@@ -1,6 +1,8 @@
-"""Compare the experts' grouped product with the portable loop, on a real device."""
+"""Compare the experts' grouped GEMM with the portable loop, on a real device."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,45 +10,59 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.models.experts import RoutedMlps
 from jaxrm.models.spec import MlpSpec
-from jaxrm.nn.check import Comparison, compare
+from jaxrm.nn.check import Comparison, Results, compare
 from jaxrm.nn.experts import Arrays
 from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, slots_of
 from jaxrm.parallel.programs import program
 from jaxrm.parallel.sharding import MeshShape
 
-_HIDDEN, _WIDTH, _RANK = 384, 200, 8
-_LOADS = (301, 0, 1, 130, 64, 24)
-"""The choices of each expert, and then those of none. No group starts where a tile does."""
+_RANK = 8
+
+
+class Size(NamedTuple):
+    hidden: int
+    width: int
+    loads: tuple[int, ...]
+    """The choices of each expert, and then those of none. There are two for each token."""
+
+
+FULL_CARD = Size(1024, 500, (0, 1, 128, 8191, *range(100, 1900, 30), 200))
+"""A weight's gradient has 2,048 tiles, and a result about as many. An H100 has 132 cores."""
+SMALL = Size(128, 100, (131, 0, 1, 20, 4))
 
 
 @functools.cache
-def compare_with_loop(device: jax.Device, dtype: np.dtype, trains: bool) -> Comparison:
-    """The grouped product in `dtype` against the loop in float32. `trains` as `why_not_grouped`."""
-    ranks = {"mlp.experts.up": _RANK}
-    make = WeightFactory(trains, lora_ranks=ranks, lora_trains=trains, experts=len(_LOADS) - 1)
-    mlps = RoutedMlps(make, MlpSpec(width=_WIDTH, activation="silu", gated=True), _HIDDEN)
+def compare_with_loop(device: jax.Device, dtype: np.dtype) -> Comparison:
+    """Both passes of the grouped GEMM in `dtype`, with LoRA, against the loop in float32."""
+    hidden, width, loads = SMALL if device.platform == "cpu" else FULL_CARD
+    ranks = {f"mlp.experts.{name}": _RANK for name in ("up", "down")}
+    make = WeightFactory(True, lora_ranks=ranks, lora_trains=True, experts=len(loads) - 1)
+    mlps = RoutedMlps(make, MlpSpec(width=width, activation="silu", gated=True, bias=True), hidden)
     slots, rng = slots_of(mlps), np.random.default_rng(0)
 
-    def random(*shape: int) -> np.ndarray:
-        return rng.standard_normal(shape).astype(dtype).astype(FLOAT32)
+    def random(*shape: int, unit: float = 1) -> np.ndarray:
+        """Small integers times a power of two, which every compute type holds exactly."""
+        return rng.integers(-127, 128, shape, np.int8) * np.float32(unit / 64)
 
-    weights = {name: random(*slot.shape) / 16 for name, slot in slots.items()}
-    trained = {name: weights[name] for name, slot in slots.items() if slot.trainable}
-    chosen = rng.permutation(np.repeat(np.arange(len(_LOADS)), _LOADS)).reshape(-1, 2)
-    x, cotangent = random(2, len(chosen), _HIDDEN)
-    inputs = weights, trained, x, random(*chosen.shape), chosen, cotangent
+    weights = {name: random(*slot.shape, unit=1 / 32) for name, slot in slots.items()}
+    frozen = {n: np.ones_like(weights.pop(n)) for n, slot in slots.items() if not slot.trainable}
+    chosen = rng.permutation(np.repeat(np.arange(len(loads)), loads)).reshape(-1, 2)
+    x, cotangent = random(2, len(chosen), hidden)
+    shares = random(*chosen.shape)
+    inputs = jax.device_put((weights, frozen, x, shares, chosen, cotangent), device)
 
-    def run(way: str, dtype: np.dtype) -> Arrays:
-        def both_passes(weights: Arrays, trained: Arrays, *of_tokens: jax.Array) -> Arrays:
+    def runner(way: str, dtype: np.dtype) -> Callable[[], Results]:
+        def both_passes(weights: Arrays, frozen: Arrays, *of_tokens: jax.Array) -> Results:
             x, shares, chosen, cotangent = of_tokens
 
-            def mix(trained: Arrays, x: jax.Array, shares: jax.Array) -> jax.Array:
-                return getattr(bind(mlps, weights | trained), way)(x.astype(dtype), chosen, shares)
+            def mix(weights: Arrays, x: jax.Array, shares: jax.Array) -> jax.Array:
+                return getattr(bind(mlps, weights | frozen), way)(x.astype(dtype), chosen, shares)
 
-            y, backward = jax.vjp(mix, trained, x, shares)
-            of_weights, of_x, of_shares = backward(cotangent.astype(dtype))
-            return {"values": y, "dx": of_x, "dshares": of_shares, **of_weights}
+            y, backward = jax.vjp(mix, weights, x, shares)
+            d_weights, dx, d_shares = backward(cotangent.astype(dtype))
+            return {"values": y, "dx": dx, "dshares": d_shares, **d_weights}
 
-        return program(both_passes, MeshShape().build([device]), P(), P(), dtype)(*inputs)
+        compiled = program(both_passes, MeshShape().build([device]), P(), P(), dtype)
+        return functools.partial(compiled, *inputs)
 
-    return compare(lambda: run("in_groups", dtype), run("in_blocks", FLOAT32), dtype)
+    return compare(runner("in_groups", dtype), runner("in_blocks", FLOAT32)(), dtype)

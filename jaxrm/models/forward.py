@@ -67,7 +67,8 @@ class ShardedForward:
         return program(body, self.mesh, inputs, outputs, self.execution.dtype, **options)
 
     def _on_device(self, weights: Weights, batch: Batch) -> Outputs:
-        outputs = bind(self.network, weights)(batch, self.execution)._replace(expert_load=None)
+        scanned = dataclasses.replace(self.execution, unrolled=False)  # It has nothing to stack.
+        outputs = bind(self.network, weights)(batch, scanned)._replace(expert_load=None)
         return jax.tree.map(lambda a: lax.all_gather(a, BATCH_AXES, tiled=True), outputs)
 
     def pack(self, items: Sequence[Readouts]) -> Packing:

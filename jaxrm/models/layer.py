@@ -69,7 +69,10 @@ class Attention(nnx.Module):
         if spec.lender is None:
             q, k, v = self.project(x)
             k, v = own.rotate(_heads_normed(self.k_norm, k), context), _heads_normed(self.v_norm, v)
-            new, past = KeysAndValues(_kept(k), _kept(v)), own.cache
+            new, past = (
+                KeysAndValues(_kept_once(self.k_norm, k), _kept_once(self.v_norm, v)),
+                own.cache,
+            )
         else:
             q = self._heads(self.q, x)
             new, past = context.lent[spec.lender]
@@ -79,7 +82,7 @@ class Attention(nnx.Module):
         if spec.query_growth:
             spans = own_part(positions)[..., None, None] // spec.query_growth.span
             q = (q * (1 + spec.query_growth.rate * jnp.log1p(spans))).astype(q.dtype)
-        q = _kept(q)
+        q = _kept_once(self.q_norm, q)
         sinks = None if self.sinks is None else own_part(self.sinks.local(jnp.float32), axis=0)
         if context.subtree_end is None:
             mixed = past.attend(q, new, context, own.window, spec, sinks)
@@ -123,6 +126,11 @@ class Attention(nnx.Module):
 
 def _heads_normed(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
     return x if norm is None else norm(_kept(x)).astype(x.dtype)
+
+
+def _kept_once(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
+    """Keep `x`, unless it can be made again from its norm's input, which is kept."""
+    return _kept(x) if norm is None else x
 
 
 class Mlp(nnx.Module):

@@ -14,6 +14,7 @@ from jaxrm.models.context import AttentionHook, Context, Hidden
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head
 from jaxrm.nn.exchange import joined, own_part, states_at
+from jaxrm.nn.repeats import merge_repeats
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.vocabulary import cross_entropy, divergence
 from jaxrm.parallel.sharding import TOKEN_AXES
@@ -81,4 +82,5 @@ class Network(nnx.Module):
 def _log_probabilities(losses: Any, targets: Targets, reads: Reads) -> Float[Array, "rows reads 1"]:
     """Of each text's targets together, at the text's read."""
     rows, own = jnp.arange(len(losses))[:, None], jnp.where(targets.used, -losses, 0)
+    own = jax.vmap(merge_repeats)(own, targets.reads)
     return jnp.zeros(reads.nodes.shape).at[rows, targets.reads].add(own)[..., None]

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxrm.nn.repeats import taken_at
+
 Tokens = Int[Array, "rows length"]
 """An integer for each slot of a device's rows."""
 
@@ -37,9 +39,8 @@ def path_ends(
     found = []
     for _ in range(count):
         there, at = tokens >= 0, jnp.maximum(tokens, 0)
-        values = x.at[(at + length * jnp.arange(rows)[:, None]).ravel()].get(
-            mode="promise_in_bounds"
-        )
+        slots = (at + length * jnp.arange(rows)[:, None]).ravel()
+        values = taken_at(x.at[slots].get(mode="promise_in_bounds"), slots)
         found.append(jnp.where(there.reshape(-1, 1), values, 0))
         tokens = jnp.where(there, jnp.take_along_axis(parents, at, axis=1), -1)
     return found[::-1]

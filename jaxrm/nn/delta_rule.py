@@ -27,6 +27,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrm.nn import target
+from jaxrm.nn.repeats import merge_repeats, taken_at
 
 CHUNK = 64
 ACCELERATOR_CHUNK = 128
@@ -215,13 +216,16 @@ class _Trees:
 
 
 def _take(arrays: Any, index: Array) -> Any:
-    return jax.tree.map(
-        lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), arrays
-    )
+    def take(array: Array) -> Array:
+        values = array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return taken_at(values, index)
+
+    return jax.tree.map(take, arrays)
 
 
 def _add(arrays: Any, index: Array, values: Any, unique: bool = False) -> Any:
     def add(array: Array, own: Array) -> Array:
+        own = own if unique else merge_repeats(own, index)
         return array.at[index].add(
             own, unique_indices=unique, mode="promise_in_bounds", wrap_negative_indices=False
         )

@@ -8,12 +8,14 @@ its kernel sees what it would see on one device. Where the row is not split, not
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrm.nn.ancestors import Tokens
 from jaxrm.nn.attention import tree_attention
+from jaxrm.nn.repeats import taken_at
 from jaxrm.parallel.sharding import TOKEN_AXES
 
 
@@ -91,4 +93,5 @@ def states_at(
 
 
 def _take(hidden: Array, nodes: Array) -> Array:
-    return jnp.take_along_axis(hidden, nodes[..., None], axis=1, mode="promise_in_bounds")
+    states = jnp.take_along_axis(hidden, nodes[..., None], axis=1, mode="promise_in_bounds")
+    return jax.vmap(taken_at)(states, nodes)

@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxrm.nn import target
+from jaxrm.nn.repeats import merge_repeats
 
 FEW_TOKENS = 512
 """Up to about here, an accelerator computes every expert in the time that it needs to read them."""
@@ -41,8 +42,12 @@ class Blocking:
         least, most, together = (64, 256, 1) if target.on_cpu() else (128, 512, 32)
         mean = 1 << (-(-choices // experts) - 1).bit_length()
         size = min(max(mean // 4, min(mean, least)), most)
+        return cls.sized(size, choices, experts, min(together, max(experts // 4, 1)))
+
+    @classmethod
+    def sized(cls, size: int, choices: int, experts: int, together: int = 1) -> "Blocking":
         blocks = (choices + min(experts, choices) * (size - 1)) // size
-        together = min(together, max(experts // 4, 1), blocks)
+        together = min(together, blocks)
         return cls(size, together, -(-blocks // together))
 
     @property
@@ -63,6 +68,8 @@ class Routes(NamedTuple):
     experts: Int[Array, " *blocks"]
     turns: Int[Array, ""]
     """Those that have a block in use."""
+    starts: Int[Array, " experts+1"]
+    """Each expert's first block, and then the number of blocks in use."""
 
     @classmethod
     def of(cls, chosen: Int[Array, "tokens chosen"], experts: int, blocking: Blocking) -> "Routes":
@@ -70,19 +77,18 @@ class Routes(NamedTuple):
         count, size = chosen.size, blocking.size
         blocks = blocking.turns * blocking.together
         in_order, order = lax.sort_key_val(chosen.ravel(), jnp.arange(count))
-        loads = jnp.bincount(in_order, length=experts)
-        owned = -(-loads // size)
-        ends = jnp.cumsum(owned)
-        filling = owned * size - loads
-        rows = jnp.arange(count) + _rows_at(jnp.cumsum(filling) - filling, in_order)
+        firsts = jnp.searchsorted(in_order, jnp.arange(experts + 1), method="compare_all")
+        starts = jnp.cumulative_sum(-(-jnp.diff(firsts) // size), include_initial=True)
+        rows = jnp.arange(count) + _rows_at(starts * size - firsts, in_order)
         rows = jnp.where(in_order < experts, rows, blocks * size)
-        owners = jnp.sum(jnp.arange(blocks)[:, None] >= ends[:-1], axis=1)
+        owners = jnp.sum(jnp.arange(blocks)[:, None] >= starts[1:-1], axis=1)
         choices = jnp.full(blocks * size, count).at[rows].set(order, mode="drop")
         return cls(
             jnp.zeros_like(rows).at[order].set(rows, unique_indices=True).reshape(chosen.shape),
             choices.reshape(*blocking.blocks, size),
             owners.reshape(blocking.blocks),
-            -(-ends[-1] // blocking.together),
+            -(-starts[-1] // blocking.together),
+            starts,
         )
 
     def tokens(self, turn: Array) -> Array:
@@ -240,7 +246,8 @@ def _backward(expert: Expert, blocking: Blocking, saved: Any, cotangent: Array) 
 
 def _add_at(sums: Array, experts: Array, parts: Array) -> Array:
     if experts.ndim:
-        return sums.at[experts].add(parts.astype(sums.dtype), mode="promise_in_bounds")
+        merged = merge_repeats(parts.astype(sums.dtype), experts)
+        return sums.at[experts].add(merged, mode="promise_in_bounds")
     return lax.dynamic_update_index_in_dim(sums, sums[experts] + parts, experts, 0)
 
 

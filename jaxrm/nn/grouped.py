@@ -1,12 +1,11 @@
-"""Experts by tokamax's grouped matrix product, which reads each one's weights where they lie.
+"""Project the rows of all experts at once by grouped GEMMs, with their LoRA terms and biases.
 
-The choices are sorted by expert, and each is a row. `experts.py` is the portable way to the same
-result.
+`experts.py` is the portable way to the same result.
 """
 
-import importlib.util
-import logging
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,119 +14,154 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from jaxrm.nn import grouped_gemm as gemm
+from jaxrm.nn.attention.backends import why_no_mosaic
+from jaxrm.nn.experts import Blocking, Routes
+from jaxrm.nn.grouped_gemm import DEPTH, TILE, Kernels, Rows, Tiles
 from jaxrm.nn.linear import Linear
 from jaxrm.parallel.placement import row_major
 from jaxrm.parallel.runtime import Hardware
 
-TILE = 128
-"""Every side of a product is padded to a multiple of this, so no tile hangs over an edge."""
 
-
-def why_not_grouped(hardware: Hardware, dtype: np.dtype, trains: bool) -> str:
-    """Empty if the product can serve. `trains` says whether any weight of an expert does."""
-    if not 8 <= hardware.capability < 11:
-        return "the grouped product needs an Ampere, Hopper or Blackwell GPU"
+def why_not_grouped(hardware: Hardware, dtype: np.dtype) -> str:
+    """Return why the grouped GEMM can't be used, or nothing."""
     if dtype.itemsize != 2:
-        return f"the grouped product does not compute in {dtype.name}"
-    if trains and not 9 <= hardware.capability < 10:
-        return "the grouped product has its weights' gradient only on Hopper"
-    if importlib.util.find_spec("tokamax") is None:
-        return "tokamax is not installed (it needs Python 3.12, and comes with jaxrm[cuda12])"
-    return ""
-
-
-def ragged_dot(rows: Array, kernels: Array, sizes: Array) -> Array:
-    import tokamax
-
-    logging.getLogger("absl").addFilter(_is_no_cache_miss)
-    return tokamax.ragged_dot(rows, kernels, sizes, implementation="mosaic")
-
-
-def _is_no_cache_miss(record: logging.LogRecord) -> bool:
-    """Tokamax warns at length of each shape for which it takes its default tiles."""
-    return not str(record.msg).startswith("Autotuning cache miss")
+        return f"the grouped GEMM does not compute in {dtype.name}"
+    return why_no_mosaic(hardware, "the grouped GEMM")
 
 
 class Groups(NamedTuple):
-    """The rows of each expert, one group after another.
+    """A row for each choice of an expert, sorted by expert and padded with zeros to whole tiles.
 
-    The product leaves a row of no group unwritten. So a choice that names no expert is a row of
-    the last one, with no share.
+    The rows after the tiles in use may hold anything, so nothing that is kept may depend on them.
     """
 
-    places: Int[Array, "tokens chosen"]
-    """Each choice's row."""
-    choices: Int[Array, " rows"]
-    """The inverse: each row's place among all choices."""
-    experts: Int[Array, " rows"]
-    """A number past the last expert names none."""
-    sizes: Int[Array, " experts"]
+    routes: Routes
 
     @classmethod
     def of(cls, chosen: Int[Array, "tokens chosen"], experts: int) -> "Groups":
-        rows = jnp.arange(chosen.size)
-        in_order, choices = lax.sort_key_val(chosen.ravel(), rows)
-        places = jnp.zeros_like(rows).at[choices].set(rows, unique_indices=True)
-        sizes = jnp.bincount(jnp.minimum(in_order, experts - 1), length=experts)
-        groups = cls(places.reshape(chosen.shape), choices, in_order, sizes)
-        return jax.tree.map(lambda a: checkpoint_name(a, "projection"), groups)
+        routes = Routes.of(chosen, experts, Blocking.sized(TILE, chosen.size, experts))
+        return cls(jax.tree.map(lambda a: checkpoint_name(a, "choices"), routes))
 
-    def spread(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "rows hidden"]:
-        return _spread(x, self)
+    def spread(self, x: Float[Array, "tokens hidden"]) -> Rows:
+        """Copy each token to its rows."""
+        return _spread(x, self.routes)
 
-    def collected(self, rows: Float[Array, "rows hidden"]) -> Float[Array, "tokens hidden"]:
-        """The sum of each token's rows, in an order that is always the same."""
-        return _collect(rows, self)
+    def collected(self, rows: Rows) -> Float[Array, "tokens hidden"]:
+        """Sum each token's rows, in an order that is always the same."""
+        return _collect(rows, self.routes)
 
     def shares(self, of_choices: Float[Array, "tokens chosen"]) -> Float[Array, " rows"]:
-        shares = of_choices.ravel().at[self.choices].get(unique_indices=True)
-        return jnp.where(self.experts < len(self.sizes), shares, 0)
+        zeros = jnp.zeros(self.routes.choices.size, of_choices.dtype)
+        return zeros.at[self.routes.places].add(of_choices, mode="drop")
 
-    def project(self, linear: Linear, x: Float[Array, "rows inputs"]) -> Array:
-        """As `linear(x)`, where each of its weights has a leading axis over the experts."""
-        y = self._product(x, jax.vmap(lambda kernel: kernel.gathered(x.dtype))(linear.kernel))
-        for term in (linear.adapter, linear.lora):
-            if term is not None:
-                narrow = checkpoint_name(self._product(x, term.a.local(x.dtype)), "projection")
-                narrow *= self._for_rows(term.scale.local(jnp.float32))
-                y += self._product(narrow.astype(x.dtype), term.b.local(x.dtype))
-        if linear.bias is not None:
-            y += self._for_rows(linear.bias.local(jnp.float32)).astype(y.dtype)
-        return y
-
-    def _for_rows(self, of_experts: Array) -> Array:
-        return of_experts.at[self.experts].get(mode="clip", indices_are_sorted=True)
-
-    def _product(self, x: Array, kernels: Float[Array, "experts outputs inputs"]) -> Array:
-        rows, outputs = len(x), kernels.shape[1]
-        sizes = self.sizes.at[-1].add(-rows % TILE)
+    def project(self, linears: Sequence[Linear], x: Rows) -> list[Rows]:
+        """Apply each of `linears` to `x`. They have one shape, with a leading axis over experts."""
+        kernels = [jax.vmap(lambda k: k.gathered(x.dtype))(linear.kernel) for linear in linears]
         # Left free, a GPU's compiler keeps a transposed copy of all the layers' experts.
-        kernels = _in_tiles(row_major(kernels))
-        return ragged_dot(_in_tiles(x), kernels.mT, sizes)[:rows, :outputs]
+        padded = [_padded(row_major(kernel), TILE, TILE) for kernel in kernels]
+        tiles = Tiles(self.routes.experts, self.routes.starts)
+        low_rank, trains = _LowRank.of(linears, x.dtype), linears[0].kernel_trains
+        ys = _project(trains, _padded(x, TILE, TILE), padded, low_rank, tiles)
+        return [
+            self._with_bias(linear, y[:, : kernel.shape[1]])
+            for linear, kernel, y in zip(linears, kernels, ys, strict=True)
+        ]
+
+    def _with_bias(self, linear: Linear, y: Rows) -> Rows:
+        if linear.bias is None:
+            return y
+        experts, bias = self.routes.experts, linear.bias.local(jnp.float32)
+        of_tiles = jnp.matmul(jax.nn.one_hot(experts, len(bias)), bias, precision="highest")
+        in_use = jnp.arange(len(experts))[:, None] < self.routes.turns
+        of_tiles = jnp.where(in_use, of_tiles, 0)  # Or its gradient would sum unwritten rows.
+        biased = y.reshape(len(experts), TILE, -1) + of_tiles[:, None]
+        return biased.astype(y.dtype).reshape(y.shape)
 
 
-def _in_tiles(matrices: Array) -> Array:
-    padding = [(0, -size % TILE) for size in matrices.shape[-2:]]
-    return jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + padding)
+class _LowRank(NamedTuple):
+    """The low-rank terms of projections that share their input, side by side along the rank.
+
+    So one narrow GEMM serves them all, and `b` adds only a step to its projection's own GEMM.
+    """
+
+    a: Float[Array, "experts ranks inputs"]
+    bs: list[Float[Array, "experts outputs ranks"]]
+    """For each projection, scaled. It is zero at the ranks of the others."""
+
+    @classmethod
+    def of(cls, linears: Sequence[Linear], dtype: np.dtype) -> "_LowRank | None":
+        terms = [(linear, *pair) for linear in linears for pair in linear.factors(dtype)]
+        if not terms:
+            return None
+        a = jnp.concatenate([a for _, a, _ in terms], axis=1)
+        bs = [
+            jnp.concatenate(
+                [b if owner is linear else jnp.zeros_like(b) for owner, _, b in terms], 2
+            )
+            for linear in linears
+        ]
+        return cls(_padded(a, DEPTH, TILE), [_padded(b, TILE, DEPTH) for b in bs])
 
 
-# Each of these two is the other's transpose, so that no gradient is scattered.
+def _padded(matrices: Array, rows: int, columns: int) -> Array:
+    """Pad the last two axes with zeros, to multiples of `rows` and `columns`."""
+    height, width = matrices.shape[-2:]
+    leading = [(0, 0)] * (matrices.ndim - 2)
+    return jnp.pad(matrices, [*leading, (0, -height % rows), (0, -width % columns)])
+
+
+def _project_and_save(
+    trains: bool, x: Rows, kernels: list[Kernels], low_rank: _LowRank | None, tiles: Tiles
+) -> tuple[list[Rows], Any]:
+    terms, narrow = [[(x, kernel)] for kernel in kernels], None
+    if low_rank:
+        narrow = checkpoint_name(gemm.grouped_gemm([(x, low_rank.a)], tiles, True), "projection")
+        terms = [[*own, (narrow, b)] for own, b in zip(terms, low_rank.bs, strict=True)]
+    ys = [gemm.grouped_gemm(own, tiles, True) for own in terms]
+    return ys, (x, kernels, low_rank, tiles, narrow)
+
+
+def _project_back(trains: bool, saved: Any, dys: list[Rows]) -> tuple[Any, ...]:
+    x, kernels, low_rank, tiles, narrow = saved
+    terms, d_low_rank = list(zip(dys, kernels, strict=True)), None
+    if low_rank:
+        d_narrow = gemm.grouped_gemm(list(zip(dys, low_rank.bs, strict=True)), tiles, False)
+        terms.append((d_narrow, low_rank.a))
+        d_bs = [gemm.grouped_weight_gradient(dy, narrow, tiles) for dy in dys]
+        d_low_rank = _LowRank(gemm.grouped_weight_gradient(d_narrow, x, tiles), d_bs)
+    d_kernels = [gemm.grouped_weight_gradient(dy, x, tiles) if trains else None for dy in dys]
+    return gemm.grouped_gemm(terms, tiles, False), d_kernels, d_low_rank, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(trains: bool, *operands: Any) -> list[Rows]:
+    """`trains` says whether the kernels need a gradient."""
+    return _project_and_save(trains, *operands)[0]
+
+
+_project.defvjp(_project_and_save, _project_back)
+
+
+# Each of these two is the other's transpose, so that no gradient is scattered. Without the
+# barriers, XLA would compute a token's input again for each of its rows.
 @jax.custom_vjp
-def _spread(x: Array, groups: Groups) -> Array:
-    return x.at[groups.choices // groups.places.shape[1]].get(mode="promise_in_bounds")
+def _spread(x: Array, routes: Routes) -> Array:
+    with_zeros = lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))
+    tokens = routes.choices.ravel() // routes.places.shape[1]
+    return with_zeros.at[tokens].get(mode="promise_in_bounds")
 
 
 @jax.custom_vjp
-def _collect(rows: Array, groups: Groups) -> Array:
-    own = rows.at[groups.places].get(mode="promise_in_bounds")
-    return own.astype(jnp.float32).sum(1).astype(rows.dtype)
+def _collect(rows: Array, routes: Routes) -> Array:
+    return lax.optimization_barrier(routes.collected(rows))
 
 
 _spread.defvjp(
-    lambda x, groups: (_spread(x, groups), groups),
-    lambda groups, cotangent: (_collect(cotangent, groups), None),
+    lambda x, routes: (_spread(x, routes), routes),
+    lambda routes, cotangent: (_collect(cotangent, routes), None),
 )
 _collect.defvjp(
-    lambda rows, groups: (_collect(rows, groups), groups),
-    lambda groups, cotangent: (_spread(cotangent, groups), None),
+    lambda rows, routes: (_collect(rows, routes), routes),
+    lambda routes, cotangent: (_spread(cotangent, routes), None),
 )

@@ -1,15 +1,19 @@
-"""Scan over layers, keeping only some of their results for the backward pass."""
+"""Run a stack of layers, keeping only some of their results for the backward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxrm.nn.attention import AttentionPath, Needs
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
+from jaxrm.nn.weight import Weight
 
 Remat = Literal["projections", "attention", "full"]
 """What a layer keeps besides its input, from fastest to leanest.
@@ -18,6 +22,9 @@ Remat = Literal["projections", "attention", "full"]
 the latter, and `full` keeps nothing. None of them keeps a gathered weight, and all keep a router's
 choices.
 """
+
+Layer = Callable[[jax.Array, Any, Any], tuple[jax.Array, Any]]
+Policy = Callable[..., bool]
 
 _KEPT = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
 
@@ -60,20 +67,28 @@ def repeating_patterns(layers: Sequence[object]) -> list[range]:
 
 
 def run_stack(
-    layer: Callable[[jax.Array, Any, Any], tuple[jax.Array, Any]],
+    layer: Layer,
     x: jax.Array,
     pattern: Sequence[Any],
     inputs: Sequence[Any],
     execution: Execution,
 ) -> tuple[jax.Array, list[Any]]:
-    """Scan along the leading axis of the weights in `pattern`, applying `layer` to each in turn.
+    """Go along the leading axis of the weights in `pattern`, applying `layer` to each in turn.
 
-    Each has an entry of `inputs`, which is scanned too. Also returns the second results of `layer`,
-    stacked for each place in the pattern.
+    Each has an entry of `inputs`, with the same leading axis. Also returns the second results of
+    `layer`, stacked for each place in the pattern.
     """
-    layer = jax.checkpoint(layer, policy=_policy(execution.remat), prevent_cse=len(pattern) > 1)
+    policy = _policy(execution.remat)
+    with jax.named_scope("layers"):
+        if execution.unrolled:
+            return _unroll(layer, x, pattern, inputs, policy)
+        return _scan(layer, x, pattern, inputs, policy)
 
-    def turn(x: jax.Array, ones: tuple[Any, Any]) -> tuple[jax.Array, list[Any]]:
+
+def _scan(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy) -> Any:
+    layer = jax.checkpoint(layer, policy=policy, prevent_cse=len(pattern) > 1)
+
+    def iteration(x: jax.Array, ones: tuple[Any, Any]) -> tuple[jax.Array, list[Any]]:
         results = []
         for weights, own in zip(*ones, strict=True):
             x, result = layer(x, weights, own)
@@ -82,11 +97,68 @@ def run_stack(
 
     # All weights come first. JAX's transpose of a scan mixes up its operands if one whose gradient
     # is added in place, as a weight's is, follows one whose gradient is a value.
-    with jax.named_scope("layers"):
-        return lax.scan(turn, x, (pattern, inputs), unroll=execution.unrolled)
+    return lax.scan(iteration, x, (pattern, inputs))
 
 
-def _policy(remat: Remat) -> Callable[..., bool]:
+def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy) -> Any:
+    """Compute what `_scan` does, with each layer's own copy of the program.
+
+    The backward pass reuses the weights that train as the forward pass cast and gathered them.
+    It takes the frozen ones from their stack again, since `index` passes the barrier with `x`.
+    """
+
+    @jax.jit  # So that a layer is traced only once.
+    @functools.partial(jax.checkpoint, policy=policy, prevent_cse=(True, True, False, False))
+    def one_layer(x: jax.Array, index: jax.Array, weights: Any, own: Any) -> Any:
+        return layer(x, _layer_of(weights, index, trainable=False), own)
+
+    indices = np.arange(len(jax.tree.leaves(pattern)[0]), dtype=np.uint32)
+    places = [(index, place) for index in indices for place in range(len(pattern))]
+    # Only at an index that it doesn't know does XLA add to the accumulator in one pass.
+    weights = [_layer_of(pattern[p], lax.optimization_barrier(i), True) for i, p in places]
+    results: list[list[Any]] = [[] for _ in pattern]
+    for n, (index, place) in enumerate(places):
+        x, weights[n + 1 : n + 2] = _scattered_by(x, weights[n + 1 : n + 2])
+        x, result = one_layer(x, index, weights[n], jax.tree.map(itemgetter(index), inputs[place]))
+        results[place].append(result)
+    return x, [jax.tree.map(lambda *each: jnp.stack(each), *found) for found in results]
+
+
+def _layer_of(stack: Any, index: jax.Array, trainable: bool) -> Any:
+    """Take one layer of the weights that train, or of the frozen ones. The others stay."""
+
+    def take(weight: Weight) -> Weight:
+        if weight.slot.trainable != trainable:
+            return weight
+        return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), weight)
+
+    return jax.tree.map(take, stack, is_leaf=lambda node: isinstance(node, Weight))
+
+
+def _scattered_by(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+    """Have the backward pass finish the reduce-scatters of `weights` by the time it reaches `x`.
+
+    So a layer's gradients travel while the layer below it computes. XLA would leave them all to
+    the end, and wait there.
+    """
+    leaves, structure = jax.tree.flatten(weights, lambda node: isinstance(node, Weight))
+    split = {i: one for i, one in enumerate(leaves) if one.slot.trainable and one.is_split}
+    if split:
+        x, split = _gradients_together((x, split))
+    return x, structure.unflatten(split.get(i, one) for i, one in enumerate(leaves))
+
+
+@jax.custom_vjp
+def _gradients_together(values: Any) -> Any:
+    return values
+
+
+_gradients_together.defvjp(
+    lambda values: (values, None), lambda _, cotangents: (lax.optimization_barrier(cotangents),)
+)
+
+
+def _policy(remat: Remat) -> Policy:
     named = jax.checkpoint_policies.save_only_these_names("choices", *_KEPT[remat])
 
     def keep(primitive: Any, *args: Any, **params: Any) -> bool:

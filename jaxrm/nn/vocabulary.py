@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrm.nn.linear.matmul import project
+from jaxrm.nn.repeats import taken_at
 from jaxrm.nn.weight import Weight
 from jaxrm.parallel.sharding import HEAD_AXES, WEIGHT_AXES
 
@@ -27,7 +28,8 @@ def look_up(
     if HEAD_AXES in table.slot.mesh_axes:
         ids -= lax.axis_index(HEAD_AXES) * len(shard)
     held = (ids >= 0) & (ids < len(shard))
-    vectors = jnp.where(held[..., None], jnp.take(shard, ids, axis=0, mode="clip"), 0)
+    vectors = taken_at(jnp.take(shard, ids, axis=0, mode="clip"), ids)
+    vectors = jnp.where(held[..., None], vectors, 0)
     vectors = lax.all_to_all(vectors.astype(dtype), WEIGHT_AXES, 0, 2, tiled=True)
     vectors = vectors[..., : table.slot.shape[1]]
     return lax.psum(vectors, HEAD_AXES) if HEAD_AXES in table.slot.mesh_axes else vectors

@@ -14,7 +14,7 @@ Place = Literal["forward", "backward", "outside"]
 """In the loop of a pass over the layers, or outside every loop."""
 
 _KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
-_PRODUCT_CALLS = re.compile(r'custom_call_target="[^"]*(cublas|fmha|triton)')
+_PRODUCT_CALLS = re.compile(r'custom_call_target="[^"]*(cublas|fmha|triton|mosaic)')
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][a-z\-]*)\((.*)$", re.MULTILINE

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.parallel.sharding import WEIGHT_AXES
+
+_GPU_OPTIONS: dict[str, Any] = {
+    # What autotuning picks depends on timings, so two runs would round differently. It also
+    # takes most of the compile time, and cuBLAS's own choices are nearly as fast.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # In a scan, this fusion runs a kernel twice if its result is both stacked and used.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
+IN_PLACE: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": True}
+"""For a program whose loops stack no GEMM's result. cuBLAS then reads a layer's weights where they
+lie in their stack, and not from a copy."""
 
 
 def program(
@@ -19,6 +31,7 @@ def program(
     outputs: Any,
     dtype: np.dtype,
     forward_only: bool = False,
+    gpu_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
     """`body` as one program, in which it runs on each device with that device's shards."""
@@ -29,22 +42,19 @@ def program(
         with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
             return body(*args)
 
+    if forward_only and not _gathers(mesh):
+        # A pass over few tokens takes as long as reading the weights, and a copy would triple that.
+        # The dot merger would make one too, of the weights of Q, K and V side by side.
+        gpu_options = IN_PLACE | {"xla_gpu_dot_merger_threshold_mb": 0}
     spread = jax.shard_map(precise, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    return jax.jit(spread, compiler_options=compiler_options(mesh, forward_only), **options)
+    return jax.jit(spread, compiler_options=compiler_options(mesh, gpu_options), **options)
 
 
-_GPU_OPTIONS: dict[str, Any] = {
-    # What autotuning picks depends on timings, so two runs would round differently. It also
-    # takes most of the compile time, and cuBLAS's own choices are nearly as fast.
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_triton_gemm": False,
-    # In a scan, this fusion runs a kernel twice if its result is both stacked and used.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-}
+def compiler_options(mesh: Mesh, gpu_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return XLA's options for the programs that run a model.
 
-
-def compiler_options(mesh: Mesh, forward_only: bool = False) -> dict[str, Any]:
-    """XLA's options for the programs that run a model. On a GPU, the user's `XLA_FLAGS` stand."""
+    On a GPU, `gpu_options` replace the usual ones, and the user's `XLA_FLAGS` replace both.
+    """
     kind = mesh.devices.flat[0].platform
     if kind == "cpu":
         # Emulated devices take turns on a few cores, so a long wait at a collective is no fault.
@@ -54,15 +64,14 @@ def compiler_options(mesh: Mesh, forward_only: bool = False) -> dict[str, Any]:
         }
     if kind != "gpu":
         return {}
-    gathers = any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
-    options = _GPU_OPTIONS | (_overlap_options() if gathers else {})
-    if forward_only and not gathers:
-        # A pass over few tokens takes as long as reading the weights, and a copy would triple that.
-        # Only this fusion lets cuBLAS read a layer where it lies in its stack, unrolled or not.
-        del options["xla_gpu_enable_dynamic_slice_fusion"]
-        options["xla_gpu_dot_merger_threshold_mb"] = 0  # It would concatenate Q, K and V's weights.
+    options = _GPU_OPTIONS | (_overlap_options() if _gathers(mesh) else {})
+    options.update(gpu_options or {})
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if f"--{name}" not in flags}
+
+
+def _gathers(mesh: Mesh) -> bool:
+    return any(mesh.shape.get(axis, 1) > 1 for axis in WEIGHT_AXES)
 
 
 def _overlap_options() -> dict[str, Any]:

@@ -52,7 +52,8 @@ Rollouts = Iterable[Mapping[str, Any]]
 
 _MAY_CHANGE = (
     *("mesh", "cpu_devices", "optim.lr", "objective.value_clip", "model.dtype", "model.attention"),
-    *("train.micro_batch_tokens", "train.remat", "optim.reduce_dtype", "optim.clip"),
+    *("train.micro_batch_tokens", "train.remat", "train.unroll", "optim.reduce_dtype"),
+    "optim.clip",
 )
 _SETTINGS = (
     *_MAY_CHANGE,

@@ -249,7 +249,7 @@ class TrainingJob:
         usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
         if short:
             short = max(short, short_example(np.array(loads)))
-        return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short)
+        return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short, self.steps)
 
 
 def first_day(config: Config) -> str:

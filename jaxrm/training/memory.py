@@ -1,6 +1,7 @@
 """What a device holds in training, and the micro-batch and remat policy that fit beside it."""
 
 import dataclasses
+import math
 import typing
 
 import jax
@@ -19,12 +20,20 @@ from jaxrm.inference.memory import (
 )
 from jaxrm.inference.sizes import Demand, most_tokens, shapes_for, step_fractions
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
+from jaxrm.nn.grouped_gemm import TILE
 from jaxrm.nn.stack import Execution, Remat
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.training.optimizer import state_slots
 
 GIB = 1 << 30
+UNROLLED_FLOPS = 1.5e16
+"""What a device must compute in each layer, over a run, for unrolling to pay.
+
+That is 25 s of an H100, of which unrolling saves about 1.5 s. A layer takes as long to compile.
+"""
+UNROLLED_TOKENS = 8192
+"""To make room for unrolled layers, a micro-batch may shrink to this."""
 MEMORY_ADVICE = (
     "Put more devices on fsdp, or for long texts on cp; train fewer weights (--model.tune, "
     "--model.freeze_layers); or lower --data.max_length. `jaxrm plan` lists the meshes that fit."
@@ -51,6 +60,14 @@ def footprint(
 ) -> Footprint:
     trainable = shard_bytes(model.trainable.values(), mesh)
     fixed = gathered_bytes(model, mesh, execution.dtype)
+    if execution.unrolled:  # The layers' weights stay in the compute type until their gradient.
+        layers = [slot for slot in model.trainable.values() if slot.layers]
+        fixed += sum(math.prod(slot.shape) for slot in layers) * execution.dtype.itemsize // mesh.tp
+    if (experts := model.spec.experts) and execution.grouped_experts:
+        # Each expert's rows are padded by up to a tile, in every layer that keeps them.
+        keeping = model.trained_layers if execution.remat == "projections" else 0
+        padding = experts.count * TILE * 2 * experts.each.width // mesh.tp
+        fixed += keeping * padding * execution.dtype.itemsize
     activations = fixed + tokens * _token_bytes(model, mesh, execution)
     state = shard_bytes(state_slots(optim, model.trainable).values(), mesh)
     return Footprint(shard_bytes(model.slots.values(), mesh), trainable, state, activations)
@@ -85,18 +102,25 @@ def fit_training(
     demand: Demand,
     optim: OptimConfig,
 ) -> tuple[Execution, list[BatchShape]]:
-    """The fastest remat policy with room for enough tokens, and the micro-batches' shapes."""
+    """Choose the fastest remat policy that fits, whether to unroll, and the batches' shapes."""
     most = mesh.cp * most_tokens(model, hardware)
     share = min(int(1.15 * demand.step / mesh.data_shards), most)
     least = max(round_up(demand.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
     wanted = least if config.micro_batch_tokens else max(least, share, demand.usual_example)
     enough = max(least, min(wanted, mesh.cp * (1024 if hardware.platform == "cpu" else 4096)))
-    for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
-        execution = dataclasses.replace(execution, remat=policy)
+
+    def room_for(execution: Execution) -> int:
         spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0, optim).total
-        room = int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
-        if room >= enough:
+        return int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
+
+    for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
+        execution = dataclasses.replace(execution, remat=policy, unrolled=bool(config.unroll))
+        if (room := room_for(execution)) >= enough:
             break
+    if config.unroll is None and _unrolling_pays(model, mesh, hardware, demand):
+        unrolled = dataclasses.replace(execution, unrolled=True)
+        if room_for(unrolled) >= max(least, min(room, wanted, mesh.cp * UNROLLED_TOKENS)):
+            execution, room = unrolled, room_for(unrolled)
     if room < least and not config.micro_batch_tokens:
         need = footprint(model, mesh, execution, least, optim).total / USABLE
         raise UserError(
@@ -107,6 +131,15 @@ def fit_training(
     tokens = max(min(room, round_up(wanted, ROW_MULTIPLE)), least)
     usual_tokens = config.micro_batch_tokens or share
     return execution, shapes_for(execution, tokens, demand, step_fractions(hardware), usual_tokens)
+
+
+def _unrolling_pays(
+    model: ModelDefinition, mesh: MeshShape, hardware: Hardware, demand: Demand
+) -> bool:
+    if hardware.platform != "gpu" or not model.trained_layers:
+        return False
+    flops = (demand.steps or math.inf) * max(demand.step, 1) * model.flops_per_token / mesh.devices
+    return flops > UNROLLED_FLOPS * len(model.spec.layers)
 
 
 def checkpoint_bytes(model: ModelDefinition, optim: OptimConfig) -> int:

@@ -61,7 +61,8 @@ class Plan:
         dtype = hardware.compute_type(config.model.dtype)
         longest = _longest_text(config, model.base)
         example = longest * _texts_in_example(make_objective(config.objective))
-        demand = Demand(longest, example, example * config.train.batch_size)
+        step = example * config.train.batch_size
+        demand = Demand(longest, example, step, steps=config.train.max_steps)
         paths = choose_attention(model, hardware, dtype)
         fit = functools.partial(
             memory.fit_training, model, mesh, hardware, paths, demand=demand, optim=config.optim
@@ -159,8 +160,7 @@ class Plan:
         if extension := self.model.extension:
             side_input = extension.stand_in(self.config.data.max_document_length)
             item = dataclasses.replace(item, side_input=side_input)
-        with jax.default_device(mesh.devices.flat[0]):  # Tokamax asks that, and not the mesh.
-            return stepper.lower(stepper.abstract_batch(forward.pack([item]), 0))
+        return stepper.lower(stepper.abstract_batch(forward.pack([item]), 0))
 
     def corrected(self, reported: int, mesh: Mesh) -> int:
         """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""

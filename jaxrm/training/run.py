@@ -156,7 +156,7 @@ def _describe(job: TrainingJob) -> None:
     shapes = ", ".join(f"{rows}x{length}" for rows, length in forward.shapes)
     cp = MeshShape.of(job.mesh).cp
     holder = f"over {cp} devices" if cp > 1 else "a device"
-    remat = forward.execution.remat
+    remat = forward.execution.remat + "; layers unrolled" * forward.execution.unrolled
     logger.info("Micro-batches of %s tokens %s; remat: %s.", shapes, holder, remat)
     job.log_surprises()
 

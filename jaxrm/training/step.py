@@ -5,6 +5,8 @@ gradient. The parts for `fsdp` are summed as they arise, by the transpose of the
 A weight's other replicas, those along `dp` above all, are summed once a step, in `update`.
 """
 
+import collections
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,10 +22,11 @@ from jaxrm.config.run import OptimConfig
 from jaxrm.forest.batch import Batch, TermRows
 from jaxrm.forest.packing import Packing
 from jaxrm.models.forward import ROWS, ShardedForward
+from jaxrm.nn.repeats import taken_at
 from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
 from jaxrm.parallel.placement import abstract_all, zeros
-from jaxrm.parallel.programs import compiler_options
+from jaxrm.parallel.programs import IN_PLACE, compiler_options
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, Optimizer
 
@@ -99,6 +102,7 @@ class Stepper:
             self._accumulate,
             (totals, trainable, frozen, ROWS, P()),
             (totals, P()),
+            gpu_options=self._gpu_options(),
             donate_argnums=0,
         )
         self.optimizer = Optimizer(optim, self.slots, forward.mesh)
@@ -122,6 +126,17 @@ class Stepper:
             optax.tree.zeros_like, (totals,), totals, donate_argnums=0, keep_unused=True
         )
         self._totals: Arrays = {}
+
+    def _gpu_options(self) -> dict[str, Any]:
+        """XLA overlaps only a few reduce-scatters at a time, so a layer's are combined into two."""
+        execution = self.forward.execution
+        entry = 4 if self.optim.reduce_dtype == "float32" else execution.dtype.itemsize
+        layers: collections.Counter[range | None] = collections.Counter()
+        for slot in (slot for slot in self.slots.values() if slot.layers):
+            layers[slot.layers] += entry * math.prod(slot.shard_shape(self.mesh)[1:])
+        most = int(0.6 * max(layers.values(), default=0))
+        options = {"xla_gpu_reduce_scatter_combine_threshold_bytes": most} if most else {}
+        return options | (IN_PLACE if execution.unrolled else {})
 
     def abstract_totals(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The gradient accumulator: each weight's shape behind an axis of its replicas."""
@@ -311,5 +326,5 @@ def _total_spec(slot: Slot) -> P:
 def _members(scores: jax.Array, terms: TermRows) -> jax.Array:
     """The scores that each term takes, from whichever device or micro-batch computed them."""
     everywhere = lax.all_gather(scores, BATCH_AXES, tiled=True).reshape(-1, scores.shape[-1])
-    inside = everywhere[terms.members.clip(0)]
+    inside = taken_at(everywhere[terms.members.clip(0)], terms.members)
     return jnp.where(terms.members[..., None] >= 0, inside, terms.outside)

@@ -4,12 +4,9 @@ import json
 import subprocess
 import sys
 
-import jax.extend
-import numpy as np
 import pytest
 import transformers
 
-from jaxrm.models import experts_check
 from jaxrm.parallel.cards import CARDS
 from tests.nn import expert_cost
 
@@ -30,16 +27,3 @@ def test_qwen3_30b_compiles_for_8_h100s_within_the_estimate(tmp_path):
     assert report["fits"]
     estimate, found = report["bytes"]["activations"], report["compiled"]["temporaries"]
     assert estimate == pytest.approx(found, rel=0.25)
-
-
-def test_tokamaxs_kernels_pass_the_check_when_interpreted(monkeypatch):
-    pytest.importorskip("tokamax")
-    from jax._src.pallas.mosaic_gpu.interpret import params
-
-    (card,) = CARDS["h100"].devices(1)
-    monkeypatch.setattr(jax.extend.backend, "get_default_device", lambda: card)
-    for name, value in {"_HIDDEN": 128, "_WIDTH": 100, "_LOADS": (71, 0, 1, 20, 4)}.items():
-        monkeypatch.setattr(experts_check, name, value)
-    with params.force_gpu_interpret_mode(params.InterpretGPUParams()):
-        comparison = experts_check.compare_with_loop(jax.devices()[0], np.dtype("bfloat16"), True)
-    assert comparison.ok and "up.lora.a" in comparison.errors, comparison

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import bitsandbytes.functional as bnb
-import jax
 import numpy as np
 import peft
 import pytest
@@ -101,18 +100,18 @@ def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp
     assert ranks[0] == ranks[1]
 
 
-def test_a_wrong_grouped_product_gives_way_to_the_loop(offered, tiny, caplog):
-    offered(lambda rows, kernels, sizes: jax.lax.ragged_dot(rows, kernels, sizes[::-1]))
+def test_a_wrong_weight_gradient_gives_way_to_the_loop(offered, tiny, caplog):
+    offered(spoil=lambda tiles: tiles._replace(starts=tiles.starts - 1))  # It drops a tile.
     for attention in ("portable", "auto"):
         engine = InferenceEngine(tiny("mixtral"), cpu_devices=1, attention=attention)
         assert not engine.forward(64).execution.grouped_experts
-        assert ("grouped product failed its check" in caplog.text) == (attention == "auto")
+        assert ("grouped GEMM failed its check" in caplog.text) == (attention == "auto")
 
 
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp_path):
     if is_grouped:
-        offered(jax.lax.ragged_dot)
+        offered()
     base = tiny("mixtral", "sequence")
     model = peft_models.save_adapter(tmp_path / "adapter", base).get_base_model()
     for name, weight in model.named_parameters():

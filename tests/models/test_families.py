@@ -1,6 +1,5 @@
 """Each family against `transformers`, on separate texts that are longer than any window."""
 
-import jax
 import numpy as np
 import peft
 import pytest
@@ -125,7 +124,7 @@ def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path, offered)
 
     changes = runs.on_mesh(mesh) | {"model.tune": "lora", "model.quantize": "nf4"}
     if family == "gpt_oss":  # The test above has its biases and its clamp on the portable path.
-        offered(jax.lax.ragged_dot)
+        offered()
     job, gradients = checked_step(tmp_path / "theirs", model, tmp_path, changes)
     assert job.forward.execution.grouped_experts == (family == "gpt_oss")
     for factor in model.parameters():  # Read as an adapter, their gradients are in our layout.

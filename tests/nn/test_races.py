@@ -6,14 +6,17 @@ This is the one place that uses the interpreter, which is private.
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrm.models.experts_check import compare_with_loop
 from jaxrm.nn import target
 from jaxrm.nn.attention import hopper, mosaic
+from jaxrm.nn.grouped_gemm import TILE, Tiles, grouped_gemm, grouped_weight_gradient
 from tests.nn import dense
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it needs JAX 0.12")
@@ -55,3 +58,38 @@ def test_the_interpreter_notices_a_stage_that_is_overwritten_without_a_fence(mon
     monkeypatch.setattr(hopper.Hopper, "finish_reading", lambda self: None)
     with pytest.raises(Exception, match=r"(?i)race"):
         compare("float16", 128, 64, None, None, 1e-2)
+
+
+TILES = Tiles(np.int32([0, 0, 0, 2, 2]), np.int32([0, 3, 3, 4]))
+"""The second of three experts has no rows, and the last tile is not in use."""
+ROWS = [slice(TILE * a, TILE * b) for a, b in itertools.pairwise(TILES.starts)]
+
+
+def integers(rng, *shape):
+    """Float16 holds all sums of their products exactly."""
+    return rng.integers(-1, 2, shape).astype(np.float16)
+
+
+@pytest.mark.parametrize(("transposed", "columns"), [(True, 256), (False, 64)])
+def test_a_grouped_gemm_of_two_terms_is_exact_and_free_of_races(transposed, columns):
+    rng = np.random.default_rng(0)
+    terms = [(integers(rng, 5 * TILE, k), integers(rng, 3, k, columns)) for k in (320, 64)]
+    given = [(x, kernels.mT.copy() if transposed else kernels) for x, kernels in terms]
+    found = jax.jit(grouped_gemm, static_argnums=2)(given, TILES, transposed)
+    for expert, rows in enumerate(ROWS):
+        expected = sum(np.float32(x[rows]) @ np.float32(kernels[expert]) for x, kernels in terms)
+        np.testing.assert_array_equal(found[rows], expected)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(256, 64), (64, 128)])
+def test_a_grouped_weight_gradient_is_exact_and_free_of_races(outputs, inputs):
+    rng = np.random.default_rng(0)
+    dy, x = (integers(rng, 5 * TILE, size) for size in (outputs, inputs))
+    dy[4 * TILE :] = x[4 * TILE :] = np.nan
+    expected = [np.float32(dy[rows]).T @ np.float32(x[rows]) for rows in ROWS]
+    np.testing.assert_array_equal(jax.jit(grouped_weight_gradient)(dy, x, TILES), expected)
+
+
+def test_the_experts_pass_their_check_with_lora_and_biases():
+    comparison = compare_with_loop.__wrapped__(jax.devices()[0], np.dtype("bfloat16"))
+    assert comparison.ok and {"up.lora.a", "gate.bias"} < comparison.errors.keys(), comparison

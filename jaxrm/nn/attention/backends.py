@@ -81,11 +81,18 @@ def _triton_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
     return ""
 
 
+def why_no_mosaic(hardware: Hardware, kernel: str) -> str:
+    """Return why `kernel`, which is written in Mosaic GPU, can't run on `hardware`, or nothing."""
+    if int(hardware.capability) != 9:
+        return f"{kernel} needs a Hopper GPU, such as an H100"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"{kernel} needs JAX 0.11.2, and so Python 3.12"
+    return ""
+
+
 def _mosaic_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
-    if hardware.platform != "cpu" and int(hardware.capability) != 9:
-        return "the Mosaic kernel needs a Hopper GPU, such as an H100"
-    if hardware.platform != "cpu" and jax.__version_info__ < (0, 11, 2):
-        return "the Mosaic kernel needs JAX 0.11.2, and so Python 3.12"
+    if hardware.platform != "cpu" and (reason := why_no_mosaic(hardware, "the Mosaic kernel")):
+        return reason
     # Float32 is held as three 16-bit terms, and wider blocks of those outgrow shared memory.
     widest = _WIDEST_IN_KERNELS // 2 if dtype == jnp.float32 else _WIDEST_IN_KERNELS
     if needs.head_dim > widest:

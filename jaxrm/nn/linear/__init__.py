@@ -5,9 +5,10 @@ import dataclasses
 import jax
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxrm.nn.linear.lora import LowRank
+from jaxrm.nn.linear.lora import Factors, LowRank, project_with_factors
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
 from jaxrm.nn.weight import Module, Weight, WeightFactory
@@ -43,13 +44,22 @@ class Linear(nnx.Module):
         )
         self.inputs_are_split = RULES.get(axes[1] or "") == HEAD_AXES
 
+    @property
+    def kernel_trains(self) -> bool:
+        return isinstance(self.kernel, Weight) and self.kernel.slot.trainable
+
+    def factors(self, dtype: DTypeLike) -> list[Factors]:
+        """Return the factors of each low-rank term."""
+        return [term.factors(dtype) for term in (self.adapter, self.lora) if term is not None]
+
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        kernel = self.kernel
-        scattered = isinstance(kernel, Weight) and kernel.slot.trainable and kernel.is_split
-        y = (project_split if scattered else project)(x, kernel.gathered(x.dtype))
-        for term in (self.adapter, self.lora):
-            if term is not None:
-                y += term(x)
+        kernel = self.kernel.gathered(x.dtype)
+        if factors := self.factors(x.dtype):
+            y = project_with_factors(x, kernel, factors)
+        elif isinstance(self.kernel, Weight) and self.kernel_trains and self.kernel.is_split:
+            y = project_split(x, kernel)
+        else:
+            y = project(x, kernel)
         if self.inputs_are_split:
             y = lax.psum(y, HEAD_AXES)
         return y if self.bias is None else y + self.bias.local(y.dtype)

@@ -18,9 +18,11 @@ def project(
     # Given more than two axes, XLA's CPU backend transposes slowly for the kernel's gradient.
     flat = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
     result_type = sum_type = result_type or kernel.dtype
+    # A router stays exact in a 16-bit model, whose program would round float32 factors to TF32.
+    precision = "highest" if kernel.dtype == jnp.float32 else None
     if target.on_cpu():  # Its float32 code gives the same products much faster.
         flat, kernel, sum_type = flat.astype(jnp.float32), kernel.astype(jnp.float32), jnp.float32
-    y = jnp.einsum("ti,oi->to", flat, kernel, preferred_element_type=sum_type)
+    y = jnp.einsum("ti,oi->to", flat, kernel, precision=precision, preferred_element_type=sum_type)
     return y.astype(result_type).reshape(*x.shape[:-1], -1)
 
 

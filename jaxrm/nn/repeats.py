@@ -1,0 +1,62 @@
+"""Make sums over repeated indices reproducible.
+
+A GPU scatters with atomics, so what lands on one place is added in no fixed order. If all values
+for a place are first summed into one of them, the others are exact zeros and the order is moot.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxrm.nn import target
+
+_BLOCK = 64
+"""So many values, in the order of their indices, are summed by one matmul."""
+
+
+def merge_repeats(values: Float[Array, "..."], indices: Int[Array, "..."]) -> Array:
+    """Give the first value of each index the sum of all its values, and make the others zero.
+
+    The leading axes of `values` are those of `indices`. A CPU scatters in order, so there the
+    values stay as they are.
+    """
+    count = indices.size
+    if target.on_cpu() or count == 1:
+        return values
+    size = min(_BLOCK, count)
+    in_order, order = lax.sort_key_val(indices.ravel(), jnp.arange(count))
+    in_order = jnp.pad(in_order, (0, -count % size), mode="edge").reshape(-1, size)
+    rows = values.reshape(count, -1).at[order].get(mode="promise_in_bounds", unique_indices=True)
+    rows = jnp.pad(rows, ((0, -count % size), (0, 0))).reshape(*in_order.shape, -1)
+    in_block = _sum_where(in_order[:, :, None] == in_order[:, None], rows)
+    # An index that goes on past its block's end is the first one of each later block that has it.
+    firsts, lasts, blocks = in_order[:, 0], in_order[:, -1], jnp.arange(len(in_order))
+    later = _sum_where((lasts[:, None] == firsts) & (blocks[:, None] < blocks), in_block[:, 0])
+    sums = in_block + jnp.where((in_order == lasts[:, None])[..., None], later[:, None], 0)
+    is_first = jnp.diff(in_order.ravel(), prepend=firsts[0] - 1) != 0
+    merged = jnp.where(is_first[:, None], sums.reshape(is_first.size, -1), 0)
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(count), unique_indices=True)
+    merged = merged.at[places].get(mode="promise_in_bounds", unique_indices=True)
+    return merged.astype(values.dtype).reshape(values.shape)
+
+
+def _sum_where(mask: Array, rows: Array) -> Array:
+    ones = mask.astype(rows.dtype)
+    return jnp.matmul(ones, rows, precision="highest", preferred_element_type=jnp.float32)
+
+
+def taken_at(values: Float[Array, "..."], indices: Int[Array, "..."]) -> Array:
+    """Return `values`, which were gathered at `indices`, with a reproducible gradient."""
+    return values if target.on_cpu() else _taken_at(values, indices)
+
+
+@jax.custom_vjp
+def _taken_at(values: Array, indices: Array) -> Array:
+    return values
+
+
+_taken_at.defvjp(
+    lambda values, indices: (values, indices),
+    lambda indices, cotangent: (merge_repeats(cotangent, indices), None),
+)

@@ -1,0 +1,61 @@
+"""What the step runs on an H100, by the program that is compiled for it."""
+
+import collections
+import re
+
+import pytest
+import transformers
+from gpu_suite import cases
+from hlo_cost import Program
+
+from jaxrm.parallel.cards import CARDS
+from jaxrm.parallel.programs import compiler_options
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
+
+H100 = Hardware("gpu", 72 << 30, 9)
+LAYERS, TOKENS = 3, 2048
+SIZES = {"vocab_size": 512, "hidden_size": 512, "num_hidden_layers": LAYERS, "head_dim": 128}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+DENSE = cases.llama_8b(LAYERS)
+MOE = transformers.Qwen3MoeConfig(**SIZES, num_experts=16, moe_intermediate_size=200)
+
+
+def compile_step(model, changes=(), **execution):
+    mesh = MeshShape().build(CARDS["h100"].devices(1))
+    lowered = cases.lower(cases.Case(model, TOKENS, dict(changes)), mesh, H100, **execution)
+    return lowered, lowered.program.compile().as_text()
+
+
+def mosaic_runs(text):
+    runs = collections.Counter()
+    for charge in Program(text, turns=0, keys=1).whole():
+        for name in re.findall(r"/(tree_attention_\w+|grouped_\w+)/", charge.source):
+            runs[name] += charge.runs
+    return {name: count / LAYERS for name, count in runs.items()}
+
+
+ATTENTION = {f"tree_attention_{name}": 1 for name in ("forward", "d_queries", "d_keys_and_values")}
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_no_kernel_of_a_dense_layer_runs_twice_and_none_is_autotuned(unrolled):
+    lowered, text = compile_step(DENSE, unrolled=unrolled)
+    assert mosaic_runs(text) == ATTENTION
+    flops = sum(c.flops for c in Program(text, turns=0, keys=1).whole() if "layers" in c.source)
+    assert flops == 6 * TOKENS * lowered.model.spec.layer_weights
+    # Algorithm 0 is cuBLAS's own first choice.
+    assert set(re.findall(r'"selected_algorithm":"(\d+)"', text)) == {"0"}
+    assert "__triton_nested_gemm" not in text and "__triton_gemm" not in text
+    assert compiler_options(lowered.stepper.forward.mesh)["xla_gpu_autotune_level"] == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "unrolled", "gemms", "gradients"),
+    [({}, False, 3 + 2, 3), (cases.LORA, True, (3 + 2) + (2 + 2), 3 + 2)],
+)
+def test_no_kernel_of_an_moe_layer_runs_twice(changes, unrolled, gemms, gradients):
+    """Gate and up share their input's gradient, and with LoRA the GEMMs of its `a`."""
+    _, text = compile_step(MOE, changes, unrolled=unrolled)
+    expected = {"grouped_gemm": gemms, "grouped_weight_gradient": gradients}
+    assert mosaic_runs(text) == ATTENTION | expected
