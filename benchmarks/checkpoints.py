@@ -2,10 +2,10 @@
 
 python benchmarks/checkpoints.py memory
 python benchmarks/checkpoints.py stall [--layers 22]
-python benchmarks/checkpoints.py write [--layers 8] [--mesh fsdp=2 --devices 2] [--tune lora]
+python benchmarks/checkpoints.py write [--layers 8] [--tune lora] [--mesh M] [--cpu-devices N]
 
-`write` times saves and exports, each beside a plain write of as many bytes. All files are in the
-temporary folder, so `TMPDIR` chooses the disk.
+`write` times saves and exports, each beside a plain write of as many bytes. It runs on the
+GPUs if there are any. All files are in the temporary folder, so `TMPDIR` chooses the disk.
 """
 
 import argparse
@@ -177,7 +177,8 @@ def compare(case: str, action: Callable[[], object], written: Path) -> None:
     os.sync()
     seconds, cpu = timed(act)
     size = round(folder_gib(written) * GIB)
-    plain, plain_cpu = plain_write(written.parent, size)
+    # In a virtual machine, the first may pay for touching fresh memory, which would flatter ours.
+    plain, plain_cpu = min(plain_write(written.parent, size) for _ in range(2))
     note(case=case, gb=size / 1e9, seconds=seconds, cpu=cpu, plain=plain, plain_cpu=plain_cpu)
 
 
@@ -190,6 +191,8 @@ def watch_writes(run: Path, index: int) -> None:
 
     def timed_save(loop: Loop) -> None:
         step = loop.progress.step
+        if step > 1:  # Deleting is not timed, here or after a plain write.
+            shutil.rmtree(run / f"checkpoints/{step - 1}")
         case = "save" if step > 1 else "first save"
         compare(case, lambda: (save(loop), loop.saver.wait()), run / f"checkpoints/{step}")
 
@@ -216,24 +219,22 @@ def watch_export(case: str, output: Path, repeats: int, index: int) -> None:
     command.main = repeated
 
 
-def measure_writes(
-    folder: Path, settings: dict[str, object], topology: Topology, repeats: int
-) -> None:
-    """Report medians. The first save also compiles the checksums, so it has a line of its own."""
+def measure_writes(folder: Path, settings: dict[str, object], repeats: int) -> None:
+    """Report the least of each time. The first save compiles, and so has a line of its own."""
     run, output = folder / "run", folder / "export"
-    # Deleting a checkpoint is no part of writing one, and the plain write's deletion is not timed.
     changes = {"train.max_steps": repeats + 1, "checkpoint.every": 1, "checkpoint.keep": 100}
-    (ending,) = train(settings | changes, topology, partial(watch_writes, run))
-    found = notes(ending, 0)
+    flags = [f"--{name}={value}" for name, value in (settings | changes).items() if value]
+    with Children([["train", *flags]], folder, [partial(watch_writes, run)]) as children:
+        found = notes(children.wait(3600)[0], 0)
     for dtype in ("float32", "bfloat16"):
         command = ["export", str(run), f"--output={output}", "--format=merged", f"--dtype={dtype}"]
         watch = partial(watch_export, f"jaxrm export, {dtype}", output, repeats)
         with Children([command], folder, [watch]) as children:
-            found += notes(children.wait()[0], 0)
+            found += notes(children.wait(3600)[0], 0)
     for case in dict.fromkeys(line["case"] for line in found):
         lines = [line for line in found if line["case"] == case]
         gb, seconds, plain, cpu, plain_cpu = (
-            statistics.median(line[key] for line in lines)
+            min(line[key] for line in lines)
             for key in ("gb", "seconds", "plain", "cpu", "plain_cpu")
         )
         report(
@@ -252,8 +253,8 @@ def main() -> None:
     parser.add_argument("what", choices=["memory", "stall", "write"])
     parser.add_argument("--layers", type=int, help="By default 22, or 8 for `write`.")
     writes = parser.add_argument_group("write")
-    writes.add_argument("--mesh", default="fsdp=1")
-    writes.add_argument("--devices", type=int, default=1, help="How many to emulate.")
+    writes.add_argument("--mesh")
+    writes.add_argument("--cpu-devices", type=int)
     writes.add_argument("--tune", choices=["all", "lora"], default="all")
     writes.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -261,9 +262,9 @@ def main() -> None:
         folder = Path(name)
         settings = large_run(folder, options.layers or (8 if options.what == "write" else 22))
         if options.what == "write":
-            topology = Topology(options.mesh, options.devices)
-            settings["model.tune"] = options.tune
-            measure_writes(folder, settings, topology, options.repeats)
+            devices = {"mesh": options.mesh, "cpu_devices": options.cpu_devices}
+            settings |= devices | {"model.tune": options.tune}
+            measure_writes(folder, settings, options.repeats)
         else:
             (measure_memory if options.what == "memory" else measure_stall)(folder, settings)
 
