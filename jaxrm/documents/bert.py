@@ -70,7 +70,7 @@ class Bert(nnx.Module):
         x = (
             look_up(self.embed, ids, jnp.float32)
             + self.positions.gathered(jnp.float32)[positions]
-            + self.token_types.local(jnp.float32)[0]
+            + self.token_types.local(jnp.float32)[jnp.zeros(1, jnp.int32)]
         )
 
         def apply(x: States, layer: BertLayer, _: None) -> tuple[States, None]:

@@ -35,9 +35,8 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
     total = at_once * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
     # Experts that a token doesn't choose are gathered too. The factor is fitted to the compiler.
-    total += (
-        (at_once + 2) * spec.hidden * max(layer.mlp.idle_weights for layer in spec.layers) * each
-    )
+    idle = max(layer.mlp.idle_weights for layer in spec.layers)
+    total += (at_once + 2) * spec.hidden * idle * each
     if model.logits:
         total += spec.vocab * (spec.hidden * each + 3 * CHUNK * 4)
     return total // mesh.tp

@@ -69,10 +69,8 @@ class Attention(nnx.Module):
         if spec.lender is None:
             q, k, v = self.project(x)
             k, v = own.rotate(_heads_normed(self.k_norm, k), context), _heads_normed(self.v_norm, v)
-            new, past = (
-                KeysAndValues(_kept_once(self.k_norm, k), _kept_once(self.v_norm, v)),
-                own.cache,
-            )
+            new = KeysAndValues(_kept_once(self.k_norm, k), _kept_once(self.v_norm, v))
+            past = own.cache
         else:
             q = self._heads(self.q, x)
             new, past = context.lent[spec.lender]

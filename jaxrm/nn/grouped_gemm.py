@@ -101,7 +101,7 @@ class _Factor(NamedTuple):
 
     matrix: Ref
     block: tuple[int, int]
-    index: Callable[[Array], tuple[Any, Any]]
+    at_step: Callable[[Array], tuple[Any, Any]]
     transposed: bool = False
 
 
@@ -119,7 +119,7 @@ class _Product(NamedTuple):
             plgpu.wgmma_wait(1)  # This step's product goes on, so its blocks are released late.
 
         specs = [
-            plgpu.BlockSpec(f.block, f.index, transforms=_SWIZZLED, delay_release=1)
+            plgpu.BlockSpec(f.block, f.at_step, transforms=_SWIZZLED, delay_release=1)
             for f in factors
         ]
         pipeline = plgpu.emit_pipeline(

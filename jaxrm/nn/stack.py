@@ -103,19 +103,20 @@ def _scan(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy)
 def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy) -> Any:
     """Compute what `_scan` does, with each layer's own copy of the program.
 
-    The backward pass reuses the weights that train as the forward pass cast and gathered them.
-    It takes the frozen ones from their stack again, since `index` passes the barrier with `x`.
+    The backward pass reuses the weights that the forward pass cast or gathered. The others are
+    frozen and whole. It takes those from their stack again, since `index` passes a barrier with
+    `x`, or it would hold a second copy of them all.
     """
 
     @jax.jit  # So that a layer is traced only once.
     @functools.partial(jax.checkpoint, policy=policy, prevent_cse=(True, True, False, False))
     def one_layer(x: jax.Array, index: jax.Array, weights: Any, own: Any) -> Any:
-        return layer(x, _layer_of(weights, index, trainable=False), own)
+        return layer(x, _layer_of(weights, index, reused=False), own)
 
     indices = np.arange(len(jax.tree.leaves(pattern)[0]), dtype=np.uint32)
     places = [(index, place) for index in indices for place in range(len(pattern))]
-    # Only at an index that it doesn't know does XLA add to the accumulator in one pass.
-    weights = [_layer_of(pattern[p], lax.optimization_barrier(i), True) for i, p in places]
+    # Only at an index that it doesn't know does XLA add to the accumulator in one kernel.
+    weights = [_layer_of(pattern[p], lax.optimization_barrier(i), reused=True) for i, p in places]
     results: list[list[Any]] = [[] for _ in pattern]
     for n, (index, place) in enumerate(places):
         x, weights[n + 1 : n + 2] = _scattered_by(x, weights[n + 1 : n + 2])
@@ -124,11 +125,11 @@ def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Polic
     return x, [jax.tree.map(lambda *each: jnp.stack(each), *found) for found in results]
 
 
-def _layer_of(stack: Any, index: jax.Array, trainable: bool) -> Any:
-    """Take one layer of the weights that train, or of the frozen ones. The others stay."""
+def _layer_of(stack: Any, index: jax.Array, reused: bool) -> Any:
+    """Take one layer of the weights that the backward pass reuses, or of the rest."""
 
     def take(weight: Weight) -> Weight:
-        if weight.slot.trainable != trainable:
+        if (weight.slot.trainable or weight.is_split) != reused:
             return weight
         return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), weight)
 
@@ -145,7 +146,7 @@ def _scattered_by(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
     split = {i: one for i, one in enumerate(leaves) if one.slot.trainable and one.is_split}
     if split:
         x, split = _gradients_together((x, split))
-    return x, structure.unflatten(split.get(i, one) for i, one in enumerate(leaves))
+    return x, jax.tree.unflatten(structure, (split.get(i, one) for i, one in enumerate(leaves)))
 
 
 @jax.custom_vjp

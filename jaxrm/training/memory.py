@@ -5,6 +5,7 @@ import math
 import typing
 
 import jax
+import numpy as np
 
 from jaxrm.config.run import OptimConfig, TrainConfig
 from jaxrm.errors import UserError
@@ -60,9 +61,8 @@ def footprint(
 ) -> Footprint:
     trainable = shard_bytes(model.trainable.values(), mesh)
     fixed = gathered_bytes(model, mesh, execution.dtype)
-    if execution.unrolled:  # The layers' weights stay in the compute type until their gradient.
-        layers = [slot for slot in model.trainable.values() if slot.layers]
-        fixed += sum(math.prod(slot.shape) for slot in layers) * execution.dtype.itemsize // mesh.tp
+    if execution.unrolled:
+        fixed += _reused_weights(model, mesh) * execution.dtype.itemsize
     if (experts := model.spec.experts) and execution.grouped_experts:
         # Each expert's rows are padded by up to a tile, in every layer that keeps them.
         keeping = model.trained_layers if execution.remat == "projections" else 0
@@ -71,6 +71,14 @@ def footprint(
     activations = fixed + tokens * _token_bytes(model, mesh, execution)
     state = shard_bytes(state_slots(optim, model.trainable).values(), mesh)
     return Footprint(shard_bytes(model.slots.values(), mesh), trainable, state, activations)
+
+
+def _reused_weights(model: ModelDefinition, mesh: MeshShape) -> int:
+    """Return how many weights unrolled layers keep, cast and gathered, for the backward pass."""
+    slots = model.slots if mesh.weight_shards > 1 else model.trainable
+    # A byte of a four-bit kernel holds two weights.
+    sizes = (math.prod(s.shape) * (1 + (s.dtype == np.uint8)) for s in slots.values() if s.layers)
+    return sum(sizes) // mesh.tp
 
 
 def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) -> int:

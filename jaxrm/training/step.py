@@ -27,7 +27,7 @@ from jaxrm.nn.weight import bind, slots_of
 from jaxrm.objectives.base import Objective
 from jaxrm.parallel.placement import abstract_all, zeros
 from jaxrm.parallel.programs import IN_PLACE, compiler_options
-from jaxrm.parallel.sharding import AXES, BATCH_AXES, MeshShape, Slot
+from jaxrm.parallel.sharding import AXES, BATCH_AXES, WEIGHT_AXES, MeshShape, Slot
 from jaxrm.training.optimizer import Arrays, Optimizer
 
 INITIAL_LOSS_SCALE = 2.0**14
@@ -128,14 +128,18 @@ class Stepper:
         self._totals: Arrays = {}
 
     def _gpu_options(self) -> dict[str, Any]:
-        """XLA overlaps only a few reduce-scatters at a time, so a layer's are combined into two."""
         execution = self.forward.execution
+        # The plan fills more of a card than XLA expects to have. Left at its own limit, XLA would
+        # then overlap no gather, and repeat some, to save memory that is there.
+        options: dict[str, Any] = {"xla_gpu_memory_limit_slop_factor": 150}
+        # XLA overlaps only a few reduce-scatters at a time. In a scan they must end with their
+        # layer, so it gets about two. Unrolled, a layer's one travels during the next layer.
         entry = 4 if self.optim.reduce_dtype == "float32" else execution.dtype.itemsize
         layers: collections.Counter[range | None] = collections.Counter()
-        for slot in (slot for slot in self.slots.values() if slot.layers):
+        for slot in (s for s in self.slots.values() if s.layers and WEIGHT_AXES in s.mesh_axes):
             layers[slot.layers] += entry * math.prod(slot.shard_shape(self.mesh)[1:])
-        most = int(0.6 * max(layers.values(), default=0))
-        options = {"xla_gpu_reduce_scatter_combine_threshold_bytes": most} if most else {}
+        most = max(layers.values(), default=0) * (1 if execution.unrolled else 0.6)
+        options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = int(most)
         return options | (IN_PLACE if execution.unrolled else {})
 
     def abstract_totals(self) -> dict[str, jax.ShapeDtypeStruct]:
