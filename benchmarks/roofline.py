@@ -1,149 +1,87 @@
 """Calculate what jaxrm's own programs would take on an H100. No GPU is used, and nothing is timed.
 
-    python benchmarks/roofline.py                   # all cases; about 6 minutes of compiling
-    python benchmarks/roofline.py experts --top 20  # with the sources that cost most
+    python benchmarks/roofline.py                # all cases; about 4 minutes of compiling
+    python benchmarks/roofline.py moe --top 20   # with the sources that cost most
+    python benchmarks/roofline.py 8b --scanned   # as a run that is too short to unroll its layers
     python benchmarks/roofline.py --json --hlo DIR  # keep the programs' texts, and use those kept
 
-It needs JAX's CUDA plugin and tokamax: pip install 'jaxrm[cuda12]' on Python 3.12.
-`hlo_cost.py` has the rates. A step is one micro-batch's gradient, without the optimizer.
+It needs JAX's CUDA plugin: pip install 'jaxrm[cuda12]' on Python 3.12. The cases are those that
+`gpu.py` times, and `hlo_cost.py` has the rates. A step is one micro-batch's gradient, without the
+optimizer.
 """
 
 import argparse
 import collections
-import dataclasses
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
-import transformers
+from gpu_suite import cases
+from gpu_suite.cases import Case
 from hlo_cost import Charge, Program
 from jax.sharding import NamedSharding
 
-import jaxrm
-from jaxrm.forest.rows import BatchShape
 from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.weight import slots_of
 from jaxrm.parallel import runtime
 from jaxrm.parallel.cards import CARDS
+from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sampling.programs import PER_DEVICE, Groups, cache_shapes, compile_decode
 from jaxrm.sampling.settings import Sampling
-from jaxrm.training.plan import Plan
 
 CARD = CARDS["h100"]
 HARDWARE = runtime.Hardware("gpu", int(CARD.memory * runtime.TRAINING_SHARE), CARD.capability)
+PROMPT, SAMPLES, NEW_TOKENS = 512, 16, 256
 
-LLAMA_1B = transformers.LlamaConfig(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    tie_word_embeddings=True,
-)
-MISTRAL_7B = transformers.MistralConfig(vocab_size=32001)
-QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
-QWEN3_5_9B = transformers.Qwen3_5Config()
-QUARTER_OF_9B = transformers.Qwen3_5Config(text_config={"num_hidden_layers": 8})
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    model: Any
-    rows: int
-    length: int
-    """Of a row; in decoding, of its prompt."""
-    mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
-    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """To the recipe `rm_llama`."""
-    keys: int = 1024
-    """How many keys attention is charged for, for the mean query."""
-    turns: int = 0
-    """Of a loop whose length is data."""
-    only_cublas: bool = False
-    """Otherwise XLA writes products in Triton, which takes longer to compile."""
-    decodes: bool = False
-    times: int = 1
-    """The cost is multiplied by this."""
-
-
-LONG_ROW: dict[str, Any] = {
-    "rows": 1,
-    "length": 16384,
-    "mesh": MeshShape(fsdp=8),
-    "changes": {"data.max_length": 16384},
-    "keys": 8192,
-    "turns": 1,  # Of the delta rule's loop over twigs, which serves up to 32 texts.
-    "only_cublas": True,
+_GENERATOR = Case(cases.LLAMA_8B, 1024, {"objective.name": "dpo"}, forward_only=True)
+CASES = cases.CASES | {
+    "request": Case(cases.LLAMA_8B, 256, lengths=(100, 25, 25), forward_only=True),
+    "decode_16": _GENERATOR,
+    "decode_256": _GENERATOR,
 }
-CASES = {
-    "dense_1b": Case(LLAMA_1B, 16, 1024, changes={"data.max_length": 1024}),
-    "dense_7b": Case(
-        MISTRAL_7B, 8, 1024, MeshShape(fsdp=8), {"data.max_length": 1024}, only_cublas=True
-    ),
-    # Without tokamax, an even routing takes 14 turns of the portable loop.
-    "experts": Case(QWEN3_30B, 3, 4096, MeshShape(fsdp=8), {"model.tune": "lora"}, turns=14),
-    # Four times a quarter of the layers, so that there is room to keep their projections.
-    "delta_net": Case(QUARTER_OF_9B, **LONG_ROW, times=4),
-    # All of them, as `plan` fits them: the projections are computed again for the backward pass.
-    "delta_net_whole": Case(QWEN3_5_9B, **LONG_ROW),
-    "decode_experts": Case(
-        QWEN3_30B, 16, 512, changes={"objective.name": "causal_lm"}, decodes=True
-    ),
-}
+PROMPTS = {"decode_16": 1, "decode_256": 16}
+"""These cases draw one token for each of `SAMPLES` samples of so many prompts, with top-p."""
 
 
-def compiled_text(case: Case) -> str:
-    mesh = case.mesh.build(CARD.devices(case.mesh.devices))
-    with tempfile.TemporaryDirectory() as folder:
-        case.model.save_pretrained(folder)
-        config = jaxrm.load_config("rm_llama").override({"model.name": folder, **case.changes})
-        plan = Plan.make(config, case.mesh, HARDWARE).without_cudnn()
-        if case.decodes:
-            model = plan.model.for_inference(plan.execution.dtype, tp=1)
-            forward = ShardedForward(model.network, mesh, plan.execution, [])
-            with jax.default_device(mesh.devices.flat[0]):  # As in `Plan.lower`.
-                lowered = lower_decode(forward, case.rows, case.length)
-        else:
-            plan = dataclasses.replace(plan, shape=BatchShape(case.rows, case.length))
-            lowered = plan.lower(mesh)
-    options = {"xla_gpu_enable_triton_gemm": False} if case.only_cublas else None
-    return lowered.compile(options).as_text()
+def charges(name: str, scanned: bool, kept: Path | None) -> list[Charge]:
+    """Compile a case, unless the file `kept` has its text already, and charge its kernels."""
+    mesh = MeshShape().build(CARD.devices(1))
+    lowered = cases.lower(CASES[name], mesh, HARDWARE, **{"unrolled": False} if scanned else {})
+    if kept and kept.exists():
+        text = kept.read_text()
+    elif name in PROMPTS:
+        text = lower_decode(lowered.stepper.forward, PROMPTS[name]).compile().as_text() or ""
+    else:
+        text = lowered.program.compile().as_text() or ""
+    if kept:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(text)
+    # The only loop of unknown length in a step is the delta rule's, over up to 32 side branches.
+    program = Program(text, turns=1, keys=float(lowered.batch.positions.mean()) + 1)
+    return program.one_turn() if name in PROMPTS else program.whole()
 
 
-def lower_decode(forward: ShardedForward, rows: int, length: int) -> jax.stages.Lowered:
-    """For one sample of each of so many prompts."""
-
+def lower_decode(forward: ShardedForward, prompts: int) -> jax.stages.Lowered:
     def array(dtype: Any, *shape: int, spec: Any = ROWS) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(forward.mesh, spec))
 
-    weights = {
-        name: slot.abstract(forward.mesh) for name, slot in slots_of(forward.network).items()
-    }
-    cache = cache_shapes(forward, rows, length)
+    cache = cache_shapes(forward, prompts, PROMPT)
     cache = jax.tree.map(lambda like: array(like.dtype, *like.shape, spec=PER_DEVICE), cache)
     groups = Groups(
-        cached=array("int32", rows),
-        rest=array("int32", rows, 1),
-        limits=array("int32", rows, 1),
-        keys=array("uint32", rows, 1, 2),
-        stop_states=array("int32", rows),
+        cached=array("int32", prompts),
+        rest=array("int32", prompts, 1),
+        limits=array("int32", prompts, SAMPLES),
+        keys=array("uint32", prompts, SAMPLES, 2),
+        stop_states=array("int32", prompts),
         side_inputs=None,
     )
-    decode = compile_decode(forward, Sampling(temperature=0.7), [2], with_logprobs=False, room=64)
+    sampling = Sampling(temperature=1, top_p=0.95)
+    decode = compile_decode(forward, sampling, [2], with_logprobs=False, room=NEW_TOKENS)
+    weights = abstract_all(slots_of(forward.network), forward.mesh)
     return decode.lower(weights, groups, cache, None, None)
-
-
-def charges(case: Case, text: str) -> list[Charge]:
-    config = case.model.get_text_config()
-    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
-    pairs = case.rows * case.length * case.keys
-    program = Program(text, case.turns, 4 * config.num_attention_heads * head_dim * pairs)
-    return (program.one_turn() if case.decodes else program.whole()) * case.times
 
 
 def seconds_by(field: str, found: list[Charge]) -> collections.Counter[str]:
@@ -161,6 +99,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help='Print {case: {"seconds": ...}}.')
     parser.add_argument("--top", type=int, default=0, help="List so many costly sources.")
     parser.add_argument("--hlo", type=Path, help="A folder for the programs' texts.")
+    parser.add_argument("--scanned", action="store_true", help="Unroll no layers.")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"There is no case {min(unknown)}. These are: {', '.join(CASES)}.")
@@ -169,12 +108,7 @@ def main() -> None:
 
     report, out = {}, sys.stderr if arguments.json else sys.stdout
     for name in arguments.cases or CASES:
-        kept = arguments.hlo and arguments.hlo / f"{name}.hlo"
-        text = kept.read_text() if kept and kept.exists() else compiled_text(CASES[name])
-        if kept:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            kept.write_text(text)
-        found = charges(CASES[name], text)
+        found = charges(name, arguments.scanned, arguments.hlo and arguments.hlo / f"{name}.hlo")
         kinds = seconds_by("kind", found)
         kernels = sum(charge.runs for charge in found if charge.kind != "host")
         report[name] = {"seconds": kinds.total(), "of_which": kinds, "kernels": kernels}

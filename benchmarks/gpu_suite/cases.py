@@ -168,8 +168,7 @@ def lower(
         terms = packing.fill_terms(0, range(forward.shards), stepper.outputs, {})
         batch = batch._replace(terms=terms)
     rows = forward.abstract(jax.tree.map(lambda a: a[: len(a) // forward.shards], batch))
-    with jax.default_device(mesh.devices.flat[0]):
-        program = (forward if case.forward_only else stepper).lower(rows)
+    program = (forward if case.forward_only else stepper).lower(rows)
     return Lowered(program, batch, pairs[: len(items)], plan, model, stepper)
 
 
