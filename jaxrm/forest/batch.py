@@ -7,7 +7,7 @@ Array = Any
 
 
 class Reads(NamedTuple):
-    """Where the head is read. A split row has far fewer of these than slots, if that is enough."""
+    """Where the head is read. A row may have far fewer of these than slots: see `read_rooms`."""
 
     nodes: Array
     dropout_keys: Array | None

@@ -15,18 +15,17 @@ from jaxrm.forest.rows import BatchShape, MicroBatch, pack
 from jaxrm.forest.terms import Scores, StepTerms
 from jaxrm.forest.trees import grow_trees, merge
 
-FEWEST_READS = 256
 MOST_SIDE_INPUTS = 256
 """In a row. Each token is compared with all of them, so their number must not grow with the row."""
 
 
-def read_rooms(length: int, split: bool) -> list[int]:
-    """The lengths that a row's list of reads may have. Every device gets all their scores.
+def read_rooms(length: int, fewest: int) -> list[int]:
+    """Return the lengths that a row's list of reads may have: from `fewest`, or only the row's own.
 
-    Each compiles a program. So they are far apart, and a row on one device has only its own length.
+    Each compiles a program, so they are far apart.
     """
-    rooms, room = [], FEWEST_READS
-    while split and room < length:
+    rooms, room = [], fewest
+    while 0 < room < length:
         rooms.append(room)
         room *= 16
     return [*rooms, length]
@@ -50,13 +49,13 @@ class Packing:
         shapes: Sequence[BatchShape],
         shards: int,
         share: bool = True,
-        split: bool = False,
+        fewest_reads: int = 0,
     ) -> None:
-        """`split` says that several devices share each row's tokens."""
+        """With `fewest_reads`, a row lists as few reads as it can, but at least so many."""
         longest = max(shape.length for shape in shapes)
         if items[0].side_input:
             items = [_with_room(item, longest // MOST_SIDE_INPUTS) for item in items]
-        self.items, self.shards, self.split = items, shards, split
+        self.items, self.shards, self.fewest_reads = items, shards, fewest_reads
         trees = grow_trees(items, shapes[0].length, share, longest)
         self.batches = pack(trees, shapes, shards)
         self.tokens = sum(tree.trie.nodes for tree in trees)
@@ -94,7 +93,7 @@ class Packing:
         )
 
     def _read_room(self, b: int) -> int:
-        rooms = read_rooms(self.batches[b].shape.length, self.split)
+        rooms = read_rooms(self.batches[b].shape.length, self.fewest_reads)
         return next((room for room in rooms[:-1] if room >= self._most_reads), rooms[-1])
 
     def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:
@@ -170,8 +169,9 @@ class Packing:
         """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
         if self._terms is None:
             return None
-        reads = self.batches[b].shape._replace(length=self._read_room(b))
-        rows = self._terms.rows(b, reads, self.shards, outputs, scores)
+        rows = self._terms.rows(
+            b, self.batches[b].shape, self._read_room(b), self.shards, outputs, scores
+        )
         return TermRows(*(field[list(own_shards)] for field in rows))
 
 

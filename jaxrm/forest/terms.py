@@ -39,11 +39,17 @@ class StepTerms:
         return np.unique(self._batch[(self._batch != self._batch[:, :1]).any(1)]).tolist()
 
     def rows(
-        self, b: int, shape: BatchShape, shards: int, outputs: int, scores: Scores | None
+        self,
+        b: int,
+        shape: BatchShape,
+        reads: int,
+        shards: int,
+        outputs: int,
+        scores: Scores | None,
     ) -> TermRows:
         """The terms with a member in micro-batch `b`, as one row for each data shard.
 
-        `shape` is that of a shard's reads. Without `scores`, members outside it score zero.
+        A row has room for so many `reads`. Without `scores`, members outside it score zero.
         """
         mine = (self._batch == b).any(1)
         batch, row, slot = self._batch[mine], self._row[mine], self._slot[mine]
@@ -54,7 +60,7 @@ class StepTerms:
                 there = batch == other
                 outside[there] = scores[other][row[there], slot[there]]
         # Nearly always the first size will do. A large ranking compiles one more program.
-        room = -(-2 * shape.tokens // max(batch.shape[1], 2))
+        room = -(-2 * shape.rows * min(shape.length, 16 * reads) // max(batch.shape[1], 2))
         while room * shards < len(batch):
             room *= 4
 
@@ -63,7 +69,7 @@ class StepTerms:
             filled[: len(values)] = values
             return filled.reshape(shards, room, *values.shape[1:])
 
-        members = np.where(inside, row * shape.length + slot, -1).astype(np.int32)
+        members = np.where(inside, row * reads + slot, -1).astype(np.int32)
         rest = outside, self._targets[mine], self._weights[mine], inside[:, 0]
         return TermRows(dealt(members, -1), *map(dealt, rest))
 

@@ -1,6 +1,7 @@
 """The decoder: from rows of token trees to hidden states, in training, scoring and generation."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jaxrm.models.layer import Layer
 from jaxrm.models.layer_embeddings import LayerEmbeddings
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.ancestors import parents_of
-from jaxrm.nn.exchange import own_part
+from jaxrm.nn.exchange import own_part, states_at
 from jaxrm.nn.linear import with_shared_factors
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.rope import Rope
@@ -71,10 +72,13 @@ class Decoder(nnx.Module):
         spec, shard = self.spec, self.output_table.gathered(dtype)
         return OutputTable(shard, spec.vocab, spec.logit_cap, spec.logit_scale)
 
-    def __call__(self, ids: Tokens, context: Context, cache: Any = None) -> Decoded:
+    def __call__(
+        self, ids: Tokens, context: Context, cache: Any = None, reads: Tokens | None = None
+    ) -> Decoded:
         """Takes whole rows, and gives the hidden states of this device's `own_part` of them.
 
         The cache has an entry for each stack that keeps one, under the number of its first layer.
+        Given `reads`, it gives only the states at those slots, as `states_at` does.
         """
         spec, dtype, length = self.spec, context.execution.dtype, ids.shape[1]
         ids, positions, texts = jax.tree.map(own_part, (ids, context.positions, context.texts))
@@ -106,7 +110,9 @@ class Decoder(nnx.Module):
                 jnp.arange(len(numbers)) if cache and spec.experts else None,
             )
 
-        def apply(x: Hidden, layer: Layer, own: LayerInputs) -> tuple[Hidden, Any]:
+        def apply(
+            x: Hidden, layer: Layer, own: LayerInputs, reads: Tokens | None = None
+        ) -> tuple[Hidden, Any]:
             if own.place is not None:
                 whole = next(stack for stack in stacks if stack.numbers == layer.numbers)
                 own = own._replace(stack=with_shared_factors(whole))
@@ -115,16 +121,20 @@ class Decoder(nnx.Module):
                 lends=not lenders.isdisjoint(layer.numbers),
                 lent=lent,
             )
-            return with_shared_factors(layer)(x, told, own)
+            return with_shared_factors(layer)(x, told, own, reads)
 
         stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
         stacks.sort(key=lambda stack: stack.numbers.start)
         filled: dict[int, Any] = {}
         loads = []
+        ends_at_reads = reads is not None and context.execution.unrolled and reads.shape[1] < length
         for _, group in itertools.groupby(stacks, lambda stack: stack.numbers.stop):
             pattern = list(group)
             owns = [inputs(stack.numbers) for stack in pattern]
-            x, results = run_stack(apply, x, pattern, owns, context.execution)
+            last = None
+            if ends_at_reads and pattern[0].numbers.stop == len(spec.layers):
+                last = functools.partial(apply, reads=reads)
+            x, results = run_stack(apply, x, pattern, owns, context.execution, last)
             for stack, own, (kept, _) in zip(pattern, owns, results, strict=True):
                 if context.capacity and kept is not None:
                     filled[stack.numbers.start] = kept
@@ -132,6 +142,8 @@ class Decoder(nnx.Module):
                     lent[number] = _at((kept, own.cache), stack.numbers.index(number))
             if routed := [load for _, load in results if load is not None]:
                 loads.append(jnp.stack(routed, axis=1).reshape(-1, routed[0].shape[-1]))
+        if reads is not None and not ends_at_reads:
+            x = states_at(x, reads)
         return Decoded(self.norm(x), filled, jnp.concatenate(loads) if loads else None)
 
 

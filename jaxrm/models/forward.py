@@ -27,6 +27,10 @@ Weights = Mapping[str, jax.Array]
 ROWS = P(BATCH_AXES)
 """For the arrays of a batch. They are small, so each device that shares a row has all of it."""
 _BATCHES_AT_ONCE = 16
+SPLIT_READS = 256
+"""The shortest list of reads in a row that devices share. Every device gets all their scores."""
+UNROLLED_READS = 1024
+"""The shortest list of reads for unrolled layers, whose last MLP is computed only at the reads."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +58,9 @@ class ShardedForward:
         self.shapes, self.share = shapes, share
         shape = MeshShape.of(mesh)
         shape.check_cp(network.decoder.spec.tp_sizes)
-        self.shards, self.splits_rows = shape.data_shards, shape.size(*TOKEN_AXES) > 1
+        self.shards, self.fewest_reads = shape.data_shards, UNROLLED_READS * execution.unrolled
+        if shape.size(*TOKEN_AXES) > 1:
+            self.fewest_reads = SPLIT_READS
         self.specs = {name: slot.spec for name, slot in slots_of(network).items()}
         self.compute = self.compile(self._on_device, (self.specs, ROWS), P(), forward_only=True)
         """From weights and a batch to its `Outputs`, whole in every process."""
@@ -72,17 +78,17 @@ class ShardedForward:
         return jax.tree.map(lambda a: lax.all_gather(a, BATCH_AXES, tiled=True), outputs)
 
     def pack(self, items: Sequence[Readouts]) -> Packing:
-        return Packing(items, self.shapes, self.shards, self.share, self.splits_rows)
+        return Packing(items, self.shapes, self.shards, self.share, self.fewest_reads)
 
     def every_kind_of_packing(self, sample: Readouts) -> Iterator[Packing]:
         """One for each program that `compute` may need for texts that are read as `sample` is."""
         for shape in self.shapes:
             items = [sample]
             if sample.reads:
-                rooms = read_rooms(shape.length, self.splits_rows)
+                rooms = read_rooms(shape.length, self.fewest_reads)
                 items = [dataclasses.replace(sample, reads=(np.zeros(n, np.int32),)) for n in rooms]
             for item in items:
-                yield Packing([item], [shape], self.shards, split=self.splits_rows)
+                yield Packing([item], [shape], self.shards, fewest_reads=self.fewest_reads)
 
     def abstract(self, rows: Batch) -> Batch:
         """Return the shapes and types that `send` would give, from one data shard's rows.

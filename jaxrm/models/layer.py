@@ -11,13 +11,13 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from jaxrm.models.context import Context, Heads, Hidden, LayerInputs
+from jaxrm.models.context import Context, Heads, Hidden, LayerInputs, Tokens
 from jaxrm.models.delta_net import DeltaNet
 from jaxrm.models.experts import Experts, Load
 from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.layer_embeddings import EmbeddingBlock
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
-from jaxrm.nn.exchange import own_part, split_attention
+from jaxrm.nn.exchange import own_part, split_attention, states_at
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
 from jaxrm.nn.weight import FLOAT32, WeightFactory
@@ -196,10 +196,13 @@ class Layer(nnx.Module):
         fixed = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32)
         self.output_scale = fixed.vector(1) if spec.scaled_output else None
 
-    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
+    def __call__(
+        self, x: Hidden, context: Context, own: LayerInputs, reads: Tokens | None = None
+    ) -> tuple[Hidden, Any]:
         """The residual stream `x` stays in float32; the blocks compute in the execution's type.
 
         Also returns the layer's cache and the load on its experts, each of which may be None.
+        Given `reads`, all that follows the mixer is computed only at those slots.
         """
         dtype = context.execution.dtype
         name = "attention" if isinstance(self.spec.mixer, AttentionSpec) else "delta"
@@ -208,8 +211,12 @@ class Layer(nnx.Module):
             mixed, cache = getattr(self, name)(mixer_input, context, own)
             mixed = self._added(self.post_attention_norm, mixed)
         with jax.named_scope("mlp"):
-            stream = x if self.spec.parallel_residual else x + mixed
-            transformed, load = self._transform(stream, context, own)
+            transformed, load = self._transform(x, mixed, context, own)
+            if reads is not None:  # Of the line above, only the router's load is then computed.
+                x, mixed = states_at(x, reads), states_at(mixed, reads)
+                if own.embedding is not None:
+                    own = own._replace(embedding=states_at(own.embedding, reads))
+                transformed, _ = self._transform(x, mixed, context._replace(texts=None), own)
         x = x + mixed + self._added(self.post_mlp_norm, transformed)
         if self.embedding is not None and own.embedding is not None:
             x += self.embedding(x.astype(dtype), own.embedding)
@@ -218,8 +225,9 @@ class Layer(nnx.Module):
         return x, (cache, load)
 
     def _transform(
-        self, x: Hidden, context: Context, own: LayerInputs
+        self, x: Hidden, mixed: Hidden, context: Context, own: LayerInputs
     ) -> tuple[Hidden, Load | None]:
+        x = x if self.spec.parallel_residual else x + mixed
         normed = _normed(self.mlp_norm, x)
         if isinstance(self.mlp, Mlp):
             return self.mlp(normed.astype(context.execution.dtype)), None

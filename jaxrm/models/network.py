@@ -51,7 +51,8 @@ class Network(nnx.Module):
             side_inputs = side_inputs._replace(of_node=own_part(side_inputs.of_node))
         context = Context(execution, batch.positions, batch.subtree_end, texts=batch.texts)
         hook = self.hook(side_inputs, execution)
-        hidden, _, expert_load = decoder(batch.ids, context._replace(hook=hook))
+        only = reads.nodes if reads is not None and batch.targets is None else None
+        hidden, _, expert_load = decoder(batch.ids, context._replace(hook=hook), reads=only)
         outputs = Outputs()
         if batch.targets is not None:
             plain = decoder(batch.ids, context).hidden if compare else None
@@ -59,7 +60,8 @@ class Network(nnx.Module):
         scores = None
         if reads is not None and self.head is not None:
             keys = jax.tree.map(own_part, reads.dropout_keys)
-            scores = self.head(states_at(hidden, reads.nodes), decoder, keys)
+            states = states_at(hidden, reads.nodes) if only is None else hidden
+            scores = self.head(states, decoder, keys)
             scores = joined(scores, reads.nodes.shape[1])
         elif reads is not None and batch.targets is not None:
             scores = _log_probabilities(outputs.token_losses, batch.targets, reads)

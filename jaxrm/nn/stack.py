@@ -72,16 +72,18 @@ def run_stack(
     pattern: Sequence[Any],
     inputs: Sequence[Any],
     execution: Execution,
+    last: Layer | None = None,
 ) -> tuple[jax.Array, list[Any]]:
     """Go along the leading axis of the weights in `pattern`, applying `layer` to each in turn.
 
     Each has an entry of `inputs`, with the same leading axis. Also returns the second results of
-    `layer`, stacked for each place in the pattern.
+    `layer`, stacked for each place in the pattern. Unrolled layers may end with another function,
+    `last`, whose first result may have another shape.
     """
     policy = _policy(execution.remat)
     with jax.named_scope("layers"):
         if execution.unrolled:
-            return _unroll(layer, x, pattern, inputs, policy)
+            return _unroll(layer, last or layer, x, pattern, inputs, policy)
         return _scan(layer, x, pattern, inputs, policy)
 
 
@@ -100,7 +102,9 @@ def _scan(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy)
     return lax.scan(iteration, x, (pattern, inputs))
 
 
-def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy) -> Any:
+def _unroll(
+    layer: Layer, last: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy
+) -> Any:
     """Compute what `_scan` does, with each layer's own copy of the program.
 
     The backward pass reuses the weights that the forward pass cast or gathered. The others are
@@ -108,10 +112,13 @@ def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Polic
     `x`, or it would hold a second copy of them all.
     """
 
-    @jax.jit  # So that a layer is traced only once.
-    @functools.partial(jax.checkpoint, policy=policy, prevent_cse=(True, True, False, False))
-    def one_layer(x: jax.Array, index: jax.Array, weights: Any, own: Any) -> Any:
-        return layer(x, _layer_of(weights, index, reused=False), own)
+    @functools.cache
+    def traced_once(layer: Layer) -> Callable[..., Any]:
+        def one_layer(x: jax.Array, index: jax.Array, weights: Any, own: Any) -> Any:
+            return layer(x, _layer_of(weights, index, reused=False), own)
+
+        barrier = True, True, False, False
+        return jax.jit(jax.checkpoint(one_layer, policy=policy, prevent_cse=barrier))
 
     indices = np.arange(len(jax.tree.leaves(pattern)[0]), dtype=np.uint32)
     places = [(index, place) for index in indices for place in range(len(pattern))]
@@ -120,6 +127,7 @@ def _unroll(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Polic
     results: list[list[Any]] = [[] for _ in pattern]
     for n, (index, place) in enumerate(places):
         x, weights[n + 1 : n + 2] = _scattered_by(x, weights[n + 1 : n + 2])
+        one_layer = traced_once(last if n + 1 == len(places) else layer)
         x, result = one_layer(x, index, weights[n], jax.tree.map(itemgetter(index), inputs[place]))
         results[place].append(result)
     return x, [jax.tree.map(lambda *each: jnp.stack(each), *found) for found in results]

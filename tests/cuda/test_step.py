@@ -8,13 +8,14 @@ import transformers
 from gpu_suite import cases
 from hlo_cost import Program
 
+from jaxrm.models.forward import UNROLLED_READS
 from jaxrm.parallel.cards import CARDS
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 
 H100 = Hardware("gpu", 72 << 30, 9)
-LAYERS, TOKENS = 3, 2048
+LAYERS, TOKENS = 3, 4096
 SIZES = {"vocab_size": 512, "hidden_size": 512, "num_hidden_layers": LAYERS, "head_dim": 128}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 DENSE = cases.llama_8b(LAYERS)
@@ -43,7 +44,8 @@ def test_no_kernel_of_a_dense_layer_runs_twice_and_none_is_autotuned(unrolled):
     lowered, text = compile_step(DENSE, unrolled=unrolled)
     assert mosaic_runs(text) == ATTENTION
     flops = sum(c.flops for c in Program(text, turns=0, keys=1).whole() if "layers" in c.source)
-    assert flops == 6 * TOKENS * lowered.model.spec.layer_weights
+    unread = (TOKENS - UNROLLED_READS) * 3 * DENSE.hidden_size * DENSE.intermediate_size
+    assert flops == 6 * (TOKENS * lowered.model.spec.layer_weights - unrolled * unread)
     # Algorithm 0 is cuBLAS's own first choice.
     assert set(re.findall(r'"selected_algorithm":"(\d+)"', text)) == {"0"}
     assert "__triton_nested_gemm" not in text and "__triton_gemm" not in text

@@ -13,8 +13,16 @@ from jaxrm.nn import target
 from tests import peft_models, runs, tiny_models
 
 
+@pytest.fixture(autouse=True)
+def _few_reads(monkeypatch):
+    """So that in short rows too, the last of unrolled layers has its MLP only at the reads."""
+    for name in ("UNROLLED_READS", "SPLIT_READS"):
+        monkeypatch.setattr(f"jaxrm.models.forward.{name}", 16)
+
+
 def assert_same_gradients(found, expected):
-    assert found[1]["loss"] == pytest.approx(expected[1]["loss"], abs=1e-5)
+    for name, figure in expected[1].items():
+        np.testing.assert_allclose(found[1][name], figure, atol=1e-5, err_msg=name)
     assert any(gradient.any() for name, gradient in expected[2].items() if "layers" in name)
     for name, gradient in expected[2].items():
         np.testing.assert_allclose(found[2][name], gradient, atol=2e-5, rtol=1e-4, err_msg=name)
@@ -24,14 +32,14 @@ def assert_same_gradients(found, expected):
     ("family", "sizes", "changes"),
     [
         ("gemma4_text", tiny_models.SHALLOW_GEMMA4 | {"enable_moe_block": False}, {}),
-        ("qwen3_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 4}, runs.on_mesh("fsdp=3")),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 4}, runs.on_mesh("fsdp=3,cp=2")),
     ],
 )
 def test_unrolled_layers_have_the_gradient_of_scanned_ones(family, sizes, changes, tiny, tmp_path):
     changes = changes | {"model.head_init": "normal"}
     config = runs.config(tiny(family, **sizes), runs.pairs(7), tmp_path, changes)
     unrolled = runs.first_gradients(config.override({"train.unroll": True}))
-    assert unrolled[0].forward.execution.unrolled
+    assert unrolled[0].prepare(0).batches[0].reads.nodes.shape[1] == 16
     assert_same_gradients(unrolled, runs.first_gradients(config))
 
 

@@ -10,8 +10,7 @@ import pytest
 import transformers
 
 import jaxrm
-from jaxrm.forest.packing import FEWEST_READS
-from jaxrm.models.forward import ShardedForward
+from jaxrm.models.forward import SPLIT_READS, ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
@@ -99,7 +98,7 @@ def test_only_what_the_layout_needs_moves(text, plan_on):
     if cp > 1:  # Queries and results, keys and values: in both passes and in the recomputation.
         expected["all_to_all", "cp", "bf16", states] = 2 * 3
         expected["all_to_all", "cp", "bf16", TOKENS // cp * KV] = 2 * 3
-        reads = plan.shape.rows * FEWEST_READS
+        reads = plan.shape.rows * SPLIT_READS
         expected["reduce_scatter", "cp", "f32", reads * HIDDEN] = 1
         expected["all_gather", "cp", "f32", reads * HIDDEN] = 1
         scores = {key[3] for key in found if key[:3] == ("all_gather", "fsdp", "f32")}
