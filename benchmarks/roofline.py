@@ -38,6 +38,7 @@ PROMPT, SAMPLES, NEW_TOKENS = 512, 16, 256
 
 _GENERATOR = Case(cases.LLAMA_8B, 1024, {"objective.name": "dpo"}, forward_only=True)
 CASES = cases.CASES | {
+    "moe_loop": cases.CASES["moe"],
     "request": Case(cases.LLAMA_8B, 256, lengths=(100, 25, 25), forward_only=True),
     "decode_16": _GENERATOR,
     "decode_256": _GENERATOR,
@@ -49,7 +50,10 @@ PROMPTS = {"decode_16": 1, "decode_256": 16}
 def charges(name: str, scanned: bool, kept: Path | None) -> list[Charge]:
     """Compile a case, unless the file `kept` has its text already, and charge its kernels."""
     mesh = MeshShape().build(CARD.devices(1))
-    lowered = cases.lower(CASES[name], mesh, HARDWARE, **{"unrolled": False} if scanned else {})
+    changes: dict[str, Any] = {"unrolled": False} if scanned else {}
+    if name == "moe_loop":  # The path of cards that have no grouped GEMM.
+        changes["grouped_experts"] = False
+    lowered = cases.lower(CASES[name], mesh, HARDWARE, **changes)
     if kept and kept.exists():
         text = kept.read_text()
     elif name in PROMPTS:
@@ -59,8 +63,9 @@ def charges(name: str, scanned: bool, kept: Path | None) -> list[Charge]:
     if kept:
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.write_text(text)
-    # The only loop of unknown length in a step is the delta rule's, over up to 32 side branches.
-    program = Program(text, turns=1, keys=float(lowered.batch.positions.mean()) + 1)
+    # The experts' loop takes 18 turns on an even routing, and the delta rule's over twigs one.
+    turns = 18 if name == "moe_loop" else 1
+    program = Program(text, turns, keys=float(lowered.batch.positions.mean()) + 1)
     return program.one_turn() if name in PROMPTS else program.whole()
 
 

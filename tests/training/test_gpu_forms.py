@@ -32,7 +32,11 @@ def assert_same_gradients(found, expected):
     ("family", "sizes", "changes"),
     [
         ("gemma4_text", tiny_models.SHALLOW_GEMMA4 | {"enable_moe_block": False}, {}),
-        ("qwen3_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 4}, runs.on_mesh("fsdp=3,cp=2")),
+        (
+            "qwen3_moe",
+            {"decoder_sparse_step": 2, "num_hidden_layers": 4},
+            runs.on_mesh("fsdp=3,cp=2"),
+        ),
     ],
 )
 def test_unrolled_layers_have_the_gradient_of_scanned_ones(family, sizes, changes, tiny, tmp_path):
