@@ -56,9 +56,9 @@ class TrainConfig(Section):
     chosen to fit its memory."""
     remat: Literal["auto", "projections", "attention", "full"] = "auto"
     """What a layer keeps for the backward pass. `auto` is the fastest that fits."""
-    unroll: bool | None = None
-    """Compile each layer by itself, which takes longer and gives faster steps. By default, on a
-    GPU if that fits and the run is long enough to gain by it."""
+    unroll: Literal["auto", "always", "never"] = "auto"
+    """Whether each layer is compiled by itself, which takes longer and gives faster steps. `auto`
+    does so on a GPU, if that fits and the run is long enough to gain by it."""
     max_bad_steps: Count = 10
     """Stop after this many steps in a row whose gradient is not finite."""
     profile: bool = False

@@ -46,8 +46,8 @@ class Demand(NamedTuple):
     """A usual step, over all devices."""
     short_example: int = 0
     """As `usual_example`, of those that fit cuDNN's rows. 0 if the others have most tokens."""
-    steps: int | None = None
-    """The length of the run, if that is known."""
+    steps: float = 0
+    """How many steps are sure to follow, and to repay a longer compile."""
 
 
 def most_tokens(model: ModelDefinition, hardware: Hardware) -> int:

@@ -31,8 +31,9 @@ def merge_repeats(values: Float[Array, "..."], indices: Int[Array, "..."]) -> Ar
     rows = jnp.pad(rows, ((0, -count % size), (0, 0))).reshape(*in_order.shape, -1)
     in_block = _sum_where(in_order[:, :, None] == in_order[:, None], rows)
     # An index that goes on past its block's end is the first one of each later block that has it.
-    firsts, lasts, blocks = in_order[:, 0], in_order[:, -1], jnp.arange(len(in_order))
-    later = _sum_where((lasts[:, None] == firsts) & (blocks[:, None] < blocks), in_block[:, 0])
+    firsts, lasts = in_order[:, 0], in_order[:, -1]
+    goes_on = jnp.append(lasts[:-1] == firsts[1:], False)[:, None]
+    later = merge_repeats(jnp.where(goes_on, jnp.roll(in_block[:, 0], -1, axis=0), 0), lasts)
     sums = in_block + jnp.where((in_order == lasts[:, None])[..., None], later[:, None], 0)
     is_first = jnp.diff(in_order.ravel(), prepend=firsts[0] - 1) != 0
     merged = jnp.where(is_first[:, None], sums.reshape(is_first.size, -1), 0)

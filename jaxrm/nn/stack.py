@@ -126,9 +126,14 @@ def _unroll(
     weights = [_layer_of(pattern[p], lax.optimization_barrier(i), reused=True) for i, p in places]
     results: list[list[Any]] = [[] for _ in pattern]
     for n, (index, place) in enumerate(places):
-        x, weights[n + 1 : n + 2] = _scattered_by(x, weights[n + 1 : n + 2])
-        one_layer = traced_once(last if n + 1 == len(places) else layer)
-        x, result = one_layer(x, index, weights[n], jax.tree.map(itemgetter(index), inputs[place]))
+        is_last = n + 1 == len(places)
+        own = jax.tree.map(itemgetter(index), inputs[place])
+        if not is_last:
+            x, weights[n + 1] = _scattered_by(x, weights[n + 1])
+        if any(array.dtype == jnp.uint8 for array in jax.tree.leaves(pattern[place])):
+            # Otherwise XLA expands the four-bit kernels of all layers before the first one runs.
+            x, index = lax.optimization_barrier((x, index))
+        x, result = traced_once(last if is_last else layer)(x, index, weights[n], own)
         results[place].append(result)
     return x, [jax.tree.map(lambda *each: jnp.stack(each), *found) for found in results]
 

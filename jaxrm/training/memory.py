@@ -122,10 +122,10 @@ def fit_training(
         return int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
 
     for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
-        execution = dataclasses.replace(execution, remat=policy, unrolled=bool(config.unroll))
+        execution = dataclasses.replace(execution, remat=policy, unrolled=config.unroll == "always")
         if (room := room_for(execution)) >= enough:
             break
-    if config.unroll is None and _unrolling_pays(model, mesh, hardware, demand):
+    if config.unroll == "auto" and _unrolling_pays(model, mesh, hardware, demand):
         unrolled = dataclasses.replace(execution, unrolled=True)
         if room_for(unrolled) >= max(least, min(room, wanted, mesh.cp * UNROLLED_TOKENS)):
             execution, room = unrolled, room_for(unrolled)
@@ -146,7 +146,7 @@ def _unrolling_pays(
 ) -> bool:
     if hardware.platform != "gpu" or not model.trained_layers:
         return False
-    flops = (demand.steps or math.inf) * max(demand.step, 1) * model.flops_per_token / mesh.devices
+    flops = demand.steps * demand.step * model.flops_per_token / mesh.devices
     return flops > UNROLLED_FLOPS * len(model.spec.layers)
 
 

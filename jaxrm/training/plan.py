@@ -62,7 +62,7 @@ class Plan:
         longest = _longest_text(config, model.base)
         example = longest * _texts_in_example(make_objective(config.objective))
         step = example * config.train.batch_size
-        demand = Demand(longest, example, step, steps=config.train.max_steps)
+        demand = Demand(longest, example, step, steps=config.train.max_steps or math.inf)
         paths = choose_attention(model, hardware, dtype)
         fit = functools.partial(
             memory.fit_training, model, mesh, hardware, paths, demand=demand, optim=config.optim
@@ -166,7 +166,9 @@ class Plan:
         """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""
         if not _is_cpu(mesh) or self.hardware.platform == "cpu":
             return reported
-        return max(reported - self._inflation(), 0)
+        scanned = dataclasses.replace(self.execution, unrolled=False)  # As a CPU compiles it.
+        lean = dataclasses.replace(self, execution=scanned).footprint.activations
+        return max(reported - self._inflation(), 0) + self.footprint.activations - lean
 
     def _inflation(self) -> int:
         """What the CPU's compiler holds and an accelerator's does not."""

@@ -43,10 +43,9 @@ def test_the_estimate_covers_the_compilers_temporaries(report):
 
 def test_the_layers_collectives_overlap_with_products(report):
     compiled = report["compiled"]
-    # Two gathers of each layer, and a quarter of its gradient.
-    assert compiled["collective_bytes"] == pytest.approx(2.25 * LAYERS * LAYER_BYTES, rel=0.01)
+    # One gather of each unrolled layer, and a quarter of its gradient.
+    assert compiled["collective_bytes"] == pytest.approx(1.25 * LAYERS * LAYER_BYTES, rel=0.01)
     exposed = compiled["exposed_collectives"]
-    assert {one["place"] for one in exposed} == {"outside"}
     assert sum(one["runs"] * one["bytes"] for one in exposed) < 3 * LAYER_BYTES
 
 
@@ -58,9 +57,35 @@ def test_the_text_names_the_card(tmp_path):
     assert "x all-gather" in text
 
 
-def test_qwen3_5_at_9b_compiles_for_8_h100s_as_estimated(tmp_path):
-    flags = ["--gpu", "h100", "--devices", "8", "--json", "--train.batch_size", "256"]
-    report = json.loads(plan(tmp_path, *flags, config=transformers.Qwen3_5Config()))
-    assert report["fits"] and report["trainable_weights"] > 8.9e9
+def test_the_collectives_of_scanned_layers_overlap_too(tmp_path):
+    flags = ["--gpu", "h100", "--mesh", "dp=2,fsdp=4", "--json", "--train.unroll", "never"]
+    report = json.loads(plan(tmp_path, *flags))
+    compiled = report["compiled"]
+    assert compiled["temporaries"] <= report["bytes"]["activations"]
+    assert compiled["collective_bytes"] == pytest.approx(2.25 * LAYERS * LAYER_BYTES, rel=0.01)
+    assert {one["place"] for one in compiled["exposed_collectives"]} == {"outside"}
+
+
+QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
+GEMMA4_31B = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60}
+GEMMA4_31B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024}
+GEMMA4_31B |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (transformers.Qwen3_5Config(), "--train.batch_size 256 --train.unroll never"),
+        (QWEN3_30B, "--model.tune lora"),
+        (
+            transformers.Gemma4TextConfig(**GEMMA4_31B, hidden_size_per_layer_input=0),
+            "--model.tune lora",
+        ),
+    ],
+    ids=["Qwen3.5-9B", "Qwen3-30B-A3B", "Gemma 4 31B"],
+)
+def test_the_estimate_covers_large_models_on_8_h100s(config, flags, tmp_path):
+    flags = ["--config", "rm_llama", "--gpu", "h100", "--mesh", "fsdp=8", "--json", *flags.split()]
+    report = json.loads(plan(tmp_path, *flags, config=config))
     estimate = report["bytes"]["activations"]
-    assert estimate == pytest.approx(report["compiled"]["temporaries"], rel=0.25)
+    assert report["fits"] and 0.7 * estimate < report["compiled"]["temporaries"] <= estimate

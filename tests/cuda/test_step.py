@@ -22,9 +22,9 @@ DENSE = cases.llama_8b(LAYERS)
 MOE = transformers.Qwen3MoeConfig(**SIZES, num_experts=16, moe_intermediate_size=200)
 
 
-def compile_step(model, changes=(), **execution):
+def compile_step(model, changes=(), tokens=TOKENS, **execution):
     mesh = MeshShape().build(CARDS["h100"].devices(1))
-    lowered = cases.lower(cases.Case(model, TOKENS, dict(changes)), mesh, H100, **execution)
+    lowered = cases.lower(cases.Case(model, tokens, dict(changes)), mesh, H100, **execution)
     return lowered, lowered.program.compile().as_text()
 
 
@@ -61,3 +61,11 @@ def test_no_kernel_of_an_moe_layer_runs_twice(changes, unrolled, gemms, gradient
     _, text = compile_step(MOE, changes, unrolled=unrolled)
     expected = {"grouped_gemm": gemms, "grouped_weight_gradient": gradients}
     assert mosaic_runs(text) == ATTENTION | expected
+
+
+def test_unrolled_four_bit_layers_are_expanded_one_at_a_time():
+    changes = cases.LORA | {"model.quantize": "nf4"}
+    _, text = compile_step(cases.llama_8b(4), changes, tokens=8192, unrolled=True)
+    before_attention = text[text.index("ENTRY") :].partition("tree_attention_forward")[0]
+    assert len(re.findall(r"= bf16\[14336,4160\]", text)) >= 2 * 3
+    assert len(re.findall(r"= bf16\[14336,4160\]", before_attention)) <= 2

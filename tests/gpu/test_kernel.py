@@ -1,4 +1,4 @@
-"""The compiled Triton kernel against the portable path. `doctor` checks the Mosaic kernel."""
+"""The compiled kernels against the portable code."""
 
 import functools
 
@@ -7,10 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.nn.attention import tree_attention
+from jaxrm.models.experts_check import compare_with_loop
+from jaxrm.nn.attention import Needs, tree_attention
+from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
+from jaxrm.nn.grouped import why_not_grouped
+from jaxrm.parallel import runtime
 from tests import runs
 from tests.nn import dense
+
+
+def hardware():
+    return runtime.Hardware.of(runtime.start("auto", None))
 
 
 @pytest.mark.parametrize(
@@ -23,9 +31,33 @@ from tests.nn import dense
         ("float32", {"head_dim": 128}),
     ],
 )
-def test_the_kernel_passes_its_check(dtype, features):
-    comparison = compare_with_portable("pallas", jax.devices()[0], dtype, **features)
+@pytest.mark.parametrize("path", ["mosaic", "pallas"])
+def test_the_kernel_passes_its_check(path, dtype, features):
+    if reason := BACKENDS[path].obstacle(hardware(), jnp.dtype(dtype), Needs(features["head_dim"])):
+        pytest.skip(reason)
+    comparison = compare_with_portable(path, jax.devices()[0], dtype, **features)
     assert comparison.ok, str(comparison)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_grouped_gemm_passes_its_check(dtype):
+    if reason := why_not_grouped(hardware(), jnp.dtype(dtype)):
+        pytest.skip(reason)
+    comparison = compare_with_loop(jax.devices()[0], jnp.dtype(dtype))
+    assert comparison.ok, str(comparison)
+
+
+@pytest.mark.parametrize("tune", ["all", "lora"])
+def test_an_unrolled_moe_step_repeats_exactly_and_is_near_the_cpus(tune, tiny, tmp_path):
+    config = runs.config(
+        tiny("qwen3_moe", "sequence"), runs.pairs(7), tmp_path, {"model.tune": tune}
+    )
+    on_gpu = config.override({"cpu_devices": None, "train.unroll": "always"})
+    expected, first, second = (runs.first_gradients(c)[2] for c in (config, on_gpu, on_gpu))
+    np.testing.assert_equal(first, second)
+    ours, theirs = (np.concatenate([g[n].ravel() for n in expected]) for g in (first, expected))
+    # In 16 bits, a token whose experts are nearly tied may choose another.
+    assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize(("length", "shift"), [(16384, 0), (1000, 1024)])

@@ -1,12 +1,11 @@
 """The compiler's FLOPs for a layer of 128 experts, of which a token chooses 8."""
 
 import functools
-import math
-import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from hlo_cost import Program
 from jax.sharding import PartitionSpec as P
 
 from jaxrm.nn.experts import Blocking, Expert, mix_experts
@@ -27,14 +26,7 @@ def counted(compiled):
 
 def of_products(compiled):
     """From the program's text. The compiler gives no count for a card that is absent."""
-    text, total = compiled.as_text(), 0
-    shapes = dict(re.findall(r"(%[\w.\-]+) = \w+\[([\d,]+)\]", text))
-    for result, left, axis in re.findall(
-        r"\[([\d,]+)\]\S* dot\((%[\w.\-]+),.*?lhs_contracting_dims=\{(\d)\}", text
-    ):
-        inner = int(shapes[left].split(",")[int(axis)])
-        total += 2 * math.prod(map(int, result.split(","))) * inner
-    return total
+    return sum(charge.flops for charge in Program(compiled.as_text(), turns=1, keys=0).whole())
 
 
 def share_of_chosen(device, count=counted):

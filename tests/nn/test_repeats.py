@@ -7,7 +7,9 @@ import pytest
 from jaxrm.nn import repeats, target
 
 
-@pytest.mark.parametrize(("count", "places"), [(5, 2), (64, 1), (333, 3), (333, 400), (700, 40)])
+@pytest.mark.parametrize(
+    ("count", "places"), [(5, 2), (64, 1), (333, 3), (333, 400), (700, 40), (9000, 2)]
+)
 def test_the_first_value_of_an_index_gets_its_sum_and_the_others_zero(count, places, monkeypatch):
     monkeypatch.setattr(target, "on_cpu", lambda: False)
     rng = np.random.default_rng(count)

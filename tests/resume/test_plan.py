@@ -45,7 +45,8 @@ def test_mistral_fits_8_devices_of_80_gb(plan, mistral):
     tensors = 32 * 9 + 5  # The optimizer keeps a step count for each.
     assert sizes["checkpoint"] == 12 * weights + 4 * tensors
     assert sizes["weights"] == sizes["accumulator"] == pytest.approx(4 * weights / 8, rel=1e-3)
-    assert sizes["compiled_corrected"] < sizes["compiled"]
+    unrolled = 2 * 32 * 218_103_808  # The layers' gathered weights, which a CPU does not keep.
+    assert sizes["compiled_corrected"] - unrolled < sizes["compiled"]
     assert 0.6 < sizes["compiled_corrected"] / sizes["activations"] <= 1
     meshes = [other["mesh"] for other in report["meshes"]]
     assert "dp=2,fsdp=4,tp=1" in meshes and "dp=8,fsdp=1,tp=1" not in meshes

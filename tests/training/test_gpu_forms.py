@@ -42,7 +42,7 @@ def assert_same_gradients(found, expected):
 def test_unrolled_layers_have_the_gradient_of_scanned_ones(family, sizes, changes, tiny, tmp_path):
     changes = changes | {"model.head_init": "normal"}
     config = runs.config(tiny(family, **sizes), runs.pairs(7), tmp_path, changes)
-    unrolled = runs.first_gradients(config.override({"train.unroll": True}))
+    unrolled = runs.first_gradients(config.override({"train.unroll": "always"}))
     assert unrolled[0].prepare(0).batches[0].reads.nodes.shape[1] == 16
     assert_same_gradients(unrolled, runs.first_gradients(config))
 
@@ -54,7 +54,9 @@ def test_lora_inside_unrolled_gemms_has_the_plain_gradient(tiny, tmp_path, monke
     config = runs.config(tmp_path / "lora", runs.pairs(7), tmp_path, changes)
     expected = runs.first_gradients(config)
     monkeypatch.setattr(target, "on_cpu", lambda: False)
-    assert_same_gradients(runs.first_gradients(config.override({"train.unroll": True})), expected)
+    assert_same_gradients(
+        runs.first_gradients(config.override({"train.unroll": "always"})), expected
+    )
 
 
 @contextlib.contextmanager
