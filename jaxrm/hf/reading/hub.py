@@ -1,9 +1,12 @@
 """Find a model's files, in a folder, in a bucket or on the hub."""
 
+import contextlib
 import fnmatch
 import glob
 import posixpath
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
@@ -11,12 +14,16 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from jaxrm.errors import UserError
+from jaxrm.hf.reading.hub_cache import Snapshot
 from jaxrm.json_files import read_json
 from jaxrm.storage.copies import copy_of_folder
 from jaxrm.storage.paths import has_scheme
 
 NOTES_FILE = "jaxrm.json"
 _DOWNLOADS_AT_ONCE = 8
+_PAUSES = (1, 2, 4)
+"""The seconds before each further try, while the hub's API is busy."""
+_BUSY = (429, 500, 502, 503, 504)
 
 
 class Place(NamedTuple):
@@ -68,17 +75,56 @@ def fetch(name: str, files: Sequence[str]) -> Path:
     except UserError:
         raise
     except Exception as error:  # Its HTTP client, its cache and its validators each have types.
-        reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not serve it. "
-            f"{_advice(error)}The hub client said: {reason}"
+            f"{_advice(error)}The hub client said: {_reason(error)}"
         ) from None
 
 
 def _from_hub(place: Place, files: Sequence[str]) -> Path:
     """Files are asked for by name, all at one commit: some mirrors can't list a commit's tree."""
+    cached = Snapshot.cached(*place)
+    names = [file for file in files if "*" not in file]
+    try:
+        info = _model_info(place, patient=not cached or bool(cached.unknown(names)))
+    except Exception as refusal:
+        if cached is None:
+            raise
+        if _status(refusal) == HTTPStatus.TOO_MANY_REQUESTS:  # Files have a limit of their own.
+            with contextlib.suppress(Exception):
+                _download(cached, names)
+        _require_notes(place, cached, names, refusal)
+        return cached.folder
+    if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
+        raise ValueError(f"{info.sha!r} is no commit's hash.")
+    snapshot = Snapshot(place.name, info.sha, place.subfolder)
+    listed = [entry.rfilename for entry in info.siblings or ()]
+    for pattern in (file for file in files if "*" in file):
+        paths = fnmatch.filter(listed, posixpath.join(glob.escape(place.subfolder), pattern))
+        names += [path.removeprefix(place.subfolder).lstrip("/") for path in paths]
+    _download(snapshot, names)
+    snapshot.record_as(place.revision)
+    return snapshot.folder
+
+
+def _model_info(place: Place, patient: bool) -> Any:
+    """Ask the hub's API for a model's commit and files, and again if `patient` and it is busy."""
     import huggingface_hub as hub
-    from huggingface_hub.file_download import repo_folder_name
+
+    pauses = list(_PAUSES) if patient else []
+    while True:
+        try:
+            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+            return hub.model_info(place.name, revision=place.revision, timeout=timeout)
+        except hub.errors.HfHubHTTPError as error:
+            if not pauses or _status(error) not in _BUSY:
+                raise
+        time.sleep(pauses.pop(0))
+
+
+def _download(snapshot: Snapshot, files: Sequence[str]) -> None:
+    """Put those of `files` that exist into the cache."""
+    import huggingface_hub as hub
 
     class LateBar(hub.utils.tqdm):
         """Small files get no progress bar."""
@@ -86,43 +132,55 @@ def _from_hub(place: Place, files: Sequence[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
-    repository, revision, subfolder = place
-    cache = Path(
-        hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model")
-    )
-    try:
-        listed = hub.model_info(repository, revision=revision).siblings or []
-    except Exception as refusal:
-        # Without the hub, a model is what the cache holds of it, as in `transformers`.
+    def download(file: str) -> None:
+        path, commit = snapshot.path_of(file), snapshot.commit
         try:
-            cached = hub.resolve_revision(repository, revision=revision, local_files_only=True)
-        except hub.errors.RevisionResolutionError:
-            raise refusal from None
-        if not (cache / "snapshots" / cached.resolved).is_dir():
-            raise
-        return cache / "snapshots" / cached.resolved / subfolder
-    commit = hub.resolve_revision(repository, revision=revision).resolved
-
-    def download(path: str) -> None:
-        if hub.try_to_load_from_cache(repository, path, revision=commit) is not None:
-            return  # It is there, or is known not to exist.
-        try:
-            hub.hf_hub_download(repository, path, revision=commit, tqdm_class=LateBar)
+            hub.hf_hub_download(snapshot.repository, path, revision=commit, tqdm_class=LateBar)
         except hub.errors.EntryNotFoundError as error:
             # Only "not found" means absent. A model that lost its template would score wrongly.
             if _status(error) != HTTPStatus.NOT_FOUND:
                 raise
+            snapshot.record_absent(file)
 
-    paths = []
-    for file in files:
-        if "*" in file:
-            pattern = posixpath.join(glob.escape(subfolder), file)
-            paths += fnmatch.filter((entry.rfilename for entry in listed), pattern)
-        else:
-            paths.append(posixpath.join(subfolder, file))
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(download, paths))
-    return cache / "snapshots" / commit / subfolder
+        list(pool.map(download, snapshot.unknown(files)))
+
+
+def _require_notes(place: Place, cached: Snapshot, files: Sequence[str], why: Exception) -> None:
+    """Refuse a cached model that may be our export, unless the cache can tell how it is read.
+
+    `transformers` fetches what it needs for any other model, but never our notes.
+    """
+    unknown = cached.unknown(file for file in ("config.json", NOTES_FILE) if file in files)
+    if unknown and not cached.is_from_elsewhere:
+        raise UserError(
+            f"The hub did not serve {place}, and the cache can't tell whether it has a "
+            f"{' or a '.join(unknown)}, on which its scores depend. Load it with jaxrm once while "
+            f"the hub answers. If it has none, name the cached folder instead: {cached.folder} . "
+            f"{_advice(why)}The hub client said: {_reason(why)}"
+        )
+
+
+def remote_tensor_names(name: str, file: str) -> Collection[str] | None:
+    """Return the names in the header of a safetensors file on the hub, without downloading it.
+
+    Return None if `name` is no model on the hub, or the hub does not serve that header.
+    """
+    if has_scheme(name) or Path(name).exists():
+        return None
+    import huggingface_hub as hub
+
+    place = locate(name)
+    path = posixpath.join(place.subfolder, file)
+    try:
+        found = hub.parse_safetensors_file_metadata(place.name, path, revision=place.revision)
+    except Exception:  # The download that follows says what is wrong, if anything is.
+        return None
+    return found.tensors
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _status(error: BaseException) -> int | None:
