@@ -39,6 +39,8 @@ class LocalPolicy:
             self.tokenization.tokenizer.backend_tokenizer.decode, skip_special_tokens=False
         )
         self._before_text = self._decode(self._before)
+        tokenizer = self.tokenization.tokenizer
+        self._marks = REASONING.of(f"{tokenizer.chat_template} {list(tokenizer.get_added_vocab())}")
 
     def identity(self) -> dict[str, Any]:
         return self.engine.identity()
@@ -50,8 +52,7 @@ class LocalPolicy:
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
-        marks = REASONING.of(str(self.tokenization.tokenizer.chat_template))
-        spec, stops = self.engine.model.spec, Stops(sampling.stop, separator, reasoning=marks)
+        spec, stops = self.engine.model.spec, Stops(sampling.stop, separator, reasoning=self._marks)
         automaton, table = self._automaton(stops) if stops else (None, None)
         texts = [r.prompt for r in requests if isinstance(r.prompt, Rendered)]
         encoded, with_room = iter(self.tokenization.encode_open(texts)), {}

@@ -4,14 +4,16 @@ import collections
 import functools
 import hashlib
 import importlib.util
+import json
 import logging
+import re
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrm.data.record import BadValue, brief, text, unpacked
-from jaxrm.data.tokenization.reasoning import opens_reasoning, reply_of
+from jaxrm.data.tokenization.reasoning import MISTRAL_MARKS, opens_reasoning, reply_of
 from jaxrm.errors import UserError
 from jaxrm.solving.answers import Answers
 from jaxrm.solving.check_pool import Processes, Threads, Verdict
@@ -20,6 +22,9 @@ from jaxrm.solving.problems import Problem
 from jaxrm.solving.tree import Node
 
 logger = logging.getLogger(__name__)
+
+_ENDS_IN_TIME = re.compile(r'\d:[0-5]\d[}"]')
+"""It finds a time at the end of a box or of a text, in JSON."""
 
 CheckChoice = str | Callable[[dict[str, Any], str], Any]
 
@@ -75,6 +80,22 @@ class Checker:
                 f"{brief(problem.truth)}. --check FILE.py:FUNCTION takes any."
             ) from None
 
+    def was_misjudged(self, problem: Problem, lines: str) -> bool:
+        """Return whether the first rules for answers may have given other `lines`.
+
+        They knew no [THINK], told yes from Yes under `exact`, and divided times under `math`.
+        """
+        if any(mark in problem.opening.rendered.text + lines for mark in MISTRAL_MARKS):
+            return True
+        if not self._compares_answers:
+            return False
+        answers = [json.loads(line).get("answer") for line in lines.splitlines()]
+        forms = [form_of(answer) for answer in answers if isinstance(answer, str)]
+        forms += [] if problem.truth is None else [self._truth(problem)]
+        if self._check != "math":
+            return any(form.is_words for form in forms)
+        return any(form.is_time for form in forms) or bool(_ENDS_IN_TIME.search(lines))
+
     def answer(self, problem: Problem, node: Node) -> str | None:
         return ", ".join(self._parts(problem, node)) or None
 
@@ -109,7 +130,7 @@ class Checker:
         leaders: dict[Any, list[Form]] = collections.defaultdict(list)
         led_by, failures = {}, list[str]()
         for form in dict.fromkeys(forms):
-            rivals = leaders[None if self._check == "math" else form.value]
+            rivals = leaders[None if self._check == "math" else form.key]
             found = self._equal([(leader, form) for leader in rivals])
             failures += [verdict for verdict in found.values() if isinstance(verdict, str)]
             led_by[form] = next((leader for leader in rivals if found[leader, form] is True), form)

@@ -176,14 +176,28 @@ class _Work:
             notes = journal.resume(self._fixed(), self.problems, self.heading)
             if notes:
                 logger.info("%s has %s of %s problems.", output, len(notes), len(self.problems))
-            failed = [self.problems[n] for n, own in enumerate(notes) if summary.has_failed(own)]
+            failed = {n for n, own in enumerate(notes) if summary.has_failed(own)}
             if failed:
                 logger.info("%s of those came to nothing, and are tried again.", len(failed))
-                self._try_again(failed, journal)
+            if misjudged := self._misjudged(notes, journal) - failed:
+                said = "%s of those were judged by rules that have been corrected, and are redone."
+                logger.info(said, len(misjudged))
+            if again := sorted(failed | misjudged):
+                self._try_again([self.problems[n] for n in again], journal)
             yield from journal.read()
             for problem, done in self._solved(self.problems[len(notes) :]):
                 journal.add(problem, done)
                 yield done
+
+    def _misjudged(self, notes: Sequence[dict[str, Any]], journal: Journal) -> set[int]:
+        """Return the numbers of the stored problems whose lines today's rules may change."""
+        if all("rules" in own for own in notes):
+            return set()
+        return {
+            problem.number
+            for problem, done in zip(self.problems, journal.read(), strict=False)
+            if "rules" not in done.notes and self.rounds.checker.was_misjudged(problem, done.text())
+        }
 
     def _solved(self, problems: Sequence[Problem]) -> Iterator[tuple[Problem, Done]]:
         batch = self.rounds.sampling.batch_for(self.rounds.policy.devices)

@@ -1,6 +1,7 @@
 """Whether two answers are equal, as far as that can be told without algebra."""
 
 import contextlib
+import math
 import re
 from fractions import Fraction
 from typing import NamedTuple
@@ -42,6 +43,8 @@ _POWER_OF_TEN = re.compile(
 _E_NOTATION = re.compile(r"(?<=\d)[eE]([+-]?\d{1,3})\b")
 _TIME = re.compile(r"0?(\d?\d:[0-5]\d(?::[0-5]\d)?)")
 _WORDS = re.compile(r"[^\W\d_]{2,}")
+_GENOTYPE = re.compile(r"(?:([a-z])\1)+")
+_RATIO = re.compile(r"([1-9]\d?):([1-9]\d)")
 _VARIABLES = re.compile(r"[b-df-hj-np-tv-z]+")
 
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
@@ -104,6 +107,19 @@ class Form(NamedTuple):
         return bool(_WORDS.fullmatch(letters)) and not _VARIABLES.fullmatch(letters)
 
     @property
+    def is_ratio(self) -> bool:
+        """Whether a time may be a ratio instead: 9:16 is in lowest terms, and 3:45 is not."""
+        terms = None if self.unit else _RATIO.fullmatch(self.formula.replace(" ", ""))
+        return terms is not None and math.gcd(*map(int, terms.groups())) == 1
+
+    @property
+    def key(self) -> Fraction | str:
+        """The value that equal answers share. Case counts in variables, and in genotypes as Aa."""
+        folded = str(self.value).casefold()
+        keeps_case = _VARIABLES.fullmatch(folded) or _GENOTYPE.fullmatch(folded)
+        return folded if self.is_words and not keeps_case else self.value
+
+    @property
     def is_formula(self) -> bool:
         is_plain = isinstance(self.value, Fraction) or self.is_time or self.value.isalpha()
         return not is_plain
@@ -112,7 +128,7 @@ class Form(NamedTuple):
 def are_equal(one: Form, other: Form) -> bool:
     """A unit or a name that only one of them has is decoration."""
     has_conflict = _differ(one.unit, other.unit) or _differ(one.name, other.name)
-    return one.value == other.value and not has_conflict
+    return one.key == other.key and not has_conflict
 
 
 def settled(one: Form, other: Form) -> bool | None:
@@ -122,7 +138,7 @@ def settled(one: Form, other: Form) -> bool | None:
     """
     if are_equal(one, other):
         return True
-    if one.value == other.value or _differ(one.unit, other.unit):
+    if one.key == other.key or _differ(one.unit, other.unit):
         return False
     if isinstance(one.value, Fraction) and isinstance(other.value, Fraction):
         if "percent" in (one.unit, other.unit) and one.unit != other.unit:
@@ -130,10 +146,11 @@ def settled(one: Form, other: Form) -> bool | None:
             return percent.value == 100 * share.value
         may_be_rounded = _recurs(one.value) != _recurs(other.value)
         return None if may_be_rounded else False
-    if one.is_words and other.is_words:
-        return str(one.value).casefold() == str(other.value).casefold()
-    is_long = max(len(one.formula), len(other.formula)) > MOST_CHARACTERS
-    return False if is_long or (one.is_time and other.is_time) else None
+    if (one.is_words and other.is_words) or (one.is_time and other.is_time):
+        return False
+    if any(form.is_time and not form.is_ratio for form in (one, other)):
+        return False
+    return False if max(len(one.formula), len(other.formula)) > MOST_CHARACTERS else None
 
 
 def _differ(one: str, other: str) -> bool:

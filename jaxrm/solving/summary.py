@@ -17,6 +17,8 @@ from jaxrm.solving.tree import Node, distinct
 
 logger = logging.getLogger(__name__)
 
+RULES = 2
+"""The version of the rules that find and compare answers. Notes of the first don't name one."""
 _MOST_NAMED = 10
 _WHAT_IS_AN_ANSWER = (
     r"That is its last \boxed{}, what follows ####, or --answer-pattern, after any reasoning."
@@ -30,7 +32,8 @@ def notes_of(tasks: Sequence[Task]) -> dict[str, Any]:
     counts = sum((task.counts for task in tasks), collections.Counter[str]())
     failures = collections.Counter(failure for task in tasks for failure in task.failures)
     no_room = max(task.no_room for task in tasks)
-    return {"counts": counts, "failures": failures} | ({"no_room": no_room} if no_room else {})
+    notes = {"counts": counts, "failures": failures, "rules": RULES}
+    return notes | ({"no_room": no_room} if no_room else {})
 
 
 def has_failed(notes: dict[str, Any]) -> bool:

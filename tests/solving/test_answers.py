@@ -91,6 +91,8 @@ EQUAL = [
     ["20, 70", r"20^\circ, 70^\circ"],
     ["9:05", "09:05", r"9:05 \text{ a.m.}", "9:05 AM"],
     ["C", r"\text{(C)}"],
+    ["Yes", "yes", r"\text{YES}"],
+    *[["c"], ["xy"], ["XY"], ["Aa"], ["aa"]],
     *[["1, 000"], ["1,5"], ["15"], ["1 5"], ["1/0"], ["9m"], [r"9\mathrm{i}"]],
     *[["9 million"], ["9 or more"], ["9 squared"], ["9 tenths"], ["New York"], ["New"], ["9 xy"]],
 ]
@@ -125,6 +127,7 @@ def test_math_takes_algebra_from_math_verify_and_nothing_else():
         (r"\begin{pmatrix} 1/4 \\ 3 \end{pmatrix}", r"\begin{pmatrix} 0.25 \\ 3 \end{pmatrix}"),
         ("1, 4", r"4} and \boxed{1"),
         ("2:3", r"\frac{2}{3}"),
+        ("9:16", r"\frac{9}{16}"),
         ("y = 2x + 2", "y = 2(x + 1)"),
     ]
     unequal = [
@@ -135,6 +138,10 @@ def test_math_takes_algebra_from_math_verify_and_nothing_else():
         (r"\frac{1}{30000000}", "0.00000004"),
         ("(2e-20, 1)", "(3e-20, 1)"),
         ("6:20", "3:10"),
+        ("1/15", "3:45"),
+        ("3:45", r"\frac{1}{15}"),
+        ("7:30 pm", "7/30"),
+        ("1:05", "0.2"),
         ("6 p.m.", "6 a.m."),
         ("below", "elbow"),
         ("7h", "7"),
@@ -184,6 +191,7 @@ def test_the_answer_comes_from_the_reply(caplog):
     for start, end in [
         ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
         ("<|channel>thought\n", "<channel|>"),
+        ("[THINK]", "[/THINK]"),
     ]:
         spelt = [start + reply.replace("</think>", end) for reply in replies]
         assert verdicts(spelt) == [False, False, True]
@@ -192,6 +200,11 @@ def test_the_answer_comes_from_the_reply(caplog):
     assert [output["label"] for output in line["outputs"]] == [False, False, True]
     (line,) = label({}, [opened | {"steps": ["#### 7"]}], method="bisect").line
     assert line["outcome"]
+
+
+def test_words_vote_together_in_any_case():
+    keys, _ = Checker("exact", 1, Answers()).group(["Yes", "no", "yes"])
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_a_hedge_is_wrong_and_counted(caplog):

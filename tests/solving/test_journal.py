@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxrm import RunError, UserError
+from jaxrm.solving.equality import Form
 from jaxrm.solving.journal import Journal, open_journal
 from tests.solving.scripted import PROBLEM, label, search
 
@@ -175,3 +176,20 @@ def test_a_journal_of_format_1_resumes(tmp_path, caplog):
     journal.write_text(journal.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(UserError, match="Upgrade"):
         run(path)
+
+
+def test_what_the_first_rules_misjudged_is_redone_and_the_rest_stays(tmp_path, monkeypatch):
+    path, journal = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.journal"
+    records = [PROBLEM, PROBLEM | {"answer": "Yes"}]
+
+    def labels():
+        found = label({"": ["#### yes", "#### 7"]}, records, samples=2, output=str(path))
+        drawn = sum(map(len, found.asked))
+        return [[output["label"] for output in line["outputs"]] for line in found.line], drawn
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Form, "key", property(lambda form: form.value))
+        assert labels() == ([[False, True], [False, False]], 2)
+    journal.write_text(journal.read_text().replace(', "rules": 2', ""))
+    assert labels() == ([[False, True], [True, False]], 1)
+    assert labels() == ([[False, True], [True, False]], 0)

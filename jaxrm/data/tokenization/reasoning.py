@@ -8,23 +8,27 @@ class Reasoning(NamedTuple):
     opens: tuple[str, ...]
     closes: tuple[str, ...]
 
-    def of(self, template: str) -> "Reasoning":
-        """Those that this chat template spells, and the tags that any model may be asked for."""
-        known = template + THINK
+    def of(self, spelt: str) -> "Reasoning":
+        """Keep those in `spelt`, such as a template, and the tags any model may be asked for."""
+        known = spelt + THINK
         pairs = [pair for pair in zip(*self, strict=True) if any(mark in known for mark in pair)]
         return Reasoning(*zip(*pairs, strict=True))
 
 
 THINK, THOUGHT = "<think>", "</think>"
-REASONING = Reasoning(  # Most models', gpt-oss's and Gemma 4's.
+MISTRAL_MARKS = "[THINK]", "[/THINK]"
+_IN_CHATS = Reasoning(  # Most models', gpt-oss's and Gemma 4's.
     opens=(THINK, "<|channel|>analysis<|message|>", "<|channel>thought"),
     closes=(THOUGHT, "<|channel|>final<|message|>", "<channel|>"),
 )
+"""These decide how a reply is rendered, so a further one would change a stored model's tokens."""
+REASONING = Reasoning((*_IN_CHATS.opens, MISTRAL_MARKS[0]), (*_IN_CHATS.closes, MISTRAL_MARKS[1]))
+"""Stops and answers heed all of these."""
 
 
-def with_think_tags(text: str) -> str:
+def with_think_tags(text: str, marks: Reasoning = _IN_CHATS) -> str:
     """With `<think>` and `</think>` in the place of other models' marks."""
-    for opening, closing in zip(*REASONING, strict=True):
+    for opening, closing in zip(*marks, strict=True):
         text = text.replace(opening, THINK).replace(closing, THOUGHT)
     return text
 
@@ -41,9 +45,9 @@ def is_reasoning(reply: str) -> bool:
 
 def reply_of(text: str, opened: bool) -> str:
     """What follows the reasoning, which the prompt may have `opened`. Empty if that goes on."""
-    _, closed, reply = with_think_tags(text).rpartition(THOUGHT)
+    _, closed, reply = with_think_tags(text, REASONING).rpartition(THOUGHT)
     return "" if opened and not closed else reply.partition(THINK)[0]
 
 
 def _after_reasoning(text: str) -> str:
-    return with_think_tags(text).rpartition(THOUGHT)[2]
+    return with_think_tags(text, REASONING).rpartition(THOUGHT)[2]
