@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxrm.models.context import Context, Heads
 from jaxrm.models.spec import AttentionSpec
+from jaxrm.nn import target
 
 
 class KeysAndValues(NamedTuple):
@@ -39,11 +40,10 @@ class KVCache(NamedTuple):
         queries = q.reshape(rows, kv_heads, -1, head_dim)
         in_groups = queries.reshape(groups, -1, *queries.shape[1:])
         k, v = (a[:, 0, :, None] for a in new)
-        wide: dict[str, Any] = {"preferred_element_type": jnp.float32}
         parts = [
-            jnp.einsum("grhqd,ghcd->grhqc", in_groups, self.shared.keys, **wide),
-            jnp.einsum("rhqd,rhcd->rhqc", queries, self.own.keys, **wide),
-            jnp.einsum("rhqd,rhcd->rhqc", queries, k, **wide),
+            _matmul("grhqd,ghcd->grhqc", in_groups, self.shared.keys),
+            _matmul("rhqd,rhcd->rhqc", queries, self.own.keys),
+            _matmul("rhqd,rhcd->rhqc", queries, k),
         ]
         parts[0] = parts[0].reshape(*queries.shape[:3], length)
         here, start = context.positions, context.prompt_lengths
@@ -54,9 +54,9 @@ class KVCache(NamedTuple):
         shares = _shares(jnp.concatenate(parts, axis=-1), seen, spec, sinks).astype(q.dtype)
         to_prompt, to_own, to_self = jnp.split(shares, [length, length + turns], axis=-1)
         to_prompt = to_prompt.reshape(*in_groups.shape[:4], length)
-        mixed = jnp.einsum("grhqc,ghcd->grhqd", to_prompt, self.shared.values, **wide)
+        mixed = _matmul("grhqc,ghcd->grhqd", to_prompt, self.shared.values)
         mixed = mixed.reshape(queries.shape) + to_self.astype(jnp.float32) * v
-        mixed += jnp.einsum("rhqc,rhcd->rhqd", to_own, self.own.values, **wide)
+        mixed += _matmul("rhqc,rhcd->rhqd", to_own, self.own.values)
         return mixed.astype(q.dtype).reshape(q.shape)
 
 
@@ -83,14 +83,21 @@ class Past(NamedTuple):
         )
         rows, kv_heads, length, head_dim = keys.shape
         queries = q.swapaxes(1, 2).reshape(rows, kv_heads, -1, head_dim)
-        products = jnp.matmul(queries, keys.mT, preferred_element_type=jnp.float32)
+        products = _matmul("rhqd,rhcd->rhqc", queries, keys)
         ages = context.ages[:, None, None]
         seen = ages >= 0 if window is None else (ages >= 0) & (ages < window)
         products = products.reshape(rows, kv_heads, -1, q.shape[1], length)
         shares = _shares(products, seen, spec, sinks).astype(q.dtype)
         shares = shares.reshape(rows, kv_heads, -1, length)
-        mixed = jnp.matmul(shares, values, preferred_element_type=jnp.float32).astype(q.dtype)
+        mixed = _matmul("rhqc,rhcd->rhqd", shares, values).astype(q.dtype)
         return mixed.reshape(rows, -1, q.shape[1], head_dim).swapaxes(1, 2)
+
+
+def _matmul(subscripts: str, a: Array, b: Array) -> Array:
+    """Multiply `a` and `b` into a float32 result."""
+    if target.on_cpu():  # For some shapes, XLA has no CPU kernel from bfloat16 to float32.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
 def _shares(

@@ -197,11 +197,12 @@ def test_where_a_sample_ends():
     assert read(steps, ["a.\n\nb\n"], is_token=False) == ("a.\n\n", "step", "")
 
 
-@pytest.mark.parametrize("template", ["gptoss", "gemma4", "gemma4_v2"])
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "gemma4_v2", "mistral_medium_3_5"])
 def test_a_stop_ends_nothing_inside_a_models_own_marks_of_reasoning(template):
     opening, closing = {
         "gptoss": ("<|channel|>analysis<|message|>", "<|end|><|channel|>final<|message|>"),
         "gemma4": ("<|channel>thought\n", "<channel|>"),
+        "mistral_medium_3_5": ("[THINK]", "[/THINK]"),
     }[template.removesuffix("_v2")]
     own = REASONING.of((TEMPLATES / f"{template}.jinja").read_text())
     assert len(own.opens) == 2
@@ -250,3 +251,10 @@ def test_the_device_foresees_where_the_text_is_cut():
 
 def test_blank_lines_are_no_steps():
     assert steps_of("\na\n\nb\n\n", "\n") == ["\na\n", "\nb\n\n"]
+
+
+def test_several_samples_of_several_prompts_are_drawn_in_bfloat16(generator, tiny):
+    prompts, options = ["a b", "hello there", "x", "the y"], {"n": 4, "max_new_tokens": 2}
+    narrow = jaxrm.Generator(tiny(), cpu_devices=1, dtype="bfloat16")
+    found, expected = (g.generate(prompts, top_k=1, **options) for g in (narrow, generator))
+    assert found == expected
