@@ -112,6 +112,7 @@ def _old_keys(family: Family) -> dict[str, str]:
 def for_both_majors(config: Any, family: Family, dtype: str) -> dict[str, Any]:
     """Version 4 ignores `rope_parameters` and `dtype` without a word, so both spellings go in."""
     raw = config.to_diff_dict() | {"dtype": dtype, "torch_dtype": dtype}
+    raw |= family.older_keys(config)
     raw["tie_word_embeddings"] = config.tie_word_embeddings
     if "num_local_experts" in raw:  # Version 4's Qwen3 reads only the other name.
         raw["num_experts"] = raw["num_local_experts"]

@@ -24,7 +24,7 @@ class Stacking:
     transposed: bool = False
     """Each expert's kernel is (inputs, outputs)."""
     always: bool = False
-    """No file has the table's names for single experts. The table must then fuse gate and up."""
+    """`transformers` reads no tensors of single experts. The table must then fuse gate and up."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,8 @@ class Family:
     """Gives a file's tensors the table's names, where `transformers` converts them as it loads."""
     per_layer_keys: tuple[str, ...] = ()
     """The settings that its `per_layer_config` may hold."""
+    older_keys: Callable[[Any], dict[str, Any]] = lambda config: {}
+    """Gives the settings that an export also needs under the names of earlier `transformers`."""
     rope_keys: Mapping[str, str] = dataclasses.field(
         default_factory=lambda: {"rope_theta": "rope_theta"}
     )

@@ -13,6 +13,8 @@ _OF_THE_WHOLE = (
     *("architectures", "id2label", "label2id", "num_labels", "problem_type"),
     *("token_classification_bias", "tie_word_embeddings", "eos_token_id", "is_causal"),
 )
+_FOR_OPENRLHF = ("hidden_size", "value_head_prefix")
+"""It makes its head from these keys of the outer config."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Multimodal:
     def whole_config(self, raw: Mapping[str, Any], text: dict[str, Any]) -> dict[str, Any]:
         """`raw` around another text config."""
         outer = {k: v for k, v in raw.items() if k not in (*_OF_THE_WHOLE, "auto_map")}
-        outer |= {k: text[k] for k in (*_OF_THE_WHOLE, "dtype", "torch_dtype") if k in text}
+        shared = (*_OF_THE_WHOLE, *_FOR_OPENRLHF, "dtype", "torch_dtype")
+        outer |= {k: text[k] for k in shared if k in text}
         return outer | {"text_config": {k: v for k, v in text.items() if k != "architectures"}}
 
 

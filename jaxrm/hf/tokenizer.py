@@ -31,8 +31,12 @@ def load_tokenizer(folder: Path, name: str) -> Any:
         raise UserError(f"{name} has no tokenizer: none of {', '.join(_VOCABULARIES)} is there.")
     try:
         # The clean-up would strip spaces before punctuation from decoded text, or warn.
+        # Mistral's own tokenizer, chosen if it is installed, has no offsets and no template.
         return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, clean_up_tokenization_spaces=False
+            folder,
+            trust_remote_code=False,
+            clean_up_tokenization_spaces=False,
+            mistral_format=False,
         )
     except Exception as error:  # `tokenizers` raises plain Exceptions.
         raise UserError(f"Can't load the tokenizer of {name}: {error}") from None

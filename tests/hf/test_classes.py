@@ -1,12 +1,14 @@
 """Multimodal checkpoints, and heads for which `transformers` has no class."""
 
 import dataclasses
+import json
 import logging
 
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
@@ -94,3 +96,40 @@ def test_a_run_says_first_how_it_differs_from_transformers(
         job.log_surprises()
     messages = list(dict.fromkeys(caplog.messages))
     assert all(part in message for part, message in zip(said, messages, strict=True))
+
+
+CRITIC = {"objective.name": "critic"}
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "said"),
+    [
+        ("llama", "merged", ""),
+        ("llama", "adapter", "load no adapter"),
+        ("granite", "merged", "no token classifier for granite"),
+        ("qwen3_5_text", "merged", "random head"),
+        ("qwen3_5", "merged", "random head unless"),
+    ],
+)
+def test_a_critics_card_claims_only_what_verl_loads(family, form, said, tiny, tmp_path, caplog):
+    export(scores.as_if_trained(tiny(family), CRITIC | LORA), tmp_path, form=form)
+    card = (tmp_path / "README.md").read_text()
+    assert ("verl loads it" in card) == ("verl" not in caplog.text) == (not said)
+    assert said in card and said in caplog.text
+
+
+def test_openrlhf_finds_the_width_of_a_multimodal_critic(tiny, tmp_path):
+    """It makes its head from the outer config's `hidden_size`."""
+    export(scores.as_if_trained(tiny("qwen3_5"), CRITIC), tmp_path)
+    config, head = transformers.AutoConfig.from_pretrained(tmp_path), folders.tensors_of(tmp_path)
+    assert head[f"{config.value_head_prefix}.weight"].shape == (1, config.hidden_size)
+
+
+def test_a_gemma_4_export_has_its_global_heads_under_their_older_keys_too(tiny, tmp_path):
+    """Without `per_layer_config`, `transformers` reads those keys, as its version 5.9 does."""
+    export(open_trained(tiny("gemma4_text")), tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["per_layer_config"]
+    folders.change_json(tmp_path / "config.json", {"per_layer_config": None})
+    ids = torch.tensor(scores.IDS[:1])
+    logits = (tiny_models.load(folder)(ids).logits for folder in (tmp_path, tiny("gemma4_text")))
+    torch.testing.assert_close(*logits)

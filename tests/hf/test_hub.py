@@ -8,13 +8,18 @@ import shutil
 import threading
 
 import pytest
-from huggingface_hub import constants, hf_api
+import torch
+from huggingface_hub import constants, hf_api, hf_hub_download
 
 import jaxrm
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.hub import Place, fetch, locate
+from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.writing.export import export
-from tests.hf import scores
+from jaxrm.inference.loading import open_trained
+from jaxrm.models.config import ModelConfig
+from tests.hf import folders, scores
+from tests.hf.test_small_floats import in_fp8
 
 
 @pytest.mark.parametrize(
@@ -41,10 +46,15 @@ COMMITS = {"main": "0" * 40, "v1": "1" * 40}
 
 
 class Mirror(http.server.BaseHTTPRequestHandler):
-    """Serves `a/b` by its files' names. It lists no tree, and its 404s are bare."""
+    """Serves `a/b` by its files' names. It usually lists no tree, and its 404s are bare."""
 
     def do_GET(self):
         root, path = self.server.root, self.path.partition("?")[0]
+        self.server.asked.append(path)
+        if path.startswith("/api/") and self.server.api_faults:
+            if status := self.server.api_faults.pop(0):
+                return self.reply(status, b"", {})
+            return self.rfile.read(1)  # It says nothing until the client hangs up.
         for ending, (status, headers) in self.server.refusals.items():
             if path.endswith(ending):
                 return self.reply(status, b"", headers)
@@ -53,7 +63,13 @@ class Mirror(http.server.BaseHTTPRequestHandler):
             files = [str(file.relative_to(root / commit)) for file in (root / commit).rglob("*.*")]
             info = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": f} for f in files]}
             return self.reply(200, json.dumps(info).encode(), {})
-        stored = path.removeprefix("/a/b/resolve/")
+        if self.server.lists_trees and (found := re.search(r"/tree/(\w{40})$", path)):
+            files = [
+                str(file.relative_to(root / found[1])) for file in (root / found[1]).rglob("*.*")
+            ]
+            tree = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
+            return self.reply(200, json.dumps(tree).encode(), {})
+        stored = path.removeprefix("/a/b/resolve/").replace("main/", COMMITS["main"] + "/")
         if stored == path or not (root / stored).is_file():
             return self.reply(404, b"", {})
         body = (root / stored).read_bytes()
@@ -83,6 +99,8 @@ def hub(tiny, tmp_path, monkeypatch):
     (main / "additional_chat_templates/rag.jinja").write_text("{{ messages }}")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.root, server.refusals = tmp_path / "hub", {}
+        server.asked, server.api_faults, server.lists_trees = [], [], False
+        monkeypatch.setattr("jaxrm.hf.reading.hub._PAUSES", (0, 0))
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -142,3 +160,66 @@ def test_an_adapter_finds_the_base_that_it_was_trained_on(name, family, recorded
     card = (adapter / "README.md").read_text()
     assert 'base_model: "a/b"' in card
     assert ("revision='v1',\n    subfolder='inner'" in card) == name.endswith("inner")
+
+
+def cache_as_transformers_does(hub):
+    """It fetches the config, the weights and the tokenizer, and never asks for jaxrm.json."""
+    for file in (hub.root / COMMITS["main"]).glob("*.*"):
+        if file.name not in ("jaxrm.json", "README.md"):
+            hf_hub_download("a/b", file.name)
+
+
+@pytest.fixture
+def our_export(hub, tiny):
+    """`a/b` is an export whose texts have a prefix, in a cache that `transformers` filled."""
+    shutil.rmtree(main := hub.root / COMMITS["main"])
+    export(scores.as_if_trained(tiny(), {"data.prefix": "Rate: "}), main)
+    cache_as_transformers_does(hub)
+
+
+def test_offline_notes_that_were_never_fetched_are_not_absent(our_export, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(jaxrm.UserError, match=r"whether it has a jaxrm\.json.*snapshots"):
+            open_trained("a/b")
+    open_trained("a/b")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_trained("a/b").tokenization.settings.prefix == "Rate: "
+
+
+def test_notes_are_fetched_though_the_api_stays_at_its_limit(our_export, hub):
+    hub.api_faults += [429] * 100
+    assert open_trained("a/b").tokenization.settings.prefix == "Rate: "
+
+
+def test_offline_a_model_from_elsewhere_loads_from_the_cache(hub, monkeypatch):
+    cache_as_transformers_does(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_trained("a/b").model.base.family.model_type == "llama"
+
+
+def test_a_busy_api_is_asked_again_and_a_silent_one_is_not_waited_for(hub, monkeypatch):
+    hub.api_faults += [429, 503]
+    folder = fetch("a/b", ["config.json"])
+    assert (folder / "config.json").exists()
+    assert sum(path.startswith("/api/") for path in hub.asked) == 3
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    hub.api_faults.append(None)
+    assert fetch("a/b", ["config.json"]) == folder
+
+
+def test_a_classifiers_bias_is_found_without_downloading_its_weights(hub, tiny):
+    shutil.rmtree(main := hub.root / COMMITS["main"])
+    folders.changed(tiny("llama", "sequence"), main, tensors={"score.bias": torch.ones(1)})
+    base = ModelFolder("a/b")
+    assert "head.bias" in InitialWeights(base, ModelConfig("a/b")).head.names
+    assert not (base.folder / "model.safetensors").exists()
+
+
+def test_an_adapters_card_expands_an_fp8_base_from_the_hub(hub, tmp_path):
+    shutil.move(inner := hub.root / COMMITS["v1"] / "inner", tmp_path / "dense")
+    in_fp8(tmp_path / "dense", inner, {"quant_algo": "FP8"}, lambda *_: (), "_scale")
+    hub.lists_trees = True
+    trained = scores.as_if_trained("a/b@v1/inner", {"model.tune": "lora"})
+    export(trained, tmp_path / "adapter")
+    scores.assert_card_scores_equal(tmp_path / "adapter", trained)

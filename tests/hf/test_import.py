@@ -9,6 +9,8 @@ import torch
 
 import jaxrm
 from jaxrm.hf.reading import tensors
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
 from tests.hf import folders, scores
@@ -100,7 +102,7 @@ MISTAKES = {
     "lacks the tensor lm_head.weight": ("mistral", "causal", {}, {"lm_head.weight": None}),
     "lm_head.weight differs": ("mistral", "causal", {"tie_word_embeddings": True}, {}),
     "lacks the tensor score.weight": ("llama", "sequence", {}, {"score.weight": None}),
-    "holds the tensor score.bias": ("llama", "sequence", {}, {"score.bias": torch.ones(1)}),
+    "score.bias has the shape": ("llama", "sequence", {}, {"score.bias": torch.ones(2)}),
     "not supported. These are: gemma2, gemma3,": (
         *("llama", "causal"),
         *({"model_type": "mamba"}, {}),
@@ -175,3 +177,27 @@ def test_an_id_equal_to_the_table_size_is_refused(tiny, tmp_path):
         jaxrm.train(runs.config(folder, records, tmp_path / "run"))
     with pytest.raises(jaxrm.UserError, match=message):
         jaxrm.Scorer(folder, cpu_devices=1).score(records)
+
+
+def test_a_sequence_classifier_keeps_a_bias_that_it_was_saved_with(tiny, tmp_path):
+    source = tiny("llama", "sequence")
+    folder = folders.changed(source, tmp_path / "m", tensors={"score.bias": torch.tensor([3.0])})
+    trained, expected = open_trained(folder), scores.theirs(tiny_models.load(source)) + 3
+    scores.assert_close(scores.ours(trained), expected)
+    export(trained, tmp_path / "export")
+    scores.assert_close(scores.theirs(tiny_models.load(tmp_path / "export")), expected)
+    assert open_trained(tmp_path / "export").account == trained.account
+
+
+def test_mistrals_own_tokenizer_is_passed_over_where_it_is_installed(tiny, tmp_path, monkeypatch):
+    from transformers.integrations.mistral import tokenizer as mistral
+    from transformers.models.auto import tokenization_auto
+
+    folder = folders.changed(tiny("mistral"), tmp_path / "m")
+    expected = ModelFolder(str(folder)).tokenizer.encode("Hello")
+    (folder / "tekken.json").write_text("{}")
+    monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(
+        tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
+    )
+    assert ModelFolder(str(folder)).tokenizer.encode("Hello") == expected

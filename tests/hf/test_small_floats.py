@@ -1,5 +1,7 @@
 """Files in FP8 and MXFP4, against what `transformers` expands them to."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -95,12 +97,101 @@ def test_mxfp4_equals_transformers_and_can_be_held_in_nf4(tiny, tmp_path):
         open_trained(folders.changed(folder, tmp_path / "cut", tensors=cut))
 
 
-@pytest.mark.parametrize("stored", ["FP8", "MXFP4"])
+def compressed(form, kind="float"):
+    groups = {"all": {"weights": {"type": kind, "num_bits": 8}}}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+
+
+def in_mxfp8(source, folder):
+    settings = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    in_fp8(source, draft := folder.with_name("draft"), settings, lambda r, c: (r, c // 32))
+    scales = {
+        name: torch.randint(118, 122, t.shape, dtype=torch.uint8)
+        for name, t in folders.tensors_of(draft).items()
+        if name.endswith("_scale_inv")
+    }
+    return folders.changed(draft, folder, tensors=scales)
+
+
+def in_modelopt(source, folder, algorithm="FP8", grid=lambda rows, columns: ()):
+    """Only a file of ModelOpt's own says that it is quantized."""
+    in_fp8(source, folder, None, grid, "_scale", ["input_scale"])
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def with_single_experts(source, folder):
+    """Gemma 4's experts, as llm-compressor and ModelOpt save them."""
+    changes = {}
+    for name, stack in folders.tensors_of(source).items():
+        experts, _, kind = name.rpartition(".")
+        if experts.endswith(".experts"):
+            changes[name], parts = None, kind.removesuffix("_proj").split("_")
+            for i, expert in enumerate(stack):
+                for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
+                    changes[f"{experts}.{i}.{part}_proj.weight"] = rows.clone()
+    assert changes
+    return folders.changed(source, folder, tensors=changes)
+
+
+def test_mxfp8_equals_transformers(tiny, tmp_path):
+    folder = in_mxfp8(tiny("mistral", intermediate_size=64, head_dim=8), tmp_path / "mxfp8")
+    assert_expands_as_transformers(folder, transformers.FineGrainedFP8Config(dequantize=True))
+
+
+def test_gemma_4_may_have_a_tensor_for_each_expert(tiny, tmp_path):
+    folder = with_single_experts(tiny("gemma4_text"), tmp_path / "m")
+    np.testing.assert_equal(
+        *(scores.weights(open_trained(f)) for f in (folder, tiny("gemma4_text")))
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "grid"),
+    [
+        ("FP8", lambda rows, columns: ()),
+        ("FP8_PER_CHANNEL_PER_TOKEN", lambda rows, columns: (rows,)),
+        ("fp8_pb_wo", lambda rows, columns: (-(-rows // 128), 1, -(-columns // 128), 1)),
+    ],
+)
+def test_modelopts_own_file_tells_its_format(algorithm, grid, tiny, tmp_path):
+    folder = in_modelopt(tiny("llama", intermediate_size=130), tmp_path / "m", algorithm, grid)
+    stored = folders.tensors_of(folder)
+    factors = stored[f"{UP}.weight_scale"].reshape(-1, 1)
+    factors = factors.repeat_interleave(128, 0)[:130] if len(factors) == 2 else factors
+    found = ModelFolder(str(folder)).tensors[f"{UP}.weight"].whole()
+    np.testing.assert_array_equal(found, stored[f"{UP}.weight"].float() * factors)
+
+
+def test_modelopts_other_formats_are_refused_before_any_weight_is_read(tiny, tmp_path):
+    with pytest.raises(jaxrm.UserError, match="quantized with NVFP4"):
+        ModelFolder(str(in_modelopt(tiny(), tmp_path / "m", "NVFP4")))
+
+
+def by_rows(rows, columns):
+    return rows, 1
+
+
+BASES = {
+    "FP8": lambda tiny, to: in_fp8(tiny("mistral", intermediate_size=48), to, FP8, in_blocks),
+    "MXFP8": lambda tiny, to: in_mxfp8(tiny("mistral", intermediate_size=64, head_dim=8), to),
+    "MXFP4": lambda tiny, to: in_mxfp4(tiny("gpt_oss", intermediate_size=96), to),
+    "ModelOpt, a classifier": lambda tiny, to: in_modelopt(tiny("llama", "sequence"), to),
+    "weight_scale, with experts": lambda tiny, to: in_fp8(
+        tiny("qwen3_moe"), to, {"quant_method": "fp8"}, by_rows, "_scale"
+    ),
+    "multimodal": lambda tiny, to: in_modelopt(tiny("gemma3"), to),
+    "single experts": lambda tiny, to: in_fp8(
+        with_single_experts(tiny("gemma4_text"), to.with_name("single")),
+        *(to, compressed("float-quantized"), by_rows, "_scale"),
+    ),
+}
+
+
+@pytest.mark.parametrize("stored", BASES)
 def test_an_adapters_card_loads_such_a_base(stored, tiny, tmp_path):
-    if stored == "FP8":
-        base = in_fp8(tiny("mistral", intermediate_size=48), tmp_path / "base", FP8, in_blocks)
-    else:
-        base = in_mxfp4(tiny("gpt_oss", intermediate_size=96), tmp_path / "base")
+    base = BASES[stored](tiny, tmp_path / "base")
     trained, found = scores.as_if_trained(base, {"model.tune": "lora"}), []
     for form in ("adapter", "merged"):
         export(trained, tmp_path / form, form=form)
@@ -119,8 +210,9 @@ def test_an_adapters_card_loads_such_a_base(stored, tiny, tmp_path):
             lambda rows, columns: (-(-rows // 32), -(-columns // 32)),
             (32, 32),
         ),
+        (compressed("naive-quantized"), by_rows, (1, 32)),
     ],
-    ids=["rows", "ModelOpt", "a last block that is cut short"],
+    ids=["rows", "ModelOpt", "a last block that is cut short", "naive-quantized"],
 )
 def test_other_tools_scales_multiply_their_blocks(settings, grid, block, tiny, tmp_path):
     folder = in_fp8(tiny("llama"), tmp_path / "fp8", settings, grid, "_scale", ["input_scale"])
@@ -143,6 +235,7 @@ MISTAKES = {
     "scales of (7, 8) don't tile": (FP8, {SCALES: torch.ones(7, 8)}),
     "two numbers above 0": (FP8 | {"weight_block_size": "large"}, {}),
     "quantized with NVFP4": ({"quant_algo": "NVFP4"}, {}),
+    "quantized with compressed-tensors": (compressed("naive-quantized", "int"), {}),
     "weight_scale_inv and": (None, {}),
 }
 

@@ -1,5 +1,6 @@
 """Gemma 4. Its small models share keys and embed tokens for each layer; one has experts."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxrm.hf.families import gemma, llama
 from jaxrm.hf.families.llama import LLAMA, QK_NORMS
 from jaxrm.hf.family import Stacking, decoder
 from jaxrm.hf.multimodal import Multimodal
+from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.rope import rope_of
 from jaxrm.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, MlpSpec
 
@@ -119,6 +121,26 @@ def _unified(config: Any) -> DecoderSpec:
     return _decoder(config, _layers(config))
 
 
+def _fuse_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Join each expert's gate and up projections, which quantizers save as separate tensors."""
+    result = {name.replace(".moe.experts.", ".experts."): t for name, t in tensors.items()}
+    for name in list(result):
+        if found := re.fullmatch(r"(.*\.experts\.\d+)\.gate_proj\.weight", name):
+            up, fused = (f"{found[1]}.{part}_proj.weight" for part in ("up", "gate_up"))
+            if up in result and result[up].shape == result[name].shape and fused not in result:
+                result[fused] = Tensor.joined([result.pop(name), result.pop(up)])
+    return result
+
+
+def _older_keys(config: Any) -> dict[str, Any]:
+    """Return the global layers' heads as `transformers` read them before `per_layer_config`."""
+    last = config.per_layer_config[config.num_hidden_layers - 1]  # It is always a global one.
+    return {
+        "global_head_dim": last.head_dim,
+        "num_global_key_value_heads": last.num_key_value_heads,
+    }
+
+
 _TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 _UNIFIED = LLAMA.variant(
     "gemma4_unified_text",
@@ -127,6 +149,7 @@ _UNIFIED = LLAMA.variant(
     gemma.NORMS | QK_NORMS | {"output_scale": "layer_scalar"},
     rope_keys={},
     per_layer_keys=("head_dim", "num_key_value_heads"),
+    older_keys=_older_keys,
     multimodal=Multimodal("gemma4_unified", "Gemma4Unified", _TOWERS),
 )
 _GEMMA4 = _UNIFIED.variant(
@@ -136,6 +159,7 @@ _GEMMA4 = _UNIFIED.variant(
     _EXPERTS | _EMBEDDING,
     modules={**LLAMA.modules, **_LAYER_EMBEDDINGS},
     stacking=Stacking(experts="experts", router=None, always=True),
+    respelt=_fuse_experts,
     lora_on_experts=False,
     multimodal=Multimodal("gemma4", "Gemma4", _TOWERS),
 )

@@ -14,7 +14,7 @@ from jaxrm.hf.families import family_of
 from jaxrm.hf.multimodal import as_text_model
 from jaxrm.hf.reading import experts, four_bit, small_floats
 from jaxrm.hf.reading.heads import SIDE_FILES
-from jaxrm.hf.reading.hub import NOTES_FILE, fetch, locate
+from jaxrm.hf.reading.hub import NOTES_FILE, fetch, locate, remote_tensor_names
 from jaxrm.hf.reading.published import recognize
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, has_tokenizer, load_tokenizer
@@ -29,7 +29,7 @@ CLASSIFIERS: dict[Task, str] = {
 }
 _SMALL_FILES = (
     *("config.json", "generation_config.json", NOTES_FILE, peft.CONFIG_FILE),
-    *(*SIDE_FILES, *TOKENIZER_FILES),
+    *(small_floats.MODELOPT_FILE, *SIDE_FILES, *TOKENIZER_FILES),
 )
 
 
@@ -57,7 +57,8 @@ class ModelFolder:
         self.family = family_of(raw, name)
         config_file.refuse_other_maths(raw, self.family, path)
         of_text = (raw.get("text_config") or {}).pop("quantization_config", None)
-        self.quantization = quantized = raw.pop("quantization_config", None) or of_text or {}
+        named = raw.pop("quantization_config", None) or of_text
+        self.quantization = quantized = named or small_floats.modelopt_settings(self.folder)
         self.small_floats = small_floats.format_of(quantized)
         """`FP8` or `MXFP4`, if its files hold either. `tensors` has them expanded."""
         four_bits = quantized and not self.small_floats
@@ -72,7 +73,7 @@ class ModelFolder:
         text = self.multimodal.text_config(raw) if self.multimodal else raw
         self.config = config_file.parse(text, self.family, path)
         self.spec = self.family.spec(self.config)
-        self.published = recognize(raw, self.weights, self._tensor_names)
+        self.published = recognize(raw, self.weights, self.tensor_names)
         """Set for a reward model with a class of its own."""
         if self.published:
             self.config.id2label = dict(enumerate(self.published.labels))
@@ -95,11 +96,15 @@ class ModelFolder:
                 "--model.adapter."
             ) from None
 
-    def _tensor_names(self) -> Collection[str]:
-        """From an index where there is one, so that no shard is downloaded."""
+    def tensor_names(self) -> Collection[str]:
+        """Return the names in its files, from an index or a header if that spares a download."""
         for index in fetch(self.weights, ("*.index.json",)).glob("*.index.json"):
             return read_json(index).get("weight_map", ())
-        return self._stored if has_weights(self.folder) or not Path(self.weights).is_dir() else ()
+        if has_weights(self.folder):
+            return self._stored
+        if Path(self.weights).is_dir():
+            return ()
+        return remote_tensor_names(self.weights, "model.safetensors") or self._stored
 
     @property
     def task(self) -> Task:

@@ -68,7 +68,7 @@ class InitialWeights:
                 refuse_unknown_head(base.raw_config, base.weights)
             return self._value_head_inside
         names = {"head.kernel": f"{self._classifier}.weight"}
-        if base.task == "token" and getattr(base.config, "token_classification_bias", True):
+        if self._classifier_has_bias:
             names["head.bias"] = f"{self._classifier}.bias"
         labels = tuple(str(label) for _, label in sorted(base.config.id2label.items()))
         per_token = base.task == "token"
@@ -86,6 +86,13 @@ class InitialWeights:
     def _classifier(self) -> str:
         return self.base.family.token_head if self.base.task == "token" else "score"
 
+    @property
+    def _classifier_has_bias(self) -> bool:
+        """Stock sequence classifiers have none, but some are saved with one under a stock name."""
+        if self.base.task == "token":
+            return getattr(self.base.config, "token_classification_bias", True)
+        return "score.bias" in self.base.tensor_names()
+
     def backbone(self, wanted: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The `wanted` tensors, strictly, with no adapter merged in."""
         base, family = self.base, self.base.family
@@ -99,7 +106,7 @@ class InitialWeights:
         if base.published:
             ignored += [f"^{re.escape(name)}" for name in base.published.names.values()]
         elif base.task != "causal":
-            ignored.append(rf"^{self._classifier}\.{'weight' if base.task == 'sequence' else '.*'}")
+            ignored.append(rf"^{self._classifier}\.(weight|bias)")
         elif self._value_head_inside:
             ignored += [f"^{re.escape(name)}" for name in VALUE_HEAD.head.values()]
         check_strictly(wanted, base.tensors, base.weights, "|".join(ignored))

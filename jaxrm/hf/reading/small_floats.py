@@ -4,17 +4,22 @@ import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.json_files import read_json
 from jaxrm.parallel.placement import Index
 
+MODELOPT_FILE = "hf_quant_config.json"
+"""ModelOpt writes its settings there, and its older versions nowhere else."""
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _SCALE_ENDS = ("_scale_inv", "_scale")
 """A weight is multiplied by either, whatever the first one's name suggests."""
-_OF_ACTIVATIONS = r"[._](activation|input|k|v|kv)_scale(_ub)?$"
+OF_ACTIVATIONS = r"[._](activation|input|k|v|kv)_scale(_ub)?$"
 """Scales with which an engine rounds what it computes. They are no part of any weight."""
 
 _MX_GROUP = 32
@@ -24,25 +29,48 @@ _PAIRS = np.stack([_E2M1[np.arange(256) & 15], _E2M1[np.arange(256) >> 4]], axis
 """The two values in each byte."""
 
 
+def modelopt_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings in ModelOpt's own file as a `quantization_config`, if it has any."""
+    path = folder / MODELOPT_FILE
+    found = read_json(path) if path.exists() else {}
+    settings = found.get("quantization", found)
+    if not isinstance(settings, dict):
+        raise UserError(f"{path}: quantization must be an object, not {settings!r}.")
+    return settings if settings.get("quant_algo") else {}
+
+
 def format_of(settings: Mapping[str, Any]) -> str:
     """`FP8`, `MXFP4` or nothing, by a config's `quantization_config`."""
     method = settings.get("quant_method")
     if method == "mxfp4":
         return "MXFP4"
     if method == "compressed-tensors":
-        is_fp8 = settings.get("format") == "float-quantized" and not settings.get(
-            "transform_config"
-        )
+        is_fp8 = _is_compressed_to_fp8(settings) and not settings.get("transform_config")
     else:
-        is_fp8 = method in ("fp8", "fbgemm_fp8") or settings.get("quant_algo") == "FP8"
+        is_fp8 = method in ("fp8", "mxfp8", "fbgemm_fp8") or _algorithm(settings) in _MODELOPT_FP8
     return "FP8" if is_fp8 else ""
+
+
+def _algorithm(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("quant_algo")).upper()
+
+
+def _is_compressed_to_fp8(settings: Mapping[str, Any]) -> bool:
+    """Two formats of compressed-tensors may hold integers too, so their groups must tell."""
+    if settings.get("format") not in ("naive-quantized", "mixed-precision"):
+        return settings.get("format") in ("float-quantized", "mxfp8-quantized")
+    try:
+        weights = [group["weights"] for group in settings["config_groups"].values()]
+        return {(w["type"], w["num_bits"]) for w in weights if w} == {("float", 8)}
+    except (AttributeError, KeyError, TypeError):
+        return False
 
 
 def expand(
     tensors: Mapping[str, Tensor], settings: Mapping[str, Any], source: str
 ) -> dict[str, Tensor]:
     """Put one float32 tensor in the place of each weight and its scales. Nothing is read."""
-    result = {n: tensor for n, tensor in tensors.items() if not re.search(_OF_ACTIVATIONS, n)}
+    result = {n: tensor for n, tensor in tensors.items() if not re.search(OF_ACTIVATIONS, n)}
 
     def take_scales(weight: str, names: Sequence[str]) -> Tensor:
         for name in names:
@@ -50,7 +78,7 @@ def expand(
                 return result.pop(name)
         raise UserError(f"{source} lacks the tensor {names[0]}, which holds {weight}'s scales.")
 
-    block = _block_of(settings, source)
+    block = block_of(settings, source)
     for name, codes in tensors.items():
         if codes.is_float8:
             scales = take_scales(name, [name + end for end in _SCALE_ENDS])
@@ -62,12 +90,13 @@ def expand(
     return result
 
 
-def _block_of(settings: Mapping[str, Any], source: str) -> tuple[int, int]:
+def block_of(settings: Mapping[str, Any], source: str) -> tuple[int, int]:
     """The rows and columns that share a scale, if the config says."""
+    usual = (128, 128) if _algorithm(settings) == "FP8_PB_WO" else (1, 1)
     try:
         groups = (settings.get("config_groups") or {}).values()
         named = [(group.get("weights") or {}).get("block_structure") for group in groups]
-        rows, columns = next(filter(None, [settings.get("weight_block_size"), *named]), (1, 1))
+        rows, columns = next(filter(None, [settings.get("weight_block_size"), *named]), usual)
         if min(rows, columns) >= 1:
             return int(rows), int(columns)
     except (AttributeError, TypeError, ValueError):
@@ -88,6 +117,8 @@ def _from_fp8(codes: Tensor, scales: Tensor, block: tuple[int, int], what: str) 
     """There is a scale for the whole, for each row or for each block."""
     axes = len(codes.shape)
     grid = (*scales.shape, *[1] * (axes - len(scales.shape)))
+    if axes == 2 and grid[1::2] == (1, 1):  # ModelOpt gives blocks (rows, 1, columns, 1).
+        grid = grid[::2]
     misfit = UserError(f"{what} has the shape {codes.shape}, which scales of {grid} don't tile.")
     if len(grid) != axes or 0 in grid:
         raise misfit

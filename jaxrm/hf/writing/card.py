@@ -11,7 +11,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.classes import loading_class, loading_program
+from jaxrm.hf.writing.classes import loading_class, loading_program, why_verl_fails
 from jaxrm.storage.paths import has_scheme
 
 _PIPELINES = {
@@ -116,13 +116,10 @@ _OTHER_BASE = (
     "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
     "the program's scores differ from those in training. A merged export has the exact ones. "
 )
-_CRITIC = (
-    "It is a critic: the output at a token is the value of the next one. verl loads it as a token "
-    "classifier, and OpenRLHF with its own class. "
-)
-BIAS_OF_A_CRITIC = (
-    "This critic's head has a bias. verl keeps it, but OpenRLHF would drop it, which shifts every "
-    "value."
+_CRITIC = "It is a critic: the output at a token is the value of the next one. "
+_VERL = "verl loads it as a token classifier, and OpenRLHF with its own class."
+_BIAS_OF_A_CRITIC = (
+    "This critic's head has a bias. OpenRLHF would drop it, which shifts every value."
 )
 _APART = (
     "Tokenize the prompt, each step and each separator apart, and join the ids: `encode` below "
@@ -161,7 +158,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     else:
         program += _scoring(task if has_stock_class else "token", tokenization, trained.account)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
-    needs, remarks = f"`{library}`", _remarks(trained)
+    needs, remarks = f"`{library}`", _remarks(trained, as_adapter)
     if as_adapter and (model := trained.model).code_book:
         if not model.base.small_floats:
             needs = "`peft` and `bitsandbytes`"
@@ -179,7 +176,13 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     )
 
 
-def _remarks(trained: TrainedModel) -> str:
+def critic_warnings(trained: TrainedModel, as_adapter: bool) -> list[str]:
+    """Return what an RL trainer would lose of this export, if it is a critic."""
+    found = [why_verl_fails(trained, as_adapter), trained.has_bias and _BIAS_OF_A_CRITIC]
+    return [warning for warning in found if warning] if trained.account.is_critic else []
+
+
+def _remarks(trained: TrainedModel, as_adapter: bool) -> str:
     settings, remarks = trained.tokenization.settings, ""
     if trained.objective:
         remarks += (
@@ -193,7 +196,8 @@ def _remarks(trained: TrainedModel) -> str:
     if trained.task == "token":
         remarks += _WHY_TOKEN
     if trained.account.is_critic:
-        remarks += f"{_CRITIC}{BIAS_OF_A_CRITIC} " if trained.has_bias else _CRITIC
+        claim = [] if why_verl_fails(trained, as_adapter) else [_VERL]
+        remarks += f"{_CRITIC}{' '.join(claim + critic_warnings(trained, as_adapter))} "
     if trained.account.ending == "last_turn":
         remarks += _TURNS
     elif trained.account.rates_steps:

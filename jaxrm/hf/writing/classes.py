@@ -8,6 +8,7 @@ from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import CLASSIFIERS, ModelFolder, Task
 from jaxrm.hf.reading.hub import locate
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing.expanding import expanding_program, needs_expanding
 
 _FLOAT32 = "dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores."
 _NF4 = """\
@@ -16,8 +17,8 @@ quantization_config=BitsAndBytesConfig(
         bnb_4bit_quant_type="nf4",
         llm_int8_skip_modules=["score", "classifier", "lm_head", "embed_out"],
     ),"""
-_EXPANDING = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
-"""Without these, `transformers` on a GPU would round the activations too."""
+_MXFP4 = "quantization_config=Mxfp4Config(dequantize=True),"
+"""Without it, `transformers` on a GPU would round the activations too."""
 
 _OWN_CLASS = '''\
 from transformers.modeling_outputs import TokenClassifierOutput
@@ -113,15 +114,37 @@ def why_no_stock_class(base: ModelFolder, task: Task, as_adapter: bool) -> str |
     )
 
 
+def why_verl_fails(trained: TrainedModel, as_adapter: bool) -> str | None:
+    """Say why verl would not load this critic's head, which it seeks only by the Auto class."""
+    found = loading_class(trained.model.base, "token", as_adapter=False)
+    if trained.two_layers:
+        return "verl would put a random head in the place of this critic's, which has two layers."
+    if not found.stock:
+        return (
+            f"transformers has no token classifier for {trained.model.base.family.model_type}, so "
+            "verl would give this critic a random head."
+        )
+    if found.multimodal:
+        return (
+            f"verl gives this critic a random head unless its transformers has {found.name}. "
+            "verl 0.9 allows versions that lack it, such as 5.5."
+        )
+    if as_adapter:
+        return "verl and OpenRLHF load no adapter as a critic. Export it with --format merged."
+    return None
+
+
 def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     """The start of a model card's program, which defines `model` and `tokenizer`."""
     model, base = trained.model, trained.model.base
     found = loading_class(base, trained.task, as_adapter)
     suffix = CLASSIFIERS.get(trained.task, "ForCausalLM")
-    loader = f"AutoModel{suffix}" if found.auto else found.name
+    expands = as_adapter and needs_expanding(base)
+    # An Auto class takes no weights but a folder's.
+    loader = f"AutoModel{suffix}" if found.auto and not expands else found.name
     place = locate(base_name(model))
     # PEFT's Auto classes know only stock classes, and no base in a subfolder.
-    in_two_steps = as_adapter and (not found.auto or bool(place.subfolder))
+    in_two_steps = as_adapter and (expands or not found.auto or bool(place.subfolder))
     of_peft = "PeftModel" if in_two_steps else f"AutoPeftModel{suffix}"
     imports, definition, arguments = ["AutoTokenizer"], "", ['attn_implementation="eager",']
     if trained.two_layers:
@@ -137,23 +160,29 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         imports.append(loader)
     if as_adapter:
         arguments.append(_FLOAT32)
-        if model.head:
+        if model.head and not expands:
             arguments.append(f"num_labels={model.head.outputs},")
         if base.task != "causal" and len(base.config.id2label) != len(trained.account.outputs):
             arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
-        if base.quantization.get("quant_method") in _EXPANDING:
-            imports.append(settings := _EXPANDING[base.quantization["quant_method"]])
-            arguments.append(f"quantization_config={settings}(dequantize=True),")
+        if base.small_floats == "MXFP4":
+            imports.append("Mxfp4Config")
+            arguments.append(_MXFP4)
         elif model.code_book and not base.quantization:
             imports.append("BitsAndBytesConfig")
             arguments.append(_NF4)
 
+    other_imports = loading = ""
     if not as_adapter:
         loading = f'model = {loader}.from_pretrained(folder, attn_implementation="eager").eval()\n'
     elif in_two_steps:
         where = {"revision": place.revision, "subfolder": place.subfolder}
         first = [f"{place.name!r},", *(f"{k}={v!r}," for k, v in where.items() if v)]
-        loading = f"base = {_call(loader, first + arguments)}\n"
+        if expands:
+            labels = model.head.outputs if model.head else None
+            other_imports, loading = expanding_program(base, place, labels)
+            imports.append("AutoConfig")
+            first = ["None,", "config=config,", "state_dict=state,"]
+        loading += f"base = {_call(loader, first + arguments)}\n"
         loading += "model = PeftModel.from_pretrained(base, folder).eval()\n"
     else:
         loading = f"model = {_call(of_peft, ['folder,', *arguments])}.eval()\n"
@@ -161,7 +190,7 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         text_config = "config.get_text_config()" if found.multimodal else "config"
         loading += f"model.{text_config}.pad_token_id = tokenizer.pad_token_id\n"
     return (
-        "import torch\n"
+        f"{other_imports}import torch\n"
         + (f"from peft import {of_peft}\n" if as_adapter else "")
         + f"from transformers import {', '.join(sorted(imports))}\n{definition}\n"
         + f'folder = "."  # Where this {"adapter" if as_adapter else "model"} is.\n'

@@ -21,7 +21,7 @@ from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
 from jaxrm.hf.writing.adapter import why_not_adapter, write_adapter
-from jaxrm.hf.writing.card import BIAS_OF_A_CRITIC, model_card
+from jaxrm.hf.writing.card import critic_warnings, model_card
 from jaxrm.hf.writing.classes import loading_class
 from jaxrm.hf.writing.replacing import CARD_FILE, replacing
 from jaxrm.hf.writing.shards import write_shards
@@ -60,8 +60,8 @@ def export(
     if trained.task != "causal":
         pad, pad_id = choose_pad(trained.tokenization, trained.account.pad_id)
 
-    if trained.account.is_critic and trained.has_bias:
-        logger.warning(BIAS_OF_A_CRITIC)
+    for warning in critic_warnings(trained, as_adapter):
+        logger.warning("%s", warning)
     notes = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
         notes |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}

@@ -1,0 +1,79 @@
+"""The part of an adapter's card that reads a base which `transformers` would load otherwise.
+
+That library has no loader for some FP8 formats, and rounds the activations with others. It also
+passes over the tensors of single experts where its class holds only stacks.
+"""
+
+import re
+from pathlib import Path
+
+from jaxrm.hf.reading import small_floats
+from jaxrm.hf.reading.folder import ModelFolder
+from jaxrm.hf.reading.hub import Place
+
+_READ = """\
+files = {folder}
+state = {{}}
+for file in files.glob("model*.safetensors"):
+    state |= load_file(file)
+config = AutoConfig.from_pretrained(files{labels})
+"""
+_FP8 = """\
+# Training multiplied the FP8 weights by their scales, and rounded no activations.
+for part in (config, config.get_text_config()):
+    vars(part).pop("quantization_config", None)
+state = {{name: t for name, t in state.items() if not re.search(r"{unused}", name)}}
+for name in [n for n, t in state.items() if t.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]:
+    codes = state[name].float()
+    scales = state.pop(name + ("_scale" if name + "_scale" in state else "_scale_inv"))
+    scales = torch.exp2(scales - 127.0) if scales.dtype == torch.uint8 else scales.float()
+    scales = scales[:, 0, :, 0] if scales.ndim == 4 else scales
+    scales = scales.reshape(*scales.shape, *[1] * (codes.ndim - scales.ndim))
+    for axis, block in enumerate((1, {rows}, {columns})[-codes.ndim :]):
+        size, count = codes.shape[axis], scales.shape[axis]
+        repeats = block if -(-size // block) == count else size // count
+        scales = scales.repeat_interleave(repeats, axis).narrow(axis, 0, size)
+    state[name] = codes * scales
+"""
+_STACK = """\
+# `transformers` reads a layer's experts only as two stacks.
+for name in [n for n in state if n.endswith(".experts.0.down_proj.weight")]:
+    experts = name.removesuffix(".0.down_proj.weight")
+    gate, up, down = (
+        torch.stack([state.pop(f"{{experts}}.{{i}}.{{part}}_proj.weight") for i in range({count})])
+        for part in ("gate", "up", "down")
+    )
+    experts = experts.replace(".moe.experts", ".experts")
+    state[f"{{experts}}.gate_up_proj"] = torch.cat([gate, up], dim=1)
+    state[f"{{experts}}.down_proj"] = down
+"""
+
+
+def needs_expanding(base: ModelFolder) -> bool:
+    return base.small_floats == "FP8" or _has_single_experts(base)
+
+
+def _has_single_experts(base: ModelFolder) -> bool:
+    if not (base.spec.experts and base.family.stacking.always):
+        return False
+    return any(re.search(r"\.experts\.0\.down_proj\.", name) for name in base.tensor_names())
+
+
+def expanding_program(base: ModelFolder, place: Place, labels: int | None) -> tuple[str, str]:
+    """Return the imports and the lines that define the base's `config` and its dense `state`."""
+    imports = "from safetensors.torch import load_file\n"
+    folder = repr(place.name)
+    if not Path(place.name).is_dir():
+        imports = "from huggingface_hub import snapshot_download\n" + imports
+        patterns = [Path(place.subfolder, f).as_posix() for f in ("config.json", "model*")]
+        arguments = f"{folder}, revision={place.revision!r}, allow_patterns={patterns}"
+        folder = f"snapshot_download({arguments}), {place.subfolder!r}"
+    lines = _READ.format(
+        folder=f"Path({folder})", labels=f", num_labels={labels}" if labels else ""
+    )
+    if base.small_floats == "FP8":
+        rows, columns = small_floats.block_of(base.quantization, base.weights)
+        lines += _FP8.format(unused=small_floats.OF_ACTIVATIONS, rows=rows, columns=columns)
+    if base.spec.experts and _has_single_experts(base):
+        lines += _STACK.format(count=base.spec.experts.count)
+    return "import re\nfrom pathlib import Path\n" + imports, lines
