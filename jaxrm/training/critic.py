@@ -21,8 +21,9 @@ from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.data_file import hint
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.config.run import Config
-from jaxrm.data.example import Example, Floats, Text
-from jaxrm.data.layouts.rollouts import read_rollout
+from jaxrm.data.example import Bools, Example, Floats, Text
+from jaxrm.data.layouts.base import read_weight
+from jaxrm.data.layouts.rollouts import Rollout
 from jaxrm.data.record import Record
 from jaxrm.errors import RunError, UserError
 from jaxrm.forest.readouts import Readouts
@@ -73,8 +74,9 @@ class Critic:
     Each setting is a config field without its section, as in `lr=1e-5`, `mesh="fsdp=8"`,
     `value_clip=0.5` or `tune="lora"`.
 
-    A rollout is a dict of `prompt_ids` and `response_ids`, without padding. To learn from, it also
-    has `returns`, and may have `old_values` and a `response_mask`: one for each response token.
+    A rollout is a dict of `prompt_ids` and `response_ids`, with an `attention_mask` if they are
+    padded. To learn from, it also has `returns`, and may have `old_values` and a `response_mask`:
+    one for each response token. Other trainers' names for these, such as `loss_mask`, work too.
     """
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
@@ -147,24 +149,25 @@ class Critic:
 
     def values(self, rollouts: Rollouts) -> list[Floats]:
         """For each rollout, the value of each response token, read at the token before it."""
-        texts = self._read(rollouts, to_learn=False)
+        read = self._read(rollouts, to_learn=False)
+        texts = [example.texts[0] for example, _ in read]
         answered = (number for number, text in enumerate(texts) if len(text.step_ends))
         order = sorted(answered, key=lambda number: texts[number].ids.tobytes())
         items = [
             Readouts(Example((Text(texts[n].ids[:-1]),)), (texts[n].step_ends,)) for n in order
         ]
-        values = [np.zeros(0, np.float32) for _ in texts]
+        values = [np.zeros(len(real), np.float32) for _, real in read]
         if items:
             self._make_room(items)
             self._compile_shapes(items, to_learn=False)
             for number, result in zip(order, self._trainer.run(items), strict=True):
-                values[number] = result.scores[0][:, 0]
+                values[number][read[number][1]] = result.scores[0][:, 0]
         return values
 
     def update(self, rollouts: Rollouts) -> dict[str, float]:
         """One step of the optimizer on all of them. The metrics are those from before the step."""
-        texts = (text for text in self._read(rollouts, to_learn=True) if len(text.step_ends))
-        items = [self._objective.readouts(Example((text,))) for text in texts]
+        examples = (example for example, _ in self._read(rollouts, to_learn=True) if example.weight)
+        items = [self._objective.readouts(e) for e in examples if len(e.texts[0].step_ends)]
         if not items:
             raise UserError("The rollouts have no response token that counts.")
         self._make_room(items)
@@ -224,21 +227,24 @@ class Critic:
         trained = trained_model(self._config, self._progress, readers, self._model.base)
         hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
 
-    def _read(self, rollouts: Rollouts, to_learn: bool) -> list[Text]:
+    def _read(self, rollouts: Rollouts, to_learn: bool) -> list[tuple[Example, Bools]]:
+        """Return each rollout as an example, and which ids of its response are not padding."""
         if isinstance(rollouts, Mapping | str) or not isinstance(rollouts, Iterable):
             raise UserError("The rollouts should be a list, with a dict for each.")
-        spec, texts = self._model.spec, []
-        for number, rollout in enumerate(rollouts):
-            record = Record.of(f"rollouts[{number}]", rollout)
-            text = read_rollout(record, to_learn)
+        spec, read = self._model.spec, []
+        for number, fields in enumerate(rollouts):
+            rollout = Rollout(record := Record.of(f"rollouts[{number}]", fields))
+            text = rollout.text(to_learn)
             if (largest := text.ids.max()) >= spec.vocab:
                 raise record.error(f"it has the id {largest}, and the model only {spec.vocab} ids")
             if spec.context_is_hard and len(text.ids) > spec.context:
                 raise record.error(
                     f"it has {len(text.ids)} tokens, past the model's {spec.context}"
                 )
-            texts.append(text)
-        return texts
+            weight = record.optional("weight", _weight) if to_learn else None
+            example = Example((text,), weight=1.0 if weight is None else weight)
+            read.append((example, rollout.in_response))
+        return read
 
     def _make_room(self, items: Sequence[Readouts]) -> None:
         """Shapes only grow, so only a batch that is larger than all before can compile."""
@@ -300,6 +306,10 @@ class Critic:
             config.optim,
         )
         return ShardedForward(model.network, mesh, execution, shapes)
+
+
+def _weight(value: Any) -> float:
+    return read_weight(value.tolist() if hasattr(value, "tolist") else value)
 
 
 def _as_fields(settings: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:

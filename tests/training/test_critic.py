@@ -13,7 +13,6 @@ import transformers
 from safetensors.numpy import load_file
 
 import jaxrm
-from jaxrm.data.example import Example
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
 
@@ -198,6 +197,42 @@ def test_arrays_tensors_and_empty_responses_are_fine(critic):
     assert critic.update([batch[1] | {"returns": half}])["mean_return"] == pytest.approx(1)
 
 
+PLAIN = {"prompt_ids": [31, 32, 33], "response_ids": [41, 42, 52, 1], "returns": [1, 0, 2, -1]}
+MASK, OLD = [1, 0, 1, 1], [0.9, 0, -0.9, 0.7]
+PADDED = {"prompt_ids": [0, 0, 31, 32, 33], "response_ids": [41, 42, 52, 1, 0]}
+ATTENDED = {"attention_mask": [0, 0, 1, 1, 1, 1, 1, 1, 1, 0]}
+SPELLINGS = [
+    *({name: MASK, "values": OLD} for name in ("loss_mask", "action_mask", "completion_mask")),
+    {"response_mask": MASK, "loss_mask": [0, 0, 0, *MASK], "old_values": OLD, "values": OLD},
+    {"response_mask": MASK, "values": OLD, "advantages": [9], "uid": "a", "prompt_mask": [0] * 3},
+    {"action_mask": [0, 0, *MASK], "values": [7, 7, *OLD], "returns": [7, 7, *PLAIN["returns"]]},
+    PADDED  # As verl has it.
+    | ATTENDED
+    | {"position_ids": [0, 0, *range(8)], "response_mask": [*MASK, 0], "values": [*OLD, 7]}
+    | {"returns": [*PLAIN["returns"], 7]},
+    PADDED  # As TRL has it.
+    | {"response_ids": None, "completion_ids": PADDED["response_ids"], "values": [*OLD, 7]}
+    | {"prompt_mask": [0, 0, 1, 1, 1], "completion_mask": [1, 1, 1, 1, 0], "tool_mask": [*MASK, 1]}
+    | {"returns": [*PLAIN["returns"], 7]},
+]
+
+
+def test_other_trainers_names_and_padding_give_pytorch_s_values_and_loss(reward_model):
+    critic = jaxrm.Critic(reward_model, value_clip=CLIP, lr=0, **SMALL)
+    model = as_verl_loads(reward_model, token_classification_bias=False)
+    meant = PLAIN | {"response_mask": MASK, "old_values": OLD}
+    loss = torch_loss(model, [meant]).item()
+    for lost in ("response_mask", "old_values"):
+        without = {key: value for key, value in meant.items() if key != lost}
+        assert abs(torch_loss(model, [without]).item() - loss) > 1e-3
+    for spelling in SPELLINGS:
+        assert critic.update([PLAIN | spelling])["loss"] == pytest.approx(loss, abs=1e-5), spelling
+    (values,) = critic.values([PADDED | ATTENDED])
+    np.testing.assert_allclose(values, [*torch_values(model, PLAIN).tolist(), 0], atol=2e-5)
+    weighted = critic.update([meant | {"weight": torch.tensor(2)}, PLAIN, GOOD | {"weight": 0}])
+    assert weighted["loss"] == pytest.approx(torch_loss(model, [meant, meant, PLAIN]).item(), 1e-4)
+
+
 GOOD = {"prompt_ids": [1, 2], "response_ids": [3, 4], "returns": [0, 1]}
 
 
@@ -210,6 +245,14 @@ GOOD = {"prompt_ids": [1, 2], "response_ids": [3, 4], "returns": [0, 1]}
         ({"returns": 1.0}, "list of numbers"),
         ({"old_values": [[0, 1]]}, "'old_values' has an item"),
         ({"response_mask": [1, 2]}, "ones and zeros"),
+        ({"response_mask": [1, 1], "loss_mask": [1, 0]}, "'loss_mask' disagrees with 'resp"),
+        ({"old_values": [1, 1], "values": [1, 0]}, "'values' disagrees with 'old_values'"),
+        ({"completion_ids": [3]}, "disagrees with 'response_ids'"),
+        ({"loss_mask": [0, 1, 1, 1]}, "marks a token of the prompt"),
+        ({"values": [0, 1, 1]}, "3 items for 2 tokens"),
+        ({"attention_mask": [0, 1]}, "2 items for 4 tokens"),
+        ({"position_ids": [0, 0, 1, 2]}, "Mark any padding"),
+        ({"multi_modal_inputs": {"pixel_values": [1]}}, "holds images"),
         ({"prompt_ids": []}, "is empty"),
         ({"response_ids": [3, -100]}, "token ids"),
         ({"response_ids": [3, 10**6]}, "the id 1000000"),
@@ -255,8 +298,8 @@ def test_batches_of_new_lengths_soon_stop_changing_the_shapes(reward_model):
             {"prompt_ids": prompt, "response_ids": ids, "returns": np.zeros(len(ids))}
             for ids in (rng.integers(200, size=rng.integers(1, 200)) for _ in range(4))
         ]
-        texts = critic._read(batch, to_learn=True)
-        critic._make_room([critic._objective.readouts(Example((text,))) for text in texts])
+        read = critic._read(batch, to_learn=True)
+        critic._make_room([critic._objective.readouts(example) for example, _ in read])
         shapes.append(tuple(critic._trainer.stepper.forward.shapes))
     assert len(set(shapes)) <= 5 and len(set(shapes[50:])) == 1
 

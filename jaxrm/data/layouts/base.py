@@ -123,7 +123,7 @@ class Layout:
             raise record.error(record.problem)
         record.asked.clear()
         drafts = self.read(record, reading)
-        weight = reading.extra(record, "weight", _weight)
+        weight = reading.extra(record, "weight", read_weight)
         subset = reading.extra(record, "subset", text) or ""
         # A `prompt` runs straight into its response, as in TRL. A `question` must not.
         around = Surroundings(record, ends_line=self.kind == "steps" or not record.has("prompt"))
@@ -162,7 +162,7 @@ def _task(record: Record, reading: Reading) -> str:
     return "" if is_blank(value) else str(value).strip()
 
 
-def _weight(value: Any) -> float:
+def read_weight(value: Any) -> float:
     if (weight := number(value)) < 0:
         raise BadValue("0 or more", value)
     return weight
