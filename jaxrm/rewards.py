@@ -1,13 +1,17 @@
 """Reward functions for TRL and verl. Against a server they import neither JAX nor a model."""
 
 import dataclasses
+import hashlib
+import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from jaxrm.data.columns import COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.remarks import IN_REQUESTS, Tally
 from jaxrm.remote import Remote, is_url
@@ -30,22 +34,25 @@ class Reward:
     `model` is the URL of a `jaxrm serve`, or a model to load here, with `Scorer`'s `options`.
     A server takes only `truncate`, `as_chat` and `special_tokens` of those. If it is busy or not up
     yet, it is asked again for `timeout` seconds. `reduce` is as in `Scorer.score`. A model is
-    loaded at the first call, and kept by this `Reward` alone.
+    loaded at the first call, and kept by this `Reward` alone. TRL logs its metrics under `name`,
+    which by default is made of the model's name and the options.
     """
 
     def __init__(
         self,
         model: str | Path,
         *,
+        name: str = "",
         api_key: str = "",
         timeout: float = 600,
         reduce: Literal["min", "product", "last"] | None = None,
         **options: Any,
     ) -> None:
         self._model, self._options = str(model), options
+        self.__name__ = name or _default_name(self._model, reduce, options)
         api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
         self._server = Remote(self._model, api_key, timeout, "reward") if is_url(model) else None
-        if self._server and (own := [name for name in options if name not in IN_REQUESTS]):
+        if self._server and (own := [key for key in options if key not in IN_REQUESTS]):
             raise UserError(f"A server has its own {', '.join(own)}. Set that in jaxrm serve.")
         self._reduce = reduce
         self._tally: Tally | None = None
@@ -55,9 +62,19 @@ class Reward:
         """A copy loads the model again, in the process that calls it."""
         return self.__dict__ | {"_engine": None}
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
-        """One reward for each prompt and completion. Both are plain text, or both are messages."""
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
+    ) -> list[float]:
+        """Return a reward for each prompt and completion. Both are plain text, or both messages.
+
+        Of the data set's other `columns`, those that `Scorer` gives to the model are used.
+        """
         records = [{"prompt": p, "response": c} for p, c in zip(prompts, completions, strict=True)]
+        for name, values in _context(columns).items():
+            if not isinstance(values, list) or len(values) != len(records):
+                raise UserError(f"{name} should be a list with one item for each completion.")
+            for record, value in zip(records, values, strict=True):
+                record[name] = value
         if self._server:
             lines = self._server.score(records, {"reduce": self._reduce, **self._options})
             self._tally = self._tally or Tally()
@@ -95,7 +112,7 @@ def compute_score(
     """A custom reward function for verl, whose `reward_kwargs` are the arguments after the star.
 
     verl passes no prompt, so it is read from `extra_info[prompt_key]`. With `chat`, a plain prompt
-    is a user's turn. `options` go to `Reward`.
+    is a user's turn. `extra_info` may also hold columns such as `tools`. `options` go to `Reward`.
     """
     if (prompt := (extra_info or {}).get(prompt_key)) is None:
         raise UserError(
@@ -112,7 +129,29 @@ def compute_score(
         if key not in _rewards or _rewards[key][0] != version:
             _rewards[key] = version, Reward(model, **options)
         reward = _rewards[key][1]
-    return reward([prompt], [solution_str])[0]
+    columns = {name: [value] for name, value in _context(extra_info or {}).items()}
+    return reward([prompt], [solution_str], **columns)[0]
+
+
+def _context(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that reach the model, in JSON's types, as a server needs them."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise UserError(f"A column for the model holds {value!r}, which is not JSON.")
+        return value.tolist()
+
+    kept = {k: v for k, v in columns.items() if column_name(k) in COLUMNS and v is not None}
+    return json.loads(json.dumps(kept, default=plain))
+
+
+def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) -> str:
+    """Return a name that differs between rewards, and is the same in every process of a trainer."""
+    name = re.sub(r"[^\w.-]+", "_", re.sub(r"^\w+://([^/]*@)?", "", model)).strip("_")
+    if not (reduce or options):
+        return name
+    settings = json.dumps([reduce, options], sort_keys=True, default=str)
+    return f"{name}_{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
 
 
 def _version(model: str) -> list[int]:

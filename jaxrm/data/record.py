@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxrm.data.columns import column_name
 from jaxrm.errors import UserError
 
 T = TypeVar("T")
@@ -65,11 +66,6 @@ def brief(value: Any) -> str:
 def as_json(value: Any) -> Any:
     """A user's value in the types that JSON has. Any other, such as a date, becomes text."""
     return json.loads(json.dumps(value, default=str))
-
-
-def column_name(key: Any) -> str:
-    """The form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
 @functools.lru_cache(maxsize=256)

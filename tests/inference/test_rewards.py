@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import datasets
 import numpy as np
 import pytest
 import trl
+from trl.trainer.utils import get_callable_name
 
 import jaxrm
 from jaxrm.rewards import Reward, compute_score
@@ -60,19 +62,55 @@ def test_grpo_takes_two_steps(source, stranger, tiny, tmp_path):
         save_strategy="no",
         report_to="none",
     )
+    reward = pickle.loads(pickle.dumps(Reward(model, name="ours", **options)))
     trainer = trl.GRPOTrainer(
         model=str(tiny("llama")),
-        reward_funcs=[pickle.loads(pickle.dumps(Reward(model, **options))), witness],
+        reward_funcs=[reward, witness],
         args=settings,
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
     )
     before = trainer.model.get_input_embeddings().weight.detach().clone()
     trainer.train()
-    steps = [line for line in trainer.state.log_history if "rewards/Reward/mean" in line]
-    found = [[line[f"rewards/Reward/{key}"] for key in ("mean", "std")] for line in steps]
+    steps = [line for line in trainer.state.log_history if "rewards/ours/mean" in line]
+    found = [[line[f"rewards/ours/{key}"] for key in ("mean", "std")] for line in steps]
     assert len(steps) == trainer.state.global_step == 2
     np.testing.assert_allclose(found, [[e.mean(), e.std(ddof=1)] for e in expected], atol=1e-5)
     assert not before.equal(trainer.model.get_input_embeddings().weight)
+
+
+def test_trl_finds_a_name_for_each_reward():
+    rewards = [Reward(model) for model in ("a/export", "b/export", "http://me:pw@127.0.0.1:1")]
+    rewards += [Reward("a/export", verdict_prompt=asked) for asked in ("Right?", "Kind?", "Kind?")]
+    names = list(map(get_callable_name, rewards))
+    assert names[:3] == ["a_export", "b_export", "127.0.0.1_1"]
+    assert len(set(names)) == 5 and names[4] == names[5]
+
+
+def test_the_columns_that_a_template_reads_reach_the_model(stranger, tmp_path):
+    model = shutil.copytree(stranger, tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text("{{ mood }}{{ tools[0].function.name if tools }}" + template.read_text())
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
+    columns = {
+        "tools": [tools, None, None, None],
+        "chat_template_kwargs": [None, {"mood": "calm"}, None, None],
+        "system": [None, None, "Be brief.", None],
+        "answer": ["7"] * 4,
+    }
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    records = [{"prompt": CHAT[:1], "response": CHAT[1:]} | row for row in rows]
+    expected = [line["score"] for line in jaxrm.Scorer(model, **HERE).score(records)]
+    assert len(set(np.round(expected, 4))) == 4
+    with serving(engine_of(model)) as client:
+        url = client.server.url
+        for reward in (Reward(model, **HERE), Reward(url)):
+            found = reward([CHAT[:1]] * 4, [CHAT[1:]] * 4, trainer_state=object(), **columns)
+            np.testing.assert_allclose(found, expected, atol=1e-5)
+        info = {"question": "Hi", "tools": np.array(tools)}
+        found = compute_score("", "Hello", "7", info, model=url)
+        assert found == pytest.approx(expected[0], abs=1e-5)
+    with pytest.raises(jaxrm.UserError, match="one item for each completion"):
+        reward(["a", "b"], ["c", "d"], tools=tools)
 
 
 def test_verl_calls_from_many_threads(source, stranger):

@@ -8,9 +8,10 @@ import pkgutil
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxrm.data.columns import column_name
 from jaxrm.data.example import Kind
 from jaxrm.data.layouts.base import Layout, Reading
-from jaxrm.data.record import BadRecord, Record, brief, column_name
+from jaxrm.data.record import BadRecord, Record, brief
 from jaxrm.errors import UserError
 
 KIND_NAMES: dict[Kind, str] = {

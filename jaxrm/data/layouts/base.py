@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxrm.data import chat
+from jaxrm.data.columns import column_name
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Kind
@@ -17,7 +18,6 @@ from jaxrm.data.record import (
     BadValue,
     Record,
     Renames,
-    column_name,
     is_blank,
     number,
     text,

@@ -4,6 +4,7 @@ import functools
 from typing import Any, Literal, NamedTuple
 
 from jaxrm.data import chat, tools
+from jaxrm.data.columns import COLUMNS
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.forms import Chat, Plain, Templated, Words, ending_its_line
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacked
@@ -12,7 +13,6 @@ from jaxrm.data.tokenization.texts import Tokenization
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
 CHATS = ("messages", "conversations", "conversation", "traj")
-COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 
 
 def two_texts(value: Any) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from jaxrm.data import chat
+from jaxrm.data.columns import column_name
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import Layout, Reading, chat_prompt_of, each, one_each, ranked, replies
 from jaxrm.data.layouts.context import PROMPTS
@@ -12,7 +13,6 @@ from jaxrm.data.layouts.texts import with_attributes
 from jaxrm.data.record import (
     BadValue,
     Record,
-    column_name,
     integer,
     list_of,
     number,

@@ -1,0 +1,12 @@
+"""The names of columns. It imports nothing heavy, since a client of the server needs them too."""
+
+import re
+from typing import Any
+
+COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
+"""The columns that reach the model beside a prompt and its response."""
+
+
+def column_name(key: Any) -> str:
+    """The form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
