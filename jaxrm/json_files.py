@@ -11,7 +11,7 @@ from jaxrm.storage import files
 
 FORMAT_VERSION = 1
 """Of run folders and exports. Raising it needs a migration in `read_stamped`."""
-LATER_VERSIONS = {"state.json": 3}
+LATER_VERSIONS = {"state.json": 4}
 """Of the files whose format has changed since, by name: a checkpoint's."""
 
 

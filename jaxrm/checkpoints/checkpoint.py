@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +23,10 @@ from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
 
 _FORMAT_ONE_FOLDERS = {"mu": "mean", "nu": "mean_square"}
+_DIGEST = "sha256"
+"""The key of the state's own checksum, since format 4."""
+_FINGERPRINTS = {"data.train", "data.valid", "model.name", "origin"}
+_COUNTERS = {"updates", "loss_scale", "finite_streak"}
 
 
 @dataclasses.dataclass
@@ -65,6 +71,9 @@ class Checkpoint:
     def open(cls, path: epath.PathLike) -> "Checkpoint":
         folder = epath.Path(path)
         state, version = read_with_version(folder / STATE_FILE)
+        # Both signs count, so that damage to the version or to the key can't turn the check off.
+        if (version >= 4 or _DIGEST in state) and state.pop(_DIGEST, "") != _digest(state, version):
+            raise DamagedFile(f"{folder / STATE_FILE} is damaged: it fails its checksum.")
         try:
             state = _from_format_one(state) if version == 1 else state
             groups = {
@@ -74,7 +83,13 @@ class Checkpoint:
                 }
                 for group, arrays in state["groups"].items()
             }
-            config, progress = Config.from_json(state["config"]), Progress(**state["progress"])
+            config = Config.from_json(state["config"], version)
+            progress = Progress(**state["progress"])
+            lost = _FINGERPRINTS - progress.fingerprints.keys() | _COUNTERS - {*progress.counters}
+            for group in groups if version > 1 else ():
+                lost |= groups[group].keys() ^ state["checksums"][group].keys()
+            if lost or "weights" not in groups or state["checksums"].keys() - groups.keys():
+                raise KeyError(min(lost, default="groups"))
             rest = state["tp_sizes"], state["dtype"], state["checksums"], version
             return cls(folder, config, progress, groups, *rest)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -91,7 +106,7 @@ class Checkpoint:
             "dtype": self.dtype,
             "checksums": jax.tree.map(int, checksums),
         }
-        write_stamped(folder / STATE_FILE, state)
+        write_stamped(folder / STATE_FILE, state | {_DIGEST: _digest(state, VERSION)})
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -120,6 +135,11 @@ class Checkpoint:
             for name, found in sums.items():
                 require_sum(self.folder / group / name, int(found), self.checksums[group][name])
         return arrays
+
+
+def _digest(state: Mapping[str, Any], version: int) -> str:
+    """Return a hash of what a `state.json` says, however the file is indented."""
+    return hashlib.sha256(json.dumps([version, state], sort_keys=True).encode()).hexdigest()
 
 
 def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:

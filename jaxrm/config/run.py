@@ -39,6 +39,8 @@ _ANY_OTHER_WORD = {
     "best_is": "highest",
 }
 """What releases that did not check a choice took an unknown one for, if not for the default."""
+_CHECKED_SINCE = 3
+"""Every release that wrote this format of a file, or a later one, checked its choices."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,12 +198,12 @@ class Config(Section):
         return dataclasses.asdict(self.override(named))
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Config":
-        return from_json(cls, content)
+    def from_json(cls, content: Mapping[str, Any], version: int = 1) -> "Config":
+        return from_json(cls, content, version)
 
 
-def from_json(cls: Any, content: Mapping[str, Any]) -> Any:
-    """A dataclass as a release has saved it, with the meaning that it had there.
+def from_json(cls: Any, content: Mapping[str, Any], version: int = 1) -> Any:
+    """Return a dataclass with the meaning that it had when it was saved, in the format `version`.
 
     Fields that were added since take their defaults.
     """
@@ -211,8 +213,13 @@ def from_json(cls: Any, content: Mapping[str, Any]) -> Any:
     def decode(name: str, value: Any) -> Any:
         kind = plain_type(cls, name)
         if dataclasses.is_dataclass(kind):
-            return from_json(kind, value)
+            return from_json(kind, value, version)
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            if version >= _CHECKED_SINCE:
+                raise UserError(
+                    f"The saved setting {name!r} is {value!r}, which is not one of "
+                    f"{', '.join(typing.get_args(kind))}. It needs a newer jaxrm, or is damaged."
+                )
             return _ANY_OTHER_WORD.get(name, getattr(cls, name))
         return bool(value) if kind is bool else value
 

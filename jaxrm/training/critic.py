@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -63,6 +64,8 @@ _SETTINGS = (
     *("model.head_init", "train.seed", "optim.beta1", "optim.beta2", "optim.eps"),
     "optim.weight_decay",
 )
+_LINEAGE = "critic"
+"""The fingerprint that a critic gets when it is made, and keeps through every save and load."""
 GROWTH = 1.25
 """Rows that are too short grow by at least this factor, so that they soon stop compiling."""
 
@@ -123,16 +126,17 @@ class Critic:
         self._model = make_model(config, base, self._objective, names, self._dtype, shape.tp)
         check_adapter_base(self._model, named=not base.is_adapter)
         self._model.log_surprises()
+        lineage = _lineage(saved) if saved else uuid.uuid4().hex
         self._progress = Progress(
             step=saved.progress.step if saved else 0,
             schedule_steps=1,
-            fingerprints=changes.fingerprints_without_data(self._model),
+            fingerprints=changes.fingerprints_without_data(self._model) | {_LINEAGE: lineage},
             output_names=list(names),
             compute_type=self._dtype.name,
             score=self._objective.account(names).to_json(),
             tokenization=dataclasses.asdict(make_tokenization(config, base).settings),
         )
-        self._saved_as = str(saved.folder) if saved else ""
+        self._saved_as = {str(saved.folder)} if saved else set()
         self._compiled: set[tuple[object, ...]] = set()
         self._demand = Demand(ROW_MULTIPLE, ROW_MULTIPLE, 0)
         stepper = Stepper(self._forward_for(self._demand), self._objective, config.optim)
@@ -185,32 +189,41 @@ class Critic:
         return metrics | {"step": self._progress.step, "tokens": batch.packing.tokens}
 
     def save(self, folder: str | Path) -> None:
-        """With the optimizer's state. It takes the place of an earlier step in that folder."""
+        """Save the weights and optimizer state to `folder`, replacing this critic's earlier save."""
         hosts.on_primary(lambda: RunFolder(folder).refuse_foreign())
         with claimed(folder) as run:
-            target = run.checkpoints / str(self._progress.step)
-            if str(target) == self._saved_as and files.exists(target):
-                return
-            hosts.on_primary(lambda: self._prepare(run))
-            saver = Saver.of(run, keep=1)
-            try:
-                self._trainer.save(saver, self._config, self._progress)
-                saver.wait()
-            finally:
-                saver.close()
-        self._saved_as = str(target)
+            progress = self._trainer.counted(self._progress)
+            target = run.checkpoints / str(progress.step)
+            hosts.on_primary(lambda: self._prepare(run, progress))
+            if not hosts.primary_says(lambda: "saved" if files.exists(target) else ""):
+                with contextlib.closing(Saver.of(run, keep=1)) as saver:
+                    self._trainer.save(saver, self._config, self._progress)
+                    saver.wait()
+            self._saved_as.add(str(target))
 
-    def _prepare(self, run: RunFolder) -> None:
+    def _prepare(self, run: RunFolder, progress: Progress) -> None:
+        """Refuse a folder whose contents would be lost. If it has these weights, update the rest."""
         if files.exists(run.metrics) or files.exists(run.summary):
             raise UserError(f"{run.path} holds a run of `train`. Save the critic elsewhere.")
-        latest = max(saved_steps(run.checkpoints), default=-1)
-        if latest >= self._progress.step:
-            raise UserError(
-                f"{run.path} holds a critic after {latest} updates, and this one has had "
-                f"{self._progress.step}. Use `Critic.load` to go on, or choose another folder."
-            )
+        found = [Checkpoint.open(run.checkpoints / str(n)) for n in saved_steps(run.checkpoints)]
+        for saved in found:
+            step = saved.progress.step
+            has_these_weights = step == progress.step and str(saved.folder) in self._saved_as
+            if step >= progress.step and not has_these_weights:
+                raise UserError(
+                    f"{run.path} holds a critic after {step} updates, and this one has had "
+                    f"{progress.step}. Use `Critic.load` to go on, or choose another folder."
+                )
+            if _lineage(saved) != progress.fingerprints[_LINEAGE]:
+                raise UserError(
+                    f"{run.path} holds another critic, which a save would delete. Use "
+                    "`Critic.load` to go on with that one, or choose another folder."
+                )
         clear_leftovers(run.checkpoints)
         write_stamped(run.config, self._config.to_json())
+        if found and (last := found[-1]).progress.step == progress.step:
+            renewed = dataclasses.replace(last, config=self._config, progress=progress)
+            renewed.write_state(last.folder, last.checksums)
 
     def export(
         self, folder: str | Path, *, format: Format = "merged", dtype: str = "float32"
@@ -306,6 +319,12 @@ class Critic:
             config.optim,
         )
         return ShardedForward(model.network, mesh, execution, shapes)
+
+
+def _lineage(saved: Checkpoint) -> str:
+    """Return which critic a checkpoint is of. One without a mark is known by how it started."""
+    config = saved.config
+    return saved.progress.fingerprints.get(_LINEAGE, f"{config.model.name} {config.output}")
 
 
 def _weight(value: Any) -> float:

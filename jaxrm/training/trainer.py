@@ -77,13 +77,17 @@ class Trainer:
         """The present model's results, without gradients."""
         return self.stepper.forward.run(self.weights, items)
 
+    def counted(self, progress: Progress) -> Progress:
+        """Return `progress` with the counters that the devices hold."""
+        counters = jax.device_get(self.state.counters)._asdict()
+        return dataclasses.replace(progress, counters={k: v.item() for k, v in counters.items()})
+
     def save(self, saver: Saver, config: Config, progress: Progress) -> None:
         """The next step may follow at once. `config` and `progress` are only kept with it."""
-        counters = jax.device_get(self.state.counters)._asdict()
         checkpoint = Checkpoint(
             saver.folder / str(progress.step),
             config,
-            dataclasses.replace(progress, counters={k: v.item() for k, v in counters.items()}),
+            self.counted(progress),
             {"weights": self.model.trainable, "optimizer": self.stepper.optimizer.slots},
             self.model.spec.tp_sizes,
         )

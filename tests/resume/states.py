@@ -1,5 +1,6 @@
 """Stop a run in this process, and compare what two runs have left."""
 
+import json
 import signal
 from pathlib import Path
 
@@ -73,3 +74,11 @@ def flags(settings):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def rewrite_as_format_3(path, change):
+    """Change a `state.json`, in the last format that had no checksum of its own."""
+    state = json.loads(path.read_text()) | {"format_version": 3}
+    state.pop("sha256", None)
+    change(state)
+    path.write_text(json.dumps(state))

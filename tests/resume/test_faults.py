@@ -1,6 +1,7 @@
 """Damaged checkpoints, failed saves, rival runs, divergence and a lack of memory."""
 
 import json
+import re
 import shutil
 import time
 from functools import partial
@@ -18,6 +19,7 @@ import jaxrm
 from jaxrm.checkpoints import arrays, checkpoint, saver
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.json_files import DamagedFile
 from jaxrm.parallel import signals
 from jaxrm.parallel.sharding import Slot
 from jaxrm.training.step import Stepper
@@ -47,7 +49,13 @@ def read_by_columns(array):
     (array / ".zarray").write_text(json.dumps(metadata | {"order": "F"}))
 
 
+def retype(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
 DAMAGES = {
+    "a changed digit": lambda c: retype(c / "state.json", '"updates": 7', '"updates": 1'),
     "swapped chunks": lambda c: swap_chunks(c / "weights/decoder.embed"),
     "another order": lambda c: read_by_columns(c / "weights/decoder.embed"),
     "a short chunk": lambda c: cut_short(c / CHUNK),
@@ -70,6 +78,39 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, stopped, confi
     assert max(map(len, caplog.messages)) < 700
     states.assert_restored(state, Checkpoint.open(stopped.checkpoints / "6"))
     assert (stopped.checkpoints / "7.damaged").is_dir()
+
+
+def test_no_changed_key_or_digit_of_the_state_passes(stopped):
+    path = stopped.checkpoints / "7/state.json"
+    text = path.read_text()
+    places = [found.end() - 3 for found in re.finditer(r'\w":', text)]
+    places += [found.start(1) for found in re.finditer(r': "?(\d)', text)]
+    assert len(places) > 200 and '"sha256":' in text
+    for place in places:
+        path.write_text(text[:place] + "32"[text[place] == "3"] + text[place + 1 :])
+        with pytest.raises(DamagedFile):
+            Checkpoint.open(path.parent)
+    path.write_text(json.dumps(json.loads(text)))
+    assert Checkpoint.open(path.parent).progress.step == 7
+
+
+@pytest.mark.parametrize("key", ["updates", "data.train", "decoder.embed", "optimizer"])
+def test_a_changed_key_is_noticed_in_a_format_without_that_checksum(key, stopped):
+    states.rewrite_as_format_3(path := stopped.checkpoints / "7/state.json", lambda state: None)
+    assert Checkpoint.open(path.parent).version == 3
+    retype(path, f'"{key}":', f'"{key}x":')
+    with pytest.raises(DamagedFile):
+        Checkpoint.open(path.parent)
+
+
+@pytest.mark.parametrize(("section", "name"), [("optim", "name"), ("model", "tune")])
+def test_a_saved_choice_that_is_unknown_is_refused(section, name, stopped):
+    path = stopped.checkpoints / "7/state.json"
+    states.rewrite_as_format_3(path, lambda state: state["config"][section].update({name: "new"}))
+    with pytest.raises(jaxrm.UserError, match=f"'{name}' is 'new', which is not one of"):
+        Checkpoint.open(path.parent)
+    retype(path, '"format_version": 3', '"format_version": 2')
+    assert Checkpoint.open(path.parent).config.flatten()[f"{section}.{name}"] in ("adamw", "head")
 
 
 @pytest.mark.parametrize("damage", [lambda a: flip_a_bit(a / "1.0"), swap_chunks, read_by_columns])
@@ -148,8 +189,8 @@ def test_a_run_with_no_sound_checkpoint_does_not_start_again(stopped, config):
 @pytest.mark.parametrize("file", ["checkpoints/7/state.json", "config.json"])
 def test_a_newer_format_is_refused_and_left_alone(file, stopped, config):
     path = stopped.path / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
-    with pytest.raises(jaxrm.UserError, match=r"format version 4.*Upgrade jaxrm"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
+    with pytest.raises(jaxrm.UserError, match=r"format version 5.*Upgrade jaxrm"):
         jaxrm.train(config)
     assert saved_steps(stopped.checkpoints)[-1] == 7
 

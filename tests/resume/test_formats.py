@@ -35,7 +35,7 @@ def test_reshard_upgrades_format_1(tmp_path, monkeypatch, capsys):
         json.loads(p.read_text())["format_version"]
         for p in (new.folder / "state.json", Path("new/config.json"))
     ]
-    assert stamps == [3, 1]
+    assert stamps == [4, 1]
     states.assert_same_arrays(states.arrays(new), states.arrays(old))
 
     expected = json.loads(Path("expected.json").read_text())["all"]

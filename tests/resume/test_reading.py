@@ -14,6 +14,7 @@ from jaxrm.inference.loading import open_trained
 from jaxrm.sampling.prompts import PromptReader, records_of
 from jaxrm.training import job
 from tests import runs
+from tests.resume import states
 
 TEMPLATE = "{{ strftime_now('%d %b %Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
 RECORDS = [pair | {"system": "S"} for pair in runs.pairs(14)]
@@ -70,7 +71,7 @@ def test_a_run_from_before_the_corrections_resumes_once_with_other_tokens(again,
         del state["config"]["data"]["date"], state["progress"]["fingerprints"]["reading"]
 
     (state,) = run.checkpoints.glob("1/state.json")
-    rewrite(state, as_released)
+    states.rewrite_as_format_3(state, as_released)
     longer = again.override({"train.max_steps": 2})
     assert jaxrm.train(longer)["resumed_from"] == 1
     assert "The tokens of --data.train differ" in caplog.text
@@ -83,7 +84,7 @@ def test_a_run_whose_yaml_said_none_for_its_terminator_resumes(again, run):
         state["config"]["data"]["terminator"] = "None"
         state["progress"]["fingerprints"]["reading"] = "2"
 
-    rewrite(run.checkpoints / "1/state.json", as_released)
+    states.rewrite_as_format_3(run.checkpoints / "1/state.json", as_released)
     assert runs.start(again.override({"data.terminator": "none"}))[1].counters.updates == 1
     with pytest.raises(jaxrm.UserError, match=r"--data\.terminator was 'None'"):
         runs.start(again)

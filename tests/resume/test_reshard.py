@@ -1,7 +1,6 @@
 """`jaxrm reshard`, and the chunks that it and a save cut arrays into."""
 
 import dataclasses
-import json
 import math
 import random
 import shutil
@@ -65,9 +64,7 @@ def test_each_file_is_one_shard_of_the_new_mesh(rewrite, copy):
 
 def test_it_starts_no_device_and_needs_no_model(stopped, copy, tmp_path):
     for path in stopped.checkpoints.glob("*/state.json"):
-        state = json.loads(path.read_text())
-        state["config"]["model"]["name"] = str(tmp_path / "gone")
-        path.write_text(json.dumps(state))
+        states.rewrite_as_format_3(path, lambda s: s["config"]["model"].update(name="/gone"))
     command = ["reshard", str(stopped.path), "--mesh", "fsdp=64", "--output", str(copy.path)]
     with Children([command], tmp_path, [hooks.no_devices]) as children:
         (ending,) = children.wait()

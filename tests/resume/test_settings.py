@@ -80,11 +80,12 @@ def test_a_run_that_changes_its_compute_type_says_so_and_resets_its_loss_scale(
     stopped, config, caplog
 ):
     """As when `auto` meant float16 on an older GPU."""
-    path = stopped.checkpoints / "7" / "state.json"
-    state = json.loads(path.read_text())
-    state["progress"]["compute_type"] = "float16"
-    state["progress"]["counters"]["loss_scale"] = 4096.0
-    path.write_text(json.dumps(state))
+
+    def in_float16(state):
+        state["progress"]["compute_type"] = "float16"
+        state["progress"]["counters"]["loss_scale"] = 4096.0
+
+    states.rewrite_as_format_3(stopped.checkpoints / "7/state.json", in_float16)
     counters = runs.start(config)[1].counters
     assert (counters.updates, counters.loss_scale) == (7, 1)
     assert "computed in float16, and continues in float32" in caplog.text

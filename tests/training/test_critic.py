@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import jaxrm
 from jaxrm.inference.loading import open_trained
 from tests import runs, tiny_models
+from tests.resume import states
 
 SMALL = {"micro_batch_tokens": 128, "mesh": "dp=1", "cpu_devices": 1}
 ADAMW = {"lr": 3e-3, "eps": 1e-5}
@@ -287,6 +288,28 @@ def test_other_mistakes_are_named(critic, reward_model, tmp_path):
     }.items():
         with pytest.raises(jaxrm.UserError, match=words):
             mistake()
+
+
+def test_a_save_replaces_only_this_critic_s_checkpoints(critic, reward_model, tmp_path):
+    other = jaxrm.Critic(reward_model, **SMALL)
+    other.save(tmp_path / "other")
+    critic.update([GOOD])
+    before = states.contents(tmp_path / "other")
+    with pytest.raises(jaxrm.UserError, match="holds another critic"):
+        critic.save(tmp_path / "other")
+    assert states.contents(tmp_path / "other") == before
+
+    critic.save(tmp_path / "a")
+    critic.save(tmp_path / "b")
+    loaded = jaxrm.Critic.load(tmp_path / "b", value_clip=2, **SMALL)
+    loaded.lr = 0.25
+    loaded.save(tmp_path / "b")
+    again = jaxrm.Critic.load(tmp_path / "b", **SMALL)
+    assert (again.lr, again._config.objective.value_clip) == (0.25, 2)
+    np.testing.assert_array_equal(again.values([GOOD]), critic.values([GOOD]))
+    step = again.update([GOOD])["step"]
+    again.save(tmp_path / "a")
+    assert [path.name for path in (tmp_path / "a/checkpoints").iterdir()] == [str(step)]
 
 
 def test_batches_of_new_lengths_soon_stop_changing_the_shapes(reward_model):
