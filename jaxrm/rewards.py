@@ -15,6 +15,7 @@ from jaxrm.data.columns import COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.remarks import IN_REQUESTS, Tally
 from jaxrm.remote import Remote, is_url
+from jaxrm.storage.paths import with_home
 
 if TYPE_CHECKING:
     from jaxrm.inference.engine import InferenceEngine
@@ -157,7 +158,7 @@ def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) ->
 def _version(model: str) -> list[int]:
     """Changes when another model is saved in a local folder, or trained into it."""
     patterns = ("*.safetensors", "*.bin", "export/jaxrm.json")
-    folder = Path(model)
+    folder = Path(with_home(model))
     files = [folder] if folder.is_file() else (f for p in patterns for f in folder.glob(p))
     return sorted(file.stat().st_mtime_ns for file in files)
 

@@ -54,6 +54,15 @@ def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     return Checkpoint.open(folder / str(step))
 
 
+def saved_config(run: str) -> Config:
+    """Return the config of a run's latest sound checkpoint, or the defaults if it has none."""
+    folder = RunFolder(run).checkpoints
+    for step in reversed(saved_steps(folder)):
+        with contextlib.suppress(DamagedFile):
+            return Checkpoint.open(folder / str(step)).config
+    return Config()
+
+
 def model_source(path: Path) -> Path | Checkpoint:
     """The model that `path` stands for. A run stands for its best, whatever was exported."""
     run = RunFolder(path)

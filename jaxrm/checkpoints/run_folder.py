@@ -176,7 +176,7 @@ def claimed(output: str | Path) -> Iterator[RunFolder]:
 
     def open_folder() -> RunFolder:
         folder = RunFolder(output)
-        locks.require_locks(output)
+        locks.require_locks(folder.path)
         if hosts.is_primary():
             stack.enter_context(folder.locked())
         return folder

@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxrm.config import data_file
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
+from jaxrm.storage.paths import with_home
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _INSTALLED = _PACKAGE / "configs"
@@ -23,7 +24,7 @@ def load_config(name: str | Path) -> Config:
 
 
 def _load(name: str | Path, subject: str, extending: tuple[Path, ...]) -> Config:
-    path = extending[-1].parent / name if extending else Path(name)
+    path = (extending[-1].parent if extending else Path()) / with_home(name)
     if not path.is_file():
         path = RECIPES / f"{str(name).removesuffix('.py')}.py"
     if not path.is_file():

@@ -52,7 +52,7 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     """The run's length in steps. If set, it takes the place of `epochs`."""
     seed: Whole = 0
-    """Fixes the data order, new weights and dropout."""
+    """Fixes the data order, new weights and dropout, but not the validation split."""
     micro_batch_tokens: Count | None = None
     """Token slots that a device computes at once, or that the devices along cp share. By default,
     chosen to fit its memory."""
@@ -78,7 +78,7 @@ class OptimConfig(Section):
     warmup: Amount = 0
     """Steps of linear warm-up; a value below 1 is a share of the schedule."""
     schedule_steps: Count | None = None
-    """The schedule's length. By default, the length that the run had when it first started."""
+    """The schedule's length. By default the run's, or the longest that it has been given."""
     cycles: Count = 1
     """Cycles of `cosine_with_restarts`."""
     beta1: Share = 0.9
@@ -107,6 +107,11 @@ class OptimConfig(Section):
                 "optim.transformation must be a function of the learning rate, in a config file: "
                 "`lambda lr: optax.sgd(lr, momentum=0.9)`."
             )
+
+    @property
+    def decays(self) -> bool:
+        """Whether the rate falls towards zero at the schedule's end."""
+        return self.schedule not in ("constant", "constant_with_warmup")
 
     def rate_shares(self) -> dict[str, float]:
         """For each `Slot.group` that has a learning rate of its own, its share of `lr`."""
@@ -181,10 +186,19 @@ class Config(Section):
     """Emulate this many devices on the CPU, in each process."""
 
     def override(self, changes: Mapping[str, Any]) -> "Config":
-        """A copy with fields replaced, named as on the command line: `{"optim.lr": 1e-6}`."""
+        """A copy with fields replaced, named as on the command line: `{"optim.lr": 1e-6}`.
+
+        Another `objective.name` drops this config's options that only the former objective obeys.
+        """
         if unknown := sorted(set(changes) - set(self.flatten())):
             raise UserError(f"There is no setting {unknown[0]!r}.")
-        return _override(self, changes)
+        objective = self.objective
+        name = changes.get("objective.name", objective.name)
+        if name != objective.name and objective != ObjectiveConfig(objective.name):
+            from jaxrm.objectives.registry import switched  # Most configs need no loss's code.
+
+            objective = switched(objective, name)
+        return _override(dataclasses.replace(self, objective=objective), changes)
 
     def flatten(self) -> dict[str, Any]:
         return _flatten(self)
@@ -199,7 +213,10 @@ class Config(Section):
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], version: int = 1) -> "Config":
-        return from_json(cls, content, version)
+        config = from_json(cls, content, version)
+        if config.data.holds_out and "split_seed" not in content["data"]:  # It had no seed apart.
+            return config.override({"data.split_seed": config.train.seed})
+        return config
 
 
 def from_json(cls: Any, content: Mapping[str, Any], version: int = 1) -> Any:

@@ -55,7 +55,7 @@ def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
 
 def _root(cache_dir: str) -> Path:
     root = on_disk(cache_dir, "--data.cache_dir") if cache_dir else cache_folder()
-    return root.expanduser().absolute() / "examples"
+    return root.absolute() / "examples"
 
 
 def _open(folder: Path) -> Store | None:

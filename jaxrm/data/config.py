@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from jaxrm.errors import UserError
-from jaxrm.sections import Count, Section, Share, TextOrObject
+from jaxrm.sections import Count, Section, Share, TextOrObject, Whole
 
 if TYPE_CHECKING:
     Records = str | Iterable[Mapping[str, Any]]
@@ -37,6 +37,8 @@ class DataConfig(Section):
     """Data to report on once, with the best model."""
     valid_fraction: Share = 0.0
     """Share of the training prompts to hold out when valid is unset."""
+    split_seed: Whole | None = None
+    """Picks the prompts that are held out. By default 0, or the seed that a stored run has used."""
 
     layout: str = ""
     """How to read a record, such as pairs or value. By default the columns tell."""
@@ -87,6 +89,11 @@ class DataConfig(Section):
     rewrites it (templated). By default solutions are sampled, and pairs templated."""
     allow_cut_duplicates: bool = False
     """Train even if truncation makes most texts equal to one with another label."""
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation data is split off from the training data."""
+        return self.valid is None and self.valid_fraction > 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -50,8 +50,8 @@ def load_splits(
     loader = dataclasses.replace(loader, tokenization=tokenization)
     parts = [Part.whole(first), *(Part.whole(loader.store(item.source)) for item in mixture[1:])]
     valid = {name: loader.examples(items) for name, items in valid_sources.items()}
-    if config.valid is None and config.valid_fraction:
-        parts, held_out = _hold_out(parts, config.valid_fraction, seed)
+    if config.holds_out:
+        parts, held_out = _hold_out(parts, config.valid_fraction, config.split_seed or 0)
         valid = {"valid": ExampleSet(held_out)}
         valid["valid"].dropped, valid["valid"].skipped = {}, []  # The training set lists them.
     train = _mix(parts, [item.weight for item in mixture], seed)

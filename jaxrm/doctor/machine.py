@@ -26,6 +26,7 @@ from jaxrm.parallel.programs import program
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import AXES, MeshShape
 from jaxrm.storage.locks import require_locks
+from jaxrm.storage.paths import locate
 
 DEVICE_FILES = Path("/dev")
 PRODUCT_TOLERANCE = 1e-2
@@ -62,7 +63,8 @@ def requirements() -> list[Requirement]:
     project = tomllib.loads(file.read_text()).get("project", {}) if file.exists() else {}
     is_ours = project.get("name") == "jaxrm"
     lines = project["dependencies"] if is_ours else importlib.metadata.requires("jaxrm") or []
-    return [needed for needed in map(Requirement, lines) if needed.marker is None]
+    needs = map(Requirement, lines)
+    return [one for one in needs if one.marker is None or one.marker.evaluate({"extra": ""})]
 
 
 def devices(mesh: Mesh) -> Finding:
@@ -150,7 +152,7 @@ def shared_folder(parent: str | Path, tidying: contextlib.ExitStack) -> Path:
 
     `tidying` removes it, and those that were made to hold it, unless they hold more by then.
     """
-    parent = Path(parent).absolute()
+    parent = locate(parent).absolute()
     path = parent / f".jaxrm-doctor-{hosts.gather_later([secrets.randbits(32)])()[0, 0]:08x}"
 
     def make() -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from jaxrm.data.account import ScoreAccount
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
@@ -17,10 +16,11 @@ from jaxrm.hf import fingerprints
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.hub import fetch
-from jaxrm.hf.reading.tensors import open_safetensors
+from jaxrm.hf.reading.tensors import Tensor, open_safetensors
 from jaxrm.hf.tokenizer import copy_tokenizer
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.replacing import CARD_FILE, replacing
+from jaxrm.hf.writing.shards import write_tensors
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 
@@ -48,7 +48,7 @@ def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str
         "base": _lm_files(model),
     }
     with replacing(folder, notes) as draft:
-        save_file({name: trained.read(name).astype(dtype) for name in names}, draft / WEIGHTS_FILE)
+        write_tensors(draft / WEIGHTS_FILE, {n: Tensor.of(trained.read(n)) for n in names}, dtype)
         source = BertFolder(model.config.encoder).folder
         (draft / ENCODER_FOLDER).mkdir()
         shutil.copyfile(source / "config.json", draft / ENCODER_FOLDER / "config.json")

@@ -27,7 +27,7 @@ from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.registry import account_of_old_file
 from jaxrm.storage import files
-from jaxrm.storage.paths import locate
+from jaxrm.storage.paths import locate, with_home
 
 DEFAULT_MAX_LENGTH = 4096
 """For a model that was trained elsewhere, unless its context is shorter."""
@@ -41,6 +41,7 @@ def open_trained(
     `base` is the model that a state dict belongs to, or where an adapter's base is now.
     `quantize` overrides how the backbone was held in training.
     """
+    name, base = with_home(name), base and with_home(base)
     path = locate(name)
     if files.is_file(path):
         if not base:

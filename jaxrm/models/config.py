@@ -8,6 +8,9 @@ from jaxrm.errors import UserError
 from jaxrm.models.heads import HeadKind
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.sections import Amount, Count, Positive, Section, Share
+from jaxrm.storage.paths import with_home
+
+PATHS = ("name", "adapter", "warm_start", "encoder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +67,8 @@ class ModelConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for key in PATHS:
+            object.__setattr__(self, key, with_home(getattr(self, key)))
         if self.head == "vocabulary" and self.head_init == "mean_embedding":
             raise UserError("--model.head_init mean_embedding needs a head on the hidden state.")
         if self.encoder and (self.tune != "head" or self.freeze_layers):
@@ -79,6 +84,6 @@ class ModelConfig(Section):
 
     def with_absolute_paths(self) -> "ModelConfig":
         """So that a run can find its files from any working directory."""
-        named = {key: getattr(self, key) for key in ("name", "adapter", "warm_start", "encoder")}
+        named = {key: getattr(self, key) for key in PATHS}
         local = {k: str(Path(v).resolve()) for k, v in named.items() if v and Path(v).exists()}
         return dataclasses.replace(self, **local)  # type: ignore[arg-type]

@@ -15,15 +15,25 @@ _ELSEWHERE = {"answer": "jaxrm.documents.answer"}
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:
-    if config.name in _ELSEWHERE:
-        return importlib.import_module(_ELSEWHERE[config.name]).OBJECTIVE(config)
+    return _named(config.name)(config)
+
+
+def _named(wanted: str) -> type[Objective]:
+    if wanted in _ELSEWHERE:
+        return importlib.import_module(_ELSEWHERE[wanted]).OBJECTIVE
     names = [module.name for module in pkgutil.iter_modules(objectives.__path__)]
     modules = {name: importlib.import_module(f"{objectives.__name__}.{name}") for name in names}
     known = {name: m.OBJECTIVE for name, m in modules.items() if hasattr(m, "OBJECTIVE")}
-    if config.name not in known:
+    if wanted not in known:
         listed = ", ".join(sorted([*known, *_ELSEWHERE]))
-        raise UserError(f"--objective.name {config.name!r} is not one of {listed}.")
-    return known[config.name](config)
+        raise UserError(f"--objective.name {wanted!r} is not one of {listed}.")
+    return known[wanted]
+
+
+def switched(config: ObjectiveConfig, name: str) -> ObjectiveConfig:
+    """Return `config` for the objective `name`, less the options that only its own one obeys."""
+    own = set(_named(config.name).options) - set(_named(name).options)
+    return dataclasses.replace(config, name=name, **{k: getattr(ObjectiveConfig, k) for k in own})
 
 
 def account_of_old_file(config: ObjectiveConfig, outputs: tuple[str, ...]) -> ScoreAccount:

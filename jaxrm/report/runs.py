@@ -63,7 +63,11 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
         return
     try:
         engine = InferenceEngine(run.name, **loading)
-        examples = read_labelled(engine, data) if isinstance(data, str) else _held_out(data, engine)
+        if isinstance(data, str):
+            examples = read_labelled(engine, data)
+        else:  # Another seed would hold out records that this run has trained on.
+            own_split = data.override({"data.split_seed": run.config.data.split_seed})
+            examples = _held_out(own_split, engine)
     except UserError as error:
         if data is not run.config:
             raise
@@ -94,7 +98,7 @@ def add_comparison(first: Run, run: Run) -> None:
 
 
 def _is_split_off(data: str | Config) -> bool:
-    return isinstance(data, Config) and data.data.valid is None and data.data.valid_fraction > 0
+    return isinstance(data, Config) and data.data.holds_out
 
 
 def _held_out(config: Config, engine: InferenceEngine) -> ExampleSet:

@@ -22,11 +22,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "jaxrm"
 
 
+def with_home(name: str | os.PathLike) -> str:
+    """Return `name` with the home folder in the place of a leading `~`.
+
+    A run that lies in a folder named `~` is still found under its name.
+    """
+    text = os.fspath(name)
+    if not text.startswith("~") or (text.strip("~/") and any(Path(text).glob("*"))):
+        return text
+    return os.path.expanduser(text)
+
+
 def locate(name: str | os.PathLike) -> Path:
     """In a bucket it is etils' path, which has only some of the methods of `Path`."""
     text = os.fspath(name)
     if not (found := _SCHEME.match(text)):
-        return Path(text)
+        return Path(with_home(text))
     if (scheme := found[1]) not in CLIENTS:
         raise UserError(f"{text} has the scheme {scheme}://. Give a local path, gs:// or s3://.")
     if not text.removeprefix(found[0]).partition("/")[0]:
@@ -44,10 +55,10 @@ def locate(name: str | os.PathLike) -> Path:
 
 
 def absolute(name: str | os.PathLike) -> Path:
-    return locate(name) if has_scheme(name) else Path(name).resolve()
+    return locate(name) if has_scheme(name) else locate(name).resolve()
 
 
 def on_disk(name: str, flag: str) -> Path:
     if has_scheme(name):
         raise UserError(f"{flag} must be on a disk, not {name}.")
-    return Path(name)
+    return locate(name)

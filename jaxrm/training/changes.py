@@ -79,6 +79,13 @@ def refuse_changes(job: TrainingJob, checkpoint: Checkpoint) -> None:
             f"{run} has taken {step} steps, and this command ends at step {job.steps}. Raise "
             "--train.max_steps or --train.epochs, or choose another --output."
         )
+    optim, configs = job.config.optim, (checkpoint.config, job.config)
+    has_new_length = len({c.train.max_steps or (c.train.epochs,) for c in configs}) > 1
+    if has_new_length and optim.decays and job.steps > max(optim.schedule_steps or job.steps, step):
+        raise UserError(
+            f"{run} would go on to step {job.steps}, but its learning rate runs out at step "
+            f"{optim.schedule_steps}. Pass --optim.schedule_steps {job.steps}."
+        )
 
 
 def carried_over(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:

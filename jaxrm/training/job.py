@@ -11,8 +11,7 @@ import grain
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
-from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.opening import saved_config
 from jaxrm.config.inputs import load_data, make_model, name_outputs, objective_of
 from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
@@ -30,7 +29,6 @@ from jaxrm.hf.writing.classes import why_no_stock_class
 from jaxrm.inference.loading import inherited_account
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.sizes import Demand, short_example
-from jaxrm.json_files import DamagedFile
 from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
@@ -254,11 +252,7 @@ class TrainingJob:
 
 def first_day(config: Config) -> str:
     """The date that the run in `config.output` has saved for its template, or else today's."""
-    folder = RunFolder(config.output).checkpoints
-    for step in reversed(saved_steps(folder)):
-        with contextlib.suppress(DamagedFile):
-            return Checkpoint.open(folder / str(step)).config.data.date or today()
-    return today()
+    return saved_config(config.output).data.date or today()
 
 
 def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:

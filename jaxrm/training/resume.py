@@ -78,9 +78,15 @@ def _restore(
 
 
 def _for_job(progress: Progress, job: TrainingJob) -> Progress:
+    optim, length = job.config.optim, progress.schedule_steps
+    if not optim.schedule_steps and optim.decays and job.steps > length:
+        logger.info(
+            "The rate's schedule grows with the run, from %d steps to %d.", length, job.steps
+        )
+        length = job.steps
     return dataclasses.replace(
         progress,
-        schedule_steps=job.config.optim.schedule_steps or progress.schedule_steps,
+        schedule_steps=optim.schedule_steps or length,
         compute_type=job.dtype.name,
         score=job.account.to_json(),
         tokenization=dataclasses.asdict(job.tokenization.settings),

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxrm.checkpoints.opening import find_checkpoint, load_trained
+from jaxrm.checkpoints.opening import find_checkpoint, load_trained, saved_config
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
 from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.run import Config
@@ -51,6 +51,9 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     hosts.together(refuse_after_sigterm)
     hosts.on_primary(lambda: RunFolder(config.output).refuse_foreign())
     day = hosts.primary_says(lambda: first_day(config)) if jax.process_count() > 1 else ""
+    if config.data.holds_out and config.data.split_seed is None:
+        seed = hosts.primary_says(lambda: str(saved_config(config.output).data.split_seed or 0))
+        config = config.override({"data.split_seed": int(seed)})
     job = hosts.primary_first(lambda: TrainingJob(config, mesh, day=day))
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
@@ -130,7 +133,7 @@ def _start(
     compiler.wait(give_up=lambda: stop.signal)
     fill_reference(job, folder, trainer, progress.step)
     loop = Loop(job, folder, trainer, progress)
-    if job.steps != progress.schedule_steps and not config.optim.schedule_steps:
+    if job.steps < progress.schedule_steps and not config.optim.schedule_steps:
         logger.warning(
             "The run now ends at step %d, and continues on its saved schedule of %d steps, whose "
             "rate at the end is %g. For a new schedule, pass --optim.schedule_steps %d.",

@@ -11,6 +11,7 @@ from jaxrm.cli.arguments import parse_config
 from jaxrm.config.inputs import load_data
 from jaxrm.config.recipes import recipe_names
 from jaxrm.json_files import write_stamped
+from jaxrm.objectives.registry import make_objective
 
 SETTINGS = """\
 extends: rm_llama
@@ -172,3 +173,15 @@ def test_a_flag_s_none_is_text_and_says_so(tiny, caplog):
     config = parse_config(["--model.name", str(tiny()), "--data.terminator", "None"], "train")
     load_data(config.override({"data.train": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}))
     assert "puts that very word" in caplog.text
+
+
+def test_another_objective_leaves_the_options_of_the_recipe_s_own_behind():
+    def objective(*flags):
+        return parse_config(["--config", "agent_verifier", *flags], "train").objective
+
+    assert objective("--objective.name=binary") == jaxrm.ObjectiveConfig("binary")
+    discounted = jaxrm.Config(objective=objective("--objective.discount=0.5"))
+    process = discounted.override({"objective.name": "process"}).objective
+    assert process == jaxrm.ObjectiveConfig("process", discount=0.5)
+    with pytest.raises(jaxrm.UserError, match="lm_weight does not apply"):
+        make_objective(objective("--objective.name=binary", "--objective.lm_weight=0.5"))

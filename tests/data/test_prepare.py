@@ -42,7 +42,10 @@ def tokenized(monkeypatch):
 
 def test_an_automatic_split_is_seeded_and_keeps_a_prompt_on_one_side(data):
     path = data.write("a.jsonl", pairs("a", 50, each=3))
-    first, again, other = (data.splits(train=path, valid_fraction=0.1, seed=s) for s in (1, 1, 2))
+    first, again, other = (
+        data.splits(train=path, valid_fraction=0.1, **seeds)
+        for seeds in ({}, {"seed": 1}, {"split_seed": 1})
+    )
     train, valid = prompts(data, first.train), prompts(data, first.valid["valid"])
     assert (train.total(), valid.total(), set(train) & set(valid)) == (135, 15, set())
     assert first.train.fingerprint == again.train.fingerprint != other.train.fingerprint

@@ -4,12 +4,24 @@ import contextlib
 
 import jax
 import pytest
+from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from jaxrm.doctor import attention, machine
 from jaxrm.errors import RunError
 from jaxrm.nn.attention import check
 from jaxrm.parallel import runtime
+
+
+@pytest.mark.parametrize(("python", "oldest"), [("3.11", 8), ("3.12", 10), ("3.13", 10)])
+def test_the_bounds_allow_no_flax_that_fails_on_the_newest_jax(python, oldest, monkeypatch):
+    """Flax 0.12.8 and 0.12.9 import `hijax.HiPrimitive`, which JAX 0.11.2 lacks."""
+    evaluate = Marker.evaluate
+    monkeypatch.setattr(
+        Marker, "evaluate", lambda m, e: evaluate(m, e | {"python_version": python})
+    )
+    bounds = [needed.specifier for needed in machine.requirements() if needed.name == "flax"]
+    assert min(n for n in range(13) if all(f"0.12.{n}" in bound for bound in bounds)) == oldest
 
 
 def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch):

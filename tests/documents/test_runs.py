@@ -87,6 +87,12 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
     assert [result.predictions[0].tolist() for result in results] == [x["ids"] for x in lines]
 
 
+def test_the_exported_weights_have_the_mode_of_any_new_file(run, tmp_path):
+    (tmp_path / "new").touch()
+    modes = {path.stat().st_mode for path in (run / "export").rglob("*") if path.is_file()}
+    assert modes == {(tmp_path / "new").stat().st_mode}
+
+
 def test_a_damaged_export_or_another_lm_is_refused(run, tiny, tmp_path, capsys):
     export = shutil.copytree(run / "export", tmp_path / "export")
     ask = ["generate", export, "--prompt", "Which?", "--document", "red cat"]

@@ -51,6 +51,7 @@ REWRITES = {
     r"\b(s3|gs)://(\w+)/(?=runs)": r"\2/",
     r"\b(s3|gs)://\w+/": "",  # tests/resume/test_buckets.py has the servers.
     r"--gpu \w+": "--memory 80GB",  # And tests/cuda has the cards' compiler.
+    r"tokens No Yes": "tokens N Y",  # The stand-ins have a token for each byte.
     r"python bin/(\w+).py": r"jaxrm \1",
 }
 
@@ -87,6 +88,7 @@ def save_data():
         for reward, x in enumerate((f"No {task}", f"Done {task}"))
     ]
     Path("gpt-4o-airline.json").write_text(json.dumps(trials))
+    runs.write_jsonl(Path("runs.jsonl"), trials)
     steps = [{"problem": "Sum?", "steps": ["one", "two"], "label": n} for n in (-1, 1)]
     first = [pair | {"subset": "math-prm", "chosen_model": "a"} for pair in runs.pairs(4)]
     second = {"prompt": "Sum?", "chosen": ["one"], "rejected": ["two", "up", "x"], "subset": "Math"}

@@ -63,17 +63,53 @@ def test_inputs_may_move_but_not_change(stopped, config, tmp_path):
         runs.start(config)
 
 
-def test_a_longer_run_keeps_its_schedule_unless_asked(stopped, config, caplog):
+def test_a_longer_run_learns_to_its_new_end(stopped, config):
     def rate(step, total):
-        return 1e-3 * max(total - step + 1, 0) / (total - 2)
+        return 1e-3 * (total - step + 1) / (total - 2)
 
-    jaxrm.train(config.override({"train.max_steps": 14}))
-    assert "saved schedule of 12 steps" in caplog.text and "schedule_steps 14" in caplog.text
-    caplog.clear()
-    jaxrm.train(config.override({"train.max_steps": 16, "optim.schedule_steps": 16}))
-    assert "saved schedule" not in caplog.text
-    expected = [rate(step, 12 if step <= 14 else 16) for step in range(3, 17)]
+    jaxrm.train(config)
+    longer = config.override({"train.max_steps": 14})
+    with pytest.raises(jaxrm.UserError, match=r"Pass --optim\.schedule_steps 14"):
+        jaxrm.train(longer.override({"optim.schedule_steps": 12}))
+    jaxrm.train(longer)
+    jaxrm.train(config.override({"train.max_steps": 16, "optim.schedule_steps": 20}))
+    totals = [12] * 10 + [14] * 2 + [20] * 2
+    expected = [rate(step, total) for step, total in enumerate(totals, 3)]
     np.testing.assert_allclose(runs.metrics(stopped.path, "lr")[2:], expected, rtol=1e-6)
+
+
+def test_new_runs_hold_out_the_same_prompts_and_a_stored_run_keeps_its_own(config, run):
+    def held_out(changes):
+        job = runs.TrainingJob(split.override(changes), runs.runtime.start("dp=1", 1))
+        return job.splits.valid["valid"].fingerprint
+
+    split = config.override({"data.valid": None, "data.valid_fraction": 0.4, "train.max_steps": 1})
+    usual, own = held_out({}), held_out({"data.split_seed": 5})
+    assert held_out({"train.seed": 5}) == usual != own
+
+    jaxrm.train(split.override({"train.seed": 5, "data.split_seed": 5}))
+    path = run.checkpoints / "1/state.json"
+    states.rewrite_as_format_3(path, lambda state: state["config"]["data"].pop("split_seed"))
+    assert jaxrm.train(split.override({"train.seed": 5, "train.max_steps": 2}))["resumed_from"] == 1
+    assert states.latest(run.path).config.data.split_seed == 5
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_lies_in_a_folder_of_that_name(
+    stopped, config, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(config.model.name, home / "model")
+    (home / "base.yaml").write_text("model.name: ~/model\noutput: ~/new\ntrain.max_steps: 1")
+    (home / "mine.yaml").write_text("extends: ~/base.yaml")
+    named = jaxrm.load_config("~/mine.yaml").flatten()
+    jaxrm.train(config.override({k: named[k] for k in ("model.name", "output", "train.max_steps")}))
+    jaxrm.Critic("~/new", cpu_devices=1).save("~/critic")
+    assert jaxrm.Scorer("~/new/export", cpu_devices=1).output_names == ("score",)
+    assert (home / "critic/checkpoints/0").is_dir() and not Path("~").exists()
+
+    shutil.copytree(stopped.path, "~/old")
+    assert runs.start(config.override({"output": "~/old"}))[1].counters.updates == 7
 
 
 def test_a_run_that_changes_its_compute_type_says_so_and_resets_its_loss_scale(

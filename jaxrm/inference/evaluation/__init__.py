@@ -41,7 +41,7 @@ def evaluate(
         raise UserError("--against and --records don't apply to a document encoder.")
     if engine.model.extension:
         return engine.model.extension.evaluate(engine, records, **options)
-    listing = locate(os.path.expanduser(records_file)) if records_file else None
+    listing = locate(records_file) if records_file else None
     if listing:
         hosts.on_primary(lambda: check_destination(listing))
     if against and isinstance(records, str | Path) and (records == "-" or Path(records).is_fifo()):
