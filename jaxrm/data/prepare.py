@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxrm.data import layouts, sources
+from jaxrm.data import layouts, sources, tasks
 from jaxrm.data.cache import cached_store
 from jaxrm.data.config import DataConfig, Records
 from jaxrm.data.example import Kind
@@ -75,7 +75,8 @@ def load_examples(
     items = sources.find(source, "any")
     if scoring and len(items) > 1:
         raise UserError(f"Score one source at a time, not {source!r}. A glob can name many files.")
-    return loader.examples(items)
+    examples = loader.examples(items)
+    return examples if scoring or tokenization.use.is_training else tasks.by_file(examples)
 
 
 @dataclasses.dataclass(frozen=True)

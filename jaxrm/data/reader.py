@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tqdm import tqdm
 
-from jaxrm.data import layouts, sources
+from jaxrm.data import layouts, sources, tasks
 from jaxrm.data.config import DataConfig, Replies
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.layouts import context, unused
@@ -126,6 +126,9 @@ class Pass:
         for part, draft in enumerate(drafts):
             draft.record = summary.records - 1
             draft.remarks = passed | {"place": (record.where, part)}
+            if draft.task and not (self.reading.scoring or self.tokenization.use.is_training):
+                trial = record.file or summary.source, tasks.opening(draft.forms[0])
+                draft.remarks[tasks.TRIAL] = trial
             summary.has_tasks |= bool(draft.task)
         pending = work.render(record, drafts)
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)

@@ -84,7 +84,7 @@ def _positions(keys: tuple[Any, ...], renames: Renames) -> dict[str, int]:
 class Record:
     """Values under column names, and the place that they came from."""
 
-    __slots__ = ("_positions", "asked", "cells", "keys", "problem", "values", "where")
+    __slots__ = ("_positions", "asked", "cells", "file", "keys", "problem", "values", "where")
 
     def __init__(
         self,
@@ -96,6 +96,7 @@ class Record:
         problem: str = "",
     ) -> None:
         self.where = where
+        self.file = ""  # Set by a source that has files.
         self.keys = keys
         self.values = values
         self.cells = cells  # From CSV, where every value is a string.

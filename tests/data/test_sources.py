@@ -293,3 +293,22 @@ def test_size_has_a_limit(data, name, form):
 def test_a_prompt_repeated_for_each_response_counts_towards_a_limit(data):
     with pytest.raises(UserError, match="limit of 64,000,000 characters"):
         data.load([{"prompt": "x" * 1_000_000, "responses": ["a"] * 1000}])
+
+
+ROWS = "Open on day 0?,Yes,0.25,1.5\nOpen on day 1?,No,1,1.5\n"
+
+
+@pytest.mark.parametrize("row", ["Total,,1.25,3.0", "Average:,,0.6,1.5", ",,1.25,3", ",SUM,1.25"])
+def test_a_spreadsheet_s_totals_are_named_and_not_learnt(data, row):
+    path = data.write("a.csv", f"prompt,response,label,weight\n{ROWS}{row}\n")
+    with pytest.raises(UserError, match=f"line 4: the row '{row}' sums up those above"):
+        data.load(path)
+    assert len(data.load(path, skip_bad_records=True)) == 2
+
+
+def test_a_record_may_say_total_or_equal_a_sum(data):
+    rows = "Total,5,1,1.5\nTotal,Five,2.25,4.5\nOpen?,,4.5,9\n"
+    assert len(data.load(data.write("a.csv", f"prompt,response,label,weight\n{ROWS}{rows}"))) == 5
+    assert len(data.load(data.write("b.csv", "text,label\nSun,1\nRain,0\nTotal,1\n"))) == 3
+    with pytest.raises(UserError, match="line 4"):
+        data.load(data.write("c.csv", "text,label\nSun,1\nRain,1\nTotal,2\n"))

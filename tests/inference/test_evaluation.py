@@ -223,3 +223,33 @@ def test_the_command_prints_tables_and_counts_what_it_lost(stranger, tmp_path, c
     assert (rows["count"], rows["truncated"], rows["dropped"]) == (["13"], ["2"], ["2"])
     assert (rows[one][0], rows[r"\x1b[2J"][:2]) == ("12", ["x", "1"])
     assert "2 of 13 examples were cut to 14 tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("domains", "source", "tasks", "trials"),
+    [
+        (("airline", "retail"), "{0}/a.jsonl,{0}/b.jsonl", 6, 2),
+        (("airline", "retail"), "{0}/*.jsonl", 6, 2),
+        (("airline", "airline"), "{0}", 3, 4),
+    ],
+)
+def test_two_files_share_a_task_only_if_it_starts_alike(
+    domains, source, tasks, trials, scorer, tmp_path
+):
+    for file, domain in zip("ab", domains, strict=True):
+        records = [
+            {
+                "task_id": task,
+                "reward": trial,
+                "traj": [
+                    {"role": "user", "content": f"{domain} {task}" + file * trial},
+                    {"role": "assistant", "content": f"try {file}"},
+                ],
+            }
+            for task in range(3)
+            for trial in range(2)
+        ]
+        runs.write_jsonl(tmp_path / f"{file}.jsonl", records)
+    found = scorer.evaluate(source.format(tmp_path))
+    assert (found["best_of_n"][-1]["prompts"], found["best_of_n"][-1]["n"]) == (tasks, trials)
+    assert ("best_of_4" in found) == (trials == 4)

@@ -3,10 +3,12 @@
 import csv
 import itertools
 import logging
+import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from jaxrm.data.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
+from jaxrm.data.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record, brief
 from jaxrm.data.sources.source import HeaderScore
 from jaxrm.errors import UserError
 
@@ -16,6 +18,12 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a file of one column, in which a comma is text.
 _LINES_ABOVE_HEADER = 20
 _LONGEST_HEADER = 100_000
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_TOTAL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|average|avg|mean"
+    r"|итого|合计|合計|总计) ?:?",
+    re.IGNORECASE,
+)
 
 
 def read_delimited(name: str, file: IO[str], header_score: HeaderScore) -> Iterator[Record]:
@@ -33,9 +41,51 @@ def read_delimited(name: str, file: IO[str], header_score: HeaderScore) -> Itera
     rest = itertools.chain(top[above + 1 :], lines)
     # In `a, "b"` the space is padding only if the header is written that way too.
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    columns = _Columns(len(header))
     for where, cells in _rows(name, rest, separator, above + 2, padded):
         if any(cell.strip() for cell in cells) and not (len(cells) > 1 and tuple(cells) == header):
-            yield _record(where, header, cells)
+            if columns.are_summed_by(cells):
+                problem = f"the row {brief(separator.join(cells))} sums up those above. Delete it"
+                yield Record(where, problem=problem)
+            else:
+                yield _record(where, header, cells)
+
+
+class _Columns:
+    """What the rows so far hold in each column, to tell a spreadsheet's totals from a record."""
+
+    def __init__(self, width: int) -> None:
+        self._sums, self._addends = [0.0] * width, [0] * width
+        self._has_words = [False] * width
+
+    def are_summed_by(self, row: Sequence[str]) -> bool:
+        """Return whether `row` is one of totals, and otherwise add it to the rows so far.
+
+        Such a row has numbers, no word but one like `Total`, and two of three signs: that word, a
+        blank where the row above has words, and a number that is its column's sum.
+        """
+        cells = [cell.strip() for cell in row[: len(self._sums)]]
+        cells += [""] * (len(self._sums) - len(cells))
+        numbers = {
+            i: float(c.replace(",", ".")) for i, c in enumerate(cells) if _NUMBER.fullmatch(c)
+        }
+        has_words = [bool(cell) and i not in numbers for i, cell in enumerate(cells)]
+        words = list(itertools.compress(cells, has_words))
+        if numbers and len(words) < 2 and all(map(_TOTAL.fullmatch, words)):
+            has_gap = not all(itertools.compress(cells, self._has_words))
+            adds_up = any(
+                self._addends[i] > 1
+                and number
+                and math.isclose(number, self._sums[i], rel_tol=1e-3)
+                for i, number in numbers.items()
+            )
+            if len(words) + has_gap + adds_up > 1:
+                return True
+        self._has_words = has_words
+        for i, number in numbers.items():
+            self._sums[i] += number
+            self._addends[i] += bool(number)
+        return False
 
 
 def _lines(name: str, file: IO[str]) -> Iterator[str]:

@@ -46,11 +46,14 @@ class Files:
     def records(self, header_score: HeaderScore) -> Iterator[Record]:
         for path in self.paths:
             opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-            with _reading(str(path)), opener(path, "rb") as file:
+            with _reading(name := str(path)), opener(path, "rb") as file:
                 if read := _COLUMNAR.get(suffix(path)):
-                    yield from read(str(path), file)
+                    records = read(name, file)
                 else:
-                    yield from _read_text(str(path), file, suffix(path), header_score)
+                    records = _read_text(name, file, suffix(path), header_score)
+                for record in records:
+                    record.file = name
+                    yield record
 
 
 class StandardInput:
