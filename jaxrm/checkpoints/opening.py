@@ -63,6 +63,13 @@ def saved_config(run: str) -> Config:
     return Config()
 
 
+def split_seed(config: Config) -> int | None:
+    """Return the seed of a run's validation split. A stored run keeps the one that it has used."""
+    if config.data.holds_out and config.data.split_seed is None:
+        return saved_config(config.output).data.split_seed or 0
+    return config.data.split_seed
+
+
 def model_source(path: Path) -> Path | Checkpoint:
     """The model that `path` stands for. A run stands for its best, whatever was exported."""
     run = RunFolder(path)

@@ -189,7 +189,7 @@ class Critic:
         return metrics | {"step": self._progress.step, "tokens": batch.packing.tokens}
 
     def save(self, folder: str | Path) -> None:
-        """Save the weights and optimizer state to `folder`, replacing this critic's earlier save."""
+        """Save the weights and optimizer state to `folder`, over this critic's earlier save."""
         hosts.on_primary(lambda: RunFolder(folder).refuse_foreign())
         with claimed(folder) as run:
             progress = self._trainer.counted(self._progress)
@@ -202,7 +202,7 @@ class Critic:
             self._saved_as.add(str(target))
 
     def _prepare(self, run: RunFolder, progress: Progress) -> None:
-        """Refuse a folder whose contents would be lost. If it has these weights, update the rest."""
+        """Refuse a folder that would lose a model. If it has these weights, renew the rest."""
         if files.exists(run.metrics) or files.exists(run.summary):
             raise UserError(f"{run.path} holds a run of `train`. Save the critic elsewhere.")
         found = [Checkpoint.open(run.checkpoints / str(n)) for n in saved_steps(run.checkpoints)]

@@ -11,7 +11,7 @@ import grain
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrm.checkpoints.opening import saved_config
+from jaxrm.checkpoints.opening import saved_config, split_seed
 from jaxrm.config.inputs import load_data, make_model, name_outputs, objective_of
 from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
@@ -51,6 +51,7 @@ class TrainingJob:
     """Making one loads no weights. If the config names no mesh, the data has a say in it."""
 
     def __init__(self, config: Config, mesh: Mesh, *, day: str = "") -> None:
+        config = config.override({"data.split_seed": split_seed(config)})
         self.config = dataclasses.replace(config, model=config.model.with_absolute_paths())
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
         self.dtype = self.hardware.compute_type(config.model.dtype)

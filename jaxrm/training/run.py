@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxrm.checkpoints.opening import find_checkpoint, load_trained, saved_config
+from jaxrm.checkpoints.opening import find_checkpoint, load_trained, split_seed
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
 from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.run import Config
@@ -51,8 +51,8 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     hosts.together(refuse_after_sigterm)
     hosts.on_primary(lambda: RunFolder(config.output).refuse_foreign())
     day = hosts.primary_says(lambda: first_day(config)) if jax.process_count() > 1 else ""
-    if config.data.holds_out and config.data.split_seed is None:
-        seed = hosts.primary_says(lambda: str(saved_config(config.output).data.split_seed or 0))
+    if config.data.holds_out:  # Only process 0 may look at a folder that is not made yet.
+        seed = hosts.primary_says(lambda: str(split_seed(config)))
         config = config.override({"data.split_seed": int(seed)})
     job = hosts.primary_first(lambda: TrainingJob(config, mesh, day=day))
     _check_agreement(job)

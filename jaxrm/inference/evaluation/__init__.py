@@ -1,7 +1,6 @@
 """A model's metrics on labelled records."""
 
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

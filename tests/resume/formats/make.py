@@ -4,6 +4,7 @@ Run it once for each new format version. An archive that has been released is ne
 """
 
 import contextlib
+import dataclasses
 import json
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from local_runs.inputs import small_run
 
 import jaxrm
+from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.json_files import LATER_VERSIONS
 from tests import runs
 from tests.resume import states
@@ -33,6 +35,11 @@ def make():
         shutil.move("unbroken/export", f"{kind}/export")
         shutil.rmtree("unbroken")
     Path("expected.json").write_text(json.dumps(expected, indent=2))
+    for state in Path().rglob("state.json"):  # Its checksum must follow its paths.
+        saved = Checkpoint.open(state.parent)
+        config = json.loads(json.dumps(saved.config.to_json()).replace(f"{Path.cwd()}/", ""))
+        moved = dataclasses.replace(saved, config=jaxrm.Config.from_json(config))
+        moved.write_state(saved.folder, saved.checksums)
     for path in (path for end in ("json", "md", "txt") for path in Path().rglob(f"*.{end}")):
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
 
