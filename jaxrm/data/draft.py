@@ -49,6 +49,10 @@ class Draft:
     answers: Sequence[str] = ()
     remarks: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def is_blank(self) -> bool:
+        return not any(len(form.prompt) or len(form.response) for form in self.forms)
+
     @classmethod
     def of(cls, form: Form) -> "Draft":
         """Of a text that comes from no record, and has no label."""

@@ -13,7 +13,7 @@ from jaxrm.data.example import Example, Kind
 from jaxrm.data.layouts import context, unused
 from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.layouts.texts import TURNS
-from jaxrm.data.record import BadRecord, Record, as_json, is_blank
+from jaxrm.data.record import BadRecord, Record, as_json, brief, is_blank
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.examples import Pending, Tokenizing
 from jaxrm.data.tokenization.texts import Tokenization
@@ -118,6 +118,9 @@ class Pass:
 
     def _render(self, work: Tokenizing, record: Record) -> list[Pending]:
         summary, drafts = self.summary, self.layout.drafts(record, self.reading)
+        if record.is_total and not (self.reading.scoring or all(d.is_blank for d in drafts)):
+            row = brief(",".join(filter(None, record.values)))
+            raise record.error(f"the row {row} sums up those above it. Delete it")
         unread, form = unused.warnings(record, drafts), context.chosen_form(record, drafts)
         passed = {}
         if self.reading.scoring or not self.tokenization.use.is_training:

@@ -84,7 +84,17 @@ def _positions(keys: tuple[Any, ...], renames: Renames) -> dict[str, int]:
 class Record:
     """Values under column names, and the place that they came from."""
 
-    __slots__ = ("_positions", "asked", "cells", "file", "keys", "problem", "values", "where")
+    __slots__ = (
+        "_positions",
+        "asked",
+        "cells",
+        "file",
+        "is_total",
+        "keys",
+        "problem",
+        "values",
+        "where",
+    )
 
     def __init__(
         self,
@@ -97,6 +107,7 @@ class Record:
     ) -> None:
         self.where = where
         self.file = ""  # Set by a source that has files.
+        self.is_total = False  # A spreadsheet's row that sums up those above it.
         self.keys = keys
         self.values = values
         self.cells = cells  # From CSV, where every value is a string.

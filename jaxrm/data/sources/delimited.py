@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from jaxrm.data.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record, brief
+from jaxrm.data.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
 from jaxrm.data.sources.source import HeaderScore
 from jaxrm.errors import UserError
 
@@ -44,11 +44,9 @@ def read_delimited(name: str, file: IO[str], header_score: HeaderScore) -> Itera
     columns = _Columns(len(header))
     for where, cells in _rows(name, rest, separator, above + 2, padded):
         if any(cell.strip() for cell in cells) and not (len(cells) > 1 and tuple(cells) == header):
-            if columns.are_summed_by(cells):
-                problem = f"the row {brief(separator.join(cells))} sums up those above. Delete it"
-                yield Record(where, problem=problem)
-            else:
-                yield _record(where, header, cells)
+            record = _record(where, header, cells)
+            record.is_total = columns.are_summed_by(cells)
+            yield record
 
 
 class _Columns:
@@ -61,8 +59,8 @@ class _Columns:
     def are_summed_by(self, row: Sequence[str]) -> bool:
         """Return whether `row` is one of totals, and otherwise add it to the rows so far.
 
-        Such a row has numbers, no word but one like `Total`, and two of three signs: that word, a
-        blank where the row above has words, and a number that is its column's sum.
+        Such a row has numbers, and no word but one like `Total`. It also has a blank where the row
+        above has words, or a number that is its column's sum.
         """
         cells = [cell.strip() for cell in row[: len(self._sums)]]
         cells += [""] * (len(self._sums) - len(cells))
@@ -71,7 +69,7 @@ class _Columns:
         }
         has_words = [bool(cell) and i not in numbers for i, cell in enumerate(cells)]
         words = list(itertools.compress(cells, has_words))
-        if numbers and len(words) < 2 and all(map(_TOTAL.fullmatch, words)):
+        if numbers and len(words) == 1 and _TOTAL.fullmatch(words[0]):
             has_gap = not all(itertools.compress(cells, self._has_words))
             adds_up = any(
                 self._addends[i] > 1
@@ -79,7 +77,7 @@ class _Columns:
                 and math.isclose(number, self._sums[i], rel_tol=1e-3)
                 for i, number in numbers.items()
             )
-            if len(words) + has_gap + adds_up > 1:
+            if has_gap or adds_up:
                 return True
         self._has_words = has_words
         for i, number in numbers.items():

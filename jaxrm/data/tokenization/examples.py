@@ -159,8 +159,7 @@ class Tokenizing:
     def _reason_to_drop(
         self, draft: Draft, texts: Sequence[Text], cut: Sequence[Tokenized], lost: int
     ) -> str:
-        is_blank = not any(len(form.prompt) or len(form.response) for form in draft.forms)
-        if is_blank or not all(len(text.ids) for text in texts):
+        if draft.is_blank or not all(len(text.ids) for text in texts):
             return "empty text"
         if lost and self.tokenization.settings.truncate == "drop":
             return "longer than max_length"
