@@ -238,7 +238,7 @@ def from_json(cls: Any, content: Mapping[str, Any], version: int = 1) -> Any:
                     f"{', '.join(typing.get_args(kind))}. It needs a newer jaxrm, or is damaged."
                 )
             return _ANY_OTHER_WORD.get(name, getattr(cls, name))
-        return bool(value) if kind is bool else value
+        return bool(value) if kind is bool and value is not None else value
 
     return cls(**{name: decode(name, value) for name, value in content.items()})
 
