@@ -54,6 +54,22 @@ def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     return Checkpoint.open(folder / str(step))
 
 
+def saved_config(run: str) -> Config:
+    """Return the config of a run's latest sound checkpoint, or the defaults if it has none."""
+    folder = RunFolder(run).checkpoints
+    for step in reversed(saved_steps(folder)):
+        with contextlib.suppress(DamagedFile):
+            return Checkpoint.open(folder / str(step)).config
+    return Config()
+
+
+def split_seed(config: Config) -> int | None:
+    """Return the seed of a run's validation split. A stored run keeps the one that it has used."""
+    if config.data.holds_out and config.data.split_seed is None:
+        return saved_config(config.output).data.split_seed or 0
+    return config.data.split_seed
+
+
 def model_source(path: Path) -> Path | Checkpoint:
     """The model that `path` stands for. A run stands for its best, whatever was exported."""
     run = RunFolder(path)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxrm.data import layouts, sources
+from jaxrm.data import layouts, sources, tasks
 from jaxrm.data.cache import cached_store
 from jaxrm.data.config import DataConfig, Records
 from jaxrm.data.example import Kind
@@ -50,8 +50,8 @@ def load_splits(
     loader = dataclasses.replace(loader, tokenization=tokenization)
     parts = [Part.whole(first), *(Part.whole(loader.store(item.source)) for item in mixture[1:])]
     valid = {name: loader.examples(items) for name, items in valid_sources.items()}
-    if config.valid is None and config.valid_fraction:
-        parts, held_out = _hold_out(parts, config.valid_fraction, seed)
+    if config.holds_out:
+        parts, held_out = _hold_out(parts, config.valid_fraction, config.split_seed or 0)
         valid = {"valid": ExampleSet(held_out)}
         valid["valid"].dropped, valid["valid"].skipped = {}, []  # The training set lists them.
     train = _mix(parts, [item.weight for item in mixture], seed)
@@ -75,7 +75,8 @@ def load_examples(
     items = sources.find(source, "any")
     if scoring and len(items) > 1:
         raise UserError(f"Score one source at a time, not {source!r}. A glob can name many files.")
-    return loader.examples(items)
+    examples = loader.examples(items)
+    return examples if scoring or tokenization.use.is_training else tasks.by_file(examples)
 
 
 @dataclasses.dataclass(frozen=True)

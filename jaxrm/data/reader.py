@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tqdm import tqdm
 
-from jaxrm.data import layouts, sources
+from jaxrm.data import layouts, sources, tasks
 from jaxrm.data.config import DataConfig, Replies
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.layouts import context, unused
 from jaxrm.data.layouts.base import Layout, Reading
 from jaxrm.data.layouts.texts import TURNS
-from jaxrm.data.record import BadRecord, Record, as_json, is_blank
+from jaxrm.data.record import BadRecord, Record, as_json, brief, is_blank
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.examples import Pending, Tokenizing
 from jaxrm.data.tokenization.texts import Tokenization
@@ -118,6 +118,9 @@ class Pass:
 
     def _render(self, work: Tokenizing, record: Record) -> list[Pending]:
         summary, drafts = self.summary, self.layout.drafts(record, self.reading)
+        if record.is_total and not (self.reading.scoring or all(d.is_blank for d in drafts)):
+            row = brief(",".join(filter(None, record.values)))
+            raise record.error(f"the row {row} sums up those above it. Delete it")
         unread, form = unused.warnings(record, drafts), context.chosen_form(record, drafts)
         passed = {}
         if self.reading.scoring or not self.tokenization.use.is_training:
@@ -126,6 +129,9 @@ class Pass:
         for part, draft in enumerate(drafts):
             draft.record = summary.records - 1
             draft.remarks = passed | {"place": (record.where, part)}
+            if draft.task and not (self.reading.scoring or self.tokenization.use.is_training):
+                trial = record.file or summary.source, tasks.opening(draft.forms[0])
+                draft.remarks[tasks.TRIAL] = trial
             summary.has_tasks |= bool(draft.task)
         pending = work.render(record, drafts)
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)

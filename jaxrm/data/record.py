@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxrm.data.columns import column_name
 from jaxrm.errors import UserError
 
 T = TypeVar("T")
@@ -67,11 +68,6 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def column_name(key: Any) -> str:
-    """The form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
-
-
 @functools.lru_cache(maxsize=256)
 def _positions(keys: tuple[Any, ...], renames: Renames) -> dict[str, int]:
     found: dict[str, int] = {}
@@ -88,7 +84,17 @@ def _positions(keys: tuple[Any, ...], renames: Renames) -> dict[str, int]:
 class Record:
     """Values under column names, and the place that they came from."""
 
-    __slots__ = ("_positions", "asked", "cells", "keys", "problem", "values", "where")
+    __slots__ = (
+        "_positions",
+        "asked",
+        "cells",
+        "file",
+        "is_total",
+        "keys",
+        "problem",
+        "values",
+        "where",
+    )
 
     def __init__(
         self,
@@ -100,6 +106,8 @@ class Record:
         problem: str = "",
     ) -> None:
         self.where = where
+        self.file = ""  # Set by a source that has files.
+        self.is_total = False  # A spreadsheet's row that sums up those above it.
         self.keys = keys
         self.values = values
         self.cells = cells  # From CSV, where every value is a string.

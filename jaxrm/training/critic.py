@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,8 +22,9 @@ from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.data_file import hint
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.config.run import Config
-from jaxrm.data.example import Example, Floats, Text
-from jaxrm.data.layouts.rollouts import read_rollout
+from jaxrm.data.example import Bools, Example, Floats, Text
+from jaxrm.data.layouts.base import read_weight
+from jaxrm.data.layouts.rollouts import Rollout
 from jaxrm.data.record import Record
 from jaxrm.errors import RunError, UserError
 from jaxrm.forest.readouts import Readouts
@@ -62,6 +64,8 @@ _SETTINGS = (
     *("model.head_init", "train.seed", "optim.beta1", "optim.beta2", "optim.eps"),
     "optim.weight_decay",
 )
+_LINEAGE = "critic"
+"""The fingerprint that a critic gets when it is made, and keeps through every save and load."""
 GROWTH = 1.25
 """Rows that are too short grow by at least this factor, so that they soon stop compiling."""
 
@@ -73,8 +77,9 @@ class Critic:
     Each setting is a config field without its section, as in `lr=1e-5`, `mesh="fsdp=8"`,
     `value_clip=0.5` or `tune="lora"`.
 
-    A rollout is a dict of `prompt_ids` and `response_ids`, without padding. To learn from, it also
-    has `returns`, and may have `old_values` and a `response_mask`: one for each response token.
+    A rollout is a dict of `prompt_ids` and `response_ids`, with an `attention_mask` if they are
+    padded. To learn from, it also has `returns`, and may have `old_values` and a `response_mask`:
+    one for each response token. Other trainers' names for these, such as `loss_mask`, work too.
     """
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
@@ -121,16 +126,17 @@ class Critic:
         self._model = make_model(config, base, self._objective, names, self._dtype, shape.tp)
         check_adapter_base(self._model, named=not base.is_adapter)
         self._model.log_surprises()
+        lineage = _lineage(saved) if saved else uuid.uuid4().hex
         self._progress = Progress(
             step=saved.progress.step if saved else 0,
             schedule_steps=1,
-            fingerprints=changes.fingerprints_without_data(self._model),
+            fingerprints=changes.fingerprints_without_data(self._model) | {_LINEAGE: lineage},
             output_names=list(names),
             compute_type=self._dtype.name,
             score=self._objective.account(names).to_json(),
             tokenization=dataclasses.asdict(make_tokenization(config, base).settings),
         )
-        self._saved_as = str(saved.folder) if saved else ""
+        self._saved_as = {str(saved.folder)} if saved else set()
         self._compiled: set[tuple[object, ...]] = set()
         self._demand = Demand(ROW_MULTIPLE, ROW_MULTIPLE, 0)
         stepper = Stepper(self._forward_for(self._demand), self._objective, config.optim)
@@ -147,24 +153,25 @@ class Critic:
 
     def values(self, rollouts: Rollouts) -> list[Floats]:
         """For each rollout, the value of each response token, read at the token before it."""
-        texts = self._read(rollouts, to_learn=False)
+        read = self._read(rollouts, to_learn=False)
+        texts = [example.texts[0] for example, _ in read]
         answered = (number for number, text in enumerate(texts) if len(text.step_ends))
         order = sorted(answered, key=lambda number: texts[number].ids.tobytes())
         items = [
             Readouts(Example((Text(texts[n].ids[:-1]),)), (texts[n].step_ends,)) for n in order
         ]
-        values = [np.zeros(0, np.float32) for _ in texts]
+        values = [np.zeros(len(real), np.float32) for _, real in read]
         if items:
             self._make_room(items)
             self._compile_shapes(items, to_learn=False)
             for number, result in zip(order, self._trainer.run(items), strict=True):
-                values[number] = result.scores[0][:, 0]
+                values[number][read[number][1]] = result.scores[0][:, 0]
         return values
 
     def update(self, rollouts: Rollouts) -> dict[str, float]:
         """One step of the optimizer on all of them. The metrics are those from before the step."""
-        texts = (text for text in self._read(rollouts, to_learn=True) if len(text.step_ends))
-        items = [self._objective.readouts(Example((text,))) for text in texts]
+        examples = (example for example, _ in self._read(rollouts, to_learn=True) if example.weight)
+        items = [self._objective.readouts(e) for e in examples if len(e.texts[0].step_ends)]
         if not items:
             raise UserError("The rollouts have no response token that counts.")
         self._make_room(items)
@@ -182,32 +189,41 @@ class Critic:
         return metrics | {"step": self._progress.step, "tokens": batch.packing.tokens}
 
     def save(self, folder: str | Path) -> None:
-        """With the optimizer's state. It takes the place of an earlier step in that folder."""
+        """Save the weights and optimizer state to `folder`, over this critic's earlier save."""
         hosts.on_primary(lambda: RunFolder(folder).refuse_foreign())
         with claimed(folder) as run:
-            target = run.checkpoints / str(self._progress.step)
-            if str(target) == self._saved_as and files.exists(target):
-                return
-            hosts.on_primary(lambda: self._prepare(run))
-            saver = Saver.of(run, keep=1)
-            try:
-                self._trainer.save(saver, self._config, self._progress)
-                saver.wait()
-            finally:
-                saver.close()
-        self._saved_as = str(target)
+            progress = self._trainer.counted(self._progress)
+            target = run.checkpoints / str(progress.step)
+            hosts.on_primary(lambda: self._prepare(run, progress))
+            if not hosts.primary_says(lambda: "saved" if files.exists(target) else ""):
+                with contextlib.closing(Saver.of(run, keep=1)) as saver:
+                    self._trainer.save(saver, self._config, self._progress)
+                    saver.wait()
+            self._saved_as.add(str(target))
 
-    def _prepare(self, run: RunFolder) -> None:
+    def _prepare(self, run: RunFolder, progress: Progress) -> None:
+        """Refuse a folder that would lose a model. If it has these weights, renew the rest."""
         if files.exists(run.metrics) or files.exists(run.summary):
             raise UserError(f"{run.path} holds a run of `train`. Save the critic elsewhere.")
-        latest = max(saved_steps(run.checkpoints), default=-1)
-        if latest >= self._progress.step:
-            raise UserError(
-                f"{run.path} holds a critic after {latest} updates, and this one has had "
-                f"{self._progress.step}. Use `Critic.load` to go on, or choose another folder."
-            )
+        found = [Checkpoint.open(run.checkpoints / str(n)) for n in saved_steps(run.checkpoints)]
+        for saved in found:
+            step = saved.progress.step
+            has_these_weights = step == progress.step and str(saved.folder) in self._saved_as
+            if step >= progress.step and not has_these_weights:
+                raise UserError(
+                    f"{run.path} holds a critic after {step} updates, and this one has had "
+                    f"{progress.step}. Use `Critic.load` to go on, or choose another folder."
+                )
+            if _lineage(saved) != progress.fingerprints[_LINEAGE]:
+                raise UserError(
+                    f"{run.path} holds another critic, which a save would delete. Use "
+                    "`Critic.load` to go on with that one, or choose another folder."
+                )
         clear_leftovers(run.checkpoints)
         write_stamped(run.config, self._config.to_json())
+        if found and (last := found[-1]).progress.step == progress.step:
+            renewed = dataclasses.replace(last, config=self._config, progress=progress)
+            renewed.write_state(last.folder, last.checksums)
 
     def export(
         self, folder: str | Path, *, format: Format = "merged", dtype: str = "float32"
@@ -224,21 +240,24 @@ class Critic:
         trained = trained_model(self._config, self._progress, readers, self._model.base)
         hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
 
-    def _read(self, rollouts: Rollouts, to_learn: bool) -> list[Text]:
+    def _read(self, rollouts: Rollouts, to_learn: bool) -> list[tuple[Example, Bools]]:
+        """Return each rollout as an example, and which ids of its response are not padding."""
         if isinstance(rollouts, Mapping | str) or not isinstance(rollouts, Iterable):
             raise UserError("The rollouts should be a list, with a dict for each.")
-        spec, texts = self._model.spec, []
-        for number, rollout in enumerate(rollouts):
-            record = Record.of(f"rollouts[{number}]", rollout)
-            text = read_rollout(record, to_learn)
+        spec, read = self._model.spec, []
+        for number, fields in enumerate(rollouts):
+            rollout = Rollout(record := Record.of(f"rollouts[{number}]", fields))
+            text = rollout.text(to_learn)
             if (largest := text.ids.max()) >= spec.vocab:
                 raise record.error(f"it has the id {largest}, and the model only {spec.vocab} ids")
             if spec.context_is_hard and len(text.ids) > spec.context:
                 raise record.error(
                     f"it has {len(text.ids)} tokens, past the model's {spec.context}"
                 )
-            texts.append(text)
-        return texts
+            weight = record.optional("weight", _weight) if to_learn else None
+            example = Example((text,), weight=1.0 if weight is None else weight)
+            read.append((example, rollout.in_response))
+        return read
 
     def _make_room(self, items: Sequence[Readouts]) -> None:
         """Shapes only grow, so only a batch that is larger than all before can compile."""
@@ -300,6 +319,16 @@ class Critic:
             config.optim,
         )
         return ShardedForward(model.network, mesh, execution, shapes)
+
+
+def _lineage(saved: Checkpoint) -> str:
+    """Return which critic a checkpoint is of. One without a mark is known by how it started."""
+    config = saved.config
+    return saved.progress.fingerprints.get(_LINEAGE, f"{config.model.name} {config.output}")
+
+
+def _weight(value: Any) -> float:
+    return read_weight(value.tolist() if hasattr(value, "tolist") else value)
 
 
 def _as_fields(settings: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:

@@ -11,8 +11,7 @@ import grain
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
-from jaxrm.checkpoints.run_folder import RunFolder
+from jaxrm.checkpoints.opening import saved_config, split_seed
 from jaxrm.config.inputs import load_data, make_model, name_outputs, objective_of
 from jaxrm.config.run import MEAN, Config
 from jaxrm.data.example_set import ExampleSet
@@ -30,7 +29,6 @@ from jaxrm.hf.writing.classes import why_no_stock_class
 from jaxrm.inference.loading import inherited_account
 from jaxrm.inference.paths import agreed_attention, checked_attention
 from jaxrm.inference.sizes import Demand, short_example
-from jaxrm.json_files import DamagedFile
 from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
@@ -53,6 +51,7 @@ class TrainingJob:
     """Making one loads no weights. If the config names no mesh, the data has a say in it."""
 
     def __init__(self, config: Config, mesh: Mesh, *, day: str = "") -> None:
+        config = config.override({"data.split_seed": split_seed(config)})
         self.config = dataclasses.replace(config, model=config.model.with_absolute_paths())
         self.hardware, shape = Hardware.of(mesh), MeshShape.of(mesh)
         self.dtype = self.hardware.compute_type(config.model.dtype)
@@ -254,11 +253,7 @@ class TrainingJob:
 
 def first_day(config: Config) -> str:
     """The date that the run in `config.output` has saved for its template, or else today's."""
-    folder = RunFolder(config.output).checkpoints
-    for step in reversed(saved_steps(folder)):
-        with contextlib.suppress(DamagedFile):
-            return Checkpoint.open(folder / str(step)).config.data.date or today()
-    return today()
+    return saved_config(config.output).data.date or today()
 
 
 def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:

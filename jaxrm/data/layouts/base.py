@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxrm.data import chat
+from jaxrm.data.columns import column_name
 from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText, Label
 from jaxrm.data.example import Kind
@@ -17,7 +18,6 @@ from jaxrm.data.record import (
     BadValue,
     Record,
     Renames,
-    column_name,
     is_blank,
     number,
     text,
@@ -123,7 +123,7 @@ class Layout:
             raise record.error(record.problem)
         record.asked.clear()
         drafts = self.read(record, reading)
-        weight = reading.extra(record, "weight", _weight)
+        weight = reading.extra(record, "weight", read_weight)
         subset = reading.extra(record, "subset", text) or ""
         # A `prompt` runs straight into its response, as in TRL. A `question` must not.
         around = Surroundings(record, ends_line=self.kind == "steps" or not record.has("prompt"))
@@ -162,7 +162,7 @@ def _task(record: Record, reading: Reading) -> str:
     return "" if is_blank(value) else str(value).strip()
 
 
-def _weight(value: Any) -> float:
+def read_weight(value: Any) -> float:
     if (weight := number(value)) < 0:
         raise BadValue("0 or more", value)
     return weight

@@ -1,7 +1,6 @@
 """A model's metrics on labelled records."""
 
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ def evaluate(
         raise UserError("--against and --records don't apply to a document encoder.")
     if engine.model.extension:
         return engine.model.extension.evaluate(engine, records, **options)
-    listing = locate(os.path.expanduser(records_file)) if records_file else None
+    listing = locate(records_file) if records_file else None
     if listing:
         hosts.on_primary(lambda: check_destination(listing))
     if against and isinstance(records, str | Path) and (records == "-" or Path(records).is_fifo()):
