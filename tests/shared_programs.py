@@ -209,16 +209,14 @@ def sharing(store):
         plain = function._jitted if isinstance(function, SharedProgram) else function
         return _eval_shape(plain, *args, **options)
 
-    checksums = checkpoint._checksums  # It was jitted at its import.
-
     def shared_checksums(arrays, *static):
-        return SharedProgram(store, lambda arrays: checksums(arrays, *static))(arrays)
+        return SharedProgram(store, lambda arrays: checkpoint._checksums(arrays, *static))(arrays)
 
     hook = functools.partial(_share_in_child, store.folder)
     with (
         mock.patch.object(Children, "first_hooks", (hook,)),
         mock.patch.multiple(jax, jit=jit, eval_shape=eval_shape),
-        mock.patch.object(checkpoint, "_checksums", shared_checksums),
+        mock.patch.object(checkpoint, "_summing", lambda mesh: shared_checksums),
         mock.patch.object(BackgroundCompiler, "start"),  # It would trace every program anew.
     ):
         yield

@@ -18,6 +18,7 @@ from jaxrm.config.run import Config
 from jaxrm.json_files import DamagedFile, read_with_version, write_stamped
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import Reader, extent, place_all
+from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.sharding import Slot
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
@@ -145,16 +146,22 @@ def _digest(state: Mapping[str, Any], version: int) -> str:
 def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:
     """Of a tree of arrays, without their padding."""
     leaves, structure = jax.tree.flatten(arrays)
-    return jax.tree.unflatten(structure, _checksums(leaves, tuple(jax.tree.leaves(slots)), version))
+    sums = _summing(leaves[0].sharding.mesh)(leaves, tuple(jax.tree.leaves(slots)), version)
+    return jax.tree.unflatten(structure, sums)
 
 
 def lower_checksums(slots: Any, mesh: Mesh) -> jax.stages.Lowered:
     """Lower the program that `device_checksums` runs for arrays with this tree of slots."""
     leaves = tuple(jax.tree.leaves(slots))
-    return _checksums.lower([slot.abstract(mesh) for slot in leaves], leaves, VERSION)
+    return _summing(mesh).lower([slot.abstract(mesh) for slot in leaves], leaves, VERSION)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.cache
+def _summing(mesh: Mesh) -> Any:
+    """It compiles while weights load, so it must not autotune on the same devices."""
+    return jax.jit(_checksums, static_argnums=(1, 2), compiler_options=compiler_options(mesh))
+
+
 def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
     return [_checksum(a, slot.shape, version) for a, slot in zip(arrays, slots, strict=True)]
 

@@ -20,6 +20,7 @@ from jaxrm.solving.check_pool import Processes, Threads, Verdict
 from jaxrm.solving.equality import Form, are_equal, form_of, settled
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.tree import Node
+from jaxrm.storage.paths import with_home
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ CheckChoice = str | Callable[[dict[str, Any], str], Any]
 
 class Checker:
     def __init__(self, check: CheckChoice, timeout: float, answers: Answers) -> None:
+        check = with_home(check) if isinstance(check, str) else check
         self._check, self._answers, self._pool = check, answers, _pool(check, timeout)
         self._compares_answers = check in ("", "exact", "math")
 

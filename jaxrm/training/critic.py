@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import uuid
@@ -40,7 +39,6 @@ from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.compiling import BackgroundCompiler
-from jaxrm.parallel.placement import Index
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
@@ -228,15 +226,10 @@ class Critic:
     def export(
         self, folder: str | Path, *, format: Format = "merged", dtype: str = "float32"
     ) -> None:
-        """As a token classifier with one output, which verl and OpenRLHF load as their critic."""
-        weights: Mapping[str, Any] = self._trainer.state.weights
-        if jax.process_count() > 1:
-            weights = multihost_utils.process_allgather(weights, tiled=True)
-
-        def read(name: str, index: Index) -> np.ndarray:
-            return np.asarray(weights[name][index])
-
-        readers = {name: functools.partial(read, name) for name in weights}
+        """Export a token classifier with one output, and warn if verl would not load it."""
+        # Whole on the host first: the export reads from threads, which must start no collective.
+        weights = multihost_utils.process_allgather(self._trainer.state.weights, tiled=True)
+        readers = {name: array.__getitem__ for name, array in weights.items()}
         trained = trained_model(self._config, self._progress, readers, self._model.base)
         hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
 

@@ -8,9 +8,11 @@ from functools import partial
 from signal import SIGKILL, SIGTERM, raise_signal
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 from local_runs.faults import Signal
 from local_runs.processes import Children, Topology, train, train_commands
 from safetensors.numpy import load_file, save_file
@@ -20,7 +22,7 @@ from jaxrm.checkpoints import arrays, checkpoint, saver
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.json_files import DamagedFile
-from jaxrm.parallel import signals
+from jaxrm.parallel import runtime, signals
 from jaxrm.parallel.sharding import Slot
 from jaxrm.training.step import Stepper
 from tests import runs
@@ -135,6 +137,7 @@ def test_the_devices_checksum_of_a_padded_stack_is_the_hosts_in_tiles():
     assert stacks[0].size < arrays._TILE_VALUES < stacks[1][0].size
     padded = [np.pad(stack, [(0, 0), (0, 1), (0, 2)]) for stack in stacks]
     expected = [arrays.checksum(stack, (0, 0, 0), stack.shape) for stack in stacks]
+    padded = jax.device_put(padded, NamedSharding(runtime.start("fsdp=1", 1), PartitionSpec()))
     assert list(map(int, checkpoint.device_checksums(padded, slots))) == expected
     program = checkpoint._checksum.lower(padded[1], slots[1].shape, arrays.VERSION).compile()
     assert program.memory_analysis().temp_size_in_bytes < slots[1].nbytes / 100
