@@ -43,7 +43,7 @@ ATTENTION = {f"tree_attention_{name}": 1 for name in ("forward", "d_queries", "d
 def test_no_kernel_of_a_dense_layer_runs_twice_and_none_is_autotuned(unrolled):
     lowered, text = compile_step(DENSE, unrolled=unrolled)
     assert mosaic_runs(text) == ATTENTION
-    flops = sum(c.flops for c in Program(text, turns=0, keys=1).whole() if "layers" in c.source)
+    flops = sum(c.flops for c in Program(text, turns=0, keys=1).whole() if "ti,oi" in c.source)
     unread = (TOKENS - UNROLLED_READS) * 3 * DENSE.hidden_size * DENSE.intermediate_size
     assert flops == 6 * (TOKENS * lowered.model.spec.layer_weights - unrolled * unread)
     # Algorithm 0 is cuBLAS's own first choice.
