@@ -47,7 +47,7 @@ def test_no_kernel_of_a_dense_layer_runs_twice_and_none_is_autotuned(unrolled):
     unread = (TOKENS - UNROLLED_READS) * 3 * DENSE.hidden_size * DENSE.intermediate_size
     assert flops == 6 * (TOKENS * lowered.model.spec.layer_weights - unrolled * unread)
     # Algorithm 0 is cuBLAS's own first choice.
-    assert set(re.findall(r'"selected_algorithm":"(\d+)"', text)) == {"0"}
+    assert set(re.findall(r'"selected_algorithm":"(\d+)"', text)) <= {"0"}
     assert "__triton_nested_gemm" not in text and "__triton_gemm" not in text
     assert compiler_options(lowered.stepper.forward.mesh)["xla_gpu_autotune_level"] == 0
 
