@@ -232,6 +232,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
         "mesh": str(plan.mesh),
         "micro_batch_tokens": plan.shape.tokens,
         "remat": plan.execution.remat,
+        "unrolled": plan.execution.unrolled,
         "bytes": {"total": plan.footprint.total},
     }
 
@@ -239,6 +240,10 @@ def _outline(plan: Plan) -> dict[str, Any]:
 def _row(report: dict[str, Any], label: str, key: str, note: str = "") -> str:
     kind = "estimate" if key in report["estimates"] else "exact"
     return f"  {label:<22}{_gib(report['bytes'][key]):>12}  {kind}{note}"
+
+
+def _layers(outline: dict[str, Any]) -> str:
+    return f"remat {outline['remat']}" + ", unrolled" * outline["unrolled"]
 
 
 def _verdict_as_text(report: dict[str, Any]) -> list[str]:
@@ -253,7 +258,7 @@ def _verdict_as_text(report: dict[str, Any]) -> list[str]:
         row(
             "activations",
             "activations",
-            f", for {report['micro_batch_tokens']:,} tokens with remat {report['remat']}",
+            f", for {report['micro_batch_tokens']:,} tokens with {_layers(report)}",
         ),
         row("total", "total"),
         f"It {'fits' if report['fits'] else 'does not fit'}: a device can use "
@@ -263,7 +268,7 @@ def _verdict_as_text(report: dict[str, Any]) -> list[str]:
 
 def _advice_as_text(report: dict[str, Any]) -> list[str]:
     def choice(label: str, other: dict[str, Any]) -> str:
-        tokens = f"{other['micro_batch_tokens']:,} tokens, remat {other['remat']}"
+        tokens = f"{other['micro_batch_tokens']:,} tokens, {_layers(other)}"
         return f"  {label:<44}{_gib(other['bytes']['total']):>12}  {tokens}"
 
     devices = f"{report['devices']} device{'s' * (report['devices'] > 1)}"

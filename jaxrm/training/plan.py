@@ -131,9 +131,9 @@ class Plan:
         return None
 
     def with_fewer_weights(self) -> list[tuple[dict[str, Any], "Plan"]]:
-        """Changes to what trains with which this mesh fits."""
+        """Return the changes, mostly to what trains, with which this mesh fits."""
         tunes = typing.get_args(typing.get_type_hints(type(self.config.model))["tune"])
-        choices: list[dict[str, Any]] = [{"model.freeze_layers": 0.5}]
+        choices: list[dict[str, Any]] = [{"train.unroll": "never"}, {"model.freeze_layers": 0.5}]
         choices += [{"model.tune": tune} for tune in tunes]
         choices.append({"model.tune": "lora", "model.quantize": "nf4"})
         found = []

@@ -130,8 +130,11 @@ class Stepper:
     def _gpu_options(self) -> dict[str, Any]:
         execution = self.forward.execution
         # The plan fills more of a card than XLA expects to have. Left at its own limit, XLA would
-        # then overlap no gather, and repeat some, to save memory that is there.
-        options: dict[str, Any] = {"xla_gpu_memory_limit_slop_factor": 150}
+        # then overlap no gather, and run kernels again, to save memory that is there.
+        options: dict[str, Any] = {
+            "xla_gpu_memory_limit_slop_factor": 150,
+            "xla_disable_hlo_passes": "rematerialization",
+        }
         # XLA overlaps only a few reduce-scatters at a time. In a scan they must end with their
         # layer, so it gets about two. Unrolled, a layer's one travels during the next layer.
         entry = 4 if self.optim.reduce_dtype == "float32" else execution.dtype.itemsize

@@ -140,3 +140,17 @@ def test_a_card_needs_the_cuda_extra(plan, mistral):
 def test_a_mistake_is_named(flags, words, plan, mistral):
     status, out, err = plan(*mistral, *flags.split())
     assert (status, out) == (2, "") and words in err
+
+
+def test_a_long_run_is_unrolled_where_that_fits_and_a_short_one_is_not(plan, mistral):
+    def report(*flags, memory="80GB"):
+        flags = [*mistral, "--devices", 8, "--memory", memory, "--no-compile", "--json", *flags]
+        return json.loads(plan(*flags)[1])
+
+    long, short = report(), report("--train.max_steps", 100)
+    assert long["unrolled"] and not short["unrolled"]
+    kept = long["bytes"]["activations"] - short["bytes"]["activations"]
+    assert kept == pytest.approx(2 * 32 * 218_103_808, rel=1e-3)
+    tight, forced = (report("--train.unroll", way, memory="32GB") for way in ("auto", "always"))
+    assert tight["fits"] and not tight["unrolled"] and not forced["fits"]
+    assert "--train.unroll never" in [other["flags"] for other in forced["alternatives"]]
