@@ -68,4 +68,7 @@ def _thread_count() -> int:
     asked = os.environ.get(THREADS_VARIABLE, "")
     if asked and not asked.isdecimal():
         raise UserError(f"{THREADS_VARIABLE} must be a whole number, not {asked!r}.")
-    return int(asked) if asked else min(os.cpu_count() or 1, MOST_THREADS)
+    if asked:
+        return int(asked)
+    # The CPU's compiler uses every core itself, and two compiles at once take longer than in turn.
+    return 1 if jax.default_backend() == "cpu" else min(os.cpu_count() or 1, MOST_THREADS)
