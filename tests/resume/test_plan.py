@@ -48,7 +48,12 @@ def test_mistral_fits_8_devices_of_80_gb(plan, mistral):
     unrolled = 2 * 32 * 218_103_808  # The layers' gathered weights, which a CPU does not keep.
     assert sizes["compiled_corrected"] - unrolled < sizes["compiled"]
     assert 0.6 < sizes["compiled_corrected"] / sizes["activations"] <= 1
-    meshes = [other["mesh"] for other in report["meshes"]]
+
+
+def test_a_mesh_whose_state_alone_is_too_large_is_not_listed(plan, mistral):
+    # On dp=8 the state takes 60.7 GiB, and such a card can use 58.3.
+    _, out, _ = plan(*mistral, "--devices", 8, "--memory", "72GB", "--no-compile", "--json")
+    meshes = [other["mesh"] for other in json.loads(out)["meshes"]]
     assert "dp=2,fsdp=4,tp=1" in meshes and "dp=8,fsdp=1,tp=1" not in meshes
 
 
