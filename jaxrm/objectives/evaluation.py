@@ -27,14 +27,17 @@ def evaluate(
 ) -> dict[str, float]:
     """`measure`, for examples that `run` computes. No token's result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
-    items, to_run = itertools.tee(measured_items(objective, examples))
+    items, to_run = itertools.tee(_measured(objective, examples, order))
     return measure(objective, order, items, run(to_run), losses)
 
 
 def measured_items(objective: Objective, examples: ExampleSet) -> Iterator[Readouts]:
     """Yield the read-outs that `evaluate` computes, in its order."""
-    objective = objective.for_data(examples)
-    return (objective.measured(examples[i]) for i in prefix_order(examples).tolist())
+    return _measured(objective.for_data(examples), examples, prefix_order(examples).tolist())
+
+
+def _measured(fitted: Objective, examples: ExampleSet, order: list[int]) -> Iterator[Readouts]:
+    return (fitted.measured(examples[i]) for i in order)
 
 
 def compile_metrics(objective: Objective, examples: ExampleSet, outputs: int) -> None:
