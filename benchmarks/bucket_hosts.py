@@ -83,7 +83,9 @@ def trial(disk: Path, stack: contextlib.ExitStack) -> dict[str, object]:
     statuses = [start(3, run, cpu_devices=3, mesh="fsdp=3").wait(), reference.wait()]
 
     ends = [find_checkpoint(folder.path, STEPS) for folder in (run, unbroken)]
-    weights = [[end.readers()[n](whole(s.shape)) for n, s in end.slots.items()] for end in ends]
+    weights = [
+        [end.readers()[n](whole(s.shape)) for n, s in end.param_specs.items()] for end in ends
+    ]
     lines = [[(x["step"], *x) for x in folder.read_metrics()] for folder in (run, unbroken)]
     return {
         "committed_at_the_loss": left,

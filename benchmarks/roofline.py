@@ -24,7 +24,7 @@ from hlo_cost import Charge, Program
 from jax.sharding import NamedSharding
 
 from jaxrm.models.forward import ROWS, ShardedForward
-from jaxrm.nn.weight import slots_of
+from jaxrm.nn.weight import param_specs_of
 from jaxrm.parallel import runtime
 from jaxrm.parallel.cards import CARDS
 from jaxrm.parallel.placement import abstract_all
@@ -85,7 +85,7 @@ def lower_decode(forward: ShardedForward, prompts: int) -> jax.stages.Lowered:
     )
     sampling = Sampling(temperature=1, top_p=0.95)
     decode = compile_decode(forward, sampling, [2], with_logprobs=False, room=NEW_TOKENS)
-    weights = abstract_all(slots_of(forward.network), forward.mesh)
+    weights = abstract_all(param_specs_of(forward.network), forward.mesh)
     return decode.lower(weights, groups, cache, None, None)
 
 

@@ -20,8 +20,8 @@ from cpu_suite.workloads import FILES, SMOLLM, plan
 
 from jaxrm.forest.packing import Packing
 from jaxrm.forest.rows import BatchShape
-from jaxrm.inference import sizes
 from jaxrm.parallel import runtime
+from jaxrm.planning import sizes
 from jaxrm.training.job import TrainingJob
 
 REPEATS = 5

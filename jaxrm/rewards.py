@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrm.data.columns import COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
-from jaxrm.inference.remarks import IN_REQUESTS, Tally
+from jaxrm.inference.notices import IN_REQUESTS, Tally
 from jaxrm.remote import Remote, is_url
 from jaxrm.storage.paths import with_home
 
@@ -172,12 +172,14 @@ def _load(model: str, options: dict[str, Any], log_probability: bool) -> "Infere
     if options.get("mesh", "auto") == "auto":
         take_own_gpu()
     engine = InferenceEngine(model, **options)
-    if engine.account.scale == "log_probability" and not engine.gives_scores:
+    if engine.score_spec.scale == "log_probability" and not engine.gives_scores:
         if not log_probability:
             raise UserError(
                 f"{model} is a causal LM, so a reward would be the completion's log-probability, "
                 'which favours short ones. For its verdict, pass verdict_tokens=("No", "Yes") and '
                 "verdict_prompt. For the log-probability, pass log_probability=True."
             )
-        engine.account = dataclasses.replace(engine.account, tokens_known=True)  # Or it is refused.
+        engine.score_spec = dataclasses.replace(
+            engine.score_spec, tokens_known=True
+        )  # Or it is refused.
     return engine

@@ -26,7 +26,7 @@ from local_runs.processes import Children
 
 from jaxrm.checkpoints import checkpoint
 from jaxrm.parallel.compiling import BackgroundCompiler
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 TRACED = (
     *("jaxrm.nn", "jaxrm.models", "jaxrm.objectives", "jaxrm.parallel.programs"),
@@ -34,7 +34,14 @@ TRACED = (
 )
 _CHOICE_OF_DEVICES = ("jax_num_cpu_devices", "jax_platforms")
 _CACHE_EVENTS = ("compile_requests_use_cache", "cache_hits")
-_TOLD_BY_REPR = (type, types.ModuleType, types.BuiltinFunctionType, np.dtype, PartitionSpec, Slot)
+_TOLD_BY_REPR = (
+    type,
+    types.ModuleType,
+    types.BuiltinFunctionType,
+    np.dtype,
+    PartitionSpec,
+    ParamSpec,
+)
 _OWN_CACHE_KEY = {"xla_cpu_collective_call_warn_stuck_seconds": 601}
 """It changes no code. But what another test has left in JAX's cache could not be saved here."""
 _jit, _eval_shape = jax.jit, jax.eval_shape

@@ -51,7 +51,7 @@ def train(task: Task) -> Answer:
 def _reference_seconds(task: Task) -> float:
     """The run's own forward pass over the records, once it is compiled."""
     job = TrainingJob(configure(task), runtime.start("auto", None))
-    weights = place_all(job.model.slots, job.model.initial_readers(), job.mesh)
+    weights = place_all(job.model.param_specs, job.model.initial_readers(), job.mesh)
 
     def one_pass() -> list[float]:
         return [result.scores[0].item() for result in job.forward.run(weights, job.items(0))]

@@ -15,11 +15,11 @@ from jaxrm.data.example import Example, Text
 from jaxrm.forest.batch import Batch
 from jaxrm.forest.rows import BatchShape
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.inference.paths import choose_attention
 from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning.backends import choose_backends
 from jaxrm.training.plan import Plan
 from jaxrm.training.step import Stepper
 
@@ -153,7 +153,7 @@ def lower(
         model, chosen = plan.model, plan.execution
         if case.forward_only:
             model = model.for_inference(chosen.dtype, plan.mesh.tp)
-            chosen = choose_attention(model, hardware, chosen.dtype)
+            chosen = choose_backends(model, hardware, chosen.dtype)
     chosen = dataclasses.replace(chosen, **execution)
     plan = dataclasses.replace(plan, execution=chosen, shape=shape or plan.shape)
     forward = ShardedForward(model.network, mesh, chosen, [plan.shape])

@@ -27,7 +27,7 @@ from gpu_suite.child import failure
 from gpu_suite.figures import Figures, timed
 from gpu_suite.workloads import Group, Workload
 from jaxrm.doctor.inputs import text
-from jaxrm.nn.attention import Needs, tree_attention
+from jaxrm.nn.attention import Requirements, tree_attention
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, zeros
@@ -295,10 +295,10 @@ def attention(work: Workload) -> Iterator[Figures]:
     for name, row, arrays in work.attention_inputs():
         trees = [jnp.asarray(x[None]) for x in row]
         arrays = [jnp.asarray(x, jnp.bfloat16) for x in arrays]
-        needs = Needs(arrays[0].shape[-1])
+        requirements = Requirements(arrays[0].shape[-1])
         yield _time_attention(default, trees, arrays) | {"side": f"jaxrm ({default})", "what": name}
         for path in others:
-            if reason := BACKENDS[path].obstacle(hardware, arrays[0].dtype, needs):
+            if reason := BACKENDS[path].unsupported_reason(hardware, arrays[0].dtype, requirements):
                 yield {"side": path, "what": name, "skipped": reason}
                 continue
             try:

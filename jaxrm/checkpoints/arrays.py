@@ -15,7 +15,7 @@ from etils import epath
 from jaxrm.json_files import LATER_VERSIONS, DamagedFile, write_json
 from jaxrm.parallel.blocks import cells, copy_overlap, tiles
 from jaxrm.parallel.placement import STAGING_BYTES, Index, Reader, clip, extent, whole
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from jaxrm.storage import buckets, files
 from jaxrm.storage.paths import has_scheme
 
@@ -41,7 +41,7 @@ def open_array(path: epath.Path | ts.KvStore, spec: Any = (), **options: Any) ->
 
 
 def write_part(
-    path: epath.Path, slot: Slot, chunk: Sequence[int], index: Index, values: np.ndarray
+    path: epath.Path, param_spec: ParamSpec, chunk: Sequence[int], index: Index, values: np.ndarray
 ) -> None:
     """Whole chunks of an array, as Orbax would write them, on a disk or in a bucket.
 
@@ -49,7 +49,7 @@ def write_part(
     """
     if not has_scheme(path):
         path.mkdir(parents=True, exist_ok=True)
-    spec = {"metadata": {"shape": slot.shape, "chunks": chunk, "compressor": None}}
+    spec = {"metadata": {"shape": param_spec.shape, "chunks": chunk, "compressor": None}}
     for block in blocks(values.shape, chunk):
         memory = _in_memory({})
         store = open_array(memory, spec, dtype=values.dtype, create=True)
@@ -78,8 +78,8 @@ def write_names(checkpoint: epath.Path, groups: Mapping[str, Collection[str]]) -
 
 
 class _DiskArray:
-    def __init__(self, place: epath.Path | ts.KvStore, slot: Slot, driver: str) -> None:
-        self._store = open_array(place, {"driver": driver}, shape=slot.shape, read=True)
+    def __init__(self, place: epath.Path | ts.KvStore, param_spec: ParamSpec, driver: str) -> None:
+        self._store = open_array(place, {"driver": driver}, shape=param_spec.shape, read=True)
         self.chunk = cast(tuple[int, ...], self._store.chunk_layout.read_chunk.shape or ())
 
     def read_chunk(self, index: Index) -> np.ndarray:
@@ -89,11 +89,11 @@ class _DiskArray:
 class _BucketArray(_DiskArray):
     """Fetches a chunk into memory, so that TensorStore needs no credentials."""
 
-    def __init__(self, path: epath.Path, slot: Slot, driver: str) -> None:
-        self._path, self._slot, self._driver = path, slot, driver
+    def __init__(self, path: epath.Path, param_spec: ParamSpec, driver: str) -> None:
+        self._path, self._slot, self._driver = path, param_spec, driver
         key = "zarr.json" if driver == "zarr3" else ".zarray"
         self._metadata = {key: buckets.read(path / key)}
-        super().__init__(_in_memory(self._metadata), slot, driver)
+        super().__init__(_in_memory(self._metadata), param_spec, driver)
 
     def read_chunk(self, index: Index) -> np.ndarray:
         place = (str(part.start // n) for part, n in zip(index, self.chunk, strict=True))
@@ -115,11 +115,13 @@ class _StoredArray:
     Several threads may call it at once.
     """
 
-    def __init__(self, path: epath.Path, slot: Slot, version: int, expected: int | None) -> None:
-        self._path, self._slot, self._version, self._expected = path, slot, version, expected
+    def __init__(
+        self, path: epath.Path, param_spec: ParamSpec, version: int, expected: int | None
+    ) -> None:
+        self._path, self._slot, self._version, self._expected = path, param_spec, version, expected
         stored = _BucketArray if has_scheme(path) else _DiskArray
         driver = "zarr3" if version == 1 else "zarr"
-        self._opened = functools.cache(functools.partial(stored, path, slot, driver))
+        self._opened = functools.cache(functools.partial(stored, path, param_spec, driver))
         self._shares: dict[tuple[int, ...], int] = {}
         self._checking, self._is_checked = threading.Lock(), expected is None
 
@@ -167,9 +169,11 @@ class _StoredArray:
             raise DamagedFile(f"{self._path} is damaged: {brief(error)}.") from None
 
 
-def array_reader(path: epath.Path, slot: Slot, version: int, expected: int | None = None) -> Reader:
+def array_reader(
+    path: epath.Path, param_spec: ParamSpec, version: int, expected: int | None = None
+) -> Reader:
     """With an `expected` checksum, the first read passes over the whole array to compare it."""
-    return _StoredArray(path, slot, version, expected)
+    return _StoredArray(path, param_spec, version, expected)
 
 
 def _corner(index: Index) -> tuple[int, ...]:
@@ -223,14 +227,14 @@ def blocks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
     return tiles(shape, BLOCK_BYTES // 4, chunk)
 
 
-def chunk_shape(slot: Slot, mesh: MeshShape) -> list[int]:
+def chunk_shape(param_spec: ParamSpec, mesh: MeshShape) -> list[int]:
     """Chunks that lie within shards, so that no process reads another's bytes."""
-    chunk = list(slot.shard_shape(mesh))
-    if len(chunk) > 2 and slot.nbytes > STAGING_BYTES:
+    chunk = list(param_spec.shard_shape(mesh))
+    if len(chunk) > 2 and param_spec.nbytes > STAGING_BYTES:
         chunk[0] = 1
     for axis, size in enumerate(chunk):
         parts = math.ceil(4 * math.prod(chunk) / CHUNK_BYTES)
-        if size < slot.shape[axis]:
+        if size < param_spec.shape[axis]:
             # Only a divisor will do. Where none is near, the next axis takes the rest of the cut.
             near = (*range(parts, 4 * parts), *range(parts, 0, -1))
             parts = next(n for n in near if size % n == 0)

@@ -19,7 +19,7 @@ from jaxrm.json_files import DamagedFile, read_with_version, write_stamped
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import Reader, extent, place_all
 from jaxrm.parallel.programs import compiler_options
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
 
@@ -48,7 +48,7 @@ class Progress:
     bad_steps: int = 0
     loss_average: float | None = None
     score: dict[str, Any] | None = None
-    """The model's `ScoreAccount`. Older checkpoints have none."""
+    """The model's `ScoreSpec`. Older checkpoints have none."""
     tokenization: dict[str, Any] | None = None
     """Its `TokenizationSettings`. Those of older checkpoints follow from the config."""
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -60,7 +60,7 @@ class Checkpoint:
     folder: epath.Path
     config: Config
     progress: Progress
-    groups: dict[str, dict[str, Slot]]
+    groups: dict[str, dict[str, ParamSpec]]
     """The arrays of `weights`, which are those that train, and of `optimizer` if it is kept."""
     tp_sizes: list[int]
     """Those that the model allows. With `groups`, resharding needs nothing else of the model."""
@@ -81,7 +81,7 @@ class Checkpoint:
             state = _from_format_one(state) if version == 1 else state
             groups = {
                 group: {
-                    name: Slot(tuple(shape), tuple(axes), jnp.dtype(dtype), over_dp=over_dp)
+                    name: ParamSpec(tuple(shape), tuple(axes), jnp.dtype(dtype), over_dp=over_dp)
                     for name, (shape, axes, dtype, over_dp) in arrays.items()
                 }
                 for group, arrays in state["groups"].items()
@@ -112,29 +112,40 @@ class Checkpoint:
         write_stamped(folder / STATE_FILE, state | {_DIGEST: _digest(state, VERSION)})
 
     @property
-    def slots(self) -> dict[str, Slot]:
+    def param_specs(self) -> dict[str, ParamSpec]:
         return self.groups["weights"]
 
     def readers(self, group: str = "weights", checked: bool = True) -> dict[str, Reader]:
         """They give each slot's own type, also of a checkpoint that was rounded."""
-        slots = self.groups[group].items()
+        param_specs = self.groups[group].items()
         if self.version == 1 and group == "optimizer":
-            return {name: self._format_one_reader(name, slot) for name, slot in slots}
+            return {
+                name: self._format_one_reader(name, param_spec) for name, param_spec in param_specs
+            }
         sums = self.checksums[group] if checked and self.version > 1 else {}
         folder = self.folder / group
-        return {n: array_reader(folder / n, slot, self.version, sums.get(n)) for n, slot in slots}
+        return {
+            n: array_reader(folder / n, param_spec, self.version, sums.get(n))
+            for n, param_spec in param_specs
+        }
 
-    def _format_one_reader(self, name: str, slot: Slot) -> Reader:
+    def _format_one_reader(self, name: str, param_spec: ParamSpec) -> Reader:
         weight, _, field = name.rpartition(".0.")
         if field != "count":
-            return array_reader(self.folder / _FORMAT_ONE_FOLDERS[field] / weight, slot, 1)
-        return lambda index: np.full(extent(index), self.progress.counters["updates"], slot.dtype)
+            return array_reader(self.folder / _FORMAT_ONE_FOLDERS[field] / weight, param_spec, 1)
+        return lambda index: np.full(
+            extent(index), self.progress.counters["updates"], param_spec.dtype
+        )
 
-    def place(self, group: str, slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.Array]:
+    def place(
+        self, group: str, param_specs: Mapping[str, ParamSpec], mesh: Mesh
+    ) -> dict[str, jax.Array]:
         """Each process reads its own slices, and the devices check the whole. All must call it."""
-        arrays = hosts.together(lambda: place_all(slots, self.readers(group, checked=False), mesh))
+        arrays = hosts.together(
+            lambda: place_all(param_specs, self.readers(group, checked=False), mesh)
+        )
         if self.version > 1:
-            sums = jax.device_get(device_checksums(arrays, slots, self.version))
+            sums = jax.device_get(device_checksums(arrays, param_specs, self.version))
             for name, found in sums.items():
                 require_sum(self.folder / group / name, int(found), self.checksums[group][name])
         return arrays
@@ -145,17 +156,19 @@ def _digest(state: Mapping[str, Any], version: int) -> str:
     return hashlib.sha256(json.dumps([version, state], sort_keys=True).encode()).hexdigest()
 
 
-def device_checksums(arrays: Any, slots: Any, version: int = VERSION) -> Any:
+def device_checksums(arrays: Any, param_specs: Any, version: int = VERSION) -> Any:
     """Of a tree of arrays, without their padding."""
     leaves, structure = jax.tree.flatten(arrays)
-    sums = _summing(leaves[0].sharding.mesh)(leaves, tuple(jax.tree.leaves(slots)), version)
+    sums = _summing(leaves[0].sharding.mesh)(leaves, tuple(jax.tree.leaves(param_specs)), version)
     return jax.tree.unflatten(structure, sums)
 
 
-def lower_checksums(slots: Any, mesh: Mesh) -> jax.stages.Lowered:
+def lower_checksums(param_specs: Any, mesh: Mesh) -> jax.stages.Lowered:
     """Lower the program that `device_checksums` runs for arrays with this tree of slots."""
-    leaves = tuple(jax.tree.leaves(slots))
-    return _summing(mesh).lower([slot.abstract(mesh) for slot in leaves], leaves, VERSION)
+    leaves = tuple(jax.tree.leaves(param_specs))
+    return _summing(mesh).lower(
+        [param_spec.abstract(mesh) for param_spec in leaves], leaves, VERSION
+    )
 
 
 @functools.cache
@@ -164,8 +177,13 @@ def _summing(mesh: Mesh) -> Any:
     return jax.jit(_checksums, static_argnums=(1, 2), compiler_options=compiler_options(mesh))
 
 
-def _checksums(arrays: list[jax.Array], slots: tuple[Slot, ...], version: int) -> list[jax.Array]:
-    return [_checksum(a, slot.shape, version) for a, slot in zip(arrays, slots, strict=True)]
+def _checksums(
+    arrays: list[jax.Array], param_specs: tuple[ParamSpec, ...], version: int
+) -> list[jax.Array]:
+    return [
+        _checksum(a, param_spec.shape, version)
+        for a, param_spec in zip(arrays, param_specs, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -15,7 +15,7 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import make_model, make_tokenization
 from jaxrm.config.run import Config, from_json
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.settings import TYPED_TEXTS, WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
@@ -24,7 +24,7 @@ from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.objectives.registry import account_of_old_file, make_objective
+from jaxrm.objectives.registry import make_objective, score_spec_of_old_file
 from jaxrm.parallel.blocks import shard_reader
 from jaxrm.parallel.placement import Reader
 from jaxrm.storage import files
@@ -153,8 +153,8 @@ def trained_model(
         readers = {**model.initial_readers(config.train.seed), **readers}
     tokenization = make_tokenization(config, base).but(**saved_settings(config, progress))
     if progress.score:
-        account = ScoreAccount.from_json(progress.score)
+        score_spec = ScoreSpec.from_json(progress.score)
     else:
-        account = account_of_old_file(config.objective, names)
+        score_spec = score_spec_of_old_file(config.objective, names)
     settings = dataclasses.asdict(config.objective)
-    return TrainedModel(model, readers, tokenization, account, settings, progress.step)
+    return TrainedModel(model, readers, tokenization, score_spec, settings, progress.step)

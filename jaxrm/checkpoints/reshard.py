@@ -123,7 +123,7 @@ def _rewrite(
         folder=epath.Path(draft.checkpoints) / str(progress.step),
         config=old.config.override(settings),
         progress=progress,
-        groups={"weights": old.slots} if target.weights_only else old.groups,
+        groups={"weights": old.param_specs} if target.weights_only else old.groups,
         dtype=target.dtype or old.dtype,
     )
     try:
@@ -141,18 +141,18 @@ def _copy_group(old: Checkpoint, new: Checkpoint, group: str, mesh: MeshShape) -
     """Returns the checksums. Orbax would need devices and whole arrays."""
     sums = dict.fromkeys(new.groups[group], 0)
     for name, read in old.readers(group).items():
-        slot = new.groups[group][name]
-        dtype = jnp.dtype(new.dtype if group == "weights" else slot.dtype)
-        if slot.over_dp and dtype == "float32" and new.dtype != "float32":
+        param_spec = new.groups[group][name]
+        dtype = jnp.dtype(new.dtype if group == "weights" else param_spec.dtype)
+        if param_spec.over_dp and dtype == "float32" and new.dtype != "float32":
             dtype = jnp.dtype("bfloat16")  # Squares of gradients would vanish in float16.
-        chunk = chunk_shape(slot, mesh)
-        for index in blocks(slot.shape, chunk):
+        chunk = chunk_shape(param_spec, mesh)
+        for index in blocks(param_spec.shape, chunk):
             try:
                 with np.errstate(over="raise"):
                     block = read(index).astype(dtype, copy=False)
             except FloatingPointError:
                 raise UserError(f"{name} overflows {dtype.name}. Use --dtype bfloat16.") from None
-            write_part(new.folder / group / name, slot, chunk, index, block)
-            share = checksum(block, [part.start for part in index], slot.shape)
+            write_part(new.folder / group / name, param_spec, chunk, index, block)
+            share = checksum(block, [part.start for part in index], param_spec.shape)
             sums[name] = (sums[name] + share) % 2**32
     return sums

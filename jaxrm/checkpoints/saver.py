@@ -37,7 +37,7 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import RunError
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import STAGING_BYTES, Index, clip, extent, whole
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from jaxrm.storage import buckets
 
 GroupedArrays = dict[str, dict[str, jax.Array]]
@@ -172,11 +172,11 @@ class _DiskSaver(Saver):
         final = self._checkpoint.folder
         drafts = ocp.path.atomicity_defaults.get_default_temporary_path_class(final)
         draft = drafts.from_final(final).get()
-        for group, slots in self._checkpoint.groups.items():
-            for name, slot in slots.items():
+        for group, param_specs in self._checkpoint.groups.items():
+            for name, param_spec in param_specs.items():
                 # On the devices, a cut array could not be split as it is, and might not fit.
-                if self._padded[group][name] != slot.shape:
-                    open_array(draft / group / name).resize(None, slot.shape).result()
+                if self._padded[group][name] != param_spec.shape:
+                    open_array(draft / group / name).resize(None, param_spec.shape).result()
         self._checkpoint.write_state(draft, self._checksums.result())
 
     def _commit(self) -> None:
@@ -239,10 +239,12 @@ class _BucketSaver(Saver):
         named = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
         parts = []
         for turn, (group, name) in enumerate(named):
-            array, slot = arrays[group][name], self._checkpoint.groups[group][name]
-            chunk = chunk_shape(slot, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
+            array, param_spec = arrays[group][name], self._checkpoint.groups[group][name]
+            chunk = chunk_shape(param_spec, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
             path = self._checkpoint.folder / group / name
-            parts += [(path, slot, chunk, *shard) for shard in _own_shards(array, slot, turn)]
+            parts += [
+                (path, param_spec, chunk, *shard) for shard in _own_shards(array, param_spec, turn)
+            ]
         # The exchange also keeps the others from uploading for a process 0 that was replaced.
         hosts.on_primary(self.run.lease.check)
         return functools.partial(self._upload, parts)
@@ -263,11 +265,13 @@ class _BucketSaver(Saver):
             upkeep.remove_from_bucket(self.folder / str(step))
 
 
-def _own_shards(array: jax.Array, slot: Slot, turn: int) -> Iterator[tuple[Index, np.ndarray]]:
+def _own_shards(
+    array: jax.Array, param_spec: ParamSpec, turn: int
+) -> Iterator[tuple[Index, np.ndarray]]:
     """Copies on the host, without their padding. Replicas take turns by array."""
     places = array.sharding.devices_indices_map(array.shape).values()
     replicas = max(collections.Counter(map(repr, places)).values())
     for shard in array.addressable_shards:
-        index = clip(shard.index, slot.shape)
+        index = clip(shard.index, param_spec.shape)
         if shard.replica_id == turn % replicas and all(extent(index)):
             yield index, np.array(np.asarray(shard.data)[whole(extent(index))])

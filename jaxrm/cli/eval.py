@@ -9,14 +9,14 @@ import tyro
 
 from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.console import plain
-from jaxrm.cli.scoring import FileOptions
+from jaxrm.cli.scoring import FileArguments
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
 from jaxrm.inference.loading import open_trained
-from jaxrm.inference.options import Scoring
+from jaxrm.inference.options import ScoreOptions
 from jaxrm.json_files import finite_or_null
 
 _OF_FIRST = ("base", "quantize", "weights", "step_separator")
@@ -24,7 +24,7 @@ _OF_FIRST = ("base", "quantize", "weights", "step_separator")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(FileOptions):
+class Options(FileArguments):
     """Print a model's metrics on labelled records."""
 
     file: tyro.conf.Positional[str | None] = None
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> None:
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
     """--reference, or a verdict's flags, are for each model that has no head."""
-    loading = Scoring.among(options) | {"reference": None}
+    loading = ScoreOptions.among(options) | {"reference": None}
     each = [(options.model, loading)]
     if options.against:
         each.append((options.against, loading | dict.fromkeys(_OF_FIRST)))

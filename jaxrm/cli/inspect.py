@@ -69,7 +69,7 @@ def _load(config: Config, has_objective: bool) -> Splits:
     tokenization = make_tokenization(config, base, inherited)
     tokenizer = tokenization.document_tokenizer or tokenization.tokenizer  # For any documents.
     tokenization = Tokenization(
-        tokenization.tokenizer, tokenization.settings, tokenizer, tokenization.use
+        tokenization.tokenizer, tokenization.settings, tokenizer, tokenization.mode
     )
     return load_splits(config.data, tokenization, kinds=(), seed=config.train.seed)
 

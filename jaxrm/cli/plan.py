@@ -197,7 +197,9 @@ def _schedule(target: str, program: Compiled, plan: Plan, stand_in: Plan) -> dic
 def _verdict(plan: Plan) -> dict[str, Any]:
     return {
         "model": plan.model.base.name,
-        "trainable_weights": sum(math.prod(slot.shape) for slot in plan.model.trainable.values()),
+        "trainable_weights": sum(
+            math.prod(param_spec.shape) for param_spec in plan.model.trainable.values()
+        ),
         "dtype": plan.execution.dtype.name,
         "devices": plan.mesh.devices,
         **_outline(plan),

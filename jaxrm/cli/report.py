@@ -8,15 +8,15 @@ import tyro
 from jaxrm.cli.arguments import parse_options
 from jaxrm.config.recipes import load_config
 from jaxrm.errors import UserError
-from jaxrm.inference.options import Devices
-from jaxrm.report import destination
-from jaxrm.report.page import render_runs
-from jaxrm.report.runs import add_comparison, add_scores, read_run
+from jaxrm.inference.options import DeviceOptions
+from jaxrm.reporting import destination
+from jaxrm.reporting.page import render_runs
+from jaxrm.reporting.runs import add_comparison, add_scores, read_run
 from jaxrm.storage.paths import locate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(Devices):
+class Options(DeviceOptions):
     """Write runs' curves, scores and mistakes as one HTML page that needs no other file."""
 
     runs: tyro.conf.Positional[list[str]]
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
     output = destination.checked(options.output or default, "--output")
     data = options.data or (options.config and load_config(options.config))
     for run in runs if options.max_examples else ():
-        add_scores(run, data or run.config, options.max_examples, **Devices.among(options))
+        add_scores(run, data or run.config, options.max_examples, **DeviceOptions.among(options))
     for run in runs[1:]:
         add_comparison(runs[0], run)
     destination.write(output, render_runs(runs))

@@ -10,7 +10,7 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.progress import progress_display
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.errors import UserError
-from jaxrm.inference.options import Loading, Quantize, Side
+from jaxrm.inference.options import LoadOptions, Quantize, Side
 from jaxrm.json_files import finite_or_null
 from jaxrm.sampling.generator import Generation, lines, open_policy
 from jaxrm.sampling.local_policy import LocalPolicy
@@ -27,7 +27,7 @@ _OF_EACH = ("max_length", "as_chat", "base", "quantize")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PolicyOptions(Loading):
+class PolicyOptions(LoadOptions):
     """The flags of every command that samples."""
 
     model: tyro.conf.Positional[str]
@@ -45,7 +45,7 @@ class PolicyOptions(Loading):
 
     def policy(self) -> Policy:
         of_server = {name: getattr(self, name) for name in ("tokenizer", "served_model", "timeout")}
-        return open_policy(self.model, **Loading.among(self), **of_server)
+        return open_policy(self.model, **LoadOptions.among(self), **of_server)
 
     def settings(self, kind: type[Settings]) -> Settings:
         """Of a command's options that have these fields too."""

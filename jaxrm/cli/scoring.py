@@ -13,14 +13,14 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.imports import import_transformers_without_torch
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.options import Scoring
+from jaxrm.inference.options import ScoreOptions
 from jaxrm.json_files import finite_or_null
 from jaxrm.parallel.signals import stop_requests
 from jaxrm.server.config import ServerConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoringOptions(Scoring):
+class ModelArguments(ScoreOptions):
     """The flags of every command that scores."""
 
     model: tyro.conf.Positional[str]
@@ -30,7 +30,7 @@ class ScoringOptions(Scoring):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileOptions(ScoringOptions):
+class FileArguments(ModelArguments):
     """The flags of every command that scores records."""
 
     layout: str = ""
@@ -40,7 +40,7 @@ class FileOptions(ScoringOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoreOptions(FileOptions):
+class ScoreCommand(FileArguments):
     """Print one JSON line for each record, in order."""
 
     file: tyro.conf.Positional[str]
@@ -52,9 +52,9 @@ class ScoreOptions(FileOptions):
 
 
 def score(argv: list[str]) -> None:
-    options = parse_options(ScoreOptions, argv, "jaxrm score")
+    options = parse_options(ScoreCommand, argv, "jaxrm score")
     import_transformers_without_torch()
-    engine = InferenceEngine(options.model, **Scoring.among(options))
+    engine = InferenceEngine(options.model, **ScoreOptions.among(options))
     tally = engine.tally()
     lines = engine.score_records(
         options.file,
@@ -72,21 +72,21 @@ def score(argv: list[str]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ServeOptions(ServerConfig, ScoringOptions):
+class ServeCommand(ServerConfig, ModelArguments):
     """Serve a model's scores: /score, OpenRLHF's /get_reward, vLLM's /classify and /pooling."""
 
     reference: tyro.conf.Suppress[None] = None
 
 
 def serve(argv: list[str]) -> None:
-    options = parse_options(ServeOptions, argv, "jaxrm serve")
+    options = parse_options(ServeCommand, argv, "jaxrm serve")
     import_transformers_without_torch()
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise UserError("The server needs an extra: pip install 'jaxrm[serve]'.")
     from jaxrm.server.run import Server
 
     key = options.api_key or os.environ.get("JAXRM_API_KEY", "")
-    engine = InferenceEngine(options.model, **Scoring.among(options))
+    engine = InferenceEngine(options.model, **ScoreOptions.among(options))
     server = Server(engine, dataclasses.replace(options, api_key=key))
     with stop_requests() as stop:  # uvicorn raises a signal again once it has finished.
         server.run()

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxrm.config.run import A_FUNCTION, IN_MEMORY, Config
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.held_out import HeldOut
 from jaxrm.data.prepare import Splits, load_splits
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
@@ -31,7 +31,7 @@ class Inherited:
 
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Fields of `TokenizationSettings`."""
-    account: ScoreAccount = dataclasses.field(default_factory=ScoreAccount)
+    score_spec: ScoreSpec = dataclasses.field(default_factory=ScoreSpec)
     """It says how a text ends."""
     held_out: HeldOut = dataclasses.field(default_factory=dict)
     fixes_chats: bool = False
@@ -43,17 +43,17 @@ _NOTHING = Inherited()
 
 def reads_one_place(config: Config) -> bool:
     """Return whether the objective reads a head once for each text, as a verdict needs."""
-    account = make_objective(config.objective).account(("score",))
-    return account.read_at == "end" and not config.objective.per_token
+    score_spec = make_objective(config.objective).score_spec(("score",))
+    return score_spec.read_at == "end" and not config.objective.per_token
 
 
 def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
     """Return the objective, with the ending or the verdict's question that the model is read at."""
     objective, model = make_objective(config.objective), config.model
-    if inherited.account.ending in _ENDINGS_OF_MODELS and reads_one_place(config):
-        shared = vars(objective.use).keys() & vars(inherited.account).keys() - {"read_at"}
-        kept = {name: getattr(inherited.account, name) for name in shared}
-        objective.use = dataclasses.replace(objective.use, **kept)
+    if inherited.score_spec.ending in _ENDINGS_OF_MODELS and reads_one_place(config):
+        shared = vars(objective.mode).keys() & vars(inherited.score_spec).keys() - {"read_at"}
+        kept = {name: getattr(inherited.score_spec, name) for name in shared}
+        objective.mode = dataclasses.replace(objective.mode, **kept)
     if not (model.verdict_tokens or model.verdict_prompt):
         return objective
     if not reads_one_place(config):
@@ -62,8 +62,8 @@ def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
             "--objective.name binary, regression, bradley_terry or plackett_luce."
         )
     question = with_line_breaks(model.verdict_prompt)
-    objective.use = dataclasses.replace(
-        objective.use, ending="reply_start", question=question, pad_id=None
+    objective.mode = dataclasses.replace(
+        objective.mode, ending="reply_start", question=question, pad_id=None
     )
     return objective
 
@@ -72,7 +72,7 @@ def make_tokenization(
     config: Config, base: ModelFolder, inherited: Inherited = _NOTHING
 ) -> Tokenization:
     objective = objective_of(config, inherited)
-    settings = TokenizationSettings.from_config(config.data, objective.use.ending == "reply_start")
+    settings = TokenizationSettings.from_config(config.data, objective.mode.ending == "reply_start")
     settings = dataclasses.replace(settings, **inherited.settings)
     if config.model.verdict_tokens and "space_before_answer" not in inherited.settings:
         is_apart = not joins_space(base.tokenizer, config.model.verdict_tokens)
@@ -81,7 +81,7 @@ def make_tokenization(
         settings = dataclasses.replace(settings, keep_ending=False)
     extension = extension_of(config.model, base.spec)
     side = extension.tokenizer(settings.max_document_length) if extension else None
-    return Tokenization(base.tokenizer, settings, side, objective.use)
+    return Tokenization(base.tokenizer, settings, side, objective.mode)
 
 
 def load_data(

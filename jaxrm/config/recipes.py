@@ -1,13 +1,13 @@
 """Load a config from a file, or a recipe by its name."""
 
 import runpy
-import traceback
 from pathlib import Path
 
 from jaxrm.config import data_file
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
 from jaxrm.storage.paths import with_home
+from jaxrm.user_code import errors_of
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _INSTALLED = _PACKAGE / "configs"
@@ -45,12 +45,8 @@ def _load(name: str | Path, subject: str, extending: tuple[Path, ...]) -> Config
 
 
 def _run(path: Path) -> Config:
-    try:
+    with errors_of(path):
         config = runpy.run_path(str(path)).get("get_config", lambda: None)()
-    except Exception as error:  # The user's own code.
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        line = f", line {frames[-1].lineno}" if frames else ""
-        raise UserError(f"{path}{line}: {type(error).__name__}: {error}") from None
     if not isinstance(config, Config):
         raise UserError(f"{path} must define get_config(), which returns a jaxrm.Config.")
     return config

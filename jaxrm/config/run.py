@@ -119,7 +119,7 @@ class OptimConfig(Section):
         return self.schedule not in ("constant", "constant_with_warmup")
 
     def rate_shares(self) -> dict[str, float]:
-        """For each `Slot.group` that has a learning rate of its own, its share of `lr`."""
+        """For each `ParamSpec.group` that has a learning rate of its own, its share of `lr`."""
         return {"encoder": self.encoder_lr_share}
 
 

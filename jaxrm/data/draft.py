@@ -47,7 +47,7 @@ class Draft:
     documents: Sequence[str] = ()
     document_scores: Sequence[float] = ()
     answers: Sequence[str] = ()
-    remarks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def is_blank(self) -> bool:

@@ -181,6 +181,6 @@ class Example:
     """Every answer that counts as right, for a record with a document."""
     tokens_cut: int = 0
     """How many tokens truncation took from its texts."""
-    remarks: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
     """For a trained model's input only: the record's `id`, counts of what was noticed, and
     `place`: where the record is, and which of its examples this was before any were dropped."""

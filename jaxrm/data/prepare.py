@@ -178,11 +178,11 @@ def _report(store: Store) -> None:
     losses = [f"{count:,} dropped ({reason})" for reason, count in summary.dropped.items()]
     if summary.skipped:
         losses.append(f"{len(summary.skipped):,} skipped as bad, the first at {summary.skipped[0]}")
-    account = f"of {summary.records:,} records: {'; '.join(losses).rstrip('.')}."
+    losses_text = f"of {summary.records:,} records: {'; '.join(losses).rstrip('.')}."
     if not len(store):
-        raise UserError(f"{summary.source} has nothing left {account}")
+        raise UserError(f"{summary.source} has nothing left {losses_text}")
     if losses:
-        logger.warning("%s has %s examples left %s", summary.source, f"{len(store):,}", account)
+        logger.warning("%s has %s examples left %s", summary.source, f"{len(store):,}", losses_text)
 
 
 def _check_alike(summaries: Sequence[Summary]) -> None:

@@ -16,7 +16,7 @@ from jaxrm.data.config import DataConfig, Replies
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.forms import Chat, Templated
 from jaxrm.data.layouts import context, saved_runs, unused
-from jaxrm.data.layouts.base import Layout, Reading, task_of
+from jaxrm.data.layouts.base import Layout, ReadOptions, task_of
 from jaxrm.data.layouts.texts import TURNS
 from jaxrm.data.record import BadRecord, Record, as_json, brief, is_blank
 from jaxrm.data.store import Summary
@@ -49,7 +49,7 @@ class SourceReader:
         return isinstance(self.source, sources.Objects)
 
     def records(self) -> Iterator[Record]:
-        reading = Reading.of(self.config, self.tokenization, self.scoring)
+        reading = ReadOptions.of(self.config, self.tokenization, self.scoring)
         records = self.source.records(lambda names: layouts.header_score(names, reading))
         return saved_runs.runs(records, reading.renames)
 
@@ -57,28 +57,28 @@ class SourceReader:
         """The summary is complete once the batches are spent."""
         config, name, tokenization = self.config, self.source.name, self.tokenization
         sample = list(itertools.islice(records, _SAMPLE_RECORDS))
-        reading = Reading.of(config, tokenization, self.scoring).for_sample(sample)
+        reading = ReadOptions.of(config, tokenization, self.scoring).for_sample(sample)
         judged = sample[:1] if self.is_list and self.scoring and not reading.renames else sample
         layout = layouts.recognise(name, judged, reading, config.layout, self.kinds)
         unread = layouts.unused_columns(name, sample, layout, reading)
         labels = layout.label_names(reading)
         summary = Summary(name, layout.name, layout.kind, layout.nested, labels, unread)
-        if tokenization.use.is_training and tokenization.settings.replies == "auto":
+        if tokenization.mode.is_training and tokenization.settings.replies == "auto":
             tokenization = tokenization.but(replies=_replies(layout, sample, tokenization))
         if layout is TURNS and not self.scoring:  # Its labels are at turns, whatever the model.
-            use = tokenization.use
-            read_at = "end" if use.read_at == "steps" else use.read_at
-            tokenization = tokenization.but(dataclasses.replace(use, read_at=read_at, turns="own"))
+            mode = tokenization.mode
+            read_at = "end" if mode.read_at == "steps" else mode.read_at
+            tokenization = tokenization.but(dataclasses.replace(mode, read_at=read_at, turns="own"))
         summary.replies = tokenization.settings.replies
         join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
-        if join_blocks and tokenization.use.turns != "none":
+        if join_blocks and tokenization.mode.turns != "none":
             raise UserError(
                 "--objective.assistant_only needs each chat by itself, and --data.join_blocks "
                 "joins them. Pass --data.join_blocks false."
             )
         work = Pass(layout, reading, tokenization, summary, config.skip_bad_records, join_blocks)
         everything: Iterable[Record] = itertools.chain(sample, records)
-        if tokenization.use.is_training:
+        if tokenization.mode.is_training:
             everything = _with_checksum(everything, self.source, summary)
         if len(sample) == _SAMPLE_RECORDS:
             label = f"Tokenizing {name}"
@@ -127,7 +127,7 @@ def _replies(layout: Layout, sample: Sequence[Record], tokenization: Tokenizatio
     readable = (record for record in sample if not record.problem)
     if any(map(layout.holds_samples, readable)):
         return "sampled"
-    learns_turns = tokenization.use.turns == "own" and not tokenization.settings.is_first_revision
+    learns_turns = tokenization.mode.turns == "own" and not tokenization.settings.is_first_revision
     return "policy" if learns_turns else "auto"
 
 
@@ -136,7 +136,7 @@ class Pass:
     """Over records of one layout. What it skips, drops and notices is counted in `summary`."""
 
     layout: Layout
-    reading: Reading
+    reading: ReadOptions
     tokenization: Tokenization
     summary: Summary
     skip_bad_records: bool = False
@@ -173,13 +173,13 @@ class Pass:
             raise record.error(str(error)) from None
         form = context.chosen_form(record, drafts)
         passed = {}
-        if self.reading.scoring or not self.tokenization.use.is_training:
+        if self.reading.scoring or not self.tokenization.mode.is_training:
             values = {name: record.raw(name) for name in PASSED_THROUGH}
             values["task"] = task_of(record)
             passed = as_json({name: v for name, v in values.items() if not is_blank(v)})
         for part, draft in enumerate(drafts):
             draft.record = summary.records - 1
-            draft.remarks = passed | {"place": (record.where, part)}
+            draft.metadata = passed | {"place": (record.where, part)}
             if draft.task and not (part or self.reading.scoring):
                 trials = summary.trials.setdefault(record.file or summary.source, {})
                 trials.setdefault(tasks.opening(draft.forms[0]), []).append(draft.record)

@@ -141,14 +141,14 @@ class Store:
         t0, t1, d0, d1, n0, n1, record, key, cut, _, *floats = tables["examples"][index].item()
         weight, margin, preference = floats
         notes = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
-        subset, answers, *remarks = notes
+        subset, answers, *metadata = notes
         texts = tuple(map(self._text, range(t0, t1), tables["texts"][t0:t1].tolist()))
         example = Example(texts, record, key, weight, margin, preference, subset, tokens_cut=cut)
         if d1 > d0:
             spans = tables["documents"][d0:d1].tolist()
             example.documents = tuple(tables["document_ids"][start:stop] for start, stop in spans)
             example.document_scores = tables["document_scores"][d0:d1]
-        example.answers, example.remarks = tuple(answers), remarks[0] if remarks else None
+        example.answers, example.metadata = tuple(answers), metadata[0] if metadata else None
         return example
 
     def _text(self, number: int, row: tuple[int, ...]) -> Text:
@@ -252,9 +252,9 @@ class _Rows:
 
     def add_example(self, example: Example) -> None:
         notes = b""
-        remarks = [example.remarks] if example.remarks else []  # Training data has none.
-        if example.subset or example.answers or remarks:
-            notes = json.dumps([example.subset, example.answers, *remarks]).encode()
+        metadata = [example.metadata] if example.metadata else []  # Training data has none.
+        if example.subset or example.answers or metadata:
+            notes = json.dumps([example.subset, example.answers, *metadata]).encode()
         self._add("document_scores", example.document_scores)
         size = tree_size([text.ids for text in example.texts])
         for number, text in enumerate(example.texts, self._sizes["texts"]):

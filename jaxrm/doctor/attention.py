@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrm.doctor import Finding
-from jaxrm.nn.attention import AttentionPath, Needs
+from jaxrm.nn.attention import BackendName, Requirements
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.parallel.runtime import Hardware
@@ -18,12 +18,14 @@ CASES: dict[str, Any] = {
 }
 
 
-def check(mesh: Mesh, path: AttentionPath) -> Finding:
+def check(mesh: Mesh, path: BackendName) -> Finding:
     hardware, device = Hardware.of(mesh), mesh.local_devices[0]
     # In float32 the portable path would be compared with itself.
     dtype = jnp.dtype(jnp.bfloat16) if path == "portable" else hardware.compute_type("auto")
     obstacles = {
-        name: BACKENDS[path].obstacle(hardware, dtype, Needs(case["head_dim"], "soft_cap" in case))
+        name: BACKENDS[path].unsupported_reason(
+            hardware, dtype, Requirements(case["head_dim"], "soft_cap" in case)
+        )
         for name, case in CASES.items()
     }
     names = [name for name in CASES if not obstacles[name]]

@@ -63,8 +63,8 @@ def requirements() -> list[Requirement]:
     project = tomllib.loads(file.read_text()).get("project", {}) if file.exists() else {}
     is_ours = project.get("name") == "jaxrm"
     lines = project["dependencies"] if is_ours else importlib.metadata.requires("jaxrm") or []
-    needs = map(Requirement, lines)
-    return [one for one in needs if one.marker is None or one.marker.evaluate({"extra": ""})]
+    requirements = map(Requirement, lines)
+    return [one for one in requirements if one.marker is None or one.marker.evaluate({"extra": ""})]
 
 
 def devices(mesh: Mesh) -> Finding:

@@ -56,8 +56,8 @@ class Answer(CausalLM):
         loss = token_loss + self.config.kl_weight * means["kl"]
         return {"loss": loss, "answer_loss": token_loss, "kl": means["kl"]}
 
-    def derive(self, figures: dict[str, float]) -> dict[str, float]:
-        return figures
+    def derive(self, metrics: dict[str, float]) -> dict[str, float]:
+        return metrics
 
 
 def best_passage(example: Example, noise: np.ndarray | float = 0.0) -> Ints:

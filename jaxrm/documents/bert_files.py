@@ -14,7 +14,7 @@ from jaxrm.json_files import read_json
 from jaxrm.models.spec import ACTIVATIONS
 from jaxrm.nn.norm import NormSpec
 from jaxrm.parallel.placement import Reader
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 _MODULES = {
@@ -86,10 +86,10 @@ class BertFolder:
         if len(self.tokenizer) > spec.vocab:
             raise UserError(f"The tokenizer of {self.name} has more than its {spec.vocab} ids.")
 
-    def readers(self, slots: Mapping[str, Slot]) -> dict[str, Reader]:
+    def readers(self, param_specs: Mapping[str, ParamSpec]) -> dict[str, Reader]:
         """For the slots of a `Bert`, under whatever names they have in their model."""
         tensors = {_bare(name): tensor for name, tensor in open_model_tensors(self.name).items()}
-        links = {name: link_encoder(name, slot) for name, slot in slots.items()}
+        links = {name: link_encoder(name, param_spec) for name, param_spec in param_specs.items()}
         wanted = {name: link.their_shape for link in links.values() for name in link.names}
         check_strictly(wanted, tensors, self.name, _IGNORED)
         return {name: link.reader(tensors) for name, link in links.items()}
@@ -101,10 +101,12 @@ def _bare(name: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def link_encoder(name: str, slot: Slot) -> Link:
+def link_encoder(name: str, param_spec: ParamSpec) -> Link:
     parts = name.rpartition("encoder.")[2].split(".")
     suffix = "bias" if parts[-1] == "bias" else "weight"
-    if slot.layers is None:
-        return Link(slot, (f"{_MODULES[parts[0]]}.{suffix}",))
+    if param_spec.layers is None:
+        return Link(param_spec, (f"{_MODULES[parts[0]]}.{suffix}",))
     module = _LAYER_MODULES[parts[1]]
-    return Link(slot, tuple(f"encoder.layer.{i}.{module}.{suffix}" for i in slot.layers))
+    return Link(
+        param_spec, tuple(f"encoder.layer.{i}.{module}.{suffix}" for i in param_spec.layers)
+    )

@@ -73,7 +73,7 @@ def prompts(engine: InferenceEngine, records: Any) -> list[tuple[Prompt, dict[st
     """Each with its record's `id`."""
     examples = engine.read(records, scoring=True, kinds=Answer.kinds)
     objective = Answer(ObjectiveConfig("answer")).for_data(examples)
-    ids = ({k: v for k, v in (e.remarks or {}).items() if k == "id"} for e in examples)
+    ids = ({k: v for k, v in (e.metadata or {}).items() if k == "id"} for e in examples)
     return [(question_of(objective.readouts(e)), i) for e, i in zip(examples, ids, strict=True)]
 
 

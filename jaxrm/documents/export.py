@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.documents.bert_files import BertFolder
@@ -42,7 +42,7 @@ def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str
     model = trained.model
     if form != "auto":
         raise UserError("A document encoder has one form of export. Leave --format out.")
-    names = [name for name in model.slots if name.startswith("prefixes.")]
+    names = [name for name in model.param_specs if name.startswith("prefixes.")]
     config = dataclasses.replace(model.config, encoder="", warm_start="")
     notes = trained.notes(exact=dtype == FLOAT32) | {
         "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
@@ -76,11 +76,15 @@ def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> Traine
     if parts := fingerprints.changed(notes.get("base", {}), _lm_files(model)):
         raise UserError(f"{name} was trained for an LM with another {parts} than {lm.name}'s.")
     found = {n: tensor.shape for n, tensor in open_safetensors(folder / WEIGHTS_FILE).items()}
-    wanted = {n: slot.shape for n, slot in model.slots.items() if n.startswith("prefixes.")}
+    wanted = {
+        n: param_spec.shape
+        for n, param_spec in model.param_specs.items()
+        if n.startswith("prefixes.")
+    }
     if wrong := sorted(dict(found.items() ^ wanted.items())):
         raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
     settings = TokenizationSettings(**WHEN_NOT_SAVED | notes["encoder"])
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
     readers, step = model.initial_readers(), notes.get("step")
-    account = ScoreAccount(scale="log_probability", read_at="response")
-    return TrainedModel(model, readers, tokenization, account, notes["objective"], step)
+    score_spec = ScoreSpec(scale="log_probability", read_at="response")
+    return TrainedModel(model, readers, tokenization, score_spec, notes["objective"], step)

@@ -21,7 +21,7 @@ from jaxrm.models.config import ModelConfig
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.weight import WeightFactory
 from jaxrm.parallel.placement import Reader
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 logger = logging.getLogger(__name__)
 
@@ -63,32 +63,40 @@ class DocumentExtension:
     def stand_in(self, longest: int) -> SideInput:
         return SideInput(np.zeros(longest, np.int32), max(longest // DOCUMENT_TOKENS, 1))
 
-    def initial_readers(self, slots: Mapping[str, Slot], seed: int) -> dict[str, Reader]:
+    def initial_readers(self, param_specs: Mapping[str, ParamSpec], seed: int) -> dict[str, Reader]:
         """From the warm start if it has the weight; else pretrained, or new from `seed`."""
-        own = {name: slot for name, slot in slots.items() if name.startswith("prefixes.")}
+        own = {
+            name: param_spec
+            for name, param_spec in param_specs.items()
+            if name.startswith("prefixes.")
+        }
         loaded = self._loaded(own) if self._warm_start else {}
-        readers = {name: _new_weight(name, slot, seed) for name, slot in own.items()}
-        encoder = {name: slot for name, slot in own.items() if ".encoder." in name}
+        readers = {name: _new_weight(name, param_spec, seed) for name, param_spec in own.items()}
+        encoder = {name: param_spec for name, param_spec in own.items() if ".encoder." in name}
         if encoder.keys() - loaded.keys():
             readers |= self.encoder.readers(encoder)
         return readers | loaded
 
-    def _loaded(self, slots: Mapping[str, Slot]) -> dict[str, Reader]:
+    def _loaded(self, param_specs: Mapping[str, ParamSpec]) -> dict[str, Reader]:
         path = Path(self._warm_start)
         if not path.is_file():
             folder = fetch(self._warm_start, [WEIGHTS_FILE])
             path = (folder / "export" if (folder / "export").is_dir() else folder) / WEIGHTS_FILE
         tensors = open_safetensors(path)
-        fits = {n: t.read for n, t in tensors.items() if n in slots and t.shape == slots[n].shape}
+        fits = {
+            n: t.read
+            for n, t in tensors.items()
+            if n in param_specs and t.shape == param_specs[n].shape
+        }
         if not fits:
             raise UserError(f"{path} has no weight with a name and a shape that this model has.")
-        left, unused = slots.keys() - fits.keys(), tensors.keys() - fits.keys()
+        left, unused = param_specs.keys() - fits.keys(), tensors.keys() - fits.keys()
         if not self._reported:
             self._reported = True
             logger.log(
                 logging.WARNING if left or unused else logging.INFO,
                 "Loaded from %s: %s. Left as they start: %s. Unknown or of another shape: %s.",
-                *(path, *(_listed(set(names), set(slots)) for names in (fits, left, unused))),
+                *(path, *(_listed(set(names), set(param_specs)) for names in (fits, left, unused))),
             )
         return fits
 
@@ -100,15 +108,15 @@ def _listed(names: set[str], every: set[str]) -> str:
     return ", ".join(sorted(names)) or "nothing"
 
 
-def _new_weight(name: str, slot: Slot, seed: int) -> Reader:
+def _new_weight(name: str, param_spec: ParamSpec, seed: int) -> Reader:
     """Gates and biases start at zero. Vectors are standard normal, like the states of a norm."""
 
     @functools.cache
     def array() -> np.ndarray:
-        if not slot.decays:
-            return np.zeros(slot.shape)
-        deviation = slot.shape[-1] ** -0.5 if name.endswith(".kernel") else 1
+        if not param_spec.decays:
+            return np.zeros(param_spec.shape)
+        deviation = param_spec.shape[-1] ** -0.5 if name.endswith(".kernel") else 1
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return rng.normal(0, deviation, slot.shape)
+        return rng.normal(0, deviation, param_spec.shape)
 
     return lambda index: array()[index]

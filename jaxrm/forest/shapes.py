@@ -34,13 +34,13 @@ def fitted_shapes(
     if shapes[0].rows == 1:  # Rows get shorter, and must still hold these trees whole.
         least = max(least, *(sizes[0] for sizes in steps))
     levels = _levels(shapes[0])
-    needs = np.array([_busiest_share(sizes, shards) for sizes in steps])
+    requirements = np.array([_busiest_share(sizes, shards) for sizes in steps])
     # Where a step is a few large trees, each does best in one micro-batch that just holds it.
-    held = np.quantile(needs, [0.75, 0.4])
+    held = np.quantile(requirements, [0.75, 0.4])
     just_enough = (min((s for s in levels if s.tokens >= need), default=levels[0]) for need in held)
     choices = [usual, list(dict.fromkeys([levels[0], *just_enough]))]
     for count in range(1, MOST_SHAPES + 1):
-        choices += _shortlist(levels, count, needs, min(least, shapes[0].tokens))
+        choices += _shortlist(levels, count, requirements, min(least, shapes[0].tokens))
 
     def cost(choice: list[BatchShape]) -> float:
         used = (shape for sizes in steps for shape in fewest_rows(sizes, choice, shards).shapes)
@@ -68,7 +68,7 @@ def _busiest_share(sizes: Sequence[int], shards: int) -> int:
 
 
 def _shortlist(
-    levels: Sequence[BatchShape], count: int, needs: np.ndarray, least: int
+    levels: Sequence[BatchShape], count: int, requirements: np.ndarray, least: int
 ) -> list[list[BatchShape]]:
     """Return the cheapest choices of `count` shapes, as if a tree could span micro-batches.
 
@@ -80,14 +80,14 @@ def _shortlist(
     choices = choices[tokens[choices[:, 0]] >= max(least, tokens[0] // 2)]
     first, others = tokens[choices[:, :1]], tokens[choices[:, 1:]]
     # The run's other steps differ a little from these, so no choice should fit only these.
-    shift = np.ptp(np.quantile(needs, [0.25, 0.75])) / 4
-    needs = np.concatenate([needs - shift, needs + shift])
-    fewest = np.maximum(np.ceil(needs / first) - 2, 0)
+    shift = np.ptp(np.quantile(requirements, [0.25, 0.75])) / 4
+    requirements = np.concatenate([requirements - shift, requirements + shift])
+    fewest = np.maximum(np.ceil(requirements / first) - 2, 0)
     slots, batches = np.full(fewest.shape, np.inf), np.zeros(fewest.shape)
     for length in range(4):
         for tail in itertools.combinations_with_replacement(range(count - 1), length):
             held = others[:, tail].sum(1, keepdims=True)
-            whole = np.maximum(np.ceil((needs - held) / first), fewest)
+            whole = np.maximum(np.ceil((requirements - held) / first), fewest)
             is_tighter = whole * first + held < slots
             slots = np.where(is_tighter, whole * first + held, slots)
             batches = np.where(is_tighter, whole + length, batches)

@@ -24,7 +24,7 @@ from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head, HeadSpec
 from jaxrm.models.network import Network
-from jaxrm.nn.weight import WeightFactory, slots_of
+from jaxrm.nn.weight import WeightFactory, param_specs_of
 from jaxrm.parallel.placement import Reader
 
 logger = logging.getLogger(__name__)
@@ -71,9 +71,17 @@ class ModelDefinition:
         head = Head(self.head, self.spec.hidden, self.spec.vocab) if self.head else None
         beside = {e.name: e.module(training, tp) for e in [self.extension] if e}
         self.network = Network(decoder, head, **beside)
-        self.slots = slots_of(self.network)
-        self.trainable = {name: slot for name, slot in self.slots.items() if slot.trainable}
-        self.frozen = {name: slot for name, slot in self.slots.items() if not slot.trainable}
+        self.param_specs = param_specs_of(self.network)
+        self.trainable = {
+            name: param_spec
+            for name, param_spec in self.param_specs.items()
+            if param_spec.trainable
+        }
+        self.frozen = {
+            name: param_spec
+            for name, param_spec in self.param_specs.items()
+            if not param_spec.trainable
+        }
         if training and not self.trainable:
             raise UserError(
                 "Nothing would train: this objective has no head, and --model.tune and "
@@ -111,12 +119,14 @@ class ModelDefinition:
         for its own gradient. Of the experts, only those that a token chooses count.
         """
         total = 0
-        kernels = {n: link.slot for n, link in self.links.items() if n.endswith(".kernel")}
-        factors = {n: slot for n, slot in self.slots.items() if n.endswith((".a", ".b"))}
-        for name, slot in (kernels | factors).items():
+        kernels = {n: link.param_spec for n, link in self.links.items() if n.endswith(".kernel")}
+        factors = {
+            n: param_spec for n, param_spec in self.param_specs.items() if n.endswith((".a", ".b"))
+        }
+        for name, param_spec in (kernels | factors).items():
             passed = self.trained_layers > 0 and name.startswith("decoder.layers.")
-            entries = math.prod(slot.shape)
-            if "experts" in slot.axes and (experts := self.spec.experts):
+            entries = math.prod(param_spec.shape)
+            if "experts" in param_spec.axes and (experts := self.spec.moe):
                 entries = entries // experts.count * experts.chosen
             total += 2 * entries * (1 + passed + (name in self.trainable))
         return total
@@ -134,10 +144,10 @@ class ModelDefinition:
             digest.update(factors.a.sample().tobytes() + factors.b.sample().tobytes())
         return digest.hexdigest()
 
-    def log_surprises(self) -> None:
+    def log_warnings(self) -> None:
         """Say where a setting has less effect than its name suggests."""
         config, adapter = self.config, self.initial.adapter
-        if config.quantize != "none" and not any(n.endswith(".codes") for n in self.slots):
+        if config.quantize != "none" and not any(n.endswith(".codes") for n in self.param_specs):
             logger.warning("Every layer trains, so --model.quantize has nothing to quantize.")
         if stored := self.base.small_floats:
             held = "NF4" if self.code_book else "a wider type, which takes more memory"
@@ -161,7 +171,7 @@ class ModelDefinition:
             logger.info("Continuing %s, with its own ranks, alpha and targets.", adapter.name)
             adapter.log_dropout()
         for key, what in _ROUTER_TRAINING.items():
-            if self.spec.experts and getattr(self.base.config, key, None):
+            if self.spec.moe and getattr(self.base.config, key, None):
                 logger.warning(
                     "The model's config sets %s, but jaxrm trains without %s.", key, what
                 )
@@ -187,7 +197,7 @@ class ModelDefinition:
         # Where the file leaves some kernels dense, only dense stacks can hold it exactly.
         skips = any(skip in m for skip in base.unquantized for m in self.initial.projections)
         # `transformers` 5 leaves experts dense, and its config doesn't say so.
-        return asked if skips or self.spec.experts else base.code_book
+        return asked if skips or self.spec.moe else base.code_book
 
     @property
     def _continues(self) -> bool:
@@ -290,22 +300,22 @@ class ModelDefinition:
         """Every weight as it is before training: pretrained, or new from `seed`."""
         readers = {}
         for name, link in self.links.items():
-            if name in self.slots:
+            if name in self.param_specs:
                 readers[name] = link.reader(self._dense_tensors(name, link))
             else:
-                readers[f"{name}.codes"], readers[f"{name}.scales"] = four_bit.slot_readers(
-                    link, self.four_bit_parts(link), self.slots[f"{name}.scales"]
+                readers[f"{name}.codes"], readers[f"{name}.scales"] = four_bit.kernel_readers(
+                    link, self.four_bit_parts(link), self.param_specs[f"{name}.scales"]
                 )
         terms = {"adapter": self.initial.factors, "lora": self._lora_factors(seed)}
         for term, factors in terms.items():
-            readers |= low_rank.term_readers(term, factors, self.links, self.slots)
+            readers |= low_rank.term_readers(term, factors, self.links, self.param_specs)
         if self.extension:
-            readers |= self.extension.initial_readers(self.slots, seed)
+            readers |= self.extension.initial_readers(self.param_specs, seed)
         if self.head is None:
             return readers
         if self.initial.head and not self.replaces_head:
-            return readers | self.initial.head.readers(self.slots)
-        readers |= new_head(self.slots, self.config.head_init, seed, self._output_table)
+            return readers | self.initial.head.readers(self.param_specs)
+        readers |= new_head(self.param_specs, self.config.head_init, seed, self._output_table)
         if self._verdict_ids:
             readers["head.kernel"] = self._verdict_kernel().__getitem__
         return readers
@@ -323,7 +333,7 @@ class ModelDefinition:
         tensors = {theirs: self.original_tensors[theirs] for theirs in link.names}
         if (
             self.config.tune == "all"
-            and f"{name.removesuffix('.kernel')}.adapter.b" not in self.slots
+            and f"{name.removesuffix('.kernel')}.adapter.b" not in self.param_specs
         ):
             for module, factors in self.initial.factors.items():
                 if (theirs := f"{module}.weight") in tensors:

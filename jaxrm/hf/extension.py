@@ -15,7 +15,7 @@ from jaxrm.json_files import read_stamped
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Reader
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 _DOCUMENTS = "jaxrm.documents.extension:DocumentExtension"
 """Found by name, like a family or a loss, so that a run without it never imports it."""
@@ -30,7 +30,9 @@ class Extension(Protocol):
     def module(self, training: bool, tp: int) -> nnx.Module:
         """Called with a batch's `SideInputs` and the `Execution`, it gives an `AttentionHook`."""
 
-    def initial_readers(self, slots: Mapping[str, Slot], seed: int) -> dict[str, Reader]: ...
+    def initial_readers(
+        self, param_specs: Mapping[str, ParamSpec], seed: int
+    ) -> dict[str, Reader]: ...
 
     def tokenizer(self, longest: int) -> Any:
         """For side inputs of up to `longest` tokens."""

@@ -50,11 +50,11 @@ def of_weights(trained: TrainedModel) -> str:
     if trained.checkpoint:
         return trained.checkpoint
     digest = hashlib.sha256()
-    for name, slot in sorted(trained.model.slots.items()):
+    for name, param_spec in sorted(trained.model.param_specs.items()):
         if not name.endswith((".codes", ".scales")):
-            index = [slice(0, size) for size in slot.shape]
+            index = [slice(0, size) for size in param_spec.shape]
             for axis in range(1 if len(index) > 2 else 0, len(index) - 1):
-                index[axis] = slice(slot.shape[axis] // 2, slot.shape[axis] // 2 + 1)
+                index[axis] = slice(param_spec.shape[axis] // 2, param_spec.shape[axis] // 2 + 1)
             digest.update(trained.readers[name](tuple(index)).astype("float32").tobytes())
     return digest.hexdigest()[:16]
 

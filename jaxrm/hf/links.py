@@ -13,7 +13,7 @@ from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index, Reader, extent, is_read_by_layer, whole
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Link:
     That is one tensor, one for each layer, or one for each expert of each layer in turn.
     """
 
-    slot: Slot
+    param_spec: ParamSpec
     names: tuple[str, ...]
     transposed: bool = False
     rows: np.ndarray | None = None
@@ -34,7 +34,7 @@ class Link:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one tensor, in our orientation."""
-        return self.slot.shape[self.slot.stacked :]
+        return self.param_spec.shape[self.param_spec.stacked :]
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -50,8 +50,8 @@ class Link:
         return tuple(name.rpartition(".")[0] for name in self.names)
 
     def reader(self, tensors: Mapping[str, Tensor]) -> Reader:
-        stacked = self.slot.stacked
-        numbers = np.arange(len(self.names)).reshape(self.slot.shape[:stacked])
+        stacked = self.param_spec.stacked
+        numbers = np.arange(len(self.names)).reshape(self.param_spec.shape[:stacked])
 
         def read(index: Index) -> np.ndarray:
             if not stacked:
@@ -77,12 +77,12 @@ class Link:
         A block of a checkpoint may cost as much as its layer. So a layer, or all of a small stack,
         is read whole when it is first needed, and is kept for as long as one of its tensors is.
         """
-        parts = [whole(self.slot.shape)]
-        if is_read_by_layer(self.slot):
-            parts = [(slice(i, i + 1), *parts[0][1:]) for i in range(self.slot.shape[0])]
+        parts = [whole(self.param_spec.shape)]
+        if is_read_by_layer(self.param_spec):
+            parts = [(slice(i, i + 1), *parts[0][1:]) for i in range(self.param_spec.shape[0])]
         for part in parts:
             load = _once(functools.partial(read, part))
-            for place in np.ndindex(extent(part[: self.slot.stacked])):
+            for place in np.ndindex(extent(part[: self.param_spec.stacked])):
                 tensor = Tensor(self.whole_shape, functools.partial(self._their_block, load, place))
                 yield tensor.transposed() if self.transposed else tensor
 
@@ -113,34 +113,40 @@ def _once(load: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
     return loaded
 
 
-def link_decoder(family: Family, spec: DecoderSpec, slots: Mapping[str, Slot]) -> dict[str, Link]:
-    return {name: _link(family, spec, name, slots) for name in slots}
+def link_decoder(
+    family: Family, spec: DecoderSpec, param_specs: Mapping[str, ParamSpec]
+) -> dict[str, Link]:
+    return {name: _link(family, spec, name, param_specs) for name in param_specs}
 
 
-def _link(family: Family, spec: DecoderSpec, name: str, slots: Mapping[str, Slot]) -> Link:
-    slot, (_, first, *inside) = slots[name], name.split(".")
+def _link(
+    family: Family, spec: DecoderSpec, name: str, param_specs: Mapping[str, ParamSpec]
+) -> Link:
+    param_spec, (_, first, *inside) = param_specs[name], name.split(".")
     suffix = "bias" if name.endswith(".bias") else "weight"
     if first == "unembed":
-        return Link(slot, (f"{family.lm_head}.weight",))
-    if slot.layers is None:
+        return Link(param_spec, (f"{family.lm_head}.weight",))
+    if param_spec.layers is None:
         module = ".".join([first, *inside])
         theirs = family.modules.get(module) or family.modules[module.rpartition(".")[0]]
-        return Link(slot, (f"{family.root}.{theirs}.{suffix}",))
+        return Link(param_spec, (f"{family.root}.{theirs}.{suffix}",))
     module = ".".join(part for part in inside if not part.isdecimal())
     if module in family.layer_modules:
         suffix = ""
     else:
         module = module.rpartition(".")[0]
     theirs = family.layer_modules[module]
-    names = tuple(f"{family.stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in slot.layers)
-    if "experts" in slot.axes:
-        names = tuple(n.replace("*", str(i)) for n in names for i in range(slot.shape[1]))
-    link = Link(slot, names, family.conv1d and inside[-1] == "kernel")
+    names = tuple(f"{family.stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in param_spec.layers)
+    if "experts" in param_spec.axes:
+        names = tuple(n.replace("*", str(i)) for n in names for i in range(param_spec.shape[1]))
+    link = Link(param_spec, names, family.conv1d and inside[-1] == "kernel")
     slices = [name.replace(module, ours) for ours in family.slices_of(theirs)]
-    sizes = {part: slots[part].shape[slot.stacked] for part in slices if part in slots}
+    sizes = {
+        part: param_specs[part].shape[param_spec.stacked] for part in slices if part in param_specs
+    }
     fused_rows = sum(sizes.values()) if len(sizes) > 1 else 0
     if module in family.rows:
-        rows = family.rows[module](spec.layers[slot.layers[0]])
+        rows = family.rows[module](spec.layers[param_spec.layers[0]])
     elif fused_rows:
         rows = np.arange(sizes[name]) + sum(sizes.get(p, 0) for p in slices[: slices.index(name)])
     else:

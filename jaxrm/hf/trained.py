@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.adapters import low_rank
 from jaxrm.hf.adapters.peft import Factors
@@ -46,7 +46,7 @@ class TrainedModel:
     model: ModelDefinition
     readers: Mapping[str, Reader]
     tokenization: Tokenization
-    account: ScoreAccount
+    score_spec: ScoreSpec
     objective: dict[str, Any]
     """The settings of the loss that trained it. Empty for a model from elsewhere."""
     step: int | None = None
@@ -56,7 +56,7 @@ class TrainedModel:
 
     @property
     def task(self) -> Task:
-        return self.model.task(self.account.per_token)
+        return self.model.task(self.score_spec.per_token)
 
     @property
     def two_layers(self) -> bool:
@@ -73,14 +73,14 @@ class TrainedModel:
         """What an export says of it. Only an `exact` one may stand in for its checkpoint."""
         return {
             "encoder": dataclasses.asdict(self.tokenization.settings),
-            "score": self.account.to_json(),
+            "score": self.score_spec.to_json(),
             "objective": self.objective,
             "step": self.step,
             "checkpoint": self.checkpoint if exact else None,
         }
 
     def with_head(
-        self, kernel: np.ndarray, bias: np.ndarray | None, account: ScoreAccount, **spec: Any
+        self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec, **spec: Any
     ) -> "TrainedModel":
         """With this last layer on the hidden state. `spec` has further fields of a `HeadSpec`."""
         model = self.model
@@ -98,7 +98,7 @@ class TrainedModel:
         if bias is not None:
             readers["head.bias"] = bias.__getitem__
         return dataclasses.replace(
-            self, model=model, readers=readers, account=account, checkpoint=None
+            self, model=model, readers=readers, score_spec=score_spec, checkpoint=None
         )
 
     @contextlib.contextmanager
@@ -111,10 +111,10 @@ class TrainedModel:
             read.check()
 
     def read(self, name: str) -> np.ndarray:
-        return self.readers[name](whole(self.model.slots[name].shape))
+        return self.readers[name](whole(self.model.param_specs[name].shape))
 
     def factors(self) -> dict[str, Factors]:
-        return low_rank.joined_factors(self.readers, self.model.links, self.model.slots)
+        return low_rank.joined_factors(self.readers, self.model.links, self.model.param_specs)
 
     def backbone_tensors(self, *, lm_head: bool, unquantized: bool = False) -> Named:
         """Yield the backbone's tensors, unread, with the low-rank terms merged in.
@@ -129,7 +129,7 @@ class TrainedModel:
             if lm_head or name != "decoder.unembed":
                 holding.setdefault(link.names, []).append(name)
         for names, (name, *others) in holding.items():
-            if name in model.slots:
+            if name in model.param_specs:
                 parts = [links[n].tensors(self.readers[n]) for n in (name, *others)]
                 tensors: Iterator[Tensor] = map(_fused, zip(*parts, strict=True))
             else:
@@ -150,7 +150,9 @@ class TrainedModel:
         """The norm of what quantization changed in the kernels, as a share of their norm."""
         changed = total = 0.0
         links = self.model.links
-        for name in {links[n].names: n for n in links.keys() - self.model.slots.keys()}.values():
+        for name in {
+            links[n].names: n for n in links.keys() - self.model.param_specs.keys()
+        }.values():
             for theirs, kernel in self._expanded(name).items():
                 original = self.model.original_tensors[theirs].whole().astype(np.float32)
                 changed += float(np.square(kernel.whole() - original).sum())

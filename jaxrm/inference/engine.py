@@ -21,26 +21,26 @@ from jaxrm.data.record import as_json
 from jaxrm.data.sources.datasets import is_dataset
 from jaxrm.data.sources.source import is_frame
 from jaxrm.data.tokenization.examples import to_score
+from jaxrm.data.tokenization.mode import TokenizationMode, Turns
 from jaxrm.data.tokenization.texts import Tokenization
-from jaxrm.data.tokenization.use import Turns, Use
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.hf import fingerprints
-from jaxrm.inference import sizes
 from jaxrm.inference.held_out import HeldOut
-from jaxrm.inference.lines import Lines, Reduce, remarks_of, usual_reduce
+from jaxrm.inference.lines import Lines, Reduce, metadata_of, usual_reduce
 from jaxrm.inference.loading import as_verdict, open_trained
-from jaxrm.inference.memory import generating_mesh, scoring_mesh
-from jaxrm.inference.options import Devices, Scoring, check_choice
-from jaxrm.inference.paths import agreed_attention, checked_attention
-from jaxrm.inference.remarks import IN_REQUESTS, Tally
+from jaxrm.inference.notices import IN_REQUESTS, Tally
+from jaxrm.inference.options import DeviceOptions, ScoreOptions, check_choice
 from jaxrm.inference.runners import NAME_A_REFERENCE, Runner, check_reference, log_ratios, run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
+from jaxrm.planning import sizes
+from jaxrm.planning.backends import agreed_backends, checked_backends
+from jaxrm.planning.memory import generating_mesh, scoring_mesh
 from jaxrm.storage.paths import locate
 
 WINDOW = 8192
@@ -51,18 +51,18 @@ class InferenceEngine:
     """Making one loads no weights, so that a mistake in the data is reported without a wait."""
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        """`options` are the fields of `Scoring`."""
-        self.options = asked = Scoring(**options)
+        """`options` are the fields of `ScoreOptions`."""
+        self.options = asked = ScoreOptions(**options)
         self.name, self.mesh = str(model), runtime.start(asked.mesh, asked.cpu_devices)
         self._hardware = runtime.Hardware.of(self.mesh)
         self._dtype = self._hardware.compute_type(asked.dtype)
         self.trained = open_trained(model, base=asked.base, quantize=asked.quantize)
-        self.output_names = self.trained.account.outputs
+        self.output_names = self.trained.score_spec.outputs
         if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
             self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
-        self.account = self.trained.account
+        self.score_spec = self.trained.score_spec
         if asked.weights is not None:
-            self.account, self.output_names = self.account.weighted(asked.weights), ("score",)
+            self.score_spec, self.output_names = self.score_spec.weighted(asked.weights), ("score",)
         self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
         changes = _given(
             max_length=asked.max_length,
@@ -71,7 +71,7 @@ class InferenceEngine:
             allow_omissions=asked.allow_omissions,
             step_separator=asked.step_separator and with_line_breaks(asked.step_separator),
         )
-        self.tokenization = self.trained.tokenization.but(Use(), **changes)
+        self.tokenization = self.trained.tokenization.but(TokenizationMode(), **changes)
         self._tokenizations: dict[tuple[Any, ...], Tokenization] = {}
         self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
         if asked.attention:
@@ -119,7 +119,7 @@ class InferenceEngine:
             name,
             quantize="nf4" if as_nf4 else None,
             attention=config.attention,
-            **Devices.among(self.options),
+            **DeviceOptions.among(self.options),
         )
         check_reference(self.trained, reference.trained, str(name))
         self.reference = reference
@@ -142,9 +142,9 @@ class InferenceEngine:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
         if self.gives_scores:
             return
-        if self.account.scale == "log_ratio":
+        if self.score_spec.scale == "log_ratio":
             raise UserError(f"{self.name} was trained with DPO. {NAME_A_REFERENCE}")
-        if not self.account.tokens_known:
+        if not self.score_spec.tokens_known:
             raise UserError(
                 f"{self.name} is a causal LM with no head to score with. Train one first, "
                 f"or score its verdict, as with --verdict-tokens No Yes. {NAME_A_REFERENCE}"
@@ -152,13 +152,13 @@ class InferenceEngine:
 
     def describe_scores(self) -> dict[str, Any]:
         """What a search must know of them. A server's /health says the same."""
-        account, own = self.account, self.tokenization
-        is_placed = account.read_at in ("end", "steps") and account.ending != "reply_start"
+        score_spec, own = self.score_spec, self.tokenization
+        is_placed = score_spec.read_at in ("end", "steps") and score_spec.ending != "reply_start"
         return {
             "outputs": list(self.output_names),
             "max_length": own.settings.max_length,
-            "scale": "value" if account.scale == "value" or account.rates_steps else "logit",
-            "read_at": account.read_at if is_placed else "any token",
+            "scale": "value" if score_spec.scale == "value" or score_spec.rates_steps else "logit",
+            "read_at": score_spec.read_at if is_placed else "any token",
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
         }
@@ -173,8 +173,8 @@ class InferenceEngine:
 
     def scoring_identity(self) -> dict[str, Any]:
         """That, and every option that changes a score by more than rounding."""
-        chosen = Scoring.among(self.options)
-        for name in (*Devices.among(self.options), "attention", "base", "allow_omissions"):
+        chosen = ScoreOptions.among(self.options)
+        for name in (*DeviceOptions.among(self.options), "attention", "base", "allow_omissions"):
             del chosen[name]
         for name in ("max_length", "truncate", "as_chat"):
             chosen[name] = getattr(self.tokenization.settings, name)
@@ -186,7 +186,7 @@ class InferenceEngine:
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
         """How step scores become one score. None if a text is scored at its last token."""
         check_choice("reduce", asked, Reduce)
-        return asked or usual_reduce(self.account)
+        return asked or usual_reduce(self.score_spec)
 
     @property
     def reading_limit(self) -> int:
@@ -194,7 +194,7 @@ class InferenceEngine:
 
         A server and a search set their rows up beforehand, and keep to the tokenization's limit.
         """
-        if self.account.tokens_known or self.options.max_length is not None:
+        if self.score_spec.tokens_known or self.options.max_length is not None:
             return self.tokenization.settings.max_length
         return min(engine.model.spec.context for engine in filter(None, (self, self.reference)))
 
@@ -210,24 +210,24 @@ class InferenceEngine:
 
         `changes` override settings, such as `truncate`. Without `steps`, no response is split.
         """
-        account, asked = self.account, self._asked | _given(**changes)
-        splits = account.rates_unfinished and not account.rates_turns
+        score_spec, asked = self.score_spec, self._asked | _given(**changes)
+        splits = score_spec.rates_unfinished and not score_spec.rates_turns
         at_steps = steps and splits and self.reduce_for(reduce)
-        guessed = not account.tokens_known
+        guessed = not score_spec.tokens_known
         has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
-        may_be_plain = asked["as_chat"] is False or account.rates_steps  # As TRL's steps are.
-        use = Use(
+        may_be_plain = asked["as_chat"] is False or score_spec.rates_steps  # As TRL's steps are.
+        mode = TokenizationMode(
             read_at="response" if not self.has_head else "steps" if at_steps else "end",
-            ending=account.ending,
-            pad_id=account.pad_id,
-            question=account.question,
+            ending=score_spec.ending,
+            pad_id=score_spec.pad_id,
+            question=score_spec.question,
             turns="response" if self.reference else turns,
             keeps_responses=asked["truncate"] is None,
             from_elsewhere=guessed,
             expects_chats=has_template and guessed and not may_be_plain,
         )
-        if (key := (use, *asked.values())) not in self._tokenizations:
-            self._tokenizations[key] = self.tokenization.but(use, **_given(**asked))
+        if (key := (mode, *asked.values())) not in self._tokenizations:
+            self._tokenizations[key] = self.tokenization.but(mode, **_given(**asked))
         return self._tokenizations[key]
 
     def read(
@@ -262,10 +262,10 @@ class InferenceEngine:
         most = sizes.most_tokens(self.model, self._hardware)
         row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
         if self._execution is None:
-            own = checked_attention(self.model, self.mesh, self._hardware, self._dtype)
-            self._execution = agreed_attention(own)
-        demand = sizes.Demand(row, row, most, usual and min(sizes.row_class(usual), row))
-        shapes = sizes.shapes_for(self._execution, max(most, row), demand, ladder.fractions, most)
+            own = checked_backends(self.model, self.mesh, self._hardware, self._dtype)
+            self._execution = agreed_backends(own)
+        stats = sizes.LengthStats(row, row, most, usual and min(sizes.row_class(usual), row))
+        shapes = sizes.shapes_for(self._execution, max(most, row), stats, ladder.fractions, most)
         found = tuple(shapes if on_cpu else sizes.with_short_rows(shapes, ladder))
         if found not in self._forwards:
             forward = ShardedForward(self.model.network, self.mesh, self._execution, found)
@@ -275,7 +275,7 @@ class InferenceEngine:
     @property
     def weights(self) -> Weights:
         if self._weights is None:
-            self._weights = place_all(self.model.slots, self.trained.readers, self.mesh)
+            self._weights = place_all(self.model.param_specs, self.trained.readers, self.mesh)
         return self._weights
 
     def unload(self) -> None:
@@ -294,7 +294,7 @@ class InferenceEngine:
         if self.reference is None:
             return own
         theirs = self.reference._runner(longest, usual)
-        return functools.partial(log_ratios, self.account.beta, own, theirs)
+        return functools.partial(log_ratios, self.score_spec.beta, own, theirs)
 
     def run(
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
@@ -311,8 +311,8 @@ class InferenceEngine:
         self, *, ids: bool = False, reduce: Reduce | None = None, turns: bool = False
     ) -> Lines:
         self.require_scores()
-        lines = Lines(self.account, self.reduce_for(reduce), ids, turns)
-        if turns and self.tokenization_for(reduce).use.read_at != "end":
+        lines = Lines(self.score_spec, self.reduce_for(reduce), ids, turns)
+        if turns and self.tokenization_for(reduce).mode.read_at != "end":
             raise UserError(
                 "--turns needs a head that is read at the end of a chat, so it takes no language "
                 "model, no process model of steps, and no --reduce that splits a reply."
@@ -330,7 +330,7 @@ class InferenceEngine:
         scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
         for number, group in itertools.groupby(scored, lambda pair: pair[0].record):
             line = lines.of_record(record := list(group), examples.layout_of(number))
-            tally.add(remarks_of(example for example, _ in record) | line)
+            tally.add(metadata_of(example for example, _ in record) | line)
             yield line
         tally.warn()
 
@@ -385,7 +385,7 @@ class InferenceEngine:
         results = rescore(items, anew) if rescore else anew(items)
         found = [lines.of_record([pair], TEXT) for pair in zip(examples, results, strict=True)]
         for example, line in zip(examples, found, strict=True):
-            tally.add(remarks_of([example]) | line)
+            tally.add(metadata_of([example]) | line)
         tally.warn()
         return found
 

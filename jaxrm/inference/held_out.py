@@ -15,9 +15,9 @@ from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import Inherited, objective_of
 from jaxrm.config.run import IN_MEMORY, Config
 from jaxrm.data import sources
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.prepare import READING_FIELDS, Found, load_splits, validation_sources
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.json_files import read_stamped
@@ -123,10 +123,10 @@ def _split_off(
     data = dataclasses.replace(config.data, test="")
     found = [item.source for item in sources.find(_at_hand(data.train), "train")]
     saved = find_checkpoint(run.path).progress if saved_steps(run.checkpoints) else None
-    account = ScoreAccount.from_json(saved.score if saved and saved.score else {})
-    objective = objective_of(config, Inherited(account=account))
+    score_spec = ScoreSpec.from_json(saved.score if saved and saved.score else {})
+    objective = objective_of(config, Inherited(score_spec=score_spec))
     held = saved.held_out if saved else {}
-    tokenization, seed = tokenization.but(objective.use), config.train.seed
+    tokenization, seed = tokenization.but(objective.mode), config.train.seed
     with _without_warnings():  # They are given when the records are read to be scored.
         splits = load_splits(data, tokenization, kinds=objective.kinds, seed=seed, held=held)
     is_listed = held.keys() == splits.held.keys()

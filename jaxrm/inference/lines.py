@@ -9,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example, Floats
 from jaxrm.data.layouts.base import Layout
 from jaxrm.data.reader import PASSED_THROUGH
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.use import Turns
+from jaxrm.data.tokenization.mode import Turns
 from jaxrm.forest.readouts import Readouts, branches_of, part_turns, tokens_from, with_turn_ends
-from jaxrm.inference.remarks import IN_LINES
+from jaxrm.inference.notices import IN_LINES
 from jaxrm.inference.runners import is_finite, with_own_spacing
 from jaxrm.models.forward import Result
 
@@ -24,9 +24,9 @@ Reduce = Literal["min", "product", "last"]
 NOT_FINITE = "The model gave a score that is not finite. Try a wider --dtype."
 
 
-def usual_reduce(account: ScoreAccount) -> Reduce | None:
+def usual_reduce(score_spec: ScoreSpec) -> Reduce | None:
     """Return how a model's step scores become one score, unless the user chooses."""
-    return "min" if account.rates_steps and not account.rates_turns else None
+    return "min" if score_spec.rates_steps and not score_spec.rates_turns else None
 
 
 def reduced(steps: np.ndarray, reduce: Reduce, are_logits: bool) -> float:
@@ -39,10 +39,10 @@ def reduced(steps: np.ndarray, reduce: Reduce, are_logits: bool) -> float:
     return float(log - np.log(-np.expm1(log)))
 
 
-def remarks_of(examples: Iterable[Example]) -> dict[str, Any]:
+def metadata_of(examples: Iterable[Example]) -> dict[str, Any]:
     """A record's remarks: the counts of its examples, summed."""
     given, counts = {}, collections.Counter[str]()
-    for name, value in (item for e in examples for item in (e.remarks or {}).items()):
+    for name, value in (item for e in examples for item in (e.metadata or {}).items()):
         if name in PASSED_THROUGH:
             given[name] = value
         elif name != "place":
@@ -52,7 +52,7 @@ def remarks_of(examples: Iterable[Example]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Lines:
-    account: ScoreAccount
+    score_spec: ScoreSpec
     reduce: Reduce | None = None
     """Without one, a text is scored at its last token."""
     ids: bool = False
@@ -60,18 +60,18 @@ class Lines:
 
     @property
     def reads_turns(self) -> bool:
-        return self.turns or (self.account.rates_turns and self.reduce is not None)
+        return self.turns or (self.score_spec.rates_turns and self.reduce is not None)
 
     @property
     def spans(self) -> Turns:
         """The turns that need spans. A language model's score leaves out the tools' results."""
-        if self.account.read_at == "response":
+        if self.score_spec.read_at == "response":
             return "response"
         return "all" if self.reads_turns else "none"
 
     def readouts(self, example: Example) -> Readouts:
         texts = example.texts
-        if self.account.read_at == "response":
+        if self.score_spec.read_at == "response":
             branches = branches_of(example)
             predict = tuple(
                 branch.written(1)
@@ -87,8 +87,8 @@ class Lines:
 
     def of_texts(self, example: Example, result: Result) -> list[dict[str, Any]]:
         """For each: `score`, with `step_scores`, `turn_scores` and `input_ids` where they apply."""
-        result = with_own_spacing(example, result, self.account)
-        if self.account.read_at == "response":
+        result = with_own_spacing(example, result, self.score_spec)
+        if self.score_spec.read_at == "response":
             found: list[dict[str, Any]] = [{"score": 0.0} for _ in example.texts]
             # A reference's runner has joined each text's branches already.
             for (owner, _), losses in zip(branches_of(example), result.token_losses, strict=False):
@@ -106,7 +106,7 @@ class Lines:
         """`outputs` has a row for each step, and then one for the last token."""
         steps = outputs[:-1]
         found = {"score": self._score(steps if self.reduce and len(steps) else outputs[-1:])}
-        if len(steps) or (self.account.rates_steps and not self.account.rates_turns):
+        if len(steps) or (self.score_spec.rates_steps and not self.score_spec.rates_turns):
             found["step_scores"] = [self._score(step[None]) for step in steps]
         return found
 
@@ -122,21 +122,23 @@ class Lines:
 
     def _score(self, outputs: Floats) -> Any:
         """Of one read, or what several reduce to."""
-        account = self.account
+        score_spec = self.score_spec
         if not np.isfinite(outputs).all():  # A sigmoid or a minimum would hide an infinity.
             outputs = np.full_like(outputs, math.nan)
-        (whole, *others) = joined = account.joined(outputs)
+        (whole, *others) = joined = score_spec.joined(outputs)
         if self.reduce and others:
-            whole = np.array([reduced(s, self.reduce, account.scale != "value") for s in joined.T])
-        return (special.expit(whole) if account.rates_steps else whole).squeeze().tolist()
+            whole = np.array(
+                [reduced(s, self.reduce, score_spec.scale != "value") for s in joined.T]
+            )
+        return (special.expit(whole) if score_spec.rates_steps else whole).squeeze().tolist()
 
     def of_record(
         self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
     ) -> dict[str, Any]:
-        remarks = remarks_of(example for example, _ in record)
-        line = {name: remarks[name] for name in PASSED_THROUGH if name in remarks}
+        metadata = metadata_of(example for example, _ in record)
+        line = {name: metadata[name] for name in PASSED_THROUGH if name in metadata}
         line |= self._scores(record, of)
-        line |= {name: remarks[name] for name in IN_LINES if name in remarks}
+        line |= {name: metadata[name] for name in IN_LINES if name in metadata}
         return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
 
     def _scores(

@@ -8,9 +8,9 @@ from typing import Any
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.config.run import from_json
-from jaxrm.data.account import WRONG_RIGHT, ScoreAccount
 from jaxrm.data.config import REVISION
 from jaxrm.data.forms import with_line_breaks
+from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
 from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
@@ -27,7 +27,7 @@ from jaxrm.inference.options import Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.objectives.registry import account_of_old_file
+from jaxrm.objectives.registry import score_spec_of_old_file
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate, with_home
 
@@ -74,7 +74,7 @@ def _open_pretrained(
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
     initial = InitialWeights(base, config)
     head = initial.head
-    usual = _usual_account(initial, tuple(notes.get("labels", head.labels)) if head else ())
+    usual = _usual_score_spec(initial, tuple(notes.get("labels", head.labels)) if head else ())
     settings = _settings(initial, usual, notes)
     model = ModelDefinition(
         base,
@@ -85,19 +85,19 @@ def _open_pretrained(
         training=False,
         initial=initial,
     )
-    tokenization, account = Tokenization(base.tokenizer, settings), _account(usual, notes)
+    tokenization, score_spec = Tokenization(base.tokenizer, settings), _score_spec(usual, notes)
     objective, step = notes.get("objective", {}), notes.get("step")
-    return TrainedModel(model, model.initial_readers(), tokenization, account, objective, step)
+    return TrainedModel(model, model.initial_readers(), tokenization, score_spec, objective, step)
 
 
-def usual_reading(initial: InitialWeights) -> tuple[TokenizationSettings, ScoreAccount]:
+def usual_reading(initial: InitialWeights) -> tuple[TokenizationSettings, ScoreSpec]:
     """Return how `score` would read the model that a run starts from."""
-    usual = _usual_account(initial, initial.head.labels if initial.head else ())
-    return _settings(initial, usual, initial.notes), _account(usual, initial.notes)
+    usual = _usual_score_spec(initial, initial.head.labels if initial.head else ())
+    return _settings(initial, usual, initial.notes), _score_spec(usual, initial.notes)
 
 
 def _settings(
-    initial: InitialWeights, usual: ScoreAccount, notes: Mapping[str, Any]
+    initial: InitialWeights, usual: ScoreSpec, notes: Mapping[str, Any]
 ) -> TokenizationSettings:
     default = {"max_length": min(initial.base.spec.context, DEFAULT_MAX_LENGTH)}
     added = _usual_settings(initial, usual)
@@ -105,54 +105,56 @@ def _settings(
     return from_json(TokenizationSettings, saved or {**default, **added})
 
 
-def _account(usual: ScoreAccount, notes: Mapping[str, Any]) -> ScoreAccount:
+def _score_spec(usual: ScoreSpec, notes: Mapping[str, Any]) -> ScoreSpec:
     if "score" in notes:
-        return ScoreAccount.from_json(notes["score"])
+        return ScoreSpec.from_json(notes["score"])
     if notes.get("objective"):
-        return account_of_old_file(from_json(ObjectiveConfig, notes["objective"]), usual.outputs)
+        return score_spec_of_old_file(from_json(ObjectiveConfig, notes["objective"]), usual.outputs)
     # An older export of a model from elsewhere got a pad that ends no text.
     return dataclasses.replace(usual, ending="whole", pad_id=None) if notes else usual
 
 
-def _usual_account(initial: InitialWeights, outputs: tuple[str, ...]) -> ScoreAccount:
+def _usual_score_spec(initial: InitialWeights, outputs: tuple[str, ...]) -> ScoreSpec:
     """That of the trainers which write such files."""
     base, head = initial.base, initial.head
     if head is None:
-        return ScoreAccount(scale="log_probability", read_at="response", tokens_known=False)
+        return ScoreSpec(scale="log_probability", read_at="response", tokens_known=False)
     if base.published and not initial.head_file:
-        return base.published.account(outputs)
-    account = head.account(outputs)
-    if account.per_token or not head.names["head.kernel"].endswith("score.weight"):
-        return account
+        return base.published.score_spec(outputs)
+    score_spec = head.score_spec(outputs)
+    if score_spec.per_token or not head.names["head.kernel"].endswith("score.weight"):
+        return score_spec
     # TRL sets the config's pad to the tokenizer's, and saves only the latter with an adapter.
     pad_id = base.config.pad_token_id
     if base.tokenizer_folder != base.folder and base.tokenizer.pad_token_id is not None:
         pad_id = base.tokenizer.pad_token_id
     if pad_id not in range(len(base.tokenizer)):
-        return account
-    return dataclasses.replace(account, ending="before_pad", pad_id=pad_id)
+        return score_spec
+    return dataclasses.replace(score_spec, ending="before_pad", pad_id=pad_id)
 
 
-def _usual_settings(initial: InitialWeights, account: ScoreAccount) -> Mapping[str, Any]:
+def _usual_settings(initial: InitialWeights, score_spec: ScoreSpec) -> Mapping[str, Any]:
     """What those trainers add to a text."""
     base = initial.base
     if initial.head_file:
         return initial.head_file.convention.tokenization
     if base.published:
         return base.published.tokenization(base.tokenizer)
-    return trl_step_settings(base.tokenizer) if account.rates_steps else {}
+    return trl_step_settings(base.tokenizer) if score_spec.rates_steps else {}
 
 
 def as_verdict(
     trained: TrainedModel, words: Sequence[str] | None, question: str | None
 ) -> TrainedModel:
     """A language model as a classifier of two words, or a verdict with another question."""
-    account, model = trained.account, trained.model
+    score_spec, model = trained.score_spec, trained.model
     asked = with_line_breaks(question or "")
     if words is None:
-        if account.ending != "reply_start":
+        if score_spec.ending != "reply_start":
             raise UserError("--verdict-prompt needs --verdict-tokens, such as No Yes.")
-        return dataclasses.replace(trained, account=dataclasses.replace(account, question=asked))
+        return dataclasses.replace(
+            trained, score_spec=dataclasses.replace(score_spec, question=asked)
+        )
     if model.head or model.extension:
         raise UserError(f"--verdict-tokens is for a causal LM, and {model.base.name} has a head.")
     tokenizer = trained.tokenization.tokenizer
@@ -164,14 +166,14 @@ def as_verdict(
     tokenization = trained.tokenization.but(
         truncate="middle", space_before_answer=not joins_space(tokenizer, words), revision=REVISION
     )
-    account = ScoreAccount(
+    score_spec = ScoreSpec(
         tuple(words),
         scale="log_odds",
         ending="reply_start",
         question=asked,
         weights=WRONG_RIGHT,
-        tokens_known=account.tokens_known,
+        tokens_known=score_spec.tokens_known,
     )
     rows = table_rows(trained.output_table(), ids) * model.spec.logit_scale
     trained = dataclasses.replace(trained, tokenization=tokenization)
-    return trained.with_head(rows, None, account, cap=model.spec.logit_cap)
+    return trained.with_head(rows, None, score_spec, cap=model.spec.logit_cap)

@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 
 def normalized(engine: InferenceEngine, records: Any, **reading: Any) -> TrainedModel:
     """Over all texts of the records. Each output is treated alone, unless weights join them."""
-    account = engine.account
-    if not engine.has_head or account.rates_steps:
+    score_spec = engine.score_spec
+    if not engine.has_head or score_spec.rates_steps:
         raise UserError(
             f"--normalize needs a head that gives rewards, and {engine.name} gives "
             f"{'probabilities of steps' if engine.has_head else 'log-probabilities'}."
@@ -28,13 +28,15 @@ def normalized(engine: InferenceEngine, records: Any, **reading: Any) -> Trained
             raise RunError(NOT_FINITE)
         found += line.get("scores", [])
         found += [line[key] for key in ("score", "chosen_score", "rejected_score") if key in line]
-    scores = np.reshape(found, (-1, account.width))
+    scores = np.reshape(found, (-1, score_spec.width))
     mean, deviation = scores.mean(0), scores.std(0)
     if (deviation <= 1e-6 * np.abs(mean)).any():
         raise UserError(f"--normalize needs texts whose scores differ, and {records} has none.")
     logger.info("On %d texts, the mean was %s and the deviation %s.", len(scores), mean, deviation)
 
     kernel, bias = engine.trained.folded_head()
-    kernel, bias = account.joined(kernel.T).T, account.joined(bias[None])[0]
-    changed = dataclasses.replace(account, outputs=engine.output_names, weights=(), scale="reward")
+    kernel, bias = score_spec.joined(kernel.T).T, score_spec.joined(bias[None])[0]
+    changed = dataclasses.replace(
+        score_spec, outputs=engine.output_names, weights=(), scale="reward"
+    )
     return engine.trained.with_head(kernel / deviation[:, None], (bias - mean) / deviation, changed)

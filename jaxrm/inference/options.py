@@ -22,7 +22,7 @@ Side = Literal["left", "right", "middle"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Devices:
+class DeviceOptions:
     mesh: str = "auto"
     """Sizes of dp, fsdp, cp and tp. One may be -1. `auto` replicates a model that fits."""
     cpu_devices: int | None = None
@@ -37,7 +37,7 @@ class Devices:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Loading(Devices):
+class LoadOptions(DeviceOptions):
     """Of any model."""
 
     max_length: int | None = None
@@ -56,7 +56,7 @@ class Loading(Devices):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scoring(Loading):
+class ScoreOptions(LoadOptions):
     """Of a model that scores."""
 
     truncate: Side | None = None

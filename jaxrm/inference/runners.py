@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example
-from jaxrm.data.tokenization.use import SPACED_ANSWERS
+from jaxrm.data.score_spec import ScoreSpec
+from jaxrm.data.tokenization.mode import SPACED_ANSWERS
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.hf.trained import TrainedModel
@@ -26,12 +26,12 @@ def is_finite(result: Result) -> bool:
     return all(np.isfinite(values).all() for values in (*result.scores, *result.token_losses))
 
 
-def with_own_spacing(example: Example, result: Result, account: ScoreAccount) -> Result:
+def with_own_spacing(example: Example, result: Result, score_spec: ScoreSpec) -> Result:
     """A language model's verdict has its words without a space and then with one. Keep one pair."""
-    width = len(account.outputs)
+    width = len(score_spec.outputs)
     if not result.scores or result.scores[0].shape[1] == width:
         return result
-    start = width if (example.remarks or {}).get(SPACED_ANSWERS) else 0
+    start = width if (example.metadata or {}).get(SPACED_ANSWERS) else 0
     scores = [outputs[:, start : start + width] for outputs in result.scores]
     return Result(scores, result.token_losses, result.predictions)
 

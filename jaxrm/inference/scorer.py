@@ -17,7 +17,7 @@ class Scorer:
 
     `model` is an export, a run folder, a checkpoint or a hub id. Texts are encoded as they were in
     training. `options` are the flags of `jaxrm score` that say how the model is loaded, as in
-    `max_length=2048`: the fields of `jaxrm.inference.options.Scoring`.
+    `max_length=2048`: the fields of `jaxrm.inference.options.ScoreOptions`.
     """
 
     def __init__(self, model: str | Path, **options: Any) -> None:

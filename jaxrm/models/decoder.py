@@ -107,7 +107,7 @@ class Decoder(nnx.Module):
                 _at(of_hook, own),
                 cache.get(numbers.start) if cache else None,
                 _at(embeddings, own),
-                jnp.arange(len(numbers)) if cache and spec.experts else None,
+                jnp.arange(len(numbers)) if cache and spec.moe else None,
             )
 
         def apply(

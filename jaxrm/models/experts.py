@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxrm.models.context import Context, Hidden, LayerInputs
-from jaxrm.models.spec import ExpertsSpec, MlpSpec
+from jaxrm.models.spec import MlpSpec, MoESpec
 from jaxrm.nn.experts import FEW_TOKENS, Arrays, Expert, mix_experts, mix_from_stack
 from jaxrm.nn.grouped import Groups
 from jaxrm.nn.linear import Linear
@@ -68,8 +68,8 @@ class RoutedMlps(nnx.Module):
     def _gathered(self, dtype: np.dtype) -> tuple[Arrays, Arrays]:
         """Those that train, and the others."""
         weights = weights_of(self)
-        trained = {n: w.gathered(dtype) for n, w in weights.items() if w.slot.trainable}
-        frozen = {n: w.gathered(w.slot.dtype) for n, w in weights.items() if n not in trained}
+        trained = {n: w.gathered(dtype) for n, w in weights.items() if w.param_spec.trainable}
+        frozen = {n: w.gathered(w.param_spec.dtype) for n, w in weights.items() if n not in trained}
         return trained, frozen
 
     def _empty(self) -> "RoutedMlps":
@@ -89,16 +89,18 @@ def _one_by_one(linears: Sequence[Linear], x: Array) -> list[Array]:
 
 def _unsplit(weight: Weight) -> Weight:
     """The place of a weight that has been gathered already."""
-    return Weight.empty(dataclasses.replace(weight.slot, axes=(None,) * len(weight.slot.axes)))
+    return Weight.empty(
+        dataclasses.replace(weight.param_spec, axes=(None,) * len(weight.param_spec.axes))
+    )
 
 
-class Experts(nnx.Module):
+class MoE(nnx.Module):
     """The router and the shared expert's gate are held and computed in float32."""
 
     def __init__(
         self,
         make: WeightFactory,
-        spec: ExpertsSpec,
+        spec: MoESpec,
         hidden: int,
         shared: Callable[[Hidden], Hidden] | None,
     ) -> None:

@@ -12,7 +12,7 @@ from jaxrm.models.experts import RoutedMlps
 from jaxrm.models.spec import MlpSpec
 from jaxrm.nn.check import Comparison, Results, compare
 from jaxrm.nn.experts import Arrays
-from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, slots_of
+from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, param_specs_of
 from jaxrm.parallel.programs import program
 from jaxrm.parallel.sharding import MeshShape
 
@@ -38,14 +38,20 @@ def compare_with_loop(device: jax.Device, dtype: np.dtype) -> Comparison:
     ranks = {f"mlp.experts.{name}": _RANK for name in ("up", "down")}
     make = WeightFactory(True, lora_ranks=ranks, lora_trains=True, experts=len(loads) - 1)
     mlps = RoutedMlps(make, MlpSpec(width=width, activation="silu", gated=True, bias=True), hidden)
-    slots, rng = slots_of(mlps), np.random.default_rng(0)
+    param_specs, rng = param_specs_of(mlps), np.random.default_rng(0)
 
     def random(*shape: int, unit: float = 1) -> np.ndarray:
         """Small integers times a power of two, which every compute type holds exactly."""
         return rng.integers(-127, 128, shape, np.int8) * np.float32(unit / 64)
 
-    weights = {name: random(*slot.shape, unit=1 / 32) for name, slot in slots.items()}
-    frozen = {n: np.ones_like(weights.pop(n)) for n, slot in slots.items() if not slot.trainable}
+    weights = {
+        name: random(*param_spec.shape, unit=1 / 32) for name, param_spec in param_specs.items()
+    }
+    frozen = {
+        n: np.ones_like(weights.pop(n))
+        for n, param_spec in param_specs.items()
+        if not param_spec.trainable
+    }
     chosen = rng.permutation(np.repeat(np.arange(len(loads)), loads)).reshape(-1, 2)
     x, cotangent = random(2, len(chosen), hidden)
     shares = random(*chosen.shape)

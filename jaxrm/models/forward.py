@@ -18,7 +18,7 @@ from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.models.network import Network, Outputs
 from jaxrm.nn.stack import Execution
-from jaxrm.nn.weight import bind, slots_of
+from jaxrm.nn.weight import bind, param_specs_of
 from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.programs import program
 from jaxrm.parallel.sharding import BATCH_AXES, TOKEN_AXES, MeshShape, own_data_shards
@@ -61,7 +61,9 @@ class ShardedForward:
         self.shards, self.fewest_reads = shape.data_shards, UNROLLED_READS * execution.unrolled
         if shape.size(*TOKEN_AXES) > 1:
             self.fewest_reads = SPLIT_READS
-        self.specs = {name: slot.spec for name, slot in slots_of(network).items()}
+        self.specs = {
+            name: param_spec.partition_spec for name, param_spec in param_specs_of(network).items()
+        }
         self.compute = self.compile(self._on_device, (self.specs, ROWS), P(), forward_only=True)
         """From weights and a batch to its `Outputs`, whole in every process."""
 
@@ -105,7 +107,7 @@ class ShardedForward:
 
     def lower(self, batch: Batch) -> jax.stages.Lowered:
         """Lower `compute` for an `abstract` batch. Once that is compiled, calls reuse it."""
-        return self.compute.lower(abstract_all(slots_of(self.network), self.mesh), batch)
+        return self.compute.lower(abstract_all(param_specs_of(self.network), self.mesh), batch)
 
     def send(self, rows: Any) -> Any:
         """A tree of this process's rows, as arrays over the whole mesh."""

@@ -13,10 +13,10 @@ from jaxtyping import Array
 
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs, Tokens
 from jaxrm.models.delta_net import DeltaNet
-from jaxrm.models.experts import Experts, Load
+from jaxrm.models.experts import Load, MoE
 from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.layer_embeddings import EmbeddingBlock
-from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec, MoESpec
 from jaxrm.nn.exchange import own_part, split_attention, states_at
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
@@ -91,7 +91,7 @@ class Attention(nnx.Module):
                 window=own.window,
                 soft_cap=spec.soft_cap,
                 sinks=sinks,
-                path=context.execution.attention_path(positions.shape[1], spec.needs),
+                path=context.execution.attention_backend(positions.shape[1], spec.requirements),
             )
         if context.hook:
             mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
@@ -159,7 +159,7 @@ class Beside(nnx.Module):
         self.post_experts_norm = Norm(make, hidden, norm)
 
     def __call__(
-        self, stream: Hidden, normed: Hidden, experts: Experts, context: Context, own: LayerInputs
+        self, stream: Hidden, normed: Hidden, experts: MoE, context: Context, own: LayerInputs
     ) -> tuple[Hidden, Load]:
         routed_by = self.router_norm(stream) * stream.shape[-1] ** -0.5
         routed, load = experts(self.experts_norm(stream), context, own, routed_by)
@@ -167,11 +167,11 @@ class Beside(nnx.Module):
         return self.post_dense_norm(dense) + self.post_experts_norm(routed), load
 
 
-def _mlp(make: WeightFactory, spec: MlpSpec | ExpertsSpec, hidden: int) -> Mlp | Experts:
+def _mlp(make: WeightFactory, spec: MlpSpec | MoESpec, hidden: int) -> Mlp | MoE:
     if isinstance(spec, MlpSpec):
         return Mlp(make, spec, hidden)
     shared = Mlp(make, spec.shared, hidden, "mlp.shared") if spec.shared else None
-    return Experts(make, spec, hidden, shared)
+    return MoE(make, spec, hidden, shared)
 
 
 class Layer(nnx.Module):
@@ -189,7 +189,7 @@ class Layer(nnx.Module):
             Norm(make, hidden, spec.norm) if present else None
             for present in (spec.pre_norms, spec.pre_norms, spec.post_norms, spec.post_norms)
         )
-        beside = spec.mlp.beside if isinstance(spec.mlp, ExpertsSpec) else None
+        beside = spec.mlp.beside if isinstance(spec.mlp, MoESpec) else None
         self.beside = Beside(make, beside, hidden, spec.norm) if beside else None
         block = spec.embedding
         self.embedding = EmbeddingBlock(make, block, hidden, spec.norm) if block else None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrm.errors import UserError
-from jaxrm.nn.attention import Needs
+from jaxrm.nn.attention import Requirements
 from jaxrm.nn.norm import NormSpec
 from jaxrm.nn.rope import Rope
 
@@ -67,8 +67,8 @@ class AttentionSpec:
     """The earlier layer whose keys and values are used, if this one makes none."""
 
     @property
-    def needs(self) -> Needs:
-        return Needs(self.head_dim, soft_cap=self.soft_cap is not None, sinks=self.sinks)
+    def requirements(self) -> Requirements:
+        return Requirements(self.head_dim, soft_cap=self.soft_cap is not None, sinks=self.sinks)
 
     @property
     def weights(self) -> int:
@@ -152,7 +152,7 @@ class MlpSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExpertsSpec:
+class MoESpec:
     each: MlpSpec
     """Gated."""
     count: int
@@ -192,7 +192,7 @@ class LayerSpec:
     """Two blocks, the mixer and the MLP, each of which adds to the residual stream."""
 
     mixer: AttentionSpec | DeltaNetSpec
-    mlp: MlpSpec | ExpertsSpec
+    mlp: MlpSpec | MoESpec
     norm: NormSpec
     pre_norms: bool = True
     """A norm on the input of each block."""
@@ -257,9 +257,9 @@ class DecoderSpec:
         return bool(self.delta_nets)
 
     @property
-    def experts(self) -> ExpertsSpec | None:
+    def moe(self) -> MoESpec | None:
         """Of the layers that have them, which are alike in this."""
-        return next((one.mlp for one in self.layers if isinstance(one.mlp, ExpertsSpec)), None)
+        return next((one.mlp for one in self.layers if isinstance(one.mlp, MoESpec)), None)
 
     @property
     def layer_embedding_width(self) -> int:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrm.nn.attention import AttentionPath, Needs
+from jaxrm.nn.attention import BackendName, Requirements
 from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.weight import Weight
 
@@ -34,9 +34,9 @@ class Execution:
     """How a model is computed. Only `dtype` changes its results by more than rounding."""
 
     dtype: np.dtype
-    attention: AttentionPath = "portable"
+    attention: BackendName = "portable"
     remat: Remat = "full"
-    detours: tuple[tuple[Needs, AttentionPath], ...] = ()
+    fallbacks: tuple[tuple[Requirements, BackendName], ...] = ()
     """Each kind of layer that `attention` can't take, with the path that takes it."""
     grouped_experts: bool = False
     """Whether experts are computed by the grouped GEMM, and not by the portable loop."""
@@ -45,9 +45,11 @@ class Execution:
     unrolled: bool = False
     """Whether each layer is compiled by itself, which spares the copies that a scan makes."""
 
-    def attention_path(self, row_length: int, needs: Needs | None = None) -> AttentionPath:
-        """For a layer with those `needs`. Without them, for the layers that take no detour."""
-        path = next((path for kind, path in self.detours if kind == needs), self.attention)
+    def attention_backend(
+        self, row_length: int, requirements: Requirements | None = None
+    ) -> BackendName:
+        """Return the backend of a layer with those `requirements`, or else the usual one."""
+        path = next((path for kind, path in self.fallbacks if kind == requirements), self.attention)
         return "portable" if path == "cudnn" and row_length > MAX_ROW_LENGTH else path
 
 
@@ -144,7 +146,7 @@ def _layer_of(stack: Any, index: jax.Array, reused: bool) -> Any:
     """Take one layer of the weights that the backward pass reuses, or of the rest."""
 
     def take(weight: Weight) -> Weight:
-        if (weight.slot.trainable or weight.is_split) != reused:
+        if (weight.param_spec.trainable or weight.is_split) != reused:
             return weight
         return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), weight)
 
@@ -158,7 +160,7 @@ def _scattered_by(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
     the end, and wait there.
     """
     leaves, structure = jax.tree.flatten(weights, lambda node: isinstance(node, Weight))
-    split = {i: one for i, one in enumerate(leaves) if one.slot.trainable and one.is_split}
+    split = {i: one for i, one in enumerate(leaves) if one.param_spec.trainable and one.is_split}
     if split:
         x, split = _gradients_together((x, split))
     return x, jax.tree.unflatten(structure, (split.get(i, one) for i, one in enumerate(leaves)))

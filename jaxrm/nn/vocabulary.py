@@ -25,14 +25,14 @@ def look_up(
     """The table stays where it is: ids travel to its shards, and vectors travel back."""
     shard = table.get_value()
     ids = lax.all_gather(ids, WEIGHT_AXES, tiled=True)
-    if HEAD_AXES in table.slot.mesh_axes:
+    if HEAD_AXES in table.param_spec.mesh_axes:
         ids -= lax.axis_index(HEAD_AXES) * len(shard)
     held = (ids >= 0) & (ids < len(shard))
     vectors = taken_at(jnp.take(shard, ids, axis=0, mode="clip"), ids)
     vectors = jnp.where(held[..., None], vectors, 0)
     vectors = lax.all_to_all(vectors.astype(dtype), WEIGHT_AXES, 0, 2, tiled=True)
-    vectors = vectors[..., : table.slot.shape[1]]
-    return lax.psum(vectors, HEAD_AXES) if HEAD_AXES in table.slot.mesh_axes else vectors
+    vectors = vectors[..., : table.param_spec.shape[1]]
+    return lax.psum(vectors, HEAD_AXES) if HEAD_AXES in table.param_spec.mesh_axes else vectors
 
 
 class OutputTable(NamedTuple):

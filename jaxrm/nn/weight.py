@@ -13,25 +13,29 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxrm.parallel.placement import row_major
-from jaxrm.parallel.sharding import WEIGHT_AXES, Slot
+from jaxrm.parallel.sharding import WEIGHT_AXES, ParamSpec
 
 FLOAT32 = np.dtype("float32")
 Module = TypeVar("Module", bound=nnx.Module)
 
 
 class Weight(nnx.Param):
-    slot: Slot
+    param_spec: ParamSpec
     sums_in_float32: bool
     """Whether the devices that share it add their gradients up in float32, not the compute type."""
 
     @classmethod
-    def empty(cls, slot: Slot) -> "Weight":
-        return cls(jax.ShapeDtypeStruct(slot.shape, slot.dtype), slot=slot, sums_in_float32=False)
+    def empty(cls, param_spec: ParamSpec) -> "Weight":
+        return cls(
+            jax.ShapeDtypeStruct(param_spec.shape, param_spec.dtype),
+            param_spec=param_spec,
+            sums_in_float32=False,
+        )
 
     @property
     def is_split(self) -> bool:
         """Over `WEIGHT_AXES`, on the mesh of the program that is being traced."""
-        return WEIGHT_AXES in self.slot.mesh_axes and lax.axis_size(WEIGHT_AXES) > 1
+        return WEIGHT_AXES in self.param_spec.mesh_axes and lax.axis_size(WEIGHT_AXES) > 1
 
     def local(self, dtype: DTypeLike) -> jax.Array:
         """This device's shard."""
@@ -42,13 +46,13 @@ class Weight(nnx.Param):
         if not self.is_split:
             return self.local(dtype)
         # Counted from the end, because a scan takes the leading axis of layers away.
-        axis = self.slot.mesh_axes.index(WEIGHT_AXES) - len(self.slot.shape)
+        axis = self.param_spec.mesh_axes.index(WEIGHT_AXES) - len(self.param_spec.shape)
         # A GPU's collectives want `axis` outermost. Left free, its compiler gets there by keeping
         # a transposed copy of all the layers' gradient accumulator.
         shard = row_major(self.get_value())
-        if self.sums_in_float32 and self.slot.trainable:
-            return _gather_narrow(shard, dtype, axis, self.slot.shape[axis])
-        return gather_shards(shard.astype(dtype), axis, self.slot.shape[axis])
+        if self.sums_in_float32 and self.param_spec.trainable:
+            return _gather_narrow(shard, dtype, axis, self.param_spec.shape[axis])
+        return gather_shards(shard.astype(dtype), axis, self.param_spec.shape[axis])
 
 
 def gather_shards(value: jax.Array, axis: int, size: int) -> jax.Array:
@@ -112,7 +116,7 @@ class WeightFactory:
             shape, axes = (len(self.layers), *shape), ("layers", *axes)
         dtype = FLOAT32 if self.trainable else self.frozen_type
         return Weight.empty(
-            Slot(shape, axes, dtype, self.trainable, decays, self.layers, self.group)
+            ParamSpec(shape, axes, dtype, self.trainable, decays, self.layers, self.group)
         )
 
 
@@ -122,15 +126,15 @@ def weights_of(module: nnx.Module) -> dict[str, Weight]:
     return {_name(path): weight for path, weight in leaves}
 
 
-def slots_of(module: nnx.Module) -> dict[str, Slot]:
-    return {name: weight.slot for name, weight in weights_of(module).items()}
+def param_specs_of(module: nnx.Module) -> dict[str, ParamSpec]:
+    return {name: weight.param_spec for name, weight in weights_of(module).items()}
 
 
 def bind(module: Module, arrays: Mapping[str, jax.Array], sums_in_float32: bool = False) -> Module:
     """A copy of `module` that holds `arrays`."""
     return jax.tree.map_with_path(
         lambda path, weight: Weight(
-            arrays[_name(path)], slot=weight.slot, sums_in_float32=sums_in_float32
+            arrays[_name(path)], param_spec=weight.param_spec, sums_in_float32=sums_in_float32
         ),
         module,
         is_leaf=_is_weight,

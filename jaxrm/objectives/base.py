@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrm.data.account import Scale, ScoreAccount
 from jaxrm.data.example import Example, Kind, Text
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.score_spec import Scale, ScoreSpec
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
@@ -45,7 +45,7 @@ class Objective:
     scale: ClassVar[Scale] = "reward"
     per_token: ClassVar[bool] = False
     """Whether the trained head is meant to be read before a text's last token too."""
-    use: Use = Use()
+    mode: TokenizationMode = TokenizationMode()
     """Which spans it needs, and where its chats end."""
     label_names: tuple[str, ...] = ()
     """Of the data, once `for_data` has seen it."""
@@ -72,18 +72,18 @@ class Objective:
         """The head's outputs, for data with these labels and a model with `existing` outputs."""
         return ("score",)
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
         """Of the model that it trains, whose head has these outputs."""
         if not self.uses_head:
-            return ScoreAccount(scale="log_probability", read_at="response")
-        return ScoreAccount(
+            return ScoreSpec(scale="log_probability", read_at="response")
+        return ScoreSpec(
             outputs,
             self.scale,
             read_at="tokens" if self.per_token else "end",
-            ending=self.use.ending,
-            pad_id=self.use.pad_id,
-            question=self.use.question,
-            rates_unfinished="labelled" in self.kinds and self.use.ending != "reply_start",
+            ending=self.mode.ending,
+            pad_id=self.mode.pad_id,
+            question=self.mode.question,
+            rates_unfinished="labelled" in self.kinds and self.mode.ending != "reply_start",
         )
 
     def readouts(self, example: Example) -> Readouts:
@@ -109,9 +109,9 @@ class Objective:
         """The figures of a step or a set, with the whole `loss`. Linear in both arguments."""
         return means
 
-    def derive(self, figures: dict[str, float]) -> dict[str, float]:
+    def derive(self, metrics: dict[str, float]) -> dict[str, float]:
         """What is reported, from the summed figures of a step or a set. It need not be linear."""
-        return figures
+        return metrics
 
     def observe(self, item: Readouts, result: Result) -> Any:
         """The little that `set_metrics` needs of one example. The result itself is let go."""

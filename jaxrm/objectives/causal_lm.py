@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrm.data.example import Example, Kind
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, tokens_from
 from jaxrm.models.forward import Result
@@ -26,7 +26,9 @@ class CausalLM(Objective):
         super().__init__(config)
         if config.assistant_only and config.response_only:
             raise UserError("Choose --objective.response_only or --objective.assistant_only.")
-        self.use = Use(turns="own" if config.assistant_only else "none", is_language_model=True)
+        self.mode = TokenizationMode(
+            turns="own" if config.assistant_only else "none", is_language_model=True
+        )
 
     def readouts(self, example: Example) -> Readouts:
         (text,) = example.texts
@@ -40,9 +42,9 @@ class CausalLM(Objective):
         assert token_loss is not None
         return {"loss": token_loss}
 
-    def derive(self, figures: dict[str, float]) -> dict[str, float]:
+    def derive(self, metrics: dict[str, float]) -> dict[str, float]:
         with np.errstate(over="ignore"):
-            return figures | {"perplexity": float(np.exp(figures["loss"]))}
+            return metrics | {"perplexity": float(np.exp(metrics["loss"]))}
 
     def observe(self, item: Readouts, result: Result) -> tuple[int, int]:
         ids = [text.ids[at] for text, at in zip(item.texts, item.predict or (), strict=True)]

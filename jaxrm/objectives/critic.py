@@ -5,8 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example, Text
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.objectives.base import Objective, Scores, Targets, Values
 
@@ -19,8 +19,10 @@ class ClippedValue(Objective):
     scale = "value"
     per_token = True
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
-        return dataclasses.replace(super().account(outputs), rates_unfinished=True, is_critic=True)
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
+        return dataclasses.replace(
+            super().score_spec(outputs), rates_unfinished=True, is_critic=True
+        )
 
     def readouts(self, example: Example) -> Readouts:
         (text,) = example.texts

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.prefixes import common_length
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.score_spec import ScoreSpec
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.forest.readouts import Readouts, branches_of, tokens_from
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Scores, Targets, Values
@@ -30,7 +30,7 @@ class Dpo(BradleyTerry):
     options = ("beta", "label_smoothing")
     uses_head = False
     uses_logits = True
-    use = Use(turns="response")
+    mode = TokenizationMode(turns="response")
     reference: ReferenceValues
     _branches = 1
 
@@ -43,8 +43,8 @@ class Dpo(BradleyTerry):
         fitted._branches = examples.most_branches()
         return fitted
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
-        return ScoreAccount(scale="log_ratio", read_at="response", beta=self.config.beta)
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
+        return ScoreSpec(scale="log_ratio", read_at="response", beta=self.config.beta)
 
     def readouts(self, example: Example) -> Readouts:
         pairs, (item, owners) = super().readouts(example).terms, responses(example)

@@ -75,12 +75,12 @@ def measure(
             token_sums[index] = item.example.weight * own.sum(dtype=np.float64)
             token_masses[index] = item.example.weight * len(own)
     token_loss: Any = token_sums.sum() / (token_masses.sum() or 1) if predicts else None
-    figures = objective.combine(terms.means(), token_loss)
+    metrics = objective.combine(terms.means(), token_loss)
     if losses is not None:
         with np.errstate(invalid="ignore"):  # An example without weight has no loss.
             token_loss = token_sums / token_masses if predicts else None
             losses[:] = objective.combine(terms.of_each(), token_loss)["loss"]
-    reported = objective.derive({name: float(value) for name, value in figures.items()})
+    reported = objective.derive({name: float(value) for name, value in metrics.items()})
     return {"count": len(order)} | reported | objective.set_metrics(observations)
 
 

@@ -42,11 +42,11 @@ class Labelled(Objective):
             values |= {f"{name}_loss": (output == i) * values["loss"], f"{name}_share": output == i}
         return values
 
-    def derive(self, figures: dict[str, float]) -> dict[str, float]:
-        figures = dict(figures)
+    def derive(self, metrics: dict[str, float]) -> dict[str, float]:
+        metrics = dict(metrics)
         for name in self._attributes:
-            figures[f"{name}_loss"] /= figures.pop(f"{name}_share") or np.nan
-        return figures
+            metrics[f"{name}_loss"] /= metrics.pop(f"{name}_share") or np.nan
+        return metrics
 
     @property
     def _attributes(self) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ class Preference(Objective):
             "decided": decided,
         }
 
-    def derive(self, figures: dict[str, float]) -> dict[str, float]:
-        figures = dict(figures)
-        decided = figures.pop("decided") or math.nan
-        return figures | {name: figures[name] / decided for name in ("accuracy", "ties")}
+    def derive(self, metrics: dict[str, float]) -> dict[str, float]:
+        metrics = dict(metrics)
+        decided = metrics.pop("decided") or math.nan
+        return metrics | {name: metrics[name] / decided for name in ("accuracy", "ties")}

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from jaxrm.data.account import Ending, ScoreAccount
 from jaxrm.data.example import Example, Text
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.score_spec import Ending, ScoreSpec
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.objectives.base import (
@@ -28,7 +28,7 @@ class Process(Objective):
     kinds = ("steps", "labelled")
     options = ("label_smoothing", "discount")
     scale = "log_odds"
-    use = Use(ending="last_turn", turns="own")
+    mode = TokenizationMode(ending="last_turn", turns="own")
     _rates_turns = False
 
     def for_data(self, examples: ExampleSet) -> Self:
@@ -57,9 +57,9 @@ class Process(Objective):
     ) -> tuple[str, ...]:
         return existing if len(existing) == 2 else ("score",)
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
         ending: Ending = "last_turn" if self._rates_turns else "whole"
-        return dataclasses.replace(ScoreAccount.of_steps(outputs), ending=ending)
+        return dataclasses.replace(ScoreSpec.of_steps(outputs), ending=ending)
 
     def readouts(self, example: Example) -> Readouts:
         stepped = (part for text in example.texts for part in self._in_steps(text))

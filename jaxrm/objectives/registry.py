@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 
 from jaxrm import objectives
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
@@ -36,6 +36,6 @@ def switched(config: ObjectiveConfig, name: str) -> ObjectiveConfig:
     return dataclasses.replace(config, name=name, **{k: getattr(ObjectiveConfig, k) for k in own})
 
 
-def account_of_old_file(config: ObjectiveConfig, outputs: tuple[str, ...]) -> ScoreAccount:
+def score_spec_of_old_file(config: ObjectiveConfig, outputs: tuple[str, ...]) -> ScoreSpec:
     """For a model that was saved without one. Those were all read at a text's last token."""
-    return dataclasses.replace(make_objective(config).account(outputs), ending="whole")
+    return dataclasses.replace(make_objective(config).score_spec(outputs), ending="whole")

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxrm.data.example import Branch, Example
 from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
@@ -28,7 +28,7 @@ class OutcomeValue(Objective):
     options = ("lm_weight", "step_labels", "discount")
     scale = "value"
     per_token = True
-    use = Use(ending="last_turn", turns="own")
+    mode = TokenizationMode(ending="last_turn", turns="own")
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)

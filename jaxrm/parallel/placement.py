@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from jaxrm.parallel.threads import run_ahead
 
 Index = tuple[slice, ...]
@@ -51,27 +51,35 @@ def row_major(array: jax.Array) -> jax.Array:
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
-def is_read_by_layer(slot: Slot) -> bool:
-    return slot.layers is not None and slot.nbytes > STAGING_BYTES
+def is_read_by_layer(param_spec: ParamSpec) -> bool:
+    return param_spec.layers is not None and param_spec.nbytes > STAGING_BYTES
 
 
-def abstract_all(slots: Mapping[str, Slot], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_all(
+    param_specs: Mapping[str, ParamSpec], mesh: Mesh
+) -> dict[str, jax.ShapeDtypeStruct]:
     """Return the shapes, types and shardings of the arrays that `place_all` would give."""
-    return {name: slot.abstract(mesh) for name, slot in slots.items()}
+    return {name: param_spec.abstract(mesh) for name, param_spec in param_specs.items()}
 
 
 def place_all(
-    slots: Mapping[str, Slot], readers: Mapping[str, Reader], mesh: Mesh
+    param_specs: Mapping[str, ParamSpec], readers: Mapping[str, Reader], mesh: Mesh
 ) -> dict[str, jax.Array]:
     """Read each slot's array into its shards on this process's devices.
 
     Threads read pieces and copy them to the devices. Only the calling thread runs programs, in an
     order that is the same in every process.
     """
-    stacks = {n: s for n, s in slots.items() if is_read_by_layer(s)}
-    pieces = [_Piece(n, None, slot, readers[n]) for n, slot in slots.items() if n not in stacks]
-    for name, slot in stacks.items():
-        pieces += (_Piece(name, layer, slot, readers[name]) for layer in range(slot.shape[0]))
+    stacks = {n: s for n, s in param_specs.items() if is_read_by_layer(s)}
+    pieces = [
+        _Piece(n, None, param_spec, readers[n])
+        for n, param_spec in param_specs.items()
+        if n not in stacks
+    ]
+    for name, param_spec in stacks.items():
+        pieces += (
+            _Piece(name, layer, param_spec, readers[name]) for layer in range(param_spec.shape[0])
+        )
     arrays: dict[str, jax.Array] = {}
     with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
         for (name, layer, *_), array in zip(pieces, placed, strict=True):
@@ -81,7 +89,7 @@ def place_all(
                 # Without the wait, layers could pile up on the devices.
                 array = _set_layer(arrays[name], array, layer).block_until_ready()
             arrays[name] = array
-    return {name: arrays[name] for name in slots}
+    return {name: arrays[name] for name in param_specs}
 
 
 def zeros(like: Any) -> Any:
@@ -101,13 +109,17 @@ class _Piece(NamedTuple):
 
     name: str
     layer: int | None
-    whole_slot: Slot
+    whole_spec: ParamSpec
     read_whole: Reader
 
     @property
-    def slot(self) -> Slot:
-        slot = self.whole_slot
-        return slot if self.layer is None else dataclasses.replace(slot, shape=(1, *slot.shape[1:]))
+    def param_spec(self) -> ParamSpec:
+        param_spec = self.whole_spec
+        return (
+            param_spec
+            if self.layer is None
+            else dataclasses.replace(param_spec, shape=(1, *param_spec.shape[1:]))
+        )
 
     def read(self, index: Index) -> np.ndarray:
         if self.layer is not None:
@@ -118,10 +130,10 @@ class _Piece(NamedTuple):
 def _read_ahead(pieces: Iterable[_Piece], mesh: Mesh) -> Generator[jax.Array, None, None]:
     """Yield each piece's array in turn, while threads place the next ones."""
 
-    def size(slot: Slot) -> int:
-        return math.prod(slot.shard_shape(MeshShape.of(mesh))) * slot.dtype.itemsize
+    def size(param_spec: ParamSpec) -> int:
+        return math.prod(param_spec.shard_shape(MeshShape.of(mesh))) * param_spec.dtype.itemsize
 
-    jobs = ((functools.partial(_place, piece, mesh), size(piece.slot)) for piece in pieces)
+    jobs = ((functools.partial(_place, piece, mesh), size(piece.param_spec)) for piece in pieces)
     return run_ahead(jobs, READ_THREADS, READ_AHEAD * STAGING_BYTES)
 
 
@@ -132,24 +144,24 @@ def _set_layer(stack: jax.Array, layer: jax.Array, i: int) -> jax.Array:
 
 def _place(piece: _Piece, mesh: Mesh) -> jax.Array:
     """Copy a piece to the devices. The host holds one of its shards at a time."""
-    slot = piece.slot
-    target = slot.abstract(mesh)
+    param_spec = piece.param_spec
+    target = param_spec.abstract(mesh)
     sharding = target.sharding
     replicas: dict[tuple[range, ...], list[jax.Device]] = {}
     for device, index in sharding.addressable_devices_indices_map(target.shape).items():
-        inside = tuple(range(part.start, part.stop) for part in clip(index, slot.shape))
+        inside = tuple(range(part.start, part.stop) for part in clip(index, param_spec.shape))
         replicas.setdefault(inside, []).append(device)
 
     shards = []
     for inside, devices in replicas.items():
         index = tuple(slice(part.start, part.stop) for part in inside)
-        if target.shape == slot.shape:
+        if target.shape == param_spec.shape:
             block = np.asarray(piece.read(index)).reshape(extent(index))
             # A layer is widened by `_set_layer`, which halves what the host writes and sends.
-            if piece.layer is None or block.itemsize >= slot.dtype.itemsize:
-                block = block.astype(slot.dtype, copy=False)
+            if piece.layer is None or block.itemsize >= param_spec.dtype.itemsize:
+                block = block.astype(param_spec.dtype, copy=False)
         else:
-            block = _padded(piece.read, index, sharding.shard_shape(target.shape), slot.dtype)
+            block = _padded(piece.read, index, sharding.shard_shape(target.shape), param_spec.dtype)
         # A copy for each device: on a CPU, replicas would otherwise share one buffer.
         shards += [jax.device_put(block, device, may_alias=False) for device in devices]
         jax.block_until_ready(shards)

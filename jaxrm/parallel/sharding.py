@@ -159,7 +159,7 @@ def _read_sizes(text: str) -> dict[str, int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class ParamSpec:
     """The place of one array of a model.
 
     `shape` is the same on every mesh, and is what files hold. On the devices, an axis that the
@@ -203,7 +203,7 @@ class Slot:
         return tuple(axis for axis in AXES if not any(axis in split for split in self.splits))
 
     @property
-    def spec(self) -> P:
+    def partition_spec(self) -> P:
         return P(*self.splits)
 
     @property
@@ -220,7 +220,9 @@ class Slot:
 
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         shape = self.padded_shape(MeshShape.of(mesh))
-        return jax.ShapeDtypeStruct(shape, self.dtype, sharding=NamedSharding(mesh, self.spec))
+        return jax.ShapeDtypeStruct(
+            shape, self.dtype, sharding=NamedSharding(mesh, self.partition_spec)
+        )
 
 
 def devices_in_host(devices: Sequence[Any]) -> int:

@@ -11,7 +11,7 @@ from jaxrm.data.layouts.base import parse_renames
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.options import Loading
+from jaxrm.inference.options import LoadOptions
 from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy, Prompt, Request, Sample
@@ -58,7 +58,7 @@ class Generator:
     """A causal LM on a mesh, or the URL of an OpenAI-compatible completions server.
 
     For a server, `tokenizer` names the served model's files, which chats need. It is asked again
-    for `timeout` seconds. `options` are the fields of `Loading`, which `Scorer` takes too.
+    for `timeout` seconds. `options` are the fields of `LoadOptions`, which `Scorer` takes too.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Generator:
         timeout: float = 600,
         **options: Any,
     ) -> None:
-        loading = Loading.among(Loading(**options))
+        loading = LoadOptions.among(LoadOptions(**options))
         self._policy = open_policy(
             model, tokenizer=tokenizer, served_model=served_model, timeout=timeout, **loading
         )

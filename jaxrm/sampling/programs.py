@@ -15,7 +15,7 @@ from jaxrm.models.context import Context
 from jaxrm.models.forward import ROWS, ShardedForward, Weights
 from jaxrm.models.kv_cache import KeysAndValues, KVCache
 from jaxrm.models.network import Network
-from jaxrm.nn.weight import bind, slots_of
+from jaxrm.nn.weight import bind, param_specs_of
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, HEAD_AXES
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import MATCHED
@@ -90,7 +90,7 @@ def cache_shapes(
 ) -> Cached:
     """Of the prefill of so many rows on each data shard. Nothing is compiled or allocated."""
     weights = {
-        name: slot.abstract(forward.mesh) for name, slot in slots_of(forward.network).items()
+        name: slot.abstract(forward.mesh) for name, slot in param_specs_of(forward.network).items()
     }
     ids: Any = jax.ShapeDtypeStruct((rows * forward.shards, length), jnp.int32)
     lengths: Any = jax.ShapeDtypeStruct(ids.shape[:1], jnp.int32)

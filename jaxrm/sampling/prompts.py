@@ -12,14 +12,14 @@ from jaxrm.data.layouts import unused
 from jaxrm.data.layouts.context import FormRules, Surroundings
 from jaxrm.data.message import Content, Messages
 from jaxrm.data.record import Record, Renames, as_json, column_name, is_blank, number
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.data.tokenization.replies import CONTINUE
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
-from jaxrm.data.tokenization.use import Use
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS = Use(read_at="response")
+_PROMPTS = TokenizationMode(read_at="response")
 
 
 def records_of(source: Any, columns: Sequence[str], renames: Renames = ()) -> Iterator[Record]:

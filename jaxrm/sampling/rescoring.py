@@ -21,7 +21,6 @@ from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import ROW_MULTIPLE
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.runners import Runner
-from jaxrm.inference.sizes import row_class
 from jaxrm.models.context import Context
 from jaxrm.models.forward import ROWS, Result, ShardedForward, Weights
 from jaxrm.models.kv_cache import KeysAndValues, Past
@@ -29,6 +28,7 @@ from jaxrm.models.network import Network
 from jaxrm.nn.weight import bind
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import BATCH_AXES, MeshShape
+from jaxrm.planning.sizes import row_class
 from jaxrm.sampling.cache import MEMORY_SHARE, NOWHERE, PrefixIndex, Table, send_by_shard
 from jaxrm.sampling.programs import PER_DEVICE, cache_shapes
 

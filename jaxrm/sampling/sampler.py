@@ -13,11 +13,11 @@ from jaxrm.data.example import Ints
 from jaxrm.errors import UserError
 from jaxrm.forest.batch import SideInputs
 from jaxrm.forest.rows import ROW_MULTIPLE, round_up
-from jaxrm.inference import memory
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.sizes import row_class
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning import memory
+from jaxrm.planning.sizes import row_class
 from jaxrm.sampling.cache import MEMORY_SHARE, NOWHERE, Prefix, PrefixIndex, Table, send_by_shard
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.programs import (
@@ -157,7 +157,7 @@ class Sampler:
         model, dtype = self._engine.model, self._forward.execution.dtype
         mesh, rows = MeshShape.of(self._forward.mesh), shape.groups * shape.width
         token, state = self._tokens.cell_bytes, self._states.cell_bytes
-        held = memory.shard_bytes(model.slots.values(), mesh)
+        held = memory.shard_bytes(model.param_specs.values(), mesh)
         if mesh.fsdp > 1:
             held += memory.gathered_bytes(model, mesh, dtype)
         held += token * max(self._tokens.size, shape.groups * longest)

@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request, Response
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import NOT_FINITE
-from jaxrm.inference.remarks import Tally
+from jaxrm.inference.notices import Tally
 from jaxrm.inference.runners import is_finite, joined
 from jaxrm.json_files import finite_or_null
 from jaxrm.server.admission import Admission, Hold, discard_body, while_connected
@@ -129,11 +129,11 @@ class Service:
         for message in intake.warnings - self._warned:
             self._warned.add(message)
             logger.warning("%s. This is said once, of the first such request.", message)
-        for remarks in intake.remarks:
-            self._tally.add(remarks)
-            self._monitor.records_cut.inc("tokens_cut" in remarks)
-            for name in remarks.keys() & self._monitor.remarks:
-                self._monitor.remarks[name].inc(remarks[name])
+        for metadata in intake.metadata:
+            self._tally.add(metadata)
+            self._monitor.records_cut.inc("tokens_cut" in metadata)
+            for name in metadata.keys() & self._monitor.metadata:
+                self._monitor.metadata[name].inc(metadata[name])
         self._tally.warn()
 
 

@@ -21,11 +21,11 @@ from jaxrm.forest.batch import Batch
 from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.trees import MIN_SHARED, TrieSize
-from jaxrm.inference import sizes
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.runners import by_text, run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.parallel.compiling import BackgroundCompiler
+from jaxrm.planning import sizes
 from jaxrm.server.config import ServerConfig
 from jaxrm.server.monitor import Monitor
 

@@ -14,7 +14,7 @@ from jaxrm.data.config import DataConfig
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.example import NO_INTS, Example
 from jaxrm.data.forms import Chat, Ids
-from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.layouts.base import Layout, ReadOptions
 from jaxrm.data.reader import Pass
 from jaxrm.data.record import Record, TypedFloat, text
 from jaxrm.data.sources.source import Objects
@@ -24,7 +24,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.lines import remarks_of
+from jaxrm.inference.lines import metadata_of
 from jaxrm.models.forward import Result
 from jaxrm.server.config import Refusal, ServerConfig
 
@@ -75,7 +75,7 @@ class Intake:
         self, engine: InferenceEngine, config: ServerConfig, gone: threading.Event, quick: bool
     ) -> None:
         self.engine, self.config, self._gone, self._quick = engine, config, gone, quick
-        self.remarks: list[dict[str, Any]] = []
+        self.metadata: list[dict[str, Any]] = []
         """Of each record that it has tokenized."""
         self.warnings: set[str] = set()
 
@@ -124,7 +124,7 @@ class Intake:
             if not examples:
                 raise record.error("there is no text to score")
             self.warnings.update(summary.warnings)
-            self.remarks.append(remarks_of(examples))
+            self.metadata.append(metadata_of(examples))
             found.append((self._checked(examples), summary))
         return found
 
@@ -152,11 +152,11 @@ class Intake:
             raise NotQuick
 
 
-def _reading(tokenization: Tokenization) -> Reading:
-    return Reading.of(_DEFAULTS, tokenization, scoring=True)
+def _reading(tokenization: Tokenization) -> ReadOptions:
+    return ReadOptions.of(_DEFAULTS, tokenization, scoring=True)
 
 
-def _read_query(record: Record, reading: Reading) -> list[Draft]:
+def _read_query(record: Record, reading: ReadOptions) -> list[Draft]:
     whole, prompt = record.get("text", text), record.raw("prompt")
     if isinstance(prompt, str) and prompt and prompt != whole and prompt in whole:
         # A query is decoded from tokens, so it may have a BOS that its prompt lacks.

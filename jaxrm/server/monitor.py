@@ -14,7 +14,7 @@ class Monitor:
         self.text_tokens = self._counter("text_tokens", "Tokens in the texts scored.")
         self.computed_tokens = self._counter("computed_tokens", "The same, once merged in trees.")
         self.slots = self._counter("slots", "Token slots computed, padding included.")
-        self.remarks = {
+        self.metadata = {
             "tokens_cut": self._counter("tokens_cut", "Tokens that truncation took."),
             "responses_lost": self._counter("responses_lost", "Responses that it took whole."),
             "steps_lost": self._counter("steps_lost", "Steps that it took whole."),

@@ -16,8 +16,8 @@ from jaxrm.data.example import Example, Floats
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, last_tokens
 from jaxrm.inference.lines import Reduce
+from jaxrm.inference.notices import IN_REQUESTS
 from jaxrm.inference.options import Side
-from jaxrm.inference.remarks import IN_REQUESTS
 from jaxrm.inference.runners import with_own_spacing
 from jaxrm.models.forward import Result
 from jaxrm.server.intake import Intake, Work, validated
@@ -69,7 +69,7 @@ class _RewardRequest(pydantic.BaseModel):
 def get_reward(intake: Intake, content: dict[str, Any]) -> Work:
     """As OpenRLHF's `serve_rm` has it."""
     engine, reduce = intake.engine, intake.config.reduce
-    lines, width = engine.lines(reduce=reduce), engine.account.width
+    lines, width = engine.lines(reduce=reduce), engine.score_spec.width
     if width > 1:
         raise UserError(
             f"A reward is one number, and this model gives {width}. Use /score, or start the "
@@ -112,7 +112,7 @@ class _PoolingRequest(_ClassifyRequest):
 
 
 def classify(intake: Intake, content: dict[str, Any]) -> Work:
-    labels = intake.engine.account.outputs
+    labels = intake.engine.score_spec.outputs
 
     def entry(values: Floats) -> dict[str, Any]:
         (probs,) = values
@@ -158,7 +158,7 @@ def _vllm_work(
 
     def reply(results: list[Result]) -> Any:
         both = zip(examples, results, strict=True)
-        results = [with_own_spacing(*each, intake.engine.account) for each in both]
+        results = [with_own_spacing(*each, intake.engine.score_spec) for each in both]
         return {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": "list",
@@ -206,7 +206,7 @@ def _activation(intake: Intake, request: _ClassifyRequest) -> Callable[[Floats],
     problem = getattr(intake.engine.model.base.config, "problem_type", None)
     if not next(flag for flag in asked if flag is not None) or problem == "regression":
         return np.asarray
-    if len(intake.engine.account.outputs) == 1 or problem == "multi_label_classification":
+    if len(intake.engine.score_spec.outputs) == 1 or problem == "multi_label_classification":
         return special.expit
     return lambda logits: special.softmax(logits, axis=-1)
 

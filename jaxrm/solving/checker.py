@@ -110,7 +110,7 @@ class Checker:
         reply = reply_of(node.response, node.parent is not None and opens_reasoning(prompt))
         return self._answers.parts(reply) or self._answers.parts(reply + node.stop)
 
-    def remarks(self, problem: Problem, nodes: Sequence[Node]) -> dict[str, int]:
+    def metadata(self, problem: Problem, nodes: Sequence[Node]) -> dict[str, int]:
         """How many of these solutions have no answer, and how many have one of several boxes."""
         if not self._compares_answers:
             return {}

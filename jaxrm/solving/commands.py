@@ -11,8 +11,8 @@ from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.remote import is_url
-from jaxrm.report import destination
-from jaxrm.report.page import render_search
+from jaxrm.reporting import destination
+from jaxrm.reporting.page import render_search
 from jaxrm.sampling.policy import Policy
 from jaxrm.solving import labels, searches, summary
 from jaxrm.solving.answers import Answers

@@ -148,6 +148,6 @@ class Rounds:
             own = [found[problem.number, node.response, node.stop] for node in nodes]
             task.failures += [verdict for verdict in own if isinstance(verdict, str)]
             task.counts.update(checked=own.count(False) + own.count(True), right=own.count(True))
-            task.counts.update(self.checker.remarks(problem, nodes))
+            task.counts.update(self.checker.metadata(problem, nodes))
             replies.append([None if isinstance(verdict, str) else verdict for verdict in own])
         return replies

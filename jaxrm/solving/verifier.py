@@ -14,7 +14,7 @@ from jaxrm.data.layouts.context import FormRules
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
-from jaxrm.inference.remarks import Tally
+from jaxrm.inference.notices import Tally
 from jaxrm.remote import Remote, is_url
 from jaxrm.sampling.rescoring import rescorer_for
 from jaxrm.solving.problems import Problem
@@ -119,7 +119,7 @@ def open_verifier(
     if is_url(model):
         return _served(str(model), settings, timeout, options)
     engine = model if isinstance(model, InferenceEngine) else InferenceEngine(model, **options)
-    is_untold = engine.account.rates_steps and not engine.account.tokens_known
+    is_untold = engine.score_spec.rates_steps and not engine.score_spec.tokens_known
     if is_untold and settings.step_separator and not isinstance(model, InferenceEngine):
         engine = InferenceEngine(model, **options, step_separator=settings.step_separator)
     engine.require_scores()

@@ -65,8 +65,11 @@ def _origin_fingerprint(job: TrainingJob) -> str:
     """Of the model's config, and one row of each weight that trains, as it was before training."""
     digest = hashlib.sha256((job.model.base.folder / "config.json").read_bytes())
     readers = job.model.initial_readers(job.config.train.seed)
-    for name, slot in sorted(job.model.trainable.items()):
-        row = (*(slice(n // 2, n // 2 + 1) for n in slot.shape[:-1]), slice(0, slot.shape[-1]))
+    for name, param_spec in sorted(job.model.trainable.items()):
+        row = (
+            *(slice(n // 2, n // 2 + 1) for n in param_spec.shape[:-1]),
+            slice(0, param_spec.shape[-1]),
+        )
         digest.update(np.asarray(readers[name](row), np.float32).tobytes())
     return digest.hexdigest()
 
@@ -228,10 +231,12 @@ def _changed_model(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
         ]
     if (outputs := checkpoint.progress.output_names) != list(job.output_names):
         return [f"the model's outputs were {outputs} and are now {list(job.output_names)}"]
-    shapes = [{n: s.shape for n, s in d.items()} for d in (checkpoint.slots, job.model.trainable)]
+    shapes = [
+        {n: s.shape for n, s in d.items()} for d in (checkpoint.param_specs, job.model.trainable)
+    ]
     if shapes[0] != shapes[1]:
         return [f"--model.name {name!r} now holds a model of another shape"]
-    now = job.stepper.optimizer.slots
+    now = job.stepper.optimizer.param_specs
     states = [checkpoint.groups.get("optimizer", now), now]
     old, new = ({f"{n} {s.dtype}{list(s.shape)}" for n, s in d.items()} for d in states)
     if old != new:

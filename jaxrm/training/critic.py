@@ -31,14 +31,14 @@ from jaxrm.forest.rows import ROW_MULTIPLE
 from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.writing.export import Format, export
-from jaxrm.inference.paths import agreed_attention, checked_attention
-from jaxrm.inference.sizes import Demand, most_tokens, short_example
 from jaxrm.json_files import write_stamped
 from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning.backends import agreed_backends, checked_backends
+from jaxrm.planning.sizes import LengthStats, most_tokens, short_example
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 from jaxrm.training import changes
@@ -93,7 +93,7 @@ class Critic:
     def load(cls, folder: str | Path, **settings: Any) -> Self:
         """Go on from what `save` wrote, or from a run of the objective `critic`, on any mesh."""
         saved = find_checkpoint(locate(folder))
-        if not load_trained(saved).account.is_critic:
+        if not load_trained(saved).score_spec.is_critic:
             raise UserError(
                 f"{folder} holds no critic. `Critic(FOLDER)` starts one from its model."
             )
@@ -114,7 +114,7 @@ class Critic:
         names = self._objective.output_names(())
         self._model = make_model(config, base, self._objective, names, self._dtype, shape.tp)
         check_adapter_base(self._model, named=not base.is_adapter)
-        self._model.log_surprises()
+        self._model.log_warnings()
         lineage = _lineage(saved) if saved else uuid.uuid4().hex
         self._progress = Progress(
             step=saved.progress.step if saved else 0,
@@ -122,13 +122,13 @@ class Critic:
             fingerprints=changes.fingerprints_without_data(self._model) | {_LINEAGE: lineage},
             output_names=list(names),
             compute_type=self._dtype.name,
-            score=self._objective.account(names).to_json(),
+            score=self._objective.score_spec(names).to_json(),
             tokenization=dataclasses.asdict(make_tokenization(config, base, inherited).settings),
         )
         self._saved_as = {str(saved.folder)} if saved else set()
         self._compiled: set[tuple[object, ...]] = set()
-        self._demand = Demand(ROW_MULTIPLE, ROW_MULTIPLE, 0)
-        stepper = Stepper(self._forward_for(self._demand), self._objective, config.optim)
+        self._length_stats = LengthStats(ROW_MULTIPLE, ROW_MULTIPLE, 0)
+        stepper = Stepper(self._forward_for(self._length_stats), self._objective, config.optim)
         self._trainer = Trainer(self._model, stepper, config.train.seed, saved)
 
     @property
@@ -167,7 +167,7 @@ class Critic:
         self._compile_shapes(items, to_learn=True)
         stepper = self._trainer.stepper
         batch = stepper.prepare(stepper.forward.pack(items))
-        metrics = stepper.figures(self._trainer.step(batch, self.lr))
+        metrics = stepper.metrics(self._trainer.step(batch, self.lr))
         if math.isfinite(metrics["grad_norm"]):
             self._progress.step += 1
         elif not (metrics.get("loss_scale", 1) > 1 and math.isfinite(metrics["loss"])):
@@ -245,20 +245,20 @@ class Critic:
 
     def _make_room(self, items: Sequence[Readouts]) -> None:
         """Shapes only grow, so only a batch that is larger than all before can compile."""
-        asked = self._demand_of(items)
-        sizes = zip(self._demand[:3], asked[:3], strict=True)
+        asked = self._length_stats_of(items)
+        sizes = zip(self._length_stats[:3], asked[:3], strict=True)
         longest, tree, step = (
             old if new <= old else max(new, int(GROWTH * old)) for old, new in sizes
         )
-        demand = Demand(longest, tree, step, short_example(np.array([tree])))
-        if demand == self._demand:
+        stats = LengthStats(longest, tree, step, short_example(np.array([tree])))
+        if stats == self._length_stats:
             return
-        forward, stepper = self._forward_for(demand), self._trainer.stepper
+        forward, stepper = self._forward_for(stats), self._trainer.stepper
         if forward.execution == stepper.forward.execution:
             stepper.forward.shapes = forward.shapes
         else:
             self._trainer.stepper = Stepper(forward, self._objective, self._config.optim)
-        self._demand = demand
+        self._length_stats = stats
 
     def _compile_shapes(self, items: Sequence[Readouts], to_learn: bool) -> None:
         """On an accelerator, compile new shapes side by side, so that no later batch stalls."""
@@ -279,7 +279,7 @@ class Critic:
             compiler.wait()
         self._compiled.add(key)
 
-    def _demand_of(self, items: Sequence[Readouts]) -> Demand:
+    def _length_stats_of(self, items: Sequence[Readouts]) -> LengthStats:
         """A row holds a prompt with all its responses, unless that would leave devices idle."""
         shape = MeshShape.of(self._mesh)
         usual = shape.cp * most_tokens(self._model, self._hardware)
@@ -288,18 +288,18 @@ class Critic:
         tree = min(max(trees), max(2 * longest, sum(trees) // shape.data_shards))
         # A row with room for one and a half trees would be a third padding.
         step = min(sum(trees), usual * shape.data_shards) if 2 * tree <= usual else 0
-        return Demand(longest, tree, step)
+        return LengthStats(longest, tree, step)
 
-    def _forward_for(self, demand: Demand) -> ShardedForward:
+    def _forward_for(self, stats: LengthStats) -> ShardedForward:
         model, mesh, config = self._model, self._mesh, self._config
-        paths = checked_attention(model, mesh, self._hardware, self._dtype)
+        paths = checked_backends(model, mesh, self._hardware, self._dtype)
         execution, shapes = fit_training(
             model,
             MeshShape.of(mesh),
             self._hardware,
-            agreed_attention(paths),
+            agreed_backends(paths),
             config.train,
-            demand,
+            stats,
             config.optim,
         )
         return ShardedForward(model.network, mesh, execution, shapes)

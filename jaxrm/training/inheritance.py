@@ -14,7 +14,7 @@ from jaxrm.checkpoints.opening import model_source, saved_settings
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import Inherited, reads_one_place
 from jaxrm.config.run import Config
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.folder import ModelFolder
@@ -76,48 +76,48 @@ def _from_checkpoint(config: Config, saved: Checkpoint) -> tuple[Config, Inherit
     if config.data.split_seed is None:
         values["data.split_seed"] = before["data.split_seed"]
     settings = saved_settings(saved.config, progress)
-    account = ScoreAccount.from_json(progress.score or {})
-    inherited = Inherited(_kept(settings, chosen), account, progress.held_out, fixes_chats=True)
+    score_spec = ScoreSpec.from_json(progress.score or {})
+    inherited = Inherited(_kept(settings, chosen), score_spec, progress.held_out, fixes_chats=True)
     return _with(config, values, chosen), inherited
 
 
 def _from_model(config: Config, initial: InitialWeights) -> tuple[Config, Inherited]:
-    settings, account = usual_reading(initial)
+    settings, score_spec = usual_reading(initial)
     # A head was trained on its format, which a recipe for another model must not undo.
     chosen = config.chosen(by_recipe=initial.head is None)
-    chosen |= {f"data.{name}" for name in _own_settings(config, initial, settings, account)}
-    kept = _kept(vars(settings), chosen) if _has_format(initial, account) else {}
+    chosen |= {f"data.{name}" for name in _own_settings(config, initial, settings, score_spec)}
+    kept = _kept(vars(settings), chosen) if _has_format(initial, score_spec) else {}
     values = {f"data.{name}": value for name, value in kept.items() if hasattr(config.data, name)}
     if config.model.tune != "all":  # An adapter has learnt to fit its base's rounding.
         values[_QUANTIZE] = initial.notes.get("quantize", "none")
         chosen |= config.chosen(by_recipe=True) & {_QUANTIZE}
-    if account.question and reads_one_place(config):
-        values[_QUESTION] = account.question
+    if score_spec.question and reads_one_place(config):
+        values[_QUESTION] = score_spec.question
         if _QUESTION in chosen and not config.model.verdict_prompt:
-            account = ScoreAccount()
+            score_spec = ScoreSpec()
     fixes_chats = "data.as_chat" in chosen or bool(kept and initial.head)
-    return _with(config, values, chosen), Inherited(kept, account, fixes_chats=fixes_chats)
+    return _with(config, values, chosen), Inherited(kept, score_spec, fixes_chats=fixes_chats)
 
 
 def _own_settings(
-    config: Config, initial: InitialWeights, settings: TokenizationSettings, account: ScoreAccount
+    config: Config, initial: InitialWeights, settings: TokenizationSettings, score_spec: ScoreSpec
 ) -> set[str]:
     """Return the settings that this run decides for itself, though the model has them."""
     own = {"allow_omissions"}  # It was given for other data.
     if initial.head is None:  # A language model has learnt no place at which a score is read.
         own |= {"replies", "revision"}
-    if config.model.verdict_tokens and account.ending != "reply_start":
+    if config.model.verdict_tokens and score_spec.ending != "reply_start":
         own |= {"truncate", "space_before_answer", "revision"}
     if settings.truncate == "drop" or "data.truncate" in config.chosen(by_recipe=True):
         own.add("truncate")  # It goes with the run's own limit.
     return own
 
 
-def _has_format(initial: InitialWeights, account: ScoreAccount) -> bool:
+def _has_format(initial: InitialWeights, score_spec: ScoreSpec) -> bool:
     """Return whether the model's trainer is known. A stock LM or classifier may be anyone's."""
-    has_convention = account.rates_steps or account.ending == "eos"
+    has_convention = score_spec.rates_steps or score_spec.ending == "eos"
     return bool(
-        account.tokens_known or has_convention or initial.base.published or initial.head_file
+        score_spec.tokens_known or has_convention or initial.base.published or initial.head_file
     )
 
 

@@ -32,14 +32,14 @@ from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class
-from jaxrm.inference.paths import agreed_attention, checked_attention
-from jaxrm.inference.sizes import Demand, short_example
 from jaxrm.models.forward import ShardedForward, Weights
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.evaluation import evaluate
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning.backends import agreed_backends, checked_backends
+from jaxrm.planning.sizes import LengthStats, short_example
 from jaxrm.training.inheritance import inherit
 from jaxrm.training.memory import fit_training
 from jaxrm.training.plan import with_room
@@ -94,7 +94,7 @@ class TrainingJob:
         self.steps = config.train.max_steps or max(by_epochs, 1)
 
         self.output_names = name_outputs(objective, train.label_names, base)
-        self.account = self.objective.account(self.output_names)
+        self.score_spec = self.objective.score_spec(self.output_names)
         self.model = make_model(
             with_spaced_verdict(self.config, train),
             base,
@@ -104,10 +104,10 @@ class TrainingJob:
             shape.tp,
         )
         self._fully_evaluated = self._sets_for_eval()
-        self._needs = self._demand(longest)
+        self._needs = self._length_stats(longest)
         longest = self._needs.longest_text
         self.mesh = with_room(self.config, self.model, mesh, longest)
-        self._fit(checked_attention(self.model, self.mesh, self.hardware, self.dtype))
+        self._fit(checked_backends(self.model, self.mesh, self.hardware, self.dtype))
 
     def _sets_for_eval(self) -> list[ExampleSet]:
         """Return the validation sets that need more than their objective's own metrics."""
@@ -117,11 +117,11 @@ class TrainingJob:
         from jaxrm.inference.evaluation.choosing import needs_eval  # SciPy's stats import slowly.
 
         judged = sets[:1] if rule.metric == rule.best_by else sets
-        return [own for own in judged if needs_eval(self.objective, self.account, own, rule)]
+        return [own for own in judged if needs_eval(self.objective, self.score_spec, own, rule)]
 
-    def agree_on_attention(self) -> None:
+    def agree_on_backends(self) -> None:
         """Give up the paths that another process can't use. Every process calls this."""
-        agreed = agreed_attention(self.forward.execution)
+        agreed = agreed_backends(self.forward.execution)
         if agreed != self.forward.execution:
             self._fit(agreed)
 
@@ -149,11 +149,11 @@ class TrainingJob:
                 "--data.allow_cut_duplicates trains on them as they are."
             )
 
-    def log_surprises(self) -> None:
+    def log_warnings(self) -> None:
         model, base = self.model, self.model.base
         self.log_cuts()
-        model.log_surprises()
-        task, as_adapter = model.task(self.account.per_token), not why_not_adapter(model)
+        model.log_warnings()
+        task, as_adapter = model.task(self.score_spec.per_token), not why_not_adapter(model)
         if not model.extension and (reason := why_no_stock_class(base, task, as_adapter)):
             logger.warning(reason)
         pad = base.config.pad_token_id if base.family.pad_row_is_frozen else None
@@ -212,7 +212,7 @@ class TrainingJob:
         if examples in self._fully_evaluated:
             from jaxrm.inference.evaluation.choosing import validate
 
-            return validate(self.objective, self.account, examples, run, self.config.eval.metric)
+            return validate(self.objective, self.score_spec, examples, run, self.config.eval.metric)
         return evaluate(self.objective, examples, run)
 
     def predicted_items(self) -> list[Readouts]:
@@ -234,7 +234,7 @@ class TrainingJob:
             for item, result in zip(items, self.forward.run(weights, items), strict=True)
         ]
 
-    def _demand(self, longest: int) -> Demand:
+    def _length_stats(self, longest: int) -> LengthStats:
         share = self.config.data.share_prefixes
         steps = [self.items(n) for n in range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))]
         sizes = [sum(tree.size for tree in grow_trees(s, 1 << 30, share)) for s in steps]
@@ -248,7 +248,7 @@ class TrainingJob:
         usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
         if short:
             short = max(short, short_example(np.array(loads)))
-        return Demand(least, max(usual, usual_load), int(np.mean(sizes)), short, self.steps)
+        return LengthStats(least, max(usual, usual_load), int(np.mean(sizes)), short, self.steps)
 
 
 def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:

@@ -38,9 +38,9 @@ def watching(config: Config, folder: Path, step: int, watcher: Watcher | None) -
             if watcher:
                 watcher(line, steps)
             numbers = ((k, v) for k, v in line.items() if isinstance(v, int | float))
-            figures = {k: float(v) for k, v in numbers if k != "step" and math.isfinite(v)}
+            metrics = {k: float(v) for k, v in numbers if k != "step" and math.isfinite(v)}
             for sink in sinks:
-                sink(line["step"], figures)
+                sink(line["step"], metrics)
 
         yield watch
 
@@ -49,8 +49,8 @@ def watching(config: Config, folder: Path, step: int, watcher: Watcher | None) -
 def _tensorboard(folder: Path, step: int) -> Iterator[Sink]:
     import tensorboardX
 
-    def write(step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def write(step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
             writer.add_scalar(name if "/" in name else f"train/{name}", value, step)
 
     # Steps after the checkpoint will be taken again, so TensorBoard is told to hide the old ones.
@@ -81,4 +81,4 @@ def _wandb(config: Config, folder: Path, step: int) -> Iterator[Sink]:
         saved_id.write_text(run.id)
         # W&B's own step never goes back. Ours does, after a resume and for the test set.
         run.define_metric("*", step_metric="step")
-        yield lambda step, figures: run.log({"step": step} | figures)
+        yield lambda step, metrics: run.log({"step": step} | metrics)

@@ -11,7 +11,12 @@ from jaxrm.config.run import OptimConfig, TrainConfig
 from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.inference.memory import (
+from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
+from jaxrm.nn.grouped_gemm import TILE
+from jaxrm.nn.stack import Execution, Remat
+from jaxrm.parallel.runtime import Hardware
+from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning.memory import (
     USABLE,
     delta_net_bytes,
     gathered_bytes,
@@ -19,13 +24,8 @@ from jaxrm.inference.memory import (
     widths,
     working_bytes,
 )
-from jaxrm.inference.sizes import Demand, most_tokens, shapes_for, step_fractions
-from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
-from jaxrm.nn.grouped_gemm import TILE
-from jaxrm.nn.stack import Execution, Remat
-from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import MeshShape
-from jaxrm.training.optimizer import state_slots
+from jaxrm.planning.sizes import LengthStats, most_tokens, shapes_for, step_fractions
+from jaxrm.training.optimizer import state_specs
 
 GIB = 1 << 30
 UNROLLED_FLOPS = 1.5e16
@@ -63,21 +63,23 @@ def footprint(
     fixed = gathered_bytes(model, mesh, execution.dtype)
     if execution.unrolled:
         fixed += _reused_weights(model, mesh) * execution.dtype.itemsize
-    if (experts := model.spec.experts) and execution.grouped_experts:
+    if (experts := model.spec.moe) and execution.grouped_experts:
         # Each expert's rows are padded by up to a tile, in every layer that keeps them.
         keeping = model.trained_layers if execution.remat == "projections" else 0
         padding = experts.count * TILE * 2 * experts.each.width // mesh.tp
         fixed += keeping * padding * execution.dtype.itemsize
     activations = fixed + tokens * _token_bytes(model, mesh, execution)
-    state = shard_bytes(state_slots(optim, model.trainable).values(), mesh)
-    return Footprint(shard_bytes(model.slots.values(), mesh), trainable, state, activations)
+    state = shard_bytes(state_specs(optim, model.trainable).values(), mesh)
+    return Footprint(shard_bytes(model.param_specs.values(), mesh), trainable, state, activations)
 
 
 def _reused_weights(model: ModelDefinition, mesh: MeshShape) -> int:
     """Return how many weights unrolled layers keep, cast and gathered, for the backward pass."""
-    slots = model.slots if mesh.weight_shards > 1 else model.trainable
+    param_specs = model.param_specs if mesh.weight_shards > 1 else model.trainable
     # A byte of a four-bit kernel holds two weights.
-    sizes = (math.prod(s.shape) * (1 + (s.dtype == np.uint8)) for s in slots.values() if s.layers)
+    sizes = (
+        math.prod(s.shape) * (1 + (s.dtype == np.uint8)) for s in param_specs.values() if s.layers
+    )
     return sum(sizes) // mesh.tp
 
 
@@ -107,14 +109,14 @@ def fit_training(
     hardware: Hardware,
     execution: Execution,
     config: TrainConfig,
-    demand: Demand,
+    stats: LengthStats,
     optim: OptimConfig,
 ) -> tuple[Execution, list[BatchShape]]:
     """Choose the fastest remat policy that fits, whether to unroll, and the batches' shapes."""
     most = mesh.cp * most_tokens(model, hardware)
-    share = min(int(1.15 * demand.step / mesh.data_shards), most)
-    least = max(round_up(demand.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
-    wanted = least if config.micro_batch_tokens else max(least, share, demand.usual_example)
+    share = min(int(1.15 * stats.step / mesh.data_shards), most)
+    least = max(round_up(stats.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
+    wanted = least if config.micro_batch_tokens else max(least, share, stats.usual_example)
     enough = max(least, min(wanted, mesh.cp * (1024 if hardware.platform == "cpu" else 4096)))
 
     def room_for(execution: Execution) -> int:
@@ -125,7 +127,7 @@ def fit_training(
         execution = dataclasses.replace(execution, remat=policy, unrolled=config.unroll == "always")
         if (room := room_for(execution)) >= enough:
             break
-    if config.unroll == "auto" and _unrolling_pays(model, mesh, hardware, demand):
+    if config.unroll == "auto" and _unrolling_pays(model, mesh, hardware, stats):
         unrolled = dataclasses.replace(execution, unrolled=True)
         if room_for(unrolled) >= max(least, min(room, wanted, mesh.cp * UNROLLED_TOKENS)):
             execution, room = unrolled, room_for(unrolled)
@@ -138,18 +140,18 @@ def fit_training(
         )
     tokens = max(min(room, round_up(wanted, ROW_MULTIPLE)), least)
     usual_tokens = config.micro_batch_tokens or share
-    return execution, shapes_for(execution, tokens, demand, step_fractions(hardware), usual_tokens)
+    return execution, shapes_for(execution, tokens, stats, step_fractions(hardware), usual_tokens)
 
 
 def _unrolling_pays(
-    model: ModelDefinition, mesh: MeshShape, hardware: Hardware, demand: Demand
+    model: ModelDefinition, mesh: MeshShape, hardware: Hardware, stats: LengthStats
 ) -> bool:
     if hardware.platform != "gpu" or not model.trained_layers:
         return False
-    flops = demand.steps * demand.step * model.flops_per_token / mesh.devices
+    flops = stats.steps * stats.step * model.flops_per_token / mesh.devices
     return flops > UNROLLED_FLOPS * len(model.spec.layers)
 
 
 def checkpoint_bytes(model: ModelDefinition, optim: OptimConfig) -> int:
-    slots = model.trainable | state_slots(optim, model.trainable)
-    return sum(slot.nbytes for slot in slots.values())
+    param_specs = model.trainable | state_specs(optim, model.trainable)
+    return sum(param_spec.nbytes for param_spec in param_specs.values())

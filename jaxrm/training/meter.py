@@ -33,7 +33,7 @@ class Meter:
 
     def __init__(self, job: TrainingJob) -> None:
         self._flops_per_token = job.model.flops_per_token
-        self._figures = job.stepper.figures
+        self._figures = job.stepper.metrics
         self._peak = _peak_flops(job)
         self._steps_per_epoch = job.order.steps_per_epoch
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="metrics")
@@ -55,12 +55,12 @@ class Meter:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _line(self, step: int, lr: float, packing: Packing, report: Report) -> dict[str, Any]:
-        figures = self._figures(report)
+        metrics = self._figures(report)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
         return {
             "step": step,
-            **figures,
+            **metrics,
             "lr": lr,
             "epoch": round(step / self._steps_per_epoch, 6),
             "records": len(packing.items),

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jaxrm.config.run import OptimConfig, Schedule
 from jaxrm.errors import UserError
 from jaxrm.parallel.placement import row_major, whole
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 
 Arrays = dict[str, jax.Array]
 LOOP_BYTES = 64 << 20
@@ -69,8 +69,10 @@ def _schedule(schedule: Schedule, warmup: int, total: int, cycles: int) -> Calla
     return jax.jit(shares)
 
 
-def transformation(config: OptimConfig, slot: Slot, lr: Any) -> optax.GradientTransformation:
-    decay = config.weight_decay * slot.decays
+def transformation(
+    config: OptimConfig, param_spec: ParamSpec, lr: Any
+) -> optax.GradientTransformation:
+    decay = config.weight_decay * param_spec.decays
     if callable(config.transformation):
         return config.transformation(lr)
     if config.transformation:
@@ -82,64 +84,72 @@ def transformation(config: OptimConfig, slot: Slot, lr: Any) -> optax.GradientTr
         return optax.lion(lr, config.beta1, config.beta2, weight_decay=decay)
     if (
         config.name == "muon"
-        and slot.stacked
-        and slot.decays
-        and len(slot.axes) == slot.stacked + 2
+        and param_spec.stacked
+        and param_spec.decays
+        and len(param_spec.axes) == param_spec.stacked + 2
     ):
         return optax.contrib.muon(lr, weight_decay=decay, consistent_rms=MUON_RMS)
     return optax.adamw(lr, config.beta1, config.beta2, config.eps, weight_decay=decay)
 
 
 @functools.lru_cache(1024)
-def _state_of(config: OptimConfig, name: str, slot: Slot) -> tuple[dict[str, Slot], Any]:
+def _state_of(
+    config: OptimConfig, name: str, param_spec: ParamSpec
+) -> tuple[dict[str, ParamSpec], Any]:
     """The slots of one weight's state, in the order of its leaves, and its structure."""
-    n = slot.stacked
-    matrix = jax.ShapeDtypeStruct(slot.shape[n:], slot.dtype)
-    state = jax.eval_shape(transformation(config, slot, config.lr).init, {name: matrix})
-    slots = {}
+    n = param_spec.stacked
+    matrix = jax.ShapeDtypeStruct(param_spec.shape[n:], param_spec.dtype)
+    state = jax.eval_shape(transformation(config, param_spec, config.lr).init, {name: matrix})
+    param_specs = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
         alike = leaf.shape == matrix.shape
-        slots[".".join([name, *(key for key in keys if key != name)])] = dataclasses.replace(
-            slot,
-            shape=slot.shape[:n] + leaf.shape,
-            axes=slot.axes if alike else slot.axes[:n] + (None,) * leaf.ndim,
+        param_specs[".".join([name, *(key for key in keys if key != name)])] = dataclasses.replace(
+            param_spec,
+            shape=param_spec.shape[:n] + leaf.shape,
+            axes=param_spec.axes if alike else param_spec.axes[:n] + (None,) * leaf.ndim,
             dtype=leaf.dtype,
             over_dp=alike,
         )
-    return slots, jax.tree.structure(state)
+    return param_specs, jax.tree.structure(state)
 
 
-def state_slots(config: OptimConfig, weights: Mapping[str, Slot]) -> dict[str, Slot]:
+def state_specs(config: OptimConfig, weights: Mapping[str, ParamSpec]) -> dict[str, ParamSpec]:
     return {k: s for name in weights for k, s in _state_of(config, name, weights[name])[0].items()}
 
 
 class Optimizer:
-    def __init__(self, config: OptimConfig, weights: Mapping[str, Slot], mesh: Mesh) -> None:
+    def __init__(self, config: OptimConfig, weights: Mapping[str, ParamSpec], mesh: Mesh) -> None:
         self.config, self.weights, self.mesh = config, weights, MeshShape.of(mesh)
         if callable(config.transformation):
             _check_own(config.transformation, weights)
-        self.slots = state_slots(config, weights)
-        self.shardings = {name: slot.abstract(mesh).sharding for name, slot in self.slots.items()}
+        self.param_specs = state_specs(config, weights)
+        self.shardings = {
+            name: param_spec.abstract(mesh).sharding
+            for name, param_spec in self.param_specs.items()
+        }
         self.init = jax.jit(self._init, out_shardings=self.shardings)
 
     def _init(self, weights: Arrays) -> Arrays:
         state: dict[str, jax.Array] = {}
-        for name, slot in self.weights.items():
-            init = _each_matrix(transformation(self.config, slot, self.config.lr).init, slot)
-            leaves = jax.tree.leaves(init({name: weights[name][whole(slot.shape)]}))
-            state |= dict(zip(_state_of(self.config, name, slot)[0], leaves, strict=True))
+        for name, param_spec in self.weights.items():
+            init = _each_matrix(
+                transformation(self.config, param_spec, self.config.lr).init, param_spec
+            )
+            leaves = jax.tree.leaves(init({name: weights[name][whole(param_spec.shape)]}))
+            state |= dict(zip(_state_of(self.config, name, param_spec)[0], leaves, strict=True))
         return {
-            k: _padded(state[k], slot.padded_shape(self.mesh)) for k, slot in self.slots.items()
+            k: _padded(state[k], param_spec.padded_shape(self.mesh))
+            for k, param_spec in self.param_specs.items()
         }
 
     def apply(
         self, name: str, arrays: Arrays, gradient: jax.Array, scale: Any, lr: Any, finite: Any
     ) -> Arrays:
         """The weight `name` and its state, out of `arrays`, after a step of `scale * gradient`."""
-        slot = self.weights[name]
-        own, structure = _state_of(self.config, name, slot)
-        slots, rule = [slot, *own.values()], transformation(self.config, slot, lr)
+        param_spec = self.weights[name]
+        own, structure = _state_of(self.config, name, param_spec)
+        param_specs, rule = [param_spec, *own.values()], transformation(self.config, param_spec, lr)
 
         def move(gradient: jax.Array, weight: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
             state = structure.unflatten(leaves)
@@ -147,8 +157,11 @@ class Optimizer:
             return jax.tree.leaves((optax.apply_updates({name: weight}, updates), state))
 
         def step(gradient: jax.Array, old: list[jax.Array]) -> list[jax.Array]:
-            cut = [a[whole(s.shape)] for a, s in zip([gradient, *old], [slot, *slots], strict=True)]
-            new = zip(_each_matrix(move, slot)(*cut), old, strict=True)
+            cut = [
+                a[whole(s.shape)]
+                for a, s in zip([gradient, *old], [param_spec, *param_specs], strict=True)
+            ]
+            new = zip(_each_matrix(move, param_spec)(*cut), old, strict=True)
             return [jnp.where(finite, _padded(a, b.shape).astype(b.dtype), b) for a, b in new]
 
         def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
@@ -160,13 +173,17 @@ class Optimizer:
             return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
 
         old = [arrays[key] for key in (name, *own)]
-        looped = slot.stacked and 4 * np.prod(slot.shard_shape(self.mesh)) > LOOP_BYTES
-        new = lax.fori_loop(0, slot.shape[0], step_layer, old) if looped else step(gradient, old)
+        looped = param_spec.stacked and 4 * np.prod(param_spec.shard_shape(self.mesh)) > LOOP_BYTES
+        new = (
+            lax.fori_loop(0, param_spec.shape[0], step_layer, old)
+            if looped
+            else step(gradient, old)
+        )
         return dict(zip((name, *own), new, strict=True))
 
 
-def _each_matrix(function: Callable[..., Any], slot: Slot) -> Callable[..., Any]:
-    for _ in range(slot.stacked):
+def _each_matrix(function: Callable[..., Any], param_spec: ParamSpec) -> Callable[..., Any]:
+    for _ in range(param_spec.stacked):
         function = jax.vmap(function)
     return function
 
@@ -176,10 +193,13 @@ def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return lax.pad(array, jnp.zeros((), array.dtype), padding)
 
 
-def _check_own(make: Callable[[Any], Any], slots: Mapping[str, Slot]) -> None:
+def _check_own(make: Callable[[Any], Any], param_specs: Mapping[str, ParamSpec]) -> None:
     """Refuse a transformation whose result would change because it gets one weight at a time."""
     rule, rng = make(0.1), np.random.default_rng(0)
-    shapes = {name: (2,) * (len(slot.shape) - slot.stacked) for name, slot in slots.items()}
+    shapes = {
+        name: (2,) * (len(param_spec.shape) - param_spec.stacked)
+        for name, param_spec in param_specs.items()
+    }
     weights, gradients = (
         {name: rng.normal(0, size, shape).astype("float32") for name, shape in shapes.items()}
         for size in (1, 1e3)
@@ -193,8 +213,10 @@ def _check_own(make: Callable[[Any], Any], slots: Mapping[str, Slot]) -> None:
             found.append(update)
         return found
 
-    joint, apart = jax.jit(lambda: (updates(*slots), {name: updates(name) for name in slots}))()
-    for name in slots:
+    joint, apart = jax.jit(
+        lambda: (updates(*param_specs), {name: updates(name) for name in param_specs})
+    )()
+    for name in param_specs:
         with_others, alone = ([step[name] for step in steps] for steps in (joint, apart[name]))
         if not np.allclose(with_others, alone, 1e-3, 1e-6):
             raise UserError(

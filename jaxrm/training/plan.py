@@ -17,16 +17,16 @@ from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.inference.memory import USABLE, narrowest_mesh
-from jaxrm.inference.paths import choose_attention
-from jaxrm.inference.sizes import Demand
 from jaxrm.models.forward import ShardedForward
-from jaxrm.nn.attention import AttentionPath
+from jaxrm.nn.attention import BackendName
 from jaxrm.nn.stack import Execution
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import AUTO, WEIGHT_AXES, MeshShape, cp_sizes
+from jaxrm.planning.backends import choose_backends
+from jaxrm.planning.memory import USABLE, narrowest_mesh
+from jaxrm.planning.sizes import LengthStats
 from jaxrm.training import memory
 from jaxrm.training.step import Stepper
 
@@ -62,10 +62,10 @@ class Plan:
         longest = _longest_text(config, model.base)
         example = longest * _texts_in_example(make_objective(config.objective))
         step = example * config.train.batch_size
-        demand = Demand(longest, example, step, steps=config.train.max_steps or math.inf)
-        paths = choose_attention(model, hardware, dtype)
+        stats = LengthStats(longest, example, step, steps=config.train.max_steps or math.inf)
+        paths = choose_backends(model, hardware, dtype)
         fit = functools.partial(
-            memory.fit_training, model, mesh, hardware, paths, demand=demand, optim=config.optim
+            memory.fit_training, model, mesh, hardware, paths, stats=stats, optim=config.optim
         )
         try:
             execution, found = fit(config.train)
@@ -89,8 +89,8 @@ class Plan:
         return self.footprint.total <= self.usable
 
     @property
-    def attention(self) -> AttentionPath:
-        return self.execution.attention_path(self.shape.length)
+    def attention(self) -> BackendName:
+        return self.execution.attention_backend(self.shape.length)
 
     def without_cudnn(self) -> "Plan":
         """cuDNN compiles only beside a device. The portable path can take its rows too."""
@@ -177,15 +177,19 @@ class Plan:
         lean = dataclasses.replace(self, execution=full_remat)
         # What remat keeps for the backward pass is kept in float32.
         total = (self.footprint.activations - lean.footprint.activations) // size * widening
-        for slot in self.model.slots.values():
-            shard = math.prod(slot.shard_shape(self.mesh))
-            if slot.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
+        for param_spec in self.model.param_specs.values():
+            shard = math.prod(param_spec.shard_shape(self.mesh))
+            if param_spec.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
                 total += 4 * shard
-            if slot.layers and WEIGHT_AXES in slot.mesh_axes and self.mesh.weight_shards > 1:
-                one_layer = shard // len(slot.layers)
+            if (
+                param_spec.layers
+                and WEIGHT_AXES in param_spec.mesh_axes
+                and self.mesh.weight_shards > 1
+            ):
+                one_layer = shard // len(param_spec.layers)
                 # A gather that is widened, and a gradient that is summed whole and then cut.
                 total += widening * one_layer * self.mesh.weight_shards
-                total += 4 * one_layer * (self.mesh.weight_shards - 1) * slot.trainable
+                total += 4 * one_layer * (self.mesh.weight_shards - 1) * param_spec.trainable
         return total
 
 
@@ -218,7 +222,7 @@ def training_mesh(
     dtype = hardware.compute_type(config.model.dtype)
     model = model or _model(config, ModelFolder(config.model.name), dtype, tp=1)
     remat = "full" if config.train.remat == "auto" else config.train.remat
-    leanest = dataclasses.replace(choose_attention(model, hardware, dtype), remat=remat)
+    leanest = dataclasses.replace(choose_backends(model, hardware, dtype), remat=remat)
 
     def fits(mesh: MeshShape, tokens: int) -> bool:
         need = memory.footprint(model, mesh, leanest, tokens, config.optim)

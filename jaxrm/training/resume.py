@@ -85,7 +85,7 @@ def _for_job(progress: Progress, job: TrainingJob) -> Progress:
         progress,
         schedule_steps=optim.schedule_steps or length,
         compute_type=job.dtype.name,
-        score=job.account.to_json(),
+        score=job.score_spec.to_json(),
         tokenization=dataclasses.asdict(job.tokenization.settings),
         held_out=dict(job.splits.held),
     )

@@ -106,10 +106,10 @@ def _skipped_steps(folder: RunFolder) -> int:
 def _check_agreement(job: TrainingJob) -> None:
     if jax.process_count() == 1:
         return
-    job.agree_on_attention()
+    job.agree_on_backends()
     own = ("hosts.", "output", "data.train", "data.valid", "data.test", "data.cache_dir")
     settings = {f"--{k}": v for k, v in job.config.flatten().items() if not k.startswith(own)}
-    settings["--optim.transformation"] = job.stepper.optimizer.slots
+    settings["--optim.transformation"] = job.stepper.optimizer.param_specs
     named = {name: f"--{name}" for name in job.config.flatten()}
     contents: dict[str, Any] = {
         f"the contents of {named.get(k, k)}": v for k, v in changes.fingerprints(job).items()
@@ -172,7 +172,7 @@ def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
 
 def _describe(job: TrainingJob) -> None:
     forward, model = job.forward, job.model
-    trained = sum(slot.nbytes // 4 for slot in model.trainable.values())
+    trained = sum(param_spec.nbytes // 4 for param_spec in model.trainable.values())
     logger.info(
         "Training %.1fM weights of %s in %s on the mesh %s: %d examples, %d steps.",
         *(trained / 1e6, model.base.name, job.dtype.name, MeshShape.of(job.mesh)),
@@ -183,7 +183,7 @@ def _describe(job: TrainingJob) -> None:
     holder = f"over {cp} devices" if cp > 1 else "a device"
     remat = forward.execution.remat + "; layers unrolled" * forward.execution.unrolled
     logger.info("Micro-batches of %s tokens %s; remat: %s.", shapes, holder, remat)
-    job.log_surprises()
+    job.log_warnings()
 
 
 def _finish(loop: Loop) -> dict[str, Any]:

@@ -23,11 +23,11 @@ from jaxrm.forest.batch import Batch, TermRows
 from jaxrm.forest.packing import Packing
 from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.repeats import taken_at
-from jaxrm.nn.weight import bind, slots_of
+from jaxrm.nn.weight import bind, param_specs_of
 from jaxrm.objectives.base import Objective
 from jaxrm.parallel.placement import abstract_all, zeros
 from jaxrm.parallel.programs import IN_PLACE, compiler_options
-from jaxrm.parallel.sharding import AXES, BATCH_AXES, WEIGHT_AXES, MeshShape, Slot
+from jaxrm.parallel.sharding import AXES, BATCH_AXES, WEIGHT_AXES, MeshShape, ParamSpec
 from jaxrm.training.optimizer import Arrays, Optimizer
 
 INITIAL_LOSS_SCALE = 2.0**14
@@ -89,15 +89,23 @@ class Report(NamedTuple):
 class Stepper:
     def __init__(self, forward: ShardedForward, objective: Objective, optim: OptimConfig) -> None:
         self.forward, self.objective, self.optim = forward, objective, optim
-        slots = slots_of(forward.network)
-        self.slots = {name: slot for name, slot in slots.items() if slot.trainable}
+        param_specs = param_specs_of(forward.network)
+        self.param_specs = {
+            name: param_spec for name, param_spec in param_specs.items() if param_spec.trainable
+        }
         self.mesh = MeshShape.of(forward.mesh)
         head = forward.network.head
         self.outputs = head.spec.outputs if head else 1
 
-        trainable = {name: slot.spec for name, slot in self.slots.items()}
-        frozen = {name: slot.spec for name, slot in slots.items() if not slot.trainable}
-        totals = {name: _total_spec(slot) for name, slot in self.slots.items()}
+        trainable = {
+            name: param_spec.partition_spec for name, param_spec in self.param_specs.items()
+        }
+        frozen = {
+            name: param_spec.partition_spec
+            for name, param_spec in param_specs.items()
+            if not param_spec.trainable
+        }
+        totals = {name: _total_spec(param_spec) for name, param_spec in self.param_specs.items()}
         self.accumulate = forward.compile(
             self._accumulate,
             (totals, trainable, frozen, ROWS, P()),
@@ -105,7 +113,7 @@ class Stepper:
             gpu_options=self._gpu_options(),
             donate_argnums=0,
         )
-        self.optimizer = Optimizer(optim, self.slots, forward.mesh)
+        self.optimizer = Optimizer(optim, self.param_specs, forward.mesh)
         self._sum = jax.shard_map(
             self._sum_replicas,
             mesh=forward.mesh,
@@ -113,7 +121,10 @@ class Stepper:
             out_specs=(totals, trainable, P()),
             check_vma=False,
         )
-        state = {name: slot.spec for name, slot in self.optimizer.slots.items()}
+        state = {
+            name: param_spec.partition_spec
+            for name, param_spec in self.optimizer.param_specs.items()
+        }
         results = (State(trainable, state, P()), totals, P(), P())  # type: ignore[arg-type]
         self.update = jax.jit(
             self._update,
@@ -139,8 +150,10 @@ class Stepper:
         # layer, so it gets about two. Unrolled, a layer's one travels during the next layer.
         entry = 4 if self.optim.reduce_dtype == "float32" else execution.dtype.itemsize
         layers: collections.Counter[range | None] = collections.Counter()
-        for slot in (s for s in self.slots.values() if s.layers and WEIGHT_AXES in s.mesh_axes):
-            layers[slot.layers] += entry * math.prod(slot.shard_shape(self.mesh)[1:])
+        for param_spec in (
+            s for s in self.param_specs.values() if s.layers and WEIGHT_AXES in s.mesh_axes
+        ):
+            layers[param_spec.layers] += entry * math.prod(param_spec.shard_shape(self.mesh)[1:])
         most = max(layers.values(), default=0) * (1 if execution.unrolled else 0.6)
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = int(most)
         return options | (IN_PLACE if execution.unrolled else {})
@@ -148,13 +161,13 @@ class Stepper:
     def abstract_totals(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The gradient accumulator: each weight's shape behind an axis of its replicas."""
 
-        def abstract(slot: Slot) -> jax.ShapeDtypeStruct:
-            replicas = self.mesh.size(*slot.replica_axes)
-            sharding = NamedSharding(self.forward.mesh, _total_spec(slot))
-            shape = (replicas, *slot.padded_shape(self.mesh))
+        def abstract(param_spec: ParamSpec) -> jax.ShapeDtypeStruct:
+            replicas = self.mesh.size(*param_spec.replica_axes)
+            sharding = NamedSharding(self.forward.mesh, _total_spec(param_spec))
+            shape = (replicas, *param_spec.padded_shape(self.mesh))
             return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
 
-        return {name: abstract(slot) for name, slot in self.slots.items()}
+        return {name: abstract(param_spec) for name, param_spec in self.param_specs.items()}
 
     def abstract_state(self) -> State:
         """Return the shapes, types and shardings of a `State`."""
@@ -162,7 +175,10 @@ class Stepper:
         scalars = (jnp.int32, jnp.float32, jnp.int32)
         whole = NamedSharding(mesh, P())
         counters: Any = [jax.ShapeDtypeStruct((), dtype, sharding=whole) for dtype in scalars]
-        arrays: Any = [abstract_all(slots, mesh) for slots in (self.slots, self.optimizer.slots)]
+        arrays: Any = [
+            abstract_all(param_specs, mesh)
+            for param_specs in (self.param_specs, self.optimizer.param_specs)
+        ]
         return State(arrays[0], arrays[1], Counters(*counters))
 
     def abstract_batch(self, packing: Packing, b: int) -> Batch:
@@ -172,8 +188,12 @@ class Stepper:
 
     def lower(self, batch: Batch) -> jax.stages.Lowered:
         """Lower `accumulate` for an `abstract_batch`. Once that is compiled, steps reuse it."""
-        state, slots = self.abstract_state(), slots_of(self.forward.network).items()
-        frozen = {n: slot.abstract(self.forward.mesh) for n, slot in slots if not slot.trainable}
+        state, param_specs = self.abstract_state(), param_specs_of(self.forward.network).items()
+        frozen = {
+            n: param_spec.abstract(self.forward.mesh)
+            for n, param_spec in param_specs
+            if not param_spec.trainable
+        }
         return self.accumulate.lower(
             self.abstract_totals(), state.weights, frozen, batch, state.counters.loss_scale
         )
@@ -212,10 +232,10 @@ class Stepper:
         totals = self._totals or zeros(self.abstract_totals())
         self._totals, sums = {}, []
         for batch in batches:
-            totals, figures = self.accumulate(
+            totals, metrics = self.accumulate(
                 totals, state.weights, frozen, forward.send(batch), state.counters.loss_scale
             )
-            sums.append(figures)
+            sums.append(metrics)
         return totals, sums
 
     def step(self, state: State, frozen: Arrays, step: Prepared, lr: float) -> tuple[State, Report]:
@@ -225,18 +245,18 @@ class Stepper:
         self._totals = self._clear(totals)
         return state, Report(sums, norm, loss_scale)
 
-    def figures(self, report: Report) -> dict[str, float]:
+    def metrics(self, report: Report) -> dict[str, float]:
         """A step's loss and other figures, once the devices have computed them."""
         sums, grad_norm, loss_scale = jax.device_get(report)
         loads = [batch.pop("expert_load") for batch in sums if "expert_load" in batch]
-        figures = self.objective.derive({n: sum(float(b[n]) for b in sums) for n in sums[0]})
-        figures = {"loss": figures["loss"]} | figures
+        metrics = self.objective.derive({n: sum(float(b[n]) for b in sums) for n in sums[0]})
+        metrics = {"loss": metrics["loss"]} | metrics
         if loads:
-            figures |= _load_figures(np.sum(loads, axis=0))
-        figures["grad_norm"] = float(grad_norm)
+            metrics |= _load_metrics(np.sum(loads, axis=0))
+        metrics["grad_norm"] = float(grad_norm)
         if self.forward.execution.dtype == jnp.float16:
-            figures["loss_scale"] = float(loss_scale)
-        return figures
+            metrics["loss_scale"] = float(loss_scale)
+        return metrics
 
     def release(self) -> None:
         """Free the accumulator. The next step makes a new one."""
@@ -245,14 +265,14 @@ class Stepper:
     def _accumulate(
         self, totals: Arrays, weights: Arrays, frozen: Arrays, batch: Batch, loss_scale: jax.Array
     ) -> tuple[Arrays, Arrays]:
-        _, backward, figures = jax.vjp(
+        _, backward, metrics = jax.vjp(
             lambda w: self._loss(w | frozen, batch), weights, has_aux=True
         )
         # Adding in place, layer by layer, spares a second copy of the whole gradient.
         refs = {name: jax.new_ref(total[0]) for name, total in totals.items()}
         backward.with_refs(refs)(loss_scale)  # type: ignore[attr-defined]
         totals = {name: jax.freeze(ref)[None] for name, ref in refs.items()}
-        return totals, lax.psum(figures, BATCH_AXES)
+        return totals, lax.psum(metrics, BATCH_AXES)
 
     def _loss(self, weights: Arrays, batch: Batch) -> tuple[jax.Array, Arrays]:
         """This device's share of the loss, and its data shard's share of the figures."""
@@ -273,20 +293,20 @@ class Stepper:
                     batch.targets.weights * outputs.divergences
                 )
         loss = self.objective.combine(driving, token_loss)["loss"]
-        figures = self.objective.combine(reported, token_loss)
+        metrics = self.objective.combine(reported, token_loss)
         if outputs.expert_load is not None:
-            figures["expert_load"] = outputs.expert_load
-        return loss / self.mesh.shard_devices, figures
+            metrics["expert_load"] = outputs.expert_load
+        return loss / self.mesh.shard_devices, metrics
 
     def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         """The sums, in the accumulator's shape and in the weights', and their squared norms."""
         summed: Arrays = {}
         squares: Arrays = {}
-        for name, slot in self.slots.items():
-            axes = tuple(axis for axis in slot.replica_axes if self.mesh.size(axis) > 1)
+        for name, param_spec in self.param_specs.items():
+            axes = tuple(axis for axis in param_spec.replica_axes if self.mesh.size(axis) > 1)
             summed[name] = lax.psum(totals[name], axes)
             square = jnp.square(summed[name]).sum() / self.mesh.size(*axes)
-            squares[slot.group] = squares.get(slot.group, 0) + square
+            squares[param_spec.group] = squares.get(param_spec.group, 0) + square
         return summed, {name: total[0] for name, total in summed.items()}, lax.psum(squares, AXES)
 
     def _update(
@@ -303,10 +323,12 @@ class Stepper:
         arrays, finite = state.weights | state.optimizer, jnp.isfinite(norm)
         dtype = self.forward.execution.dtype
         with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
-            for name, slot in self.slots.items():
+            for name, param_spec in self.param_specs.items():
                 # A step that skips a group doesn't decay it either.
                 share = (
-                    shares[slot.group] * (squares[slot.group] > 0) if slot.group in shares else 1
+                    shares[param_spec.group] * (squares[param_spec.group] > 0)
+                    if param_spec.group in shares
+                    else 1
                 )
                 arrays |= self.optimizer.apply(
                     name, arrays, gradients[name], shrink, lr * share, finite
@@ -316,7 +338,7 @@ class Stepper:
         return State(weights, optimizer, counters), summed, norm, scale
 
 
-def _load_figures(load: np.ndarray) -> dict[str, float]:
+def _load_metrics(load: np.ndarray) -> dict[str, float]:
     """From the tokens that chose each expert of each layer. An even load is 1."""
     busiest = load.max(1) / load.mean(1)
     return {
@@ -326,8 +348,8 @@ def _load_figures(load: np.ndarray) -> dict[str, float]:
     }
 
 
-def _total_spec(slot: Slot) -> P:
-    return P(slot.replica_axes, *slot.mesh_axes)
+def _total_spec(param_spec: ParamSpec) -> P:
+    return P(param_spec.replica_axes, *param_spec.mesh_axes)
 
 
 def _members(scores: jax.Array, terms: TermRows) -> jax.Array:

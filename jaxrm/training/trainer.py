@@ -19,7 +19,7 @@ from jaxrm.hf.definition import ModelDefinition
 from jaxrm.models.forward import Result
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import place_all
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 from jaxrm.training.optimizer import Arrays
 from jaxrm.training.step import Counters, Prepared, Report, State, Stepper
 
@@ -47,17 +47,19 @@ class Trainer:
         else:
             weights = self.initial_weights(model.trainable)
         if saved and "optimizer" in saved.groups:
-            moments = saved.place("optimizer", stepper.optimizer.slots, mesh)
+            moments = saved.place("optimizer", stepper.optimizer.param_specs, mesh)
         else:
             moments = stepper.optimizer.init(weights)
         counts = _continued_counts(saved, dtype) if saved else Counters.initial(dtype)
         self.state = State(weights, moments, Counters.placed(counts, mesh))
         self.frozen = self.initial_weights(model.frozen) if model.frozen else {}
 
-    def initial_weights(self, slots: dict[str, Slot]) -> Arrays:
+    def initial_weights(self, param_specs: dict[str, ParamSpec]) -> Arrays:
         """Some of the model's weights, as they were before training."""
         mesh = self.stepper.forward.mesh
-        return hosts.together(lambda: place_all(slots, self.model.initial_readers(self.seed), mesh))
+        return hosts.together(
+            lambda: place_all(param_specs, self.model.initial_readers(self.seed), mesh)
+        )
 
     @property
     def weights(self) -> Arrays:
@@ -88,7 +90,7 @@ class Trainer:
             saver.folder / str(progress.step),
             config,
             self.counted(progress),
-            {"weights": self.model.trainable, "optimizer": self.stepper.optimizer.slots},
+            {"weights": self.model.trainable, "optimizer": self.stepper.optimizer.param_specs},
             self.model.spec.tp_sizes,
         )
         saver.save(checkpoint, {"weights": self.state.weights, "optimizer": self.state.optimizer})

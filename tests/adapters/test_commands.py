@@ -48,8 +48,8 @@ def test_it_learns_and_saves_only_what_trains(home):
     losses = runs.metrics(home / "run")
     assert losses[-1] < losses[0] - 0.1
     lora = {f"decoder.layers.{m}.lora.{x}" for m in ("attention.q", "mlp.down") for x in "ab"}
-    for slots in find_checkpoint(home / "run").groups.values():
-        assert {name.partition(".0.")[0] for name in slots} == lora | {"head.kernel"}
+    for param_specs in find_checkpoint(home / "run").groups.values():
+        assert {name.partition(".0.")[0] for name in param_specs} == lora | {"head.kernel"}
 
 
 def test_the_adapter_scores_the_same_in_peft_and_in_a_fresh_process(home, trained):

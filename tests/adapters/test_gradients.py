@@ -21,8 +21,12 @@ def backward(job, model):
 def assert_lora_gradients(job, gradients, model, layers):
     """Ours, in PEFT's layout, are those that `model` holds for `layers`, and nothing else."""
     readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
-    slots = {name: slot for name, slot in job.model.slots.items() if ".adapter." not in name}
-    ours = low_rank.joined_factors(readers, job.model.links, slots)
+    param_specs = {
+        name: param_spec
+        for name, param_spec in job.model.param_specs.items()
+        if ".adapter." not in name
+    }
+    ours = low_rank.joined_factors(readers, job.model.links, param_specs)
     theirs = {
         name: module
         for name, module in model.named_modules()

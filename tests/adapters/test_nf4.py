@@ -68,7 +68,7 @@ def test_a_model_saved_in_four_bits_scores_the_same_and_exports_dense(case, tiny
     family, settings = SAVED[case]
     model = save_in_four_bits(tmp_path / "saved", tiny(family, "sequence", **WIDE), settings)
     trained = open_trained(tmp_path / "saved")
-    assert trained.model.slots["decoder.layers.mlp.up.kernel.codes"].dtype == np.uint8
+    assert trained.model.param_specs["decoder.layers.mlp.up.kernel.codes"].dtype == np.uint8
     scores.assert_close(scores.ours(trained), scores.theirs(model))
     export(trained, tmp_path / "dense")
     scores.assert_close(scores.theirs(tiny_models.load(tmp_path / "dense")), scores.theirs(model))

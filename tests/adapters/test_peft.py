@@ -47,7 +47,7 @@ def test_our_adapter_scores_the_same_in_peft_merged_and_not(case, tiny, tmp_path
         scores.assert_close(scores.theirs(model.merge_and_unload()), expected)
 
     reloaded = open_trained(adapter)
-    assert reloaded.account.outputs == names
+    assert reloaded.score_spec.outputs == names
     for source in (trained, reloaded):
         export(source, tmp_path / "merged", form="merged")
         scores.assert_close(scores.theirs(tiny_models.load(tmp_path / "merged")), expected)

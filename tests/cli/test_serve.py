@@ -5,7 +5,8 @@ import threading
 import jax
 import pytest
 
-from jaxrm.inference import engine, sizes
+from jaxrm.inference import engine
+from jaxrm.planning import sizes
 from tests.inference.servers import engine_of, post, serving
 
 

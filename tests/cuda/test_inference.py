@@ -11,7 +11,7 @@ import jaxrm
 from jaxrm.forest.batch import Batch, Targets
 from jaxrm.models.forward import ROWS, ShardedForward
 from jaxrm.nn.stack import Execution
-from jaxrm.nn.weight import slots_of
+from jaxrm.nn.weight import param_specs_of
 from jaxrm.parallel.cards import CARDS
 from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.runtime import Hardware
@@ -59,7 +59,7 @@ def test_a_new_token_copies_no_weight_and_sorts_nothing(forward):
     shapes = {"cached": (), "rest": (1,), "limits": (16,), "stop_states": ()}
     fields = {name: array(forward, "int32", 1, *shape) for name, shape in shapes.items()}
     groups = Groups(**fields, keys=array(forward, "uint32", 1, 16, 2), side_inputs=None)
-    weights = abstract_all(slots_of(forward.network), forward.mesh)
+    weights = abstract_all(param_specs_of(forward.network), forward.mesh)
     with jax.default_device(forward.mesh.devices.flat[0]):
         cache = cache_shapes(forward, 1, 512)
         cache = jax.tree.map(lambda a: array(forward, a.dtype, *a.shape, spec=PER_DEVICE), cache)

@@ -61,8 +61,8 @@ class Data:
         settings = TokenizationSettings.from_config(self.config(**fields))
         return Tokenization(self.tokenizer, settings, self.tokenizer)
 
-    def load(self, source, *, kinds=None, scoring=False, use=None, **fields):
-        tokenization, config = self.tokenization(**fields).but(use), self.config(**fields)
+    def load(self, source, *, kinds=None, scoring=False, mode=None, **fields):
+        tokenization, config = self.tokenization(**fields).but(mode), self.config(**fields)
         return load_examples(source, tokenization, config=config, kinds=kinds, scoring=scoring)
 
     def splits(self, *, kinds=("preference", "labelled"), seed=0, **fields):

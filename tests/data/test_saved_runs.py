@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from tests.data.samples import assistant, user
 from tests.data.test_chats import ASK, GOOD, ROUTE, SCHEMAS, SYSTEM, TOOLS, calling
 
-OWN = Use(ending="last_turn", turns="own")
+OWN = TokenizationMode(ending="last_turn", turns="own")
 THOUGHT, WORDS, FOUND, NAME, ARGUMENTS = "I need a map.", "Wait.", "465 km", *ROUTE.values()
 RESULT = {"role": "tool", "content": FOUND}
 RUN = [ASK, calling(ROUTE, content=WORDS) | {"reasoning_content": THOUGHT}, RESULT, GOOD]
@@ -133,7 +133,7 @@ def test_spellings_of_a_run(qwen3, caplog, spelling):
 def test_gemmas_results_come_before_the_words_of_their_turn(qwen3):
     turn = calling(ROUTE, content="Loin.") | {"tool_responses": [{"name": NAME, "response": FOUND}]}
     record = {"messages": [ASK, turn], "turn_labels": [0.5], "reward": 1}
-    (text,) = qwen3.load([record], use=OWN)[0].texts
+    (text,) = qwen3.load([record], mode=OWN)[0].texts
     assert text.ids.tolist() == qwen3.stock(ASK, calling(ROUTE), RESULT, GOOD)
     assert [turn.label for turn in text.turns] == [0.5, 0.5]
 
@@ -169,7 +169,7 @@ FILES = {
 @pytest.mark.parametrize("program", FILES)
 def test_a_file_loads_as_it_is_saved(qwen3, caplog, program, indent):
     path = qwen3.write("run.json", json.dumps(FILES[program], indent=indent))
-    (example,) = qwen3.load(path, use=OWN, kinds=["labelled"], max_length=4096)
+    (example,) = qwen3.load(path, mode=OWN, kinds=["labelled"], max_length=4096)
     (text,) = example.texts
     assert text.ids.tolist() == qwen3.stock(*RUN, tools=TOOLS)
     assert (text.labels.tolist(), len(text.turns), caplog.text) == ([1], 2, "")
@@ -244,12 +244,12 @@ def test_gemmas_template_gets_its_own_form(data, templated, template, revision):
 
 def test_masks_on_items_and_parts(qwen3):
     masked = [item | {"weight": 0} for item in RESPONSES[1:4]]
-    (text,) = qwen3.load([{"messages": [ASK, *masked, *RESPONSES[4:]]}], use=OWN)[0].texts
+    (text,) = qwen3.load([{"messages": [ASK, *masked, *RESPONSES[4:]]}], mode=OWN)[0].texts
     assert [bool(turn.stop) for turn in text.turns] == [False, True]
     halves = [GOOD | {"loss": False}, RESPONSES[3] | {"loss": True}]
     for turns in (halves, [assistant([TEXT | {"weight": 0}, TEXT])]):
         with pytest.raises(UserError, match="a turn is trained whole or not"):
-            qwen3.load([{"messages": [ASK, *turns]}], use=OWN)
+            qwen3.load([{"messages": [ASK, *turns]}], mode=OWN)
 
 
 def test_rows_that_merely_have_a_role_stay_rows(qwen3):
@@ -289,7 +289,7 @@ def test_what_cannot_be_read_is_refused(qwen3, reply, words):
     "marks", [{"is_demo": True}, {"is_copied_context": True}, {"source": "input"}, {"masked": True}]
 )
 def test_a_turn_that_the_model_did_not_write_is_not_trained(qwen3, marks):
-    (text,) = qwen3.load([{"messages": [ASK, GOOD | marks, ASK, GOOD]}], use=OWN)[0].texts
+    (text,) = qwen3.load([{"messages": [ASK, GOOD | marks, ASK, GOOD]}], mode=OWN)[0].texts
     assert [bool(turn.stop) for turn in text.turns] == [False, True]
 
 
@@ -310,10 +310,10 @@ def test_no_column_joins_a_whole_run_unless_it_is_mapped(qwen3):
 
 def test_step_labels_may_name_their_messages(qwen3):
     record = {"messages": RESPONSES, "step_labels": {"2": 1, "6": 0}, "label": 0}
-    (text,) = qwen3.load([record], use=OWN, kinds=["labelled"])[0].texts
+    (text,) = qwen3.load([record], mode=OWN, kinds=["labelled"])[0].texts
     assert [turn.label for turn in text.turns] == [1, 0]
     with pytest.raises(UserError, match="index of an assistant's message, but is 4"):
-        qwen3.load([record | {"step_labels": {"4": 1}}], use=OWN)
+        qwen3.load([record | {"step_labels": {"4": 1}}], mode=OWN)
 
 
 def test_the_samples_of_qwen_math_and_the_pairs_of_judgebench(qwen3):

@@ -11,7 +11,7 @@ from jaxrm.data import forms
 from jaxrm.data.layouts.context import FormRules
 from jaxrm.data.prepare import load_examples
 from jaxrm.data.tokenization.examples import to_score
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.sampling.policy import Sample
 from jaxrm.solving import commands
 from jaxrm.solving.problems import ProblemReader
@@ -30,7 +30,7 @@ OTHERS = sorted(
 )
 ONLY_PARTS = ["idefics2", "idefics3", "llava_next", "smolvlm"]
 PROBLEM = {"question": "the question", "answer": 3}
-STEPS = Use(read_at="steps")
+STEPS = TokenizationMode(read_at="steps")
 SEPARATORS = ["\n", "\n\n", " \n", "a"]
 
 
@@ -76,9 +76,9 @@ def starts(part, whole):
     return part[:-1] == whole[: len(part) - 1]
 
 
-def searched(tokenization, use, separator, response, end):
+def searched(tokenization, mode, separator, response, end):
     """The texts that a search scores for a node."""
-    model, found = tokenization.but(use), []
+    model, found = tokenization.but(mode), []
 
     def score(attempts, reduce):
         rules = FormRules.of(model)
@@ -86,7 +86,7 @@ def searched(tokenization, use, separator, response, end):
         found.extend(example.texts[0] for example in to_score(model, texts))
         return [{"score": 0.0}] * len(attempts)
 
-    about = scripted.VALUE_MODEL | {"read_at": use.read_at}
+    about = scripted.VALUE_MODEL | {"read_at": mode.read_at}
     (problem,) = ProblemReader(tokenization, separator).read([PROBLEM], "")
     verifier = Verifier("", about, score, Searching(step_separator=separator))
     verifier.rate([(problem, Node(response, end))])
@@ -117,10 +117,10 @@ def check(data, rng, separator):
         splits = data.splits(train=lines, kinds=("steps", "labelled"), **settings)
         return splits.tokenization, [example.texts[0] for example in splits.train]
 
-    def scored(tokenization, use, **fields):
+    def scored(tokenization, mode, **fields):
         record = {"question": PROBLEM["question"]} | fields
         examples = load_examples(
-            [record], tokenization.but(use), config=data.config(), scoring=True
+            [record], tokenization.but(mode), config=data.config(), scoring=True
         )
         return examples[0].texts[0]
 
@@ -147,7 +147,7 @@ def check(data, rng, separator):
             assert starts(part.ids[: part.step_ends[-1] + 1].tolist(), text.ids.tolist())
             assert part.step_ends[:-1].tolist() == text.step_ends[: count - 1].tolist()
 
-    at_end = Use(read_at="end")
+    at_end = TokenizationMode(read_at="end")
     model, (text,) = trained(labelled("outcome")[0])
     assert data.decode(text.ids) == asked + solution + model.marks.ending
     assert marks(scored(model, at_end, response=solution)) == marks(text)
@@ -196,7 +196,10 @@ def test_pairs_and_rated_replies_stay_as_the_template_renders_them(data, templat
     for record in ({"chosen": " one\n", "rejected": "two"}, {"response": " one\n", "label": 1}):
         splits = data.splits(train=[{"prompt": "Q"} | record], as_chat=True)
         assert splits.train[0].texts[0].ids.tolist() == expected
-        model, reply = splits.tokenization.but(Use(read_at="end")), {"response": " one\n"}
+        model, reply = (
+            splits.tokenization.but(TokenizationMode(read_at="end")),
+            {"response": " one\n"},
+        )
         (example,) = load_examples(
             [{"question": "Q"} | reply], model, config=data.config(), scoring=True
         )

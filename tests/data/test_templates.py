@@ -13,12 +13,12 @@ import pytest
 from jaxrm.data import chat
 from jaxrm.data.tokenization import stretches
 from jaxrm.data.tokenization import turns as turn_rendering
-from jaxrm.data.tokenization.use import Use
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-OWN = Use(ending="last_turn", turns="own")
+OWN = TokenizationMode(ending="last_turn", turns="own")
 MARKER = re.compile(r"zq[a-z]\d+z")
 FLAG = "--data.allow_omissions"
 
@@ -93,7 +93,7 @@ def chats_of(data, text):
 
 def load(data, run, **options):
     """Return the run's text, and whether it is whole. A refusal must name the flag that goes on."""
-    options = {"use": OWN, "max_length": 100_000, "kinds": ["labelled"]} | options
+    options = {"mode": OWN, "max_length": 100_000, "kinds": ["labelled"]} | options
     try:
         return data.load([run.record], **options)[0].texts[0], True
     except UserError as error:

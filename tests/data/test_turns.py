@@ -10,15 +10,15 @@ import pytest
 
 from jaxrm.data.order import Order
 from jaxrm.data.prefixes import tree_size
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.data.tokenization.template import Template
 from jaxrm.data.tokenization.texts import Tokenization
-from jaxrm.data.tokenization.use import Use
 from jaxrm.errors import UserError
 from jaxrm.inference.evaluation.judgements import text_lengths
 from tests.data.samples import assistant, user
 from tests.data.test_chats import ASK, GOOD, RESULT, ROUTE, SYSTEM, TOOLS, calling, spelt
 
-OWN = Use(ending="last_turn", turns="own")
+OWN = TokenizationMode(ending="last_turn", turns="own")
 COUNTING = "{% for m in messages %}{{ loop.index }}. {{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
@@ -56,7 +56,7 @@ def test_each_turn_ends_the_chat_as_it_was_then(data, templated, template):
     data, rng = data.using(templated(template)), random.Random(0)
     runs = [run_of(rng, rounds, tools="qwen" in template) for rounds in (2, 3, 4)]
     path = data.write("runs.jsonl", [{"traj": turns, "reward": 1} for turns in runs])
-    examples = data.load(path, use=OWN, max_length=10_000)
+    examples = data.load(path, mode=OWN, max_length=10_000)
     for turns, example in zip(runs, examples, strict=True):
         (text,) = example.texts
         assert text.ids.tolist() == data.stock(*turns[:-1])
@@ -99,7 +99,7 @@ def test_a_long_run_takes_linear_work_and_room(data, templated, template, monkey
     for calls in (75, 225):
         work.clear(), tokenized.clear()
         record = tool_loop(calls, reasoning=template != "deepseekv3")
-        examples = data.load([record], use=OWN, max_length=10**6)
+        examples = data.load([record], mode=OWN, max_length=10**6)
         tables = examples.parts[0].store.tables
         costs.append([sum(work), sum(tokenized), len(tables["ids"]) + len(tables["turn_ids"])])
     assert (np.array(costs[1]) < 3.6 * np.array(costs[0])).all()
@@ -118,13 +118,13 @@ def test_a_long_run_takes_linear_work_and_room(data, templated, template, monkey
 def test_a_template_that_counts_turns_gets_every_turn_in_full(data, make_tokenizer):
     data = data.using(make_tokenizer(template=COUNTING))
     turns = run_of(random.Random(0), 70, tools=False)
-    (text,) = data.load([{"messages": turns, "reward": 1}], use=OWN, max_length=10**6)[0].texts
+    (text,) = data.load([{"messages": turns, "reward": 1}], mode=OWN, max_length=10**6)[0].texts
     for number, turn in zip(replies(turns), text.turns, strict=True):
         assert chat_of(text, turn) == data.stock(*turns[: number + 1])
 
 
-def spans(data, record, use=OWN, **options):
-    (text,) = data.load([record], use=use, max_length=10_000, **options)[0].texts
+def spans(data, record, mode=OWN, **options):
+    (text,) = data.load([record], mode=mode, max_length=10_000, **options)[0].texts
     return [data.decode(chat_of(text, turn)[turn.start :]) for turn in text.written()]
 
 
@@ -133,20 +133,20 @@ def test_a_turn_is_seen_as_its_policy_saw_it(data, templated):
     oss, record = data.using(templated("gptoss")), {"messages": turns, "reward": 1}
     reply = "<|channel|>final<|message|>Loin.<|return|>"
     asked = oss.decode(oss.stock(*turns[:-1], add_generation_prompt=True))
-    assert oss.texts(oss.load([record], use=OWN, max_length=10_000)[0]) == [asked + reply]
+    assert oss.texts(oss.load([record], mode=OWN, max_length=10_000)[0]) == [asked + reply]
     assert spans(oss, record)[-1] == spans(oss, record, revision=1)[-1] == reply
     lone = {"prompt": turns[:-1], "response": turns[-1:]}  # As DPO has it.
-    assert spans(oss, lone, use=Use(turns="response")) == [reply]
+    assert spans(oss, lone, mode=TokenizationMode(turns="response")) == [reply]
 
     gemma = data.using(templated("gemma4_v10"))
-    (text,) = gemma.texts(gemma.load([{"messages": [ASK, calling(ROUTE)]}], use=OWN)[0])
+    (text,) = gemma.texts(gemma.load([{"messages": [ASK, calling(ROUTE)]}], mode=OWN)[0])
     assert "<|turn>model\n<|channel>thought\n<channel|><|tool_call>call:route" in text
 
 
 def test_words_before_a_call_stay_in_its_turn(data, templated):
     turns = [ASK, calling(ROUTE, content="Wait."), RESULT, GOOD]
     oss = data.using(templated("gptoss"))
-    (text,) = oss.load([{"messages": turns}], use=OWN, max_length=10_000)[0].texts
+    (text,) = oss.load([{"messages": turns}], mode=OWN, max_length=10_000)[0].texts
     assert chat_of(text, text.turns[0]) == oss.stock(*turns[:2])
     assert "Wait." in oss.decode(oss.ids([{"messages": turns}])[0])
     for name in ("gemma4", "gemma4_v10"):
@@ -158,7 +158,7 @@ def test_words_before_a_call_stay_in_its_turn(data, templated):
 def test_a_long_branch_costs_the_text_nothing(data, templated, truncate):
     data, record = data.using(templated("qwen3")), tool_loop(25, reasoning=True)
     whole = data.stock(*record["messages"])
-    examples = data.load([record], use=OWN, max_length=len(whole), truncate=truncate)
+    examples = data.load([record], mode=OWN, max_length=len(whole), truncate=truncate)
     (text,) = examples[0].texts
     assert text.ids.tolist() == whole and 0 < sum(not turn.stop for turn in text.turns) < 25
     assert examples.most_branches() == len(text.branches()) == 2
@@ -166,8 +166,8 @@ def test_a_long_branch_costs_the_text_nothing(data, templated, truncate):
 
 def test_the_length_of_a_whole_run_leaves_out_its_branches(data, templated):
     data, record = data.using(templated("qwen3")), tool_loop(25, reasoning=True)
-    use = Use(read_at="end", turns="own")
-    examples = data.load([record], use=use, max_length=500, truncate="middle")
+    mode = TokenizationMode(read_at="end", turns="own")
+    examples = data.load([record], mode=mode, max_length=500, truncate="middle")
     scored = [types.SimpleNamespace(example=examples[0])]
     (length,) = text_lengths(types.SimpleNamespace(scored=scored, examples=examples))
     assert length == len(data.stock(*record["messages"]))
@@ -178,9 +178,9 @@ def test_a_greeting_has_only_its_own_words_and_keeps_its_label(qwen):
     record = {"messages": turns, "turn_labels": [*range(8)], "reward": 1, "tools": TOOLS}
     assert spans(qwen, record, kinds=["labelled"])[0] == "Hi<|im_end|>\n"
     limit = len(qwen.stock(*turns[:4], *turns[-3:], tools=TOOLS))
-    (text,) = qwen.load([record], use=OWN, max_length=limit, truncate="middle", kinds=["labelled"])[
-        0
-    ].texts
+    (text,) = qwen.load(
+        [record], mode=OWN, max_length=limit, truncate="middle", kinds=["labelled"]
+    )[0].texts
     assert [turn.label for turn in text.turns if turn.stop] == [0, 5, 6, 7]
 
 
@@ -189,32 +189,35 @@ def test_a_mask_is_obeyed_or_refused(qwen, key):
     def record(first, asked=None):
         return {"messages": [ASK | {key: asked}, assistant("41") | {key: first}, ASK, GOOD]}
 
-    own = Use(turns="own", is_language_model=True)
+    own = TokenizationMode(turns="own", is_language_model=True)
     assert spans(qwen, record(0, asked=False), own) == ["", "Loin.<|im_end|>\n"]
-    assert all(spans(qwen, record(0), Use(read_at="end", turns="all")))
-    for use, given, words in [
+    assert all(spans(qwen, record(0), TokenizationMode(read_at="end", turns="all")))
+    for mode, given, words in [
         (own, record(0.5), "other than 0 or 1"),
         (own, record([0, 1]), "other than 0 or 1"),
         (own, record(1, asked=True), "only the assistant's turns"),
-        (Use(is_language_model=True), record(0), "--objective.assistant_only"),
+        (TokenizationMode(is_language_model=True), record(0), "--objective.assistant_only"),
     ]:
         with pytest.raises(UserError, match=words):
-            qwen.load([given], use=use)
+            qwen.load([given], mode=mode)
     assert qwen.ids([record(0.5) | {"label": 1}]) == [qwen.stock(ASK, assistant("41"), ASK, GOOD)]
 
 
 def test_assistant_only_is_refused_where_it_could_not_act(qwen):
-    own, rendered = Use(turns="own", is_language_model=True), qwen.decode(qwen.stock(ASK, GOOD))
+    own, rendered = (
+        TokenizationMode(turns="own", is_language_model=True),
+        qwen.decode(qwen.stock(ASK, GOOD)),
+    )
     with pytest.raises(UserError, match="which words are the assistant's"):
-        qwen.load([{"text": rendered}], use=own)
+        qwen.load([{"text": rendered}], mode=own)
     with pytest.raises(UserError, match=r"--data\.join_blocks false"):
-        qwen.load([{"messages": [ASK, GOOD]}], use=own, join_blocks=True)
+        qwen.load([{"messages": [ASK, GOOD]}], mode=own, join_blocks=True)
 
 
 def test_data_that_needs_no_spans_keeps_its_fingerprint(qwen):
     single = [{"messages": [SYSTEM, user("Q"), assistant("a")], "label": 1}]
-    assert qwen.load(single, use=OWN).fingerprint == qwen.load(single).fingerprint
-    assert not qwen.load(single, use=OWN).has_turns
+    assert qwen.load(single, mode=OWN).fingerprint == qwen.load(single).fingerprint
+    assert not qwen.load(single, mode=OWN).has_turns
 
 
 def test_outcomes_and_turn_labels_are_read_as_they_are_saved(qwen):
@@ -222,14 +225,14 @@ def test_outcomes_and_turn_labels_are_read_as_they_are_saved(qwen):
     for outcome in ({"reward": 1.0}, {"resolved": True}, {"label": 1}):
         record = {"messages": turns, "turn_labels": [0, None], "history": [["H", "h"]]} | outcome
         for kind in ("labelled", "steps"):
-            (text,) = qwen.load([record], use=OWN, kinds=[kind])[0].texts
+            (text,) = qwen.load([record], mode=OWN, kinds=[kind])[0].texts
             np.testing.assert_equal([turn.label for turn in text.turns], [0, np.nan])
             assert text.labels.tolist() == [1]
     assert qwen.ids([record], kinds=["labelled"]) == [qwen.stock(user("H"), assistant("h"), *turns)]
     with pytest.raises(UserError, match="'turn_labels' has 1 items for 2 assistant's turns"):
-        qwen.load([{"messages": turns, "turn_labels": [1]}], use=OWN)
+        qwen.load([{"messages": turns, "turn_labels": [1]}], mode=OWN)
     unanswered = {"messages": turns[:1], "reward": 0}
-    examples = qwen.load([unanswered, unanswered | {"messages": turns}], use=OWN)
+    examples = qwen.load([unanswered, unanswered | {"messages": turns}], mode=OWN)
     assert examples.dropped == {"no assistant's turn": 1}
 
 
@@ -244,7 +247,7 @@ def test_the_middle_loses_as_few_whole_turns_as_it_can(data, templated, template
         assert example.texts[0].ids.tolist() == expected
         assert example.tokens_cut == len(data.stock(*turns)) - len(expected)
     options = {"max_length": len(data.stock(*turns)) * 2 // 3, "truncate": "middle", "revision": 1}
-    (text,) = data.load([{"messages": turns, "reward": 1}], use=OWN, **options)[0].texts
+    (text,) = data.load([{"messages": turns, "reward": 1}], mode=OWN, **options)[0].texts
     kept = [bool(turn.stop) for turn in text.turns]
     assert (len(kept), kept[0], kept[-1], kept) == (len(later) + 1, False, True, sorted(kept))
 
@@ -278,9 +281,9 @@ def test_a_text_without_turns_keeps_its_task_and_its_end(data):
 def test_a_turn_that_is_cut_has_no_span(data, templated, truncate):
     data, turns = data.using(templated("qwen3")), run_of(random.Random(2), 4)
     record = {"messages": turns, "reward": 1}
-    (whole,) = data.load([record], use=OWN, max_length=10_000)[0].texts
+    (whole,) = data.load([record], mode=OWN, max_length=10_000)[0].texts
     limit = len(whole.ids) * 2 // 3
-    (text,) = data.load([record], use=OWN, max_length=limit, truncate=truncate)[0].texts
+    (text,) = data.load([record], mode=OWN, max_length=limit, truncate=truncate)[0].texts
     both = [(cut, turn) for cut, turn in zip(text.turns, whole.turns, strict=True) if cut.stop]
     assert 0 < len(both) < len(whole.turns)
     for cut, turn in both:
@@ -311,7 +314,7 @@ def test_tau_bench_trains_on_no_word_of_a_tool_or_a_user(data, templated, shared
     for turn in (turn for run in runs for turn in run["traj"] if turn["role"] != "assistant"):
         turn["content"] = "\N{SNOWMAN}".join(["", *turn["content"][:500].split(" "), ""])
     data = data.using(templated(template))
-    examples = data.load(runs, use=OWN, max_length=100_000)
+    examples = data.load(runs, mode=OWN, max_length=100_000)
     assert [e.texts[0].labels[0] for e in examples] == [run["reward"] for run in runs]
     assert len(set(examples.column("prompt_key"))) == len({run["task_id"] for run in runs})
     for run, example in zip(runs, examples, strict=True):

@@ -26,9 +26,9 @@ def test_the_bounds_allow_no_flax_that_fails_on_the_newest_jax(python, oldest, m
 
 def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch):
     assert {"jax", "flax"} <= {needed.name for needed in machine.requirements()}
-    needs = list(map(Requirement, ["jax<0.4", "numpy>=2", "jaxrm-has-no-such-need"]))
+    requirements = list(map(Requirement, ["jax<0.4", "numpy>=2", "jaxrm-has-no-such-need"]))
     installed = machine.installed()
-    monkeypatch.setattr(machine, "requirements", lambda: needs)
+    monkeypatch.setattr(machine, "requirements", lambda: requirements)
     finding = machine.versions()
     assert finding.status == "failed" and "numpy" not in finding.summary
     assert f"jax is {installed['jax']}, and jaxrm needs jax<0.4" in finding.summary

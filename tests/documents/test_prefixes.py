@@ -12,7 +12,7 @@ from jaxrm.documents.answer import Answer
 from jaxrm.documents.bert import Bert
 from jaxrm.documents.bert_files import BertFolder, link_encoder
 from jaxrm.nn.stack import Execution
-from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, slots_of
+from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, param_specs_of
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
@@ -28,15 +28,20 @@ def test_real_encoders_equal_transformers_with_padding(name):
     batch = found.tokenizer(["A cat.", "The sun rose over the quiet harbour."], padding=True)
     ids, real = np.array(batch.input_ids), np.array(batch.attention_mask, bool)
     module, mesh = Bert(WeightFactory(False), found.spec), runtime.start("fsdp=2,tp=2", 4)
-    slots = slots_of(module)
+    param_specs = param_specs_of(module)
     encode = jax.shard_map(
         lambda weights, ids: bind(module, weights)(ids, Execution(FLOAT32)),
         mesh=mesh,
-        in_specs=({name: slot.spec for name, slot in slots.items()}, P("fsdp")),
+        in_specs=(
+            {name: param_spec.partition_spec for name, param_spec in param_specs.items()},
+            P("fsdp"),
+        ),
         out_specs=P("fsdp"),
         check_vma=False,
     )
-    ours = jax.jit(encode)(place_all(slots, found.readers(slots), mesh), np.where(real, ids, -1))
+    ours = jax.jit(encode)(
+        place_all(param_specs, found.readers(param_specs), mesh), np.where(real, ids, -1)
+    )
     with torch.no_grad():
         theirs = transformers.AutoModel.from_pretrained(name)(torch.tensor(ids), torch.tensor(real))
     np.testing.assert_allclose(np.asarray(ours)[real], theirs[0].numpy()[real], atol=5e-4)
@@ -48,8 +53,8 @@ class Reference:
     def __init__(self, job, lm, bert):
         readers = job.model.initial_readers(job.config.train.seed)
         self.own = {
-            name: torch.tensor(readers[name](whole(slot.shape))).float().requires_grad_()
-            for name, slot in job.model.trainable.items()
+            name: torch.tensor(readers[name](whole(param_spec.shape))).float().requires_grad_()
+            for name, param_spec in job.model.trainable.items()
             if ".encoder." not in name
         }
         self.bert = transformers.BertModel.from_pretrained(bert).eval()
@@ -92,7 +97,7 @@ def test_losses_and_gradients_equal_peft(configure, lm, bert, plain_lm, tmp_path
         if name in expected:
             np.testing.assert_allclose(ours, expected[name], atol=1e-5, err_msg=name)
             continue
-        for theirs, part in link_encoder(name, job.model.slots[name]).their_tensors(
+        for theirs, part in link_encoder(name, job.model.param_specs[name]).their_tensors(
             ours.__getitem__
         ):
             grad = reference.bert.get_parameter(theirs).grad

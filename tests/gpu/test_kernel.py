@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrm.models.experts_check import compare_with_loop
-from jaxrm.nn.attention import Needs, tree_attention
+from jaxrm.nn.attention import Requirements, tree_attention
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.nn.delta_kernels.check import compare_with_portable_rule
@@ -37,7 +37,9 @@ def hardware():
 )
 @pytest.mark.parametrize("path", ["mosaic", "pallas"])
 def test_the_kernel_passes_its_check(path, dtype, features):
-    if reason := BACKENDS[path].obstacle(hardware(), jnp.dtype(dtype), Needs(features["head_dim"])):
+    if reason := BACKENDS[path].unsupported_reason(
+        hardware(), jnp.dtype(dtype), Requirements(features["head_dim"])
+    ):
         pytest.skip(reason)
     comparison = compare_with_portable(path, jax.devices()[0], dtype, **features)
     assert comparison.ok, str(comparison)
@@ -109,7 +111,9 @@ def test_an_unrolled_moe_step_repeats_exactly_and_is_near_the_cpus(tune, tiny, t
 @pytest.mark.parametrize("kernel", ["mosaic", "pallas"])
 def test_long_rows_and_huge_logits(kernel, length, shift):
     """`shift` adds about -300,000 to every logit, which changes no weight."""
-    if reason := BACKENDS[kernel].obstacle(hardware(), jnp.dtype("bfloat16"), Needs(64)):
+    if reason := BACKENDS[kernel].unsupported_reason(
+        hardware(), jnp.dtype("bfloat16"), Requirements(64)
+    ):
         pytest.skip(reason)
     rng = np.random.default_rng(length)
     _, positions, subtree_end = dense.random_forest(rng, 1, length)

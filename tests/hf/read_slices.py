@@ -32,6 +32,6 @@ address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
 base = ModelFolder(folder)
 model = ModelDefinition(base, ModelConfig(folder), outputs=None, logits=True, dtype=FLOAT32)
-place_all(model.slots, model.initial_readers(), runtime.start("fsdp=4", 2))
+place_all(model.param_specs, model.initial_readers(), runtime.start("fsdp=4", 2))
 shapes = {name: tensor.shape for name, tensor in base.tensors.items() if len(tensor.shape) == 2}
 print(json.dumps({name: entries[name] / math.prod(shape) for name, shape in shapes.items()}))

@@ -34,28 +34,28 @@ def as_if_trained(base, changes=(), names=("score",)):
     pretrained, objective = ModelFolder(str(base)), objective_of(config)
     model = make_model(config, pretrained, objective, names, FLOAT32)
     readers, rng = model.initial_readers(), np.random.default_rng(0)
-    for name, slot in model.trainable.items():
-        start = readers[name](whole(slot.shape))
-        readers[name] = np.float32(start + rng.normal(0, 0.1, slot.shape)).__getitem__
+    for name, param_spec in model.trainable.items():
+        start = readers[name](whole(param_spec.shape))
+        readers[name] = np.float32(start + rng.normal(0, 0.1, param_spec.shape)).__getitem__
     tokenization = make_tokenization(config, pretrained)
     settings = {"name": config.objective.name}
-    return TrainedModel(model, readers, tokenization, objective.account(names), settings)
+    return TrainedModel(model, readers, tokenization, objective.score_spec(names), settings)
 
 
 def weights(trained):
-    return {name: np.float32(trained.read(name)) for name in trained.model.slots}
+    return {name: np.float32(trained.read(name)) for name in trained.model.param_specs}
 
 
 def compute(trained, items, mesh="fsdp=1"):
     """Models of one shape share a program."""
     mesh = runtime.start(**runs.on_mesh(mesh))
     model = trained.model.for_inference(FLOAT32, mesh.shape["tp"])
-    key = (mesh, model.spec, model.head, model.code_book, *model.slots.items())
+    key = (mesh, model.spec, model.head, model.code_book, *model.param_specs.items())
     if key not in _forwards:
         _forwards[key] = ShardedForward(
             model.network, mesh, Execution(FLOAT32), [BatchShape(1, 128)]
         )
-    return list(_forwards[key].run(place_all(model.slots, trained.readers, mesh), items))
+    return list(_forwards[key].run(place_all(model.param_specs, trained.readers, mesh), items))
 
 
 def ours(trained, sequences=IDS, mesh="fsdp=1"):

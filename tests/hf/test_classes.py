@@ -93,7 +93,7 @@ def test_a_run_says_first_how_it_differs_from_transformers(
     monkeypatch.setattr(logging.getLogger("jaxrm"), "propagate", True)
     caplog.clear()
     with caplog.at_level(logging.INFO, "jaxrm"):
-        job.log_surprises()
+        job.log_warnings()
     messages = list(dict.fromkeys(caplog.messages))
     assert all(part in message for part, message in zip(said, messages, strict=True))
 

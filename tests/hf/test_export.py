@@ -62,7 +62,7 @@ def test_attributes_from_a_reward_model_are_normalized_for_stock_transformers(
     again = open_trained(tmp_path / "normal")
     card = scores.assert_card_scores_equal(tmp_path / "normal", again, atol=1e-4)
     np.testing.assert_allclose(card["score"](scores.TEXTS), (raw - raw.mean(0)) / raw.std(0), 1e-3)
-    assert (again.task, again.account.read_at) == ("token", "end")
+    assert (again.task, again.score_spec.read_at) == ("token", "end")
 
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

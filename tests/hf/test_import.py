@@ -186,7 +186,7 @@ def test_a_sequence_classifier_keeps_a_bias_that_it_was_saved_with(tiny, tmp_pat
     scores.assert_close(scores.ours(trained), expected)
     export(trained, tmp_path / "export")
     scores.assert_close(scores.theirs(tiny_models.load(tmp_path / "export")), expected)
-    assert open_trained(tmp_path / "export").account == trained.account
+    assert open_trained(tmp_path / "export").score_spec == trained.score_spec
 
 
 def test_mistrals_own_tokenizer_is_passed_over_where_it_is_installed(tiny, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from jaxrm.hf.writing import shards
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from jaxrm.parallel import placement, runtime
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 DEEP = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
 LARGEST = 256 * 1024 * 4
@@ -61,8 +61,8 @@ def test_import_and_export_stage_a_few_tensors(quantize, tiny, tmp_path, monkeyp
     monkeypatch.setattr(shards, "BLOCK_VALUES", LARGEST // 128)
     monkeypatch.setattr(shards, "THREADS", 16)
     trained = open_trained(tiny("llama", **DEEP), quantize=quantize)
-    slots, mesh = trained.model.slots, runtime.start("fsdp=1", 1)
-    on_import = peak_bytes(lambda: placement.place_all(slots, trained.readers, mesh))
+    param_specs, mesh = trained.model.param_specs, runtime.start("fsdp=1", 1)
+    on_import = peak_bytes(lambda: placement.place_all(param_specs, trained.readers, mesh))
     assert LARGEST <= on_import < 6 * LARGEST
     assert LARGEST <= peak_bytes(lambda: export(trained, tmp_path)) < 6 * LARGEST
 
@@ -70,10 +70,12 @@ def test_import_and_export_stage_a_few_tensors(quantize, tiny, tmp_path, monkeyp
 @pytest.mark.parametrize("mesh", ["dp=2,fsdp=2", "fsdp=4,tp=2"])
 def test_layers_are_read_side_by_side_and_widened_exactly(mesh, monkeypatch):
     """The second mesh pads the stack. Each of the first three layers waits for the other two."""
-    slot = Slot((9, 5, 8), ("layers", "mlp", "embed"), np.dtype("float32"), layers=range(9))
-    monkeypatch.setattr(placement, "STAGING_BYTES", slot.nbytes // 9)
+    param_spec = ParamSpec(
+        (9, 5, 8), ("layers", "mlp", "embed"), np.dtype("float32"), layers=range(9)
+    )
+    monkeypatch.setattr(placement, "STAGING_BYTES", param_spec.nbytes // 9)
     monkeypatch.setattr(placement, "READ_THREADS", 8)
-    stack = np.random.default_rng(0).normal(size=slot.shape).astype(ml_dtypes.bfloat16)
+    stack = np.random.default_rng(0).normal(size=param_spec.shape).astype(ml_dtypes.bfloat16)
     together = threading.Barrier(3, timeout=120)
 
     def read(index):
@@ -82,8 +84,11 @@ def test_layers_are_read_side_by_side_and_widened_exactly(mesh, monkeypatch):
         return stack[index]
 
     devices = runtime.start(mesh, 4 if "dp=2" in mesh else 8)
-    placed = placement.place_all({"stack": slot}, {"stack": read}, devices)["stack"]
-    assert placed.dtype == slot.dtype and placed.sharding == slot.abstract(devices).sharding
+    placed = placement.place_all({"stack": param_spec}, {"stack": read}, devices)["stack"]
+    assert (
+        placed.dtype == param_spec.dtype
+        and placed.sharding == param_spec.abstract(devices).sharding
+    )
     np.testing.assert_array_equal(placed[:, :5], stack.astype("float32"))
     assert not np.asarray(placed)[:, 5:].any()
 

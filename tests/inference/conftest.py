@@ -3,7 +3,7 @@
 import pytest
 
 import jaxrm
-from jaxrm.inference import sizes
+from jaxrm.planning import sizes
 from tests import runs
 
 

@@ -19,7 +19,7 @@ def as_trained_with(scorer, monkeypatch, name):
     engine, objective = scorer._engine, make_objective(ObjectiveConfig(name))
     trained = dataclasses.replace(engine.trained, objective={"name": name})
     monkeypatch.setattr(engine, "trained", trained)
-    monkeypatch.setattr(engine, "account", objective.account(("score",)))
+    monkeypatch.setattr(engine, "score_spec", objective.score_spec(("score",)))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ import jaxrm
 from jaxrm.config.run import EvalConfig
 from jaxrm.data.tokenization import examples
 from jaxrm.inference.evaluation import choosing
-from jaxrm.report import samples
+from jaxrm.reporting import samples
 from tests import runs
 from tests.inference.references import solutions
 
@@ -205,7 +205,7 @@ def test_each_metric_has_its_direction_or_is_refused(tiny, tmp_path):
     job, _, _ = runs.start(config)
 
     def needs_eval(name):
-        about = job.objective, job.account, job.splits.valid["valid"]
+        about = job.objective, job.score_spec, job.splits.valid["valid"]
         return choosing.needs_eval(*about, EvalConfig(best_by=name))
 
     assert [needs_eval(name) for name in ("best_of_n", "brier", "best_of_2")] == [True, True, False]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.hf.writing.export import export
 from jaxrm.rewards import Reward, compute_score
 from tests import runs
@@ -62,7 +62,7 @@ def test_two_outputs_are_wrong_and_right_until_the_user_weighs_them(tiny):
 )
 def test_weights_that_mean_nothing_are_refused(weights, words):
     with pytest.raises(jaxrm.UserError, match=words):
-        ScoreAccount(("a", "b")).weighted(weights)
+        ScoreSpec(("a", "b")).weighted(weights)
 
 
 def test_the_chosen_score_is_the_winners(scorer, stranger):

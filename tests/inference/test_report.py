@@ -11,7 +11,7 @@ import pytest
 
 from jaxrm.config.run import IN_MEMORY
 from jaxrm.json_files import read_stamped, write_stamped
-from jaxrm.report import chart
+from jaxrm.reporting import chart
 from tests import runs
 from tests.inference.references import solutions, stock_scores
 

@@ -33,7 +33,7 @@ def computed(request, monkeypatch):
         return Outputs(jnp.zeros((*batch.reads.nodes.shape, 1)))
 
     monkeypatch.setattr(Hardware, "of", lambda mesh: hardware)
-    monkeypatch.setattr(engine, "checked_attention", lambda *_: Execution(jnp.bfloat16, attention))
+    monkeypatch.setattr(engine, "checked_backends", lambda *_: Execution(jnp.bfloat16, attention))
     monkeypatch.setattr(ShardedForward, "_on_device", zeros)
     monkeypatch.setattr(ShardedForward, "launch", launch)
     return shapes

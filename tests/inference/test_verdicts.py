@@ -8,8 +8,8 @@ import transformers
 import jaxrm
 from jaxrm.data.chat import messages
 from jaxrm.data.forms import Chat, Templated
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
-from jaxrm.data.tokenization.use import Use
 from jaxrm.rewards import Reward
 from tests import runs, tiny_models
 from tests.hf import scores
@@ -59,10 +59,13 @@ def test_without_a_prompt_the_record_is_the_question(tiny):
 def asking(name, *turns, question=QUESTION, revision=2, form=None, **arguments):
     tokenizer = tiny_models.byte_tokenizer()
     tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
-    use, settings = Use("end", "reply_start", question=question), {"revision": revision}
+    mode, settings = (
+        TokenizationMode("end", "reply_start", question=question),
+        {"revision": revision},
+    )
     form = form or Chat(messages(list(turns[:-1])), messages(turns[-1]), arguments=arguments)
     settings = TokenizationSettings(**settings, allow_omissions=revision == 1)
-    return Tokenization(tokenizer, settings, use=use).render(form).text
+    return Tokenization(tokenizer, settings, mode=mode).render(form).text
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ import pytest
 import yaml
 
 import jaxrm
-from jaxrm.inference import sizes
 from jaxrm.parallel import runtime
+from jaxrm.planning import sizes
 from tests import runs, tiny_models
 from tests.manual import outputs, pages, stand_ins
 from tests.manual.pages import ROOT, Block
@@ -73,7 +73,7 @@ def is_an_optimizer(reader, block):
     optim = reader.python(block.text)[0]["optim"]
     changes = {"optim.transformation": optim.transformation}
     job, _, _ = runs.start(runs.config("Qwen/Qwen3-8B", "pairs.jsonl", "runs/own", changes))
-    assert all(name.endswith("trace") for name in job.stepper.optimizer.slots)
+    assert all(name.endswith("trace") for name in job.stepper.optimizer.param_specs)
 
 
 def prints_a_shape(reader, block):

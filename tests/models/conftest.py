@@ -1,9 +1,9 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxrm.inference import passes, paths
 from jaxrm.nn import grouped_gemm
 from jaxrm.nn.grouped_gemm import TILE
+from jaxrm.planning import backends, checks
 
 
 def _in_use(tiles):
@@ -31,8 +31,8 @@ def offered(monkeypatch, tmp_path):
     """Offers a CPU the grouped path, with plain matmuls in place of its two kernels."""
 
     def offer(spoil=lambda tiles: tiles):
-        monkeypatch.setattr(passes, "cache_folder", lambda: tmp_path / "cache")
-        monkeypatch.setattr(paths, "why_not_grouped", lambda *_: "")
+        monkeypatch.setattr(checks, "cache_folder", lambda: tmp_path / "cache")
+        monkeypatch.setattr(backends, "why_not_grouped", lambda *_: "")
         monkeypatch.setattr(grouped_gemm, "grouped_gemm", plain_gemm)
         monkeypatch.setattr(
             grouped_gemm,
@@ -41,4 +41,4 @@ def offered(monkeypatch, tmp_path):
         )
 
     yield offer
-    paths.compare_with_loop.cache_clear()
+    backends.compare_with_loop.cache_clear()

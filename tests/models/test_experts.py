@@ -128,11 +128,11 @@ def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp
     loss = backward(job, lambda ids: tiny_models.last_scores(model, ids))
     assert figures["loss"] == pytest.approx(loss, abs=1e-5)
     assert job.forward.execution.grouped_experts == is_grouped
-    assert job.model.slots["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
+    assert job.model.param_specs["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
     narrow = job.model.for_inference(np.dtype("float16"), tp=1)
-    assert narrow.slots["decoder.layers.mlp.router.kernel"].dtype == np.float32
+    assert narrow.param_specs["decoder.layers.mlp.router.kernel"].dtype == np.float32
     readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
-    ours = low_rank.joined_factors(readers, job.model.links, job.model.slots)
+    ours = low_rank.joined_factors(readers, job.model.links, job.model.param_specs)
     parameters = stacked.parameters(job.model.base.family, job.model.spec)
     holders = stacked.holders([parameter.name for parameter in parameters])
     for (_, modules, _), holder in zip(parameters, holders, strict=True):

@@ -53,7 +53,7 @@ def checked_step(folder, model, output, changes):
     texts = texts_of(job)
     start = job.model.initial_readers()["head.kernel"](np.s_[:, :])
     kernel = torch.tensor(start, dtype=torch.float32, requires_grad=True)
-    routing = {"output_router_logits": True} if job.model.spec.experts else {}
+    routing = {"output_router_logits": True} if job.model.spec.moe else {}
     errors, surprises, choices = [], [], []
     for text in texts:
         ids, first = torch.tensor(text.ids.tolist()), text.response_start
@@ -62,14 +62,14 @@ def checked_step(folder, model, output, changes):
         logits = result.logits[0, first - 1 : -1]
         surprises.append(torch.nn.functional.cross_entropy(logits, ids[first:], reduction="none"))
         if routing:
-            choices.append(torch.stack(result.router_logits).topk(job.model.spec.experts.chosen)[1])
+            choices.append(torch.stack(result.router_logits).topk(job.model.spec.moe.chosen)[1])
     v_loss, llm_loss = torch.cat(errors).square().sum() / len(texts), torch.cat(surprises).mean()
     (v_loss + llm_loss).backward()
     assert figures["v_loss"] == pytest.approx(v_loss.item(), rel=2e-6, abs=1e-5)
     assert figures["llm_loss"] == pytest.approx(llm_loss.item(), abs=1e-5)
     np.testing.assert_allclose(gradients["head.kernel"], kernel.grad, atol=1e-5, rtol=1e-4)
     if routing:
-        chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.model.spec.experts.count)
+        chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.model.spec.moe.count)
         np.testing.assert_array_equal(figures["expert_load"], chosen.sum((1, 2)))
     return job, gradients
 
@@ -80,7 +80,10 @@ def assert_export_changes_nothing(source, folder):
     torch.testing.assert_close(*(model.state_dict() for model in theirs), rtol=0, atol=0)
     assert torch.equal(*(model(torch.tensor(scores.IDS[1:2])).logits for model in theirs))
     second = open_trained(folder)
-    assert (second.model.spec, second.account.outputs) == (first.model.spec, first.account.outputs)
+    assert (second.model.spec, second.score_spec.outputs) == (
+        first.model.spec,
+        first.score_spec.outputs,
+    )
     np.testing.assert_equal(scores.weights(second), scores.weights(first))
     if first.model.head:
         (head,) = (one for one in theirs[1].children() if isinstance(one, torch.nn.Linear))

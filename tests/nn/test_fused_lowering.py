@@ -8,7 +8,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from jaxrm.nn import target
-from jaxrm.nn.attention.backends import BACKENDS, Needs
+from jaxrm.nn.attention.backends import BACKENDS, Requirements
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.runtime import Hardware
@@ -23,16 +23,22 @@ H100 = Hardware("gpu", 80 * 10**9, capability=9.0)
     [
         ({"hardware": dataclasses.replace(H100, capability=7.5)}, "Ampere"),
         ({"dtype": jnp.dtype("float16")}, "float16"),
-        ({"needs": Needs(128, soft_cap=True)}, "soft cap"),
-        ({"needs": Needs(128, sinks=True)}, "sinks"),
-        ({"needs": Needs(264)}, "up to 256"),
-        ({"hardware": dataclasses.replace(H100, capability=8.0), "needs": Needs(256)}, "up to 128"),
+        ({"requirements": Requirements(128, soft_cap=True)}, "soft cap"),
+        ({"requirements": Requirements(128, sinks=True)}, "sinks"),
+        ({"requirements": Requirements(264)}, "up to 256"),
+        (
+            {
+                "hardware": dataclasses.replace(H100, capability=8.0),
+                "requirements": Requirements(256),
+            },
+            "up to 128",
+        ),
     ],
 )
 def test_cudnn_is_ruled_out_with_a_reason(changes, reason):
-    usual = {"hardware": H100, "dtype": jnp.dtype("bfloat16"), "needs": Needs(128)}
-    assert not BACKENDS["cudnn"].obstacle(**usual)
-    assert reason in BACKENDS["cudnn"].obstacle(**usual | changes)
+    usual = {"hardware": H100, "dtype": jnp.dtype("bfloat16"), "requirements": Requirements(128)}
+    assert not BACKENDS["cudnn"].unsupported_reason(**usual)
+    assert reason in BACKENDS["cudnn"].unsupported_reason(**usual | changes)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +51,7 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)
     monkeypatch.setattr(
-        "jaxrm.training.job.checked_attention",
+        "jaxrm.training.job.checked_backends",
         lambda model, mesh, hardware, dtype: Execution(dtype, "cudnn"),
     )
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}

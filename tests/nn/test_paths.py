@@ -15,16 +15,16 @@ import numpy as np
 import pytest
 
 from jaxrm.errors import UserError
-from jaxrm.inference import passes
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.paths import checked_attention, choose_attention
-from jaxrm.inference.sizes import STEP_FRACTIONS, Demand, shapes_for, short_example
-from jaxrm.nn.attention import Needs, check, portable
+from jaxrm.nn.attention import Requirements, check, portable
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.check import Comparison, compare
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts, runtime
 from jaxrm.parallel.runtime import Hardware
+from jaxrm.planning import checks
+from jaxrm.planning.backends import checked_backends, choose_backends
+from jaxrm.planning.sizes import STEP_FRACTIONS, LengthStats, shapes_for, short_example
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
@@ -38,8 +38,10 @@ CUDNN = Execution(BFLOAT16, "cudnn")
 
 
 def model(asked="auto", head_dim=128, cap=None, others=(), key_dims=()):
-    kinds = Needs(head_dim, bool(cap)), *others
-    attentions = [SimpleNamespace(needs=needs, heads=4, kv_heads=2) for needs in kinds]
+    kinds = Requirements(head_dim, bool(cap)), *others
+    attentions = [
+        SimpleNamespace(requirements=requirements, heads=4, kv_heads=2) for requirements in kinds
+    ]
     nets = [SimpleNamespace(key_dim=n, value_dim=8, heads=2, key_heads=1) for n in key_dims]
     spec = SimpleNamespace(attentions=attentions, layers=(), experts=(), delta_nets=nets)
     return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
@@ -62,9 +64,9 @@ def model(asked="auto", head_dim=128, cap=None, others=(), key_dims=()):
 )
 def test_the_path_of_each_card(hardware, dtype, features, path, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", features.pop("jax", (0, 11, 2)))
-    execution = choose_attention(model(**features), hardware, jnp.dtype(dtype))
+    execution = choose_backends(model(**features), hardware, jnp.dtype(dtype))
     assert execution.attention == path
-    assert shapes_for(execution, 16384, Demand(900, 900, 10**5, 900), (1,)) == [(1, 16384)]
+    assert shapes_for(execution, 16384, LengthStats(900, 900, 10**5, 900), (1,)) == [(1, 16384)]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +80,8 @@ def test_the_path_of_each_card(hardware, dtype, features, path, monkeypatch):
 )
 def test_a_few_long_texts_get_a_shape_of_their_own(sizes, first, last):
     usual = int(np.quantile(sizes, 0.99, method="higher"))
-    demand = Demand(max(sizes), usual, 10**5, short_example(np.array(sizes)))
-    shapes = shapes_for(CUDNN, 16384, demand, STEP_FRACTIONS)
+    stats = LengthStats(max(sizes), usual, 10**5, short_example(np.array(sizes)))
+    shapes = shapes_for(CUDNN, 16384, stats, STEP_FRACTIONS)
     assert (shapes[0], shapes[-1]) == (first, last) and len(shapes) <= 5
 
 
@@ -94,7 +96,7 @@ def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeyp
     forward = job.forward
     *usual, long = forward.shapes
     assert {shape.length for shape in usual} == {1024} and long.length >= 5000
-    paths = [forward.execution.attention_path(shape.length) for shape in forward.shapes]
+    paths = [forward.execution.attention_backend(shape.length) for shape in forward.shapes]
     assert paths == ["cudnn"] * len(usual) + ["portable"]
     packings = [forward.pack(job.items(step)) for step in range(job.order.steps_per_epoch)]
     used = [batch.shape for packing in packings for batch in packing.batches]
@@ -103,7 +105,7 @@ def test_one_long_text_leaves_the_rest_of_a_run_on_cudnn(tiny, tmp_path, monkeyp
 
 @pytest.fixture(autouse=True)
 def _no_remembered_passes(tmp_path, monkeypatch):
-    monkeypatch.setattr(passes, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(checks, "cache_folder", lambda: tmp_path)
 
 
 def break_paths(monkeypatch, *broken):
@@ -114,13 +116,13 @@ def break_paths(monkeypatch, *broken):
         checked.append(path)
         return Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
 
-    monkeypatch.setattr("jaxrm.inference.paths.compare_with_portable", compare)
+    monkeypatch.setattr("jaxrm.planning.backends.compare_with_portable", compare)
     return checked
 
 
 def checked_paths(model):
     with mock.patch.object(jax, "__version_info__", (0, 11, 2)):
-        return checked_attention(model, runtime.start("fsdp=1", 1), H100, BFLOAT16)
+        return checked_backends(model, runtime.start("fsdp=1", 1), H100, BFLOAT16)
 
 
 @pytest.mark.parametrize(
@@ -135,10 +137,10 @@ def test_auto_warns_and_replaces_a_path_that_fails(count, path, monkeypatch, cap
 
 def test_only_the_layers_that_a_path_cannot_take_go_elsewhere(monkeypatch, caplog):
     break_paths(monkeypatch)
-    kinds = Needs(128), Needs(64, sinks=True), Needs(512)
+    kinds = Requirements(128), Requirements(64, sinks=True), Requirements(512)
     with caplog.at_level("INFO", "jaxrm"):
         execution = checked_paths(model(others=kinds))
-    assert [execution.attention_path(1024, k) for k in kinds] == ["mosaic", "mosaic", "portable"]
+    assert [execution.attention_backend(1024, k) for k in kinds] == ["mosaic", "mosaic", "portable"]
     assert "with heads of 512 it is portable instead, because the Mosaic" in caplog.text
 
 
@@ -148,9 +150,9 @@ def test_a_pass_is_remembered_for_the_same_case_and_software_and_a_failure_is_no
         checked_paths(model())
     assert checked == ["mosaic", "pallas", "mosaic"]
     checked_paths(model(head_dim=64))
-    versions, source = passes._software()
+    versions, source = checks._software()
     assert f"jaxlib {importlib.metadata.version('jaxlib')}" in versions
-    monkeypatch.setattr(passes, "_software", lambda: ([*versions, "nvidia-cudnn 1"], source))
+    monkeypatch.setattr(checks, "_software", lambda: ([*versions, "nvidia-cudnn 1"], source))
     checked_paths(model())
     assert checked[3:] == ["mosaic", "pallas"] * 2
 
@@ -193,7 +195,7 @@ def test_delta_nets_are_fused_unless_a_reason_is_logged(
 
     caplog.set_level("INFO", "jaxrm")
     break_paths(monkeypatch)
-    monkeypatch.setattr("jaxrm.inference.paths.compare_with_portable_rule", compare_rules)
+    monkeypatch.setattr("jaxrm.planning.backends.compare_with_portable_rule", compare_rules)
     execution = checked_paths(model(asked, key_dims=[key_dim]))
     assert execution.fused_delta_rule == words.startswith("take")
     assert words in caplog.messages[-1]
@@ -203,7 +205,7 @@ def test_mosaic_is_claimed_only_for_hopper():
     for capability in (8.0, 10.0):
         card = dataclasses.replace(H100, capability=capability)
         with pytest.raises(UserError, match=r"mosaic can't be used, .* needs a Hopper GPU"):
-            choose_attention(model("mosaic"), card, BFLOAT16)
+            choose_backends(model("mosaic"), card, BFLOAT16)
 
 
 def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
@@ -217,7 +219,7 @@ def test_a_failure_in_another_process_changes_the_paths_and_shapes_here(
     job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
     assert job.forward.shapes[0] == (4, 1024)
     monkeypatch.setattr(hosts, "poll", lambda ask: lambda: [3, *ask()[1:]])
-    job.agree_on_attention()
+    job.agree_on_backends()
     assert (job.forward.execution.attention, job.forward.shapes[0]) == ("portable", (1, 4096))
     assert "Another process" in caplog.text
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
@@ -18,8 +18,12 @@ def test_a_subclass_keeps_the_scale_of_its_parent():
     class Mine(Regression):
         pass
 
-    account = Mine(ObjectiveConfig("mine")).account(("label",))
-    assert (account.scale, account.read_at, account.rates_unfinished) == ("value", "end", True)
+    score_spec = Mine(ObjectiveConfig("mine")).score_spec(("label",))
+    assert (score_spec.scale, score_spec.read_at, score_spec.rates_unfinished) == (
+        "value",
+        "end",
+        True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -40,16 +44,16 @@ def test_an_export_keeps_its_account_and_an_older_one_gets_one(
     notes = read_json(tmp_path / "jaxrm.json")
 
     write_json(tmp_path / "jaxrm.json", notes | {"objective": {"name": "not_on_this_machine"}})
-    assert open_trained(tmp_path).account == trained.account
+    assert open_trained(tmp_path).score_spec == trained.score_spec
 
     del notes["score"]
     write_json(tmp_path / "jaxrm.json", notes)
-    old = open_trained(tmp_path).account
+    old = open_trained(tmp_path).score_spec
     assert (old.scale, old.read_at, old.ending) == (scale, read_at, "whole")
 
 
 def test_an_account_from_a_later_release_is_refused():
-    saved = json.loads(json.dumps(ScoreAccount.of_steps(("wrong", "right")).to_json()))
-    assert ScoreAccount.from_json(saved) == ScoreAccount.of_steps(("wrong", "right"))
+    saved = json.loads(json.dumps(ScoreSpec.of_steps(("wrong", "right")).to_json()))
+    assert ScoreSpec.from_json(saved) == ScoreSpec.of_steps(("wrong", "right"))
     with pytest.raises(UserError, match="'colour', which needs a newer jaxrm"):
-        ScoreAccount.from_json(saved | {"colour": 1})
+        ScoreSpec.from_json(saved | {"colour": 1})

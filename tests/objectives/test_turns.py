@@ -81,7 +81,7 @@ def test_only_the_models_turns_are_trained_on_each_as_it_saw_it(thinker, tmp_pat
     sum(losses).backward()
     assert figures["loss"] == pytest.approx(sum(losses).item(), rel=1e-5)
     runs.assert_decoder_gradients(job, gradients, model, atol=1e-3 if name == "verifier" else 1e-5)
-    assert job.account.ending == "last_turn"
+    assert job.score_spec.ending == "last_turn"
 
 
 def test_dpo_and_a_language_model_learn_no_tools_result(thinker, tmp_path):

@@ -46,7 +46,10 @@ def test_what_8_devices_saved_continues_on(mesh, stopped, config, unbroken):
 def test_a_mesh_that_divides_nothing_restores_with_zeros_as_padding(mesh, stopped, config):
     _, state, _ = runs.start(config.override(runs.on_mesh(mesh)))
     saved = states.latest(stopped.path)
-    assert any(state.weights[name].shape != slot.shape for name, slot in saved.slots.items())
+    assert any(
+        state.weights[name].shape != param_spec.shape
+        for name, param_spec in saved.param_specs.items()
+    )
     states.assert_restored(state, saved)
 
 

@@ -23,7 +23,7 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.json_files import DamagedFile
 from jaxrm.parallel import runtime, signals
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 from jaxrm.training.step import Stepper
 from tests import runs
 from tests.resume import hooks, states
@@ -133,14 +133,14 @@ def test_the_checksum_sees_swaps_of_rounded_weights_at_round_distances():
 
 def test_the_devices_checksum_of_a_padded_stack_is_the_hosts_in_tiles():
     stacks = [np.random.default_rng(0).random((3, rows, 600), "float32") for rows in (5, 500)]
-    slots = [Slot(stack.shape, ("layers", None, None), stack.dtype) for stack in stacks]
+    param_specs = [ParamSpec(stack.shape, ("layers", None, None), stack.dtype) for stack in stacks]
     assert stacks[0].size < arrays._TILE_VALUES < stacks[1][0].size
     padded = [np.pad(stack, [(0, 0), (0, 1), (0, 2)]) for stack in stacks]
     expected = [arrays.checksum(stack, (0, 0, 0), stack.shape) for stack in stacks]
     padded = jax.device_put(padded, NamedSharding(runtime.start("fsdp=1", 1), PartitionSpec()))
-    assert list(map(int, checkpoint.device_checksums(padded, slots))) == expected
-    program = checkpoint._checksum.lower(padded[1], slots[1].shape, arrays.VERSION).compile()
-    assert program.memory_analysis().temp_size_in_bytes < slots[1].nbytes / 100
+    assert list(map(int, checkpoint.device_checksums(padded, param_specs))) == expected
+    program = checkpoint._checksum.lower(padded[1], param_specs[1].shape, arrays.VERSION).compile()
+    assert program.memory_analysis().temp_size_in_bytes < param_specs[1].nbytes / 100
 
 
 def test_a_save_whose_checksums_fail_is_not_committed(config, run, monkeypatch):

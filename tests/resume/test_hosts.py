@@ -80,7 +80,7 @@ def test_sigterm_to_one_stops_both_and_any_number_continues(
     assert (run.export / "model.safetensors").exists()
 
     name = "decoder.layers.mlp.down.kernel"
-    shape = states.latest(run.path).slots[name].shape
+    shape = states.latest(run.path).param_specs[name].shape
     times_read = np.zeros((4, *shape), int)
     for process, array, box in map(json.loads, reads.read_text().splitlines()):
         if array == f"optimizer/{name}.0.mu":

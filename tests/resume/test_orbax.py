@@ -67,8 +67,8 @@ def test_replicas_share_the_writes(stopped, settings, tmp_path):
     written = collections.Counter()
     for process, group, size in map(json.loads, log.read_text().splitlines()):
         written[process, group] += size
-    for group, slots in states.latest(stopped.path).groups.items():
-        total = sum(slot.nbytes for slot in slots.values())
+    for group, param_specs in states.latest(stopped.path).groups.items():
+        total = sum(param_spec.nbytes for param_spec in param_specs.values())
         assert written[0, group] + written[1, group] == total
         assert 0.4 < written[0, group] / total < 0.6
 

@@ -15,7 +15,7 @@ from jaxrm.checkpoints import arrays, checkpoint, reshard
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.parallel import placement, runtime
-from jaxrm.parallel.sharding import MeshShape, Slot
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from tests import runs
 from tests.resume import hooks, states
 
@@ -134,14 +134,18 @@ def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monke
     for module, names in limits.items():
         for name in names:
             monkeypatch.setattr(module, name, 64 << 10)
-    slot = Slot((8, 509, 256), (None, "mlp", "embed"), FLOAT32, layers=range(8))
-    stack = np.random.default_rng(0).random(slot.shape, np.float32)
-    old = dataclasses.replace(states.latest(stopped.path), groups={"weights": {"stack": slot}})
+    param_spec = ParamSpec((8, 509, 256), (None, "mlp", "embed"), FLOAT32, layers=range(8))
+    stack = np.random.default_rng(0).random(param_spec.shape, np.float32)
+    old = dataclasses.replace(
+        states.latest(stopped.path), groups={"weights": {"stack": param_spec}}
+    )
     old.write_state(
-        old.folder, {"weights": {"stack": arrays.checksum(stack, (0, 0, 0), slot.shape)}}
+        old.folder, {"weights": {"stack": arrays.checksum(stack, (0, 0, 0), param_spec.shape)}}
     )
     path = old.folder / "weights/stack"
-    arrays.open_array(path, shape=slot.shape, dtype=FLOAT32, create=True).write(stack).result()
+    arrays.open_array(path, shape=param_spec.shape, dtype=FLOAT32, create=True).write(
+        stack
+    ).result()
 
     sizes, make_reader = [], checkpoint.array_reader
 
@@ -160,7 +164,9 @@ def test_large_arrays_pass_through_the_host_in_small_blocks(stopped, copy, monke
 
     sizes.clear()
     readers = Checkpoint.open(copy.checkpoints / "7").readers()
-    placed = placement.place_all({"stack": slot}, readers, runtime.start("dp=2,fsdp=2", 4))["stack"]
+    placed = placement.place_all({"stack": param_spec}, readers, runtime.start("dp=2,fsdp=2", 4))[
+        "stack"
+    ]
     assert max(sizes) == stack[0].nbytes // 2 and sum(sizes) == stack.nbytes
     np.testing.assert_array_equal(placed, stack)
 
@@ -171,16 +177,16 @@ def test_chunks_never_cross_shards_and_are_neither_huge_nor_tiny():
     for _ in range(2000):
         mesh = MeshShape(1, rng.choice([1, 2, 3, 6, 8, 64]), rng.choice([1, 2, 4, 8]))
         hidden = 128 * rng.randint(1, 64)
-        table = Slot((rng.choice(vocabularies), hidden), ("vocab", "embed"), FLOAT32)
-        stack = Slot(
+        table = ParamSpec((rng.choice(vocabularies), hidden), ("vocab", "embed"), FLOAT32)
+        stack = ParamSpec(
             (rng.randint(1, 80), hidden, 64 * rng.randint(1, 500)), (None, "embed", "mlp"), FLOAT32
         )
-        for slot in (table, stack):
-            shard = slot.shard_shape(mesh)
-            chunk = arrays.chunk_shape(slot, mesh)
-            for size, held, cut in zip(slot.shape, shard, chunk, strict=True):
+        for param_spec in (table, stack):
+            shard = param_spec.shard_shape(mesh)
+            chunk = arrays.chunk_shape(param_spec, mesh)
+            for size, held, cut in zip(param_spec.shape, shard, chunk, strict=True):
                 assert held == size or held % cut == 0
             smallest = min(math.prod(shard[-2:]), arrays.CHUNK_BYTES // 4) / 8
-            assert math.prod(chunk) >= smallest, (slot, mesh)
+            assert math.prod(chunk) >= smallest, (param_spec, mesh)
             if hidden % mesh.fsdp == 0:  # Else both sides of a shard may be prime.
-                assert 4 * math.prod(chunk) <= 1.01 * arrays.CHUNK_BYTES, (slot, mesh)
+                assert 4 * math.prod(chunk) <= 1.01 * arrays.CHUNK_BYTES, (param_spec, mesh)

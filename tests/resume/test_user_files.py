@@ -168,7 +168,7 @@ def test_an_export_without_its_notes_is_noticed(finished, tmp_path):
     with pytest.raises(jaxrm.UserError, match=r"remove the line `tags: \[jaxrm\]`"):
         open_trained(card.parent)
     card.write_text(card.read_text().replace("tags: [jaxrm]\n", ""))
-    assert not open_trained(card.parent).account.tokens_known
+    assert not open_trained(card.parent).score_spec.tokens_known
 
 
 def test_an_export_s_weights_have_the_mode_of_its_other_files(finished):

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import jaxrm
-from jaxrm.inference import sizes
+from jaxrm.planning import sizes
 from tests import runs, tiny_models
 from tests.hf.scores import run_card
 from tests.manual import pages

@@ -12,11 +12,11 @@ import transformers
 
 import jaxrm
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.memory import generating_mesh, scoring_mesh
 from jaxrm.parallel import runtime
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape, devices_in_host
+from jaxrm.planning.memory import generating_mesh, scoring_mesh
 from jaxrm.training import memory
 from jaxrm.training.plan import Plan, training_mesh
 from tests import runs

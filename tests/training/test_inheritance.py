@@ -45,7 +45,10 @@ def test_a_run_starts_at_the_loss_that_eval_gives_its_model(inside, verdict, tmp
     assert first_loss(verdict / inside, tmp_path) == pytest.approx(expected, abs=1e-5)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     old, new = open_trained(verdict), open_trained(tmp_path)
-    assert (new.tokenization.settings, new.account) == (old.tokenization.settings, old.account)
+    assert (new.tokenization.settings, new.score_spec) == (
+        old.tokenization.settings,
+        old.score_spec,
+    )
     saved = jaxrm.load_config(tmp_path / "config.json")
     assert (saved.model.verdict_prompt, saved.data.prefix) == ("Right?", "Rate: ")
 
@@ -64,19 +67,19 @@ def test_flags_come_before_the_model_and_the_model_before_a_recipe(verdict, tmp_
     assert (
         vars(kept.settings).items() >= (FORMAT | {"max_length": 1024, "truncate": "left"}).items()
     )
-    assert (kept.use.ending, kept.use.question) == ("reply_start", "Right?")
+    assert (kept.mode.ending, kept.mode.question) == ("reply_start", "Right?")
 
     # These values are the defaults, or the recipe's own.
     flags = ["--data.as_chat", "false", "--data.terminator", "<|endoftext|>"]
     told = tokenization_of(*recipe, *flags, "--model.verdict_prompt", "")
     changes = {"as_chat": False, "terminator": "<|endoftext|>"}
     assert told.settings == dataclasses.replace(kept.settings, **changes)
-    assert told.use.ending == "whole"
+    assert told.mode.ending == "whole"
     (path := tmp_path / "own.yaml").write_text("extends: rm_gpt_neo\ndata.prefix: ''")
     assert tokenization_of("--config", path, "--model.name", verdict).settings.prefix == ""
 
     agent = tokenization_of("--config", "agent_verifier", "--model.name", verdict)
-    assert (agent.settings.truncate, agent.use.ending) == ("middle", "last_turn")
+    assert (agent.settings.truncate, agent.mode.ending) == ("middle", "last_turn")
     own = jaxrm.Config(jaxrm.ModelConfig(str(verdict)), jaxrm.DataConfig(prefix="Mine: "))
     assert inherit(own)[0].data.prefix == "Mine: "
 
@@ -107,7 +110,7 @@ def test_a_stored_run_that_inherited_nothing_resumes_as_it_was(verdict, tmp_path
     assert (
         job.splits.train.fingerprint == states.latest(tmp_path).progress.fingerprints["data.train"]
     )
-    assert (job.config.data.as_chat, job.account.ending) == (False, "whole")
+    assert (job.config.data.as_chat, job.score_spec.ending) == (False, "whole")
 
 
 def test_a_critic_keeps_the_format_for_whoever_scores_its_export(verdict, tmp_path):
@@ -115,7 +118,7 @@ def test_a_critic_keeps_the_format_for_whoever_scores_its_export(verdict, tmp_pa
     jaxrm.Critic.load(tmp_path / "saved", cpu_devices=1).export(tmp_path / "export")
     critic = open_trained(tmp_path / "export")
     assert vars(critic.tokenization.settings).items() >= FORMAT.items()
-    assert critic.account.ending == "whole"
+    assert critic.score_spec.ending == "whole"
 
 
 def test_inspect_and_plan_take_a_run_and_a_checkpoint_names_its_export(verdict, tmp_path, capsys):

@@ -11,7 +11,7 @@ import pytest
 import jaxrm
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 from jaxrm.training import optimizer
 from jaxrm.training.step import Stepper
 from tests import runs
@@ -19,11 +19,11 @@ from tests import runs
 LR, DECAY, FLOAT32 = 0.01, 0.3, np.dtype("float32")
 STACK = {"decays": True, "layers": range(2)}
 SLOTS = {
-    "embed": Slot((131, 130), ("vocab", "embed"), FLOAT32, decays=True),
-    "up": Slot((2, 133, 130), ("layers", "mlp", "embed"), FLOAT32, **STACK),
-    "experts": Slot((2, 3, 10, 7), ("layers", "experts", "embed", "mlp"), FLOAT32, **STACK),
-    "norm": Slot((2, 130), ("layers", None), FLOAT32, layers=range(2)),
-    "head": Slot((1, 130), (None, None), FLOAT32, decays=True),
+    "embed": ParamSpec((131, 130), ("vocab", "embed"), FLOAT32, decays=True),
+    "up": ParamSpec((2, 133, 130), ("layers", "mlp", "embed"), FLOAT32, **STACK),
+    "experts": ParamSpec((2, 3, 10, 7), ("layers", "experts", "embed", "mlp"), FLOAT32, **STACK),
+    "norm": ParamSpec((2, 130), ("layers", None), FLOAT32, layers=range(2)),
+    "head": ParamSpec((1, 130), (None, None), FLOAT32, decays=True),
 }
 STACKED = {"up": 1, "experts": 2, "norm": 1}
 
@@ -31,9 +31,9 @@ STACKED = {"up": 1, "experts": 2, "norm": 1}
 def apart(arrays):
     """A leaf for each layer and expert, as in PyTorch."""
     return {
-        (name, *at): np.asarray(arrays[name])[whole(slot.shape)][at]
-        for name, slot in SLOTS.items()
-        for at in np.ndindex(slot.shape[: STACKED.get(name, 0)])
+        (name, *at): np.asarray(arrays[name])[whole(param_spec.shape)][at]
+        for name, param_spec in SLOTS.items()
+        for at in np.ndindex(param_spec.shape[: STACKED.get(name, 0)])
     }
 
 
@@ -109,15 +109,15 @@ def test_it_equals_optax_on_padded_meshes(name, text, looped, monkeypatch):
     for key, weight in expected(name).items():
         np.testing.assert_allclose(found[key], weight, rtol=0, atol=3e-6, err_msg=str(key))
     assert np.abs(found["head",]).mean() > LR / 2
-    for key, slot in (SLOTS | ours.slots).items():
+    for key, param_spec in (SLOTS | ours.param_specs).items():
         array = np.asarray(arrays[key])
-        assert np.count_nonzero(array) == np.count_nonzero(array[whole(slot.shape)]), key
+        assert np.count_nonzero(array) == np.count_nonzero(array[whole(param_spec.shape)]), key
     if name != "adafactor":  # Its factors are too small to split.
         assert {shard.replica_id for shard in arrays[_first_moment(ours)].addressable_shards} == {0}
 
 
 def _first_moment(ours):
-    return next(key for key in ours.slots if key.startswith("up.") and key.endswith(".mu"))
+    return next(key for key in ours.param_specs if key.startswith("up.") and key.endswith(".mu"))
 
 
 def test_a_config_s_own_transformation_resumes_by_its_structure(tiny, tmp_path):

@@ -40,8 +40,11 @@ def plan_on(tmp_path):
 def lower_update(plan, mesh):
     forward = ShardedForward(plan.model.network, mesh, plan.execution, [plan.shape])
     stepper = Stepper(forward, make_objective(plan.config.objective), plan.config.optim)
-    weights = {name: slot.abstract(mesh) for name, slot in plan.model.trainable.items()}
-    moments = {name: slot.abstract(mesh) for name, slot in stepper.optimizer.slots.items()}
+    weights = {name: param_spec.abstract(mesh) for name, param_spec in plan.model.trainable.items()}
+    moments = {
+        name: param_spec.abstract(mesh)
+        for name, param_spec in stepper.optimizer.param_specs.items()
+    }
     state = State(weights, moments, Counters(jnp.int32(0), jnp.float32(1), jnp.int32(0)))
     return stepper.update.lower(state, stepper.abstract_totals(), jnp.float32(0))
 

@@ -71,7 +71,11 @@ def model(tiny):
     folder = tiny("mistral", "sequence", sliding_window=20)
     trained, mesh = open_trained(folder), runtime.start("fsdp=2,cp=4", 8)
     forward = ShardedForward(trained.model.network, mesh, Execution(FLOAT32), SHAPES)
-    return forward, place_all(trained.model.slots, trained.readers, mesh), tiny_models.load(folder)
+    return (
+        forward,
+        place_all(trained.model.param_specs, trained.readers, mesh),
+        tiny_models.load(folder),
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))

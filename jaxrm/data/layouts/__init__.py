@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxrm.data.columns import column_name
 from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat
-from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.layouts.base import Layout, ReadOptions
 from jaxrm.data.layouts.context import CHATS
 from jaxrm.data.record import BadRecord, Record, brief
 from jaxrm.errors import UserError
@@ -53,7 +53,7 @@ def layouts() -> dict[str, Layout]:
     return {layout.name: layout for layout in sorted(found, key=lambda layout: layout.name)}
 
 
-def header_score(names: Sequence[str], reading: Reading) -> int:
+def header_score(names: Sequence[str], reading: ReadOptions) -> int:
     """The most columns that any layout finds among these names."""
     record = Record("", tuple(names), names).rename(reading.renames)
     sets = (columns for layout in layouts().values() for columns in layout.column_sets(reading))
@@ -61,7 +61,7 @@ def header_score(names: Sequence[str], reading: Reading) -> int:
 
 
 def recognise(
-    source: str, sample: Sequence[Record], reading: Reading, name: str, kinds: Sequence[Kind]
+    source: str, sample: Sequence[Record], reading: ReadOptions, name: str, kinds: Sequence[Kind]
 ) -> Layout:
     """The layout with this name, or else the one that a source's first records have.
 
@@ -78,7 +78,9 @@ def recognise(
     return _best(source, readable, reading, kinds)
 
 
-def of_its_own(record: Record, reading: Reading, usual: Layout, kinds: Sequence[Kind]) -> Layout:
+def of_its_own(
+    record: Record, reading: ReadOptions, usual: Layout, kinds: Sequence[Kind]
+) -> Layout:
     """The layout that a record of a list would have alone. For training, `usual` limits it."""
     try:
         own = _best("this record", [record], reading, kinds if reading.scoring else [usual.kind])
@@ -91,7 +93,7 @@ def of_its_own(record: Record, reading: Reading, usual: Layout, kinds: Sequence[
 
 
 def _best(
-    source: str, readable: Sequence[Record], reading: Reading, kinds: Sequence[Kind]
+    source: str, readable: Sequence[Record], reading: ReadOptions, kinds: Sequence[Kind]
 ) -> Layout:
     matches = _matches(readable, reading)
     for kind in kinds:
@@ -104,7 +106,7 @@ def _best(
 
 
 def unused_columns(
-    source: str, sample: Sequence[Record], layout: Layout, reading: Reading
+    source: str, sample: Sequence[Record], layout: Layout, reading: ReadOptions
 ) -> list[str]:
     """Return the columns that the layout never looks at, and then the other keys of messages.
 
@@ -130,7 +132,7 @@ def unused_columns(
     return unused + [f"{key} (in messages)" for key in itertools.islice(of_messages, 50)]
 
 
-def _matches(records: Sequence[Record], reading: Reading) -> dict[str, _Match]:
+def _matches(records: Sequence[Record], reading: ReadOptions) -> dict[str, _Match]:
     """By name, the layouts that some of the records have."""
     names = {name for record in records for name in record.names()}
     matches = {}
@@ -145,7 +147,7 @@ def _matches(records: Sequence[Record], reading: Reading) -> dict[str, _Match]:
 
 @functools.lru_cache(maxsize=64)
 def _possible(
-    names: frozenset[str], reading: Reading
+    names: frozenset[str], reading: ReadOptions
 ) -> list[tuple[Layout, list[tuple[str, ...]]]]:
     """The layouts that these columns allow, each with those of its sets that they hold."""
     sets = ((layout, layout.column_sets(reading)) for layout in layouts().values())
@@ -176,7 +178,7 @@ def _by_name(name: str, kinds: Sequence[Kind]) -> Layout:
     return layout
 
 
-def _check_columns(source: str, records: Sequence[Record], reading: Reading) -> None:
+def _check_columns(source: str, records: Sequence[Record], reading: ReadOptions) -> None:
     """A misspelt name in a flag must not pass for an optional column that is absent."""
     names = {column_name(key) for record in records for key in record.keys}
     for ours, theirs in reading.renames:

@@ -34,7 +34,7 @@ _TASKS = ("task_id", "instance_id")
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options that layouts read records by."""
 
     scoring: bool
@@ -49,7 +49,7 @@ class Reading:
     """Whether the source's records have a prompt column as a rule."""
 
     @classmethod
-    def of(cls, config: DataConfig, tokenization: Tokenization, scoring: bool) -> "Reading":
+    def of(cls, config: DataConfig, tokenization: Tokenization, scoring: bool) -> "ReadOptions":
         names = [name for item in config.attributes for name in item.split(",") if name.strip()]
         return cls(
             scoring,
@@ -58,10 +58,10 @@ class Reading:
             config.form,
             tokenization.settings.step_separator,
             FormRules.of(tokenization),
-            splits_steps=tokenization.use.read_at == "steps",
+            splits_steps=tokenization.mode.read_at == "steps",
         )
 
-    def for_sample(self, sample: Sequence[Record]) -> "Reading":
+    def for_sample(self, sample: Sequence[Record]) -> "ReadOptions":
         with_prompt = sum(record.first_of(PROMPTS) is not None for record in sample)
         return dataclasses.replace(self, prompted=2 * with_prompt >= len(sample))
 
@@ -96,7 +96,7 @@ class Layout:
     kind: Kind
     columns: Sequence[tuple[str, ...]]
     """Sets of columns, any one of which marks the layout."""
-    read: Callable[[Record, Reading], list[Draft]]
+    read: Callable[[Record, ReadOptions], list[Draft]]
     """Gives no draft for a sound record that has nothing to learn from."""
     nested: bool = False
     fits: Callable[[Record], bool] = lambda record: True
@@ -107,10 +107,10 @@ class Layout:
     holds_samples: Callable[[Record], bool] = lambda record: False
     """Whether a record's replies are what a policy wrote, which a template must not change."""
 
-    def label_names(self, reading: Reading) -> tuple[str, ...]:
+    def label_names(self, reading: ReadOptions) -> tuple[str, ...]:
         return reading.attributes if self.takes_attributes and reading.attributes else self.labels
 
-    def column_sets(self, reading: Reading) -> list[tuple[str, ...]]:
+    def column_sets(self, reading: ReadOptions) -> list[tuple[str, ...]]:
         if not (reading.attributes and self.kind == "labelled"):
             return list(self.columns)
         if not self.takes_attributes:
@@ -118,7 +118,7 @@ class Layout:
         texts = [tuple(c for c in columns if c not in self.labels) for columns in self.columns]
         return [(*columns, name) for columns in texts for name in reading.attributes]
 
-    def drafts(self, record: Record, reading: Reading) -> list[Draft]:
+    def drafts(self, record: Record, reading: ReadOptions) -> list[Draft]:
         """Reads a record, with the optional columns that every layout has."""
         if record.problem:
             raise record.error(record.problem)
@@ -139,7 +139,7 @@ class Layout:
             draft.forms = draft.forms or [self._form(t, around, reading) for t in draft.texts]
         return drafts
 
-    def _form(self, draft: DraftText, around: Surroundings, reading: Reading) -> Words:
+    def _form(self, draft: DraftText, around: Surroundings, reading: ReadOptions) -> Words:
         if reading.splits_steps and self.kind == "labelled":
             draft.step_ends = draft.step_labels = ()
         form = around.form(draft, reading.rules)
@@ -253,7 +253,7 @@ def ranked(texts: list[DraftText], merits: Sequence[float]) -> Draft:
 
 
 def stepped(
-    prompt: Content, steps: Sequence[str], labels: Sequence[Label], reading: Reading
+    prompt: Content, steps: Sequence[str], labels: Sequence[Label], reading: ReadOptions
 ) -> DraftText:
     """A solution with the separator after each step."""
     solution, ends = joined(steps, reading.step_separator)

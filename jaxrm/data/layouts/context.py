@@ -75,8 +75,8 @@ class FormRules(NamedTuple):
     def of(cls, tokenization: Tokenization | None) -> "FormRules":
         if tokenization is None:
             return cls()
-        use = tokenization.use
-        has_foreign_head = use.from_elsewhere and use.read_at != "response"
+        mode = tokenization.mode
+        has_foreign_head = mode.from_elsewhere and mode.read_at != "response"
         settings = tokenization.settings
         return cls(
             settings.as_chat, tokenization.marks, has_foreign_head, settings.prompt_ends_line

@@ -6,7 +6,15 @@ from typing import Any
 from jaxrm.data import chat
 from jaxrm.data.columns import column_name
 from jaxrm.data.draft import Draft, DraftText
-from jaxrm.data.layouts.base import Layout, Reading, chat_prompt_of, each, one_each, ranked, replies
+from jaxrm.data.layouts.base import (
+    Layout,
+    ReadOptions,
+    chat_prompt_of,
+    each,
+    one_each,
+    ranked,
+    replies,
+)
 from jaxrm.data.layouts.context import PROMPTS
 from jaxrm.data.layouts.pairs import SIDES
 from jaxrm.data.layouts.texts import with_attributes
@@ -39,7 +47,7 @@ def _arena_winner(value: Any) -> tuple[float, float]:
     return merits
 
 
-def _read_arena(record: Record, reading: Reading) -> list[Draft]:
+def _read_arena(record: Record, reading: ReadOptions) -> list[Draft]:
     if record.first_of(_FLAGS):
         merits = [reading.label(record, flag, number) or 0.0 for flag in _FLAGS]
     else:
@@ -82,7 +90,7 @@ def _better_output(value: Any) -> int:
     return winner
 
 
-def _read_llmbar(record: Record, reading: Reading) -> list[Draft]:
+def _read_llmbar(record: Record, reading: ReadOptions) -> list[Draft]:
     name = record.first_of(["label", "preference"]) or "label"  # AlpacaFarm has the second.
     winner = reading.label(record, name, _better_output)
     texts = replies(chat_prompt_of(record), [chat.content(record, side) for side in _OUTPUTS])
@@ -108,11 +116,11 @@ _PAIRS = (
 )
 
 
-def _read_ratings(record: Record, reading: Reading) -> list[Draft]:
+def _read_ratings(record: Record, reading: ReadOptions) -> list[Draft]:
     return with_attributes(record, reading, ATTRIBUTES)
 
 
-def _read_graded_pair(record: Record, reading: Reading) -> list[Draft]:
+def _read_graded_pair(record: Record, reading: ReadOptions) -> list[Draft]:
     prompt, *responses, grade = _PAIRS[0] if record.has("context") else _PAIRS[1]
     texts = replies(chat_prompt_of(record, [prompt]), [chat.content(record, r) for r in responses])
     # A grade above zero favours the second response.
@@ -142,7 +150,7 @@ def _has_styles(record: Record) -> bool:
     return not record.has("num_correct") and str(record.raw("subset")).lower() != "ties"
 
 
-def _read_rm_bench(record: Record, reading: Reading) -> list[Draft]:
+def _read_rm_bench(record: Record, reading: ReadOptions) -> list[Draft]:
     chosen, rejected = (
         one_each(record, side, record.get(side, list_of(text)), STYLES, "styles") for side in SIDES
     )
@@ -165,7 +173,7 @@ def _is_version_2(record: Record) -> bool:
     return isinstance(chosen, list) and bool(chosen) and isinstance(chosen[0], str)
 
 
-def _read_rewardbench(record: Record, reading: Reading) -> list[Draft]:
+def _read_rewardbench(record: Record, reading: ReadOptions) -> list[Draft]:
     if _is_version_2(record):
         chosen, rejected = (record.get(side, list_of(text)) for side in SIDES)
     else:

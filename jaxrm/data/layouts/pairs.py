@@ -7,7 +7,7 @@ from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import (
     RESPONSES,
     Layout,
-    Reading,
+    ReadOptions,
     chat_prompt_of,
     each,
     prompt_of,
@@ -29,14 +29,14 @@ _REPLY_MARK = "\n\nAssistant:"
 
 
 def pair(
-    record: Record, reading: Reading, prompt: Content, sides: Sequence[str] = SIDES
+    record: Record, reading: ReadOptions, prompt: Content, sides: Sequence[str] = SIDES
 ) -> list[Draft]:
     return judged_pair(record, reading, prompt, *(chat.content(record, side) for side in sides))
 
 
 def judged_pair(
     record: Record,
-    reading: Reading,
+    reading: ReadOptions,
     prompt: Content,
     chosen: Content,
     rejected: Content,
@@ -64,7 +64,7 @@ def _whole_texts(chosen: str, rejected: str) -> list[DraftText]:
     ]
 
 
-def _read_pair(record: Record, reading: Reading) -> list[Draft]:
+def _read_pair(record: Record, reading: ReadOptions) -> list[Draft]:
     sides = next((names for names in _SPELLINGS if record.first_of(names)), SIDES)
     is_plain = isinstance(record.raw(sides[0]), str)
     if record.first_of(PROMPTS) or (reading.prompted and is_plain and not reading.scoring):
@@ -83,7 +83,7 @@ NAMED = Layout(
 _CHATS = ("conversations", "messages", "conversation", "context")
 
 
-def _read_sharegpt(record: Record, reading: Reading) -> list[Draft]:
+def _read_sharegpt(record: Record, reading: ReadOptions) -> list[Draft]:
     prompt = chat_prompt_of(record, _CHATS)
     chosen = as_turns(chat.content(record, "chosen"), "assistant")
     ends_with_chosen = len(prompt) > len(chosen) and prompt[-len(chosen) :] == chosen
@@ -114,7 +114,7 @@ SHAREGPT = Layout(
 _REJECTED = ("rejected_response", "rejected_messages")
 
 
-def _read_swift(record: Record, reading: Reading) -> list[Draft]:
+def _read_swift(record: Record, reading: ReadOptions) -> list[Draft]:
     text = single_text(record)
     chosen = [*as_turns(text.prompt, "user"), *as_turns(text.response, "assistant")]
     rejected = chat.content(record, record.first_of(_REJECTED) or _REJECTED[0])
@@ -135,7 +135,7 @@ SWIFT = Layout(
 # Alpaca pairs: `instruction`, with optional `input`, `system` and `history`, read as a chat.
 
 
-def _read_alpaca(record: Record, reading: Reading) -> list[Draft]:
+def _read_alpaca(record: Record, reading: ReadOptions) -> list[Draft]:
     prompt = chat_prompt_of(record, ["instruction"])
     if record.has("chosen") or not record.has("output"):
         return pair(record, reading, prompt)

@@ -5,7 +5,7 @@ from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
     Layout,
-    Reading,
+    ReadOptions,
     chat_prompt_of,
     each,
     has_prompt,
@@ -28,7 +28,7 @@ def _texts(record: Record) -> list[DraftText]:
     return replies(prompt_of(record), record.get("responses", list_of(response)))
 
 
-def _read_ranking(record: Record, reading: Reading) -> list[Draft]:
+def _read_ranking(record: Record, reading: ReadOptions) -> list[Draft]:
     texts = _texts(record)
     if len(texts) < 2 and not reading.scoring:
         raise record.field_error("responses", "needs two or more items to rank")
@@ -40,7 +40,7 @@ def _read_ranking(record: Record, reading: Reading) -> list[Draft]:
     return [ranked(texts, [sign * value for value in values])]
 
 
-def _read_labelled(record: Record, reading: Reading) -> list[Draft]:
+def _read_labelled(record: Record, reading: ReadOptions) -> list[Draft]:
     texts = _texts(record)
     labels = reading.label(record, "labels", list_of(outcome))
     if labels is not None:
@@ -50,7 +50,7 @@ def _read_labelled(record: Record, reading: Reading) -> list[Draft]:
     return [Draft([draft]) for draft in texts]
 
 
-def _read_unlabelled(record: Record, reading: Reading) -> list[Draft]:
+def _read_unlabelled(record: Record, reading: ReadOptions) -> list[Draft]:
     return [Draft([draft]) for draft in _texts(record)]
 
 
@@ -91,7 +91,7 @@ RESPONSES = Layout(
 _SCORES = ("fine_grained_score", "overall_score")
 
 
-def _read_ultrafeedback(record: Record, reading: Reading) -> list[Draft]:
+def _read_ultrafeedback(record: Record, reading: ReadOptions) -> list[Draft]:
     if unpacked(record.raw("completions")) == [] and not reading.scoring:
         return []
     completions = record.children("completions")
@@ -120,7 +120,7 @@ ULTRAFEEDBACK = Layout(
 # NeMo RL: a `context` of messages, and `completions` that each have a `rank`. Low is best.
 
 
-def _read_nemo(record: Record, reading: Reading) -> list[Draft]:
+def _read_nemo(record: Record, reading: ReadOptions) -> list[Draft]:
     completions = record.children("completions")
     if len(completions) < 2 and not reading.scoring:
         raise record.field_error("completions", "needs two or more items to rank")

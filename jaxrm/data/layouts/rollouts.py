@@ -12,7 +12,7 @@ import numpy as np
 from jaxrm.data.draft import Draft, DraftText
 from jaxrm.data.example import Bools, Floats, Ints, Text
 from jaxrm.data.forms import Ids
-from jaxrm.data.layouts.base import Layout, Reading
+from jaxrm.data.layouts.base import Layout, ReadOptions
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, number, or_none, unpacked
 
 _LOSS_MASKS = ("response_mask", "loss_mask", "response_loss_mask", "action_mask")
@@ -157,7 +157,7 @@ def _mask(value: Any) -> np.ndarray:
     return mask == 1
 
 
-def _read(record: Record, reading: Reading) -> list[Draft]:
+def _read(record: Record, reading: ReadOptions) -> list[Draft]:
     text = Rollout(record).text(to_learn=not reading.scoring)
     if not (len(text.step_ends) or reading.scoring):
         return []

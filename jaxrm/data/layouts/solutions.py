@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from jaxrm.data.draft import Draft, DraftText, Label
-from jaxrm.data.layouts.base import Layout, Reading, always, each, one_each, prompt_of
+from jaxrm.data.layouts.base import Layout, ReadOptions, always, each, one_each, prompt_of
 from jaxrm.data.layouts.context import Surroundings
 from jaxrm.data.layouts.texts import outcome
 from jaxrm.data.message import Content
@@ -23,7 +23,7 @@ from jaxrm.data.record import (
 QUESTIONS = ("input", "question", "prompt", "problem")
 
 
-def _solution(prompt: Content, record: Record, name: str, reading: Reading) -> Draft:
+def _solution(prompt: Content, record: Record, name: str, reading: ReadOptions) -> Draft:
     response = record.get(name, text)
     draft = DraftText(prompt, response, labels=[reading.label(record, "label", outcome)])
     if unpacked(record.raw("step_labels")) != []:
@@ -43,12 +43,12 @@ def _line_ends(record: Record, response: str, labels: list[Label]) -> list[int]:
     return ends
 
 
-def _read_ovm(record: Record, reading: Reading) -> list[Draft]:
+def _read_ovm(record: Record, reading: ReadOptions) -> list[Draft]:
     prompt = prompt_of(record, QUESTIONS)
     return [_solution(prompt, output, "response", reading) for output in record.children("outputs")]
 
 
-def _read_ovm_flat(record: Record, reading: Reading) -> list[Draft]:
+def _read_ovm_flat(record: Record, reading: ReadOptions) -> list[Draft]:
     return [_solution(prompt_of(record, QUESTIONS), record, "candidate", reading)]
 
 
@@ -75,7 +75,7 @@ def _question(record: Record) -> str:
 
 
 def _valued_prefix(
-    question: str, prefix: str, node: Record, reading: Reading, is_chat: bool
+    question: str, prefix: str, node: Record, reading: ReadOptions, is_chat: bool
 ) -> Draft:
     """A prefix that starts with its question keeps the white space after that, unless in a chat."""
     value = reading.label(node, node.first_of(_VALUES) or _VALUES[0], probability)
@@ -100,7 +100,7 @@ def _tree(root: Record) -> Iterator[tuple[str, Record]]:
             waiting += [(prefix, child) for child in reversed(node.children("children"))]
 
 
-def _read_openr(record: Record, reading: Reading) -> list[Draft]:
+def _read_openr(record: Record, reading: ReadOptions) -> list[Draft]:
     question, is_chat = _question(record), reading.rules.as_chat or bool(Surroundings(record))
     steps = unpacked(record.raw("reasoning_steps"))
     if steps in ([], {}) and not reading.scoring:
@@ -118,7 +118,7 @@ def _read_openr(record: Record, reading: Reading) -> list[Draft]:
     return drafts
 
 
-def _read_openr_flat(record: Record, reading: Reading) -> list[Draft]:
+def _read_openr_flat(record: Record, reading: ReadOptions) -> list[Draft]:
     question = _question(record) if record.first_of(_OPENR_QUESTIONS) else ""
     is_chat = reading.rules.as_chat or bool(question and Surroundings(record))
     return [_valued_prefix(question, _prefix(record), record, reading, is_chat)]

@@ -8,7 +8,7 @@ from jaxrm.data.draft import Draft, Label
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
     Layout,
-    Reading,
+    ReadOptions,
     always,
     each,
     has_prompt,
@@ -36,7 +36,7 @@ _STEPS = ("completions", "steps")
 _LABELS = ("labels", "step_labels")
 
 
-def _read_stepwise(record: Record, reading: Reading) -> list[Draft]:
+def _read_stepwise(record: Record, reading: ReadOptions) -> list[Draft]:
     steps = record.get(record.first_of(_STEPS) or _STEPS[0], list_of(text))
     name = record.first_of(_LABELS) or _LABELS[0]
     unknown: list[Label] = [None] * len(steps)
@@ -70,7 +70,7 @@ STEPWISE = Layout(
 # ProcessBench: `steps`, and in `label` the first wrong one from 0, or -1 if all are right.
 
 
-def _read_processbench(record: Record, reading: Reading) -> list[Draft]:
+def _read_processbench(record: Record, reading: ReadOptions) -> list[Draft]:
     steps = record.get("steps", list_of(text))
     count = len(steps)
 
@@ -100,7 +100,7 @@ PROCESSBENCH = Layout(
 _JUDGEMENTS = ("labels", "step_labels", "ranks", "scores")
 
 
-def _read_next_steps(record: Record, reading: Reading) -> list[Draft]:
+def _read_next_steps(record: Record, reading: ReadOptions) -> list[Draft]:
     prompt, name = prompt_of(record), record.first_of(("steps", "completions")) or "steps"
     steps = [] if unpacked(record.raw(name)) in ([], None) else record.get(name, list_of(text))
     return [
@@ -149,7 +149,7 @@ def _alternatives(step: Record) -> tuple[Step | None, list[Step]]:
     return (step.child("human_completion").get("text", text), 1.0), options
 
 
-def _read_prm800k(record: Record, reading: Reading) -> list[Draft]:
+def _read_prm800k(record: Record, reading: ReadOptions) -> list[Draft]:
     """The first text is the solution itself. Each other rated step ends a branch of it."""
     problem, label = record.child("question").get("problem", text), record.child("label")
     path: list[Step] = []
@@ -195,7 +195,7 @@ def _sign(value: object) -> Label:
     return _SIGNS[value] if isinstance(value, str) and value in _SIGNS else probability(value)
 
 
-def _read_math_shepherd(record: Record, reading: Reading) -> list[Draft]:
+def _read_math_shepherd(record: Record, reading: ReadOptions) -> list[Draft]:
     *pieces, rest = _TAG_ALONE.split(record.get("input", text))
     if not pieces or rest.strip():
         raise record.field_error("input", f"should end with the step tag {_TAG}")

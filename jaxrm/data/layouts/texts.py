@@ -11,7 +11,7 @@ from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
     RESPONSES,
     Layout,
-    Reading,
+    ReadOptions,
     each,
     one_each,
     prompt_of,
@@ -85,7 +85,7 @@ def _whole_text(record: Record, name: str) -> DraftText:
     return DraftText(whole[:cut], whole[cut:], in_one_piece=True)
 
 
-def _read_text(record: Record, reading: Reading) -> list[Draft]:
+def _read_text(record: Record, reading: ReadOptions) -> list[Draft]:
     return [Draft([single_text(record)])]
 
 
@@ -106,7 +106,7 @@ def outcome(value: Any) -> float:
     return 0.0 if isinstance(value, str) and value.strip() == "[invalid]" else number(value)
 
 
-def with_attributes(record: Record, reading: Reading, names: tuple[str, ...]) -> list[Draft]:
+def with_attributes(record: Record, reading: ReadOptions, names: tuple[str, ...]) -> list[Draft]:
     """The record's text with several labels, any of which may be missing."""
     text = single_text(record)
     text.labels = [reading.extra(record, name, number) for name in names]
@@ -114,7 +114,7 @@ def with_attributes(record: Record, reading: Reading, names: tuple[str, ...]) ->
     return [Draft([text])] if is_labelled or reading.scoring else []
 
 
-def _read_value(record: Record, reading: Reading) -> list[Draft]:
+def _read_value(record: Record, reading: ReadOptions) -> list[Draft]:
     if reading.attributes:
         return with_attributes(record, reading, reading.attributes)
     text = single_text(record)
@@ -130,7 +130,7 @@ def _is_solution(record: Record) -> bool:
 
 
 def _turn_labels(
-    record: Record, reading: Reading, text: DraftText, read: Callable[[Any], float]
+    record: Record, reading: ReadOptions, text: DraftText, read: Callable[[Any], float]
 ) -> list[Label]:
     """One for each assistant's turn of a chat, or none at all.
 
@@ -178,14 +178,14 @@ def _reward(value: Any) -> float:
     return _GRADES[value] if isinstance(value, str) and value in _GRADES else number(value)
 
 
-def _read_trajectory(record: Record, reading: Reading) -> list[Draft]:
+def _read_trajectory(record: Record, reading: ReadOptions) -> list[Draft]:
     text = single_text(record)
     text.labels = [reading.label(record, record.first_of(_OUTCOMES) or _OUTCOMES[0], _reward)]
     text.turn_labels = _turn_labels(record, reading, text, number)
     return [Draft([text])]
 
 
-def _read_turns(record: Record, reading: Reading) -> list[Draft]:
+def _read_turns(record: Record, reading: ReadOptions) -> list[Draft]:
     text = single_text(record)
     if name := record.first_of(("label", *_OUTCOMES)):
         text.labels = [reading.extra(record, name, probability)]
@@ -216,7 +216,7 @@ TURNS = Layout(
 # A solution so far, exactly as it was written. It is scored with no ending after it.
 
 
-def _read_unfinished(record: Record, reading: Reading) -> list[Draft]:
+def _read_unfinished(record: Record, reading: ReadOptions) -> list[Draft]:
     if not reading.scoring:
         raise record.field_error("unfinished", "can be scored, but not trained or evaluated on")
     parts = record.get("unfinished", list_of(text))
@@ -236,7 +236,7 @@ def _one_or_more(record: Record, name: str, read: Any) -> list[Any]:
     return record.get(name, list_of(read)) if is_list else [record.get(name, read)]
 
 
-def _answers(record: Record, reading: Reading) -> list[str]:
+def _answers(record: Record, reading: ReadOptions) -> list[str]:
     """The first is the one to learn."""
     of_form = "short_answers" if reading.form == "short" else "long_answer"
     name = record.first_of([of_form, "answer", "answers"]) or of_form
@@ -245,7 +245,7 @@ def _answers(record: Record, reading: Reading) -> list[str]:
     return _one_or_more(record, name, text)
 
 
-def _read_document(record: Record, reading: Reading) -> list[Draft]:
+def _read_document(record: Record, reading: ReadOptions) -> list[Draft]:
     question, answers = record.get("question", text), _answers(record, reading)
     if not answers and not reading.scoring:
         return []

@@ -25,11 +25,11 @@ from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record
 from jaxrm.data.tokenization.endings import before_pad
 from jaxrm.data.tokenization.middle import without_middle_turns
+from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT, Noticed
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.data.tokenization.truncation import truncate
-from jaxrm.data.tokenization.use import BRANCH_TOKENS_CUT, Noticed
 from jaxrm.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
@@ -67,7 +67,7 @@ class Tokenizing:
 
     def render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
         """Raises `BadRecord`."""
-        pending, size, is_training = [], 0, self.tokenization.use.is_training
+        pending, size, is_training = [], 0, self.tokenization.mode.is_training
         for draft in drafts:
             rendered, noticed = [], Noticed()
             for form in draft.forms:
@@ -80,7 +80,7 @@ class Tokenizing:
                     raise record.too_much_text()
             if not is_training:
                 rendered = self.tokenization.clip(rendered, self._keeps_responses)
-                draft.remarks |= +noticed
+                draft.metadata |= +noticed
             pending.append(Pending(record.where, draft, rendered))
         return pending
 
@@ -118,7 +118,7 @@ class Tokenizing:
         both = zip(uncut, cut, strict=True)
         lost = sum(whole.size - left.size for whole, left in both if left is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
-        if (pad_id := self.tokenization.use.pad_id) is not None:
+        if (pad_id := self.tokenization.mode.pad_id) is not None:
             cut = [before_pad(text, pad_id) for text in cut]
         texts = tuple(map(_text, draft.texts, cut))
         if self.scoring:
@@ -127,7 +127,7 @@ class Tokenizing:
         elif reason := self._reason_to_drop(draft, texts, cut, lost):
             self.drop(reason)
             return None
-        has_remarks = self.scoring or not self.tokenization.use.is_training
+        has_metadata = self.scoring or not self.tokenization.mode.is_training
         return Example(
             texts=texts,
             record=draft.record,
@@ -140,7 +140,7 @@ class Tokenizing:
             document_scores=np.array(draft.document_scores, np.float32),
             answers=tuple(draft.answers),
             tokens_cut=lost,
-            remarks=draft.remarks | _losses(draft, uncut, cut, lost) if has_remarks else None,
+            metadata=draft.metadata | _losses(draft, uncut, cut, lost) if has_metadata else None,
         )
 
     def _prompt_key(self, item: Pending) -> int:
@@ -159,7 +159,7 @@ class Tokenizing:
         return _key(prompt.encode())
 
     def _truncate(self, item: Pending, texts: list[Tokenized]) -> list[Tokenized]:
-        settings, read_at = self.tokenization.settings, self.tokenization.use.read_at
+        settings, read_at = self.tokenization.settings, self.tokenization.mode.read_at
         limit = len(texts[0].ids) if self.join_blocks else settings.max_length
         if settings.truncate == "middle" and any(len(text.ids) > limit for text in texts):
             forms = item.draft.forms
@@ -178,7 +178,7 @@ class Tokenizing:
     @property
     def _keeps_responses(self) -> bool:
         """Training and `eval` drop a text without its response, but a score is always given."""
-        return self.scoring and self.tokenization.use.keeps_responses
+        return self.scoring and self.tokenization.mode.keeps_responses
 
     def _reason_to_drop(
         self, draft: Draft, texts: Sequence[Text], cut: Sequence[Tokenized], lost: int

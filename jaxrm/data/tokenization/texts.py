@@ -15,12 +15,13 @@ import numpy as np
 from jaxrm.data.example import NO_INTS, Ints, Turn
 from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, Words
 from jaxrm.data.message import Message
-from jaxrm.data.tokenization import use as uses
+from jaxrm.data.tokenization import mode as modes
 from jaxrm.data.tokenization.branches import sharing_limbs, turn_tokens
 from jaxrm.data.tokenization.chats import Chats
 from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_answer, at_eos
+from jaxrm.data.tokenization.mode import SPACED_ANSWERS, Noticed, TokenizationMode
 from jaxrm.data.tokenization.rendered import Rendered, Tokenized
 from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.data.tokenization.template import (
@@ -31,7 +32,6 @@ from jaxrm.data.tokenization.template import (
     prints_date,
     today,
 )
-from jaxrm.data.tokenization.use import SPACED_ANSWERS, Noticed, Use
 from jaxrm.errors import UserError
 
 __all__ = ["Rendered", "Tokenization", "TokenizationSettings"]
@@ -39,7 +39,7 @@ __all__ = ["Rendered", "Tokenization", "TokenizationSettings"]
 _CHARACTERS_AT_ONCE = 100_000
 """For a trained model. A tokenizer takes hundreds of bytes for each token, and a process that
 serves keeps them."""
-_TRAINING = Use()
+_TRAINING = TokenizationMode()
 
 
 class Tokenization:
@@ -50,7 +50,7 @@ class Tokenization:
         tokenizer: Any,
         settings: TokenizationSettings,
         document_tokenizer: Any = None,
-        use: Use = _TRAINING,
+        mode: TokenizationMode = _TRAINING,
     ) -> None:
         if not tokenizer.is_fast:
             raise UserError(
@@ -63,20 +63,20 @@ class Tokenization:
         if prints_date(tokenizer) and not settings.date:
             settings = dataclasses.replace(settings, date=today())
         self.tokenizer, self.document_tokenizer = tokenizer, document_tokenizer
-        self.settings, self.use = settings, use
+        self.settings, self.mode = settings, mode
         self._opening, self._closing = _added_ids(tokenizer)
         self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
         self.terminator = self._terminator()
         """The text that is appended to a plain text."""
         adapts = not settings.is_first_revision
         template = Template(tokenizer, self.fallback_template, settings.date, adapts)
-        question = use.question if use.ending == "reply_start" else None
+        question = mode.question if mode.ending == "reply_start" else None
         self.chats = Chats(template, settings.replies, question)
         self._control_tokens: dict[str, ControlTokens] = {}
 
-    def but(self, use: Use | None = None, **changes: Any) -> "Tokenization":
+    def but(self, mode: TokenizationMode | None = None, **changes: Any) -> "Tokenization":
         settings = dataclasses.replace(self.settings, **changes)
-        other = Tokenization(self.tokenizer, settings, self.document_tokenizer, use or self.use)
+        other = Tokenization(self.tokenizer, settings, self.document_tokenizer, mode or self.mode)
         if settings.revision == self.settings.revision:
             other._control_tokens = self._control_tokens  # Each holds a copy of the tokenizer.
         return other
@@ -105,7 +105,7 @@ class Tokenization:
     def fingerprint(self) -> str:
         """Changes with anything that can change the tokens."""
         tokenizers = [self.tokenizer, self.document_tokenizer]
-        parts = [dataclasses.asdict(self.settings), dataclasses.asdict(self.use)]
+        parts = [dataclasses.asdict(self.settings), dataclasses.asdict(self.mode)]
         parts += [_describe(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -124,21 +124,21 @@ class Tokenization:
         """Raises `TemplateRefusal`. What a record's remarks should say is counted in `noticed`."""
         if isinstance(text, Ids):
             return Rendered("", True, given=_as_given(text))
-        use, noticed = self.use, Noticed() if noticed is None else noticed
-        if isinstance(text, Chat) and use.ending == "last_turn":
+        mode, noticed = self.mode, Noticed() if noticed is None else noticed
+        if isinstance(text, Chat) and mode.ending == "last_turn":
             text = _through_last_reply(text)
-        if not use.is_training and use.read_at != "response":
-            text = uses.parted(text, self.marks)
+        if not mode.is_training and mode.read_at != "response":
+            text = modes.parted(text, self.marks)
             if isinstance(text, Plain) and text.prompt and self.marks.before_reply:
                 # Training takes such a prompt as plain text, and the model may have learnt so.
                 noticed["rendered_prompts"] += bool(self.marks.unended(text.prompt + text.response))
-        noticed["plain_texts"] += use.expects_chats and isinstance(text, Plain)
+        noticed["plain_texts"] += mode.expects_chats and isinstance(text, Plain)
         text, is_disguised = self._without_forgeries(text, noticed)
-        if use.read_at == "steps" and not text.step_ends:
-            text = uses.in_steps(text, self.settings, use, self.terminator, noticed)
+        if mode.read_at == "steps" and not text.step_ends:
+            text = modes.in_steps(text, self.settings, mode, self.terminator, noticed)
         rendered = self._render(text)
         noticed[SPACED_ANSWERS] += rendered.answer_has_space
-        omissions = [*rendered.omissions, *(uses.unheeded(text, use) if use.is_training else ())]
+        omissions = [*rendered.omissions, *(modes.unheeded(text, mode) if mode.is_training else ())]
         if not (omissions or is_disguised):
             return rendered
         self.check_omissions(omissions)
@@ -147,9 +147,9 @@ class Tokenization:
     def check_omissions(self, omissions: Sequence[str]) -> None:
         """Raise `TemplateRefusal` for the first of these, unless the settings allow them."""
         if omissions and not self.settings.allow_omissions:
-            flag = "--data.allow_omissions" if self.use.is_training else "--allow-omissions"
+            flag = "--data.allow_omissions" if self.mode.is_training else "--allow-omissions"
             first = omissions[0][0].lower() + omissions[0][1:]
-            if self.settings.is_first_revision and self.use.is_training:
+            if self.settings.is_first_revision and self.mode.is_training:
                 first += (
                     ". --data.revision 2 adapts a chat to its template, which the model is new to"
                 )
@@ -161,23 +161,23 @@ class Tokenization:
         # A client that renders a chat itself may have its tools' turns in the response.
         is_parsed = self.settings.is_first_revision or not isinstance(text, Chat)
         is_parsed = mode == "parse" or (mode == "auto" and is_parsed)
-        if not self.use.is_training:
-            _, spelt = uses.disguised(text, self.control_tokens, "text", ending)
+        if not self.mode.is_training:
+            _, spelt = modes.disguised(text, self.control_tokens, "text", ending)
             noticed["control_tokens"] += spelt
             if not spelt:
                 return text, False
         elif is_parsed:
             return text, False
-        disguised, count = uses.disguised(text, self.control_tokens, mode, ending)
+        disguised, count = modes.disguised(text, self.control_tokens, mode, ending)
         noticed["forged_turns"] += is_parsed and bool(count)
         return (text, False) if is_parsed else (disguised, bool(count))
 
     def _render(self, text: Words) -> Rendered:
-        if self.use.ending == "reply_start":
+        if self.mode.ending == "reply_start":
             asked, keeps_space = self._asking(text), self.settings.space_before_answer
             return asked if self.settings.is_first_revision else at_answer(asked, keeps_space)
         rendered = self._as_written(text)
-        return at_eos(rendered, self.tokenizer.eos_token) if self.use.ending == "eos" else rendered
+        return at_eos(rendered, self.tokenizer.eos_token) if self.mode.ending == "eos" else rendered
 
     def _asking(self, text: Words) -> Rendered:
         """With the question for its ending, which truncation then keeps."""
@@ -186,7 +186,7 @@ class Tokenization:
         if isinstance(text, Chat):
             return self._as_written(dataclasses.replace(text, step_ends=(), finished=True))
         rendered = self._as_written(dataclasses.replace(text, step_ends=(), finished=False))
-        body, ending = rendered.text, self.use.question
+        body, ending = rendered.text, self.mode.question
         if isinstance(text, Templated):
             body, ending = self.chats.verdicts.after(text, body)
         elif ending[:1].strip() and body[-1:].strip():
@@ -195,9 +195,9 @@ class Tokenization:
 
     def _as_written(self, text: Words) -> Rendered:
         if isinstance(text, Chat):
-            has_spans = self.use.turns != "none" and text.finished
-            first = self.use.first_turn(text) if has_spans else None
-            return self.chats.render(text, first, masks=self.use.turns != "all")
+            has_spans = self.mode.turns != "none" and text.finished
+            first = self.mode.first_turn(text) if has_spans else None
+            return self.chats.render(text, first, masks=self.mode.turns != "all")
         prompt, before = text.prompt, ""
         if isinstance(text, Templated):
             ending = after = self.marks.ending
@@ -240,7 +240,7 @@ class Tokenization:
             elif self.settings.steps_apart and text.step_ends:
                 found[number] = self._apart(text)
             else:
-                characters += 0 if self.use.is_training else len(text.text)
+                characters += 0 if self.mode.is_training else len(text.text)
                 alike = text.templated, text.disguised, characters // _CHARACTERS_AT_ONCE
                 together.setdefault(alike, []).append(number)
         for (templated, disguised, _), numbers in together.items():
@@ -299,7 +299,7 @@ class Tokenization:
     @property
     def _trains_as_stored(self) -> bool:
         """A run of revision 1 knows its data by a hash of the tables, so those must not change."""
-        return self.settings.is_first_revision and self.use.is_training
+        return self.settings.is_first_revision and self.mode.is_training
 
     def _apart(self, rendered: Rendered) -> Tokenized:
         """In one piece, a full stop and the line break after it could be one token."""

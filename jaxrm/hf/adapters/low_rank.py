@@ -12,7 +12,7 @@ from jaxrm.hf.adapters.peft import Factors, is_named
 from jaxrm.hf.links import Link
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel.placement import Index, Reader
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 TERMS = ("adapter", "lora")
 """The names of a `Linear`'s low-rank terms: the frozen one, and the one that trains."""
@@ -45,7 +45,7 @@ def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, se
 
 
 def _term_links(
-    term: str, links: Mapping[str, Link], slots: Mapping[str, Slot]
+    term: str, links: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
 ) -> Iterable[dict[str, Link]]:
     """For each stacked term, the links of `a`, `b` and `scale`, named by their modules.
 
@@ -54,18 +54,21 @@ def _term_links(
     terms: dict[tuple[str, ...], dict[str, Link]] = {}
     for name, link in links.items():
         for part in ("a", "b", "scale"):
-            if (path := f"{name.removesuffix('.kernel')}.{term}.{part}") in slots:
+            if (path := f"{name.removesuffix('.kernel')}.{term}.{part}") in param_specs:
                 rows = (link.rows, link.fused_rows) if part == "b" else (None, 0)
-                own = Link(slots[path], link.modules, rows=rows[0], fused_rows=rows[1])
+                own = Link(param_specs[path], link.modules, rows=rows[0], fused_rows=rows[1])
                 terms.setdefault(link.modules, {})[path] = own
     return terms.values()
 
 
 def term_readers(
-    term: str, factors: Mapping[str, Factors], links: Mapping[str, Link], slots: Mapping[str, Slot]
+    term: str,
+    factors: Mapping[str, Factors],
+    links: Mapping[str, Link],
+    param_specs: Mapping[str, ParamSpec],
 ) -> dict[str, Reader]:
     readers = {}
-    for parts in _term_links(term, links, slots):
+    for parts in _term_links(term, links, param_specs):
         for name, link in parts.items():
             shape = link.whole_shape
             read = functools.partial(_read_padded, name.rpartition(".")[2], shape)
@@ -88,11 +91,11 @@ def _read_padded(
 
 
 def joined_factors(
-    readers: Mapping[str, Reader], links: Mapping[str, Link], slots: Mapping[str, Slot]
+    readers: Mapping[str, Reader], links: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
 ) -> dict[str, Factors]:
     """Each projection's terms as one, without the ranks that only pad a stack."""
     joined: dict[str, Factors] = {}
-    for parts in (parts for term in TERMS for parts in _term_links(term, links, slots)):
+    for parts in (parts for term in TERMS for parts in _term_links(term, links, param_specs)):
         by_part = (link.their_tensors(readers[name]) for name, link in parts.items())
         for layer in zip(*by_part, strict=True):
             module, found = layer[0][0], collections.defaultdict(list)

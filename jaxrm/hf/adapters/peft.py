@@ -158,7 +158,7 @@ class Adapter:
         for key, value in self.settings.items():
             if key == "modules_to_save":
                 value = [module for module in value or () if module not in HEAD_MODULES]
-            if key == "target_parameters" and spec.experts:
+            if key == "target_parameters" and spec.moe:
                 continue
             if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise UserError(

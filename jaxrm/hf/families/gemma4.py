@@ -11,7 +11,7 @@ from jaxrm.hf.family import Stacking, decoder
 from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.rope import rope_of
-from jaxrm.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import DecoderSpec, LayerSpec, MlpSpec, MoESpec
 
 _EXPERTS = {
     "mlp.router": "router.proj",
@@ -90,7 +90,7 @@ def _decoder(config: Any, layers: list[LayerSpec]) -> DecoderSpec:
     return decoder(config, layers, embed_scale=scale, logit_cap=cap)
 
 
-def _experts(config: Any, beside: Any) -> ExpertsSpec:
+def _experts(config: Any, beside: Any) -> MoESpec:
     for key in ("num_experts", "top_k_experts", "moe_intermediate_size"):
         if not getattr(config, key):
             raise UserError(f"The model sets enable_moe_block, but not {key}.")
@@ -98,7 +98,7 @@ def _experts(config: Any, beside: Any) -> ExpertsSpec:
         width=config.moe_intermediate_size, activation=config.hidden_activation, gated=True
     )
     count, chosen = config.num_experts, config.top_k_experts
-    return ExpertsSpec(
+    return MoESpec(
         each=each, count=count, chosen=chosen, normalized=True, scaled=True, beside=beside
     )
 

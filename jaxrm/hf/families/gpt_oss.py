@@ -7,14 +7,14 @@ import numpy as np
 from jaxrm.hf.families import llama
 from jaxrm.hf.families.llama import LLAMA
 from jaxrm.hf.family import Stacking, decoder
-from jaxrm.models.spec import Clamp, DecoderSpec, ExpertsSpec, MlpSpec
+from jaxrm.models.spec import Clamp, DecoderSpec, MlpSpec, MoESpec
 
 
 def _gpt_oss(config: Any) -> DecoderSpec:
     """Its config has `hidden_act`, which its experts do not apply."""
     clamp = Clamp(limit=config.swiglu_limit, slope=config.swiglu_alpha)
     width = config.intermediate_size
-    mlp = ExpertsSpec(
+    mlp = MoESpec(
         each=MlpSpec(width=width, activation="silu", gated=True, bias=True, clamp=clamp),
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,

@@ -12,7 +12,7 @@ from jaxrm.hf.families.llama import LLAMA, QK_NORMS
 from jaxrm.hf.family import decoder
 from jaxrm.hf.multimodal import Multimodal
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.models.spec import DecoderSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import DecoderSpec, DeltaNetSpec, LayerSpec, MlpSpec, MoESpec
 from jaxrm.nn.norm import NormSpec
 
 _SIZES = (
@@ -78,7 +78,7 @@ def _by_part(layer: Any) -> np.ndarray:
     return np.hstack([part.reshape(net.key_heads, -1) for part in qkv]).ravel()
 
 
-def _qwen_layers(config: Any, mlp: ExpertsSpec | None = None) -> list[LayerSpec]:
+def _qwen_layers(config: Any, mlp: MoESpec | None = None) -> list[LayerSpec]:
     """For text, the three sections of a multimodal RoPE have one position, so they are plain."""
     bias = config.attention_bias
     full = llama.layer(config, bias, partial_rope=True, mlp=mlp, qk_norm=True, gated=True)

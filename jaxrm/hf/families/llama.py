@@ -7,7 +7,7 @@ from typing import Any
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family, decoder
 from jaxrm.hf.rope import rope_of
-from jaxrm.models.spec import AttentionSpec, DecoderSpec, ExpertsSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoESpec
 from jaxrm.nn.norm import NormSpec
 
 QK_NORMS = {"attention.q_norm": "self_attn.q_norm", "attention.k_norm": "self_attn.k_norm"}
@@ -18,7 +18,7 @@ def layer(
     bias: bool = False,
     activation: str = "",
     partial_rope: bool = False,
-    mlp: ExpertsSpec | None = None,
+    mlp: MoESpec | None = None,
     has_rope: bool = True,
     **attention: Any,
 ) -> LayerSpec:
@@ -39,10 +39,10 @@ def _head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def experts(config: Any, count: int, width: int, normalized: bool = True) -> ExpertsSpec:
+def experts(config: Any, count: int, width: int, normalized: bool = True) -> MoESpec:
     each = MlpSpec(width=width, activation=config.hidden_act, gated=True)
     chosen = config.num_experts_per_tok
-    return ExpertsSpec(each=each, count=count, chosen=chosen, normalized=normalized)
+    return MoESpec(each=each, count=count, chosen=chosen, normalized=normalized)
 
 
 def check_layer_types(config: Any, kinds: Collection[str]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.models.spec import DecoderSpec, ExpertsSpec
+from jaxrm.models.spec import DecoderSpec, MoESpec
 from jaxrm.parallel.placement import Index
 
 _ENDS = {".weight": "", ".bias": "_bias"}
@@ -52,10 +52,10 @@ def routers(family: Family, spec: DecoderSpec) -> Iterator[Stack]:
             )
 
 
-def _routed_layers(family: Family, spec: DecoderSpec) -> Iterator[tuple[str, ExpertsSpec]]:
+def _routed_layers(family: Family, spec: DecoderSpec) -> Iterator[tuple[str, MoESpec]]:
     """With how their tensors' names start."""
     for i, layer in enumerate(spec.layers):
-        if isinstance(layer.mlp, ExpertsSpec):
+        if isinstance(layer.mlp, MoESpec):
             yield f"{family.stack}.{i}.", layer.mlp
 
 

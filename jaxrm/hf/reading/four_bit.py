@@ -14,7 +14,7 @@ from jaxrm.hf.links import Link, some
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.nn.linear.nf4 import BLOCK, CODE_BOOKS, run_length
 from jaxrm.parallel.placement import Index, Reader, whole
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 _NF4 = CODE_BOOKS["nf4"]
 _BLOCKS_AT_ONCE = 2048
@@ -88,11 +88,13 @@ def kernel_parts(tensor: Tensor, transposed: bool, code_book: str) -> Parts:
     return quantize(tensor.transposed() if transposed else tensor)
 
 
-def slot_readers(link: Link, parts: Mapping[str, Parts], scales: Slot) -> tuple[Reader, Reader]:
+def kernel_readers(
+    link: Link, parts: Mapping[str, Parts], scales: ParamSpec
+) -> tuple[Reader, Reader]:
     """Readers for the codes and the scales of the `FourBitKernel` that stands for `link`."""
-    unpacked = Link(link.slot, link.names, rows=link.rows)
+    unpacked = Link(link.param_spec, link.names, rows=link.rows)
     read_codes = unpacked.reader({name: parts[name][0] for name in link.names})
-    axis = link.slot.axes.index("embed")
+    axis = link.param_spec.axes.index("embed")
 
     def read_packed(index: Index) -> np.ndarray:
         doubled = slice(2 * index[axis].start, 2 * index[axis].stop)

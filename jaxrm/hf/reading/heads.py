@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from jaxrm.data.account import ReadAt, ScoreAccount
+from jaxrm.data.score_spec import ReadAt, ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.hf.links import check_strictly, some
 from jaxrm.hf.reading.hub import VALUE_HEAD_FILES
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.heads import HeadKind
 from jaxrm.parallel.placement import Reader
-from jaxrm.parallel.sharding import Slot
+from jaxrm.parallel.sharding import ParamSpec
 
 VERIFIER_FILE = "verifier.pth"
 SIDE_FILES = (*VALUE_HEAD_FILES, VERIFIER_FILE)
@@ -48,28 +48,28 @@ class StoredHead:
         labels = tuple(f"LABEL_{i}" for i in range(shape[0] if len(shape) == 2 else 1))
         return cls(source, names, lambda: tensors, labels, kind, per_token)
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
         """All that its shape tells. A token classifier with two outputs rates steps."""
         if self.per_token and len(outputs) == 2:
-            return ScoreAccount.of_steps(outputs, tokens_known=False)
+            return ScoreSpec.of_steps(outputs, tokens_known=False)
         read_at: ReadAt = "tokens" if self.per_token else "end"
-        return ScoreAccount(outputs, read_at=read_at, tokens_known=False)
+        return ScoreSpec(outputs, read_at=read_at, tokens_known=False)
 
-    def readers(self, slots: Mapping[str, Slot]) -> dict[str, Reader]:
+    def readers(self, param_specs: Mapping[str, ParamSpec]) -> dict[str, Reader]:
         found = {
             name: tensor if tensor.shape else Tensor.of(tensor.whole().reshape(1))
             for name, tensor in self.tensors().items()
             if name in self.names.values()
         }
-        wanted = {theirs: slots[ours].shape for ours, theirs in self.names.items()}
+        wanted = {theirs: param_specs[ours].shape for ours, theirs in self.names.items()}
         check_strictly(wanted, found, self.source)
         return {ours: found[theirs].read for ours, theirs in self.names.items()}
 
 
 def new_head(
-    slots: Mapping[str, Slot], init: str, seed: int, output_table: Callable[[], Tensor]
+    param_specs: Mapping[str, ParamSpec], init: str, seed: int, output_table: Callable[[], Tensor]
 ) -> dict[str, Reader]:
-    shape = slots["head.kernel"].shape
+    shape = param_specs["head.kernel"].shape
     kernels: dict[str, Callable[[], np.ndarray]] = {
         "zero": lambda: np.zeros(shape),
         "normal": lambda: np.random.default_rng(seed).normal(0, 0.02, shape),
@@ -82,7 +82,7 @@ def new_head(
         "head.gain": np.ones(1).__getitem__,
         "head.shift": np.zeros(1).__getitem__,
     }
-    return {name: read for name, read in readers.items() if name in slots}
+    return {name: read for name, read in readers.items() if name in param_specs}
 
 
 def table_rows(table: Tensor, ids: Sequence[int]) -> np.ndarray:

@@ -19,7 +19,7 @@ from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.json_files import read_stamped
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
-from jaxrm.nn.weight import WeightFactory, slots_of
+from jaxrm.nn.weight import WeightFactory, param_specs_of
 from jaxrm.storage.copies import copy_of
 
 
@@ -144,5 +144,7 @@ def plain_links(base: ModelFolder, frozen_layers: int, with_logits: bool) -> dic
     """The links of a decoder whose kernels are dense and have no low-rank terms."""
     make = WeightFactory(trainable=False)
     decoder = Decoder(make, base.spec, tp=1, frozen_layers=frozen_layers, with_logits=with_logits)
-    slots = {f"decoder.{name}": slot for name, slot in slots_of(decoder).items()}
-    return link_decoder(base.family, base.spec, slots)
+    param_specs = {
+        f"decoder.{name}": param_spec for name, param_spec in param_specs_of(decoder).items()
+    }
+    return link_decoder(base.family, base.spec, param_specs)

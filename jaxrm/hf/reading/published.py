@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.data.account import Ending, ScoreAccount
+from jaxrm.data.score_spec import Ending, ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.heads import StoredHead
 from jaxrm.hf.reading.state_dicts import VALUE_HEAD
@@ -40,10 +40,10 @@ class Published:
     deviation: float = 1.0
     ending: Ending = "whole"
 
-    def account(self, outputs: tuple[str, ...]) -> ScoreAccount:
+    def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
         if self.rates_steps:
-            return ScoreAccount.of_steps(outputs)
-        return ScoreAccount(outputs, ending=self.ending, tokens_known=False)
+            return ScoreSpec.of_steps(outputs)
+        return ScoreSpec(outputs, ending=self.ending, tokens_known=False)
 
     @property
     def has_bias(self) -> bool:

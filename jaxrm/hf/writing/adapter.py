@@ -24,7 +24,7 @@ _TASK_TYPES = {"causal": "CAUSAL_LM", "sequence": "SEQ_CLS", "token": "TOKEN_CLS
 def why_not_adapter(model: ModelDefinition) -> str | None:
     if model.config.tune == "all":
         return "its backbone's own weights were trained"
-    if not any(name.endswith(".a") for name in model.slots):
+    if not any(name.endswith(".a") for name in model.param_specs):
         return "it has no LoRA weights"
     if model.base.published:
         return "its base has a class of its own, which PEFT can't load"

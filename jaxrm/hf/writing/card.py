@@ -5,7 +5,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from jaxrm.data.account import ScoreAccount
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.endings import BEFORE_A_SPACE, at_answer
 from jaxrm.data.tokenization.reasoning import REASONING, THOUGHT, last_thought, with_think_tags
 from jaxrm.data.tokenization.rendered import Rendered
@@ -196,20 +196,20 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     header += [f"base_model: {json.dumps(locate(base).name)}"] if on_hub else []
     program = loading_program(trained, as_adapter)
     has_stock_class = loading_class(trained.model.base, task, as_adapter).stock
-    if trained.account.ending == "last_turn":
+    if trained.score_spec.ending == "last_turn":
         program = "import copy\nimport json\n" + program
-    if trained.account.ending == "reply_start":
+    if trained.score_spec.ending == "reply_start":
         program = "import re\n" + program
     if task == "causal":
         program += _GENERATE
     else:
-        program += _scoring(task if has_stock_class else "token", tokenization, trained.account)
+        program += _scoring(task if has_stock_class else "token", tokenization, trained.score_spec)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
     needs, remarks = f"`{library}`", _remarks(trained, as_adapter)
     if as_adapter and (model := trained.model).code_book:
         if not model.base.small_floats:
             needs = "`peft` and `bitsandbytes`"
-        if model.base.small_floats or model.spec.experts:
+        if model.base.small_floats or model.spec.moe:
             remarks += _OTHER_BASE
     return "\n".join(
         [
@@ -226,7 +226,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
 def critic_warnings(trained: TrainedModel, as_adapter: bool) -> list[str]:
     """Return what an RL trainer would lose of this export, if it is a critic."""
     found = [why_verl_fails(trained, as_adapter), trained.has_bias and _BIAS_OF_A_CRITIC]
-    return [warning for warning in found if warning] if trained.account.is_critic else []
+    return [warning for warning in found if warning] if trained.score_spec.is_critic else []
 
 
 def _remarks(trained: TrainedModel, as_adapter: bool) -> str:
@@ -244,32 +244,36 @@ def _remarks(trained: TrainedModel, as_adapter: bool) -> str:
         remarks += _ADAPTED
     if trained.task == "token":
         remarks += _WHY_TOKEN
-    if trained.account.is_critic:
+    if trained.score_spec.is_critic:
         claim = [] if why_verl_fails(trained, as_adapter) else [_VERL]
         remarks += f"{_CRITIC}{' '.join(claim + critic_warnings(trained, as_adapter))} "
-    if trained.account.ending == "last_turn":
+    if trained.score_spec.ending == "last_turn":
         remarks += _TURNS
-    elif trained.account.rates_steps:
+    elif trained.score_spec.rates_steps:
         separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
         remarks += f"{_STEPS}Each step ends in {separator}. "
         remarks += _APART if settings.steps_apart else ""
     return remarks
 
 
-def _scoring(task: Task, tokenization: Tokenization, account: ScoreAccount) -> str:
-    ids = _IDS_OF.get(account.ending, _PLAIN_IDS).format(pad_id=account.pad_id)
-    is_asked = tokenization.settings.as_chat and account.ending == "reply_start"
+def _scoring(task: Task, tokenization: Tokenization, score_spec: ScoreSpec) -> str:
+    ids = _IDS_OF.get(score_spec.ending, _PLAIN_IDS).format(pad_id=score_spec.pad_id)
+    is_asked = tokenization.settings.as_chat and score_spec.ending == "reply_start"
     program = _adapting(tokenization) + _SCORE.format(
         as_chat=_AS_QUESTION * is_asked,
-        plain=textwrap.indent(_plain_text(tokenization, account), 8 * " ").lstrip(),
-        chat=textwrap.indent(_chat_text(tokenization, account), 8 * " ").lstrip(),
+        plain=textwrap.indent(_plain_text(tokenization, score_spec), 8 * " ").lstrip(),
+        chat=textwrap.indent(_chat_text(tokenization, score_spec), 8 * " ").lstrip(),
         ids=textwrap.indent(ids, 4 * " ").lstrip(),
         result=_RESULTS[task],
     )
     settings = tokenization.settings
     # A separator that ends in a space shares its token with the next step's first word.
     is_simple = settings.replies == "sampled" and not settings.step_separator.endswith(" ")
-    if account.rates_steps and is_simple and not (account.rates_turns or settings.steps_apart):
+    if (
+        score_spec.rates_steps
+        and is_simple
+        and not (score_spec.rates_turns or settings.steps_apart)
+    ):
         program += _STEP_SCORES.format(
             prefix=settings.prefix,
             template=_template_argument(tokenization),
@@ -287,36 +291,36 @@ def _template_argument(tokenization: Tokenization) -> str:
     return f", chat_template={fallback!r}" if fallback else ""
 
 
-def _plain_text(tokenization: Tokenization, account: ScoreAccount) -> str:
+def _plain_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     """The lines that give a string all that training gave it."""
     prefix, terminator, lines = tokenization.settings.prefix, tokenization.terminator, []
     if prefix:
         lines.append(f"text = {prefix!r} + text.removeprefix({prefix!r})")
-    if account.question[:1].strip():
+    if score_spec.question[:1].strip():
         lines.append('text += "\\n" if text[-1:].strip() else ""')
-    if account.question:
-        lines.append(f"text += {account.question!r}")
-    elif terminator and account.ending != "reply_start":
+    if score_spec.question:
+        lines.append(f"text += {score_spec.question!r}")
+    elif terminator and score_spec.ending != "reply_start":
         lines.append(f"text = text.removesuffix({terminator!r}) + {terminator!r}")
-    if account.ending == "reply_start" and not tokenization.settings.is_first_revision:
+    if score_spec.ending == "reply_start" and not tokenization.settings.is_first_revision:
         space = ' + " "' * tokenization.settings.space_before_answer
         lines.append(f"if re.match({BEFORE_A_SPACE.pattern!r}, text[-1:]):  # Before the answer.")
         lines.append(f'    text = text.rstrip(" "){space}')
     return "\n".join(lines) or "pass"
 
 
-def _chat_text(tokenization: Tokenization, account: ScoreAccount) -> str:
+def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     """The lines that make a string of messages."""
     template, lines = _template_argument(tokenization), []
-    if account.ending == "last_turn":
+    if score_spec.ending == "last_turn":
         lines.append(_LAST_TURN)
     is_whole = tokenization.settings.replies not in ("policy", "sampled")
-    if _adapting(tokenization) and (is_whole or account.ending == "reply_start"):
+    if _adapting(tokenization) and (is_whole or score_spec.ending == "reply_start"):
         lines.append("text = adapted(text)")
-    if account.question:
-        lines.append(f'text = [*text, {{"role": "user", "content": {account.question!r}}}]')
+    if score_spec.question:
+        lines.append(f'text = [*text, {{"role": "user", "content": {score_spec.question!r}}}]')
     settings, marks = tokenization.settings, tokenization.marks
-    if account.ending == "reply_start":
+    if score_spec.ending == "reply_start":
         asking = f"tokenize=False, add_generation_prompt=True{template}"
         lines += [
             f"text = tokenizer.apply_chat_template(text, {asking})",

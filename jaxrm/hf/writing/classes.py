@@ -167,7 +167,7 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         arguments.append(_FLOAT32)
         if model.head and not expands:
             arguments.append(f"num_labels={model.head.outputs},")
-        if base.task != "causal" and len(base.config.id2label) != len(trained.account.outputs):
+        if base.task != "causal" and len(base.config.id2label) != len(trained.score_spec.outputs):
             arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
         if base.small_floats == "MXFP4":
             imports.append("Mxfp4Config")

@@ -54,7 +54,7 @@ def needs_expanding(base: ModelFolder) -> bool:
 
 
 def _has_single_experts(base: ModelFolder) -> bool:
-    if not (base.spec.experts and base.family.stacking.always):
+    if not (base.spec.moe and base.family.stacking.always):
         return False
     return any(re.search(r"\.experts\.0\.down_proj\.", name) for name in base.tensor_names())
 
@@ -74,6 +74,6 @@ def expanding_program(base: ModelFolder, place: Place, labels: int | None) -> tu
     if base.small_floats == "FP8":
         rows, columns = small_floats.block_of(base.quantization, base.weights)
         lines += _FP8.format(unused=small_floats.OF_ACTIVATIONS, rows=rows, columns=columns)
-    if base.spec.experts and _has_single_experts(base):
-        lines += _STACK.format(count=base.spec.experts.count)
+    if base.spec.moe and _has_single_experts(base):
+        lines += _STACK.format(count=base.spec.moe.count)
     return "import re\nfrom pathlib import Path\n" + imports, lines

@@ -58,7 +58,7 @@ def export(
         raise UserError(f"The model is read from {folder}. Choose another folder to write to.")
     pad, pad_id = None, tokenizer.pad_token_id
     if trained.task != "causal":
-        pad, pad_id = choose_pad(trained.tokenization, trained.account.pad_id)
+        pad, pad_id = choose_pad(trained.tokenization, trained.score_spec.pad_id)
 
     for warning in critic_warnings(trained, as_adapter):
         logger.warning("%s", warning)
@@ -81,13 +81,23 @@ def export(
 def export_bytes(model: ModelDefinition) -> int:
     """The size of the default export, at most."""
     if model.extension:
-        slots = [slot for name, slot in model.slots.items() if not name.startswith("decoder.")]
+        param_specs = [
+            param_spec
+            for name, param_spec in model.param_specs.items()
+            if not name.startswith("decoder.")
+        ]
     elif why_not_adapter(model) is None:
-        slots = [slot for name, slot in model.slots.items() if name.endswith((".a", ".b"))]
+        param_specs = [
+            param_spec
+            for name, param_spec in model.param_specs.items()
+            if name.endswith((".a", ".b"))
+        ]
     else:
-        slots = [link.slot for link in model.links.values()]
-    slots += [slot for name, slot in model.slots.items() if name.startswith("head.")]
-    return 4 * sum(math.prod(slot.shape) for slot in slots)
+        param_specs = [link.param_spec for link in model.links.values()]
+    param_specs += [
+        param_spec for name, param_spec in model.param_specs.items() if name.startswith("head.")
+    ]
+    return 4 * sum(math.prod(param_spec.shape) for param_spec in param_specs)
 
 
 def _write_merged(
@@ -96,15 +106,15 @@ def _write_merged(
     base, task = trained.model.base, trained.task
     family, found = base.family, loading_class(base, task, as_adapter=False)
     config = for_both_majors(base.config, family, dtype)
-    own = QWEN_CLASSES[len(trained.account.outputs)] if trained.two_layers else found.name
+    own = QWEN_CLASSES[len(trained.score_spec.outputs)] if trained.two_layers else found.name
     config["architectures"] = [own]
     for key in ("auto_map", *OPENRLHF_KEYS):  # A mean and deviation are in the head by now.
         config.pop(key, None)
     if task != "causal":
-        config |= _labels(trained.account.outputs) | {"pad_token_id": pad_id}
+        config |= _labels(trained.score_spec.outputs) | {"pad_token_id": pad_id}
         config["vocab_size"] = max(config["vocab_size"], pad_id + 1)
         config.pop("token_classification_bias", None)
-        if trained.account.is_critic:
+        if trained.score_spec.is_critic:
             config["token_classification_bias"] = trained.has_bias
             config["value_head_prefix"] = family.token_head  # Where OpenRLHF looks for the head.
     elif (generation := base.folder / "generation_config.json").exists():

@@ -78,6 +78,6 @@ def _value_model(trained: TrainedModel) -> Named:
     for name, tensor in trained.backbone_tensors(lm_head=True):
         yield VALUE_MODEL.prefix + (_LM_HEAD if name == lm_head else name), tensor
     kernel = trained.read("head.kernel")
-    has_bias = "head.bias" in trained.model.slots
+    has_bias = "head.bias" in trained.model.param_specs
     bias = trained.read("head.bias") if has_bias else np.zeros(len(kernel))
     yield from zip(VALUE_MODEL.head.values(), map(Tensor.of, (kernel, bias)), strict=True)

@@ -18,7 +18,7 @@ from jaxrm.inference.evaluation.assessment import (
     Assessment,
     Subject,
     assess,
-    judged_account,
+    judged_spec,
     own_objective,
 )
 from jaxrm.inference.evaluation.comparison import compare
@@ -119,7 +119,7 @@ def assess_finite(
 def _warn_of_remarks(engine: InferenceEngine, examples: ExampleSet, unit: str) -> None:
     tally = engine.tally(unit)
     for example in examples:
-        tally.add(example.remarks or {})
+        tally.add(example.metadata or {})
     tally.warn()
 
 
@@ -155,19 +155,21 @@ def _is_pipe(records: Any) -> bool:
 
 def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> ExampleSet:
     """Where records can be read in several ways, the way that the model trained on comes first."""
-    own, account = own_objective(engine), judged_account(engine)
+    own, score_spec = own_objective(engine), judged_spec(engine)
     kinds: tuple[Kind, ...] = ("text", *_JUDGED_KINDS)
     if engine.reference:
         kinds = ("preference", "labelled")
     elif engine.has_head:
-        first: tuple[Kind, ...] = ("steps",) if account.rates_steps and account.tokens_known else ()
+        first: tuple[Kind, ...] = (
+            ("steps",) if score_spec.rates_steps and score_spec.tokens_known else ()
+        )
         kinds = tuple(dict.fromkeys((*(own.kinds if own else first), *_JUDGED_KINDS)))
-    if account.ending == "reply_start":  # A verdict has no score for a step.
+    if score_spec.ending == "reply_start":  # A verdict has no score for a step.
         kinds = tuple(kind for kind in kinds if kind != "steps")
-    if account.width > 1:
-        options.setdefault("attributes", account.outputs)
-    if own and (account.ending == "last_turn" or not engine.has_head):
-        options["turns"] = own.use.turns
+    if score_spec.width > 1:
+        options.setdefault("attributes", score_spec.outputs)
+    if own and (score_spec.ending == "last_turn" or not engine.has_head):
+        options["turns"] = own.mode.turns
     examples = engine.read(records, scoring=False, kinds=kinds, **options)
     if examples.kind != "text" and not engine.gives_scores:
         raise UserError(

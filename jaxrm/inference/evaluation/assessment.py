@@ -9,10 +9,10 @@ import numpy as np
 from scipy import special
 
 from jaxrm.config.run import from_json
-from jaxrm.data.account import WRONG_RIGHT, ScoreAccount
 from jaxrm.data.example import Example, Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
+from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, part_turns, with_turn_ends
 from jaxrm.inference.engine import InferenceEngine
@@ -54,7 +54,7 @@ class Assessment:
     examples: ExampleSet
     objective: Objective
     """What judged the model: its own, or else the usual one for such data."""
-    figures: dict[str, float]
+    metrics: dict[str, float]
     scored: list[Scored]
     """In the data's order. Empty without a head, with several attributes, and for rollouts."""
     failed: list[int]
@@ -81,26 +81,26 @@ def own_objective(engine: InferenceEngine) -> Objective | None:
     return own
 
 
-def judged_account(engine: InferenceEngine) -> ScoreAccount:
+def judged_spec(engine: InferenceEngine) -> ScoreSpec:
     """Return the model's account, with the two classes of one from elsewhere joined into a score.
 
     That is done only if their names say which class is the right one.
     """
-    account = engine.account
-    if account.width != 2 or account.tokens_known:
-        return account
-    names = tuple(name.lower() for name in account.outputs)
+    score_spec = engine.score_spec
+    if score_spec.width != 2 or score_spec.tokens_known:
+        return score_spec
+    names = tuple(name.lower() for name in score_spec.outputs)
     for order, weights in ((names, WRONG_RIGHT), (names[::-1], WRONG_RIGHT[::-1])):
         if order in _WRONG_AND_RIGHT:
-            return dataclasses.replace(account, scale="log_odds", weights=weights)
-    return account
+            return dataclasses.replace(score_spec, scale="log_odds", weights=weights)
+    return score_spec
 
 
 class Subject(NamedTuple):
     """A model that is assessed: one that an engine has loaded, or one that is in training."""
 
     name: str
-    account: ScoreAccount
+    score_spec: ScoreSpec
     own: Objective | None
     """What it was trained with, if that was here."""
     has_head: bool
@@ -112,7 +112,7 @@ class Subject(NamedTuple):
     def of(
         cls, engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
     ) -> "Subject":
-        about = engine.name, judged_account(engine), own_objective(engine)
+        about = engine.name, judged_spec(engine), own_objective(engine)
         runner, join = _when_needed(engine, examples), engine.reduce_for(reduce)
         return cls(*about, engine.has_head, engine.gives_scores, runner, join)
 
@@ -124,8 +124,8 @@ def _when_needed(engine: InferenceEngine, examples: ExampleSet) -> Runner:
 
 def assess(model: Subject, examples: ExampleSet) -> Assessment:
     objective, join = _objective_for(model, examples), model.reduce
-    account, runner = model.account, model.runner
-    rescale, are_logits = _rescaling(account, objective), account.scale != "value"
+    score_spec, runner = model.score_spec, model.runner
+    rescale, are_logits = _rescaling(score_spec, objective), score_spec.scale != "value"
     has_verdicts = len(examples.label_names) == 1 and examples.kind != "rollouts"
     keeps = model.gives_scores and has_verdicts
     places = examples.places()
@@ -157,7 +157,7 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
         else:
             whole = [text[-1, 0] for text in scores]  # Every objective's last read is at the end.
         by_turn = [text[:, 0].astype(float) for text in turns]
-        if account.rates_steps:
+        if score_spec.rates_steps:
             by_turn = list(map(special.expit, by_turn))
         subset = example.subset or (places[index][0] if len(examples.parts) > 1 else "")
         scored[index] = Scored(example, subset, np.array(whole, np.float64), steps, by_turn)
@@ -167,15 +167,15 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
         results = runner(map(with_turn_ends, items) if has_turns else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
             example, turns = examples[index], list[Floats]()
-            result = with_own_spacing(example, result, account)
-            outputs = [account.joined(text).astype(np.float32) for text in result.scores]
+            result = with_own_spacing(example, result, score_spec)
+            outputs = [score_spec.joined(text).astype(np.float32) for text in result.scores]
             if not is_finite(result):
                 failed.append(index)
             if has_turns:
                 outputs, turns = part_turns(example, outputs)
             for number, text in enumerate(example.texts):
                 steps = len(text.step_ends)
-                if text.turns and (examples.kind == "steps" or account.rates_turns):
+                if text.turns and (examples.kind == "steps" or score_spec.rates_turns):
                     read = turns[number][[turn.stop > 0 for turn in text.turns]]
                     if examples.kind == "steps":
                         outputs[number], example = read, _turns_as_steps(example)
@@ -190,21 +190,21 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
                 attributes[index] = scores[0][-1]
             yield dataclasses.replace(result, scores=scores)
 
-    figures = evaluation.evaluate(objective, examples, run, losses)
+    metrics = evaluation.evaluate(objective, examples, run, losses)
     in_order = [scored[i] for i in sorted(scored)]
-    found = examples, objective, figures, in_order, sorted(failed), losses, attributes
+    found = examples, objective, metrics, in_order, sorted(failed), losses, attributes
     is_relative = isinstance(model.own, Preference) and examples.kind != "preference"
     return Assessment(*found, has_threshold=not (is_relative and model.gives_scores))
 
 
 def _objective_for(model: Subject, examples: ExampleSet) -> Objective:
-    own, names = model.own, model.account.outputs
-    if model.gives_scores and model.account.width != len(examples.label_names):
+    own, names = model.own, model.score_spec.outputs
+    if model.gives_scores and model.score_spec.width != len(examples.label_names):
         raise UserError(
             f"{model.name} gives {', '.join(names)}, so it can't be evaluated on "
             f"{examples.layout} records, which judge {', '.join(examples.label_names)}."
             + f" Choose its score, as with --weights {names[-1]}=1."
-            * (model.account.width > 1)
+            * (model.score_spec.width > 1)
         )
     if examples.kind == "steps":
         return _EveryStep(own.config if isinstance(own, Process) else ObjectiveConfig("process"))
@@ -217,11 +217,11 @@ def _objective_for(model: Subject, examples: ExampleSet) -> Objective:
     return make_objective(ObjectiveConfig(name))
 
 
-def _rescaling(account: ScoreAccount, objective: Objective) -> Callable[[Floats], Floats]:
+def _rescaling(score_spec: ScoreSpec, objective: Objective) -> Callable[[Floats], Floats]:
     """From a text's scores to what an objective that the model did not train with expects."""
-    if account.scale == "log_odds" and objective.scale == "value":
+    if score_spec.scale == "log_odds" and objective.scale == "value":
         return special.expit
-    if account.scale == "value" and isinstance(objective, Process):
+    if score_spec.scale == "value" and isinstance(objective, Process):
         return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
     return np.asarray
 

@@ -56,7 +56,7 @@ class _Replies(NamedTuple):
 
 def metrics(examples: ExampleSet, scored: Sequence[Scored]) -> dict[str, Any]:
     """Return the figures of the benchmark that the examples belong to, if there is one."""
-    ids = [str((item.example.remarks or {}).get("id", "")) for item in scored]
+    ids = [str((item.example.metadata or {}).get("id", "")) for item in scored]
     if examples.layout == "rewardbench":
         return rewardbench(scored, ids)
     if examples.layout == "rm_bench":

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxrm.config.run import EvalConfig
-from jaxrm.data.account import ScoreAccount
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.evaluation import benchmarks
@@ -30,17 +30,17 @@ _WITHOUT_DIRECTION = {"score_spearman", "model_prefers_longer", "predicted_right
 
 
 def validate(
-    objective: Objective, account: ScoreAccount, examples: ExampleSet, run: Runner, wanted: str
+    objective: Objective, score_spec: ScoreSpec, examples: ExampleSet, run: Runner, wanted: str
 ) -> dict[str, float]:
     """Return the objective's metrics on a set, and the one of `jaxrm eval` that is `wanted`."""
     run = objective.rewarding(run) if isinstance(objective, Dpo) else run
-    own, printed = _measure(objective, account, examples, run)
+    own, printed = _measure(objective, score_spec, examples, run)
     name = _full_name(wanted, printed)
     return own | {wanted: own.get(wanted, printed.get(name, math.nan))}
 
 
 def needs_eval(
-    objective: Objective, account: ScoreAccount, examples: ExampleSet, rule: EvalConfig
+    objective: Objective, score_spec: ScoreSpec, examples: ExampleSet, rule: EvalConfig
 ) -> bool:
     """Return whether `rule` names a metric that only `validate` gives, and refuse a useless one.
 
@@ -51,11 +51,13 @@ def needs_eval(
     def guess(items: Iterable[Readouts]) -> Iterator[Result]:
         for item in items:
             texts = range(len(item.texts))
-            scores = [rng.random((item.read(t), len(account.outputs)), np.float32) for t in texts]
+            scores = [
+                rng.random((item.read(t), len(score_spec.outputs)), np.float32) for t in texts
+            ]
             losses = [np.zeros(item.predicted(t), np.float32) for t in texts]
             yield Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
 
-    own, printed = _measure(objective, account, examples, guess)
+    own, printed = _measure(objective, score_spec, examples, guess)
     metrics = printed | own
     if not (name := _full_name(wanted, metrics)):
         names = [name for name in own | printed if _last(name) not in _OF_THE_DATA]
@@ -79,15 +81,17 @@ def needs_eval(
 
 
 def _measure(
-    objective: Objective, account: ScoreAccount, examples: ExampleSet, run: Runner
+    objective: Objective, score_spec: ScoreSpec, examples: ExampleSet, run: Runner
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the objective's own metrics, and all those of `jaxrm eval` under flat names."""
     has_head = objective.uses_head
     if not (has_head or isinstance(objective, Dpo)):
         return evaluate(objective, examples, run), {}
-    model = Subject("The model", account, objective, has_head, True, run, usual_reduce(account))
+    model = Subject(
+        "The model", score_spec, objective, has_head, True, run, usual_reduce(score_spec)
+    )
     assessment = assess(model, examples)
-    own = assessment.figures
+    own = assessment.metrics
     if assessment.objective.config != objective.config:  # As for outcomes that label turns.
         own = evaluate(objective, examples, run)
     if assessment.failed:

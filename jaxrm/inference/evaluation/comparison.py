@@ -45,7 +45,7 @@ def compare(a: Assessment, b: Assessment) -> Comparison:
     prompts = np.array([item.example.prompt_key for item, _ in pairs])
     subsets = np.array([item.subset for item, _ in pairs])
 
-    def figures(inside: np.ndarray) -> dict[str, Any]:
+    def metrics_of(inside: np.ndarray) -> dict[str, Any]:
         own, leads = weights * inside, hits_a - hits_b
         return {
             "count": int(inside.sum()),
@@ -56,9 +56,9 @@ def compare(a: Assessment, b: Assessment) -> Comparison:
             "disagreement": statistics.mean(disagreements, own),
         }
 
-    metrics = figures(np.ones(len(pairs), bool)) | {"unpaired": len(of_a.keys() ^ of_b.keys())}
+    metrics = metrics_of(np.ones(len(pairs), bool)) | {"unpaired": len(of_a.keys() ^ of_b.keys())}
     if any(names := np.unique(subsets).tolist()):
-        metrics["subsets"] = {name: figures(subsets == name) for name in names}
+        metrics["subsets"] = {name: metrics_of(subsets == name) for name in names}
     order = np.argsort(-np.abs(errors_a - errors_b), kind="stable")
     return Comparison(metrics, [pairs[i] for i in order if disagreements[i] and weights[i]])
 
@@ -73,7 +73,7 @@ def _identities(assessment: Assessment) -> dict[tuple[Any, ...], int]:
     siblings, seen = collections.Counter(records), collections.Counter[Any]()
     found: dict[tuple[Any, ...], int] = {}
     for index, (record, (example, *_)) in enumerate(zip(records, assessment.scored, strict=True)):
-        place = record, example.remarks["place"][1] if example.remarks else siblings[record]
+        place = record, example.metadata["place"][1] if example.metadata else siblings[record]
         labels = [(t.rank, t.labels.tobytes(), t.step_labels.tobytes()) for t in example.texts]
         seen[place] += 1
         found[place, seen[place], example.weight, example.preference, *labels] = index

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxrm.data.tokenization.use import BRANCH_TOKENS_CUT
+from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.inference.evaluation.statistics import BINS
 from jaxrm.objectives.regression import TOLERANCE
@@ -52,7 +52,7 @@ def text_lengths(assessment: Assessment) -> np.ndarray:
     """Return the tokens of each text's response, or of each whole run before it was cut."""
     examples = [item.example for item in assessment.scored]
     if assessment.examples.has_runs:
-        in_branches = np.array([(e.remarks or {}).get(BRANCH_TOKENS_CUT, 0) for e in examples])
+        in_branches = np.array([(e.metadata or {}).get(BRANCH_TOKENS_CUT, 0) for e in examples])
         return np.array([len(e.texts[0].ids) + e.tokens_cut for e in examples]) - in_branches
     return np.array([len(text.ids) - text.response_start for e in examples for text in e.texts])
 

@@ -12,7 +12,7 @@ from jaxrm.data.example import Example, Ints
 from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.errors import UserError
 from jaxrm.inference.evaluation.assessment import Assessment
-from jaxrm.inference.remarks import IN_LINES
+from jaxrm.inference.notices import IN_LINES
 from jaxrm.json_files import finite_or_null, replace_text
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute, has_scheme
@@ -62,12 +62,12 @@ def _is_listing(path: Path) -> bool:
 
 def _line(assessment: Assessment, index: int) -> dict[str, Any]:
     example = assessment.examples[index]
-    assert example.remarks
-    place, part = example.remarks["place"]
+    assert example.metadata
+    place, part = example.metadata["place"]
     line = {"place": place, "record": example.record + 1}
     if assessment.examples.nested:
         line["part"] = part + 1
-    line |= {name: example.remarks[name] for name in _REMARKS if name in example.remarks}
+    line |= {name: example.metadata[name] for name in _REMARKS if name in example.metadata}
     line["loss"] = float(assessment.losses[index])
     if assessment.attributes:
         line["scores"] = assessment.attributes[index].tolist()

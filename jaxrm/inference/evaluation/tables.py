@@ -16,8 +16,8 @@ class Table(NamedTuple):
 
 def tables(metrics: Mapping[str, Any], title: str = "") -> Iterator[Table]:
     """The plain figures first, and then a table for each group of figures or list of rows."""
-    if figures := cells(metrics):
-        yield Table(title, [], [[name or "(none)", cell] for name, cell in figures.items()])
+    if shown := cells(metrics):
+        yield Table(title, [], [[name or "(none)", cell] for name, cell in shown.items()])
     for name, value in metrics.items():
         inner = f"{title} {name}".strip()
         if isinstance(value, Mapping) and _are_rows(list(value.values())):

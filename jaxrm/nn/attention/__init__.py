@@ -2,9 +2,9 @@
 
 from jaxtyping import Array, Float, Int
 
-from jaxrm.nn.attention.backends import BACKENDS, AttentionChoice, AttentionPath, Needs
+from jaxrm.nn.attention.backends import BACKENDS, AttentionChoice, BackendName, Requirements
 
-__all__ = ["AttentionChoice", "AttentionPath", "Needs", "tree_attention"]
+__all__ = ["AttentionChoice", "BackendName", "Requirements", "tree_attention"]
 
 
 def tree_attention(
@@ -17,7 +17,7 @@ def tree_attention(
     scale: float,
     window: Int[Array, ""] | None,
     soft_cap: float | None,
-    path: AttentionPath,
+    path: BackendName,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
     """Each token attends to itself and its ancestors. `Execution` says by which path.

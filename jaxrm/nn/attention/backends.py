@@ -10,14 +10,14 @@ import numpy as np
 
 from jaxrm.parallel.runtime import Hardware
 
-AttentionPath = Literal["cudnn", "pallas", "mosaic", "portable"]
+BackendName = Literal["cudnn", "pallas", "mosaic", "portable"]
 AttentionChoice = Literal["auto", "portable", "pallas", "mosaic"]
 """What a user may ask for."""
 
 _WIDEST_IN_KERNELS = 256
 
 
-class Needs(NamedTuple):
+class Requirements(NamedTuple):
     """What a layer asks of a path."""
 
     head_dim: int
@@ -38,7 +38,7 @@ class Backend(NamedTuple):
     """Follows "Attention is"."""
     module: str
     """In this package. Its `attend` takes the arguments of `tree_attention`, but for `path`."""
-    limit: Callable[[Hardware, np.dtype, Needs], str]
+    limit: Callable[[Hardware, np.dtype, Requirements], str]
     """Why it can't take a layer on that hardware, or nothing. A CPU interprets the kernels."""
 
     def load(self) -> Callable[..., jax.Array]:
@@ -52,31 +52,33 @@ class Backend(NamedTuple):
             return f"JAX {jax.__version__} lacks what {self.title} needs ({error})"
         return ""
 
-    def obstacle(self, hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
-        return self.limit(hardware, dtype, needs) or self.absence()
+    def unsupported_reason(
+        self, hardware: Hardware, dtype: np.dtype, requirements: Requirements
+    ) -> str:
+        return self.limit(hardware, dtype, requirements) or self.absence()
 
 
-def _cudnn_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+def _cudnn_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
     if hardware.capability < 8:
         return "cuDNN needs an NVIDIA GPU, Ampere or later"
     if dtype != jnp.bfloat16:
         # In float16 it masks by adding -32,768, and real attention logits are larger than that.
         return f"cuDNN masks exactly only in bfloat16, not in {dtype.name}"
-    if needs.soft_cap:
+    if requirements.soft_cap:
         return "cuDNN has no soft cap"
-    if needs.sinks:
+    if requirements.sinks:
         # They need a gradient for the log-sum-exp, which `jax.nn` stops without a word.
         return "cuDNN has no sinks"
     widest = 256 if hardware.capability >= 9 else 128
-    if needs.head_dim % 8 or needs.head_dim > widest:
+    if requirements.head_dim % 8 or requirements.head_dim > widest:
         return f"cuDNN needs a head size that is a multiple of 8 up to {widest}"
     return ""
 
 
-def _triton_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+def _triton_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
     if hardware.platform != "cpu" and hardware.capability < 8:
         return "the Pallas kernel needs an NVIDIA GPU, Ampere or later"
-    if needs.head_dim > _WIDEST_IN_KERNELS:
+    if requirements.head_dim > _WIDEST_IN_KERNELS:
         return f"the Pallas kernel needs a head size of up to {_WIDEST_IN_KERNELS}"
     return ""
 
@@ -90,17 +92,17 @@ def why_no_mosaic(hardware: Hardware, kernel: str) -> str:
     return ""
 
 
-def _mosaic_limit(hardware: Hardware, dtype: np.dtype, needs: Needs) -> str:
+def _mosaic_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
     if hardware.platform != "cpu" and (reason := why_no_mosaic(hardware, "the Mosaic kernel")):
         return reason
     # Float32 is held as three 16-bit terms, and wider blocks of those outgrow shared memory.
     widest = _WIDEST_IN_KERNELS // 2 if dtype == jnp.float32 else _WIDEST_IN_KERNELS
-    if needs.head_dim > widest:
+    if requirements.head_dim > widest:
         return f"the Mosaic kernel needs a head size of up to {widest} in {dtype.name}"
     return ""
 
 
-BACKENDS: dict[AttentionPath, Backend] = {
+BACKENDS: dict[BackendName, Backend] = {
     "mosaic": Backend("the Mosaic kernel", "mosaic", _mosaic_limit),
     "pallas": Backend("the Pallas kernel", "triton", _triton_limit),
     "cudnn": Backend("fused by cuDNN", "cudnn", _cudnn_limit),

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jaxrm.nn.attention import AttentionPath, tree_attention
+from jaxrm.nn.attention import BackendName, tree_attention
 from jaxrm.nn.check import Comparison, Results, compare
 from jaxrm.parallel.programs import program
 
@@ -26,7 +26,7 @@ Its smallest grid then has 1,920 programs of 64 tokens, for an H100's 132 cores.
 
 @functools.cache
 def compare_with_portable(
-    path: AttentionPath,
+    path: BackendName,
     device: jax.Device,
     dtype: DTypeLike,
     *,
@@ -46,7 +46,7 @@ def compare_with_portable(
     # About the size of a log-sum-exp, so that they take a good share of each softmax.
     sink_logits = np.linspace(2, 5, _KV_HEADS * group, dtype=np.float32) if sinks else None
 
-    def runner(path: AttentionPath, dtype: np.dtype, copies: int) -> Callable[[], Results]:
+    def runner(path: BackendName, dtype: np.dtype, copies: int) -> Callable[[], Results]:
         def both_passes(rows: list[jax.Array], window: jax.Array | None) -> Results:
             *qkv, d_out, positions, subtree_end = (jnp.concatenate([x] * copies) for x in rows)
             attend = functools.partial(

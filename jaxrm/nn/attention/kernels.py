@@ -55,7 +55,7 @@ class Softmax(NamedTuple):
         return d_products if self.soft_cap is None else d_products * (1 - scores * scores)
 
 
-class Figures(NamedTuple):
+class RowStats(NamedTuple):
     """What the backward pass needs to know of each query."""
 
     peak: PerQuery
@@ -74,7 +74,7 @@ class Kernels(NamedTuple):
     forward: Callable[[Queries, Keys, Keys, Trees, Softmax], tuple[Queries, PerQuery, PerQuery]]
     """Gives the result, the peaks and the norms."""
     backward: Callable[
-        [Queries, Keys, Keys, Trees, Softmax, Queries, Figures], tuple[Queries, Keys, Keys]
+        [Queries, Keys, Keys, Trees, Softmax, Queries, RowStats], tuple[Queries, Keys, Keys]
     ]
 
     def attend(
@@ -131,7 +131,7 @@ def _backward(
     q, k, v, trees, out, peak, norm = residuals
     d_out, d_log_sum = cotangents
     mean = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT - d_log_sum
-    return *kernels.backward(q, k, v, trees, softmax, d_out, Figures(peak, norm, mean)), None
+    return *kernels.backward(q, k, v, trees, softmax, d_out, RowStats(peak, norm, mean)), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from jaxrm.nn import target
-from jaxrm.nn.attention.kernels import NO_PEAK, Figures, Kernels, Keys, PerQuery, Queries, Softmax
+from jaxrm.nn.attention.kernels import NO_PEAK, Kernels, Keys, PerQuery, Queries, RowStats, Softmax
 from jaxrm.nn.attention.portable import visible
 from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits, visited
 from jaxrm.nn.hopper import Barriers, Buffer, Hopper, Launch, Ref, StandIn
@@ -48,17 +48,23 @@ def _forward(
 
 
 def _backward(
-    q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax, d_out: Queries, figures: Figures
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    trees: Trees,
+    softmax: Softmax,
+    d_out: Queries,
+    row_stats: RowStats,
 ) -> tuple[Queries, Keys, Keys]:
     (d_q,) = _launch(
-        "d_queries", _d_queries_kernel, softmax, trees, [q, d_out], [k, v], [q], figures
+        "d_queries", _d_queries_kernel, softmax, trees, [q, d_out], [k, v], [q], row_stats
     )
 
     def gradients(*wanted: str) -> Sequence[Array]:
         name, outputs = "d_" + "_and_".join(wanted), [k] * len(wanted)
         kernel = functools.partial(_d_keys_and_values_kernel, wanted)
         return _launch(
-            name, kernel, softmax, trees, [k, v], [q, d_out], outputs, figures, holds_keys=True
+            name, kernel, softmax, trees, [k, v], [q, d_out], outputs, row_stats, holds_keys=True
         )
 
     if q.shape[-1] <= _WIDEST_WITH_TWO_SUMS:
@@ -78,7 +84,7 @@ class _Inputs(NamedTuple):
     visits: Visits
     held: list[Terms]
     streamed: list[Terms]
-    figures: Sequence[Ref]
+    row_stats: Sequence[Ref]
 
 
 class _Scratch(NamedTuple):
@@ -87,7 +93,7 @@ class _Scratch(NamedTuple):
     held: Any
     held_arrived: Any
     streamed: Any
-    figures: Any
+    row_stats: Any
     """Only where queries are streamed."""
     arrived: Any
 
@@ -100,7 +106,7 @@ def _launch(
     held: list[Array],
     streamed: list[Array],
     outputs: list[Any],
-    figures: Sequence[Array] = (),
+    row_stats: Sequence[Array] = (),
     holds_keys: bool = False,
 ) -> Sequence[Array]:
     """Run a program for each row, head and block of the `held` arrays."""
@@ -110,12 +116,12 @@ def _launch(
     count, dtype = len(held_terms[0]), held_terms[0][0].dtype
     size = 64 if count == 1 else 32  # Three terms leave less room in shared memory.
     visits = query_visits(trees, size, _HELD) if holds_keys else key_visits(trees, _HELD, size)
-    streamed_figures = len(figures) if holds_keys else 0
+    streamed_figures = len(row_stats) if holds_keys else 0
     scratch = _Scratch(
         held=[[Buffer((_HELD, width), dtype, size)] * count] * len(held),
         held_arrived=Barriers(1, count * len(held)),
         streamed=[[Buffer((_STAGES, size, width), dtype, size)] * count] * len(streamed),
-        figures=[Buffer((_STAGES, size), jnp.float32)] * streamed_figures,
+        row_stats=[Buffer((_STAGES, size), jnp.float32)] * streamed_figures,
         arrived=Barriers(_STAGES, count * len(streamed) + streamed_figures),
     )
 
@@ -129,7 +135,7 @@ def _launch(
         f"tree_attention_{name}",
         body,
         (rows, length // _HELD, heads),
-        _Inputs(trees, visits, held_terms, streamed_terms, list(figures)),
+        _Inputs(trees, visits, held_terms, streamed_terms, list(row_stats)),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
         scratch,
     )
@@ -154,7 +160,7 @@ class _Visit(NamedTuple):
     """A streamed block that has arrived."""
 
     matrices: Sequence[Terms]
-    figures: list[Ref]
+    row_stats: list[Ref]
     hide: Callable[[Array], Array]
     """Masks a tile of scores."""
 
@@ -226,7 +232,7 @@ class _Program(NamedTuple):
             stage = lax.rem(n, _STAGES)
             machine.wait(scratch.arrived.at[stage])
             matrices = [[term.at[stage] for term in terms] for terms in scratch.streamed]
-            carry = step(_Visit(matrices, [x.at[stage] for x in scratch.figures], hide), carry)
+            carry = step(_Visit(matrices, [x.at[stage] for x in scratch.row_stats], hide), carry)
             machine.finish_reading()
             pl.when(n + _STAGES < count)(functools.partial(self._fetch, n + _STAGES))
             return carry
@@ -257,7 +263,7 @@ class _Program(NamedTuple):
         (_, slots), barrier = self._streamed(n), scratch.arrived.at[stage]
         if self.holds_keys:
             head = self.head * self._group + lax.rem(n, self._group)
-            for source, buffer in zip(inputs.figures, scratch.figures, strict=True):
+            for source, buffer in zip(inputs.row_stats, scratch.row_stats, strict=True):
                 self.machine.start_copy(source.at[self.row, head, slots], buffer.at[stage], barrier)
         else:
             head = lax.div(self.head, self._heads[0] // self._heads[1])
@@ -314,12 +320,12 @@ def _forward_kernel(softmax: Softmax, program: _Program, out: Ref, peaks: Ref, n
 def _d_queries_kernel(softmax: Softmax, program: _Program, d_q: Ref) -> None:
     queries, d_mixed = program.scratch.held
     at = program.row, program.head, program.slots
-    figures = [program.machine.load(x.at[at], axis=0) for x in program.inputs.figures]
+    row_stats = [program.machine.load(x.at[at], axis=0) for x in program.inputs.row_stats]
 
     def step(visit: _Visit, d_queries: Array) -> Array:
         keys, values = visit.matrices
         scores = softmax.scores(program.products(queries, keys))
-        peak, norm, mean = (_by_row(figure, scores) for figure in figures)
+        peak, norm, mean = (_by_row(figure, scores) for figure in row_stats)
         weights = softmax.exp(visit.hide(scores) - peak) * norm
         d_logits = weights * (program.products(d_mixed, values) - mean)
         return program.add_mixture(d_queries, softmax.d_products(d_logits, scores), keys)
@@ -336,7 +342,7 @@ def _d_keys_and_values_kernel(
         return lax.broadcast_in_dim(program.machine.load(figure, axis=1), program.tile, [1])
 
     def step(visit: _Visit, sums: dict[str, Array]) -> dict[str, Array]:
-        (queries, d_mixed), (peak, norm, mean), sums = visit.matrices, visit.figures, dict(sums)
+        (queries, d_mixed), (peak, norm, mean), sums = visit.matrices, visit.row_stats, dict(sums)
         scores = softmax.scores(program.products(keys, queries))
         weights = softmax.exp(visit.hide(scores) - by_query(peak)) * by_query(norm)
         if "values" in sums:

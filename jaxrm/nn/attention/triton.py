@@ -14,7 +14,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from jaxrm.nn import target
-from jaxrm.nn.attention.kernels import NO_PEAK, Figures, Kernels, Keys, PerQuery, Queries, Softmax
+from jaxrm.nn.attention.kernels import NO_PEAK, Kernels, Keys, PerQuery, Queries, RowStats, Softmax
 from jaxrm.nn.attention.portable import visible
 from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits, visited
 
@@ -67,7 +67,13 @@ def _forward(
 
 
 def _backward(
-    q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax, d_out: Queries, figures: Figures
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    trees: Trees,
+    softmax: Softmax,
+    d_out: Queries,
+    row_stats: RowStats,
 ) -> tuple[Queries, Keys, Keys]:
     _, length, heads, width = q.shape
     tiling, group = _tilings(width, q.dtype)[1], heads // k.shape[2]
@@ -79,7 +85,13 @@ def _backward(
         tiling,
         trees,
         key_visits(trees, tiling.held, tiling.streamed),
-        inputs=[(q, block), (k, row), (v, row), (d_out, block), *((x, per_block) for x in figures)],
+        inputs=[
+            (q, block),
+            (k, row),
+            (v, row),
+            (d_out, block),
+            *((x, per_block) for x in row_stats),
+        ],
         outputs=[(q, block)],
     )
 
@@ -92,7 +104,7 @@ def _backward(
         tiling,
         trees,
         query_visits(trees, tiling.streamed, tiling.held),
-        inputs=[(q, row), (k, block), (v, block), (d_out, row), *((x, per_row) for x in figures)],
+        inputs=[(q, row), (k, block), (v, block), (d_out, row), *((x, per_row) for x in row_stats)],
         outputs=[(k, block), (v, block)],
     )
     return d_q, d_k, d_v
@@ -226,9 +238,9 @@ def _forward_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
 
 
 def _d_queries_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
-    q, k, v, d_out, *figures, d_q = refs
+    q, k, v, d_out, *row_stats, d_q = refs
     queries, d_mixed = q[...], d_out[...]
-    peak, norm, mean = (x[...][:, None] for x in figures)
+    peak, norm, mean = (x[...][:, None] for x in row_stats)
 
     def step(at: Any, hide: Any, d_queries: Array) -> Array:
         keys = k[at, :]
@@ -242,12 +254,12 @@ def _d_queries_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
 
 def _d_keys_and_values_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
     """Its tiles are keys by queries, so that none has to be transposed."""
-    q, k, v, d_out, *figures, d_k, d_v = refs
+    q, k, v, d_out, *row_stats, d_k, d_v = refs
     keys, values = k[...], v[...]
 
     def step(head: Array, at: Any, hide: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         queries, d_mixed = q[at, head, :], d_out[at, head, :]
-        peak, norm, mean = (x[head, at][None] for x in figures)
+        peak, norm, mean = (x[head, at][None] for x in row_stats)
         scores = softmax.scores(_dot(keys, queries, b_axis=1))
         weights = softmax.exp(hide(scores) - peak) * norm
         d_logits = weights * (_dot(values, d_mixed, b_axis=1) - mean)

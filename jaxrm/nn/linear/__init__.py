@@ -46,7 +46,7 @@ class Linear(nnx.Module):
 
     @property
     def kernel_trains(self) -> bool:
-        return isinstance(self.kernel, Weight) and self.kernel.slot.trainable
+        return isinstance(self.kernel, Weight) and self.kernel.param_spec.trainable
 
     def factors(self, dtype: DTypeLike) -> list[Factors]:
         """Return the factors of each low-rank term."""

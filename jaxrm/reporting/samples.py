@@ -114,7 +114,7 @@ class Samples:
 
     def _shown(self, item: Scored, replies: list[Reply]) -> ShownRecord:
         """Return the record with its task in view, and its replies from where they differ."""
-        task = (item.example.remarks or {}).get("task")
+        task = (item.example.metadata or {}).get("task")
         names = f"Record {item.example.record + 1}", "" if task is None else f"task {task}"
         heading = ", ".join(filter(None, (*names, item.subset)))
         texts = [reply.pieces for reply in replies]

@@ -19,7 +19,7 @@ from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.held_out import HeldOut, config_of, held_out
 from jaxrm.json_files import read_stamped
 from jaxrm.objectives.registry import make_objective
-from jaxrm.report import samples
+from jaxrm.reporting import samples
 from jaxrm.storage import files
 
 logger = logging.getLogger(__name__)

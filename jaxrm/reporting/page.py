@@ -6,9 +6,9 @@ from typing import Any
 import jinja2
 
 from jaxrm.inference.evaluation.tables import cells, figure, tables
-from jaxrm.report import chart, panels
-from jaxrm.report.chart import Series
-from jaxrm.report.runs import Run
+from jaxrm.reporting import chart, panels
+from jaxrm.reporting.chart import Series
+from jaxrm.reporting.runs import Run
 
 _ALWAYS_SHOWN = ("model.name", "objective.name", "data.train")
 _NEVER_SHOWN = ("output",)
@@ -16,7 +16,7 @@ _NEVER_SHOWN = ("output",)
 
 def _filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxrm.report", "."),
+        loader=jinja2.PackageLoader("jaxrm.reporting", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -13,9 +13,8 @@ from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.inference.passes import failure_of
 from jaxrm.models.experts_check import compare_with_loop
-from jaxrm.nn.attention import AttentionChoice, AttentionPath, Needs
+from jaxrm.nn.attention import AttentionChoice, BackendName, Requirements
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.nn.check import Comparison
@@ -26,40 +25,41 @@ from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.planning.checks import failure_of
 
 logger = logging.getLogger(__name__)
 
 _TIGHT_CAP = 2.0
 """A real model's soft cap would leave the check's small logits as they are."""
 
-Obstacle = Callable[[AttentionPath, Needs], str]
+UnsupportedReason = Callable[[BackendName, Requirements], str]
 """Why a path can't take a kind of layer, or nothing."""
 
 
-def choose_attention(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Execution:
+def choose_backends(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Execution:
     """The paths that suit `hardware`. No device is touched, so none has been checked."""
 
-    def obstacle(path: AttentionPath, needs: Needs) -> str:
-        return BACKENDS[path].obstacle(hardware, dtype, needs)
+    def unsupported_reason(path: BackendName, requirements: Requirements) -> str:
+        return BACKENDS[path].unsupported_reason(hardware, dtype, requirements)
 
     flags: dict[str, Any] = {k.flag: not k.unsupported for k in _kernels(model, hardware, dtype)}
-    return dataclasses.replace(_choose(model, hardware, dtype, obstacle), **flags)
+    return dataclasses.replace(_choose(model, hardware, dtype, unsupported_reason), **flags)
 
 
-def checked_attention(
+def checked_backends(
     model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype
 ) -> Execution:
-    """As `choose_attention`, but a path that fails its check gives way to the next.
+    """As `choose_backends`, but a path that fails its check gives way to the next.
 
     Only this process's device is tried, so no other process need take part.
     """
     order = _order(model.config.attention, hardware)
 
     @functools.cache
-    def obstacle(path: AttentionPath, needs: Needs) -> str:
-        if reason := BACKENDS[path].obstacle(hardware, dtype, needs):
+    def unsupported_reason(path: BackendName, requirements: Requirements) -> str:
+        if reason := BACKENDS[path].unsupported_reason(hardware, dtype, requirements):
             return reason
-        failure = _failure(path, needs, model, mesh, dtype)
+        failure = _failure(path, requirements, model, mesh, dtype)
         if not failure:
             return ""
         problem = f"The {path} attention path failed its check ({failure})."
@@ -68,30 +68,35 @@ def checked_attention(
         logger.warning("%s The next path takes its place, and may be slower.", problem)
         return "a check failed"
 
-    execution = _choose(model, hardware, dtype, obstacle)
+    execution = _choose(model, hardware, dtype, unsupported_reason)
     if model.spec.attentions:
-        logger.info(_explanation(execution.attention, model, order, obstacle))
-    for needs, taken in execution.detours:
+        logger.info(_explanation(execution.attention, model, order, unsupported_reason))
+    for requirements, taken in execution.fallbacks:
         message = "In layers with %s it is %s instead, because %s."
-        logger.info(message, needs, BACKENDS[taken].title, obstacle(execution.attention, needs))
+        logger.info(
+            message,
+            requirements,
+            BACKENDS[taken].title,
+            unsupported_reason(execution.attention, requirements),
+        )
     kernels = _kernels(model, hardware, dtype)
     flags: dict[str, Any] = {k.flag: _passes(k, mesh, hardware, dtype) for k in kernels}
     return dataclasses.replace(execution, **flags)
 
 
-def agreed_attention(own: Execution) -> Execution:
+def agreed_backends(own: Execution) -> Execution:
     """Less the paths that failed in another process. Every process calls this."""
     paths = list(BACKENDS)
-    detours = zlib.crc32(repr(own.detours).encode()) % 2**16
+    fallbacks = zlib.crc32(repr(own.fallbacks).encode()) % 2**16
     # A poll gives the largest answers. So these are the last path, and the checksums' range.
     lost = int(not own.grouped_experts), int(not own.fused_delta_rule)
-    answers = paths.index(own.attention), detours, 2**16 - detours, *lost
+    answers = paths.index(own.attention), fallbacks, 2**16 - fallbacks, *lost
     last, highest, below_lowest, loops, unfused = hosts.poll(lambda: answers)()
     agreed = dataclasses.replace(
         own, attention=paths[last], grouped_experts=not loops, fused_delta_rule=not unfused
     )
     if highest + below_lowest != 2**16:
-        agreed = dataclasses.replace(agreed, attention="portable", detours=())
+        agreed = dataclasses.replace(agreed, attention="portable", fallbacks=())
     if agreed != own:
         logger.warning("Another process has lost a fast path, so this one gives it up.")
     return agreed
@@ -115,7 +120,7 @@ def _kernels(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Ite
     """Yield the kernels that the model has layers for."""
     asked = model.config.attention
     refused = "--model.attention asks for it" if asked == "portable" else ""
-    if model.spec.experts:
+    if model.spec.moe:
         reason = refused or why_not_grouped(hardware, dtype)
         words = "Experts", "the grouped GEMM", "the portable loop"
         yield _Kernel("grouped_experts", *words, reason, compare_with_loop, [{}])
@@ -148,9 +153,9 @@ def _passes(kernel: _Kernel, mesh: Mesh, hardware: Hardware, dtype: np.dtype) ->
     return True
 
 
-def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:
+def _order(asked: AttentionChoice, hardware: Hardware) -> list[BackendName]:
     """The paths to try. A CPU would only interpret a kernel, so it gets one only if asked."""
-    usual: list[AttentionPath] = list(BACKENDS) if hardware.platform == "gpu" else ["portable"]
+    usual: list[BackendName] = list(BACKENDS) if hardware.platform == "gpu" else ["portable"]
     if asked == "auto":
         return usual
     if asked == "portable":
@@ -159,30 +164,43 @@ def _order(asked: AttentionChoice, hardware: Hardware) -> list[AttentionPath]:
 
 
 def _choose(
-    model: ModelDefinition, hardware: Hardware, dtype: np.dtype, obstacle: Obstacle
+    model: ModelDefinition,
+    hardware: Hardware,
+    dtype: np.dtype,
+    unsupported_reason: UnsupportedReason,
 ) -> Execution:
     """Each kind of layer gets the first path that can take it."""
     asked, kinds = model.config.attention, _kinds(model)
     if not kinds:
         return Execution(dtype)
     order = _order(asked, hardware)
-    if asked != "auto" and all(obstacle(order[0], needs) for needs in kinds):
+    if asked != "auto" and all(
+        unsupported_reason(order[0], requirements) for requirements in kinds
+    ):
         raise UserError(
-            f"--model.attention {asked} can't be used, because {obstacle(order[0], kinds[0])}. "
+            f"--model.attention {asked} can't be used, because "
+            f"{unsupported_reason(order[0], kinds[0])}. "
             "Set it to auto or portable."
         )
-    taken = {needs: next(path for path in order if not obstacle(path, needs)) for needs in kinds}
+    taken = {
+        requirements: next(path for path in order if not unsupported_reason(path, requirements))
+        for requirements in kinds
+    }
     main = min(taken.values(), key=order.index)
-    detours = tuple((needs, path) for needs, path in taken.items() if path != main)
-    return Execution(dtype, main, detours=detours)
+    fallbacks = tuple((requirements, path) for requirements, path in taken.items() if path != main)
+    return Execution(dtype, main, fallbacks=fallbacks)
 
 
-def _kinds(model: ModelDefinition) -> list[Needs]:
-    return list(dict.fromkeys(attention.needs for attention in model.spec.attentions))
+def _kinds(model: ModelDefinition) -> list[Requirements]:
+    return list(dict.fromkeys(attention.requirements for attention in model.spec.attentions))
 
 
 def _failure(
-    path: AttentionPath, needs: Needs, model: ModelDefinition, mesh: Mesh, dtype: np.dtype
+    path: BackendName,
+    requirements: Requirements,
+    model: ModelDefinition,
+    mesh: Mesh,
+    dtype: np.dtype,
 ) -> str:
     """How `path` differs from the portable one in layers with those needs, or nothing."""
     if path == "portable":
@@ -194,20 +212,23 @@ def _failure(
             mesh.local_devices[0],
             path=path,
             dtype=dtype,
-            head_dim=needs.head_dim,
+            head_dim=requirements.head_dim,
             group=attention.heads // math.lcm(attention.kv_heads, devices),
             windowed=any(layer.window for layer in spec.layers),
-            soft_cap=_TIGHT_CAP if needs.soft_cap else None,
-            sinks=needs.sinks,
+            soft_cap=_TIGHT_CAP if requirements.soft_cap else None,
+            sinks=requirements.sinks,
         )
         for attention in spec.attentions
-        if attention.needs == needs
+        if attention.requirements == requirements
     )
     return next(filter(None, failures), "")
 
 
 def _explanation(
-    path: AttentionPath, model: ModelDefinition, order: list[AttentionPath], obstacle: Obstacle
+    path: BackendName,
+    model: ModelDefinition,
+    order: list[BackendName],
+    unsupported_reason: UnsupportedReason,
 ) -> str:
     if model.config.attention != "auto":
         reason = "--model.attention asks for it"
@@ -217,6 +238,6 @@ def _explanation(
         reason = "that is the fastest on this GPU"
     else:
         passed_over = order[: order.index(path)]
-        reasons = (obstacle(earlier, _kinds(model)[0]) for earlier in passed_over)
+        reasons = (unsupported_reason(earlier, _kinds(model)[0]) for earlier in passed_over)
         reason = ", and ".join(dict.fromkeys(reasons))
     return f"Attention is {BACKENDS[path].title}, because {reason}."

@@ -5,9 +5,9 @@ import dataclasses
 from typing import Literal
 
 from jaxrm.data import forms
-from jaxrm.data.account import Ending
 from jaxrm.data.config import SpecialTokens
 from jaxrm.data.forms import Chat, Plain, Templated, Words
+from jaxrm.data.score_spec import Ending
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.data.tokenization.template import TurnMarks
@@ -35,14 +35,14 @@ _NOT_OWN = "A message asks to be trained on, but only the assistant's turns are"
 
 
 @dataclasses.dataclass(frozen=True)
-class Use:
+class TokenizationMode:
     read_at: Literal["labels", "response", "end", "steps"] = "labels"
     """Training data is read where its labels are. Once trained, a language model is read over the
     response, and a head at the end or after each step."""
     ending: Ending = "whole"
     pad_id: int | None = None
     question: str = ""
-    """These three are as in a `ScoreAccount`."""
+    """These three are as in a `ScoreSpec`."""
     turns: Turns = "none"
     is_language_model: bool = False
     """Whether it trains to predict tokens. With no `turns`, those are all of a text's."""
@@ -100,20 +100,24 @@ def disguised(
     return text, len(found)
 
 
-def unheeded(text: Words, use: Use) -> list[str]:
+def unheeded(text: Words, mode: TokenizationMode) -> list[str]:
     """Return a sentence for each thing that a text says about its loss, and training would miss."""
     if not isinstance(text, Chat):
-        is_whole = not text.prompt and (use.is_language_model or isinstance(text, Templated))
-        return [_NO_TURNS] if is_whole and use.turns == "own" and not text.step_ends else []
+        is_whole = not text.prompt and (mode.is_language_model or isinstance(text, Templated))
+        return [_NO_TURNS] if is_whole and mode.turns == "own" and not text.step_ends else []
     weights = {(t.role == "assistant", t.weight) for t in text.messages if t.weight is not None}
-    if use.turns == "none":
-        return [_EVERY_TOKEN] if use.is_language_model and any(w != 1 for _, w in weights) else []
+    if mode.turns == "none":
+        return [_EVERY_TOKEN] if mode.is_language_model and any(w != 1 for _, w in weights) else []
     found = [_FRACTION] if any(is_own and w not in (0, 1) for is_own, w in weights) else []
     return found + [_NOT_OWN] * any(w != 0 and not is_own for is_own, w in weights)
 
 
 def in_steps(
-    text: Words, settings: TokenizationSettings, use: Use, terminator: str, noticed: Noticed
+    text: Words,
+    settings: TokenizationSettings,
+    mode: TokenizationMode,
+    terminator: str,
+    noticed: Noticed,
 ) -> Words:
     """The text that its record would give with the parts of its response as `steps`."""
     if not isinstance(text, Chat) and not text.prompt:
@@ -121,7 +125,7 @@ def in_steps(
         if "\n" in text.response.rstrip():
             first_line, rest = text.response.split("\n", 1)
             text = dataclasses.replace(text, prompt=first_line + "\n", response=rest)
-        elif use.from_elsewhere:
+        elif mode.from_elsewhere:
             return text
     if isinstance(text, Chat) and text.response == []:
         noticed["unmarked_responses"] += 1

@@ -7,8 +7,8 @@ import numpy as np
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.inference.evaluation.judgements import text_lengths
 from jaxrm.inference.evaluation.summary import text_labels
-from jaxrm.report.chart import Chart, Series, Style, chart
-from jaxrm.report.runs import Run
+from jaxrm.reporting.chart import Chart, Series, Style, chart
+from jaxrm.reporting.runs import Run
 
 MOST_POINTS = 400
 """In a curve or a cloud of points, for each run."""

@@ -40,7 +40,7 @@ WRONG_RIGHT = (-1.0, 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoreAccount:
+class ScoreSpec:
     outputs: tuple[str, ...] = ("score",)
     """A name for each of the head's."""
     scale: Scale = "reward"

@@ -36,7 +36,7 @@ SERVING = Ladder((1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32), (4096, 2048, 1024, 512
 """Below 256 tokens, a pass on a GPU takes about as long as reading the weights."""
 
 
-class Demand(NamedTuple):
+class LengthStats(NamedTuple):
     """What the data asks of a row, in slots."""
 
     longest_text: int
@@ -61,7 +61,7 @@ def step_fractions(hardware: Hardware) -> tuple[float, ...]:
 
 
 def short_example(sizes: np.ndarray) -> int:
-    """`Demand.short_example`, from the sizes of all the examples."""
+    """`LengthStats.short_example`, from the sizes of all the examples."""
     short = sizes[sizes <= cudnn.MAX_ROW_LENGTH]
     if 2 * short.sum() <= sizes.sum():
         return 0
@@ -71,7 +71,7 @@ def short_example(sizes: np.ndarray) -> int:
 def shapes_for(
     execution: Execution,
     tokens: int,
-    demand: Demand,
+    stats: LengthStats,
     fractions: tuple[float, ...],
     usual_tokens: int | None = None,
 ) -> list[BatchShape]:
@@ -81,13 +81,13 @@ def shapes_for(
     and the few texts that are far longer get one more shape.
     The others are then kept to `usual_tokens`, if a long text has made `tokens` larger than that.
     """
-    longest = demand.longest_text
-    mostly_long = longest > cudnn.MAX_ROW_LENGTH and not demand.short_example
+    longest = stats.longest_text
+    mostly_long = longest > cudnn.MAX_ROW_LENGTH and not stats.short_example
     if execution.attention != "cudnn" or mostly_long:
         # One row a device packs best, and costs nothing where attention skips blocks.
         lengths = {round_up(tokens * part, ROW_MULTIPLE) for part in fractions}
         return [BatchShape(1, length) for length in sorted(lengths, reverse=True)]
-    usual = demand.short_example or demand.usual_example
+    usual = stats.short_example or stats.usual_example
     row = min(max(usual, SHORTEST_FUSED_ROW), cudnn.MAX_ROW_LENGTH, tokens)
     if longest <= min(2 * row, cudnn.MAX_ROW_LENGTH):
         row = round_up(max(row, longest), cudnn.TILE)

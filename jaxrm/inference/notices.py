@@ -39,10 +39,10 @@ class Tally:
         self.total, self.counts = 0, collections.Counter[str]()
         self._said: set[str] = set()
 
-    def add(self, remarks: Mapping[str, Any]) -> None:
+    def add(self, metadata: Mapping[str, Any]) -> None:
         """Of one record."""
         self.total += 1
-        self.counts.update(kind for kind in remarks if kind in _WARNINGS)
+        self.counts.update(kind for kind in metadata if kind in _WARNINGS)
 
     def warn(self) -> None:
         """Of each kind that it has not warned of yet."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.inference.sizes import most_tokens
-from jaxrm.models.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec
+from jaxrm.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, MoESpec
 from jaxrm.nn import delta_rule
 from jaxrm.nn.vocabulary import CHUNK
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import MeshShape, Slot, cp_sizes
+from jaxrm.parallel.sharding import MeshShape, ParamSpec, cp_sizes
+from jaxrm.planning.sizes import most_tokens
 
 USABLE = 0.9
 """The share of memory that is planned with. The rest is for fragmentation and workspaces."""
@@ -21,8 +21,11 @@ BLOCK_ROWS = 1.25
 """The rows that experts' blocks have room for, for each choice of an expert."""
 
 
-def shard_bytes(slots: Iterable[Slot], mesh: MeshShape) -> int:
-    return sum(math.prod(slot.shard_shape(mesh)) * slot.dtype.itemsize for slot in slots)
+def shard_bytes(param_specs: Iterable[ParamSpec], mesh: MeshShape) -> int:
+    return sum(
+        math.prod(param_spec.shard_shape(mesh)) * param_spec.dtype.itemsize
+        for param_spec in param_specs
+    )
 
 
 def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
@@ -30,7 +33,10 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
 
     Those are the weights of two iterations of the scan, and the output table if it is used.
     """
-    spec, stacks = model.spec, (slot.layers for slot in model.slots.values() if slot.layers)
+    spec, stacks = (
+        model.spec,
+        (param_spec.layers for param_spec in model.param_specs.values() if param_spec.layers),
+    )
     at_once = 2 * (max(layers.step for layers in stacks) if mesh.weight_shards > 1 else 1)
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
     total = at_once * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
@@ -61,7 +67,7 @@ def delta_net_bytes(layer: LayerSpec, tp: int) -> int:
     return 4 * mixer.heads // tp * (3 * (mixer.key_dim + mixer.value_dim + chunk) + state)
 
 
-def _inner_width(mlp: MlpSpec | ExpertsSpec, tp: int) -> int:
+def _inner_width(mlp: MlpSpec | MoESpec, tp: int) -> int:
     if isinstance(mlp, MlpSpec):
         return (1 + mlp.gated) * -(-mlp.width // tp)
     shared = _inner_width(mlp.shared, tp) if mlp.shared else 0
@@ -74,7 +80,7 @@ def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> i
     each = (widths(layer, mesh.tp) for layer in model.spec.layers)
     layer = max(16 * queries + 3 * dtype.itemsize * inner for queries, _, inner in each)
     layer = max(layer, *(delta_net_bytes(one, mesh.tp) for one in model.spec.layers))
-    if experts := model.spec.experts:  # The blocks' results, and their gradients.
+    if experts := model.spec.moe:  # The blocks' results, and their gradients.
         layer += int(2 * BLOCK_ROWS * experts.chosen * model.spec.hidden * dtype.itemsize)
     extension = model.extension.bytes_per_token if model.extension else 0
     # The layers' own embeddings are made together, in float32, from two parts.
@@ -111,7 +117,7 @@ def generating_mesh(
 def _has_room(
     model: ModelDefinition, hardware: Hardware, dtype: np.dtype, mesh: MeshShape, tokens: int
 ) -> bool:
-    weights = shard_bytes(model.slots.values(), mesh) + gathered_bytes(model, mesh, dtype)
+    weights = shard_bytes(model.param_specs.values(), mesh) + gathered_bytes(model, mesh, dtype)
     working = tokens / mesh.cp * working_bytes(model, mesh, dtype)
     return weights + working <= hardware.memory * USABLE
 

@@ -1,0 +1,1 @@
+"""Choose the backends, the mesh and the batch shapes with which a model runs."""
