@@ -43,7 +43,7 @@ def model(asked="auto", head_dim=128, cap=None, others=(), key_dims=()):
         SimpleNamespace(requirements=requirements, heads=4, kv_heads=2) for requirements in kinds
     ]
     nets = [SimpleNamespace(key_dim=n, value_dim=8, heads=2, key_heads=1) for n in key_dims]
-    spec = SimpleNamespace(attentions=attentions, layers=(), experts=(), delta_nets=nets)
+    spec = SimpleNamespace(attentions=attentions, layers=(), moe=None, delta_nets=nets)
     return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
 
 
