@@ -11,9 +11,12 @@ from jaxrm.errors import UserError
 from jaxrm.sections import Count, Section, Share, TextOrObject, Whole
 
 if TYPE_CHECKING:
+    from jaxrm.data.user_layout import Layout
+
     Records = str | Iterable[Mapping[str, Any]]
+    LayoutChoice = str | Layout | type[Layout]
 else:
-    Records = TextOrObject
+    Records = LayoutChoice = TextOrObject
 
 Truncation = Literal["right", "left", "middle", "drop"]
 Replies = Literal["auto", "sampled", "policy", "templated"]
@@ -43,8 +46,9 @@ class DataConfig(Section):
     split_seed: Whole | None = None
     """Picks the prompts that are held out. By default 0, or the seed that a stored run has used."""
 
-    layout: str = ""
-    """How to read a record, such as pairs or value. By default the columns tell."""
+    layout: LayoutChoice = ""
+    """The records' format: a built-in layout such as pairs, or your own as formats.py:MyLayout.
+    From Python, also a jaxrm.Layout class or instance. By default the columns decide."""
     columns: str = ""
     """Your names for the layout's columns, as chosen=good,rejected=bad. weight= ignores one."""
     attributes: tuple[str, ...] = ()

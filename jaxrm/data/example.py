@@ -87,6 +87,28 @@ class Text:
     old_values: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
     """Of a rollout, one for each of `step_ends`: what its critic said then, or NaN."""
 
+    # Only truncation reads the fields below, so the store does not keep them.
+    leading: int = 0
+    """The number of tokens at its start that are BOS or the like."""
+    trailing: int = 0
+    """The number of tokens at its end that are the terminator or the template's end of a turn."""
+    greetings: int = 0
+    """The number of its turns that come before the first user's turn."""
+    has_response: bool = True
+    """Whether any of its response is left."""
+
+    @property
+    def longest_branch(self) -> int:
+        """Return the length of the text, or that of its longest branch if that is longer."""
+        if not self.turns:
+            return len(self.ids)
+        return max(len(self.ids), *(turn.stop for turn in self.turns))
+
+    @property
+    def tree_size(self) -> int:
+        """Return the number of tokens in the text and its branches together."""
+        return len(self.ids) + branch_tokens(self.turns)
+
     def written(self) -> tuple[Turn, ...]:
         """The model's turns. A text that marks none has one: its response."""
         return self.turns or (Turn(self.response_start, len(self.ids)),)
@@ -182,5 +204,5 @@ class Example:
     tokens_cut: int = 0
     """How many tokens truncation took from its texts."""
     metadata: dict[str, Any] | None = None
-    """For a trained model's input only: the record's `id`, counts of what was noticed, and
+    """For a trained model's input only: the record's `id`, counts of what was counts, and
     `place`: where the record is, and which of its examples this was before any were dropped."""

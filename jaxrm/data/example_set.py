@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.layouts import layouts
-from jaxrm.data.layouts.base import Layout
+from jaxrm.data.layouts.base import BuiltinLayout
 from jaxrm.data.prefixes import Indices
 from jaxrm.data.store import Store, Summary
 
@@ -51,7 +52,7 @@ class ExampleSet:
         self._starts = [0, *itertools.accumulate(len(part.chosen) for part in self.parts)]
         self.kind: Kind = self.summaries[0].kind
         self.layout = ", ".join(dict.fromkeys(summary.layout for summary in self.summaries))
-        self.nested = any(summary.nested for summary in self.summaries)
+        self.nested = any(s.nested or s.lists_results for s in self.summaries)
         """Whether a record gives a list of examples."""
         self.label_names = tuple(self.summaries[0].label_names)
         self.max_id = max(summary.max_id for summary in self.summaries)
@@ -122,10 +123,11 @@ class ExampleSet:
         known = ((np.where(t["labels_known"], t["labels"], np.nan), rows) for t, rows in tables)
         return np.concatenate([a.reshape(-1, len(self.label_names))[rows] for a, rows in known])
 
-    def layout_of(self, record: int) -> Layout:
+    def layout_of(self, record: int) -> BuiltinLayout:
         """Of one source's record. Each record of a list has its own."""
         summary = self.summaries[0]
-        return layouts()[summary.own_layouts.get(record, summary.layout)]
+        layout = layouts()[summary.own_layouts.get(record, summary.layout)]
+        return dataclasses.replace(layout, nested=True) if summary.lists_results else layout
 
     def place(self, index: int) -> str:
         """Where an example came from, for a message."""

@@ -1,29 +1,55 @@
-"""A text before it has tokens. It is plain, a chat, already rendered, or ids."""
+"""The forms that a text has before it is rendered: plain, a chat, already rendered, or ids."""
 
 import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxrm.data.example import Bools, Ints
 from jaxrm.data.message import Content, Messages, as_turns
 
+Label = float | None
+"""A label, or None where it is not known."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class RawText:
+    """This base class holds what a record says about a text, whatever the text's form.
+
+    Its fields take no part in `==`, so two texts are equal if their content is.
+    """
+
+    labels: Sequence[Label] = dataclasses.field(default=(), compare=False)
+    step_labels: Sequence[Label] = dataclasses.field(default=(), compare=False)
+    turn_labels: Sequence[Label] = dataclasses.field(default=(), compare=False)
+    """The labels of the assistant's turns. The last label belongs to the last turn."""
+    old_values: Sequence[float] = dataclasses.field(default=(), compare=False)
+    rank: int = dataclasses.field(default=0, compare=False)
+    in_one_piece: bool = dataclasses.field(default=False, compare=False)
+    """Whether it came as one string or one chat, so that the layout guessed where its prompt ends."""
+
+    @property
+    def annotations(self) -> dict[str, Any]:
+        """Return the fields of this base class, to pass to the same text in another form."""
+        return {name: getattr(self, name) for name in RawText.__dataclass_fields__}
+
 
 @dataclasses.dataclass
-class Plain:
-    """It gets the prefix and the terminator. With no prompt, all of it is the response."""
+class Plain(RawText):
+    """A plain text gets the prefix and the terminator. With no prompt, it is all response."""
 
     prompt: str
     response: str
     step_ends: Sequence[int] = ()
-    """For each step, how many characters of the response lie before its end."""
+    """The end of each step, in characters from the start of the response."""
     finished: bool = True
-    """If not, a model may continue it, and so nothing closes it."""
+    """Whether it gets an ending. An unfinished text is left open for a model to continue."""
 
 
 @dataclasses.dataclass
-class Templated:
-    """A chat that the template has rendered already, without the ending of its last turn."""
+class Templated(RawText):
+    """This is a chat that the template has rendered already, less the ending of its last turn."""
 
     prompt: str
     response: str
@@ -34,16 +60,18 @@ class Templated:
 
 
 @dataclasses.dataclass
-class Chat:
+class Chat(RawText):
+    """A chat is a list of messages for the chat template to render."""
+
     prompt: Messages
     response: Content
-    """The text of one reply, or turns. Steps are in the last of those."""
+    """The text of one reply, or a list of turns. Any steps are in the last turn."""
     step_ends: Sequence[int] = ()
     finished: bool = True
     arguments: dict[str, object] = dataclasses.field(default_factory=dict)
-    """For the template."""
+    """Keyword arguments for the chat template, such as `tools`."""
     first_own: int | None = None
-    """The assistant's turns from this message on are the model's. By default, the response's."""
+    """The index from which the assistant's turns are the model's own. By default, the response's."""
 
     @property
     def messages(self) -> Messages:
@@ -84,8 +112,8 @@ class Chat:
 
 
 @dataclasses.dataclass
-class Ids:
-    """Tokens that are taken as they are."""
+class Ids(RawText):
+    """This text came as token ids, which are used as they are."""
 
     prompt: Ints
     response: Ints
@@ -95,8 +123,15 @@ class Ids:
     """The index of each step's last token, counted from the prompt's first."""
 
 
-Words = Plain | Templated | Chat
-Form = Words | Ids
+TextForm = Plain | Templated | Chat
+Form = TextForm | Ids
+
+
+def raw_text(prompt: Content, response: Content, **fields: Any) -> Plain | Chat:
+    """Return a plain text if both parts are strings, and otherwise a chat."""
+    if isinstance(prompt, str) and isinstance(response, str):
+        return Plain(prompt, response, **fields)
+    return Chat(as_turns(prompt, "user") if prompt else [], response, **fields)
 
 
 def steps_of(text: str, separator: str) -> list[str]:

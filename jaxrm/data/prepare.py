@@ -17,6 +17,7 @@ from jaxrm.data.reader import SourceReader, log_warnings
 from jaxrm.data.record import Record
 from jaxrm.data.store import Store, Summary
 from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.data.user_layout import ConvertedSource, is_user_layout, load_layout
 from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,14 @@ class _Loader:
 
     def store(self, source: sources.Source) -> Store:
         """If some rows of a file are chats, the plain ones become chats too."""
-        reader = SourceReader(source, self.tokenization, self.config, self.kinds, self.scoring)
+        config = self.config
+        if is_user_layout(config.layout):
+            layout = load_layout(config.layout)
+            source = ConvertedSource(
+                source, layout, scoring=self.scoring, skip_bad_records=config.skip_bad_records
+            )
+            config = dataclasses.replace(config, layout=layout.output_layout)
+        reader = SourceReader(source, self.tokenization, config, self.kinds, self.scoring)
         identity, records, again = source.identity(), None, None
         if identity is None:
             records, again = itertools.tee(reader.records())  # A pipe can be read only once.
@@ -148,7 +156,7 @@ class _Loader:
         """A file goes through the cache, and anything else comes as `records`."""
         if records is not None:
             return Store.in_memory(*reader.read(records))
-        options = [getattr(self.config, field) for field in READING_FIELDS]
+        options = [getattr(reader.config, field) for field in READING_FIELDS]
         key = [reader.source.name, identity, reader.tokenization.fingerprint, options]
         key += [self.kinds, self.scoring]
         return cached_store(self.config.cache_dir, key, lambda: reader.read(reader.records()))

@@ -13,16 +13,18 @@ from tqdm import tqdm
 
 from jaxrm.data import layouts, sources, tasks
 from jaxrm.data.config import DataConfig, Replies
+from jaxrm.data.draft import Draft
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.forms import Chat, Templated
 from jaxrm.data.layouts import context, saved_runs, unused
-from jaxrm.data.layouts.base import Layout, ReadOptions, task_of
+from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions, task_of
 from jaxrm.data.layouts.texts import TURNS
-from jaxrm.data.record import BadRecord, Record, as_json, brief, is_blank
+from jaxrm.data.record import BadRecord, Record, as_json, is_blank
 from jaxrm.data.store import Summary
-from jaxrm.data.tokenization.examples import Pending, Tokenizing
+from jaxrm.data.tokenization.examples import ExampleBuilder, Pending
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.data.user_layout import ConvertedSource
 from jaxrm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -46,29 +48,33 @@ class SourceReader:
     @property
     def is_list(self) -> bool:
         """The records of a list from Python do not affect each other."""
-        return isinstance(self.source, sources.Objects)
+        source = self.source.original if isinstance(self.source, ConvertedSource) else self.source
+        return isinstance(source, sources.Objects)
 
     def records(self) -> Iterator[Record]:
-        reading = ReadOptions.of(self.config, self.tokenization, self.scoring)
-        records = self.source.records(lambda names: layouts.header_score(names, reading))
-        return saved_runs.runs(records, reading.renames)
+        options = ReadOptions.of(self.config, self.tokenization, self.scoring)
+        records = self.source.records(lambda names: layouts.header_score(names, options))
+        if isinstance(self.source, ConvertedSource):
+            return (saved_runs.renamed(record, options.renames) for record in records)
+        return saved_runs.runs(records, options.renames)
 
     def read(self, records: Iterator[Record]) -> tuple[Batches, Summary]:
         """The summary is complete once the batches are spent."""
         config, name, tokenization = self.config, self.source.name, self.tokenization
         sample = list(itertools.islice(records, _SAMPLE_RECORDS))
-        reading = ReadOptions.of(config, tokenization, self.scoring).for_sample(sample)
-        judged = sample[:1] if self.is_list and self.scoring and not reading.renames else sample
-        layout = layouts.recognise(name, judged, reading, config.layout, self.kinds)
-        unread = layouts.unused_columns(name, sample, layout, reading)
-        labels = layout.label_names(reading)
+        options = ReadOptions.of(config, tokenization, self.scoring).for_sample(sample)
+        judged = sample[:1] if self.is_list and self.scoring and not options.renames else sample
+        assert isinstance(config.layout, str)  # A user's layout has converted the source already.
+        layout = layouts.recognise(name, judged, options, config.layout, self.kinds)
+        unread = layouts.unused_columns(name, sample, layout, options)
+        labels = layout.label_names(options)
         summary = Summary(name, layout.name, layout.kind, layout.nested, labels, unread)
         if tokenization.mode.is_training and tokenization.settings.replies == "auto":
             tokenization = tokenization.but(replies=_replies(layout, sample, tokenization))
         if layout is TURNS and not self.scoring:  # Its labels are at turns, whatever the model.
             mode = tokenization.mode
-            read_at = "end" if mode.read_at == "steps" else mode.read_at
-            tokenization = tokenization.but(dataclasses.replace(mode, read_at=read_at, turns="own"))
+            purpose = "score_text" if mode.purpose == "score_steps" else mode.purpose
+            tokenization = tokenization.but(dataclasses.replace(mode, purpose=purpose, turns="own"))
         summary.replies = tokenization.settings.replies
         join_blocks = config.join_blocks and layout.kind == "text" and not self.scoring
         if join_blocks and tokenization.mode.turns != "none":
@@ -76,7 +82,8 @@ class SourceReader:
                 "--objective.assistant_only needs each chat by itself, and --data.join_blocks "
                 "joins them. Pass --data.join_blocks false."
             )
-        work = Pass(layout, reading, tokenization, summary, config.skip_bad_records, join_blocks)
+        options = dataclasses.replace(options, tokenization=tokenization)
+        work = Pass(layout, options, summary, config.skip_bad_records, join_blocks)
         everything: Iterable[Record] = itertools.chain(sample, records)
         if tokenization.mode.is_training:
             everything = _with_checksum(everything, self.source, summary)
@@ -103,6 +110,8 @@ def _with_checksum(
         return
     digest = hashlib.sha256()
     for record in records:
+        if isinstance(source, ConvertedSource):
+            digest.update(f"{record.number} {source.layout.output_layout}".encode())
         for position, key in enumerate(record.keys):
             # No layout can read a value that Arrow can't give, or that JSON can't spell.
             with contextlib.suppress(UserError, ValueError, RecursionError):
@@ -120,7 +129,9 @@ def _spelling(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _replies(layout: Layout, sample: Sequence[Record], tokenization: Tokenization) -> Replies:
+def _replies(
+    layout: BuiltinLayout, sample: Sequence[Record], tokenization: Tokenization
+) -> Replies:
     """How a model that trains on these records has its replies rendered, from then on."""
     if layout.kind == "preference":
         return "templated"
@@ -133,80 +144,101 @@ def _replies(layout: Layout, sample: Sequence[Record], tokenization: Tokenizatio
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """Over records of one layout. What it skips, drops and notices is counted in `summary`."""
+    """A pass turns records of one layout into examples, and counts what it meets in `summary`."""
 
-    layout: Layout
-    reading: ReadOptions
-    tokenization: Tokenization
+    layout: BuiltinLayout
+    options: ReadOptions
     summary: Summary
     skip_bad_records: bool = False
     join_blocks: bool = False
+    parts_so_far: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The count of the last record's examples, by its number. A user's layout may give it more."""
 
     def batches(self, records: Iterable[Record]) -> Batches:
-        kind, scoring = self.layout.kind, self.reading.scoring
-        work = Tokenizing(self.tokenization, kind, scoring, self.join_blocks, self.summary.dropped)
-        return work.batches(self._pending(work, records))
+        builder = ExampleBuilder(
+            self.options.tokenization,
+            self.layout.kind,
+            self.options.scoring,
+            self.join_blocks,
+            self.summary.dropped,
+        )
+        return builder.batches(self._pending(builder, records))
 
-    def _pending(self, work: Tokenizing, records: Iterable[Record]) -> Iterator[Pending]:
+    def _pending(self, builder: ExampleBuilder, records: Iterable[Record]) -> Iterator[Pending]:
+        summary = self.summary
         for record in records:
-            self.summary.records += 1
+            number = summary.records if record.number is None else record.number
+            summary.records += 1
+            summary.lists_results |= record.is_listed
+            if self.layout.name != summary.layout:
+                summary.own_layouts[number] = self.layout.name
             try:
-                yield from self._render(work, record)
+                yield from self._render(builder, record, number)
             except BadRecord as error:
-                if self.reading.scoring:
+                if self.options.scoring:
                     raise
                 if not self.skip_bad_records:
                     raise UserError(
                         f"{error} --data.skip_bad_records skips such records."
                     ) from None
-                self.summary.skipped.append(str(error))
+                summary.skipped.append(str(error))
 
-    def _render(self, work: Tokenizing, record: Record) -> list[Pending]:
-        summary, drafts = self.summary, self.layout.drafts(record, self.reading)
-        if record.is_total and not (self.reading.scoring or all(d.is_blank for d in drafts)):
-            row = brief(",".join(filter(None, record.values)))
-            raise record.error(f"the row {row} sums up those above it. Delete it")
+    def _render(self, builder: ExampleBuilder, record: Record, number: int) -> list[Pending]:
+        summary, tokenization = self.summary, self.options.tokenization
+        drafts = self.layout.drafts(record, self.options)
+        if record.is_total and not (self.options.scoring or all(d.is_blank for d in drafts)):
+            raise record.error(record.total_row_problem)
         lost, unread = unused.omissions(record, drafts)
         try:
-            self.tokenization.check_omissions(lost)
+            tokenization.check_omissions(lost)
         except TemplateRefusal as error:
             raise record.error(str(error)) from None
         form = context.chosen_form(record, drafts)
-        passed = {}
-        if self.reading.scoring or not self.tokenization.mode.is_training:
-            values = {name: record.raw(name) for name in PASSED_THROUGH}
-            values["task"] = task_of(record)
-            passed = as_json({name: v for name, v in values.items() if not is_blank(v)})
-        for part, draft in enumerate(drafts):
-            draft.record = summary.records - 1
-            draft.metadata = passed | {"place": (record.where, part)}
-            if draft.task and not (part or self.reading.scoring):
-                trials = summary.trials.setdefault(record.file or summary.source, {})
-                trials.setdefault(tasks.opening(draft.forms[0]), []).append(draft.record)
-            summary.has_tasks |= bool(draft.task)
-            summary.has_plain_texts |= not all(isinstance(f, Chat | Templated) for f in draft.forms)
-            summary.has_runs |= tasks.is_run(draft.forms[0])
-        pending = work.render(record, drafts)
+        self._add_metadata(record, number, drafts)
+        self._summarize(record, number, drafts)
+        pending = builder.render(record, drafts)
         summary.spaced_answers += any(item.rendered[0].answer_has_space for item in pending)
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)
         summary.warn([*lost, *unread, *omissions], record.where)
-        if form and not self.reading.rules.as_chat:
+        if form and not tokenization.settings.as_chat:
             summary.forms[form] = summary.forms.get(form, 0) + 1
         if not pending:
-            work.drop("no label")
+            builder.drop("no label")
         return pending
 
+    def _add_metadata(self, record: Record, number: int, drafts: Sequence[Draft]) -> None:
+        """Give each draft its place, and the fields that the line of its score repeats."""
+        passed = {}
+        if self.options.scoring or not self.options.tokenization.mode.is_training:
+            values = {name: record.raw(name) for name in PASSED_THROUGH}
+            values["task"] = task_of(record)
+            passed = as_json({name: v for name, v in values.items() if not is_blank(v)})
+        first_part = self.parts_so_far.get(number, 0)
+        self.parts_so_far.clear()
+        self.parts_so_far[number] = first_part + len(drafts)
+        for part, draft in enumerate(drafts, first_part):
+            draft.record = number
+            draft.metadata = passed | {"place": (record.where, part)}
 
-def _each_alone(work: Pass, records: Iterable[Record], kinds: Sequence[Kind]) -> Batches:
-    def own(record: Record) -> Layout:
-        return layouts.of_its_own(record, work.reading, work.layout, kinds)
+    def _summarize(self, record: Record, number: int, drafts: Sequence[Draft]) -> None:
+        summary = self.summary
+        if drafts and drafts[0].task and not self.options.scoring:
+            trials = summary.trials.setdefault(record.file or summary.source, {})
+            trials.setdefault(tasks.opening(drafts[0].texts[0]), []).append(number)
+        for draft in drafts:
+            summary.has_tasks |= bool(draft.task)
+            summary.has_plain_texts |= not all(isinstance(t, Chat | Templated) for t in draft.texts)
+            summary.has_runs |= tasks.is_run(draft.texts[0])
 
-    for layout, run in itertools.groupby(records, own):
-        first = work.summary.records
-        yield from dataclasses.replace(work, layout=layout).batches(run)
-        if layout is not work.layout:
-            numbers = range(first, work.summary.records)
-            work.summary.own_layouts |= dict.fromkeys(numbers, layout.name)
+
+def _each_alone(usual: Pass, records: Iterable[Record], kinds: Sequence[Kind]) -> Batches:
+    """Read each record of a list in the layout that it would have by itself."""
+
+    def own_layout(record: Record) -> BuiltinLayout:
+        return layouts.of_its_own(record, usual.options, usual.layout, kinds)
+
+    for layout, group in itertools.groupby(records, own_layout):
+        yield from dataclasses.replace(usual, layout=layout).batches(group)
 
 
 def log_warnings(summary: Summary, scoring: bool, made_chats: bool) -> None:

@@ -90,8 +90,10 @@ class Record:
         "asked",
         "cells",
         "file",
+        "is_listed",
         "is_total",
         "keys",
+        "number",
         "problem",
         "renames",
         "values",
@@ -111,6 +113,8 @@ class Record:
         self.file = ""  # Set by a source that has files.
         self.array = 0  # Which of a JSON file's arrays it is in.
         self.is_total = False  # A spreadsheet's row that sums up those above it.
+        self.number: int | None = None  # If a user's layout made it, the index of its original.
+        self.is_listed = False  # Whether that layout gave it in a list of results.
         self.keys = keys
         self.values = values
         self.cells = cells  # From CSV, where every value is a string.
@@ -152,6 +156,12 @@ class Record:
             items = value.items() if isinstance(value, Mapping) else ()
             value = next((item for key, item in items if column_name(key) == name), None)
         return value
+
+    @property
+    def total_row_problem(self) -> str:
+        """Return the message for a spreadsheet's row that `is_total`."""
+        row = brief(",".join(filter(None, self.values)))
+        return f"the row {row} sums up those above it. Delete it"
 
     def error(self, message: str) -> BadRecord:
         return BadRecord(f"{self.where}: {message}.")

@@ -93,6 +93,8 @@ class Summary:
     has_tasks: bool = False
     has_runs: bool = False
     """Whether the model wrote several turns of some chat."""
+    lists_results: bool = False
+    """Whether a user's layout gave a list of results for some record."""
     own_layouts: dict[int, str] = dataclasses.field(default_factory=dict)
     """By number, the records of a list that are not in `layout`."""
     trials: dict[str, dict[str, list[int]]] = dataclasses.field(default_factory=dict)

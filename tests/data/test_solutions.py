@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from jaxrm.data import forms
-from jaxrm.data.layouts.context import FormRules
 from jaxrm.data.prepare import load_examples
 from jaxrm.data.tokenization.examples import to_score
 from jaxrm.data.tokenization.mode import TokenizationMode
@@ -30,7 +29,7 @@ OTHERS = sorted(
 )
 ONLY_PARTS = ["idefics2", "idefics3", "llava_next", "smolvlm"]
 PROBLEM = {"question": "the question", "answer": 3}
-STEPS = TokenizationMode(read_at="steps")
+STEPS = TokenizationMode(purpose="score_steps")
 SEPARATORS = ["\n", "\n\n", " \n", "a"]
 
 
@@ -81,12 +80,11 @@ def searched(tokenization, mode, separator, response, end):
     model, found = tokenization.but(mode), []
 
     def score(attempts, reduce):
-        rules = FormRules.of(model)
-        texts = [("", a.problem.form(a.response, a.finished, rules)) for a in attempts]
+        texts = [("", a.problem.form(a.response, a.finished, model)) for a in attempts]
         found.extend(example.texts[0] for example in to_score(model, texts))
         return [{"score": 0.0}] * len(attempts)
 
-    about = scripted.VALUE_MODEL | {"read_at": mode.read_at}
+    about = scripted.VALUE_MODEL | {"read_at": "steps" if mode == STEPS else "end"}
     (problem,) = ProblemReader(tokenization, separator).read([PROBLEM], "")
     verifier = Verifier("", about, score, Searching(step_separator=separator))
     verifier.rate([(problem, Node(response, end))])
@@ -147,7 +145,7 @@ def check(data, rng, separator):
             assert starts(part.ids[: part.step_ends[-1] + 1].tolist(), text.ids.tolist())
             assert part.step_ends[:-1].tolist() == text.step_ends[: count - 1].tolist()
 
-    at_end = TokenizationMode(read_at="end")
+    at_end = TokenizationMode(purpose="score_text")
     model, (text,) = trained(labelled("outcome")[0])
     assert data.decode(text.ids) == asked + solution + model.marks.ending
     assert marks(scored(model, at_end, response=solution)) == marks(text)
@@ -197,7 +195,7 @@ def test_pairs_and_rated_replies_stay_as_the_template_renders_them(data, templat
         splits = data.splits(train=[{"prompt": "Q"} | record], as_chat=True)
         assert splits.train[0].texts[0].ids.tolist() == expected
         model, reply = (
-            splits.tokenization.but(TokenizationMode(read_at="end")),
+            splits.tokenization.but(TokenizationMode(purpose="score_text")),
             {"response": " one\n"},
         )
         (example,) = load_examples(

@@ -166,7 +166,7 @@ def test_a_long_branch_costs_the_text_nothing(data, templated, truncate):
 
 def test_the_length_of_a_whole_run_leaves_out_its_branches(data, templated):
     data, record = data.using(templated("qwen3")), tool_loop(25, reasoning=True)
-    mode = TokenizationMode(read_at="end", turns="own")
+    mode = TokenizationMode(purpose="score_text", turns="own")
     examples = data.load([record], mode=mode, max_length=500, truncate="middle")
     scored = [types.SimpleNamespace(example=examples[0])]
     (length,) = text_lengths(types.SimpleNamespace(scored=scored, examples=examples))
@@ -191,7 +191,7 @@ def test_a_mask_is_obeyed_or_refused(qwen, key):
 
     own = TokenizationMode(turns="own", is_language_model=True)
     assert spans(qwen, record(0, asked=False), own) == ["", "Loin.<|im_end|>\n"]
-    assert all(spans(qwen, record(0), TokenizationMode(read_at="end", turns="all")))
+    assert all(spans(qwen, record(0), TokenizationMode(purpose="score_text", turns="all")))
     for mode, given, words in [
         (own, record(0.5), "other than 0 or 1"),
         (own, record([0, 1]), "other than 0 or 1"),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxrm.data.columns import column_name
 from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat
-from jaxrm.data.layouts.base import Layout, ReadOptions
+from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions
 from jaxrm.data.layouts.context import CHATS
 from jaxrm.data.record import BadRecord, Record, brief
 from jaxrm.errors import UserError
@@ -44,25 +44,31 @@ class _Match(NamedTuple):
 
 
 @functools.cache
-def layouts() -> dict[str, Layout]:
-    """Every `Layout` that a module of this package defines, by name."""
+def layouts() -> dict[str, BuiltinLayout]:
+    """Every `BuiltinLayout` that a module of this package defines, by name."""
     modules = [
         importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     ]
-    found = [value for m in modules for value in vars(m).values() if isinstance(value, Layout)]
+    found = [
+        value for m in modules for value in vars(m).values() if isinstance(value, BuiltinLayout)
+    ]
     return {layout.name: layout for layout in sorted(found, key=lambda layout: layout.name)}
 
 
-def header_score(names: Sequence[str], reading: ReadOptions) -> int:
+def header_score(names: Sequence[str], options: ReadOptions) -> int:
     """The most columns that any layout finds among these names."""
-    record = Record("", tuple(names), names).rename(reading.renames)
-    sets = (columns for layout in layouts().values() for columns in layout.column_sets(reading))
+    record = Record("", tuple(names), names).rename(options.renames)
+    sets = (
+        columns
+        for layout in layouts().values()
+        for columns in layout.column_sets(options.attributes)
+    )
     return max((len(columns) for columns in sets if all(map(record.has, columns))), default=0)
 
 
 def recognise(
-    source: str, sample: Sequence[Record], reading: ReadOptions, name: str, kinds: Sequence[Kind]
-) -> Layout:
+    source: str, sample: Sequence[Record], options: ReadOptions, name: str, kinds: Sequence[Kind]
+) -> BuiltinLayout:
     """The layout with this name, or else the one that a source's first records have.
 
     `kinds` are the ones wanted, best first. Scoring takes any other kind too.
@@ -72,41 +78,41 @@ def recognise(
     readable = [record for record in sample if not record.problem]
     if not readable:
         raise sample[0].error(sample[0].problem)
-    _check_columns(source, readable, reading)
+    _check_columns(source, readable, options)
     if name:
-        return _by_name(name, () if reading.scoring else kinds)
-    return _best(source, readable, reading, kinds)
+        return _by_name(name, () if options.scoring else kinds)
+    return _best(source, readable, options, kinds)
 
 
 def of_its_own(
-    record: Record, reading: ReadOptions, usual: Layout, kinds: Sequence[Kind]
-) -> Layout:
+    record: Record, options: ReadOptions, usual: BuiltinLayout, kinds: Sequence[Kind]
+) -> BuiltinLayout:
     """The layout that a record of a list would have alone. For training, `usual` limits it."""
     try:
-        own = _best("this record", [record], reading, kinds if reading.scoring else [usual.kind])
+        own = _best("this record", [record], options, kinds if options.scoring else [usual.kind])
     except UserError as error:
-        if reading.scoring and _matches([record], reading):
+        if options.scoring and _matches([record], options):
             raise UserError(f"{record.where}: {error}") from None
         return usual
-    is_alike = own.label_names(reading) == usual.label_names(reading)
-    return own if reading.scoring or is_alike else usual
+    is_alike = own.label_names(options) == usual.label_names(options)
+    return own if options.scoring or is_alike else usual
 
 
 def _best(
-    source: str, readable: Sequence[Record], reading: ReadOptions, kinds: Sequence[Kind]
-) -> Layout:
-    matches = _matches(readable, reading)
+    source: str, readable: Sequence[Record], options: ReadOptions, kinds: Sequence[Kind]
+) -> BuiltinLayout:
+    matches = _matches(readable, options)
     for kind in kinds:
         if fitting := {n: found for n, found in matches.items() if layouts()[n].kind == kind}:
             return _most_specific(source, fitting)
-    if not matches or (kinds and not reading.scoring):
+    if not matches or (kinds and not options.scoring):
         raise _unrecognised(source, readable, matches, kinds)
     labelled = {n: found for n, found in matches.items() if layouts()[n].kind != "text"}
     return _most_specific(source, labelled or matches)
 
 
 def unused_columns(
-    source: str, sample: Sequence[Record], layout: Layout, reading: ReadOptions
+    source: str, sample: Sequence[Record], layout: BuiltinLayout, options: ReadOptions
 ) -> list[str]:
     """Return the columns that the layout never looks at, and then the other keys of messages.
 
@@ -115,7 +121,7 @@ def unused_columns(
     used, asked, of_messages = set(), set(), dict[str, None]()
     for record in sample:
         with contextlib.suppress(BadRecord):
-            forms = (form for draft in layout.drafts(record, reading) for form in draft.forms)
+            forms = (form for draft in layout.drafts(record, options) for form in draft.texts)
             turns = (turn for form in forms if isinstance(form, Chat) for turn in form.messages)
             of_messages |= dict.fromkeys(key for turn in turns for key in turn.others)
             used |= record.used_keys()
@@ -123,8 +129,8 @@ def unused_columns(
     keys = dict.fromkeys(key for record in sample for key in record.keys)
     used |= {str(key).partition(".")[0] for key in used}
     unused = [str(key) for key in keys if used and key not in used]
-    for ours, theirs in reading.renames:
-        if theirs in map(column_name, unused) and theirs and not reading.scoring:
+    for ours, theirs in options.renames:
+        if theirs in map(column_name, unused) and theirs and not options.scoring:
             raise UserError(
                 f"--data.columns maps {ours!r}, but {source} is in the layout {layout.name}, "
                 f"which reads only {', '.join(sorted(asked))}."
@@ -132,11 +138,11 @@ def unused_columns(
     return unused + [f"{key} (in messages)" for key in itertools.islice(of_messages, 50)]
 
 
-def _matches(records: Sequence[Record], reading: ReadOptions) -> dict[str, _Match]:
+def _matches(records: Sequence[Record], options: ReadOptions) -> dict[str, _Match]:
     """By name, the layouts that some of the records have."""
     names = {name for record in records for name in record.names()}
     matches = {}
-    for layout, possible in _possible(frozenset(names), reading):
+    for layout, possible in _possible(frozenset(names), options.attributes):
         found = [[c for c in possible if all(map(record.has, c))] for record in records]
         found = [sets for sets, r in zip(found, records, strict=True) if sets and layout.fits(r)]
         if found:
@@ -147,15 +153,15 @@ def _matches(records: Sequence[Record], reading: ReadOptions) -> dict[str, _Matc
 
 @functools.lru_cache(maxsize=64)
 def _possible(
-    names: frozenset[str], reading: ReadOptions
-) -> list[tuple[Layout, list[tuple[str, ...]]]]:
+    names: frozenset[str], attributes: tuple[str, ...]
+) -> list[tuple[BuiltinLayout, list[tuple[str, ...]]]]:
     """The layouts that these columns allow, each with those of its sets that they hold."""
-    sets = ((layout, layout.column_sets(reading)) for layout in layouts().values())
+    sets = ((layout, layout.column_sets(attributes)) for layout in layouts().values())
     found = ((layout, list(filter(names.issuperset, columns))) for layout, columns in sets)
     return [(layout, columns) for layout, columns in found if columns]
 
 
-def _most_specific(source: str, matches: dict[str, _Match]) -> Layout:
+def _most_specific(source: str, matches: dict[str, _Match]) -> BuiltinLayout:
     """The layout whose columns include those of the others. A few stray records don't count."""
     most = max(match.records for match in matches.values())
     usual = {name: m.columns for name, m in matches.items() if 2 * m.records >= most}
@@ -166,7 +172,7 @@ def _most_specific(source: str, matches: dict[str, _Match]) -> Layout:
     return layouts()[best[0]]
 
 
-def _by_name(name: str, kinds: Sequence[Kind]) -> Layout:
+def _by_name(name: str, kinds: Sequence[Kind]) -> BuiltinLayout:
     if (layout := layouts().get(column_name(name))) is None:
         close = difflib.get_close_matches(name, layouts(), n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
@@ -178,10 +184,10 @@ def _by_name(name: str, kinds: Sequence[Kind]) -> Layout:
     return layout
 
 
-def _check_columns(source: str, records: Sequence[Record], reading: ReadOptions) -> None:
+def _check_columns(source: str, records: Sequence[Record], options: ReadOptions) -> None:
     """A misspelt name in a flag must not pass for an optional column that is absent."""
     names = {column_name(key) for record in records for key in record.keys}
-    for ours, theirs in reading.renames:
+    for ours, theirs in options.renames:
         if theirs and not {ours, theirs} & names:
             raise UserError(
                 f"--data.columns names {theirs!r}, but {source} has {_columns(records)}."

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from jaxrm.data import chat
 from jaxrm.data.columns import column_name
 from jaxrm.data.config import DataConfig
-from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.draft import Draft
 from jaxrm.data.example import Kind
-from jaxrm.data.forms import Chat, Words, joined
+from jaxrm.data.forms import Chat, Form, Label, Plain, joined, raw_text
 from jaxrm.data.layouts import context
-from jaxrm.data.layouts.context import PROMPTS, FormRules, Surroundings
+from jaxrm.data.layouts.context import PROMPTS, ChatContext
 from jaxrm.data.message import Content, Messages, as_turns, gists
 from jaxrm.data.record import (
     BadRecord,
@@ -35,31 +35,21 @@ _TASKS = ("task_id", "instance_id")
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The options that layouts read records by."""
+    """These options say how a layout reads records. `tokenization` says how they become tokens."""
 
+    tokenization: Tokenization
     scoring: bool
     renames: Renames
     attributes: tuple[str, ...]
     form: str
-    step_separator: str
-    rules: FormRules
-    splits_steps: bool
-    """Whether the model reads a labelled text at steps of its own finding."""
     prompted: bool = False
-    """Whether the source's records have a prompt column as a rule."""
+    """Whether most of the source's records have a prompt column."""
 
     @classmethod
     def of(cls, config: DataConfig, tokenization: Tokenization, scoring: bool) -> "ReadOptions":
         names = [name for item in config.attributes for name in item.split(",") if name.strip()]
-        return cls(
-            scoring,
-            parse_renames(config.columns),
-            tuple(map(column_name, names)),
-            config.form,
-            tokenization.settings.step_separator,
-            FormRules.of(tokenization),
-            splits_steps=tokenization.mode.read_at == "steps",
-        )
+        attributes = tuple(map(column_name, names))
+        return cls(tokenization, scoring, parse_renames(config.columns), attributes, config.form)
 
     def for_sample(self, sample: Sequence[Record]) -> "ReadOptions":
         with_prompt = sum(record.first_of(PROMPTS) is not None for record in sample)
@@ -89,7 +79,7 @@ def parse_renames(columns: str) -> Renames:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class BuiltinLayout:
     """One way of writing records down."""
 
     name: str
@@ -107,48 +97,51 @@ class Layout:
     holds_samples: Callable[[Record], bool] = lambda record: False
     """Whether a record's replies are what a policy wrote, which a template must not change."""
 
-    def label_names(self, reading: ReadOptions) -> tuple[str, ...]:
-        return reading.attributes if self.takes_attributes and reading.attributes else self.labels
+    def label_names(self, options: ReadOptions) -> tuple[str, ...]:
+        return options.attributes if self.takes_attributes and options.attributes else self.labels
 
-    def column_sets(self, reading: ReadOptions) -> list[tuple[str, ...]]:
-        if not (reading.attributes and self.kind == "labelled"):
+    def column_sets(self, attributes: tuple[str, ...]) -> list[tuple[str, ...]]:
+        if not (attributes and self.kind == "labelled"):
             return list(self.columns)
         if not self.takes_attributes:
             return []
         texts = [tuple(c for c in columns if c not in self.labels) for columns in self.columns]
-        return [(*columns, name) for columns in texts for name in reading.attributes]
+        return [(*columns, name) for columns in texts for name in attributes]
 
-    def drafts(self, record: Record, reading: ReadOptions) -> list[Draft]:
+    def drafts(self, record: Record, options: ReadOptions) -> list[Draft]:
         """Reads a record, with the optional columns that every layout has."""
         if record.problem:
             raise record.error(record.problem)
         record.asked.clear()
-        drafts = self.read(record, reading)
-        weight = reading.extra(record, "weight", read_weight)
-        subset = reading.extra(record, "subset", text) or ""
+        drafts = self.read(record, options)
+        weight = options.extra(record, "weight", read_weight)
+        subset = options.extra(record, "subset", text) or ""
         # A `prompt` runs straight into its response, as in TRL. A `question` must not.
-        around = Surroundings(record, ends_line=self.kind == "steps" or not record.has("prompt"))
+        ends_line = self.kind == "steps" or not record.has("prompt")
+        chat_context = ChatContext(record, options.tokenization, ends_line)
         task = task_of(record)
         for draft in drafts:
-            draft.weight, draft.subset = 1.0 if weight is None else weight, draft.subset or subset
+            draft.weight = 1.0 if weight is None else weight
+            draft.subset = draft.subset or subset
             draft.task = "" if task is None else str(task).strip()
             if self.kind == "preference":
-                draft.margin = reading.extra(record, "margin", number) or 0.0
-                if not reading.scoring:  # Scores are printed in the record's own order.
+                draft.margin = options.extra(record, "margin", number) or 0.0
+                if not options.scoring:  # Scores are printed in the record's own order.
                     draft.texts.sort(key=lambda text: text.rank)
-            draft.forms = draft.forms or [self._form(t, around, reading) for t in draft.texts]
+            draft.texts = [self._in_context(text, chat_context, options) for text in draft.texts]
         return drafts
 
-    def _form(self, draft: DraftText, around: Surroundings, reading: ReadOptions) -> Words:
-        if reading.splits_steps and self.kind == "labelled":
-            draft.step_ends = draft.step_labels = ()
-        form = around.form(draft, reading.rules)
-        if isinstance(form, Chat) and draft.in_one_piece and self.kind != "preference":
-            # All of a chat is the model's doing, but for a history from another column.
-            is_listed = isinstance(draft.prompt, list) and isinstance(draft.response, list)
-            own = len(draft.prompt) + len(draft.response) if is_listed else len(form.messages)
-            form.first_own = len(form.messages) - own
-        return form
+    def _in_context(self, text: Form, chat_context: ChatContext, options: ReadOptions) -> Form:
+        if not isinstance(text, Plain | Chat):
+            return text
+        if self.kind == "labelled" and options.tokenization.mode.purpose == "score_steps":
+            text.step_ends = text.step_labels = ()  # The model splits the response itself.
+        result = chat_context.apply(text)
+        if isinstance(result, Chat) and text.in_one_piece and self.kind != "preference":
+            # The model wrote all of such a chat, except for a history from another column.
+            own_turns = text.messages if isinstance(text, Chat) else result.messages
+            result.first_own = len(result.messages) - len(own_turns)
+        return result
 
 
 def task_of(record: Record) -> Any:
@@ -200,7 +193,7 @@ def chat_prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> Messages:
     return as_turns(prompt_of(record, names), "user")
 
 
-def replies(prompt: Content, responses: Sequence[Content]) -> list[DraftText]:
+def replies(prompt: Content, responses: Sequence[Content]) -> list[Plain | Chat]:
     """One text for each response.
 
     Responses that are whole conversations bring their prompt. A bare reply beside them takes the
@@ -210,7 +203,7 @@ def replies(prompt: Content, responses: Sequence[Content]) -> list[DraftText]:
     if not (first := next(filter(None, wholes), None)):
         if isinstance(prompt, str) and any(isinstance(r, list) for r in responses):
             prompt = as_turns(prompt, "user") if prompt else []
-        return [DraftText(prompt, response) for response in responses]
+        return [raw_text(prompt, response) for response in responses]
     asked = max((i + 1 for i, turn in enumerate(first) if turn.role != "assistant"), default=0)
     before = prompt if isinstance(prompt, list) and prompt else first[:asked]
     chats = [
@@ -220,7 +213,7 @@ def replies(prompt: Content, responses: Sequence[Content]) -> list[DraftText]:
     most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1].role == "assistant")
     differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
     shared = next(differing, most)
-    return [DraftText(turns[:shared], turns[shared:], in_one_piece=True) for turns in chats]
+    return [Chat(turns[:shared], turns[shared:], in_one_piece=True) for turns in chats]
 
 
 def _whole(turns: Messages, prompt: Content) -> Messages | None:
@@ -244,20 +237,20 @@ def _whole(turns: Messages, prompt: Content) -> Messages | None:
     return [*system, *lacking, *turns[len(system) :]]
 
 
-def ranked(texts: list[DraftText], merits: Sequence[float]) -> Draft:
+def ranked(texts: Sequence[Form], merits: Sequence[float]) -> Draft:
     """Ranks texts by merit: more is better, equal is a tie."""
     places = {merit: place for place, merit in enumerate(sorted(set(merits), reverse=True))}
-    for draft, merit in zip(texts, merits, strict=True):
-        draft.rank = places[merit]
-    return Draft(texts)
+    for text_form, merit in zip(texts, merits, strict=True):
+        text_form.rank = places[merit]
+    return Draft(list(texts))
 
 
 def stepped(
-    prompt: Content, steps: Sequence[str], labels: Sequence[Label], reading: ReadOptions
-) -> DraftText:
+    prompt: Content, steps: Sequence[str], labels: Sequence[Label], options: ReadOptions
+) -> Plain | Chat:
     """A solution with the separator after each step."""
-    solution, ends = joined(steps, reading.step_separator)
-    return DraftText(prompt, solution, step_ends=ends, step_labels=labels)
+    solution, ends = joined(steps, options.tokenization.settings.step_separator)
+    return raw_text(prompt, solution, step_ends=ends, step_labels=labels)
 
 
 def always(record: Record) -> bool:

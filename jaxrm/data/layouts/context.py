@@ -1,15 +1,15 @@
 """What a record has around its texts, and the one choice of whether a text is plain or a chat."""
 
+import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from jaxrm.data import chat, tools
 from jaxrm.data.columns import COLUMNS
-from jaxrm.data.draft import Draft, DraftText
-from jaxrm.data.forms import Chat, Plain, Templated, Words, ending_its_line
-from jaxrm.data.message import Content, Message, Messages, as_turns, gists
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Ids, Plain, Templated, TextForm, ending_its_line
+from jaxrm.data.message import Content, Message, Messages, gists
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacked
-from jaxrm.data.tokenization.template import TurnMarks
 from jaxrm.data.tokenization.texts import Tokenization
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
@@ -56,45 +56,36 @@ def _listed(record: Record, name: str, read: Any) -> list[Any]:
 
 
 def _options(value: Any) -> dict[str, Any]:
-    if not isinstance(options := unpacked(value), dict):
+    if not isinstance(arguments := unpacked(value), dict):
         raise BadValue("a JSON object", value)
-    return {key: item for key, item in options.items() if item is not None}
+    return {key: item for key, item in arguments.items() if item is not None}
 
 
-class FormRules(NamedTuple):
-    """What a model brings to that choice."""
+class ChatContext:
+    """A record's chat context is its `system`, `history` and `tools`.
 
-    as_chat: bool = False
-    marks: TurnMarks = TurnMarks()
-    knows_markup: bool = False
-    """Whether it takes a prompt that its template has rendered for a chat, even without `as_chat`.
-    A model that trained here may have learnt such prompts as plain text."""
-    prompt_ends_line: bool = True
+    A text that gets any of them becomes a chat. They are read only for a text that can take them,
+    so that they count as unused columns beside any other.
 
-    @classmethod
-    def of(cls, tokenization: Tokenization | None) -> "FormRules":
-        if tokenization is None:
-            return cls()
-        mode = tokenization.mode
-        has_foreign_head = mode.from_elsewhere and mode.read_at != "response"
-        settings = tokenization.settings
-        return cls(
-            settings.as_chat, tokenization.marks, has_foreign_head, settings.prompt_ends_line
-        )
-
-
-class Surroundings:
-    """A record's `system`, `history` and `tools`. A text that gets any of them is a chat.
-
-    They are read only for a text that can take them, so that they count as unused beside another.
+    Args:
+        record: The record that has the columns.
+        tokenization: The model's tokenization, or None if its tokenizer is not known.
+        ends_line: Whether a line break follows a plain prompt.
     """
 
-    def __init__(self, record: Record, ends_line: bool = False) -> None:
-        """`ends_line` says whether a line break follows a plain prompt."""
-        self._record, self._ends_line = record, ends_line
+    def __init__(
+        self, record: Record, tokenization: Tokenization | None = None, ends_line: bool = False
+    ) -> None:
+        self._record = record
+        self._tokenization = tokenization
+        self._ends_line = ends_line and (not tokenization or tokenization.settings.prompt_ends_line)
 
-    def __bool__(self) -> bool:
-        return any(self._columns)
+    @property
+    def makes_chats(self) -> bool:
+        """Return whether a plain prompt and response become a user's and an assistant's turn."""
+        return any(self._columns) or bool(
+            self._tokenization and self._tokenization.settings.as_chat
+        )
 
     @functools.cached_property
     def _columns(self) -> tuple[str | None, Messages, list[Any]]:
@@ -105,76 +96,80 @@ class Surroundings:
         schemas = schemas or _listed(record, "functions", tools.schemas)
         return record.optional("system", _system), _listed(record, "history", _history), schemas
 
-    def form(self, draft: DraftText, rules: FormRules) -> Words:
-        prompt, response = draft.prompt, draft.response
-        if not (isinstance(prompt, str) and isinstance(response, str)):
-            return self._chat(as_turns(prompt, "user") if prompt else [], response, draft)
-        recast = _as_chat(draft)
-        if recast and self:
-            return self._chat(*recast, draft)
-        may_be_rendered = rules.as_chat or rules.knows_markup or draft.in_one_piece or not prompt
-        if may_be_rendered and (rendered := _templated(draft, rules.marks)):
-            return rendered
-        if recast and rules.as_chat:
-            return self._chat(*recast, draft)
-        if self._ends_line and rules.prompt_ends_line and not draft.in_one_piece:
-            prompt = ending_its_line(prompt)
-        return Plain(prompt, response, draft.step_ends, draft.finished)
+    def apply(self, text: Plain | Chat) -> TextForm:
+        """Return `text` with this context, in the form that the model will get."""
+        if isinstance(text, Chat):
+            return self._chat(text.prompt, text.response, text)
+        turns = _as_chat(text)
+        if turns and any(self._columns):
+            return self._chat(*turns, text)
+        if templated := self._templated(text):
+            return templated
+        if turns and self.makes_chats:
+            return self._chat(*turns, text)
+        if self._ends_line and not text.in_one_piece:
+            return dataclasses.replace(text, prompt=ending_its_line(text.prompt))
+        return text
 
-    def _chat(self, prompt: Messages, response: Content, draft: DraftText) -> Chat:
-        """`chat_template_kwargs` are TRL's."""
+    def _chat(self, prompt: Messages, response: Content, text: Plain | Chat) -> Chat:
+        """Return a chat with the context put in, and with TRL's `chat_template_kwargs`."""
         schemas = self._columns[2]
         arguments: dict[str, object] = {"tools": schemas} if schemas else {}
         arguments |= self._record.optional("chat_template_kwargs", _options) or {}
         if prompt or isinstance(response, str) or response[0].role != "system":
-            prompt = self._before(prompt)
+            prompt = self._with_system_and_history(prompt)
         else:  # Texts that differ in their system turns have no prompt in common.
-            response = self._before(response)
-        return Chat(prompt, response, draft.step_ends, draft.finished, arguments)
+            response = self._with_system_and_history(response)
+        return Chat(prompt, response, text.step_ends, text.finished, arguments, **text.annotations)
 
-    def _before(self, turns: Messages) -> Messages:
-        """A system turn or a history that the turns start with already is not repeated."""
-        told, history, _ = self._columns
-        if not (told or history):
+    def _with_system_and_history(self, turns: Messages) -> Messages:
+        """Put the system turn and the history before `turns`, unless those have them already."""
+        system_prompt, history, _ = self._columns
+        if not (system_prompt or history):
             return turns
-        system = [Message("system", told)] if told else []
+        system = [Message("system", system_prompt)] if system_prompt else []
         if turns and turns[0].role == "system":
             system, turns = turns[:1], turns[1:]
             self._record.asked.discard("system")  # It is unused, unless it says the same.
         has_history = gists(turns[: len(history)]) == gists(history)
         return [*system, *([] if has_history else history), *turns]
 
+    def _templated(self, text: Plain) -> Templated | None:
+        """Return `text` as a chat that the template has rendered, or None if it is not one."""
+        tokenization, prompt, response = self._tokenization, text.prompt, text.response
+        if tokenization is None or (text.step_ends and not prompt):
+            return None
+        if prompt and not (text.in_one_piece or tokenization.takes_rendered_prompts):
+            return None
+        marks = tokenization.marks
+        if (whole := marks.unended(prompt + response)) is None:
+            return None
+        start = len(marks.opening + prompt.removeprefix(marks.bos)) if prompt else 0
+        reply = response if text.step_ends else whole[start:]
+        is_open = whole.endswith((prompt + response).removeprefix(marks.bos))
+        return Templated(
+            whole[:start], reply, text.step_ends, text.finished, is_open, **text.annotations
+        )
+
 
 def chosen_form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain", ""]:
-    """Of a record whose prompt and responses could be either. Empty for any other."""
+    """Return the form that a record got if it could have had either, and otherwise ""."""
     if not drafts or not any(map(record.has, PROMPTS)) or any(map(record.has, CHATS)):
         return ""
-    if isinstance(drafts[0].forms[0], Chat):
+    first = drafts[0].texts[0]
+    if isinstance(first, Chat):
         return "chat"
-    return "plain" if _as_chat(drafts[0].texts[0]) else ""
+    return "plain" if not isinstance(first, Ids) and _as_chat(first) else ""
 
 
-def _as_chat(draft: DraftText) -> tuple[Messages, Content] | None:
-    """A plain text's prompt and response as turns, if it has both."""
-    prompt, response = draft.prompt, draft.response
-    if not (isinstance(prompt, str) and isinstance(response, str)):
-        return None
+def _as_chat(text: Plain | Templated) -> tuple[Messages, Content] | None:
+    """Return a text's prompt and response as those of a chat, or None if it lacks one of them."""
+    prompt, response = text.prompt, text.response
     if (prompt or response).startswith("\n\n"):
-        turns = chat.transcript_turns(prompt if draft.step_ends else prompt + response)
-        if turns and not draft.step_ends:
+        turns = chat.transcript_turns(prompt if text.step_ends else prompt + response)
+        if turns and not text.step_ends:
             is_reply = turns[-1].role == "assistant"
             return turns[:-1], turns[-1].content if is_reply else turns[-1:]
         if turns and turns[-1] == Message("assistant", ""):
             return turns[:-1], response
-    return None if draft.in_one_piece or not prompt else ([Message("user", prompt)], response)
-
-
-def _templated(draft: DraftText, marks: TurnMarks) -> Templated | None:
-    """If it is a chat that the template has rendered."""
-    prompt, response = str(draft.prompt), str(draft.response)
-    if (draft.step_ends and not prompt) or (whole := marks.unended(prompt + response)) is None:
-        return None
-    start = len(marks.opening + prompt.removeprefix(marks.bos)) if prompt else 0
-    said = response if draft.step_ends else whole[start:]
-    is_open = whole.endswith((prompt + response).removeprefix(marks.bos))
-    return Templated(whole[:start], said, draft.step_ends, draft.finished, is_open)
+    return None if text.in_one_piece or not prompt else ([Message("user", prompt)], response)

@@ -5,9 +5,10 @@ from typing import Any
 
 from jaxrm.data import chat
 from jaxrm.data.columns import column_name
-from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Plain
 from jaxrm.data.layouts.base import (
-    Layout,
+    BuiltinLayout,
     ReadOptions,
     chat_prompt_of,
     each,
@@ -47,16 +48,16 @@ def _arena_winner(value: Any) -> tuple[float, float]:
     return merits
 
 
-def _read_arena(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_arena(record: Record, options: ReadOptions) -> list[Draft]:
     if record.first_of(_FLAGS):
-        merits = [reading.label(record, flag, number) or 0.0 for flag in _FLAGS]
+        merits = [options.label(record, flag, number) or 0.0 for flag in _FLAGS]
     else:
         name = record.first_of(("winner", "label")) or "winner"  # JudgeBench has the second.
-        merits = list(reading.label(record, name, _arena_winner) or (0.0, 0.0))
+        merits = list(options.label(record, name, _arena_winner) or (0.0, 0.0))
     return [ranked(_sides(record), merits)]
 
 
-def _sides(record: Record) -> list[DraftText]:
+def _sides(record: Record) -> list[Plain | Chat]:
     if record.first_of(_CONVERSATIONS):
         return replies("", [record.get(name, chat.messages) for name in _CONVERSATIONS])
     if record.first_of(_FLAGS) and isinstance(unpacked(record.raw("prompt")), list):
@@ -76,7 +77,9 @@ def _rounds(record: Record, name: str) -> Messages:
     ]
 
 
-ARENA = Layout("arena", "preference", [_CONVERSATIONS, *each(PROMPTS, *_RESPONSES)], _read_arena)
+ARENA = BuiltinLayout(
+    "arena", "preference", [_CONVERSATIONS, *each(PROMPTS, *_RESPONSES)], _read_arena
+)
 
 
 # LLMBar: `output_1` and `output_2`, read as chats, and in `label` the better one's number.
@@ -90,14 +93,14 @@ def _better_output(value: Any) -> int:
     return winner
 
 
-def _read_llmbar(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_llmbar(record: Record, options: ReadOptions) -> list[Draft]:
     name = record.first_of(["label", "preference"]) or "label"  # AlpacaFarm has the second.
-    winner = reading.label(record, name, _better_output)
+    winner = options.label(record, name, _better_output)
     texts = replies(chat_prompt_of(record), [chat.content(record, side) for side in _OUTPUTS])
     return [ranked(texts, [winner == 1, winner == 2])]
 
 
-LLMBAR = Layout(
+LLMBAR = BuiltinLayout(
     "llmbar",
     "preference",
     each(PROMPTS, *_OUTPUTS),
@@ -116,25 +119,25 @@ _PAIRS = (
 )
 
 
-def _read_ratings(record: Record, reading: ReadOptions) -> list[Draft]:
-    return with_attributes(record, reading, ATTRIBUTES)
+def _read_ratings(record: Record, options: ReadOptions) -> list[Draft]:
+    return with_attributes(record, options, ATTRIBUTES)
 
 
-def _read_graded_pair(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_graded_pair(record: Record, options: ReadOptions) -> list[Draft]:
     prompt, *responses, grade = _PAIRS[0] if record.has("context") else _PAIRS[1]
     texts = replies(chat_prompt_of(record, [prompt]), [chat.content(record, r) for r in responses])
     # A grade above zero favours the second response.
-    return [ranked(texts, [0, reading.label(record, grade, number) or 0])]
+    return [ranked(texts, [0, options.label(record, grade, number) or 0])]
 
 
-HELPSTEER = Layout(
+HELPSTEER = BuiltinLayout(
     "helpsteer",
     "labelled",
     [("prompt", "response", name) for name in ATTRIBUTES],
     _read_ratings,
     labels=ATTRIBUTES,
 )
-HELPSTEER_PAIRS = Layout("helpsteer_pairs", "preference", _PAIRS, _read_graded_pair)
+HELPSTEER_PAIRS = BuiltinLayout("helpsteer_pairs", "preference", _PAIRS, _read_graded_pair)
 
 
 # RM-Bench: a right and a wrong reply, each concise, detailed, and detailed in Markdown.
@@ -150,17 +153,19 @@ def _has_styles(record: Record) -> bool:
     return not record.has("num_correct") and str(record.raw("subset")).lower() != "ties"
 
 
-def _read_rm_bench(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_rm_bench(record: Record, options: ReadOptions) -> list[Draft]:
     chosen, rejected = (
         one_each(record, side, record.get(side, list_of(text)), STYLES, "styles") for side in SIDES
     )
     draft = ranked(replies(chat_prompt_of(record), chosen + rejected), [1] * STYLES + [0] * STYLES)
-    if not reading.scoring:  # The benchmark averages over its domains.
+    if not options.scoring:  # The benchmark averages over its domains.
         draft.subset = record.optional("domain", text) or ""
     return [draft]
 
 
-RM_BENCH = Layout("rm_bench", "preference", [("prompt", *SIDES)], _read_rm_bench, fits=_has_styles)
+RM_BENCH = BuiltinLayout(
+    "rm_bench", "preference", [("prompt", *SIDES)], _read_rm_bench, fits=_has_styles
+)
 
 
 # RewardBench: right and wrong replies to a prompt, read as a chat. Version 2 has lists of each.
@@ -173,7 +178,7 @@ def _is_version_2(record: Record) -> bool:
     return isinstance(chosen, list) and bool(chosen) and isinstance(chosen[0], str)
 
 
-def _read_rewardbench(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_rewardbench(record: Record, options: ReadOptions) -> list[Draft]:
     if _is_version_2(record):
         chosen, rejected = (record.get(side, list_of(text)) for side in SIDES)
     else:
@@ -189,6 +194,6 @@ def _is_rewardbench(record: Record) -> bool:
     return _is_version_2(record) or (is_version_1 and isinstance(record.raw("chosen"), str))
 
 
-REWARDBENCH = Layout(
+REWARDBENCH = BuiltinLayout(
     "rewardbench", "preference", [("prompt", *SIDES)], _read_rewardbench, fits=_is_rewardbench
 )

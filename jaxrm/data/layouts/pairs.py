@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from jaxrm.data import chat
-from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Plain
 from jaxrm.data.layouts.base import (
     RESPONSES,
-    Layout,
+    BuiltinLayout,
     ReadOptions,
     chat_prompt_of,
     each,
@@ -29,14 +30,14 @@ _REPLY_MARK = "\n\nAssistant:"
 
 
 def pair(
-    record: Record, reading: ReadOptions, prompt: Content, sides: Sequence[str] = SIDES
+    record: Record, options: ReadOptions, prompt: Content, sides: Sequence[str] = SIDES
 ) -> list[Draft]:
-    return judged_pair(record, reading, prompt, *(chat.content(record, side) for side in sides))
+    return judged_pair(record, options, prompt, *(chat.content(record, side) for side in sides))
 
 
 def judged_pair(
     record: Record,
-    reading: ReadOptions,
+    options: ReadOptions,
     prompt: Content,
     chosen: Content,
     rejected: Content,
@@ -49,31 +50,29 @@ def judged_pair(
         texts = _whole_texts(chosen, rejected)
     else:
         texts = replies(prompt, [chosen, rejected])
-    draft = ranked(texts, [1, 1 if reading.extra(record, "tie", number) else 0])
-    if (preference := reading.extra(record, "preference", probability)) is not None:
+    draft = ranked(texts, [1, 1 if options.extra(record, "tie", number) else 0])
+    if (preference := options.extra(record, "preference", probability)) is not None:
         draft.preference = preference
     return [draft]
 
 
-def _whole_texts(chosen: str, rejected: str) -> list[DraftText]:
+def _whole_texts(chosen: str, rejected: str) -> list[Plain | Chat]:
     """In a transcript, the prompt ends where the last reply that both texts reach begins."""
     before, mark, _ = common_start(chosen, rejected).rpartition(_REPLY_MARK)
     prompt = before + mark
-    return [
-        DraftText(prompt, side[len(prompt) :], in_one_piece=True) for side in (chosen, rejected)
-    ]
+    return [Plain(prompt, side[len(prompt) :], in_one_piece=True) for side in (chosen, rejected)]
 
 
-def _read_pair(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_pair(record: Record, options: ReadOptions) -> list[Draft]:
     sides = next((names for names in _SPELLINGS if record.first_of(names)), SIDES)
     is_plain = isinstance(record.raw(sides[0]), str)
-    if record.first_of(PROMPTS) or (reading.prompted and is_plain and not reading.scoring):
-        return pair(record, reading, prompt_of(record, PROMPTS), sides)
-    return pair(record, reading, "", sides)
+    if record.first_of(PROMPTS) or (options.prompted and is_plain and not options.scoring):
+        return pair(record, options, prompt_of(record, PROMPTS), sides)
+    return pair(record, options, "", sides)
 
 
-PAIRS = Layout("pairs", "preference", [SIDES], _read_pair)
-NAMED = Layout(
+PAIRS = BuiltinLayout("pairs", "preference", [SIDES], _read_pair)
+NAMED = BuiltinLayout(
     "named_pairs", "preference", _SPELLINGS[1:], _read_pair, fits=lambda r: not r.first_of(SIDES)
 )
 
@@ -83,11 +82,11 @@ NAMED = Layout(
 _CHATS = ("conversations", "messages", "conversation", "context")
 
 
-def _read_sharegpt(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_sharegpt(record: Record, options: ReadOptions) -> list[Draft]:
     prompt = chat_prompt_of(record, _CHATS)
     chosen = as_turns(chat.content(record, "chosen"), "assistant")
     ends_with_chosen = len(prompt) > len(chosen) and prompt[-len(chosen) :] == chosen
-    return pair(record, reading, prompt[: -len(chosen)] if ends_with_chosen else prompt)
+    return pair(record, options, prompt[: -len(chosen)] if ends_with_chosen else prompt)
 
 
 def _holds_the_prompt(record: Record) -> bool:
@@ -104,7 +103,7 @@ def _holds_the_prompt(record: Record) -> bool:
     return not (record.first_of(PROMPTS) or chosen[:1] == turns[:1])
 
 
-SHAREGPT = Layout(
+SHAREGPT = BuiltinLayout(
     "sharegpt", "preference", each(_CHATS, *SIDES), _read_sharegpt, fits=_holds_the_prompt
 )
 
@@ -114,16 +113,16 @@ SHAREGPT = Layout(
 _REJECTED = ("rejected_response", "rejected_messages")
 
 
-def _read_swift(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_swift(record: Record, options: ReadOptions) -> list[Draft]:
     text = single_text(record)
     chosen = [*as_turns(text.prompt, "user"), *as_turns(text.response, "assistant")]
     rejected = chat.content(record, record.first_of(_REJECTED) or _REJECTED[0])
     if not text.response and chosen[-1].role != "assistant":
         raise record.error("the chat should end with the better reply")
-    return judged_pair(record, reading, "", chosen, rejected)
+    return judged_pair(record, options, "", chosen, rejected)
 
 
-SWIFT = Layout(
+SWIFT = BuiltinLayout(
     "swift",
     "preference",
     [*each(CHATS, _REJECTED), *each(PROMPTS, RESPONSES, _REJECTED)],
@@ -135,10 +134,10 @@ SWIFT = Layout(
 # Alpaca pairs: `instruction`, with optional `input`, `system` and `history`, read as a chat.
 
 
-def _read_alpaca(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_alpaca(record: Record, options: ReadOptions) -> list[Draft]:
     prompt = chat_prompt_of(record, ["instruction"])
     if record.has("chosen") or not record.has("output"):
-        return pair(record, reading, prompt)
+        return pair(record, options, prompt)
     return [ranked(replies(prompt, record.get("output", two_texts)), [1, 0])]
 
 
@@ -148,7 +147,7 @@ def _has_two_sides(record: Record) -> bool:
     return has_two and not record.has("prompt")
 
 
-ALPACA = Layout(
+ALPACA = BuiltinLayout(
     "alpaca",
     "preference",
     [("instruction", *SIDES), ("instruction", "output")],

@@ -1,10 +1,11 @@
 """Layouts of a prompt with several responses."""
 
 from jaxrm.data import chat
-from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Plain
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
-    Layout,
+    BuiltinLayout,
     ReadOptions,
     chat_prompt_of,
     each,
@@ -21,28 +22,28 @@ from jaxrm.data.record import Record, list_of, number, text, unpacked
 # A prompt with a list of responses: ranked, scored, labelled, or only to be scored.
 
 
-def _texts(record: Record) -> list[DraftText]:
+def _texts(record: Record) -> list[Plain | Chat]:
     def response(value: object) -> Content:
         return chat.messages(value) if isinstance(value, list | dict) else text(value)
 
     return replies(prompt_of(record), record.get("responses", list_of(response)))
 
 
-def _read_ranking(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_ranking(record: Record, options: ReadOptions) -> list[Draft]:
     texts = _texts(record)
-    if len(texts) < 2 and not reading.scoring:
+    if len(texts) < 2 and not options.scoring:
         raise record.field_error("responses", "needs two or more items to rank")
     name, sign = (
         ("scores", 1) if record.has("scores") and not record.has("ranks") else ("ranks", -1)
     )
-    values = reading.label(record, name, list_of(number)) or [0.0] * len(texts)
+    values = options.label(record, name, list_of(number)) or [0.0] * len(texts)
     one_each(record, name, values, len(texts), "responses")
     return [ranked(texts, [sign * value for value in values])]
 
 
-def _read_labelled(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_labelled(record: Record, options: ReadOptions) -> list[Draft]:
     texts = _texts(record)
-    labels = reading.label(record, "labels", list_of(outcome))
+    labels = options.label(record, "labels", list_of(outcome))
     if labels is not None:
         one_each(record, "labels", labels, len(texts), "responses")
     for i, draft in enumerate(texts):
@@ -50,7 +51,7 @@ def _read_labelled(record: Record, reading: ReadOptions) -> list[Draft]:
     return [Draft([draft]) for draft in texts]
 
 
-def _read_unlabelled(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_unlabelled(record: Record, options: ReadOptions) -> list[Draft]:
     return [Draft([draft]) for draft in _texts(record)]
 
 
@@ -59,14 +60,14 @@ def _lists_texts(record: Record) -> bool:
     return isinstance(responses, list) and all(isinstance(item, str) for item in responses)
 
 
-RANKING = Layout(
+RANKING = BuiltinLayout(
     "ranking",
     "preference",
     each(PROMPTS_OR_CHATS, "responses", ["ranks", "scores"]),
     _read_ranking,
     fits=has_prompt,
 )
-LABELLED = Layout(
+LABELLED = BuiltinLayout(
     "labelled_responses",
     "labelled",
     each(PROMPTS_OR_CHATS, "responses", "labels"),
@@ -75,7 +76,7 @@ LABELLED = Layout(
     fits=has_prompt,
     nested=True,
 )
-RESPONSES = Layout(
+RESPONSES = BuiltinLayout(
     "responses",
     "text",
     each(PROMPTS_OR_CHATS, "responses"),
@@ -91,14 +92,14 @@ RESPONSES = Layout(
 _SCORES = ("fine_grained_score", "overall_score")
 
 
-def _read_ultrafeedback(record: Record, reading: ReadOptions) -> list[Draft]:
-    if unpacked(record.raw("completions")) == [] and not reading.scoring:
+def _read_ultrafeedback(record: Record, options: ReadOptions) -> list[Draft]:
+    if unpacked(record.raw("completions")) == [] and not options.scoring:
         return []
     completions = record.children("completions")
     responses = [completion.get("response", text) for completion in completions]
     name = completions[0].first_of(_SCORES) or _SCORES[0]
-    scores = [reading.label(completion, name, number) or 0.0 for completion in completions]
-    if len(completions) < 2 and not reading.scoring:
+    scores = [options.label(completion, name, number) or 0.0 for completion in completions]
+    if len(completions) < 2 and not options.scoring:
         return []
     return [ranked(replies(chat_prompt_of(record), responses), scores)]
 
@@ -108,7 +109,7 @@ def has_rated_completions(record: Record) -> bool:
     return isinstance(completions, list) and any(isinstance(item, dict) for item in completions)
 
 
-ULTRAFEEDBACK = Layout(
+ULTRAFEEDBACK = BuiltinLayout(
     "ultrafeedback",
     "preference",
     [("instruction", "completions")],
@@ -120,16 +121,16 @@ ULTRAFEEDBACK = Layout(
 # NeMo RL: a `context` of messages, and `completions` that each have a `rank`. Low is best.
 
 
-def _read_nemo(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_nemo(record: Record, options: ReadOptions) -> list[Draft]:
     completions = record.children("completions")
-    if len(completions) < 2 and not reading.scoring:
+    if len(completions) < 2 and not options.scoring:
         raise record.field_error("completions", "needs two or more items to rank")
     responses = [chat.content(item, "completion") for item in completions]
-    merits = [-(reading.label(item, "rank", number) or 0.0) for item in completions]
+    merits = [-(options.label(item, "rank", number) or 0.0) for item in completions]
     return [ranked(replies(chat_prompt_of(record, ["context"]), responses), merits)]
 
 
-NEMO = Layout(
+NEMO = BuiltinLayout(
     "nemo",
     "preference",
     [("context", "completions")],

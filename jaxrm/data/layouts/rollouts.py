@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.draft import Draft
 from jaxrm.data.example import Bools, Floats, Ints, Text
 from jaxrm.data.forms import Ids
-from jaxrm.data.layouts.base import Layout, ReadOptions
+from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, number, or_none, unpacked
 
 _LOSS_MASKS = ("response_mask", "loss_mask", "response_loss_mask", "action_mask")
@@ -157,15 +157,16 @@ def _mask(value: Any) -> np.ndarray:
     return mask == 1
 
 
-def _read(record: Record, reading: ReadOptions) -> list[Draft]:
-    text = Rollout(record).text(to_learn=not reading.scoring)
-    if not (len(text.step_ends) or reading.scoring):
+def _read(record: Record, options: ReadOptions) -> list[Draft]:
+    text = Rollout(record).text(to_learn=not options.scoring)
+    if not (len(text.step_ends) or options.scoring):
         return []
     prompt, response = np.split(text.ids, [text.response_start])
-    steps = [] if reading.scoring else text.step_ends.tolist()
-    returns, old_values = text.step_labels.tolist(), text.old_values.tolist()
-    labelled = DraftText("", "", step_labels=returns, old_values=old_values)
-    return [Draft([labelled], [Ids(prompt, response, step_ends=steps)])]
+    steps = [] if options.scoring else text.step_ends.tolist()
+    ids = Ids(prompt, response, step_ends=steps)
+    ids.step_labels = text.step_labels.tolist()
+    ids.old_values = text.old_values.tolist()
+    return [Draft([ids])]
 
 
-ROLLOUTS = Layout("rollouts", "rollouts", [("prompt_ids", "response_ids")], _read)
+ROLLOUTS = BuiltinLayout("rollouts", "rollouts", [("prompt_ids", "response_ids")], _read)

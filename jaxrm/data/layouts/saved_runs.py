@@ -80,7 +80,12 @@ def runs(records: Iterable[Record], renames: Renames) -> Iterator[Record]:
     is_mapped = any(ours in _TEXTS and theirs for ours, theirs in renames)
     for record in records if is_mapped else _with_messages_joined(records):
         for run in _listed_in(record):
-            yield run.rename(_usual_names(run, renames) + renames)
+            yield renamed(run, renames)
+
+
+def renamed(record: Record, renames: Renames) -> Record:
+    """Give a record the user's `renames`, and those that its own program's format needs."""
+    return record.rename(_usual_names(record, renames) + renames)
 
 
 def _with_messages_joined(records: Iterable[Record]) -> Iterator[Record]:

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from jaxrm.data.draft import Draft, DraftText, Label
-from jaxrm.data.layouts.base import Layout, ReadOptions, always, each, one_each, prompt_of
-from jaxrm.data.layouts.context import Surroundings
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Label, Plain, raw_text
+from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions, always, each, one_each, prompt_of
+from jaxrm.data.layouts.context import ChatContext
 from jaxrm.data.layouts.texts import outcome
 from jaxrm.data.message import Content
 from jaxrm.data.record import (
@@ -23,12 +24,12 @@ from jaxrm.data.record import (
 QUESTIONS = ("input", "question", "prompt", "problem")
 
 
-def _solution(prompt: Content, record: Record, name: str, reading: ReadOptions) -> Draft:
+def _solution(prompt: Content, record: Record, name: str, options: ReadOptions) -> Draft:
     response = record.get(name, text)
-    draft = DraftText(prompt, response, labels=[reading.label(record, "label", outcome)])
+    draft = raw_text(prompt, response, labels=[options.label(record, "label", outcome)])
     if unpacked(record.raw("step_labels")) != []:
-        labels = reading.extra(record, "step_labels", list_of(or_none(outcome)))
-        if labels and not reading.scoring:
+        labels = options.extra(record, "step_labels", list_of(or_none(outcome)))
+        if labels and not options.scoring:
             draft.step_ends, draft.step_labels = _line_ends(record, response, labels), labels
     return Draft([draft])
 
@@ -43,19 +44,19 @@ def _line_ends(record: Record, response: str, labels: list[Label]) -> list[int]:
     return ends
 
 
-def _read_ovm(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_ovm(record: Record, options: ReadOptions) -> list[Draft]:
     prompt = prompt_of(record, QUESTIONS)
-    return [_solution(prompt, output, "response", reading) for output in record.children("outputs")]
+    return [_solution(prompt, output, "response", options) for output in record.children("outputs")]
 
 
-def _read_ovm_flat(record: Record, reading: ReadOptions) -> list[Draft]:
-    return [_solution(prompt_of(record, QUESTIONS), record, "candidate", reading)]
+def _read_ovm_flat(record: Record, options: ReadOptions) -> list[Draft]:
+    return [_solution(prompt_of(record, QUESTIONS), record, "candidate", options)]
 
 
-OVM = Layout(
+OVM = BuiltinLayout(
     "ovm", "labelled", each(QUESTIONS, "outputs"), _read_ovm, nested=True, holds_samples=always
 )
-OVM_FLAT = Layout(
+OVM_FLAT = BuiltinLayout(
     "ovm_flat", "labelled", each(QUESTIONS, "candidate"), _read_ovm_flat, holds_samples=always
 )
 
@@ -75,15 +76,15 @@ def _question(record: Record) -> str:
 
 
 def _valued_prefix(
-    question: str, prefix: str, node: Record, reading: ReadOptions, is_chat: bool
+    question: str, prefix: str, node: Record, options: ReadOptions, is_chat: bool
 ) -> Draft:
     """A prefix that starts with its question keeps the white space after that, unless in a chat."""
-    value = reading.label(node, node.first_of(_VALUES) or _VALUES[0], probability)
+    value = options.label(node, node.first_of(_VALUES) or _VALUES[0], probability)
     if question and prefix.startswith(question.strip()):
         solution = prefix.removeprefix(question.strip()).lstrip()
         question = question if is_chat else prefix[: len(prefix) - len(solution)]
         prefix = solution
-    return Draft([DraftText(question, prefix, labels=[value])])
+    return Draft([Plain(question, prefix, labels=[value])])
 
 
 def _prefix(node: Record) -> str:
@@ -100,10 +101,11 @@ def _tree(root: Record) -> Iterator[tuple[str, Record]]:
             waiting += [(prefix, child) for child in reversed(node.children("children"))]
 
 
-def _read_openr(record: Record, reading: ReadOptions) -> list[Draft]:
-    question, is_chat = _question(record), reading.rules.as_chat or bool(Surroundings(record))
+def _read_openr(record: Record, options: ReadOptions) -> list[Draft]:
+    question = _question(record)
+    is_chat = ChatContext(record, options.tokenization).makes_chats
     steps = unpacked(record.raw("reasoning_steps"))
-    if steps in ([], {}) and not reading.scoring:
+    if steps in ([], {}) and not options.scoring:
         return []
     if isinstance(steps, dict):
         nodes = _tree(record.child("reasoning_steps"))
@@ -113,15 +115,15 @@ def _read_openr(record: Record, reading: ReadOptions) -> list[Draft]:
     for prefix, node in nodes:
         if (size := size + len(prefix)) > MAX_RENDERED_CHARACTERS:
             raise record.too_much_text()
-        if reading.scoring or node.first_of(_VALUES):
-            drafts.append(_valued_prefix(question, prefix, node, reading, is_chat))
+        if options.scoring or node.first_of(_VALUES):
+            drafts.append(_valued_prefix(question, prefix, node, options, is_chat))
     return drafts
 
 
-def _read_openr_flat(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_openr_flat(record: Record, options: ReadOptions) -> list[Draft]:
     question = _question(record) if record.first_of(_OPENR_QUESTIONS) else ""
-    is_chat = reading.rules.as_chat or bool(question and Surroundings(record))
-    return [_valued_prefix(question, _prefix(record), record, reading, is_chat)]
+    is_chat = bool(question) and ChatContext(record, options.tokenization).makes_chats
+    return [_valued_prefix(question, _prefix(record), record, options, is_chat)]
 
 
 def _has_nodes(record: Record) -> bool:
@@ -130,7 +132,7 @@ def _has_nodes(record: Record) -> bool:
     return isinstance(first, dict) and any(name in first for name in (*_VALUES, "solution_prefix"))
 
 
-OPENR = Layout(
+OPENR = BuiltinLayout(
     "openr",
     "labelled",
     each(_OPENR_QUESTIONS, "reasoning_steps"),
@@ -139,7 +141,7 @@ OPENR = Layout(
     fits=_has_nodes,
     holds_samples=always,
 )
-OPENR_FLAT = Layout(
+OPENR_FLAT = BuiltinLayout(
     "openr_flat",
     "labelled",
     [("solution_prefix",), *each(_OPENR_QUESTIONS, _PREFIXES)],

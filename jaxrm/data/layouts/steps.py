@@ -4,10 +4,11 @@ import contextlib
 import re
 from typing import Any
 
-from jaxrm.data.draft import Draft, Label
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Label
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
-    Layout,
+    BuiltinLayout,
     ReadOptions,
     always,
     each,
@@ -36,15 +37,15 @@ _STEPS = ("completions", "steps")
 _LABELS = ("labels", "step_labels")
 
 
-def _read_stepwise(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_stepwise(record: Record, options: ReadOptions) -> list[Draft]:
     steps = record.get(record.first_of(_STEPS) or _STEPS[0], list_of(text))
     name = record.first_of(_LABELS) or _LABELS[0]
     unknown: list[Label] = [None] * len(steps)
-    labels = reading.label(record, name, list_of(or_none(probability))) or unknown
-    if reading.scoring and len(labels) != len(steps):
+    labels = options.label(record, name, list_of(or_none(probability))) or unknown
+    if options.scoring and len(labels) != len(steps):
         labels = unknown
     one_each(record, name, labels, len(steps), "steps")
-    solution = stepped(prompt_of(record), steps, labels, reading)
+    solution = stepped(prompt_of(record), steps, labels, options)
     with contextlib.suppress(BadRecord):  # Other data has words under this name.
         solution.labels = [record.get("outcome", probability)]
     return [Draft([solution])]
@@ -57,7 +58,7 @@ def _is_stepwise(record: Record) -> bool:
     return not (has_rated_completions(record) or (is_processbench and record.has("steps")))
 
 
-STEPWISE = Layout(
+STEPWISE = BuiltinLayout(
     "stepwise",
     "steps",
     each(PROMPTS_OR_CHATS, _STEPS),
@@ -70,7 +71,7 @@ STEPWISE = Layout(
 # ProcessBench: `steps`, and in `label` the first wrong one from 0, or -1 if all are right.
 
 
-def _read_processbench(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_processbench(record: Record, options: ReadOptions) -> list[Draft]:
     steps = record.get("steps", list_of(text))
     count = len(steps)
 
@@ -81,11 +82,11 @@ def _read_processbench(record: Record, reading: ReadOptions) -> list[Draft]:
             return [1.0] * count
         return [*[1.0] * wrong, 0.0, *[None] * (count - wrong - 1)]  # Nobody judged the rest.
 
-    labels = reading.label(record, "label", step_labels) or [None] * count
-    return [Draft([stepped(prompt_of(record), steps, labels, reading)])]
+    labels = options.label(record, "label", step_labels) or [None] * count
+    return [Draft([stepped(prompt_of(record), steps, labels, options)])]
 
 
-PROCESSBENCH = Layout(
+PROCESSBENCH = BuiltinLayout(
     "processbench",
     "steps",
     each(PROMPTS_OR_CHATS, "steps", "label"),
@@ -100,16 +101,16 @@ PROCESSBENCH = Layout(
 _JUDGEMENTS = ("labels", "step_labels", "ranks", "scores")
 
 
-def _read_next_steps(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_next_steps(record: Record, options: ReadOptions) -> list[Draft]:
     prompt, name = prompt_of(record), record.first_of(("steps", "completions")) or "steps"
     steps = [] if unpacked(record.raw(name)) in ([], None) else record.get(name, list_of(text))
     return [
-        Draft([stepped(prompt, [*steps, candidate], [None] * (len(steps) + 1), reading)])
+        Draft([stepped(prompt, [*steps, candidate], [None] * (len(steps) + 1), options)])
         for candidate in record.get("responses", list_of(text))
     ]
 
 
-NEXT_STEPS = Layout(
+NEXT_STEPS = BuiltinLayout(
     "next_steps",
     "steps",
     each(PROMPTS, ("steps", "completions"), "responses"),
@@ -135,21 +136,23 @@ def _rating(value: Any) -> float:
 def _alternatives(step: Record) -> tuple[Step | None, list[Step]]:
     """The step that was taken, if any, and the others."""
     completions = step.children("completions") if step.raw("completions") else []
-    options = [(item.get("text", text), item.optional("rating", _rating)) for item in completions]
+    candidates = [
+        (item.get("text", text), item.optional("rating", _rating)) for item in completions
+    ]
     if (chosen := step.optional("chosen_completion", integer)) is not None:
-        if not 0 <= chosen < len(options):
+        if not 0 <= chosen < len(candidates):
             raise step.field_error(
-                "chosen_completion", f"is {chosen}, of {len(options)} completions"
+                "chosen_completion", f"is {chosen}, of {len(candidates)} completions"
             )
-        return options.pop(chosen), options
+        return candidates.pop(chosen), candidates
     if not step.has("human_completion"):
-        return None, options
+        return None, candidates
     if isinstance(step.raw("human_completion"), str):
-        return (step.get("human_completion", text), 1.0), options
-    return (step.child("human_completion").get("text", text), 1.0), options
+        return (step.get("human_completion", text), 1.0), candidates
+    return (step.child("human_completion").get("text", text), 1.0), candidates
 
 
-def _read_prm800k(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_prm800k(record: Record, options: ReadOptions) -> list[Draft]:
     """The first text is the solution itself. Each other rated step ends a branch of it."""
     problem, label = record.child("question").get("problem", text), record.child("label")
     path: list[Step] = []
@@ -165,13 +168,13 @@ def _read_prm800k(record: Record, reading: ReadOptions) -> list[Draft]:
         if ends_here:
             break
     texts = [
-        stepped(problem, [said for said, _ in steps], [rating for _, rating in steps], reading)
+        stepped(problem, [said for said, _ in steps], [rating for _, rating in steps], options)
         for steps in (path, *branches)
     ]
-    return [Draft(texts)]
+    return [Draft(list(texts))]
 
 
-PRM800K = Layout(
+PRM800K = BuiltinLayout(
     "prm800k",
     "steps",
     [("question", "label")],
@@ -195,7 +198,7 @@ def _sign(value: object) -> Label:
     return _SIGNS[value] if isinstance(value, str) and value in _SIGNS else probability(value)
 
 
-def _read_math_shepherd(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_math_shepherd(record: Record, options: ReadOptions) -> list[Draft]:
     *pieces, rest = _TAG_ALONE.split(record.get("input", text))
     if not pieces or rest.strip():
         raise record.field_error("input", f"should end with the step tag {_TAG}")
@@ -215,13 +218,13 @@ def _read_math_shepherd(record: Record, reading: ReadOptions) -> list[Draft]:
 
     name = record.first_of(["label", "value", "labels"]) or "label"
     unknown: list[Label] = [None] * len(pieces)
-    labels = reading.label(record, name, signs) or unknown
-    if reading.scoring and len(labels) != len(pieces):
+    labels = options.label(record, name, signs) or unknown
+    if options.scoring and len(labels) != len(pieces):
         labels = unknown
     one_each(record, name, labels, len(pieces), "steps")
     start = max(pieces[0].find("Step 1:"), 0)
     steps = [piece.strip() for piece in (pieces[0][start:], *pieces[1:])]
-    return [Draft([stepped(pieces[0][:start].rstrip(), steps, labels, reading)])]
+    return [Draft([stepped(pieces[0][:start].rstrip(), steps, labels, options)])]
 
 
 def _is_tagged(record: Record) -> bool:
@@ -229,7 +232,7 @@ def _is_tagged(record: Record) -> bool:
     return isinstance(tagged, str) and tagged.rstrip().endswith((f" {_TAG}", f"\n{_TAG}"))
 
 
-MATH_SHEPHERD = Layout(
+MATH_SHEPHERD = BuiltinLayout(
     "math_shepherd",
     "steps",
     [("input",)],

@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrm.data import chat
-from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Label, Plain, raw_text
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
     RESPONSES,
-    Layout,
+    BuiltinLayout,
     ReadOptions,
     each,
     one_each,
     prompt_of,
     replies,
 )
-from jaxrm.data.layouts.context import CHATS, PROMPTS, Surroundings
+from jaxrm.data.layouts.context import CHATS, PROMPTS, ChatContext
 from jaxrm.data.message import Message, Messages
 from jaxrm.data.record import (
     BadValue,
@@ -41,7 +42,7 @@ _FIRST_STEP = re.compile(r"Solution:\s*|Step 1:")
 TEXT_COLUMNS = [*each(CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
 
 
-def single_text(record: Record) -> DraftText:
+def single_text(record: Record) -> Plain | Chat:
     if name := record.first_of(CHATS):
         return _chat_text(record, record.get(name, chat.messages))
     if name := record.first_of(_WHOLE):
@@ -52,7 +53,7 @@ def single_text(record: Record) -> DraftText:
     return replies(prompt_of(record), [chat.content(record, response or "response")])[0]
 
 
-def _chat_text(record: Record, turns: Messages) -> DraftText:
+def _chat_text(record: Record, turns: Messages) -> Plain | Chat:
     """A chat may leave its reply, or its prompt, to another column.
 
     But beside a whole run such a column holds the gold answer, or what a simulated user was told.
@@ -75,17 +76,17 @@ def _chat_text(record: Record, turns: Messages) -> DraftText:
     return replies(prompt_of(record, prompts) if is_reply else "", [turns])[0]
 
 
-def _whole_text(record: Record, name: str) -> DraftText:
+def _whole_text(record: Record, name: str) -> Plain | Chat:
     if name == "text":
         return replies("", [chat.content(record, name)])[0]
     # ReST-MCTS runs the problem and its steps together. Finding the problem keeps all of its
     # records on one side of a validation split.
     whole = record.get(name, text)
     cut = match.end() if (match := _FIRST_STEP.search(whole)) else 0
-    return DraftText(whole[:cut], whole[cut:], in_one_piece=True)
+    return Plain(whole[:cut], whole[cut:], in_one_piece=True)
 
 
-def _read_text(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_text(record: Record, options: ReadOptions) -> list[Draft]:
     return [Draft([single_text(record)])]
 
 
@@ -95,7 +96,7 @@ def _is_sample(record: Record) -> bool:
     return record.has("response") and any(all(map(record.has, names)) for names in marks)
 
 
-TEXT = Layout("text", "text", TEXT_COLUMNS, _read_text, holds_samples=_is_sample)
+TEXT = BuiltinLayout("text", "text", TEXT_COLUMNS, _read_text, holds_samples=_is_sample)
 
 
 # One text with a label: ReST-MCTS's values and TRL's unpaired preferences.
@@ -106,20 +107,20 @@ def outcome(value: Any) -> float:
     return 0.0 if isinstance(value, str) and value.strip() == "[invalid]" else number(value)
 
 
-def with_attributes(record: Record, reading: ReadOptions, names: tuple[str, ...]) -> list[Draft]:
+def with_attributes(record: Record, options: ReadOptions, names: tuple[str, ...]) -> list[Draft]:
     """The record's text with several labels, any of which may be missing."""
     text = single_text(record)
-    text.labels = [reading.extra(record, name, number) for name in names]
+    text.labels = [options.extra(record, name, number) for name in names]
     is_labelled = any(label is not None for label in text.labels)
-    return [Draft([text])] if is_labelled or reading.scoring else []
+    return [Draft([text])] if is_labelled or options.scoring else []
 
 
-def _read_value(record: Record, reading: ReadOptions) -> list[Draft]:
-    if reading.attributes:
-        return with_attributes(record, reading, reading.attributes)
+def _read_value(record: Record, options: ReadOptions) -> list[Draft]:
+    if options.attributes:
+        return with_attributes(record, options, options.attributes)
     text = single_text(record)
-    text.labels = [reading.label(record, "label", outcome)]
-    text.turn_labels = _turn_labels(record, reading, text, outcome)
+    text.labels = [options.label(record, "label", outcome)]
+    text.turn_labels = _turn_labels(record, options, text, outcome)
     return [Draft([text])]
 
 
@@ -130,14 +131,14 @@ def _is_solution(record: Record) -> bool:
 
 
 def _turn_labels(
-    record: Record, reading: ReadOptions, text: DraftText, read: Callable[[Any], float]
+    record: Record, options: ReadOptions, text: Plain | Chat, read: Callable[[Any], float]
 ) -> list[Label]:
     """One for each assistant's turn of a chat, or none at all.
 
     The record lists them, or maps the indices of its messages to them.
     """
     name = record.first_of(_TURN_LABELS)
-    if not name or isinstance(text.response, str) or reading.scoring:
+    if not name or isinstance(text.response, str) or options.scoring:
         return []
     turns = [*(text.prompt if text.in_one_piece else ()), *text.response]
     own = [turn.places for turn in turns if isinstance(turn, Message) and turn.role == "assistant"]
@@ -158,7 +159,7 @@ def _turn_labels(
     return labels and one_each(record, name, labels, len(places), "assistant's turns")
 
 
-VALUE = Layout(
+VALUE = BuiltinLayout(
     "value",
     "labelled",
     [(*columns, "label") for columns in TEXT_COLUMNS],
@@ -178,18 +179,18 @@ def _reward(value: Any) -> float:
     return _GRADES[value] if isinstance(value, str) and value in _GRADES else number(value)
 
 
-def _read_trajectory(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_trajectory(record: Record, options: ReadOptions) -> list[Draft]:
     text = single_text(record)
-    text.labels = [reading.label(record, record.first_of(_OUTCOMES) or _OUTCOMES[0], _reward)]
-    text.turn_labels = _turn_labels(record, reading, text, number)
+    text.labels = [options.label(record, record.first_of(_OUTCOMES) or _OUTCOMES[0], _reward)]
+    text.turn_labels = _turn_labels(record, options, text, number)
     return [Draft([text])]
 
 
-def _read_turns(record: Record, reading: ReadOptions) -> list[Draft]:
+def _read_turns(record: Record, options: ReadOptions) -> list[Draft]:
     text = single_text(record)
     if name := record.first_of(("label", *_OUTCOMES)):
-        text.labels = [reading.extra(record, name, probability)]
-    text.turn_labels = _turn_labels(record, reading, text, probability)
+        text.labels = [options.extra(record, name, probability)]
+    text.turn_labels = _turn_labels(record, options, text, probability)
     return [Draft([text])]
 
 
@@ -197,14 +198,14 @@ def _is_one_chat(record: Record) -> bool:
     return not record.first_of(("chosen", "responses", "completions", "steps", "rejected_response"))
 
 
-TRAJECTORY = Layout(
+TRAJECTORY = BuiltinLayout(
     "trajectory",
     "labelled",
     [*each(CHATS, _OUTCOMES), *each("prompt", "completion", "reward")],
     _read_trajectory,
     fits=lambda record: _is_one_chat(record) and not record.has("label"),
 )
-TURNS = Layout(
+TURNS = BuiltinLayout(
     "turns",
     "steps",
     [*each(CHATS, _TURN_LABELS), *each(CHATS, _TURN_LABELS, ("label", *_OUTCOMES))],
@@ -216,15 +217,17 @@ TURNS = Layout(
 # A solution so far, exactly as it was written. It is scored with no ending after it.
 
 
-def _read_unfinished(record: Record, reading: ReadOptions) -> list[Draft]:
-    if not reading.scoring:
+def _read_unfinished(record: Record, options: ReadOptions) -> list[Draft]:
+    if not options.scoring:
         raise record.field_error("unfinished", "can be scored, but not trained or evaluated on")
     parts = record.get("unfinished", list_of(text))
     ends = list(itertools.accumulate(map(len, parts)))
-    return [Draft([DraftText(prompt_of(record), "".join(parts), step_ends=ends, finished=False)])]
+    return [Draft([raw_text(prompt_of(record), "".join(parts), step_ends=ends, finished=False)])]
 
 
-UNFINISHED = Layout("unfinished", "text", each(PROMPTS_OR_CHATS, "unfinished"), _read_unfinished)
+UNFINISHED = BuiltinLayout(
+    "unfinished", "text", each(PROMPTS_OR_CHATS, "unfinished"), _read_unfinished
+)
 
 
 # A question, its answer, and a document that goes to an encoder instead of into the prompt.
@@ -236,18 +239,18 @@ def _one_or_more(record: Record, name: str, read: Any) -> list[Any]:
     return record.get(name, list_of(read)) if is_list else [record.get(name, read)]
 
 
-def _answers(record: Record, reading: ReadOptions) -> list[str]:
+def _answers(record: Record, options: ReadOptions) -> list[str]:
     """The first is the one to learn."""
-    of_form = "short_answers" if reading.form == "short" else "long_answer"
+    of_form = "short_answers" if options.form == "short" else "long_answer"
     name = record.first_of([of_form, "answer", "answers"]) or of_form
-    if record.raw(name) in ([], "", "[]") or (reading.scoring and not record.has(name)):
+    if record.raw(name) in ([], "", "[]") or (options.scoring and not record.has(name)):
         return []
     return _one_or_more(record, name, text)
 
 
-def _read_document(record: Record, reading: ReadOptions) -> list[Draft]:
-    question, answers = record.get("question", text), _answers(record, reading)
-    if not answers and not reading.scoring:
+def _read_document(record: Record, options: ReadOptions) -> list[Draft]:
+    question, answers = record.get("question", text), _answers(record, options)
+    if not answers and not options.scoring:
         return []
     passages = _one_or_more(record, "document", text)
     scores = [0.0] * len(passages)
@@ -255,13 +258,11 @@ def _read_document(record: Record, reading: ReadOptions) -> list[Draft]:
         scores = _one_or_more(record, "score", number)
         one_each(record, "score", scores, len(passages), "passages")
     answer = answers[0] if answers else ""
-    if reading.rules.as_chat or Surroundings(record):
-        draft = DraftText(question, answer)
+    if ChatContext(record, options.tokenization).makes_chats:
+        draft = Plain(question, answer)
     else:
-        draft = DraftText(
-            f"Question: {question}\nAnswer:", answer and f" {answer}", in_one_piece=True
-        )
+        draft = Plain(f"Question: {question}\nAnswer:", answer and f" {answer}", in_one_piece=True)
     return [Draft([draft], documents=passages, document_scores=scores, answers=answers)]
 
 
-DOCUMENT = Layout("document", "document", [("question", "document")], _read_document)
+DOCUMENT = BuiltinLayout("document", "document", [("question", "document")], _read_document)

@@ -46,7 +46,8 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
 
 
 def _is_whole_chat(drafts: Sequence[Draft]) -> bool:
-    return drafts[0].texts[0].in_one_piece and isinstance(drafts[0].forms[0], Chat)
+    first = drafts[0].texts[0]
+    return first.in_one_piece and isinstance(first, Chat)
 
 
 def columns(record: Record, drafts: Sequence[Draft], among: frozenset[str]) -> list[str]:
@@ -76,7 +77,7 @@ class _Said:
 
     @functools.cached_property
     def _whole(self) -> dict[str, None]:
-        texts = [text for draft in self._drafts for text in draft.forms if type(text) is not Ids]
+        texts = [text for draft in self._drafts for text in draft.texts if type(text) is not Ids]
         parts = {id(part): part for text in texts for part in (text.prompt, text.response)}
         arguments = [text.arguments for text in texts[:1] if isinstance(text, Chat)]
         return dict.fromkeys(_pieces([*parts.values(), arguments]))

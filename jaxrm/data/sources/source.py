@@ -37,10 +37,15 @@ class Objects:
 
     def records(self, header_score: HeaderScore) -> Iterator[Record]:
         for number, value in enumerate(self.objects, 1):
-            try:
-                yield Record.of(f"record {number}", _plain(value, MAX_NESTING))
-            except RecursionError:
-                yield Record(f"record {number}", problem=TOO_DEEP)
+            yield record_of(f"record {number}", value)
+
+
+def record_of(where: str, value: Any) -> Record:
+    """Return the record for a copy of a Python object, which may hold tuples and NumPy values."""
+    try:
+        return Record.of(where, _plain(value, MAX_NESTING))
+    except RecursionError:
+        return Record(where, problem=TOO_DEEP)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 
-from jaxrm.data.config import Replies
 from jaxrm.data.forms import Chat
 from jaxrm.data.message import Messages
 from jaxrm.data.tokenization.omissions import Omissions
@@ -17,8 +16,9 @@ from jaxrm.data.tokenization.verdicts import VerdictRenderer
 class Chats:
     """With a `question`, even an empty one, a chat is rendered for a verdict."""
 
-    def __init__(self, template: Template, replies: Replies, question: str | None = None) -> None:
-        self.template, self._replies = template, ReplyRenderer(template, replies)
+    def __init__(self, template: Template, question: str | None = None) -> None:
+        self.template = template
+        self._replies = ReplyRenderer(template, template.settings.replies)
         self.verdicts = VerdictRenderer(self._replies, question or "")
         self._render = self._replies.render if question is None else self.verdicts.render
         self._omissions = Omissions(lambda text: self._render(self._prepared(text)).text)

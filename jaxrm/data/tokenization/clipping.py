@@ -1,13 +1,13 @@
 """Takes out of very long texts what truncation is sure to cut, so that it is never tokenized."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrm.data.config import Truncation
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.tokenization.rendered import Rendered
+from jaxrm.data.tokenization.texts import Tokenization
 
 SHORTEST_WINDOW = 8192
 CHARACTERS_PER_TOKEN = 8
@@ -17,17 +17,20 @@ _SPARE_TOKENS = 64
 _HEAD = 256
 """Characters that are left at the start, for the BOS."""
 
-Count = Callable[[Rendered, int, int], int]
-"""How many tokens a text has from one character to another."""
-
 
 def clip(
-    texts: Sequence[Rendered], limit: int, side: Truncation, count: Count, keeps_responses: bool
+    tokenization: Tokenization, texts: Sequence[Rendered], keeps_responses: bool
 ) -> list[Rendered]:
-    """`truncate` keeps the same tokens of the results as of an example's whole `texts`.
+    """Return an example's `texts` without the characters that `truncate` is sure to cut.
 
-    With `keeps_responses`, it will cut on the left where the prompt alone fills the `limit`.
+    With `keeps_responses`, truncation will cut on the left where the prompt alone is too long.
     """
+    limit, side = tokenization.settings.max_length, tokenization.settings.truncate
+
+    def count(text: Rendered, start: int, stop: int) -> int:
+        part = Rendered(text.text[start:stop], True, escaped=text.escaped)
+        return len(tokenization.tokenize([part])[0].ids)
+
     least = max(SHORTEST_WINDOW, CHARACTERS_PER_TOKEN * limit)
     is_short = all(len(text.text) <= 2 * least for text in texts)
     if is_short or side == "middle" or any(text.turns for text in texts):

@@ -38,7 +38,7 @@ class ControlTokens:
         }
         names = [token.content for token in self._tokens.values()]
         draw = random.SystemRandom()  # A policy must not be able to learn a disguise.
-        self._disguises = {
+        self._escapes = {
             name: "".join(map(chr, draw.choices(_PRIVATE_CHARACTERS, k=len(name))))
             for name in names
         }
@@ -53,35 +53,35 @@ class ControlTokens:
         """Those by which a reply could start another's turn. A model writes the other marks itself,
         such as those of reasoning, of its next channel, and of the reply's end."""
 
-    def disguise(self, value: Any, tokens: re.Pattern[str], found: list[str]) -> Any:
+    def escape(self, value: Any, tokens: re.Pattern[str], found: list[str]) -> Any:
         """Return a text, a message or data with `tokens` disguised, and add those to `found`."""
 
         def replace(match: re.Match[str]) -> str:
-            found.extend([match[0]] * (match[0] in self._disguises))
-            return self._disguises.get(match[0], match[0])
+            found.extend([match[0]] * (match[0] in self._escapes))
+            return self._escapes.get(match[0], match[0])
 
-        def disguised(value: Any) -> Any:
+        def escaped(value: Any) -> Any:
             if isinstance(value, str):
                 return tokens.sub(replace, value)
             if isinstance(value, Message):
                 parts = ("role", "content", "reasoning", "calls", "call_id", "name", "others")
-                return value.but(**{part: disguised(getattr(value, part)) for part in parts})
+                return value.but(**{part: escaped(getattr(value, part)) for part in parts})
             if isinstance(value, Call):
-                name, arguments, identity = disguised([value.name, value.arguments, value.id])
+                name, arguments, identity = escaped([value.name, value.arguments, value.id])
                 return Call(name, arguments, identity, value.name_is_last)
             if isinstance(value, Mapping):
-                return {disguised(key): disguised(item) for key, item in value.items()}
-            return type(value)(map(disguised, value)) if type(value) in (list, tuple) else value
+                return {escaped(key): escaped(item) for key, item in value.items()}
+            return type(value)(map(escaped, value)) if type(value) in (list, tuple) else value
 
         if isinstance(value, Message) and not (value.calls or value.others):  # Most have no token.
             said = f"{value.role} {value.content} {value.reasoning} {value.call_id} {value.name}"
             if not tokens.search(said):
                 return value
-        return disguised(value)
+        return escaped(value)
 
-    def spelling(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         """Return a text without its disguises, which differ from process to process."""
-        names = {disguise: name for name, disguise in self._disguises.items()}
+        names = {escape: name for name, escape in self._escapes.items()}
         return _any_of(names).sub(lambda found: names[found[0]], text)
 
     def encode(self, text: str, add_special_tokens: bool) -> tuple[Ints, tokenizers.Encoding]:
@@ -93,7 +93,7 @@ class ControlTokens:
 
     @functools.cached_property
     def _exchange(self) -> tuple[dict[str, str], re.Pattern[str]]:
-        other = self._disguises | {disguise: name for name, disguise in self._disguises.items()}
+        other = self._escapes | {escape: name for name, escape in self._escapes.items()}
         return other, _any_of(other)
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class ControlTokens:
         copy.add_tokens(
             [
                 tokenizers.AddedToken(
-                    self._disguises[token.content], **{flag: getattr(token, flag) for flag in flags}
+                    self._escapes[token.content], **{flag: getattr(token, flag) for flag in flags}
                 )
                 for token in self._tokens.values()
             ]
@@ -119,7 +119,7 @@ class ControlTokens:
     def _original_ids(self) -> Ints:
         ids = np.arange(max(self._copy.get_vocab().values()) + 1, dtype=np.int32)
         for number, token in self._tokens.items():
-            ids[self._copy.token_to_id(self._disguises[token.content])] = number
+            ids[self._copy.token_to_id(self._escapes[token.content])] = number
         return ids
 
 

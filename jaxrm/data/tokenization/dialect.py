@@ -106,13 +106,15 @@ class Dialect:
         }
         return {way for way, applies in ways.items() if applies and self._takes_calls}
 
-    def spelt(self, turns: Messages, spelling: Spelling, adapts: bool) -> Spelt:
+    def spelt(self, turns: Messages, spelling: Spelling, inline_objects: bool) -> Spelt:
         """Return messages as dictionaries. Gemma takes an object only inside the calling turn."""
         found: Spelt = []
         for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
             run, last = list(group), found[-1] if found else {}
             if are_results:
-                is_inline = any(t.is_inline or (adapts and type(t.content) is not str) for t in run)
+                is_inline = any(
+                    t.is_inline or (inline_objects and type(t.content) is not str) for t in run
+                )
                 if is_inline and last.get("tool_calls") and self._takes_inline:
                     results = [{"name": t.name or "unknown", "response": t.content} for t in run]
                     last["tool_responses"], run = results, []

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from jaxrm.data.example import Turn
+from jaxrm.data.example import Text, Turn
 from jaxrm.data.prefixes import common_start
-from jaxrm.data.tokenization.rendered import Rendered, Tokenized
+from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.turns import placed, spelt_out
 
 BEFORE_A_SPACE = re.compile(r"[ A-Za-z0-9.,:;?!)]")
@@ -56,7 +56,7 @@ def at_eos(rendered: Rendered, eos: str) -> Rendered:
     )
 
 
-def before_pad(text: Tokenized, pad_id: int) -> Tokenized:
+def before_pad(text: Text, pad_id: int) -> Text:
     """A sequence classifier of `transformers` is read at the last token that is not the pad."""
 
     def length(ids: np.ndarray) -> int:
@@ -73,9 +73,10 @@ def before_pad(text: Tokenized, pad_id: int) -> Tokenized:
         return turn._replace(shared=shared, own=ids[shared:])
 
     stop = length(text.ids)
-    return text._replace(
+    return dataclasses.replace(
+        text,
         ids=text.ids[:stop],
         response_start=min(text.response_start, stop - 1),
-        step_ends=[min(end, stop - 1) for end in text.step_ends],
-        turns=[unpadded(turn) for turn in text.turns],
+        step_ends=np.minimum(text.step_ends, stop - 1),
+        turns=tuple(map(unpadded, text.turns)),
     )

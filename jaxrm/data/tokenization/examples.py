@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrm.data.draft import Draft, DraftText, Label
+from jaxrm.data.draft import Draft
 from jaxrm.data.example import (
     NO_BOOLS,
     NO_FLOATS,
@@ -20,13 +20,14 @@ from jaxrm.data.example import (
     Text,
     branch_tokens,
 )
-from jaxrm.data.forms import Form
+from jaxrm.data.forms import Form, Label
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record
+from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.endings import before_pad
 from jaxrm.data.tokenization.middle import without_middle_turns
-from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT, Noticed
-from jaxrm.data.tokenization.rendered import Rendered, Tokenized
+from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT, Counts
+from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.data.tokenization.truncation import truncate
@@ -50,13 +51,13 @@ class Pending(NamedTuple):
 
 def to_score(tokenization: Tokenization, texts: Iterable[tuple[str, Form]]) -> list[Example]:
     """An example for each text, which comes with its place for messages."""
-    work = Tokenizing(tokenization, "text", scoring=True)
-    pending = (work.render(Record(where), [Draft.of(text)])[0] for where, text in texts)
+    work = ExampleBuilder(tokenization, "text", scoring=True)
+    pending = (work.render(Record(where), [Draft([text])])[0] for where, text in texts)
     return [example for batch in work.batches(pending) for example in batch]
 
 
 @dataclasses.dataclass
-class Tokenizing:
+class ExampleBuilder:
     tokenization: Tokenization
     kind: Kind
     scoring: bool
@@ -69,24 +70,24 @@ class Tokenizing:
         """Raises `BadRecord`."""
         pending, size, is_training = [], 0, self.tokenization.mode.is_training
         for draft in drafts:
-            rendered, noticed = [], Noticed()
-            for form in draft.forms:
+            rendered, counts = [], Counts()
+            for form in draft.texts:
                 try:
-                    rendered.append(self._with_documents(draft, form, noticed))
+                    rendered.append(self._with_documents(draft, form, counts))
                 except TemplateRefusal as error:
                     raise record.error(str(error)) from None
                 size += rendered[-1].characters
                 if size > MAX_RENDERED_CHARACTERS:
                     raise record.too_much_text()
             if not is_training:
-                rendered = self.tokenization.clip(rendered, self._keeps_responses)
-                draft.metadata |= +noticed
+                rendered = clip(self.tokenization, rendered, self._keeps_responses)
+                draft.metadata |= +counts
             pending.append(Pending(record.where, draft, rendered))
         return pending
 
-    def _with_documents(self, draft: Draft, form: Form, noticed: Noticed) -> Rendered:
+    def _with_documents(self, draft: Draft, form: Form, counts: Counts) -> Rendered:
         """Render a text. Only a model with a document encoder reads the documents beside it."""
-        rendered = self.tokenization.render(form, noticed)
+        rendered = self.tokenization.render(form, counts)
         if not draft.documents or self.tokenization.document_tokenizer is not None:
             return rendered
         draft.documents = draft.document_scores = ()
@@ -110,26 +111,30 @@ class Tokenizing:
         return [example for example in examples if example is not None]
 
     def _example(
-        self, item: Pending, tokenized: Iterator[Tokenized], passages: Iterator[Ints]
+        self, item: Pending, tokenized: Iterator[Text], passages: Iterator[Ints]
     ) -> Example | None:
+        draft = item.draft
         uncut = [next(tokenized) for _ in item.rendered]
-        documents = tuple(next(passages) for _ in item.draft.documents)
-        draft, cut = item.draft, self._truncate(item, uncut)
-        both = zip(uncut, cut, strict=True)
-        lost = sum(whole.size - left.size for whole, left in both if left is not whole)
+        documents = tuple(next(passages) for _ in draft.documents)
+        texts = self._labelled_and_cut(item, uncut)
+        pairs = zip(uncut, texts, strict=True)
+        lost = sum(whole.tree_size - cut.tree_size for whole, cut in pairs if cut is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
         if (pad_id := self.tokenization.mode.pad_id) is not None:
-            cut = [before_pad(text, pad_id) for text in cut]
-        texts = tuple(map(_text, draft.texts, cut))
+            texts = [before_pad(text, pad_id) for text in texts]
+        metadata = None
+        if self.scoring or not self.tokenization.mode.is_training:
+            metadata = draft.metadata | _losses(draft, uncut, texts, lost)
+        for raw, text in zip(draft.texts, texts, strict=True):
+            _add_turn_labels(raw, text)
         if self.scoring:
             if not all(len(text.ids) for text in texts):
                 raise UserError(f"{item.where}: an empty text cannot be scored.")
-        elif reason := self._reason_to_drop(draft, texts, cut, lost):
+        elif reason := self._reason_to_drop(draft, texts, lost):
             self.drop(reason)
             return None
-        has_metadata = self.scoring or not self.tokenization.mode.is_training
         return Example(
-            texts=texts,
+            texts=tuple(texts),
             record=draft.record,
             prompt_key=self._prompt_key(item),
             weight=draft.weight,
@@ -140,7 +145,7 @@ class Tokenizing:
             document_scores=np.array(draft.document_scores, np.float32),
             answers=tuple(draft.answers),
             tokens_cut=lost,
-            metadata=draft.metadata | _losses(draft, uncut, cut, lost) if has_metadata else None,
+            metadata=metadata,
         )
 
     def _prompt_key(self, item: Pending) -> int:
@@ -154,25 +159,30 @@ class Tokenizing:
         # Texts that share next to nothing have no prompt: a first word must not tie them together.
         if not texts[0].response_start and len(prompt) < 16:
             prompt = min(text.text for text in texts)
-        if any(text.disguised for text in texts):
-            prompt = self.tokenization.control_tokens.spelling(prompt)
+        if any(text.escaped for text in texts):
+            prompt = self.tokenization.control_tokens.unescape(prompt)
         return _key(prompt.encode())
 
-    def _truncate(self, item: Pending, texts: list[Tokenized]) -> list[Tokenized]:
-        settings, read_at = self.tokenization.settings, self.tokenization.mode.read_at
-        limit = len(texts[0].ids) if self.join_blocks else settings.max_length
-        if settings.truncate == "middle" and any(len(text.ids) > limit for text in texts):
-            forms = item.draft.forms
-            texts = without_middle_turns(self.tokenization, forms, texts, limit) or texts
+    def _labelled_and_cut(self, item: Pending, texts: list[Text]) -> list[Text]:
+        """Give an example's texts their labels, and truncate them unless they will be joined."""
+        tokenization, raw_texts = self.tokenization, item.draft.texts
+        settings, purpose = tokenization.settings, tokenization.mode.purpose
+        is_too_long = any(len(text.ids) > settings.max_length for text in texts)
+        if is_too_long and settings.truncate == "middle" and not self.join_blocks:
+            texts = without_middle_turns(tokenization, raw_texts, texts) or texts
+        for raw, text in zip(raw_texts, texts, strict=True):
+            _add_labels(raw, text)
+        if self.join_blocks:
+            return texts
         # A language model must not learn that a text ends where it was cut.
         at_end = self.kind in ("labelled", "preference") or (self.kind == "text" and self.scoring)
-        if read_at in ("end", "steps"):
-            at_end = read_at == "end"
-        keeps_ending = at_end and settings.keep_ending
-        cut = truncate(texts, limit, settings.truncate, keeps_ending, self.tokenization.length)
+        if purpose in ("score_text", "score_steps"):
+            at_end = purpose == "score_text"
+        keep_ending = at_end and settings.keep_ending
+        cut = truncate(tokenization, texts, settings.truncate, keep_ending)
         lacks_response = item.rendered[0].prompt_fills_limit or not all(t.has_response for t in cut)
         if lacks_response and self._keeps_responses and settings.truncate == "right":
-            return truncate(texts, limit, "left", keeps_ending, self.tokenization.length)
+            return truncate(tokenization, texts, "left", keep_ending)
         return cut
 
     @property
@@ -180,9 +190,7 @@ class Tokenizing:
         """Training and `eval` drop a text without its response, but a score is always given."""
         return self.scoring and self.tokenization.mode.keeps_responses
 
-    def _reason_to_drop(
-        self, draft: Draft, texts: Sequence[Text], cut: Sequence[Tokenized], lost: int
-    ) -> str:
+    def _reason_to_drop(self, draft: Draft, texts: Sequence[Text], lost: int) -> str:
         if draft.is_blank or not all(len(text.ids) for text in texts):
             return "empty text"
         if lost and self.tokenization.settings.truncate == "drop":
@@ -194,9 +202,9 @@ class Tokenizing:
         if self.kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
             if lost:
                 return "identical within max_length"
-            if draft.forms.count(draft.forms[0]) < len(draft.forms):
+            if draft.texts.count(draft.texts[0]) < len(draft.texts):
                 return "identical once rendered"
-        if lost and not any(text.has_response for text in cut):
+        if lost and not any(text.has_response for text in texts):
             return "no response within max_length"
         are_silent = [text.turns and not any(turn.stop for turn in text.turns) for text in texts]
         if all(are_silent) or (any(are_silent) and self.kind == "preference" and not lost):
@@ -217,30 +225,32 @@ def _batched(pending: Iterable[Pending]) -> Iterator[list[Pending]]:
     yield batch
 
 
-def _text(draft: DraftText, cut: Tokenized) -> Text:
-    """Steps that scoring found, and its record did not list, have no labels."""
-    numbers = range(len(cut.step_ends)) if cut.steps is None else cut.steps
-    step_labels = [draft.step_labels[n] if draft.step_labels else None for n in numbers]
-    step_ends = np.array(cut.step_ends, np.int32)
-    text = Text(
-        cut.ids, cut.response_start, *_labels(draft.labels), step_ends, *_labels(step_labels)
-    )
-    text.rank, text.turns = draft.rank, tuple(cut.turns)
-    if draft.old_values:
-        text.old_values = np.array([draft.old_values[n] for n in numbers], np.float32)
-    if draft.turn_labels:
-        turns = list(text.written())
-        for back, label in zip(range(1, len(turns) + 1), draft.turn_labels[::-1], strict=False):
-            turns[-back] = turns[-back]._replace(label=math.nan if label is None else label)
-        text.turns = tuple(turns)
-    return text
+def _add_labels(raw: Form, text: Text) -> None:
+    """Give `text` its rank and labels. Steps that the record did not list get unknown labels."""
+    text.rank = raw.rank
+    text.labels, text.labels_known = _labels(raw.labels)
+    if steps := len(text.step_ends):
+        text.step_labels, text.step_labels_known = _labels(
+            raw.step_labels[:steps] or [None] * steps
+        )
+        text.old_values = np.array(raw.old_values[:steps], np.float32)
 
 
-def _has_labelled_step(draft: DraftText, text: Text) -> bool:
-    """A chat's outcome labels its turns, if none of them has a label of its own."""
-    if draft.step_ends:
+def _add_turn_labels(raw: Form, text: Text) -> None:
+    """Give the turns of a truncated `text` their labels, counting both from the end."""
+    if not raw.turn_labels:
+        return
+    turns = list(text.written())
+    for index, label in zip(reversed(range(len(turns))), reversed(raw.turn_labels), strict=False):
+        turns[index] = turns[index]._replace(label=math.nan if label is None else label)
+    text.turns = tuple(turns)
+
+
+def _has_labelled_step(raw: Form, text: Text) -> bool:
+    """Return whether a step or a turn has a label. A chat's outcome stands in for turn labels."""
+    if raw.step_ends:
         return bool(text.step_labels_known.any())
-    if all(label is None for label in draft.turn_labels):
+    if all(label is None for label in raw.turn_labels):
         return bool(text.labels_known.any())
     return any(turn.stop and not math.isnan(turn.label) for turn in text.turns)
 
@@ -253,11 +263,11 @@ def _labels(labels: Sequence[Label]) -> tuple[Floats, Bools]:
 
 
 def _losses(
-    draft: Draft, uncut: Sequence[Tokenized], cut: Sequence[Tokenized], tokens_cut: int
+    draft: Draft, uncut: Sequence[Text], cut: Sequence[Text], tokens_cut: int
 ) -> dict[str, int]:
     """The remarks on what truncation took."""
-    counts = Noticed(tokens_cut=tokens_cut)
-    for form, whole, left in zip(draft.forms, uncut, cut, strict=True):
+    counts = Counts(tokens_cut=tokens_cut)
+    for form, whole, left in zip(draft.texts, uncut, cut, strict=True):
         counts["responses_lost"] += len(form.response) > 0 and not left.has_response
         counts[BRANCH_TOKENS_CUT] += branch_tokens(whole.turns) - branch_tokens(left.turns)
         counts["steps_lost"] += len(whole.step_ends) - len(left.step_ends)

@@ -4,30 +4,30 @@ import bisect
 import functools
 from collections.abc import Callable, Sequence
 
-from jaxrm.data.example import Turn
+from jaxrm.data.example import Text, Turn
 from jaxrm.data.forms import Chat, Form
-from jaxrm.data.tokenization.rendered import Tokenized
 from jaxrm.data.tokenization.texts import Tokenization
 
 
 def without_middle_turns(
-    tokenization: Tokenization, forms: Sequence[Form], uncut: Sequence[Tokenized], limit: int
-) -> list[Tokenized]:
-    """Return an example's chats with as few turns dropped as makes them fit in `limit` tokens.
+    tokenization: Tokenization, forms: Sequence[Form], uncut: Sequence[Text]
+) -> list[Text]:
+    """Return an example's chats with as few turns dropped as makes them fit `max_length`.
 
     They keep their task, and further opening turns in up to a third of the remaining room, since a
     goal often follows a first exchange about the rules. The result is empty if no turn can go.
     """
+    limit = tokenization.settings.max_length
     chats = [form for form in forms if isinstance(form, Chat)]
     places = chats[0].droppable(len(chats) > 1) if chats else []
     if len(places) < 2:
         return []
 
-    def tokenized(texts: Sequence[Chat]) -> list[Tokenized]:
+    def tokenized(texts: Sequence[Chat]) -> list[Text]:
         return tokenization.tokenize([tokenization.render(text) for text in texts])
 
     @functools.cache
-    def shortened(opening: int, ending: int) -> list[Tokenized]:
+    def shortened(opening: int, ending: int) -> list[Text]:
         """Keep so many exchanges after the task, and so many besides the last one."""
         return tokenized([chat.without(places[opening], places[-1 - ending]) for chat in chats])
 
@@ -41,13 +41,13 @@ def without_middle_turns(
         opening = _most(len(places) - 2, lambda n: size(n) <= min(size(0) + room, limit))
     ending = _most(len(places) - 2 - opening, lambda n: size(opening, n) <= limit)
     texts = list(shortened(opening, ending))
-    for number, (text, whole, chat) in enumerate(zip(texts, uncut, chats, strict=True)):
+    for text, whole, chat in zip(texts, uncut, chats, strict=True):
         if whole.turns:
-            left = list(text.turns or [Turn(text.response_start, len(text.ids))])
+            left = list(text.written())
             after = sum(turn.role == "assistant" for turn in chat.messages[places[-1 - ending] :])
             gap = max(len(left) - after, 0)
             left[gap:gap] = [Turn()] * (len(whole.turns) - len(left))
-            texts[number] = text._replace(turns=left)
+            text.turns = tuple(left)
     return texts
 
 

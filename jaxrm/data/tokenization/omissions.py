@@ -4,8 +4,9 @@ import dataclasses
 import re
 from collections.abc import Callable, Hashable, Sequence
 
-from jaxrm.data.forms import Chat
+from jaxrm.data.forms import Chat, Templated, TextForm
 from jaxrm.data.message import Call, Message
+from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.data.tokenization.reasoning import lacks_a_part
 from jaxrm.data.tokenization.template import TemplateRefusal, sample_tools
 
@@ -15,6 +16,33 @@ _TOOLS = "Mark0tkraM"
 _REASONING = "the reasoning of a reply"
 _REMEMBERED_SHAPES = 256
 _LOST = "the chat template leaves the reply out, so the model would not see it"
+_NO_TURNS = (
+    "A text in one piece does not say which words are the assistant's, so all would be trained. "
+    "Give messages, or a prompt and a response"
+)
+_EVERY_TOKEN = (
+    "A message has a mask or a weight, but every token would be trained. Pass "
+    "--objective.assistant_only"
+)
+_FRACTION = "A message has a weight or a mask other than 0 or 1, but a turn is trained whole or not"
+_NOT_OWN = "A message asks to be trained on, but only the assistant's turns are"
+
+
+def ignored_masks(text: TextForm, mode: TokenizationMode) -> list[str]:
+    """Return a sentence for each thing that a text says about its loss and training would ignore."""
+    if not isinstance(text, Chat):
+        is_whole = not text.prompt and (mode.is_language_model or isinstance(text, Templated))
+        return [_NO_TURNS] if is_whole and mode.turns == "own" and not text.step_ends else []
+    weighted = [turn for turn in text.messages if turn.weight is not None]
+    if mode.turns == "none":
+        has_mask = any(turn.weight != 1 for turn in weighted)
+        return [_EVERY_TOKEN] if mode.is_language_model and has_mask else []
+    problems = []
+    if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in weighted):
+        problems.append(_FRACTION)
+    if any(turn.role != "assistant" and turn.weight != 0 for turn in weighted):
+        problems.append(_NOT_OWN)
+    return problems
 
 
 class Omissions:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrm.data.example import Ints, Turn, branch_tokens
+from jaxrm.data.example import Text
 
 
 class RenderedTurn(NamedTuple):
@@ -15,33 +15,6 @@ class RenderedTurn(NamedTuple):
     own: str = ""
     follows: bool = False
     """Whether it shares those characters with the last turn's chat, and not with the text."""
-
-
-class Tokenized(NamedTuple):
-    """Places in it are counted in tokens."""
-
-    ids: Ints
-    response_start: int
-    step_ends: Sequence[int] = ()
-    opening: int = 0
-    """How many tokens at its start are BOS or the like."""
-    closing: int = 0
-    """How many tokens at its end are the terminator or the template's end of a turn."""
-    turns: Sequence[Turn] = ()
-    steps: Sequence[int] | None = None
-    """The numbers of the steps that truncation has left. None for all."""
-    has_response: bool = True
-    greetings: int = 0
-    """How many of its turns come before the task."""
-
-    @property
-    def longest(self) -> int:
-        return max(len(self.ids), *(t.stop for t in self.turns)) if self.turns else len(self.ids)
-
-    @property
-    def size(self) -> int:
-        """Its own tokens and those of its branches."""
-        return len(self.ids) + branch_tokens(self.turns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +36,13 @@ class Rendered:
     """A sentence for each part of the record that it lacks."""
     answer_has_space: bool = False
     """For a verdict, whether the token of the answer would start with a space."""
-    disguised: bool = False
+    escaped: bool = False
     """It holds control tokens that must stay text. See `ControlTokens`."""
     tokens_clipped: int = 0
     """About how many tokens were taken out of it before tokenizing."""
     prompt_fills_limit: bool = False
     """Whether it was clipped on the left, since its prompt alone was longer than the limit."""
-    given: Tokenized | None = None
+    given: Text | None = None
     """The tokens of a text that came as ids, and so has no string."""
 
     @property

@@ -37,7 +37,7 @@ class ReplyRenderer:
         messages = text.messages
         whole = self.template.render(messages, text.arguments)
         is_only_text = _is_only_text(text)
-        can_keep = self.template.adapts and is_only_text
+        can_keep = is_only_text and not self.template.settings.is_first_revision
         if can_keep and reasoning.lacks_a_part(whole, messages[-1].content):  # As on DeepSeek-R1.
             return self._sampled(text)
         if text.finished and not text.step_ends:
@@ -93,7 +93,8 @@ class ReplyRenderer:
     def _finished(self, text: Chat, whole: str) -> Rendered:
         *before, reply = text.messages
         is_own = before and reply.role == "assistant" and not _is_left_open(text)
-        if not (is_own and self.template.adapts and self.replies in ("policy", "sampled")):
+        as_written = is_own and self.replies in ("policy", "sampled")
+        if self.template.settings.is_first_revision or not as_written:
             start = self.response_start(text, whole)
         else:
             whole, start = self._as_written(before, reply, text.arguments, whole)

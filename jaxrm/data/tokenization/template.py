@@ -15,6 +15,7 @@ from jaxrm.data.record import brief
 from jaxrm.data.tokenization import stretches
 from jaxrm.data.tokenization.dialect import Dialect, Spelling, Spelt
 from jaxrm.data.tokenization.reasoning import THINK, THOUGHT
+from jaxrm.data.tokenization.settings import TokenizationSettings
 
 Arguments = dict[str, Any]
 OPEN_REPLY = {"add_generation_prompt": True}
@@ -157,9 +158,11 @@ class Template:
     Unless it `adapts`, it gets messages as they are, as the first releases gave them.
     """
 
-    def __init__(self, tokenizer: Any, source: str | None, date: str, adapts: bool = True) -> None:
-        self._tokenizer, self._source, self.adapts = tokenizer, source, adapts
-        self._clock = fixed_clock(date) if date and prints_date(tokenizer) else ""
+    def __init__(self, tokenizer: Any, source: str | None, settings: TokenizationSettings) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self.settings = settings
+        self._clock = fixed_clock(settings.date) if settings.date and prints_date(tokenizer) else ""
         self.source = str(source or tokenizer.chat_template)
         self.dialects = [
             Dialect(functools.partial(self._try, arguments), self.source)
@@ -169,11 +172,11 @@ class Template:
     @functools.cached_property
     def marks(self) -> TurnMarks:
         marks = TurnMarks.of(self.render, self._tokenizer)
-        return marks if self.adapts else marks._replace(channel="")
+        return marks._replace(channel="") if self.settings.is_first_revision else marks
 
     def prepared(self, turns: Messages) -> Messages:
         """Return a whole chat's messages, ready for any stretch of them to be rendered."""
-        if not self.adapts:
+        if self.settings.is_first_revision:
             return turns
         if any(turn.reasoning for turn in turns) and self.dialects[0].wants_reasoning_inline:
             turns = list(map(_with_reasoning_inline, turns))
@@ -196,20 +199,23 @@ class Template:
 
     def _in_one_piece(self, turns: Messages, arguments: Arguments) -> str:
         dialect = self.dialects[bool(arguments.get("tools"))]
-        if self.adapts:
+        is_first_revision = self.settings.is_first_revision
+        if is_first_revision:
+            spelling = Spelling(dialect.spelling(turns).reasoning_key)
+        else:
             turns = dialect.adapted(turns, bool(arguments.get("add_generation_prompt")))
-        spelling = dialect.spelling(turns)
-        if not self.adapts:
-            spelling = Spelling(spelling.reasoning_key)
+            spelling = dialect.spelling(turns)
+
+        def apply(spelling: Spelling) -> str:
+            messages = dialect.spelt(turns, spelling, inline_objects=not is_first_revision)
+            return dialect.mended(self._apply(messages, arguments))
+
         try:
-            return dialect.mended(
-                self._apply(dialect.spelt(turns, spelling, self.adapts), arguments)
-            )
+            return apply(spelling)
         except TemplateRefusal:  # Some templates can only join strings.
             if not any(turn.calls or turn.role == "tool" for turn in turns):
                 raise
-        as_json = dataclasses.replace(spelling, arguments_as_json=True, results_as_json=True)
-        return dialect.mended(self._apply(dialect.spelt(turns, as_json, self.adapts), arguments))
+        return apply(dataclasses.replace(spelling, arguments_as_json=True, results_as_json=True))
 
     def _try(self, arguments: Arguments, turns: Spelt) -> str:
         try:

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxrm.data.example import NO_INTS, Ints, Turn
-from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, Words
+from jaxrm.data.example import NO_INTS, Ints, Text, Turn
+from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, TextForm
 from jaxrm.data.message import Message
-from jaxrm.data.tokenization import mode as modes
 from jaxrm.data.tokenization.branches import sharing_limbs, turn_tokens
 from jaxrm.data.tokenization.chats import Chats
-from jaxrm.data.tokenization.clipping import clip
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_answer, at_eos
-from jaxrm.data.tokenization.mode import SPACED_ANSWERS, Noticed, TokenizationMode
-from jaxrm.data.tokenization.rendered import Rendered, Tokenized
+from jaxrm.data.tokenization.mode import SPACED_ANSWERS, Counts, TokenizationMode
+from jaxrm.data.tokenization.omissions import ignored_masks
+from jaxrm.data.tokenization.rendered import Rendered
+from jaxrm.data.tokenization.rewrites import rewritten
 from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.data.tokenization.template import (
     PLAIN_TEMPLATE,
@@ -68,10 +68,9 @@ class Tokenization:
         self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
         self.terminator = self._terminator()
         """The text that is appended to a plain text."""
-        adapts = not settings.is_first_revision
-        template = Template(tokenizer, self.fallback_template, settings.date, adapts)
+        template = Template(tokenizer, self.fallback_template, settings)
         question = mode.question if mode.ending == "reply_start" else None
-        self.chats = Chats(template, settings.replies, question)
+        self.chats = Chats(template, question)
         self._control_tokens: dict[str, ControlTokens] = {}
 
     def but(self, mode: TokenizationMode | None = None, **changes: Any) -> "Tokenization":
@@ -114,35 +113,39 @@ class Tokenization:
         return self.chats.template.marks
 
     @property
+    def takes_rendered_prompts(self) -> bool:
+        """Return whether a prompt that the chat template has rendered is taken for a chat.
+
+        Without `as_chat`, a model that trained here may have learnt such prompts as plain text.
+        """
+        has_foreign_head = self.mode.from_elsewhere and self.mode.purpose != "predict_tokens"
+        return self.settings.as_chat or has_foreign_head
+
+    @property
     def control_tokens(self) -> ControlTokens:
         if (separator := self.settings.step_separator) not in self._control_tokens:
             tokens = ControlTokens(self.tokenizer, self.chats.template, separator)
             self._control_tokens[separator] = tokens
         return self._control_tokens[separator]
 
-    def render(self, text: Form, noticed: Noticed | None = None) -> Rendered:
-        """Raises `TemplateRefusal`. What a record's remarks should say is counted in `noticed`."""
+    def render(self, text: Form, counts: Counts | None = None) -> Rendered:
+        """Return the string for a text, with its spans, or raise `TemplateRefusal`.
+
+        What the example's metadata should say about the text is added to `counts`.
+        """
         if isinstance(text, Ids):
             return Rendered("", True, given=_as_given(text))
-        mode, noticed = self.mode, Noticed() if noticed is None else noticed
-        if isinstance(text, Chat) and mode.ending == "last_turn":
-            text = _through_last_reply(text)
-        if not mode.is_training and mode.read_at != "response":
-            text = modes.parted(text, self.marks)
-            if isinstance(text, Plain) and text.prompt and self.marks.before_reply:
-                # Training takes such a prompt as plain text, and the model may have learnt so.
-                noticed["rendered_prompts"] += bool(self.marks.unended(text.prompt + text.response))
-        noticed["plain_texts"] += mode.expects_chats and isinstance(text, Plain)
-        text, is_disguised = self._without_forgeries(text, noticed)
-        if mode.read_at == "steps" and not text.step_ends:
-            text = modes.in_steps(text, self.settings, mode, self.terminator, noticed)
+        counts = Counts() if counts is None else counts
+        text, is_escaped = rewritten(self, text, counts)
         rendered = self._render(text)
-        noticed[SPACED_ANSWERS] += rendered.answer_has_space
-        omissions = [*rendered.omissions, *(modes.unheeded(text, mode) if mode.is_training else ())]
-        if not (omissions or is_disguised):
+        counts[SPACED_ANSWERS] += rendered.answer_has_space
+        omissions = list(rendered.omissions)
+        if self.mode.is_training:
+            omissions += ignored_masks(text, self.mode)
+        if not (omissions or is_escaped):
             return rendered
         self.check_omissions(omissions)
-        return dataclasses.replace(rendered, disguised=is_disguised, omissions=omissions)
+        return dataclasses.replace(rendered, escaped=is_escaped, omissions=omissions)
 
     def check_omissions(self, omissions: Sequence[str]) -> None:
         """Raise `TemplateRefusal` for the first of these, unless the settings allow them."""
@@ -155,31 +158,14 @@ class Tokenization:
                 )
             raise TemplateRefusal(f"{first}. To go on all the same, pass {flag}")
 
-    def _without_forgeries(self, text: Words, noticed: Noticed) -> tuple[Words, bool]:
-        """Return the text with the control tokens disguised that must stay text, and if any are."""
-        mode, ending = self.settings.special_tokens, self.terminator or self.marks.eos
-        # A client that renders a chat itself may have its tools' turns in the response.
-        is_parsed = self.settings.is_first_revision or not isinstance(text, Chat)
-        is_parsed = mode == "parse" or (mode == "auto" and is_parsed)
-        if not self.mode.is_training:
-            _, spelt = modes.disguised(text, self.control_tokens, "text", ending)
-            noticed["control_tokens"] += spelt
-            if not spelt:
-                return text, False
-        elif is_parsed:
-            return text, False
-        disguised, count = modes.disguised(text, self.control_tokens, mode, ending)
-        noticed["forged_turns"] += is_parsed and bool(count)
-        return (text, False) if is_parsed else (disguised, bool(count))
-
-    def _render(self, text: Words) -> Rendered:
+    def _render(self, text: TextForm) -> Rendered:
         if self.mode.ending == "reply_start":
             asked, keeps_space = self._asking(text), self.settings.space_before_answer
             return asked if self.settings.is_first_revision else at_answer(asked, keeps_space)
         rendered = self._as_written(text)
         return at_eos(rendered, self.tokenizer.eos_token) if self.mode.ending == "eos" else rendered
 
-    def _asking(self, text: Words) -> Rendered:
+    def _asking(self, text: TextForm) -> Rendered:
         """With the question for its ending, which truncation then keeps."""
         if isinstance(text, Plain) and self.settings.as_chat and not text.prompt:
             text = Chat([Message("user", text.response)], [])
@@ -193,7 +179,7 @@ class Tokenization:
             ending = "\n" + ending
         return dataclasses.replace(rendered, text=body + ending, ending=ending)
 
-    def _as_written(self, text: Words) -> Rendered:
+    def _as_written(self, text: TextForm) -> Rendered:
         if isinstance(text, Chat):
             has_spans = self.mode.turns != "none" and text.finished
             first = self.mode.first_turn(text) if has_spans else None
@@ -220,18 +206,9 @@ class Tokenization:
             text.finished,
         )
 
-    def clip(self, texts: Sequence[Rendered], keeps_responses: bool) -> list[Rendered]:
-        """An example's texts, without what truncation is sure to cut from very long ones."""
-
-        def count(text: Rendered, start: int, stop: int) -> int:
-            part = Rendered(text.text[start:stop], True, disguised=text.disguised)
-            return len(self.tokenize([part])[0].ids)
-
-        return clip(texts, self.settings.max_length, self.settings.truncate, count, keeps_responses)
-
-    def tokenize(self, texts: Sequence[Rendered]) -> list[Tokenized]:
+    def tokenize(self, texts: Sequence[Rendered]) -> list[Text]:
         """Many at once, on every core."""
-        found: dict[int, Tokenized] = {}
+        found: dict[int, Text] = {}
         together: dict[tuple[bool, bool, int], list[int]] = {}
         characters = 0
         for number, text in enumerate(texts):
@@ -241,10 +218,10 @@ class Tokenization:
                 found[number] = self._apart(text)
             else:
                 characters += 0 if self.mode.is_training else len(text.text)
-                alike = text.templated, text.disguised, characters // _CHARACTERS_AT_ONCE
+                alike = text.templated, text.escaped, characters // _CHARACTERS_AT_ONCE
                 together.setdefault(alike, []).append(number)
-        for (templated, disguised, _), numbers in together.items():
-            encoded = self._encode([texts[n].text for n in numbers], not templated, disguised)
+        for (templated, escaped, _), numbers in together.items():
+            encoded = self._encode([texts[n].text for n in numbers], not templated, escaped)
             for number, (ids, encoding) in zip(numbers, encoded, strict=True):
                 found[number] = self._locate(texts[number], ids, encoding)
         return [found[number] for number in range(len(texts))]
@@ -255,19 +232,19 @@ class Tokenization:
 
     def token_ends(self, text: Rendered, places: Sequence[int]) -> list[int]:
         """Each place, moved on to the end of the token that holds the character before it."""
-        ((ids, encoding),) = self._encode([text.text], False, text.disguised)
+        ((ids, encoding),) = self._encode([text.text], False, text.escaped)
         offsets = _Offsets(text.text, encoding, 0, len(ids))
         return [offsets.end(min(offsets.token_from(place - 1), len(ids) - 1)) for place in places]
 
     def _encode(
-        self, texts: Sequence[str], add_special_tokens: bool, disguised: bool
+        self, texts: Sequence[str], add_special_tokens: bool, escaped: bool
     ) -> list[tuple[Ints, Any]]:
-        if disguised:
+        if escaped:
             return [self.control_tokens.encode(text, add_special_tokens) for text in texts]
         encodings = _encodings(self.tokenizer, texts, add_special_tokens=add_special_tokens)
         return [(np.array(encoding.ids, np.int32), encoding) for encoding in encodings]
 
-    def _locate(self, rendered: Rendered, ids: Ints, encoding: Any) -> Tokenized:
+    def _locate(self, rendered: Rendered, ids: Ints, encoding: Any) -> Text:
         first = 0 if rendered.templated else len(self._opening)
         stop = len(ids) - (0 if rendered.templated else len(self._closing))
         offsets = _Offsets(rendered.text, encoding, first, stop)
@@ -282,45 +259,52 @@ class Tokenization:
         if has_bos and not rendered.templated:  # The text brought its own.
             ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
         turns = self._turns(rendered, ids, encoding) if rendered.turns else ()
-        opening = max(first, int(has_bos))
-        return Tokenized(ids, start, ends, opening, closing, turns, greetings=rendered.greetings)
+        return Text(
+            ids,
+            start,
+            step_ends=_ints(ends),
+            turns=tuple(turns),
+            leading=max(first, int(has_bos)),
+            trailing=closing,
+            greetings=rendered.greetings,
+        )
 
     def _turns(self, rendered: Rendered, ids: Ints, encoding: Any) -> list[Turn]:
         def encode(text: str) -> tuple[Ints, Any]:
-            return self._encode([text], False, rendered.disguised)[0]
+            return self._encode([text], False, rendered.escaped)[0]
 
         turns = turn_tokens(rendered, ids, encoding, encode)
         return list(turns) if self._trains_as_stored else sharing_limbs(turns)
 
-    def length(self, text: Tokenized) -> int:
+    def length(self, text: Text) -> int:
         """Return the length that decides a cut. Branches don't, so `--turns` changes no score."""
-        return text.longest if self._trains_as_stored else len(text.ids)
+        return text.longest_branch if self._trains_as_stored else len(text.ids)
 
     @property
     def _trains_as_stored(self) -> bool:
         """A run of revision 1 knows its data by a hash of the tables, so those must not change."""
         return self.settings.is_first_revision and self.mode.is_training
 
-    def _apart(self, rendered: Rendered) -> Tokenized:
+    def _apart(self, rendered: Rendered) -> Text:
         """In one piece, a full stop and the line break after it could be one token."""
         text, separator, ends = rendered.text, self.settings.step_separator, rendered.step_ends
         start, ending = rendered.response_start, max(len(text) - len(rendered.ending), *ends)
         separators = (end - len(separator) for end in ends if text.endswith(separator, 0, end))
         cuts = sorted({0, start, *separators, *ends, ending, len(text)})
         parts = [text[a:b] for a, b in itertools.pairwise(cuts)]
-        pieces = [ids for ids, _ in self._encode(parts, False, rendered.disguised)]
+        pieces = [ids for ids, _ in self._encode(parts, False, rendered.escaped)]
         has_bos = text.startswith(self.tokenizer.bos_token or "\0")
         opening = [] if rendered.templated or has_bos else self._opening
         closing = [] if rendered.templated or not rendered.finished else self._closing
         counts = itertools.accumulate(map(len, pieces), initial=len(opening))
         before = dict(zip(cuts, counts, strict=True))
         ids = np.array([*opening, *itertools.chain(*pieces), *closing], np.int32)
-        return Tokenized(
+        return Text(
             ids,
             before[start] if start else 0,
-            [max(before[end] - 1, 0) for end in ends],
-            max(len(opening), has_bos),
-            len(ids) - before[ending],
+            step_ends=_ints([max(before[end] - 1, 0) for end in ends]),
+            leading=max(len(opening), has_bos),
+            trailing=len(ids) - before[ending],
         )
 
     def encode_documents(self, passages: Sequence[str]) -> list[Ints]:
@@ -336,25 +320,19 @@ class Tokenization:
         ]
 
 
-def _as_given(text: Ids) -> Tokenized:
-    ids, start = np.concatenate([text.prompt, text.response], dtype=np.int32), len(text.prompt)
-    if text.written is None or text.written.all():
-        return Tokenized(ids, start, text.step_ends)
-    edges = start + np.flatnonzero(np.diff(text.written, prepend=False, append=False))
-    turns = [Turn(first, stop, NO_INTS) for first, stop in edges.reshape(-1, 2).tolist()]
-    return Tokenized(ids, start, text.step_ends, turns=turns or [Turn()])
+def _ints(values: Sequence[int]) -> Ints:
+    return np.array(values, np.int32) if values else NO_INTS
 
 
-def _through_last_reply(text: Chat) -> Chat:
-    """Without the turns of users and tools that follow the assistant's last."""
-    messages = text.messages
-    replies = [number for number, turn in enumerate(messages) if turn.role == "assistant"]
-    if not replies or replies[-1] == len(messages) - 1:
-        return text
-    start = min(len(text.prompt), replies[-1])
-    own = len(text.prompt) if text.first_own is None else text.first_own
-    response = messages[start : replies[-1] + 1]
-    return dataclasses.replace(text, prompt=messages[:start], response=response, first_own=own)
+def _as_given(text: Ids) -> Text:
+    """Return the `Text` for given ids, with a turn for each run of tokens that the model wrote."""
+    ids = np.concatenate([text.prompt, text.response], dtype=np.int32)
+    result = Text(ids, len(text.prompt), step_ends=_ints(text.step_ends))
+    if text.written is not None and not text.written.all():
+        changes = np.flatnonzero(np.diff(text.written, prepend=False, append=False))
+        spans = (result.response_start + changes).reshape(-1, 2).tolist()
+        result.turns = tuple(Turn(start, stop) for start, stop in spans) or (Turn(),)
+    return result
 
 
 class _Offsets:

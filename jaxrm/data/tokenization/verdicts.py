@@ -33,7 +33,8 @@ class VerdictRenderer:
         framed = [*before, _with_stand_in(last)]
         whole = self._with_question(messages, text.arguments)
         ending = common_end(whole, self._with_question(framed, text.arguments))
-        if self._question and self._template.adapts and (count := _through_reasoning(messages)):
+        keeps_reasoning = self._question and not self._template.settings.is_first_revision
+        if keeps_reasoning and (count := _through_reasoning(messages)):
             # A later user's turn makes templates drop the reasoning that it may ask about.
             own = messages[:count]
             other = [*own[:-1], _with_stand_in(own[-1])]
@@ -51,7 +52,8 @@ class VerdictRenderer:
 
     def after(self, text: Templated, body: str) -> tuple[str, str]:
         """Return the `body` of a chat that a client has rendered, and what asks the question."""
-        is_open = not text.response or (text.is_open and self._template.adapts)
+        stops_in_turn = text.is_open and not self._template.settings.is_first_revision
+        is_open = not text.response or stops_in_turn
         if is_open and not self._question:
             return self._up_to_answer(body, {}), ""
         reply = [Message("assistant", "A")] if text.prompt else []
@@ -73,7 +75,7 @@ class VerdictRenderer:
             return text.rpartition(ANY_QUESTION.content)[2].partition(STAND_IN)[0]
 
         asked = after_question([], OPEN_REPLY)
-        if not self._template.adapts:
+        if self._template.settings.is_first_revision:
             return asked, asked
         answered = after_question([Message("assistant", STAND_IN)], {})
         for opening in (asked, after_question([], OPEN_REPLY | _WITHOUT_THINKING), answered):
@@ -87,7 +89,7 @@ class VerdictRenderer:
         return asked, answered if answered.startswith(asked) else asked
 
     def _up_to_answer(self, text: str, arguments: Arguments) -> str:
-        if not self._template.adapts:
+        if self._template.settings.is_first_revision:
             return text
         asked, opening = self.answer_opening(arguments)
         shared = common_start(asked, opening)
