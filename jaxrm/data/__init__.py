@@ -1,1 +1,1 @@
-"""From users' files to tokenized examples, and their order. NumPy only."""
+"""This package turns users' files into tokenized examples, and orders them. It needs no JAX."""

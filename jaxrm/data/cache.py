@@ -26,14 +26,15 @@ logger = logging.getLogger(__name__)
 Tokenize = Callable[[], tuple[Any, Summary]]
 
 MAX_BYTES = 20 << 30
-"""Past this, the stores that were used longest ago are removed, unless a process has them open."""
+"""The cache's size limit. Past it, the least recently used stores that no process has open are
+removed."""
 
 _CHECKSUM = "checksum"
 _OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
 def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
-    """Opens the store for this key, after filling it from `tokenize` if there is none."""
+    """Open the store for `key`, after filling it from `tokenize` if there is none."""
     digest = hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()
     folder = _root(cache_dir) / digest[:32]
     if (store := _open(folder)) is not None:
@@ -43,7 +44,7 @@ def cached_store(cache_dir: str, key: Any, tokenize: Tokenize) -> Store:
         with filelock.FileLock(folder.with_suffix(".lock")):
             if (store := _open(folder)) is None:  # Another process may just have built it.
                 _build(folder, tokenize)
-                store = _held(folder)
+                store = _open_and_lock(folder)
         _trim(folder.parent)
         return store
     except OSError as error:
@@ -59,15 +60,21 @@ def _root(cache_dir: str) -> Path:
 
 
 def _open(folder: Path) -> Store | None:
+    """Return the store in `folder`, or None if it is missing or damaged."""
     try:
-        return _held(folder) if (folder / _CHECKSUM).read_bytes() == _checksum(folder) else None
+        return (
+            _open_and_lock(folder)
+            if (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+            else None
+        )
     except (OSError, EOFError, ValueError):
         return None
 
 
-def _held(folder: Path) -> Store:
-    """Marks the store as in use while it lives: over NFS, a removed file's mapping goes bad."""
-    store, descriptor = Store.open(folder), os.open(folder / _CHECKSUM, os.O_RDONLY)
+def _open_and_lock(folder: Path) -> Store:
+    """Open a store and lock it while it lives, as over NFS a removed file's mapping goes bad."""
+    store = Store.open(folder)
+    descriptor = os.open(folder / _CHECKSUM, os.O_RDONLY)
     weakref.finalize(store, os.close, descriptor)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -76,7 +83,7 @@ def _held(folder: Path) -> Store:
 
 
 def _checksum(folder: Path) -> bytes:
-    """Of every file. Each start reads them all, so this is a hash that keeps up with the disk."""
+    """Return a hash of every file. Each start reads them all, so the hash is a fast one."""
     digest: Any = xxhash.xxh3_128()
     for path in sorted(folder.iterdir()):
         if path.name != _CHECKSUM and not path.name.startswith("."):
@@ -86,19 +93,20 @@ def _checksum(folder: Path) -> bytes:
 
 
 def _trim(root: Path) -> None:
-    found = []
+    """Remove the least recently used stores until the cache fits in `MAX_BYTES`."""
+    stores = []
     for folder in filter(lambda path: _OURS.fullmatch(path.name), root.iterdir()):
         with contextlib.suppress(OSError):  # Another process may be trimming too.
             size = sum(file.stat().st_size for file in folder.iterdir())
-            found.append((folder.stat().st_mtime_ns, size, folder))
-    excess = sum(size for _, size, _ in found) - MAX_BYTES
-    for _, size, folder in sorted(found):
+            stores.append((folder.stat().st_mtime_ns, size, folder))
+    excess = sum(size for _, size, _ in stores) - MAX_BYTES
+    for _, size, folder in sorted(stores):
         if excess > 0 and _remove_if_idle(folder):
             excess -= size
 
 
 def _remove_if_idle(folder: Path) -> bool:
-    """Not while it is being built, or is open."""
+    """Remove a store unless it is open or being built, and return whether it was removed."""
     try:
         with (
             filelock.FileLock(folder.with_suffix(".lock"), timeout=0),
@@ -112,7 +120,7 @@ def _remove_if_idle(folder: Path) -> bool:
 
 
 def _build(folder: Path, tokenize: Tokenize) -> None:
-    """The folder gets its name only once it is complete and on disk."""
+    """Write a store. Its folder gets its name only once it is complete and on disk."""
     partial = folder.with_suffix(".partial")
     if folder.exists():
         logger.warning("The tokenized data in %s is damaged; building it again.", folder)
@@ -132,6 +140,6 @@ def _build(folder: Path, tokenize: Tokenize) -> None:
 
 @functools.cache
 def _code_version() -> str:
-    """A hash of this package's source, so that no change to it can meet a stale cache."""
+    """Return a hash of this package's source, so that no change to it meets a stale cache."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

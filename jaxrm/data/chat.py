@@ -13,14 +13,19 @@ _MESSAGES_START = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 _KEYS_OF_A_MESSAGE = (
     *({"role", body} for body in ("content", "tool_calls", "parts")),
-    *({"from", "value"}, {"human", "assistant"}, {"source", "message", "step_id"}),
-    *({"type", "content", "additional_kwargs"}, {"lc", "kwargs"}),
+    {"from", "value"},
+    {"human", "assistant"},
+    {"source", "message", "step_id"},
+    {"type", "content", "additional_kwargs"},
+    {"lc", "kwargs"},
 )
 
 
 def messages(value: Any) -> Messages:
     """Read a list of messages, or a single one, as the assistant saw them."""
-    value, turns, unseen = unpacked(value), Messages(), 0
+    value = unpacked(value)
+    turns = Messages()
+    unseen = 0
     items = list_of(read_item)([value] if isinstance(value, Mapping) else value)
     for place, item in enumerate(items):
         for message in item:
@@ -30,7 +35,8 @@ def messages(value: Any) -> Messages:
             elif message.role == "tool" and unseen:
                 unseen -= 1
             elif turns and _continues(turns[-1], message):
-                turns[-1], unseen = turns[-1].joined(message), 0
+                turns[-1] = turns[-1].joined(message)
+                unseen = 0
             else:
                 is_call = message.role == CALLS_ONLY
                 turns.append(message.but(role="assistant") if is_call else message)
@@ -66,7 +72,7 @@ def spells_messages(value: Any) -> bool:
 
 
 def steer_turns(prompt: str) -> Messages:
-    """The turns of a HelpSteer2 prompt that has several; none if the text is something else."""
+    """Return the turns of a HelpSteer2 prompt that has several, or [] for any other text."""
     first, *parts = _STEER_TURN.split(prompt)
     if not parts or not first or "<extra_id_" in first or parts[-2] != "User":
         return []
@@ -75,7 +81,7 @@ def steer_turns(prompt: str) -> Messages:
 
 
 def transcript_turns(transcript: str) -> Messages:
-    """The turns of an hh-rlhf transcript; none if the text is something else."""
+    """Return the turns of an hh-rlhf transcript, or [] for any other text."""
     before, *parts = _TRANSCRIPT_TURN.split(transcript)
     if before:
         return []

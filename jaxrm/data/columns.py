@@ -1,4 +1,4 @@
-"""The names of columns. It imports nothing heavy, since a client of the server needs them too."""
+"""This module names columns. It imports nothing heavy, since the server's client needs it too."""
 
 import re
 from typing import Any
@@ -8,5 +8,5 @@ COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 
 
 def column_name(key: Any) -> str:
-    """The form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
+    """Return the form in which column names are compared: `Prompt Answer ` is `prompt_answer`."""
     return re.sub(r"[\s-]+", "_", str(key).strip().lower())

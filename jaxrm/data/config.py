@@ -1,4 +1,4 @@
-"""Where the records come from and how they become tokens."""
+"""The `data` section of a config says where records come from and how they become tokens."""
 
 import dataclasses
 import datetime
@@ -22,7 +22,7 @@ Truncation = Literal["right", "left", "middle", "drop"]
 Replies = Literal["auto", "sampled", "policy", "templated"]
 SpecialTokens = Literal["auto", "parse", "text"]
 REVISION: Final = 2
-"""Of the rules by which chats become tokens. A model keeps the one that it trained with."""
+"""The newest revision of the rules for rendering chats. A model keeps the one it trained with."""
 
 HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps", "allow_cut_duplicates"})
 """Fields that change neither the examples nor their order."""
@@ -30,7 +30,7 @@ HARMLESS_FIELDS = frozenset({"cache_dir", "step_break", "blank_steps", "allow_cu
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Section):
-    """Where the records come from and how they become tokens."""
+    """These options say where the records come from and how they become tokens."""
 
     train: Records = ""
     """A file, glob, folder or hub data set (ORG/NAME, ORG/NAME:SPLIT, ORG/NAME:CONFIG:SPLIT).
@@ -40,11 +40,11 @@ class DataConfig(Section):
     """Validation data; an empty string means none. Name several as easy=a.jsonl,hard=b.jsonl:
     the first picks the best model. When unset, valid_fraction of the training data is used."""
     test: Records = ""
-    """Data to report on once, with the best model."""
+    """Test data. The best model is evaluated on it once, at the end."""
     valid_fraction: Share = 0.0
-    """Share of the training prompts to hold out when valid is unset."""
+    """The fraction of the training prompts to hold out when valid is unset."""
     split_seed: Whole | None = None
-    """Picks the prompts that are held out. By default 0, or the seed that a stored run has used."""
+    """The seed that picks the held-out prompts. By default 0, or that of the resumed run."""
 
     layout: LayoutChoice = ""
     """The records' format: a built-in layout such as pairs, or your own as formats.py:MyLayout.
@@ -52,7 +52,7 @@ class DataConfig(Section):
     columns: str = ""
     """Your names for the layout's columns, as chosen=good,rejected=bad. weight= ignores one."""
     attributes: tuple[str, ...] = ()
-    """Columns that each hold a label, in place of the one column `label`."""
+    """Several label columns to learn, in place of the one column `label`."""
     form: Literal["short", "long"] = "long"
     """Which answer of a document record to learn. The short form has at most 128 tokens."""
     skip_bad_records: bool = False
@@ -63,53 +63,54 @@ class DataConfig(Section):
     max_document_length: Annotated[int, Field(ge=3)] = 256
     """The most tokens in one passage of a document."""
     truncate: Literal["auto", Truncation] = "auto"
-    """What a longer text loses: its end (right), its start (left), or what lies between its task
-    and its end (middle). Or drop its record. By default right, or for a verdict middle."""
+    """Where to cut a text that is too long: right (its end), left (its start) or middle. drop
+    leaves the record out. By default right, or middle for a verdict."""
     prefix: str = ""
-    """Put before every plain text that does not start with it."""
+    """Text to put before every plain text that does not start with it."""
     terminator: str = "eos"
-    """Put after every plain text that does not end with it: eos, none, or the text itself."""
+    """Text to put after every plain text that does not end with it: eos, none, or your own."""
     step_separator: str = "\n"
-    r"""Put after each step of a solution that is given as a list of steps. \n is a line break."""
+    r"""Text to put after each step of a solution that lists its steps. \n is a line break."""
     step_break: str = ""
-    """Where scoring splits a response that holds no step_separator into steps."""
+    """When scoring, split a response into steps at this text if it has no step_separator."""
     blank_steps: bool = False
-    """When scoring splits a response, a blank part is a step, and not the start of the next."""
+    """When scoring splits a response, count a blank part as a step of its own."""
     steps_apart: bool = False
-    """Tokenize a prompt, each step and each separator apart, so that no token spans two."""
+    """Tokenize the prompt, each step and each separator separately, so that no token spans two."""
     as_chat: bool = False
-    """Render a plain prompt and response as a user's and an assistant's turn. A model that trains
-    only on chats gets this by default."""
+    """Render a plain prompt and response with the chat template. This is on by default if all the
+    training data is chats."""
     date: str = ""
-    """The day that a chat template prints, as 2025-01-31. By default the day that the run began."""
+    """The date that the chat template prints, as 2025-01-31. By default the day that the run
+    began."""
     join_blocks: bool = False
     """Join unlabelled texts and cut them into blocks of max_length."""
 
     share_prefixes: bool = True
-    """Put examples with a long common start into one batch, which computes that start once."""
+    """Put examples with a long shared prefix into one batch, which computes that prefix once."""
     max_group: Count = 8
-    """The most examples that are kept together for their common start."""
+    """The most examples that are kept together because they share a prefix."""
     cache_dir: str = ""
     """Where tokenized data is kept. By default $XDG_CACHE_HOME/jaxrm or ~/.cache/jaxrm."""
 
     replies: Replies = "auto"
-    """A chat's last reply follows the generation prompt, just as it is (sampled) or as the template
-    prints it (policy). Or the template prints the whole chat (templated). By default the data and
-    the objective decide."""
+    """How to render a chat's last reply. sampled: the generation prompt, then the reply unchanged.
+    policy: the generation prompt, then the reply as the template prints it. templated: the whole
+    chat as the template prints it. By default the data and the objective decide."""
     special_tokens: SpecialTokens = "auto"
-    """Whether a control token that a message or a response spells is that token (parse) or stays
-    text. By default it stays text where it could forge a chat's turn."""
+    """How to read a special token that is written in a message or a response: as that token (parse)
+    or as text. By default it is text where it could forge a chat's turn."""
     allow_omissions: bool = False
-    """Go on without a part of a record that can't reach the model, instead of refusing it."""
+    """Accept a record even if a part of it can't reach the model."""
     revision: Literal[1, 2] | None = None
-    """The rules for rendering chats and verdicts. By default 2, or those that the stored run or
-    the starting model trained with."""
+    """The version of the rules for rendering chats and verdicts. By default 2, or the version that
+    the resumed run or the starting model trained with."""
     allow_cut_duplicates: bool = False
-    """Train even if truncation makes most texts equal to one with another label."""
+    """Train even if truncation makes most texts equal to another text with a different label."""
 
     @property
     def holds_out(self) -> bool:
-        """Whether the validation data is split off from the training data."""
+        """Return whether the validation data is split off from the training data."""
         return self.valid is None and self.valid_fraction > 0
 
     def __post_init__(self) -> None:

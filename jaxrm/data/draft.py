@@ -14,7 +14,7 @@ class Draft:
     texts: list[Form]
     record: int = 0
     task: str = ""
-    """What the trials of one task have in common, if the record says."""
+    """The id that all trials of one task share, if the record has one."""
     weight: float = 1.0
     margin: float = 0.0
     preference: float = 1.0

@@ -1,7 +1,7 @@
-"""A tokenized record: what the trainer, the evaluator and the scorer all consume.
+"""An example is a tokenized record, which training, evaluation and scoring all consume.
 
-Nothing changes one once it is made. They are not frozen only because that doubles the time to make
-one, and every process makes all of a step's.
+Nothing changes an example once it is built. The classes are not frozen only because that doubles
+the time to make one, and every process makes all of a step's examples.
 """
 
 import dataclasses
@@ -33,11 +33,11 @@ NO_BOOLS: Bools = np.zeros(0, np.bool_)
 
 
 class Turn(NamedTuple):
-    """What the model wrote at one go, at the end of the chat as it saw that.
+    """A turn is what the model wrote at one go, at the end of the chat as the model saw it.
 
     That chat is the text's first `shared` tokens and then `own`. So a turn with tokens of its own
-    is a branch, as where a template drops earlier reasoning. One that truncation took, or that a
-    mask turns off, is empty. `own` may be `Spliced` from a limb, which other turns start with too.
+    is a branch, as where a template drops earlier reasoning. A turn that was truncated away or
+    masked is empty. `own` may be `Spliced` from a branch prefix, which other turns share.
     """
 
     start: int = 0
@@ -50,42 +50,42 @@ class Turn(NamedTuple):
         return self.shared + len(self.own)
 
     def parts(self) -> tuple[Ints, int, Ints]:
-        """Return `own` as its limb, how many of that limb's tokens it starts with, and the rest."""
+        """Return `own` as its branch prefix, how many tokens of that it uses, and the rest."""
         own: Any = self.own
-        return (
-            (own.trunk, own.shared, own.own) if type(own) is Spliced else (own, len(own), NO_INTS)
-        )
+        if type(own) is Spliced:
+            return own.trunk, own.shared, own.own
+        return own, len(own), NO_INTS
 
 
 def branch_tokens(turns: Sequence[Turn]) -> int:
-    """Return how many tokens these turns have besides their text's. A limb counts once."""
-    limbs: dict[int, int] = {}
-    for limb, length, _ in map(Turn.parts, turns):
-        limbs[id(limb)] = max(limbs.get(id(limb), 0), length)
-    return sum(limbs.values()) + sum(len(turn.parts()[2]) for turn in turns)
+    """Return how many tokens these turns have besides their text's. Shared ones count once."""
+    prefixes: dict[int, int] = {}
+    for prefix, length, _ in map(Turn.parts, turns):
+        prefixes[id(prefix)] = max(prefixes.get(id(prefix), 0), length)
+    return sum(prefixes.values()) + sum(len(turn.parts()[2]) for turn in turns)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Text:
-    """One token sequence. It is scored at its last token."""
+    """A text is one sequence of tokens, with its spans and labels."""
 
     ids: Ints
     response_start: int = 0
     """Index of the token that holds the response's first character; 0 with no prompt."""
     labels: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
-    """One for each output of the head; empty for an unlabelled text."""
+    """A label for each output of the head. It is empty for an unlabelled text."""
     labels_known: Bools = dataclasses.field(default_factory=lambda: NO_BOOLS)
     step_ends: Ints = dataclasses.field(default_factory=lambda: NO_INTS)
     """Index of the last token of each step."""
     step_labels: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
-    """From 0 (wrong) to 1 (right), one for each of `step_ends`."""
+    """A label for each of `step_ends`, from 0 (wrong) to 1 (right)."""
     step_labels_known: Bools = dataclasses.field(default_factory=lambda: NO_BOOLS)
     rank: int = 0
-    """Place among the example's texts: lower is better, equal is a tie."""
+    """Its place among the example's texts: lower is better, and equal is a tie."""
     turns: tuple[Turn, ...] = ()
-    """Only where they were asked for, and say more than `response_start` does."""
+    """The model's turns, if the mode asks for them and they say more than `response_start` does."""
     old_values: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
-    """Of a rollout, one for each of `step_ends`: what its critic said then, or NaN."""
+    """For a rollout, the critic's earlier value at each of `step_ends`, or NaN."""
 
     # Only truncation reads the fields below, so the store does not keep them.
     leading: int = 0
@@ -110,39 +110,43 @@ class Text:
         return len(self.ids) + branch_tokens(self.turns)
 
     def written(self) -> tuple[Turn, ...]:
-        """The model's turns. A text that marks none has one: its response."""
+        """Return the model's turns. A text that marks none has one, which is its response."""
         return self.turns or (Turn(self.response_start, len(self.ids)),)
 
     def branches(self) -> list["Branch"]:
-        """The sequences that hold its turns. The first is the text itself."""
+        """Return the sequences that hold its turns. The first is the text itself."""
         trunk: dict[int, Turn] = {}
         others: list[dict[int, Turn]] = []
-        on_limb: dict[int, dict[int, Turn]] = {}  # The turns of the branch that goes furthest.
+        on_prefix: dict[int, dict[int, Turn]] = {}  # The turns of the branch that goes furthest.
         for number, turn in reversed(list(enumerate(self.written()))):
-            limb, _, rest = turn.parts()
+            prefix, _, rest = turn.parts()
             if not len(turn.own):
-                trunk |= {number: turn} if turn.stop else {}
-            elif id(limb) in on_limb and not len(rest):
-                on_limb[id(limb)][number] = turn
+                if turn.stop:
+                    trunk[number] = turn
+            elif id(prefix) in on_prefix and not len(rest):
+                on_prefix[id(prefix)][number] = turn
             else:
                 others.append({number: turn})
-                on_limb.setdefault(id(limb), others[-1])
-        found = [Branch(self, dict(sorted(trunk.items())))]
+                on_prefix.setdefault(id(prefix), others[-1])
+        branches = [Branch(self, dict(sorted(trunk.items())))]
         for turns in reversed(others):
-            first, last = turns[min(turns)], turns[max(turns)]
+            first = turns[min(turns)]
+            last = turns[max(turns)]
             ids = cast(Ints, Spliced(self.ids, last.shared, last.own))  # type: ignore[abstract]
-            found.append(Branch(Text(ids, first.start), dict(sorted(turns.items()))))
-        return found
+            branches.append(Branch(Text(ids, first.start), dict(sorted(turns.items()))))
+        return branches
 
 
 class Spliced(np.lib.mixins.NDArrayOperatorsMixin):
-    """The array `trunk[:shared]` followed by `own`, which is made only while it is needed.
+    """This acts as the array `trunk[:shared]` followed by `own`, but builds that only on demand.
 
     A chat may branch at every turn, so copies would take the square of its length.
     """
 
     def __init__(self, trunk: Ints, shared: int, own: Ints) -> None:
-        self.trunk, self.shared, self.own = trunk, shared, own
+        self.trunk = trunk
+        self.shared = shared
+        self.own = own
 
     def __len__(self) -> int:
         return self.shared + len(self.own)
@@ -167,31 +171,34 @@ class Spliced(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class Branch(NamedTuple):
+    """A branch is a token sequence that holds some of a text's turns."""
+
     text: Text
     turns: dict[int, Turn]
-    """By their numbers among all the turns of the text that it branches from."""
+    """The turns in this branch, by their indices among all the turns of its text."""
 
     def written(self, first: int = 0) -> Ints:
-        """The positions of the model's tokens, from `first` on."""
+        """Return the positions of the model's tokens, from `first` on."""
         spans = (np.arange(max(turn.start, first), turn.stop) for turn in self.turns.values())
         return np.concatenate([NO_INTS, *spans], dtype=np.int32)
 
     def turn_ends(self) -> Ints:
+        """Return the position of each turn's last token."""
         return np.array([turn.stop - 1 for turn in self.turns.values()], np.int32)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Example:
-    """The unit that `train.batch_size` counts."""
+    """An example is the unit that `train.batch_size` counts, such as one pair."""
 
     texts: tuple[Text, ...]
     record: int = 0
-    """Number of its record in the source, from 0. Nested solutions share one."""
+    """The index of its record in the source. The examples of one record share it."""
     prompt_key: int = 0
-    """A 63-bit hash of the task, or else of the prompt, or else of the texts' common start."""
+    """A 63-bit hash of the task, or else of the prompt, or else of the texts' common prefix."""
     weight: float = 1.0
     margin: float = 0.0
-    """By how much the better text should win."""
+    """The amount by which the better text should win."""
     preference: float = 1.0
     """The probability that the better-ranked text is the better one: a soft label."""
     subset: str = ""
@@ -204,5 +211,5 @@ class Example:
     tokens_cut: int = 0
     """How many tokens truncation took from its texts."""
     metadata: dict[str, Any] | None = None
-    """For a trained model's input only: the record's `id`, counts of what was counts, and
-    `place`: where the record is, and which of its examples this was before any were dropped."""
+    """Only a trained model's input has this. It holds the record's `id`, counts for warnings, and
+    `place`: where the record is, and the example's index in it before any were dropped."""

@@ -1,4 +1,4 @@
-"""A data set as the trainer sees it: chosen examples of one or more sources."""
+"""An example set is a data set as the trainer sees it: chosen examples of one or more sources."""
 
 import bisect
 import collections
@@ -19,11 +19,11 @@ from jaxrm.data.store import Store, Summary
 
 
 class Part(NamedTuple):
-    """Some of a store's examples."""
+    """A part is a subset of one store's examples."""
 
     store: Store
     chosen: Indices
-    """Rising, without repeats."""
+    """The indices of its examples in the store, in rising order and without repeats."""
 
     @classmethod
     def whole(cls, store: Store) -> "Part":
@@ -33,7 +33,7 @@ class Part(NamedTuple):
         return self.store.tables["examples"][name][self.chosen]
 
     def sorted(self) -> tuple[Indices, Indices]:
-        """`Store.sorted` for the chosen examples, as places in `chosen`."""
+        """Return `Store.sorted` for the chosen examples, as indices into `chosen`."""
         order, shared = self.store.sorted
         place = np.full(len(order), -1)
         place[self.chosen] = np.arange(len(self.chosen))
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 class ExampleSet:
-    """A sequence of examples."""
+    """This is a sequence of examples, with a summary of each source that they came from."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.summaries: list[Summary] = list({id(p.store): p.store.summary for p in parts}.values())
@@ -80,10 +80,11 @@ class ExampleSet:
 
     def only(self, kept: np.ndarray) -> "ExampleSet":
         """Return the examples for which `kept` is true, with this set's counts of what was lost."""
-        both = zip(self.parts, np.split(kept, self._starts[1:-1]), strict=True)
-        some = ExampleSet([Part(part.store, part.chosen[own]) for part, own in both])
-        some.dropped, some.skipped = self.dropped, self.skipped
-        return some
+        masks = zip(self.parts, np.split(kept, self._starts[1:-1]), strict=True)
+        subset = ExampleSet([Part(part.store, part.chosen[mask]) for part, mask in masks])
+        subset.dropped = self.dropped
+        subset.skipped = self.skipped
+        return subset
 
     def places(self) -> list[tuple[str, int]]:
         """Return each example's source, and the number of its record there."""
@@ -91,11 +92,12 @@ class ExampleSet:
         return [(source, number) for source, numbers in records for number in numbers]
 
     def column(self, name: str) -> np.ndarray:
-        """One number for each example: `record`, `prompt_key`, `tokens_cut` or `tree_size`."""
+        """Return each example's `record`, `prompt_key`, `tokens_cut` or `tree_size`."""
         return np.concatenate([np.zeros(0, np.int64), *(p.column(name) for p in self.parts)])
 
     def most(self, what: Literal["texts", "step_ends", "document_ids"]) -> int:
-        """The most texts in an example, steps in a text, or ids in a passage, of its sources."""
+        """Return the most texts in an example, steps in a text, or ids in a passage, in its
+        sources."""
         owner = {"texts": "examples", "step_ends": "texts", "document_ids": "documents"}[what]
         tables = (part.store.tables[owner] for part in self.parts)
         return max(int((t[f"{what}_stop"] - t[f"{what}_start"]).max(initial=0)) for t in tables)
@@ -110,33 +112,35 @@ class ExampleSet:
 
     @property
     def has_runs(self) -> bool:
-        """Whether its examples are single chats, of which the model may have written many turns."""
+        """Return whether its examples are single chats, in which the model may have many turns."""
         return self.kind != "preference" and any(summary.has_runs for summary in self.summaries)
 
     def most_branches(self) -> int:
-        """Of any text of its sources, with the text itself."""
+        """Return the most branches that a text of its sources has, counting the text itself."""
         return max(part.store.most_branches() for part in self.parts)
 
     def labels(self) -> np.ndarray:
-        """Of labelled texts: [examples, label names], with NaN where one is not known."""
+        """Return the labels of labelled texts as [examples, label names], with NaN for unknown
+        ones."""
         tables = [(part.store.tables, part.chosen) for part in self.parts]
         known = ((np.where(t["labels_known"], t["labels"], np.nan), rows) for t, rows in tables)
         return np.concatenate([a.reshape(-1, len(self.label_names))[rows] for a, rows in known])
 
     def layout_of(self, record: int) -> BuiltinLayout:
-        """Of one source's record. Each record of a list has its own."""
+        """Return the layout of a record of the first source. Each record of a list has its own."""
         summary = self.summaries[0]
         layout = layouts()[summary.own_layouts.get(record, summary.layout)]
         return dataclasses.replace(layout, nested=True) if summary.lists_results else layout
 
     def place(self, index: int) -> str:
-        """Where an example came from, for a message."""
+        """Return where an example came from, for a message."""
         part = self.parts[bisect.bisect_right(self._starts, index) - 1]
         return f"{part.store.summary.source}, record {self[index].record + 1}"
 
     @functools.cached_property
     def tree_sizes(self) -> Indices:
-        """The tokens of each example, with the common starts of its own texts merged."""
+        """Return each example's number of tokens, counting the prefixes that its texts share
+        once."""
         return self.column("tree_size")
 
     @functools.cached_property
@@ -150,7 +154,7 @@ class ExampleSet:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the tokens and labels, whatever file they came from."""
+        """Return a hash of the tokens and labels, whatever file they came from."""
         digest = hashlib.sha256()
         for store, chosen in self.parts:
             digest.update(store.summary.fingerprint.encode() + chosen.tobytes())

@@ -27,7 +27,7 @@ class RawText:
     old_values: Sequence[float] = dataclasses.field(default=(), compare=False)
     rank: int = dataclasses.field(default=0, compare=False)
     in_one_piece: bool = dataclasses.field(default=False, compare=False)
-    """Whether it came as one string or one chat, so that the layout guessed where its prompt ends."""
+    """Whether it came as one string or one chat, so the layout guessed where its prompt ends."""
 
     @property
     def annotations(self) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class Chat(RawText):
     arguments: dict[str, object] = dataclasses.field(default_factory=dict)
     """Keyword arguments for the chat template, such as `tools`."""
     first_own: int | None = None
-    """The index from which the assistant's turns are the model's own. By default, the response's."""
+    """The index from which assistant turns are the model's own. By default, the response's."""
 
     @property
     def messages(self) -> Messages:
@@ -79,12 +79,14 @@ class Chat(RawText):
 
     @property
     def task(self) -> int:
-        """The index of the first user's turn, or 0 if there is none."""
+        """Return the index of the first user's turn, or 0 if there is none."""
         return next((n for n, turn in enumerate(self.messages) if turn.role == "user"), 0)
 
     def droppable(self, keep_response: bool) -> list[int]:
-        """Where the assistant's turns after the task are. The chat holds without all that lies
-        between two of these."""
+        """Return the indices of the assistant's turns after the task.
+
+        The chat stays valid if all messages from one of these up to another are dropped.
+        """
         turns = self.messages
         stop = min(len(self.prompt) + 1, len(turns)) if keep_response else len(turns)
         return [number for number in range(self.task, stop) if turns[number].role == "assistant"]
@@ -96,7 +98,7 @@ class Chat(RawText):
         return dataclasses.replace(self, prompt=turns[:asked], response=response)
 
     def without(self, start: int, stop: int) -> "Chat":
-        """Less these messages."""
+        """Return this chat without its messages from `start` to `stop`."""
 
         def moved(place: int) -> int:
             return place - (min(max(place, start), stop) - start)
@@ -135,7 +137,7 @@ def raw_text(prompt: Content, response: Content, **fields: Any) -> Plain | Chat:
 
 
 def steps_of(text: str, separator: str) -> list[str]:
-    """Each keeps its separator, so that joined they are the text.
+    """Split a text into steps that keep their separators, so that joined they are the text.
 
     White space at the start of a step ends nothing, and at the text's end it starts no step.
     """
@@ -149,22 +151,23 @@ def steps_of(text: str, separator: str) -> list[str]:
 
 
 def joined(steps: Sequence[str], separator: str) -> tuple[str, list[int]]:
-    """A solution with the separator after each step, and where its steps end."""
+    """Return a solution with the separator after each step, and where its steps end."""
     pieces = [step if step.endswith(separator) else step + separator for step in steps]
     return "".join(pieces), list(itertools.accumulate(map(len, pieces)))
 
 
 def listed(steps: Sequence[str], separator: str) -> list[str]:
-    """Steps as a record lists them: without a separator that `joined` would put back."""
+    """Return steps as a record lists them, without a separator that `joined` would put back."""
     bare = (step.removesuffix(separator) for step in steps)
     return [s if b.endswith(separator) else b for s, b in zip(steps, bare, strict=True)]
 
 
 def with_line_breaks(text: str) -> str:
-    r"""A shell, or YAML in single quotes, passes '\n' as two characters. LaTeX's \neq stays."""
+    r"""Turn the two characters \n, as a shell passes them, into a line break. LaTeX's \neq
+    stays."""
     return re.sub(r"\\n(?![a-z])", "\n", text)
 
 
 def ending_its_line(prompt: str) -> str:
-    """With a line break, unless it is empty or ends in white space."""
+    """Return `prompt` with a line break after it, unless it is empty or ends in white space."""
     return prompt + "\n" if prompt[-1:].strip() else prompt

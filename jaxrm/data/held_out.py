@@ -45,13 +45,13 @@ def choose(parts: Sequence[Part], fraction: float, seed: int, before: HeldOut) -
 
 def packed(parts: Sequence[Part], held: Sequence[np.ndarray]) -> HeldOut:
     """Return the records of the `held` examples, as a checkpoint stores them."""
-    found = {}
+    by_source = {}
     for part, is_held in zip(parts, held, strict=True):
         bits = np.packbits(np.bincount(part.column("record")[is_held]) > 0)
-        found[part.store.summary.checksum] = base64.b64encode(
+        by_source[part.store.summary.checksum] = base64.b64encode(
             zlib.compress(bits.tobytes())
         ).decode()
-    return found
+    return by_source
 
 
 def _records(text: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A chat's messages in one typed form, whatever program saved them."""
+"""A chat's messages have one typed form here, whatever program saved them."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclasses.dataclass(slots=True)
 class Call:
-    """One call of a tool."""
+    """This is one call of a tool."""
 
     name: str
     arguments: Any
@@ -21,7 +21,7 @@ class Call:
 
 @dataclasses.dataclass(slots=True)
 class Message:
-    """One turn. Nothing changes it once it is read, and two are equal if they say the same."""
+    """A message is one turn. It never changes once read, and two are equal if they say the same."""
 
     role: str
     content: Any = ""
@@ -42,6 +42,7 @@ class Message:
     """Its other keys, such as times and costs. They reach only a template that asks for them."""
 
     def but(self, **changes: Any) -> "Message":
+        """Return a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def joined(self, rest: "Message") -> "Message":
@@ -66,8 +67,8 @@ def as_turns(content: Content, role: str) -> Messages:
     return [Message(role, content)] if isinstance(content, str) else content
 
 
-def gists(turns: Sequence[Message]) -> list[str]:
-    """Return what each turn says and does. Only one copy of a turn may have its reasoning."""
+def comparison_keys(turns: Sequence[Message]) -> list[str]:
+    """Return a key to compare each turn by. It leaves out reasoning, which one copy may lack."""
     return [repr((t.role, t.content, [(c.name, c.arguments) for c in t.calls])) for t in turns]
 
 
@@ -84,7 +85,7 @@ def linked(turns: Messages) -> Messages:
     """
     if not any(turn.calls or turn.call_id for turn in turns):
         return turns
-    found: Messages = []
+    result: Messages = []
     waiting: list[Call] = []
     known: set[str] = set()
     new_ids = (f"call{number:05}" for number in itertools.count())  # Mistral's have 9 characters.
@@ -93,14 +94,14 @@ def linked(turns: Messages) -> Messages:
             call = _take_answered(waiting, turn, known)
             turn = turn.but(call_id=call.id, name=call.name) if call else turn.but(call_id="")
         elif turn.role == "assistant":
-            waiting = waiting if found and found[-1].role == "assistant" else []
+            waiting = waiting if result and result[-1].role == "assistant" else []
             for call in turn.calls:
                 is_usable = call.id and all(call.id != other.id for other in waiting)
                 waiting.append(call if is_usable else dataclasses.replace(call, id=next(new_ids)))
                 known.add(waiting[-1].id)
             turn = turn.but(calls=tuple(waiting[len(waiting) - len(turn.calls) :]))
-        found.append(turn)
-    return found
+        result.append(turn)
+    return result
 
 
 def _take_answered(waiting: list[Call], result: Message, known: set[str]) -> Call | None:

@@ -1,4 +1,4 @@
-"""Which examples make up each step: a pure function of the seed, the data and the step."""
+"""The examples of each step are a pure function of the seed, the data and the step."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ MIN_SHARED_FRACTION = 0.1
 
 
 class Order:
-    """A new shuffle for each epoch, in which examples with a long common start stay together."""
+    """An order shuffles each epoch anew, and keeps examples with a long shared prefix together."""
 
     def __init__(
         self,
@@ -24,14 +24,16 @@ class Order:
         max_group: int,
     ) -> None:
         self.steps_per_epoch = -(-len(examples) // batch_size)
-        self._size, self._batch_size, self._seed = len(examples), batch_size, seed
+        self._size = len(examples)
+        self._batch_size = batch_size
+        self._seed = seed
         self._max_group = max_group
         self._families = _families(examples) if share_prefixes and max_group > 1 else None
         self._prompts = np.unique(examples.column("prompt_key"), return_inverse=True)[1]
         self._recent: dict[int, Indices] = {}
 
     def indices(self, step: int) -> Indices:
-        """The examples of a step, counted from 0. An epoch's last step may be short."""
+        """Return the examples of a step, counted from 0. An epoch's last step may be short."""
         epoch, place = divmod(step, self.steps_per_epoch)
         recent = self._recent  # Replaced, never changed: prefetching threads call this.
         if epoch not in recent:
@@ -54,8 +56,9 @@ class Order:
 
 
 def prefix_order(examples: ExampleSet) -> Indices:
-    """A permutation that puts the examples with common starts next to each other."""
-    orders, start = [np.zeros(0, np.int64)], 0
+    """Return a permutation that puts examples with shared prefixes next to each other."""
+    orders = [np.zeros(0, np.int64)]
+    start = 0
     for part in examples.parts:
         orders.append(start + part.sorted()[0])
         start += len(part.chosen)
@@ -63,7 +66,7 @@ def prefix_order(examples: ExampleSet) -> Indices:
 
 
 def _families(examples: ExampleSet) -> Indices:
-    """A number for each example, which is the same for those that share a long start."""
+    """Return a number for each example, which is the same for those that share a long prefix."""
     families = np.zeros(len(examples), np.int64)
     if len(examples):
         joins = np.concatenate([_joins_previous(part) for part in examples.parts])
@@ -76,15 +79,16 @@ def _families(examples: ExampleSet) -> Indices:
 
 
 def _joins_previous(part: Part) -> np.ndarray:
+    """Return whether each example, in sorted order, shares a long prefix with the one before."""
     order, shared = part.sorted()
-    usual = _usual_start(shared)
+    usual = _usual_prefix(shared)
     sizes = part.column("tree_size")[order]
     smaller = np.minimum(sizes, np.roll(sizes, 1)) - usual
     return shared - usual >= np.maximum(MIN_SHARED_TOKENS, MIN_SHARED_FRACTION * smaller)
 
 
-def _usual_start(shared: Indices) -> Indices:
-    """For each place in sorted order, how much it has of the start that most examples have."""
+def _usual_prefix(shared: Indices) -> Indices:
+    """Return how much each example, in sorted order, has of the prefix that most examples have."""
     if len(shared) < 2:
         return np.zeros_like(shared)
     # Those examples are a run of more than half of the order, so the middle one is among them.

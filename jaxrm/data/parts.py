@@ -10,7 +10,12 @@ from jaxrm.data.record import BadValue, text
 Fields = dict[str, Any]
 
 CALL_IDS = (
-    *("tool_call_id", "toolcallid", "tool_use_id", "call_id", "source_call_id", "tool_call_ids"),
+    "tool_call_id",
+    "toolcallid",
+    "tool_use_id",
+    "call_id",
+    "source_call_id",
+    "tool_call_ids",
     "id",
 )
 RESULTS = ("content", "output", "outputs", "response", "result", "results", "observation")
@@ -25,13 +30,13 @@ _BUILT_IN_ARGUMENTS = ("action", "operation", "code", "queries")
 
 def read_parts(role: str, parts: list[Any]) -> Messages:
     """Join a message's parts. A result among them ends it, and what follows starts another."""
-    found: Messages = []
+    messages: Messages = []
     for piece in (piece for part in parts for piece in _pieces(role, part)):
-        if found and piece.role == found[-1].role == role and isinstance(piece.content, str):
-            found[-1] = found[-1].joined(piece)
+        if messages and piece.role == messages[-1].role == role and isinstance(piece.content, str):
+            messages[-1] = messages[-1].joined(piece)
         else:
-            found.append(piece)
-    return found
+            messages.append(piece)
+    return messages
 
 
 def read_thought(value: Any) -> str:
@@ -55,13 +60,15 @@ def read_result(fields: Fields) -> Message:
         body = "".join(message.content for message in read_parts("tool", body))
     elif not isinstance(body, list | Mapping):
         body = "" if body is None else text(body)
-    identity, name = take(fields, CALL_IDS), take(fields, ("name", "function", "tool_name"))
+    identity = take(fields, CALL_IDS)
+    name = take(fields, ("name", "function", "tool_name"))
     identity = identity[0] if isinstance(identity, list) and identity else identity
     return Message("tool", body, call_id=str(identity or ""), name=str(name or ""))
 
 
 def take(fields: Fields, keys: tuple[str, ...]) -> Any:
-    """Take out the first of these keys that is not empty, or else the first. None if all lack."""
+    """Pop the first of `keys` that is not empty, or else the first present. None if all are
+    absent."""
     given = [key for key in keys if fields.get(key) is not None]
     filled = (key for key in given if fields[key] not in ("", [], {}))
     return fields.pop(next(filled, given[0])) if given else None
@@ -76,6 +83,7 @@ def _is_text_or_media(part: Any) -> bool:
 
 
 def _pieces(role: str, part: Any) -> Iterator[Message]:
+    """Yield the messages that one part of a message's content holds."""
     if not isinstance(part, Mapping):
         yield Message(role, text(part))
         return
@@ -105,8 +113,8 @@ def _pieces(role: str, part: Any) -> Iterator[Message]:
 def _calls_in(kind: str, fields: Fields) -> list[Call]:
     if "name" in fields or "function" in fields:
         return [tools.call(fields)]
-    if spelt := fields.get("text", fields.get("value")):  # LLaMA-Factory's is JSON in a string.
-        return tools.calls(spelt)
+    if as_json := fields.get("text", fields.get("value")):  # LLaMA-Factory's is JSON in a string.
+        return tools.calls(as_json)
     # A tool that is built into the Responses API is named by its item's type.
     given = {key: fields[key] for key in _BUILT_IN_ARGUMENTS if key in fields}
     named = {"name": kind.removesuffix("_call")} | ({"args": given} if given else {})

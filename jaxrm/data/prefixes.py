@@ -1,4 +1,4 @@
-"""Common starts of texts and of token sequences."""
+"""These functions find the common prefixes of strings and of token sequences."""
 
 import bisect
 import itertools
@@ -17,7 +17,8 @@ _TOKENS_AT_ONCE = 1 << 21
 
 def common_start(*texts: str) -> str:
     """Return the longest text that all of `texts` start with."""
-    first, last = min(texts), max(texts)
+    first = min(texts)
+    last = max(texts)
     if last.startswith(first):
         return first
     lengths = range(1, len(first) + 1)
@@ -32,7 +33,7 @@ def common_end(first: str, second: str) -> str:
 
 
 def common_length(a: Ints, b: Ints) -> int:
-    """How many tokens two sequences start with in common."""
+    """Return the length of the common prefix of two token sequences."""
     if isinstance(a, Spliced) or isinstance(b, Spliced):
         return _common_length_of_branches(a, b)
     length = min(len(a), len(b))
@@ -41,43 +42,46 @@ def common_length(a: Ints, b: Ints) -> int:
 
 
 def _common_length_of_branches(a: Any, b: Any) -> int:
-    """It skips what both have from one trunk, and reads little more than they share beyond."""
+    """Return `common_length` without reading what both have from one trunk, or much past the
+    end."""
     (trunk, start), (other_trunk, other_start) = (
         (x.trunk, x.shared) if isinstance(x, Spliced) else (x, len(x)) for x in (a, b)
     )
-    start, width = min(start, other_start) if trunk is other_trunk else 0, 256
+    start = min(start, other_start) if trunk is other_trunk else 0
+    width = 256
     while (same := common_length(a[start : start + width], b[start : start + width])) == width:
-        start, width = start + width, 2 * width
+        start = start + width
+        width = 2 * width
     return start + same
 
 
 def sort_key(sequence: Ints) -> Any:
-    """Puts sequences with a common start next to each other."""
+    """Return a key that sorts sequences with a common prefix next to each other."""
     return _BranchKey(sequence) if isinstance(sequence, Spliced) else sequence.tobytes()
 
 
 class _BranchKey:
-    """Compares as the sequence's bytes would, with those of others too."""
+    """This key sorts a `Spliced` sequence as its bytes would sort, without building it."""
 
     def __init__(self, sequence: Any) -> None:
         self.sequence = sequence
 
     def __lt__(self, other: "_BranchKey | bytes") -> bool:
-        own, theirs = self._first_difference(other)
-        return own < theirs
+        token, other_token = self._first_difference(other)
+        return token < other_token
 
     def __gt__(self, other: "_BranchKey | bytes") -> bool:
-        own, theirs = self._first_difference(other)
-        return own > theirs
+        token, other_token = self._first_difference(other)
+        return token > other_token
 
     def _first_difference(self, other: "_BranchKey | bytes") -> tuple[bytes, bytes]:
-        theirs = np.frombuffer(other, np.int32) if isinstance(other, bytes) else other.sequence
-        at = common_length(self.sequence, theirs)
-        return self.sequence[at : at + 1].tobytes(), theirs[at : at + 1].tobytes()
+        other_ids = np.frombuffer(other, np.int32) if isinstance(other, bytes) else other.sequence
+        at = common_length(self.sequence, other_ids)
+        return self.sequence[at : at + 1].tobytes(), other_ids[at : at + 1].tobytes()
 
 
 def tree_size(sequences: Sequence[Ints]) -> int:
-    """How many tokens are left when common starts are merged."""
+    """Return how many tokens are left when common prefixes are merged."""
     if len(sequences) > 2:
         sequences = sorted(sequences, key=sort_key)
     shared = sum(common_length(a, b) for a, b in itertools.pairwise(sequences))
@@ -85,10 +89,10 @@ def tree_size(sequences: Sequence[Ints]) -> int:
 
 
 def sort_sequences(tokens: Ints, starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
-    """Sorts slices of `tokens` as a dictionary would, without holding them in memory.
+    """Sort slices of `tokens` lexicographically, without holding them in memory.
 
-    Returns their order and, for each place in it, the length of the start that it shares with
-    the one before. Each round reads a few more tokens of only the sequences that are still tied.
+    Return their order and, for each place in it, the length of the prefix that it shares with the
+    one before. Each round reads a few more tokens of only the sequences that are still tied.
     """
     order = np.arange(len(starts))
     shared = np.zeros(len(starts), np.int64)
@@ -100,18 +104,21 @@ def sort_sequences(tokens: Ints, starts: Indices, lengths: Indices) -> tuple[Ind
         members = order[tied]
         window = _window(tokens, starts[members] + depth, lengths[members] - depth, width)
         resorted = np.lexsort((window.view(f"S{4 * width}")[:, 0], np.cumsum(~follows_tie)))
-        order[tied], window = members[resorted], window[resorted]
+        order[tied] = members[resorted]
+        window = window[resorted]
         same = (window[1:] == window[:-1]) & (window[1:] != 0)
         run = np.where(same.all(axis=1), width, same.argmin(axis=1)) * follows_tie[1:]
         shared[tied[1:]] += run
         follows_tie = np.append(False, run == width)
         still = follows_tie | np.append(follows_tie[1:], False)
-        tied, follows_tie, depth = tied[still], follows_tie[still], depth + width
+        tied = tied[still]
+        follows_tie = follows_tie[still]
+        depth = depth + width
     return order, shared
 
 
 def _window(tokens: Ints, starts: Indices, lengths: Indices, width: int) -> NDArray[np.uint32]:
-    """The next tokens of each sequence plus one, or 0 past its end, in an order bytes sort by."""
+    """Return each sequence's next tokens plus one, or 0 past its end, in big-endian order."""
     window = np.zeros((len(starts), width), ">u4")
     offsets = np.arange(width)
     for row in range(0, len(starts), _TOKENS_AT_ONCE // width):

@@ -1,4 +1,4 @@
-"""From a data config to sets of examples."""
+"""This module loads the sets of examples that a data config names."""
 
 import dataclasses
 import hashlib
@@ -27,12 +27,14 @@ READING_FIELDS = ("layout", "columns", "attributes", "form", "skip_bad_records",
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
+    """This holds the training, validation and test sets of a run."""
+
     train: ExampleSet
     valid: dict[str, ExampleSet]
-    """The first picks the best model. A single set without a name is called "valid"."""
+    """The validation sets. The first picks the best model, and an unnamed one is called "valid"."""
     test: ExampleSet | None
     tokenization: Tokenization
-    """With the settings that the training data has decided."""
+    """The tokenization, with the settings that the training data has decided."""
     checksums: dict[str, str]
     """For the training set under "", and each validation set, a hash of what the user gave."""
     held: held_out.HeldOut
@@ -41,7 +43,7 @@ class Splits:
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    """Sources that have been found already, such as those of one of a run's sets."""
+    """This holds sources that have been found already, such as those of one of a run's sets."""
 
     items: Sequence[sources.Item]
 
@@ -75,21 +77,26 @@ def load_splits(
         tokenization = tokenization.but(as_chat=True)  # A plain prompt would be new to the model.
         loader = dataclasses.replace(loader, tokenization=tokenization)
     valid = {name: loader.examples(items) for name, items in valid_sources.items()}
-    weights, by_id, parts = [item.weight for item in mixture], parts, tasks.by_file(parts)
+    weights = [item.weight for item in mixture]
+    by_id = parts
+    parts = tasks.by_file(parts)
     if config.holds_out:
         # Equal ids stay on one side: a simulated user opens one task in other words in each file.
         sides = held_out.choose(by_id, config.valid_fraction, config.split_seed or 0, held or {})
-        held, both = held_out.packed(parts, sides), list(zip(parts, sides, strict=True))
-        parts = [Part(part.store, part.chosen[~is_held]) for part, is_held in both]
-        valid = {"valid": ExampleSet([Part(p.store, p.chosen[is_held]) for p, is_held in both])}
+        held = held_out.packed(parts, sides)
+        split_parts = list(zip(parts, sides, strict=True))
+        parts = [Part(part.store, part.chosen[~is_held]) for part, is_held in split_parts]
+        valid = {
+            "valid": ExampleSet([Part(p.store, p.chosen[is_held]) for p, is_held in split_parts])
+        }
         valid["valid"].dropped, valid["valid"].skipped = {}, []  # The training set lists them.
     checksums = {name: _checksum(e.summaries, config.holds_out) for name, e in valid.items()}
     checksums[""] = _checksum([part.store.summary for part in parts], config.holds_out, weights)
     train = _mix(parts, weights, seed)
     _check_attributes(train, config)
     test = loader.examples(test_sources) if test_sources else None
-    others = [*valid.values(), *([] if test is None else [test])]
-    _check_alike([summary for examples in (train, *others) for summary in examples.summaries])
+    sets = [examples for examples in (train, *valid.values(), test) if examples is not None]
+    _check_alike([summary for examples in sets for summary in examples.summaries])
     return Splits(train, valid, test, tokenization, checksums, held or {})
 
 
@@ -106,7 +113,7 @@ def load_examples(
     kinds: Collection[Kind] | None = None,
     scoring: bool = False,
 ) -> ExampleSet:
-    """Reads one source. With `scoring`, labels are optional and every record gives an example."""
+    """Read one source. With `scoring`, labels are optional and every record gives an example."""
     loader = _Loader(tokenization, config, tuple(kinds or ()), scoring)
     items = source.items if isinstance(source, Found) else sources.find(source, "any")
     if scoring and len(items) > 1:
@@ -116,6 +123,8 @@ def load_examples(
 
 @dataclasses.dataclass(frozen=True)
 class _Loader:
+    """A loader turns sources into stores, through the cache."""
+
     tokenization: Tokenization
     config: DataConfig
     kinds: tuple[Kind, ...]
@@ -129,7 +138,8 @@ class _Loader:
         return examples
 
     def store(self, source: sources.Source) -> Store:
-        """If some rows of a file are chats, the plain ones become chats too."""
+        """Return a source's examples. If some rows of a file are chats, the plain ones become
+        chats."""
         config = self.config
         if is_user_layout(config.layout):
             layout = load_layout(config.layout)
@@ -138,7 +148,9 @@ class _Loader:
             )
             config = dataclasses.replace(config, layout=layout.output_layout)
         reader = SourceReader(source, self.tokenization, config, self.kinds, self.scoring)
-        identity, records, again = source.identity(), None, None
+        identity = source.identity()
+        records = None
+        again = None
         if identity is None:
             records, again = itertools.tee(reader.records())  # A pipe can be read only once.
         store = self._read(reader, identity, records)
@@ -153,7 +165,8 @@ class _Loader:
     def _read(
         self, reader: SourceReader, identity: object, records: Iterator[Record] | None
     ) -> Store:
-        """A file goes through the cache, and anything else comes as `records`."""
+        """Tokenize `records` in memory, or if they are None, the reader's source through the
+        cache."""
         if records is not None:
             return Store.in_memory(*reader.read(records))
         options = [getattr(reader.config, field) for field in READING_FIELDS]
@@ -171,7 +184,7 @@ def _is_given(source: Records | None) -> bool:
 
 
 def validation_sources(source: Records | None) -> dict[str, list[sources.Item]]:
-    """The validation sets. Sources without a name make up one set together."""
+    """Return the sources of each validation set. Those without a name make up one set together."""
     assert source is not None
     if isinstance(source, Mapping) and not sources.is_dataset(source):
         return {name: sources.find(value, "valid") for name, value in source.items()}
@@ -182,6 +195,7 @@ def validation_sources(source: Records | None) -> dict[str, list[sources.Item]]:
 
 
 def _report(store: Store) -> None:
+    """Warn about the records that a source lost, and refuse a source that has none left."""
     summary = store.summary
     losses = [f"{count:,} dropped ({reason})" for reason, count in summary.dropped.items()]
     if summary.skipped:
@@ -194,6 +208,8 @@ def _report(store: Store) -> None:
 
 
 def _check_alike(summaries: Sequence[Summary]) -> None:
+    """Refuse sources that hold different kinds of data."""
+
     def describe(summary: Summary) -> str:
         labels = f" with {', '.join(summary.label_names)}" if summary.kind == "labelled" else ""
         return f"{layouts.KIND_NAMES[summary.kind]}{labels}"
@@ -208,15 +224,16 @@ def _check_alike(summaries: Sequence[Summary]) -> None:
 
 
 def _check_attributes(train: ExampleSet, config: DataConfig) -> None:
-    """Any one label may be missing, so a misspelt name shows only in the whole."""
+    """Refuse an attribute that no record has. Any one record may lack it."""
     if not config.attributes or train.kind != "labelled":
         return
-    for name in itertools.compress(train.label_names, np.isnan(train.labels()).all(0)):
-        raise UserError(f"--data.attributes names {name!r}, but no training record has it.")
+    if absent := list(itertools.compress(train.label_names, np.isnan(train.labels()).all(0))):
+        raise UserError(f"--data.attributes names {absent[0]!r}, but no training record has it.")
 
 
 def _mix(parts: Sequence[Part], weights: Sequence[float], seed: int) -> ExampleSet:
-    """A source of weight 2.5 is taken twice, and a seeded half of it once more."""
+    """Mix sources by weight. One of weight 2.5 is taken twice, and a seeded half of it once
+    more."""
     mixed = []
     for number, (part, weight) in enumerate(zip(parts, weights, strict=True)):
         passes, rest = divmod(weight, 1)

@@ -1,4 +1,4 @@
-"""One pass over a source: chooses its layout, and has its records read and tokenized."""
+"""This module chooses a source's layout, and has its records read and tokenized in one pass."""
 
 import contextlib
 import dataclasses
@@ -39,6 +39,8 @@ _SAMPLE_RECORDS = 100
 
 @dataclasses.dataclass(frozen=True)
 class SourceReader:
+    """A reader turns one source into batches of examples."""
+
     source: sources.Source
     tokenization: Tokenization
     config: DataConfig
@@ -47,7 +49,8 @@ class SourceReader:
 
     @property
     def is_list(self) -> bool:
-        """The records of a list from Python do not affect each other."""
+        """Return whether the source is a list from Python, whose records don't affect each
+        other."""
         source = self.source.original if isinstance(self.source, ConvertedSource) else self.source
         return isinstance(source, sources.Objects)
 
@@ -59,8 +62,11 @@ class SourceReader:
         return saved_runs.runs(records, options.renames)
 
     def read(self, records: Iterator[Record]) -> tuple[Batches, Summary]:
-        """The summary is complete once the batches are spent."""
-        config, name, tokenization = self.config, self.source.name, self.tokenization
+        """Return batches of examples, and a summary that is complete once they have been
+        consumed."""
+        config = self.config
+        name = self.source.name
+        tokenization = self.tokenization
         sample = list(itertools.islice(records, _SAMPLE_RECORDS))
         options = ReadOptions.of(config, tokenization, self.scoring).for_sample(sample)
         judged = sample[:1] if self.is_list and self.scoring and not options.renames else sample
@@ -132,7 +138,7 @@ def _spelling(value: Any) -> Any:
 def _replies(
     layout: BuiltinLayout, sample: Sequence[Record], tokenization: Tokenization
 ) -> Replies:
-    """How a model that trains on these records has its replies rendered, from then on."""
+    """Return the value of `replies` for a model that trains on these records."""
     if layout.kind == "preference":
         return "templated"
     readable = (record for record in sample if not record.problem)
@@ -184,7 +190,8 @@ class Pass:
                 summary.skipped.append(str(error))
 
     def _render(self, builder: ExampleBuilder, record: Record, number: int) -> list[Pending]:
-        summary, tokenization = self.summary, self.options.tokenization
+        summary = self.summary
+        tokenization = self.options.tokenization
         drafts = self.layout.drafts(record, self.options)
         if record.is_total and not (self.options.scoring or all(d.is_blank for d in drafts)):
             raise record.error(record.total_row_problem)
@@ -242,7 +249,7 @@ def _each_alone(usual: Pass, records: Iterable[Record], kinds: Sequence[Kind]) -
 
 
 def log_warnings(summary: Summary, scoring: bool, made_chats: bool) -> None:
-    """Also of a source that came from the cache."""
+    """Log the warnings in a source's summary, which may have come from the cache."""
     for message, (count, first) in summary.warnings.items():
         others = f" and {count - 1:,} more" if count > 1 else ""
         logger.warning("%s%s: %s.", first, others, message)
@@ -255,5 +262,7 @@ def log_warnings(summary: Summary, scoring: bool, made_chats: bool) -> None:
         logger.warning(
             "%s has %d chats and %d plain prompts, which are rendered differently. "
             "--data.as_chat makes every prompt a chat, and is saved with the model.",
-            *(summary.source.capitalize(), summary.forms["chat"], summary.forms["plain"]),
+            summary.source.capitalize(),
+            summary.forms["chat"],
+            summary.forms["plain"],
         )

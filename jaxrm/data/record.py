@@ -1,4 +1,4 @@
-"""One record of a source. A layout asks for each field by name and type; nothing is guessed."""
+"""A record is one row of a source. A layout asks for each field by name and type."""
 
 import ast
 import collections
@@ -41,48 +41,51 @@ _brief.maxlevel = 2
 
 
 class BadRecord(UserError):
-    """A record that cannot be read, though the records after it can."""
+    """This record cannot be read, though the records after it can."""
 
 
 class BadValue(ValueError):
-    """A value of the wrong type. Its message continues "field 'x' ..."."""
+    """A value has the wrong type. The message continues "field 'x' ..."."""
 
     def __init__(self, expected: str, value: Any) -> None:
         super().__init__(f"should be {expected}, but is {brief(value)}")
 
 
 class TypedFloat(float):
-    """A JSON number that remembers its spelling, in case its field turns out to be text."""
+    """This JSON number remembers how it was written, in case its field turns out to be text."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
 
 
 def brief(value: Any) -> str:
-    """A short form of a user's value that is safe to print."""
+    """Return a short form of a user's value that is safe to print."""
     return _brief.repr(value)
 
 
 def as_json(value: Any) -> Any:
-    """A user's value in the types that JSON has. Any other, such as a date, becomes text."""
+    """Return a user's value in JSON's types. Any other type, such as a date, becomes text."""
     return json.loads(json.dumps(value, default=str))
 
 
 @functools.lru_cache(maxsize=256)
 def _positions(keys: tuple[Any, ...], renames: Renames) -> dict[str, int]:
-    found: dict[str, int] = {}
+    """Return the position of each column by its normalized or mapped name."""
+    positions: dict[str, int] = {}
     for position, key in enumerate(keys):
         name = column_name(key)
-        found[name] = _REPEATED if name in found else position
+        positions[name] = _REPEATED if name in positions else position
     counts = collections.Counter(keys)  # Of `Label` and `label`, the exact name wins.
-    found |= {key: i for i, key in enumerate(keys) if key in found and counts[key] == 1}
-    renamed = {ours: found[theirs] for ours, theirs in renames if theirs and theirs in found}
-    taken = {theirs or ours for ours, theirs in renames}
-    return {name: i for name, i in found.items() if name not in taken} | renamed
+    positions |= {key: i for i, key in enumerate(keys) if key in positions and counts[key] == 1}
+    renamed = {
+        standard: positions[given] for standard, given in renames if given and given in positions
+    }
+    taken = {given or standard for standard, given in renames}
+    return {name: i for name, i in positions.items() if name not in taken} | renamed
 
 
 class Record:
-    """Values under column names, and the place that they came from."""
+    """A record holds values under column names, and knows where it came from."""
 
     __slots__ = (
         "_positions",
@@ -125,7 +128,7 @@ class Record:
 
     @classmethod
     def of(cls, where: str, value: Any) -> "Record":
-        """The record for a parsed JSON value or a Python object. A list of messages is a chat."""
+        """Return the record for a JSON value or a Python object. A list of messages is a chat."""
         first = value[0] if isinstance(value, list) and value else None
         if isinstance(first, Mapping) and "role" in first:
             return cls(where, ("messages",), (value,))
@@ -135,15 +138,17 @@ class Record:
 
     def rename(self, renames: Renames) -> "Record":
         """Give columns the layouts' names. A dotted name makes a nested field a column."""
-        for _, theirs in renames:
-            is_nested = "." in theirs and theirs not in self._positions
-            if is_nested and (value := self.at(theirs)) is not None:
-                self.keys, self.values = (*self.keys, theirs), (*self.values, value)
-        self.renames, self._positions = renames, _positions(self.keys, renames)
+        for _, given in renames:
+            is_nested = "." in given and given not in self._positions
+            if is_nested and (value := self.at(given)) is not None:
+                self.keys = (*self.keys, given)
+                self.values = (*self.values, value)
+        self.renames = renames
+        self._positions = _positions(self.keys, renames)
         return self
 
     def is_mapped(self, name: str) -> bool:
-        return any(ours == name and theirs for ours, theirs in self.renames)
+        return any(standard == name and given for standard, given in self.renames)
 
     def at(self, path: str) -> Any:
         """Return the value at a path such as `info.rewards.0`, or None. It is not `asked` for."""
@@ -171,13 +176,13 @@ class Record:
         return self.error(f"its texts, each with the prompt, are longer than {limit}")
 
     def field_error(self, name: str, message: str) -> BadRecord:
-        """An error that calls the field what the user calls it."""
+        """Return an error about a field, under the user's name for it."""
         position = self._positions.get(name, _REPEATED)
         key = name if position == _REPEATED else self.keys[position]
         return self.error(f"field {brief(key)} {message}")
 
     def raw(self, name: str) -> Any:
-        """The field as the reader gave it; None where it is absent."""
+        """Return a field as the reader gave it, or None if it is absent."""
         self.asked.add(name)
         position = self._positions.get(name)
         if position == _REPEATED:
@@ -191,19 +196,19 @@ class Record:
         return position == _REPEATED or self.values[position] is not None
 
     def names(self) -> KeysView[str]:
-        """Those by which its fields can be looked up."""
+        """Return the names by which its fields can be looked up."""
         return self._positions.keys()
 
     def used_keys(self) -> set[Any]:
-        """The user's names for the columns that have been looked up."""
+        """Return the user's names for the columns that have been looked up."""
         return {self.keys[self._positions[name]] for name in self.asked & set(self._positions)}
 
     def first_of(self, names: Sequence[str]) -> str | None:
-        """The first of these columns that the record has."""
+        """Return the first of these columns that the record has, or None."""
         return next((name for name in names if self.has(name)), None)
 
     def get(self, name: str, read: Callable[[Any], T]) -> T:
-        """A field that must be there."""
+        """Return a required field, converted by `read`."""
         value = self.raw(name)
         if value is None:
             raise self.field_error(name, "is missing")
@@ -213,15 +218,15 @@ class Record:
             raise self.field_error(name, str(error)) from None
 
     def optional(self, name: str, read: Callable[[Any], T]) -> T | None:
-        """A field that may be absent, null, NaN or blank."""
+        """Return a field converted by `read`, or None if it is absent, null, NaN or blank."""
         return None if is_blank(self.raw(name)) else self.get(name, read)
 
     def child(self, name: str) -> "Record":
-        """A field that has fields of its own."""
+        """Return the record for a field that has fields of its own."""
         return Record.of(f"{self.where}, in {name}", self.get(name, _mapping))
 
     def children(self, name: str) -> list["Record"]:
-        """A field that lists objects with fields of their own."""
+        """Return a record for each object in a field that lists objects."""
         items = self.get(name, list_of(_mapping))
         return [Record.of(f"{self.where}, in {name}[{i}]", item) for i, item in enumerate(items)]
 
@@ -233,7 +238,7 @@ def is_blank(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
-    """Text as it was typed. A bare number or truth value, such as 1.50 or true, is text too."""
+    """Read text as it was typed. A bare number or boolean, such as 1.50 or true, is text too."""
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, TypedFloat):
@@ -253,9 +258,9 @@ def text(value: Any) -> str:
 
 
 def number(value: Any) -> float:
-    """A finite number, from a number, a boolean or a string of either."""
+    """Read a finite number from a number, a boolean or a string of either."""
     if isinstance(value, str):
-        parsed: Any = _spelt_number(value)
+        parsed: Any = _parsed_number(value)
     elif isinstance(value, int | float | decimal.Decimal):
         parsed = value
     else:
@@ -265,7 +270,7 @@ def number(value: Any) -> float:
     return float(parsed)
 
 
-def _spelt_number(value: str) -> float:
+def _parsed_number(value: str) -> float:
     spelling = value.strip().lower().replace("\N{MINUS SIGN}", "-")
     if spelling in _TRUTHS:
         return _TRUTHS[spelling]
@@ -291,12 +296,12 @@ def integer(value: Any) -> int:
 
 
 def or_none(read: Callable[[Any], T]) -> Callable[[Any], T | None]:
-    """Lets the items of a list be null."""
+    """Return a reader like `read` that gives None for a blank value."""
     return lambda value: None if is_blank(value) else read(value)
 
 
 def list_of(read: Callable[[Any], T]) -> Callable[[Any], list[T]]:
-    """A list that is not empty."""
+    """Return a reader of a list that is not empty, whose items `read` converts."""
 
     def read_list(value: Any) -> list[T]:
         items = unpacked(value)
@@ -318,7 +323,8 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a string spells, as JSON or as pandas writes it; else the value."""
+    """Parse a string that holds a list or an object, as JSON or pandas has it. Other values
+    stay."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (functools.partial(json.loads, parse_float=TypedFloat), _python_literal):

@@ -1,7 +1,7 @@
-"""What a model's score is: its outputs, their scale, and where in a text they are read.
+"""A `ScoreSpec` says what a model's score is: its outputs, their scale, and where they are read.
 
-An objective gives the account of the model that it trains, and a reader that of a model from
-elsewhere. It is saved with the model, and all that uses a score asks only this.
+An objective gives the spec of the model that it trains, and loading works one out for a model from
+elsewhere. It is saved with the model, and all code that uses a score asks only this.
 """
 
 import dataclasses
@@ -41,17 +41,19 @@ WRONG_RIGHT = (-1.0, 1.0)
 
 @dataclasses.dataclass(frozen=True)
 class ScoreSpec:
+    """This describes a model's outputs, and how a score is made of them."""
+
     outputs: tuple[str, ...] = ("score",)
-    """A name for each of the head's."""
+    """A name for each output of the head."""
     scale: Scale = "reward"
     read_at: ReadAt = "end"
     ending: Ending = "whole"
     pad_id: int | None = None
-    """For the ending `before_pad`."""
+    """The id of the pad token, for the ending `before_pad`."""
     question: str = ""
-    """For the ending `reply_start`. With none, the text is itself the question."""
+    """The question for the ending `reply_start`. With none, the text is itself the question."""
     weights: tuple[float, ...] = ()
-    """If there are any, the score is one number: the sum of the outputs, each times its weight."""
+    """A weight for each output. If there are any, the score is the outputs' weighted sum."""
     beta: float = 1.0
     """The factor of a log-ratio to a reference."""
     rates_unfinished: bool = False
@@ -63,7 +65,8 @@ class ScoreSpec:
 
     @classmethod
     def of_steps(cls, outputs: tuple[str, ...], tokens_known: bool = True) -> Self:
-        """A process model, with one logit or with those of (wrong, right)."""
+        """Return the spec of a process reward model with one logit, or with two for (wrong,
+        right)."""
         return cls(
             outputs,
             scale="log_odds",
@@ -89,29 +92,30 @@ class ScoreSpec:
 
     @property
     def rates_turns(self) -> bool:
-        """Whether it is a process model whose steps are a chat's turns."""
+        """Return whether it is a process reward model whose steps are a chat's turns."""
         return self.rates_steps and self.ending == "last_turn"
 
     @property
     def per_token(self) -> bool:
-        """Whether a head is meant to be read before a text's last token too."""
+        """Return whether the head is meant to be read before a text's last token too."""
         return self.read_at in ("tokens", "steps")
 
     @property
     def width(self) -> int:
-        """How many numbers a score has."""
+        """Return how many numbers a score has."""
         return 1 if self.weights else len(self.outputs)
 
     def weighted(self, asked: str | Mapping[str, float]) -> Self:
-        """With its outputs joined as in `helpfulness=1,verbosity=-0.2`. The others count 0."""
+        """Return a spec that sums the outputs as in `helpfulness=1,verbosity=-0.2`. Others count
+        0."""
         if self.read_at == "response":
             raise UserError("--weights joins the outputs of a head, which a language model lacks.")
         if isinstance(asked, str):
-            given: list[Any] = [part.rpartition("=")[::2] for part in asked.split(",")]
+            entries: list[Any] = [part.rpartition("=")[::2] for part in asked.split(",")]
         else:
-            given = list(asked.items())
+            entries = list(asked.items())
         weights: dict[str, float] = {}
-        for name, value in given:
+        for name, value in entries:
             name = str(name).strip()
             if name not in self.outputs or name in weights:
                 raise UserError(
@@ -129,7 +133,7 @@ class ScoreSpec:
         )
 
     def joined(self, outputs: np.ndarray) -> np.ndarray:
-        """From a row of the head's outputs for each read, to a row of `width` numbers."""
+        """Turn each row of the head's outputs into a row of `width` scores."""
         outputs = outputs.astype(np.float64)
         return outputs @ np.array(self.weights)[:, None] if self.weights else outputs
 

@@ -1,4 +1,4 @@
-"""Reads one item of a list of messages, as any of the common programs spells it.
+"""Reads one item of a list of messages, in the format of any of the common programs.
 
 These are OpenAI's chat and Responses APIs, Anthropic's blocks, Gemini's parts, LangChain, LiteLLM,
 Inspect, ATIF, SWE-agent, tau2-bench, Gemma's own form, ShareGPT, LLaMA-Factory and ms-swift.
@@ -29,13 +29,26 @@ _ROLES = {
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function")
 _BODIES = ("content", "value", "message", "text", "parts", "system_prompt", "refusal")
 _REASONING = (
-    *("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_items"),
-    *("reasoning_details", "tool_plan"),
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "thinking_blocks",
+    "reasoning_items",
+    "reasoning_details",
+    "tool_plan",
 )
-_PROVIDERS_OWN = ("additional_kwargs", "provider_specific_fields")
+_PROVIDER_FIELDS = ("additional_kwargs", "provider_specific_fields")
 _WEIGHTS = (
-    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask", "mask"),
-    *("train", "training", "trainable"),
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "mask",
+    "train",
+    "training",
+    "trainable",
 )
 _NOT_TRAINED = ("masked", "is_demo", "is_copied_context")
 _PARTLY_TRAINED = ("train_detail", "training_detail")
@@ -49,8 +62,9 @@ def read_item(value: Any) -> Messages:
         raise BadValue("a message with a role and content", value)
     fields = {str(key).lower(): item for key, item in value.items() if item is not None}
     if (inner := _wrapped(fields)) is not None:
-        found, weight = [message for item in inner for message in read_item(item)], _weight(fields)
-        return found if weight is None else [message.but(weight=weight) for message in found]
+        messages = [message for item in inner for message in read_item(item)]
+        weight = _weight(fields)
+        return messages if weight is None else [message.but(weight=weight) for message in messages]
     if role := _role(fields):
         return _spoken(role, fields, value)
     if fields.keys() == {"human", "assistant"}:  # One of ms-swift's rounds.
@@ -87,12 +101,13 @@ def _wrapped(fields: Fields) -> list[Any] | None:
 
 def _role(fields: Fields) -> str:
     """Take the role out of the fields. It is empty for an item that has none."""
-    key = "role" if "role" in fields else "from" if "from" in fields else "source"
+    key = next((key for key in ("role", "from") if key in fields), "source")
     if key == "source" and "message" not in fields:  # Only ATIF means the speaker by that.
         kind = str(fields.get("type")).lower().removesuffix("chunk").removesuffix("message")
         if kind not in _LANGCHAIN_TYPES or "content" not in fields:
             return ""
-        fields[key := "type"] = kind
+        key = "type"
+        fields[key] = kind
     if not isinstance(role := fields.pop(key), str):
         return ""
     role = text(role).strip().lower()
@@ -108,28 +123,41 @@ def _spoken(role: str, fields: Fields, value: Any) -> Messages:
         raise BadValue("text, without images or sound", value)
     if role == "tool" and not fields.get("tool_responses"):
         return [_answer(fields, body, value)]
-    calls, reasoning = _calls(fields), _reasoning(fields, body) if role != "user" else ""
+    calls = _calls(fields)
+    reasoning = _reasoning(fields, body) if role != "user" else ""
     results = _results(fields)
     if body is None and not (calls or reasoning or results):
         raise BadValue("a message with a role and content", value)
     if role == CALLS_ONLY:
         with contextlib.suppress(BadValue):  # A malformed call is a reply to be judged.
-            calls, body = calls + tools.calls(body), None
-    parts = body if isinstance(body, list) else [] if body in (None, "") else [body]
-    found = read_parts(role, parts)
+            calls = calls + tools.calls(body)
+            body = None
+    parts = _as_parts(body)
+    messages = read_parts(role, parts)
     if role not in ("assistant", CALLS_ONLY):
         # The assistant never saw a user's own calls, nor their results.
         unseen = [Message(UNSEEN, calls=tuple(calls))] if calls else []
-        found = (found or [Message(role)] * (not (calls or results))) + unseen + results
-    elif found and results and results[0].is_inline:  # Gemma's words come after the results.
-        words = [message.but(is_inline=True) for message in found]
-        found = _with(
-            [Message(role)] * bool(calls or reasoning) + results + words, reasoning, calls
-        )
+        if not (messages or calls or results):
+            messages = [Message(role)]
+        messages += unseen + results
+    elif messages and results and results[0].is_inline:  # Gemma's text comes after the results.
+        calling = [Message(role)] if calls or reasoning else []
+        after_results = [message.but(is_inline=True) for message in messages]
+        messages = _with(calling + results + after_results, reasoning, calls)
     else:
-        found = _with(found or [Message(role)], reasoning, calls) + results
-    own = {"name": str(fields.pop("name", "")), "weight": _weight(fields, parts), "others": fields}
-    return [message.but(**own) if message.role == role else message for message in found]
+        messages = _with(messages or [Message(role)], reasoning, calls) + results
+    attributes = {
+        "name": str(fields.pop("name", "")),
+        "weight": _weight(fields, parts),
+        "others": fields,
+    }
+    return [message.but(**attributes) if message.role == role else message for message in messages]
+
+
+def _as_parts(body: Any) -> list[Any]:
+    if isinstance(body, list):
+        return body
+    return [] if body in (None, "") else [body]
 
 
 def _answer(fields: Fields, body: Any, value: Any) -> Message:
@@ -139,41 +167,47 @@ def _answer(fields: Fields, body: Any, value: Any) -> Message:
     has_data = any(isinstance(item, list | Mapping) and item for item in fields.values())
     if is_empty and (has_data or "content" not in value or fields.keys().isdisjoint(CALL_IDS)):
         raise BadValue("a tool's result with its text in `content`", value)
-    weight, result = _weight(fields), read_result(fields)
+    weight = _weight(fields)
+    result = read_result(fields)
     fields.pop("content", None)
     is_hidden = fields.get("requestor") == "user"  # The user of tau2-bench has tools too.
     return result.but(role=UNSEEN if is_hidden else "tool", weight=weight, others=fields)
 
 
-def _with(found: Messages, reasoning: str, calls: list[Call]) -> Messages:
+def _with(messages: Messages, reasoning: str, calls: list[Call]) -> Messages:
     """Add a message's fields to what its parts held. LangChain and LiteLLM save both."""
-    first, *later = found
-    known = {call.id for message in found for call in message.calls if call.id}
+    first, *later = messages
+    known = {call.id for message in messages for call in message.calls if call.id}
     listed = {call.id: call for call in calls if call.id}  # A streamed part has no arguments yet.
-    own = (call if call.arguments else listed.get(call.id, call) for call in first.calls)
-    calls = [*own, *(call for call in calls if call.id not in known)]
+    in_parts = (call if call.arguments else listed.get(call.id, call) for call in first.calls)
+    calls = [*in_parts, *(call for call in calls if call.id not in known)]
     return [first.but(reasoning=first.reasoning or reasoning, calls=tuple(calls)), *later]
 
 
 def _calls(fields: Fields) -> list[Call]:
+    """Take the tool calls out of the fields, malformed ones included."""
     listed = [fields.pop(key, None) for key in _CALLS]
     malformed = tools.calls(fields.pop("invalid_tool_calls", []))
     if not malformed:
-        listed += _providers_own(fields, ("tool_calls", "function_call"))
+        listed += _provider_values(fields, ("tool_calls", "function_call"))
     return tools.calls(next(filter(None, listed), [])) + malformed
 
 
 def _reasoning(fields: Fields, body: Any) -> str:
     """Take the reasoning out of the fields. Where several keys have it, the longest is whole."""
     spellings = [fields.pop(key) for key in _REASONING if key in fields]
-    spellings += _providers_own(fields, _REASONING)
-    if isinstance(thought := fields.get("thought"), str) and isinstance(body, str | None):
-        spellings += [] if thought.strip() in (body or "") else [fields.pop("thought")]
+    spellings += _provider_values(fields, _REASONING)
+    thought = fields.get("thought")
+    are_texts = isinstance(thought, str) and isinstance(body, str | None)
+    if are_texts and str(thought).strip() not in (body or ""):
+        spellings.append(fields.pop("thought"))
     return max(map(read_thought, spellings), key=len, default="")
 
 
-def _providers_own(fields: Fields, keys: tuple[str, ...]) -> list[Any]:
-    holders = [fields[name] for name in _PROVIDERS_OWN if isinstance(fields.get(name), Mapping)]
+def _provider_values(fields: Fields, keys: tuple[str, ...]) -> list[Any]:
+    """Return the values under `keys` in the fields that LangChain and LiteLLM keep for a
+    provider."""
+    holders = [fields[name] for name in _PROVIDER_FIELDS if isinstance(fields.get(name), Mapping)]
     return [holder[key] for holder in holders for key in keys if holder.get(key)]
 
 

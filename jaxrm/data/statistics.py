@@ -1,4 +1,4 @@
-"""Facts about tokenized data that tend to reveal its faults. Results are plain JSON values."""
+"""These statistics of tokenized data tend to reveal its faults. Results are plain JSON values."""
 
 import array
 import hashlib
@@ -19,13 +19,14 @@ _LISTED_RECORDS = 5
 
 
 class Survey:
-    """One pass over a set, which keeps a few numbers for each example and none of its texts."""
+    """A survey reads a set once, and keeps a few numbers for each example but none of its texts."""
 
     def __init__(self, examples: ExampleSet) -> None:
         self._examples = examples
         self._lengths = array.array("q")
         self._labels = {name: array.array("f") for name in (*examples.label_names, "steps")}
-        self._contents, self._verdicts = array.array("q"), array.array("q")
+        self._contents = array.array("q")
+        self._label_hashes = array.array("q")
         self._comparisons = self._ties = self._longer_wins = self._equally_long = 0
         for example in examples:
             self._add(example)
@@ -35,12 +36,13 @@ class Survey:
             self._lengths.append(len(text.ids))
             labels = zip(self._examples.label_names, text.labels, text.labels_known, strict=False)
             for name, label, is_known in labels:
-                self._labels[name].extend([label] * int(is_known))
+                if is_known:
+                    self._labels[name].append(label)
             self._labels["steps"].extend(text.step_labels[text.step_labels_known])
             self._labels["steps"].extend(t.label for t in text.turns if not np.isnan(t.label))
-        content, verdict = _hashes(example)
+        content, label_hash = _hashes(example)
         self._contents.append(content)
-        self._verdicts.append(verdict)
+        self._label_hashes.append(label_hash)
         if self._examples.kind == "preference":
             self._compare(example)
 
@@ -54,7 +56,8 @@ class Survey:
             self._longer_wins += (b.rank - a.rank) * (len(a.ids) - len(b.ids)) > 0
 
     def report(self) -> dict[str, Any]:
-        examples, cut = self._examples, self._examples.column("tokens_cut")
+        examples = self._examples
+        cut = self._examples.column("tokens_cut")
         unused = (name for summary in examples.summaries for name in summary.unused_columns)
         report = {
             "sources": [summary.source for summary in examples.summaries],
@@ -66,7 +69,9 @@ class Survey:
             "texts": len(self._lengths),
             "tokens": sum(self._lengths),
             "lengths": distribution(self._lengths),
-            "labels": {name: distribution(found) for name, found in self._labels.items() if found},
+            "labels": {
+                name: distribution(values) for name, values in self._labels.items() if values
+            },
             "cut": {"examples": int(np.count_nonzero(cut)), "tokens": int(cut.sum())},
             "dropped": examples.dropped,
             "skipped": examples.skipped,
@@ -74,55 +79,58 @@ class Survey:
         }
         if examples.kind == "preference":
             wins = self._longer_wins + self._equally_long / 2
-            report["comparisons"], report["ties"] = self._comparisons, self._ties
+            report["comparisons"] = self._comparisons
+            report["ties"] = self._ties
             report["longer_wins"] = wins / self._comparisons if self._comparisons else None
         return report
 
     def _repeats(self) -> dict[str, Any]:
-        """Examples with the texts of an earlier one: with its labels too, or with others."""
+        """List the examples that repeat an earlier one's texts, with the same labels or with
+        others."""
         # A source that a mixture takes twice is not thereby full of duplicates.
         parts = self._examples.parts
         stores = np.concatenate([np.full(len(part.chosen), id(part.store)) for part in parts])
         is_original = _is_first(stores, np.concatenate([part.chosen for part in parts]))
         new_texts = _is_first(self._contents)
-        new_labels = _is_first(self._contents, self._verdicts)
+        new_labels = _is_first(self._contents, self._label_hashes)
         return {
             "duplicates": self._listed(is_original & ~new_labels),
             "contradictions": self._listed(new_labels & ~new_texts),
         }
 
     def overlap(self, train: "Survey") -> dict[str, Any]:
-        """The examples of this set whose texts, or whose prompt, the training set has too."""
-        ours, theirs = (survey._examples.column("prompt_key") for survey in (self, train))
+        """List the examples of this set whose texts, or whose prompt, the training set has too."""
+        prompts, train_prompts = (survey._examples.column("prompt_key") for survey in (self, train))
         return {
             "texts_in_train": self._listed(np.isin(self._contents, train._contents)),
-            "prompts_in_train": self._listed(np.isin(ours, theirs)),
+            "prompts_in_train": self._listed(np.isin(prompts, train_prompts)),
         }
 
     def _listed(self, marked: np.ndarray) -> dict[str, Any]:
-        """How many examples are marked, and the first of their records, counted from 1."""
+        """Return how many examples are marked, and the first few of their records, counted from
+        1."""
         records = np.unique(self._examples.column("record")[marked])[:_LISTED_RECORDS] + 1
         return {"count": int(marked.sum()), "first_records": records.tolist()}
 
 
 def cut_to_contradictions(examples: ExampleSet) -> int:
-    """How many examples were cut, and now have the texts of one with other labels."""
-    contents, verdicts = np.array(list(map(_hashes, examples))).T
-    each_once, counts = np.unique(contents[_is_first(contents, verdicts)], return_counts=True)
+    """Return how many examples were truncated, and now have the texts of one with other labels."""
+    contents, label_hashes = np.array(list(map(_hashes, examples))).T
+    each_once, counts = np.unique(contents[_is_first(contents, label_hashes)], return_counts=True)
     is_contradicted = np.isin(contents, each_once[counts > 1])
     return int(np.count_nonzero(is_contradicted & (examples.column("tokens_cut") > 0)))
 
 
 def _hashes(example: Example) -> tuple[int, int]:
-    """One of the example's texts in any order, and one of what it says about them."""
+    """Return a hash of the example's texts in any order, and a hash of its labels and ranks."""
     texts = sorted(example.texts, key=lambda text: text.ids.tobytes())
     content = [ids.tobytes() for ids in (*(text.ids for text in texts), *example.documents)]
-    verdict = [np.array([text.rank for text in texts]).tobytes()]
+    labels = [np.array([text.rank for text in texts]).tobytes()]
     for text in texts:
         arrays = (text.labels, text.labels_known, text.step_labels, text.step_labels_known)
-        verdict += [values.tobytes() for values in arrays]
-        verdict.append(np.array([t.label for t in text.turns if t.label >= 0]).tobytes())
-    return _hash(content), _hash(verdict)
+        labels += [values.tobytes() for values in arrays]
+        labels.append(np.array([t.label for t in text.turns if t.label >= 0]).tobytes())
+    return _hash(content), _hash(labels)
 
 
 def _hash(pieces: Iterable[bytes]) -> int:
@@ -131,7 +139,7 @@ def _hash(pieces: Iterable[bytes]) -> int:
 
 
 def _is_first(*columns: Sequence[int] | Indices) -> np.ndarray:
-    """For each row, whether no earlier row has the same values."""
+    """Return whether each row is the first with its values."""
     rows = np.stack([np.asarray(column) for column in columns], axis=1)
     is_first = np.zeros(len(rows), bool)
     is_first[np.unique(rows, axis=0, return_index=True)[1]] = True
@@ -139,13 +147,14 @@ def _is_first(*columns: Sequence[int] | Indices) -> np.ndarray:
 
 
 def distribution(numbers: Sequence[float]) -> dict[str, Any]:
-    """A summary and a histogram, which has a bin for each value if there are few."""
+    """Return a summary and a histogram, which has a bin for each value if there are few."""
     values = np.asarray(numbers, np.float64)
     lows, counts = np.unique(values, return_counts=True)
     highs = lows
     if len(lows) > _BINS:
         counts, edges = np.histogram(values, _BINS)
-        lows, highs = edges[:-1], edges[1:]
+        lows = edges[:-1]
+        highs = edges[1:]
     bins = zip(lows.tolist(), highs.tolist(), counts.tolist(), strict=True)
     return {
         "count": len(values),
@@ -158,7 +167,7 @@ def distribution(numbers: Sequence[float]) -> dict[str, Any]:
 
 
 def sharing(examples: ExampleSet, order: Order) -> dict[str, Any]:
-    """The tokens of the first steps, as separate texts and with each step's starts merged."""
+    """Count the tokens of the first steps, as separate texts and with shared prefixes merged."""
     steps = min(order.steps_per_epoch, _SAMPLED_STEPS)
     separate = merged = 0
     for step in range(steps):

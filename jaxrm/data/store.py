@@ -1,7 +1,7 @@
-"""The examples of one source as a few flat tables, in memory or mapped from a folder.
+"""A store keeps one source's examples as a few flat tables, in memory or mapped from a folder.
 
-They are not Arrow's because checkpoints keep a hash of these very bytes, by which a resume knows
-its data.
+The tables are not Arrow's because checkpoints keep a hash of these very bytes, by which a resumed
+run knows its data.
 """
 
 import bisect
@@ -45,25 +45,27 @@ _TABLES: dict[str, np.dtype] = {
     "documents": np.dtype([("document_ids_start", "<i8"), ("document_ids_stop", "<i8")]),
     "document_ids": np.dtype("<i4"),
     "document_scores": np.dtype("<f4"),
-    "notes": np.dtype("u1"),  # JSON: an example's subset, answers and any remarks.
+    "notes": np.dtype("u1"),  # JSON: an example's subset, answers and any metadata.
     "turns": np.dtype(
         [(x, "<i8") for x in ("text", "start", "shared", "turn_ids_start", "turn_ids_stop")]
         + [("label", "<f4")]
     ),
     "turn_ids": np.dtype("<i4"),
-    # A turn's own tokens start with the first `length` of a limb, and its row has only the rest.
-    "limbs": np.dtype([(x, "<i8") for x in ("turn", "turn_ids_start", "turn_ids_stop", "length")]),
+    # A turn's own tokens start with the first `length` of a prefix. Its row has only the rest.
+    "branch_prefixes": np.dtype(
+        [(x, "<i8") for x in ("turn", "turn_ids_start", "turn_ids_stop", "length")]
+    ),
     "old_values": np.dtype("<f4"),  # Beside `step_ends`, where the examples are rollouts.
 }
-_HASHED_IF_USED = ("turns", "turn_ids", "limbs", "old_values")
-"""So data without these has the fingerprint that checkpoints of every release know it by."""
+_HASHED_IF_USED = ("turns", "turn_ids", "branch_prefixes", "old_values")
+"""These tables are hashed only if they have rows, so that older checkpoints' fingerprints hold."""
 _SORTED = "sorted.npy"
 _SUMMARY = "summary.json"
 
 
 @dataclasses.dataclass
 class Summary:
-    """What a source held, and what became of it."""
+    """A summary says what a source held, and what became of it."""
 
     source: str
     layout: str
@@ -78,10 +80,11 @@ class Summary:
     fingerprint: str = ""
     """A hash of the tokens and labels that jaxrm made of the records."""
     checksum: str = ""
-    """Of training data, a hash of the records as they were given."""
+    """For training data, a hash of the records as they were given, or as a user's layout gave
+    them."""
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     warnings: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
-    """For each, how many records it is about, and where the first is."""
+    """For each warning, how many records it is about, and where the first is."""
     spaced_answers: int = 0
     """How many records have a verdict whose words start with a space."""
     has_plain_texts: bool = False
@@ -96,7 +99,7 @@ class Summary:
     lists_results: bool = False
     """Whether a user's layout gave a list of results for some record."""
     own_layouts: dict[int, str] = dataclasses.field(default_factory=dict)
-    """By number, the records of a list that are not in `layout`."""
+    """The layout of each record of a list that is not in `layout`, by the record's number."""
     trials: dict[str, dict[str, list[int]]] = dataclasses.field(default_factory=dict)
     """The numbers of the records that have a task id, by their file and their `tasks.opening`."""
 
@@ -107,10 +110,11 @@ class Summary:
 
 
 class Store:
-    """Random access to examples, whose arrays are read-only views of the tables."""
+    """A store gives random access to examples, whose arrays are read-only views of its tables."""
 
     def __init__(self, tables: Mapping[str, np.ndarray], summary: Summary) -> None:
-        self.tables, self.summary = tables, summary
+        self.tables = tables
+        self.summary = summary
 
     @classmethod
     def in_memory(cls, batches: Iterable[Sequence[Example]], summary: Summary) -> "Store":
@@ -129,7 +133,8 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        """Raises OSError, EOFError or ValueError if a file is missing or cut short."""
+        """Map a store from disk. Raise OSError, EOFError or ValueError if a file is missing or
+        short."""
         summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
         store = cls(_map_tables(folder, summary), summary)
         store.sorted = np.asarray(np.load(folder / _SORTED, mmap_mode="r"))
@@ -140,8 +145,9 @@ class Store:
 
     def __getitem__(self, index: int) -> Example:
         tables = self.tables
-        t0, t1, d0, d1, n0, n1, record, key, cut, _, *floats = tables["examples"][index].item()
-        weight, margin, preference = floats
+        row = tables["examples"][index].item()
+        # The first six are where its texts, documents and notes start and stop.
+        t0, t1, d0, d1, n0, n1, record, key, cut, _, weight, margin, preference = row
         notes = json.loads(tables["notes"][n0:n1].tobytes()) if n1 > n0 else ("", ())
         subset, answers, *metadata = notes
         texts = tuple(map(self._text, range(t0, t1), tables["texts"][t0:t1].tolist()))
@@ -150,15 +156,18 @@ class Store:
             spans = tables["documents"][d0:d1].tolist()
             example.documents = tuple(tables["document_ids"][start:stop] for start, stop in spans)
             example.document_scores = tables["document_scores"][d0:d1]
-        example.answers, example.metadata = tuple(answers), metadata[0] if metadata else None
+        example.answers = tuple(answers)
+        example.metadata = metadata[0] if metadata else None
         return example
 
     def _text(self, number: int, row: tuple[int, ...]) -> Text:
+        # The first six are where its ids, labels and steps start and stop.
         i0, i1, l0, l1, s0, s1, response_start, rank = row
         tables = self.tables
         text = Text(tables["ids"][i0:i1], response_start, rank=rank)
         if l1 > l0:
-            text.labels, text.labels_known = tables["labels"][l0:l1], tables["labels_known"][l0:l1]
+            text.labels = tables["labels"][l0:l1]
+            text.labels_known = tables["labels_known"][l0:l1]
         if s1 > s0:
             text.step_ends = tables["step_ends"][s0:s1]
             text.step_labels = tables["step_labels"][s0:s1]
@@ -169,17 +178,23 @@ class Store:
         return text
 
     def _turns(self, text: int) -> tuple[Turn, ...]:
-        turns, ids = self.tables["turns"], self.tables["turn_ids"]
+        turns = self.tables["turns"]
+        ids = self.tables["turn_ids"]
         first, last = (bisect.bisect_left(turns["text"], n) for n in (text, text + 1))
-        tokens = functools.cache(lambda start, stop: ids[start:stop])  # A limb is one object.
+        tokens = functools.cache(
+            lambda start, stop: ids[start:stop]
+        )  # A branch prefix is one object.
         rows = turns[first:last].tolist()
-        found = [Turn(start, shared, tokens(a, b), label) for _, start, shared, a, b, label in rows]
-        limbs = self.tables["limbs"]
-        span = (bisect.bisect_left(limbs["turn"], turn) for turn in (first, last))
-        for turn, a, b, length in limbs[slice(*span)].tolist():
-            own: Any = Spliced(tokens(a, b), length, found[turn - first].own)  # type: ignore[abstract]
-            found[turn - first] = found[turn - first]._replace(own=own)
-        return tuple(found)
+        result = [
+            Turn(start, shared, tokens(ids_start, ids_stop), label)
+            for _, start, shared, ids_start, ids_stop, label in rows
+        ]
+        prefixes = self.tables["branch_prefixes"]
+        span = (bisect.bisect_left(prefixes["turn"], turn) for turn in (first, last))
+        for turn, ids_start, ids_stop, length in prefixes[slice(*span)].tolist():
+            own: Any = Spliced(tokens(ids_start, ids_stop), length, result[turn - first].own)  # type: ignore[abstract]
+            result[turn - first] = result[turn - first]._replace(own=own)
+        return tuple(result)
 
     def text_lengths(self) -> Indices:
         return self.tables["texts"]["ids_stop"] - self.tables["texts"]["ids_start"]
@@ -188,22 +203,23 @@ class Store:
         """Return the most branches that any text has, with the text itself."""
         turns = self.tables["turns"]
         branching = turns["turn_ids_stop"] > turns["turn_ids_start"]
-        with_limbs = np.unique(turns["text"][self.tables["limbs"]["turn"]]).tolist()
-        counted = (len(Text(NO_INTS, turns=self._turns(text)).branches()) for text in with_limbs)
+        with_prefixes = np.unique(turns["text"][self.tables["branch_prefixes"]["turn"]]).tolist()
+        counted = (len(Text(NO_INTS, turns=self._turns(text)).branches()) for text in with_prefixes)
         return max([1 + int(np.bincount(turns["text"][branching]).max(initial=0)), *counted])
 
     def longest_branches(self) -> Indices:
-        """For each text, its length or that of its longest branch."""
-        lengths, turns = self.text_lengths(), self.tables["turns"]
+        """Return each text's length, or that of its longest branch."""
+        lengths = self.text_lengths()
+        turns = self.tables["turns"]
         stops = turns["shared"] + turns["turn_ids_stop"] - turns["turn_ids_start"]
-        stops[self.tables["limbs"]["turn"]] += self.tables["limbs"]["length"]
+        stops[self.tables["branch_prefixes"]["turn"]] += self.tables["branch_prefixes"]["length"]
         np.maximum.at(lengths, turns["text"], stops)
         return lengths
 
     @functools.cached_property
     def sorted(self) -> Indices:
-        """Two rows: the examples in the order of their first texts, and how many tokens of that
-        text each shares with the one before."""
+        """Return the examples' order by first text, and each one's shared prefix with the one
+        before."""
         first = self.tables["examples"]["texts_start"]
         starts = self.tables["texts"]["ids_start"][first]
         return np.stack(sort_sequences(self.tables["ids"], starts, self.text_lengths()[first]))
@@ -221,7 +237,7 @@ def _map_tables(folder: Path, summary: Summary) -> dict[str, np.ndarray]:
 def _write(
     batches: Iterable[Sequence[Example]], files: Mapping[str, IO[bytes]], summary: Summary
 ) -> None:
-    """Appends the examples to the tables' files, and completes the summary."""
+    """Append the examples to the tables' files, and complete the summary."""
     summary.sizes = dict.fromkeys(_TABLES, 0)
     digests = {name: hashlib.sha256() for name in _TABLES}
     for batch in batches:
@@ -239,13 +255,14 @@ def _write(
 
 
 class _Rows:
-    """The rows that a batch adds to each table. Keeps `sizes` up to date."""
+    """This collects the rows that a batch adds to each table, and keeps `sizes` up to date."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
         self._sizes = sizes
         self._pieces: dict[str, list[Any]] = {name: [] for name in _TABLES}
 
     def _add(self, name: str, rows: Any) -> tuple[int, int]:
+        """Append `rows` to a table, and return where they start and stop."""
         start = self._sizes[name]
         if count := len(rows):
             self._pieces[name].append(rows)
@@ -267,21 +284,25 @@ class _Rows:
             *self._add("texts", [self._text_row(text) for text in example.texts]),
             *self._add("documents", [self._add("document_ids", d) for d in example.documents]),
             *self._add("notes", np.frombuffer(notes, np.uint8)),
-            *(example.record, example.prompt_key, example.tokens_cut),
+            example.record,
+            example.prompt_key,
+            example.tokens_cut,
             size,
-            *(example.weight, example.margin, example.preference),
+            example.weight,
+            example.margin,
+            example.preference,
         )
         self._add("examples", [row])
 
     def _add_turns(self, text: int, turns: Sequence[Turn]) -> None:
-        limbs: dict[int, tuple[int, int]] = {}
+        prefixes: dict[int, tuple[int, int]] = {}
         for turn in turns:
-            limb, length, rest = turn.parts()
-            if id(limb) not in limbs or not length:
-                limbs[id(limb)] = self._add("turn_ids", limb)
-            own = limbs[id(limb)]
-            if limb is not turn.own:
-                self._add("limbs", [(self._sizes["turns"], *own, length)])
+            prefix, length, rest = turn.parts()
+            if id(prefix) not in prefixes or not length:
+                prefixes[id(prefix)] = self._add("turn_ids", prefix)
+            own = prefixes[id(prefix)]
+            if prefix is not turn.own:
+                self._add("branch_prefixes", [(self._sizes["turns"], *own, length)])
                 own = self._add("turn_ids", rest)
             self._add("turns", [(text, turn.start, turn.shared, *own, turn.label)])
 
@@ -292,7 +313,8 @@ class _Rows:
             *self._add("ids", text.ids),
             *self._add("labels", text.labels),
             *self._add("step_ends", text.step_ends),
-            *(text.response_start, text.rank),
+            text.response_start,
+            text.rank,
         )
 
     def tables(self) -> dict[str, np.ndarray]:

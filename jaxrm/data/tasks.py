@@ -1,4 +1,4 @@
-"""Which trials of several files belong to one task. Each file may number its tasks from 0."""
+"""Finds which trials of several files belong to one task. Each file may number its tasks from 0."""
 
 import dataclasses
 import hashlib
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrm.data.example_set import Part
 from jaxrm.data.forms import Chat, Form, Ids
-from jaxrm.data.message import first_of, gists
+from jaxrm.data.message import comparison_keys, first_of
 from jaxrm.data.store import Store
 
 
@@ -16,14 +16,14 @@ def is_run(form: Form) -> bool:
     """Return whether a text is a chat of which the model wrote several turns."""
     if not isinstance(form, Chat):
         return False
-    own = form.messages[len(form.prompt) if form.first_own is None else form.first_own :]
-    return sum(message.role == "assistant" for message in own) > 1
+    own_turns = form.messages[len(form.prompt) if form.first_own is None else form.first_own :]
+    return sum(message.role == "assistant" for message in own_turns) > 1
 
 
 def opening(form: Form) -> str:
     """Return a hash of a text's prompt, or of a chat up to the end of its first user's turn."""
     if isinstance(form, Chat):
-        start: object = gists(form.messages[: first_of(form.messages, "user") + 1])
+        start: object = comparison_keys(form.messages[: first_of(form.messages, "user") + 1])
     else:
         start = form.prompt.tolist() if isinstance(form, Ids) else form.prompt or form.response
     return hashlib.sha256(ascii(start).encode()).hexdigest()[:16]
@@ -49,8 +49,11 @@ def by_file(parts: Sequence[Part]) -> list[Part]:
         return list(parts)
     apart = []
     for number, (store, chosen) in enumerate(parts):
-        table, own = store.tables["examples"].copy(), owners == number
-        table["prompt_key"][indices[own]] = -1 - tasks[own]  # No hash of a prompt is negative.
+        table = store.tables["examples"].copy()
+        in_part = owners == number
+        table["prompt_key"][indices[in_part]] = (
+            -1 - tasks[in_part]
+        )  # No hash of a prompt is negative.
         digest = hashlib.sha256(store.summary.fingerprint.encode() + table["prompt_key"].tobytes())
         summary = dataclasses.replace(store.summary, fingerprint=digest.hexdigest())
         apart.append(Part(Store({**store.tables, "examples": table}, summary), chosen))

@@ -1,4 +1,4 @@
-"""Tool calls and tools' schemas, read from the spellings of other programs."""
+"""Reads tool calls and tools' schemas, in the formats of other programs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,14 @@ _NAMES = ("name", "function_name", "tool_name", "function")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
 _IDS = ("call_id", "tool_call_id", "id")
 _ABOUT_A_CALL = (
-    *("function", "custom", "extra", "extras", "view", "cache_control", "caller", "metadata"),
+    "function",
+    "custom",
+    "extra",
+    "extras",
+    "view",
+    "cache_control",
+    "caller",
+    "metadata",
     "provider_specific_fields",
 )
 """These may hold objects that are not its arguments."""
@@ -49,6 +56,7 @@ def call(value: Any) -> Call:
 
 
 def schemas(value: Any) -> list[Any]:
+    """Read a list of tools' schemas, in the form that `transformers` takes."""
     if not isinstance(listed := unpacked(value), list):
         raise BadValue("a JSON list", value)
     return [_schema(unpacked(item)) for item in listed]

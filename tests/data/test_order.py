@@ -1,4 +1,4 @@
-"""The order of an epoch, and the sort by common starts beneath it."""
+"""The order of an epoch, and the sort by common prefixes beneath it."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ def common(a, b):
 
 
 def random_sequences(rng):
-    """Nested, duplicate and empty ones, some with common starts longer than a sorting round."""
+    """Nested, duplicate and empty ones, some with common prefixes longer than a sorting round."""
     sequences = [[]]
     for _ in range(rng.randrange(1, 40)):
         parent = rng.choice(sequences)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jaxrm.data import chat
-from jaxrm.data.tokenization import stretches
+from jaxrm.data.tokenization import chunks
 from jaxrm.data.tokenization import turns as turn_rendering
 from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
@@ -153,4 +153,4 @@ def test_a_long_run_has_the_turns_of_its_whole_renderings(data, tokenizer, name,
     for options in ({"tools": run.record["tools"]}, {"add_generation_prompt": True}):
         render = functools.partial(template.render, arguments=options)
         some = turns[: -1 if "tools" not in options else None]
-        assert stretches.in_stretches(render, some, stretch=2) in (None, render(some))
+        assert chunks.render_in_chunks(render, some, chunk_size=2) in (None, render(some))

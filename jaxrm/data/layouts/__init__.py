@@ -1,4 +1,4 @@
-"""Record layouts, and how a source's columns choose among them. Any file here may define some."""
+"""This package holds the built-in layouts, and chooses among them by a source's columns."""
 
 import contextlib
 import difflib
@@ -39,24 +39,26 @@ _RENAME = (
 
 
 class _Match(NamedTuple):
+    """A match says which columns of a layout were found, and in how many records."""
+
     columns: set[str]
     records: int
 
 
 @functools.cache
 def layouts() -> dict[str, BuiltinLayout]:
-    """Every `BuiltinLayout` that a module of this package defines, by name."""
+    """Return every `BuiltinLayout` that a module of this package defines, by name."""
     modules = [
         importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     ]
-    found = [
+    defined = [
         value for m in modules for value in vars(m).values() if isinstance(value, BuiltinLayout)
     ]
-    return {layout.name: layout for layout in sorted(found, key=lambda layout: layout.name)}
+    return {layout.name: layout for layout in sorted(defined, key=lambda layout: layout.name)}
 
 
 def header_score(names: Sequence[str], options: ReadOptions) -> int:
-    """The most columns that any layout finds among these names."""
+    """Return the most columns that any layout finds among these names."""
     record = Record("", tuple(names), names).rename(options.renames)
     sets = (
         columns
@@ -69,7 +71,7 @@ def header_score(names: Sequence[str], options: ReadOptions) -> int:
 def recognise(
     source: str, sample: Sequence[Record], options: ReadOptions, name: str, kinds: Sequence[Kind]
 ) -> BuiltinLayout:
-    """The layout with this name, or else the one that a source's first records have.
+    """Return the layout called `name`, or else the one that a source's first records have.
 
     `kinds` are the ones wanted, best first. Scoring takes any other kind too.
     """
@@ -87,27 +89,29 @@ def recognise(
 def of_its_own(
     record: Record, options: ReadOptions, usual: BuiltinLayout, kinds: Sequence[Kind]
 ) -> BuiltinLayout:
-    """The layout that a record of a list would have alone. For training, `usual` limits it."""
+    """Return the layout that a record of a list would have alone. In training, `usual` limits
+    it."""
     try:
-        own = _best("this record", [record], options, kinds if options.scoring else [usual.kind])
+        alone = _best("this record", [record], options, kinds if options.scoring else [usual.kind])
     except UserError as error:
         if options.scoring and _matches([record], options):
             raise UserError(f"{record.where}: {error}") from None
         return usual
-    is_alike = own.label_names(options) == usual.label_names(options)
-    return own if options.scoring or is_alike else usual
+    is_alike = alone.label_names(options) == usual.label_names(options)
+    return alone if options.scoring or is_alike else usual
 
 
 def _best(
     source: str, readable: Sequence[Record], options: ReadOptions, kinds: Sequence[Kind]
 ) -> BuiltinLayout:
+    """Return the layout that the records have, preferring the first of `kinds`."""
     matches = _matches(readable, options)
     for kind in kinds:
-        if fitting := {n: found for n, found in matches.items() if layouts()[n].kind == kind}:
+        if fitting := {n: match for n, match in matches.items() if layouts()[n].kind == kind}:
             return _most_specific(source, fitting)
     if not matches or (kinds and not options.scoring):
         raise _unrecognised(source, readable, matches, kinds)
-    labelled = {n: found for n, found in matches.items() if layouts()[n].kind != "text"}
+    labelled = {n: match for n, match in matches.items() if layouts()[n].kind != "text"}
     return _most_specific(source, labelled or matches)
 
 
@@ -118,36 +122,40 @@ def unused_columns(
 
     None of the columns may be one that the user mapped.
     """
-    used, asked, of_messages = set(), set(), dict[str, None]()
+    used = set()
+    asked = set()
+    message_keys = dict[str, None]()
     for record in sample:
         with contextlib.suppress(BadRecord):
-            forms = (form for draft in layout.drafts(record, options) for form in draft.texts)
-            turns = (turn for form in forms if isinstance(form, Chat) for turn in form.messages)
-            of_messages |= dict.fromkeys(key for turn in turns for key in turn.others)
+            texts = (text for draft in layout.drafts(record, options) for text in draft.texts)
+            turns = (turn for text in texts if isinstance(text, Chat) for turn in text.messages)
+            message_keys |= dict.fromkeys(key for turn in turns for key in turn.others)
             used |= record.used_keys()
             asked |= record.asked
     keys = dict.fromkeys(key for record in sample for key in record.keys)
     used |= {str(key).partition(".")[0] for key in used}
     unused = [str(key) for key in keys if used and key not in used]
-    for ours, theirs in options.renames:
-        if theirs in map(column_name, unused) and theirs and not options.scoring:
+    for standard, given in options.renames:
+        if given in map(column_name, unused) and given and not options.scoring:
             raise UserError(
-                f"--data.columns maps {ours!r}, but {source} is in the layout {layout.name}, "
+                f"--data.columns maps {standard!r}, but {source} is in the layout {layout.name}, "
                 f"which reads only {', '.join(sorted(asked))}."
             )
-    return unused + [f"{key} (in messages)" for key in itertools.islice(of_messages, 50)]
+    return unused + [f"{key} (in messages)" for key in itertools.islice(message_keys, 50)]
 
 
 def _matches(records: Sequence[Record], options: ReadOptions) -> dict[str, _Match]:
-    """By name, the layouts that some of the records have."""
+    """Return a match for each layout that some of the records have, by the layout's name."""
     names = {name for record in records for name in record.names()}
     matches = {}
     for layout, possible in _possible(frozenset(names), options.attributes):
-        found = [[c for c in possible if all(map(record.has, c))] for record in records]
-        found = [sets for sets, r in zip(found, records, strict=True) if sets and layout.fits(r)]
-        if found:
-            columns = {name for sets in found for columns in sets for name in columns}
-            matches[layout.name] = _Match(columns, len(found))
+        by_record = [[c for c in possible if all(map(record.has, c))] for record in records]
+        by_record = [
+            sets for sets, r in zip(by_record, records, strict=True) if sets and layout.fits(r)
+        ]
+        if by_record:
+            columns = {name for sets in by_record for columns in sets for name in columns}
+            matches[layout.name] = _Match(columns, len(by_record))
     return matches
 
 
@@ -155,17 +163,17 @@ def _matches(records: Sequence[Record], options: ReadOptions) -> dict[str, _Matc
 def _possible(
     names: frozenset[str], attributes: tuple[str, ...]
 ) -> list[tuple[BuiltinLayout, list[tuple[str, ...]]]]:
-    """The layouts that these columns allow, each with those of its sets that they hold."""
+    """Return the layouts that these columns allow, each with its column sets that they cover."""
     sets = ((layout, layout.column_sets(attributes)) for layout in layouts().values())
-    found = ((layout, list(filter(names.issuperset, columns))) for layout, columns in sets)
-    return [(layout, columns) for layout, columns in found if columns]
+    covered = ((layout, list(filter(names.issuperset, columns))) for layout, columns in sets)
+    return [(layout, columns) for layout, columns in covered if columns]
 
 
 def _most_specific(source: str, matches: dict[str, _Match]) -> BuiltinLayout:
-    """The layout whose columns include those of the others. A few stray records don't count."""
+    """Return the layout whose columns include the others'. A few stray records don't count."""
     most = max(match.records for match in matches.values())
     usual = {name: m.columns for name, m in matches.items() if 2 * m.records >= most}
-    best = [name for name, own in usual.items() if not any(own < m for m in usual.values())]
+    best = [name for name, columns in usual.items() if not any(columns < m for m in usual.values())]
     if len(best) > 1:
         candidates = " or ".join(f"{name} ({', '.join(sorted(usual[name]))})" for name in best)
         raise UserError(f"The layout of {source} could be {candidates}. Choose with --data.layout.")
@@ -185,12 +193,12 @@ def _by_name(name: str, kinds: Sequence[Kind]) -> BuiltinLayout:
 
 
 def _check_columns(source: str, records: Sequence[Record], options: ReadOptions) -> None:
-    """A misspelt name in a flag must not pass for an optional column that is absent."""
+    """Refuse a mapped column that no record has, or a typo would pass for an absent option."""
     names = {column_name(key) for record in records for key in record.keys}
-    for ours, theirs in options.renames:
-        if theirs and not {ours, theirs} & names:
+    for standard, given in options.renames:
+        if given and not {standard, given} & names:
             raise UserError(
-                f"--data.columns names {theirs!r}, but {source} has {_columns(records)}."
+                f"--data.columns names {given!r}, but {source} has {_columns(records)}."
             )
 
 

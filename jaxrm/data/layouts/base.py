@@ -1,4 +1,4 @@
-"""What a layout declares, and the pieces that layouts have in common."""
+"""This module defines a built-in layout, and the helpers that those layouts share."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat, Form, Label, Plain, joined, raw_text
 from jaxrm.data.layouts import context
 from jaxrm.data.layouts.context import PROMPTS, ChatContext
-from jaxrm.data.message import Content, Messages, as_turns, gists
+from jaxrm.data.message import Content, Messages, as_turns, comparison_keys
 from jaxrm.data.record import (
     BadRecord,
     BadValue,
@@ -52,17 +52,18 @@ class ReadOptions:
         return cls(tokenization, scoring, parse_renames(config.columns), attributes, config.form)
 
     def for_sample(self, sample: Sequence[Record]) -> "ReadOptions":
+        """Return these options with what a source's first records show."""
         with_prompt = sum(record.first_of(PROMPTS) is not None for record in sample)
         return dataclasses.replace(self, prompted=2 * with_prompt >= len(sample))
 
     def label(self, record: Record, name: str, read: Callable[[Any], T]) -> T | None:
-        """A field that training needs and scoring can do without."""
+        """Read a field that training needs and scoring can do without."""
         if not self.scoring:
             return record.get(name, read)
         return self.extra(record, name, read)
 
     def extra(self, record: Record, name: str, read: Callable[[Any], T]) -> T | None:
-        """An optional field that only training uses, so that it never stops scoring."""
+        """Read an optional field that only training uses, so that it never stops scoring."""
         try:
             return record.optional(name, read)
         except BadRecord:
@@ -72,25 +73,27 @@ class ReadOptions:
 
 
 def parse_renames(columns: str) -> Renames:
+    """Parse the value of `--data.columns`."""
     pairs = [item.partition("=")[::2] for item in columns.split(",") if item.strip()]
-    if columns.count("=") != len(pairs) or not all(ours.strip() for ours, _ in pairs):
+    if columns.count("=") != len(pairs) or not all(standard.strip() for standard, _ in pairs):
         raise UserError(f"--data.columns should look like chosen=good,rejected=bad: {columns!r}")
-    return tuple((column_name(ours), column_name(theirs)) for ours, theirs in pairs)
+    return tuple((column_name(standard), column_name(given)) for standard, given in pairs)
 
 
 @dataclasses.dataclass(frozen=True)
 class BuiltinLayout:
-    """One way of writing records down."""
+    """A built-in layout is a format of records that jaxrm recognises by its columns."""
 
     name: str
     kind: Kind
     columns: Sequence[tuple[str, ...]]
     """Sets of columns, any one of which marks the layout."""
     read: Callable[[Record, ReadOptions], list[Draft]]
-    """Gives no draft for a sound record that has nothing to learn from."""
+    """The function that reads a record. It gives no draft if there is nothing to learn from."""
     nested: bool = False
+    """Whether a record gives a list of examples."""
     fits: Callable[[Record], bool] = lambda record: True
-    """A look at the values, where the columns alone do not tell."""
+    """A test of a record's values, for when the columns alone do not tell."""
     labels: tuple[str, ...] = ("label",)
     takes_attributes: bool = False
     """Whether `data.attributes` can stand in for `labels`."""
@@ -101,6 +104,7 @@ class BuiltinLayout:
         return options.attributes if self.takes_attributes and options.attributes else self.labels
 
     def column_sets(self, attributes: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """Return the sets of columns that mark the layout, given `data.attributes`."""
         if not (attributes and self.kind == "labelled"):
             return list(self.columns)
         if not self.takes_attributes:
@@ -109,7 +113,7 @@ class BuiltinLayout:
         return [(*columns, name) for columns in texts for name in attributes]
 
     def drafts(self, record: Record, options: ReadOptions) -> list[Draft]:
-        """Reads a record, with the optional columns that every layout has."""
+        """Read a record, with the optional columns that every layout has."""
         if record.problem:
             raise record.error(record.problem)
         record.asked.clear()
@@ -145,7 +149,7 @@ class BuiltinLayout:
 
 
 def task_of(record: Record) -> Any:
-    """A column named `task` is as often a category, so it counts only if the user maps it."""
+    """Return a record's task id. A column `task`, often a category, counts only if mapped."""
     if record.names().isdisjoint(("task", *_TASKS)):
         return None
     name = record.first_of(("task",) if record.is_mapped("task") else _TASKS)
@@ -162,11 +166,12 @@ def read_weight(value: Any) -> float:
 
 
 def each(*choices: str | Sequence[str]) -> list[tuple[str, ...]]:
-    """Every set of columns that takes one name from each choice."""
+    """Return every set of columns that takes one name from each choice."""
     return list(itertools.product(*([c] if isinstance(c, str) else c for c in choices)))
 
 
 def prompt_of(record: Record, names: Sequence[str] = PROMPTS_OR_CHATS) -> Content:
+    """Read the prompt from the first of these columns that the record has."""
     name = record.first_of(names) or names[0]
     if not isinstance(prompt := chat.content(record, name), str):
         return prompt
@@ -178,7 +183,7 @@ def prompt_of(record: Record, names: Sequence[str] = PROMPTS_OR_CHATS) -> Conten
 
 
 def has_prompt(record: Record) -> bool:
-    """A chat is one only if it awaits a reply."""
+    """Return whether the record has a prompt. A chat is one only if it awaits a reply."""
     if record.first_of(PROMPTS):
         return True
     try:
@@ -189,26 +194,28 @@ def has_prompt(record: Record) -> bool:
 
 
 def chat_prompt_of(record: Record, names: Sequence[str] = PROMPTS) -> Messages:
-    """The prompt of a layout in which plain text is always a user's turn."""
+    """Read the prompt of a layout in which plain text is always a user's turn."""
     return as_turns(prompt_of(record, names), "user")
 
 
 def replies(prompt: Content, responses: Sequence[Content]) -> list[Plain | Chat]:
-    """One text for each response.
+    """Return one text for each response.
 
     Responses that are whole conversations bring their prompt. A bare reply beside them takes the
     place of the first one's last reply.
     """
-    wholes = [_whole(r, prompt) if isinstance(r, list) else None for r in responses]
-    if not (first := next(filter(None, wholes), None)):
+    whole_chats = [_whole(r, prompt) if isinstance(r, list) else None for r in responses]
+    if not (first := next(filter(None, whole_chats), None)):
         if isinstance(prompt, str) and any(isinstance(r, list) for r in responses):
             prompt = as_turns(prompt, "user") if prompt else []
         return [raw_text(prompt, response) for response in responses]
-    asked = max((i + 1 for i, turn in enumerate(first) if turn.role != "assistant"), default=0)
-    before = prompt if isinstance(prompt, list) and prompt else first[:asked]
+    reply_start = max(
+        (i + 1 for i, turn in enumerate(first) if turn.role != "assistant"), default=0
+    )
+    before = prompt if isinstance(prompt, list) and prompt else first[:reply_start]
     chats = [
         whole or [*before, *as_turns(response, "assistant")]
-        for whole, response in zip(wholes, responses, strict=True)
+        for whole, response in zip(whole_chats, responses, strict=True)
     ]
     most = min(map(len, chats)) - (len(chats) > 1 or chats[0][-1].role == "assistant")
     differing = (i for i in range(most) if any(turns[i] != chats[0][i] for turns in chats))
@@ -217,38 +224,39 @@ def replies(prompt: Content, responses: Sequence[Content]) -> list[Plain | Chat]
 
 
 def _whole(turns: Messages, prompt: Content) -> Messages | None:
-    """Turns that hold the end of the prompt, with the rest of it put in. None for a reply."""
+    """Return a response as a whole chat if it repeats the prompt's end, and otherwise None."""
     is_reply = turns[0].role in ("assistant", "tool")
     if isinstance(prompt, str):
         is_greeting = not prompt and any(turn.role == "user" for turn in turns)
         return None if is_reply and not is_greeting else turns
     if is_reply and prompt and prompt[0].role != turns[0].role:
         return None
-    ours, asked = gists(turns), gists(prompt)
-    if ours[: len(asked)] == asked:
+    response_keys = comparison_keys(turns)
+    prompt_keys = comparison_keys(prompt)
+    if response_keys[: len(prompt_keys)] == prompt_keys:
         return turns
-    if is_reply or asked[-1] not in ours:
+    if is_reply or prompt_keys[-1] not in response_keys:
         return None
-    if ours[0] == asked[-1]:
+    if response_keys[0] == prompt_keys[-1]:
         return [*prompt, *turns[1:]]
-    held = set(ours)
-    lacking = (turn for turn, gist in zip(prompt, asked, strict=True) if gist not in held)
+    present = set(response_keys)
+    lacking = (turn for turn, key in zip(prompt, prompt_keys, strict=True) if key not in present)
     system = turns[:1] if turns[0].role == "system" else []
     return [*system, *lacking, *turns[len(system) :]]
 
 
 def ranked(texts: Sequence[Form], merits: Sequence[float]) -> Draft:
-    """Ranks texts by merit: more is better, equal is a tie."""
+    """Return a draft that ranks texts by merit: more is better, and equal is a tie."""
     places = {merit: place for place, merit in enumerate(sorted(set(merits), reverse=True))}
-    for text_form, merit in zip(texts, merits, strict=True):
-        text_form.rank = places[merit]
+    for form, merit in zip(texts, merits, strict=True):
+        form.rank = places[merit]
     return Draft(list(texts))
 
 
 def stepped(
     prompt: Content, steps: Sequence[str], labels: Sequence[Label], options: ReadOptions
 ) -> Plain | Chat:
-    """A solution with the separator after each step."""
+    """Return the text of a solution, with the separator after each step."""
     solution, ends = joined(steps, options.tokenization.settings.step_separator)
     return raw_text(prompt, solution, step_ends=ends, step_labels=labels)
 
@@ -258,7 +266,7 @@ def always(record: Record) -> bool:
 
 
 def one_each(record: Record, name: str, values: list[T], count: int, of: str) -> list[T]:
-    """Checks that a list has one item for each of `count` things."""
+    """Return a field's `values`, after checking that there is one for each of `count` things."""
     if len(values) != count:
         raise record.field_error(name, f"has {len(values)} items for {count} {of}")
     return values

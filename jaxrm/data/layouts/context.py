@@ -1,4 +1,4 @@
-"""What a record has around its texts, and the one choice of whether a text is plain or a chat."""
+"""Adds a record's chat context to its texts, and decides whether each is plain or a chat."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from jaxrm.data import chat, tools
 from jaxrm.data.columns import COLUMNS
 from jaxrm.data.draft import Draft
 from jaxrm.data.forms import Chat, Ids, Plain, Templated, TextForm, ending_its_line
-from jaxrm.data.message import Content, Message, Messages, gists
+from jaxrm.data.message import Content, Message, Messages, comparison_keys
 from jaxrm.data.record import BadValue, Record, is_blank, list_of, text, unpacked
 from jaxrm.data.tokenization.texts import Tokenization
 
@@ -23,7 +23,7 @@ def two_texts(value: Any) -> list[str]:
 
 
 def _history(value: Any) -> Messages:
-    """Messages, or pairs of what was asked and what was answered."""
+    """Read a history, which is messages, or pairs of what was asked and what was answered."""
     if (items := unpacked(value)) == []:
         return []
     if isinstance(items, list) and isinstance(items[0], dict):
@@ -45,7 +45,7 @@ def _system(value: Any) -> str:
 
 
 def _listed(record: Record, name: str, read: Any) -> list[Any]:
-    """Mere words or numbers under this name, such as a patient's history, are left unused."""
+    """Read a column that holds a list. Mere words, such as a patient's history, are left unused."""
     value = unpacked(record.raw(name))
     first = value[0] if isinstance(value, list) and value else value
     is_nested = isinstance(first, list | dict) or str(first).lstrip().startswith(("[", "{"))
@@ -82,7 +82,7 @@ class ChatContext:
 
     @property
     def makes_chats(self) -> bool:
-        """Return whether a plain prompt and response become a user's and an assistant's turn."""
+        """Return whether a plain prompt and response become two turns of a chat."""
         return any(self._columns) or bool(
             self._tokenization and self._tokenization.settings.as_chat
         )
@@ -129,14 +129,17 @@ class ChatContext:
             return turns
         system = [Message("system", system_prompt)] if system_prompt else []
         if turns and turns[0].role == "system":
-            system, turns = turns[:1], turns[1:]
+            system = turns[:1]
+            turns = turns[1:]
             self._record.asked.discard("system")  # It is unused, unless it says the same.
-        has_history = gists(turns[: len(history)]) == gists(history)
+        has_history = comparison_keys(turns[: len(history)]) == comparison_keys(history)
         return [*system, *([] if has_history else history), *turns]
 
     def _templated(self, text: Plain) -> Templated | None:
         """Return `text` as a chat that the template has rendered, or None if it is not one."""
-        tokenization, prompt, response = self._tokenization, text.prompt, text.response
+        tokenization = self._tokenization
+        prompt = text.prompt
+        response = text.response
         if tokenization is None or (text.step_ends and not prompt):
             return None
         if prompt and not (text.in_one_piece or tokenization.takes_rendered_prompts):
@@ -164,7 +167,8 @@ def chosen_form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain",
 
 def _as_chat(text: Plain | Templated) -> tuple[Messages, Content] | None:
     """Return a text's prompt and response as those of a chat, or None if it lacks one of them."""
-    prompt, response = text.prompt, text.response
+    prompt = text.prompt
+    response = text.response
     if (prompt or response).startswith("\n\n"):
         turns = chat.transcript_turns(prompt if text.step_ends else prompt + response)
         if turns and not text.step_ends:

@@ -1,4 +1,4 @@
-"""Layouts of benchmarks and rated data sets, as their authors publish them."""
+"""These are the layouts of benchmarks and rated data sets, as their authors publish them."""
 
 import re
 from typing import Any
@@ -66,7 +66,7 @@ def _sides(record: Record) -> list[Plain | Chat]:
 
 
 def _rounds(record: Record, name: str) -> Messages:
-    """The Kaggle release lists each round's prompt and reply. A null reply is an empty one."""
+    """Read one side of the Kaggle release, which lists each round. A null reply is an empty one."""
     prompts = record.get("prompt", list_of(text))
     answers = record.get(name, list_of(lambda value: "" if value is None else text(value)))
     one_each(record, name, answers, len(prompts), "prompts")
@@ -146,7 +146,8 @@ STYLES = 3
 
 
 def _has_styles(record: Record) -> bool:
-    """In RewardBench 2 only the subset Ties has several right replies."""
+    """Return whether a record is RM-Bench's. RewardBench 2 has such lists only in its subset
+    Ties."""
     sides = (unpacked(record.raw(side)) if record.cells else record.raw(side) for side in SIDES)
     if not all(isinstance(s, list) and len(s) == STYLES and isinstance(s[0], str) for s in sides):
         return False

@@ -1,4 +1,4 @@
-"""Layouts of a chosen and a rejected text, as trainers save them."""
+"""These are the layouts of a chosen and a rejected text, as trainers save them."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ def judged_pair(
     chosen: Content,
     rejected: Content,
 ) -> list[Draft]:
-    """The two sides after this prompt, with the optional `tie` and `preference`."""
+    """Return the draft of two sides after `prompt`, with the optional `tie` and `preference`."""
     chats = [side for side in (chosen, rejected) if isinstance(side, list)]
     if len(chats) == 1 and isinstance(prompt, str) and chats[0][0].role == "assistant":
         raise record.error("chosen and rejected should both be text, or both be messages")
@@ -57,7 +57,7 @@ def judged_pair(
 
 
 def _whole_texts(chosen: str, rejected: str) -> list[Plain | Chat]:
-    """In a transcript, the prompt ends where the last reply that both texts reach begins."""
+    """Split two whole texts. A transcript's prompt ends where the last shared reply begins."""
     before, mark, _ = common_start(chosen, rejected).rpartition(_REPLY_MARK)
     prompt = before + mark
     return [Plain(prompt, side[len(prompt) :], in_one_piece=True) for side in (chosen, rejected)]
@@ -90,10 +90,11 @@ def _read_sharegpt(record: Record, options: ReadOptions) -> list[Draft]:
 
 
 def _holds_the_prompt(record: Record) -> bool:
-    """UltraFeedback's `messages` does not: it repeats the chosen conversation."""
+    """Return whether the chat column is the prompt. UltraFeedback's repeats the chosen chat."""
     name = record.first_of(_CHATS) or ""
     try:
-        turns, chosen = chat.content(record, name), chat.content(record, "chosen")
+        turns = chat.content(record, name)
+        chosen = chat.content(record, "chosen")
     except BadRecord:
         return name != "context" and not record.first_of(PROMPTS)
     if isinstance(turns, str):
@@ -142,7 +143,7 @@ def _read_alpaca(record: Record, options: ReadOptions) -> list[Draft]:
 
 
 def _has_two_sides(record: Record) -> bool:
-    """The older form lists both in `output`, the better one first."""
+    """Return whether a record is an Alpaca pair. The older form lists both sides in `output`."""
     has_two = record.has("chosen") or isinstance(record.raw("output"), list)
     return has_two and not record.has("prompt")
 

@@ -1,4 +1,4 @@
-"""Layouts of a prompt with several responses."""
+"""These are the layouts of a prompt with several responses."""
 
 from jaxrm.data import chat
 from jaxrm.data.draft import Draft
@@ -33,9 +33,9 @@ def _read_ranking(record: Record, options: ReadOptions) -> list[Draft]:
     texts = _texts(record)
     if len(texts) < 2 and not options.scoring:
         raise record.field_error("responses", "needs two or more items to rank")
-    name, sign = (
-        ("scores", 1) if record.has("scores") and not record.has("ranks") else ("ranks", -1)
-    )
+    has_scores = record.has("scores") and not record.has("ranks")
+    name = "scores" if has_scores else "ranks"
+    sign = 1 if has_scores else -1
     values = options.label(record, name, list_of(number)) or [0.0] * len(texts)
     one_each(record, name, values, len(texts), "responses")
     return [ranked(texts, [sign * value for value in values])]

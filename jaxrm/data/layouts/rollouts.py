@@ -1,7 +1,7 @@
-"""An RL trainer's rollouts: token ids, and a return for each token of the response.
+"""This layout reads an RL trainer's rollouts: token ids, and a return for each response token.
 
-A token's value is read at the token before it. So a rollout is a text with a step that ends
-before each token that counts, and the returns are those steps' labels.
+A token's value is read at the token before it. So a rollout is a text with a step that ends before
+each token that counts, and the returns are those steps' labels.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,8 @@ _IMAGES = ("multi_modal_inputs", "multi_modal_data", "mm_train_inputs", "pixel_v
 
 
 class Rollout:
-    """A rollout's tokens, masks and targets, under the names of verl, OpenRLHF or TRL."""
+    """This reads a rollout's tokens, masks and targets, under the names of verl, OpenRLHF or
+    TRL."""
 
     def __init__(self, record: Record) -> None:
         if record.problem:
@@ -54,8 +55,9 @@ class Rollout:
         return text
 
     def _given(self, names: Sequence[str], read: Callable[[Any], Any]) -> dict[str, np.ndarray]:
-        found = {name: self._record.optional(name, read) for name in names}
-        return {name: values for name, values in found.items() if values is not None}
+        """Return the values of those of `names` that the record has."""
+        fields = {name: self._record.optional(name, read) for name in names}
+        return {name: values for name, values in fields.items() if values is not None}
 
     def _agreed(self, spellings: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Return the one value that all these fields have, or None if there are no fields."""
@@ -72,7 +74,8 @@ class Rollout:
 
     def _without_padding(self) -> Bools:
         """Return which ids of the prompt and the response are attended to."""
-        start, length = len(self._prompt), len(self._response)
+        start = len(self._prompt)
+        length = len(self._response)
         prompt = self._given(("prompt_attention_mask", "prompt_mask"), _mask)
         if not prompt.get("prompt_mask", np.ones(1)).any():  # All zeros, it is a loss mask.
             del prompt["prompt_mask"]
@@ -120,7 +123,8 @@ class Rollout:
 
     def _targets(self, name: str, counts: Bools) -> Floats:
         """Return a field's numbers where they count. OpenRLHF's are as long as `action_mask`."""
-        values, actions = self._record.get(name, _numbers), self._given(("action_mask",), _mask)
+        values = self._record.get(name, _numbers)
+        actions = self._given(("action_mask",), _mask)
         if any(len(mask) == len(values) == len(self._real) - 1 for mask in actions.values()):
             values = values[len(self._prompt) - 1 :]
         values = self._sized(name, values, len(counts))[counts]
@@ -130,7 +134,7 @@ class Rollout:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """From a list, a NumPy array, or a tensor on any device. A null is NaN."""
+    """Read numbers from a list, a NumPy array, or a tensor on any device. A null is NaN."""
     items = value.tolist() if hasattr(value, "tolist") else unpacked(value)
     if not isinstance(items, list | tuple):
         raise BadValue("a list of numbers", value)

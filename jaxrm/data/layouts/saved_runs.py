@@ -20,8 +20,8 @@ _CHAT_IDS = [
 _MESSAGES = ({"role", "content"}, {"role", "tool_calls"}, {"type", "call_id"}, {"type", "summary"})
 
 
-class _Saved(NamedTuple):
-    """One program's way to save a run."""
+class _RunFormat(NamedTuple):
+    """This describes one program's format for a saved run."""
 
     columns: set[str]
     renames: dict[str, str]
@@ -55,29 +55,33 @@ _NEMO_GYM = {
     "response": "",
     "task": "_ng_task_index",
 }
-_FORMS = (
-    _Saved({"reward_info"}, {"reward": "reward_info.reward"}),  # tau2-bench
-    _Saved({"messages", "info"}, {"resolved": "info.resolved"}),  # mini-swe-agent
-    _Saved({"history"}, {"messages": "history"}, _is_the_chat("history")),  # SWE-agent
-    _Saved({"trajectory"}, {"messages": "trajectory"}, _is_the_chat("trajectory")),
-    _Saved({"steps"}, {"messages": "steps"}, _is_the_chat("steps")),  # ATIF
-    _Saved({"steps", "agent"}, {"tools": "agent.tool_definitions"}),
-    _Saved({"contents"}, {"messages": "contents"}, _is_the_chat("contents")),  # Gemini
-    _Saved({"contents", "system_instruction"}, {"system": "system_instruction"}),
-    _Saved({"contents", "systeminstruction"}, {"system": "systeminstruction"}),
-    _Saved({"input", "output"}, _RESPONSES_API, _lists_items),
-    _Saved({"responses_create_params", "response"}, _NEMO_GYM),
-    _Saved({"example_id", "completion", "reward"}, {"task": "example_id"}),  # verifiers
-    _Saved({"completion", "oai_tools"}, {"tools": "oai_tools"}),
-    _Saved({"completion", "tool_defs"}, {"tools": "tool_defs"}),
-    _Saved({"messages", "epoch", "target"}, {"task": "id", "input": "", "output": ""}),  # Inspect
-    _Saved({"response"}, {"responses": "response", "labels": "score"}, _lists_samples),  # Qwen's
+_FORMATS = (
+    _RunFormat({"reward_info"}, {"reward": "reward_info.reward"}),  # tau2-bench
+    _RunFormat({"messages", "info"}, {"resolved": "info.resolved"}),  # mini-swe-agent
+    _RunFormat({"history"}, {"messages": "history"}, _is_the_chat("history")),  # SWE-agent
+    _RunFormat({"trajectory"}, {"messages": "trajectory"}, _is_the_chat("trajectory")),
+    _RunFormat({"steps"}, {"messages": "steps"}, _is_the_chat("steps")),  # ATIF
+    _RunFormat({"steps", "agent"}, {"tools": "agent.tool_definitions"}),
+    _RunFormat({"contents"}, {"messages": "contents"}, _is_the_chat("contents")),  # Gemini
+    _RunFormat({"contents", "system_instruction"}, {"system": "system_instruction"}),
+    _RunFormat({"contents", "systeminstruction"}, {"system": "systeminstruction"}),
+    _RunFormat({"input", "output"}, _RESPONSES_API, _lists_items),
+    _RunFormat({"responses_create_params", "response"}, _NEMO_GYM),
+    _RunFormat({"example_id", "completion", "reward"}, {"task": "example_id"}),  # verifiers
+    _RunFormat({"completion", "oai_tools"}, {"tools": "oai_tools"}),
+    _RunFormat({"completion", "tool_defs"}, {"tools": "tool_defs"}),
+    _RunFormat(
+        {"messages", "epoch", "target"}, {"task": "id", "input": "", "output": ""}
+    ),  # Inspect
+    _RunFormat(
+        {"response"}, {"responses": "response", "labels": "score"}, _lists_samples
+    ),  # Qwen's
 )
 
 
 def runs(records: Iterable[Record], renames: Renames) -> Iterator[Record]:
     """Yield a source's records with the user's `renames`, and with those of their own program."""
-    is_mapped = any(ours in _TEXTS and theirs for ours, theirs in renames)
+    is_mapped = any(standard in _TEXTS and given for standard, given in renames)
     for record in records if is_mapped else _with_messages_joined(records):
         for run in _listed_in(record):
             yield renamed(run, renames)
@@ -89,7 +93,7 @@ def renamed(record: Record, renames: Renames) -> Record:
 
 
 def _with_messages_joined(records: Iterable[Record]) -> Iterator[Record]:
-    """A bare list of messages is one chat, and so are lines of messages with one chat id."""
+    """Join records that are single messages into chats, by their file, array and chat id."""
 
     def chat_of(record: Record) -> tuple[str, int, str] | None:
         names = record.names()
@@ -114,10 +118,12 @@ def _listed_in(record: Record) -> list[Record]:
     for name in LISTS_OF_RUNS:
         listed = record.at(name) if record.has(name) else None
         if isinstance(listed, list) and listed and _is_run(listed[0]):
-            found = [Record.of(f"{record.where}, in {name}[{i}]", r) for i, r in enumerate(listed)]
-            for run in found:
+            listed_runs = [
+                Record.of(f"{record.where}, in {name}[{i}]", r) for i, r in enumerate(listed)
+            ]
+            for run in listed_runs:
                 run.file = record.file
-            return found
+            return listed_runs
     return [record]
 
 
@@ -126,14 +132,18 @@ def _is_run(value: Any) -> bool:
 
 
 def _usual_names(record: Record, given: Renames) -> Renames:
-    found: dict[str, str] = {}
-    for form in _forms_with(record.keys):
-        if form.fits(record):
-            found = {o: t for o, t in form.renames.items() if _is_free(record, o, t)} | found
+    """Return the renames that a record's format needs, except those that clash with the `given`
+    ones."""
+    renames: dict[str, str] = {}
+    for run_format in _formats_with(record.keys):
+        if run_format.fits(record):
+            renames = {
+                o: t for o, t in run_format.renames.items() if _is_free(record, o, t)
+            } | renames
     if record.has("epoch"):
-        found |= {ours: theirs for ours, theirs in _in_inspect(record) if not record.has(ours)}
+        renames |= {name: path for name, path in _in_inspect(record) if not record.has(name)}
     taken = {name for pair in given for name in pair if name}
-    return tuple(pair for pair in found.items() if taken.isdisjoint(pair))
+    return tuple(pair for pair in renames.items() if taken.isdisjoint(pair))
 
 
 def _in_inspect(record: Record) -> Iterator[tuple[str, str]]:
@@ -147,11 +157,11 @@ def _in_inspect(record: Record) -> Iterator[tuple[str, str]]:
             return
 
 
-def _is_free(record: Record, ours: str, theirs: str) -> bool:
-    return not theirs or (record.at(theirs) is not None and not record.has(ours))
+def _is_free(record: Record, standard: str, column: str) -> bool:
+    return not column or (record.at(column) is not None and not record.has(standard))
 
 
 @functools.lru_cache(maxsize=64)
-def _forms_with(keys: tuple[Any, ...]) -> list[_Saved]:
+def _formats_with(keys: tuple[Any, ...]) -> list[_RunFormat]:
     names = set(map(column_name, keys))
-    return [form for form in _FORMS if form.columns <= names]
+    return [run_format for run_format in _FORMATS if run_format.columns <= names]

@@ -1,4 +1,4 @@
-"""Layouts of sampled solutions, each with an outcome or a value."""
+"""These are the layouts of sampled solutions, each with an outcome or a value."""
 
 import itertools
 from collections.abc import Iterator
@@ -30,12 +30,13 @@ def _solution(prompt: Content, record: Record, name: str, options: ReadOptions) 
     if unpacked(record.raw("step_labels")) != []:
         labels = options.extra(record, "step_labels", list_of(or_none(outcome)))
         if labels and not options.scoring:
-            draft.step_ends, draft.step_labels = _line_ends(record, response, labels), labels
+            draft.step_ends = _line_ends(record, response, labels)
+            draft.step_labels = labels
     return Draft([draft])
 
 
 def _line_ends(record: Record, response: str, labels: list[Label]) -> list[int]:
-    """The end of each line; blank lines count only if there are labels for them."""
+    """Return the end of each line. Blank lines count only if there are labels for them."""
     lines = response.split("\n")
     ends = [min(end, len(response)) for end in itertools.accumulate(len(x) + 1 for x in lines)]
     if len(labels) != len(lines):
@@ -78,7 +79,7 @@ def _question(record: Record) -> str:
 def _valued_prefix(
     question: str, prefix: str, node: Record, options: ReadOptions, is_chat: bool
 ) -> Draft:
-    """A prefix that starts with its question keeps the white space after that, unless in a chat."""
+    """Return a partial solution's draft. Plain text keeps the white space after its question."""
     value = options.label(node, node.first_of(_VALUES) or _VALUES[0], probability)
     if question and prefix.startswith(question.strip()):
         solution = prefix.removeprefix(question.strip()).lstrip()
@@ -92,6 +93,7 @@ def _prefix(node: Record) -> str:
 
 
 def _tree(root: Record) -> Iterator[tuple[str, Record]]:
+    """Yield each node of a tree, depth first, with the solution up to it."""
     waiting = [("", root)]
     while waiting:
         before, node = waiting.pop()
@@ -113,7 +115,8 @@ def _read_openr(record: Record, options: ReadOptions) -> list[Draft]:
         nodes = ((_prefix(node), node) for node in record.children("reasoning_steps"))
     drafts, size = [], 0
     for prefix, node in nodes:
-        if (size := size + len(prefix)) > MAX_RENDERED_CHARACTERS:
+        size += len(prefix)
+        if size > MAX_RENDERED_CHARACTERS:
             raise record.too_much_text()
         if options.scoring or node.first_of(_VALUES):
             drafts.append(_valued_prefix(question, prefix, node, options, is_chat))

@@ -1,4 +1,4 @@
-"""Layouts of solutions in steps."""
+"""These are the layouts of solutions in steps."""
 
 import contextlib
 import re
@@ -102,7 +102,8 @@ _JUDGEMENTS = ("labels", "step_labels", "ranks", "scores")
 
 
 def _read_next_steps(record: Record, options: ReadOptions) -> list[Draft]:
-    prompt, name = prompt_of(record), record.first_of(("steps", "completions")) or "steps"
+    prompt = prompt_of(record)
+    name = record.first_of(("steps", "completions")) or "steps"
     steps = [] if unpacked(record.raw(name)) in ([], None) else record.get(name, list_of(text))
     return [
         Draft([stepped(prompt, [*steps, candidate], [None] * (len(steps) + 1), options)])
@@ -127,14 +128,14 @@ Step = tuple[str, Label]
 
 
 def _rating(value: Any) -> float:
-    """A neutral step (0) has no mistake in it, so it counts as right."""
+    """Read a step's rating. A neutral step (0) has no mistake in it, so it counts as right."""
     if (rating := integer(value)) not in (-1, 0, 1):
         raise BadValue("-1, 0 or 1", value)
     return float(rating >= 0)
 
 
 def _alternatives(step: Record) -> tuple[Step | None, list[Step]]:
-    """The step that was taken, if any, and the others."""
+    """Return the step that was taken, if any, and the others."""
     completions = step.children("completions") if step.raw("completions") else []
     candidates = [
         (item.get("text", text), item.optional("rating", _rating)) for item in completions
@@ -153,22 +154,26 @@ def _alternatives(step: Record) -> tuple[Step | None, list[Step]]:
 
 
 def _read_prm800k(record: Record, options: ReadOptions) -> list[Draft]:
-    """The first text is the solution itself. Each other rated step ends a branch of it."""
-    problem, label = record.child("question").get("problem", text), record.child("label")
+    """Read a solution as the first text, and a further text for each other rated step."""
+    problem = record.child("question").get("problem", text)
+    label = record.child("label")
     path: list[Step] = []
     branches: list[list[Step]] = []
     for step in label.children("steps") if label.raw("steps") != [] else []:
         taken, others = _alternatives(step)
-        before: list[Step] = [(said, None) for said, _ in path]
+        before: list[Step] = [(content, None) for content, _ in path]
         ends_here = taken is None
         if taken is None and others:
             taken = others.pop(0)  # The solution's own step is listed first.
         branches += [[*before, other] for other in others if other[1] is not None]
-        path += [taken] if taken else []
+        if taken:
+            path.append(taken)
         if ends_here:
             break
     texts = [
-        stepped(problem, [said for said, _ in steps], [rating for _, rating in steps], options)
+        stepped(
+            problem, [content for content, _ in steps], [rating for _, rating in steps], options
+        )
         for steps in (path, *branches)
     ]
     return [Draft(list(texts))]
@@ -190,7 +195,7 @@ PRM800K = BuiltinLayout(
 
 _TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
 _TAG_ALONE = re.compile(rf"(?<![^\W\d_]){_TAG}(?=[ \t]*(?:\r?\n|\Z|Step \d))|(?<!\S){_TAG}(?!\S)")
-"""Its letters also start, fill and end Russian words."""
+"""The tag as a word of its own. Its letters also start, fill and end Russian words."""
 _SIGNS = {"+": 1.0, "-": 0.0}
 
 
@@ -206,7 +211,8 @@ def _read_math_shepherd(record: Record, options: ReadOptions) -> list[Draft]:
     def signs(value: object) -> list[Label]:
         if isinstance(unpacked(value), list):
             return list_of(_sign)(value)
-        labelled, at = text(value), 0
+        labelled = text(value)
+        at = 0
         labels: list[Label] = []
         for piece in pieces:
             sign = labelled[at + len(piece) : at + len(piece) + 1]

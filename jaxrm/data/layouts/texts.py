@@ -1,4 +1,4 @@
-"""Layouts of one text or chat: alone, with labels, or with a document."""
+"""These are the layouts of one text or chat: alone, with labels, or with a document."""
 
 import itertools
 import re
@@ -43,6 +43,7 @@ TEXT_COLUMNS = [*each(CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
 
 
 def single_text(record: Record) -> Plain | Chat:
+    """Read a record's one text, from a chat, a whole text, or a prompt and a response."""
     if name := record.first_of(CHATS):
         return _chat_text(record, record.get(name, chat.messages))
     if name := record.first_of(_WHOLE):
@@ -54,9 +55,9 @@ def single_text(record: Record) -> Plain | Chat:
 
 
 def _chat_text(record: Record, turns: Messages) -> Plain | Chat:
-    """A chat may leave its reply, or its prompt, to another column.
+    """Return a chat's text, whose reply or prompt may be in another column.
 
-    But beside a whole run such a column holds the gold answer, or what a simulated user was told.
+    Beside a whole run, though, such a column holds the gold answer or a simulated user's brief.
     """
     roles = {turn.role for turn in turns}
     names: Sequence[str] = RESPONSES
@@ -91,7 +92,7 @@ def _read_text(record: Record, options: ReadOptions) -> list[Draft]:
 
 
 def _is_sample(record: Record) -> bool:
-    """As `search` or `label` writes one."""
+    """Return whether the record looks like one that `search` or `label` wrote."""
     marks = (("method", "samples"), ("label", "ground_truth"), ("sampled",))
     return record.has("response") and any(all(map(record.has, names)) for names in marks)
 
@@ -103,12 +104,12 @@ TEXT = BuiltinLayout("text", "text", TEXT_COLUMNS, _read_text, holds_samples=_is
 
 
 def outcome(value: Any) -> float:
-    """A label. OVM writes "[invalid]" for a solution without an answer, which is wrong."""
+    """Read a label. OVM writes "[invalid]" for a solution without an answer, which is wrong."""
     return 0.0 if isinstance(value, str) and value.strip() == "[invalid]" else number(value)
 
 
 def with_attributes(record: Record, options: ReadOptions, names: tuple[str, ...]) -> list[Draft]:
-    """The record's text with several labels, any of which may be missing."""
+    """Read the record's text with several labels, any of which may be missing."""
     text = single_text(record)
     text.labels = [options.extra(record, name, number) for name in names]
     is_labelled = any(label is not None for label in text.labels)
@@ -125,7 +126,7 @@ def _read_value(record: Record, options: ReadOptions) -> list[Draft]:
 
 
 def _is_solution(record: Record) -> bool:
-    """As `label` writes one. TRL's unpaired preferences have a `prompt`."""
+    """Return whether the record is a sampled solution. TRL's unpaired preferences are not."""
     is_marked = record.first_of(("question", "problem", "ground_truth", "sampled"))
     return bool(is_marked) and not record.first_of(CHATS)
 
@@ -133,7 +134,7 @@ def _is_solution(record: Record) -> bool:
 def _turn_labels(
     record: Record, options: ReadOptions, text: Plain | Chat, read: Callable[[Any], float]
 ) -> list[Label]:
-    """One for each assistant's turn of a chat, or none at all.
+    """Read a label for each assistant's turn of a chat, or none at all.
 
     The record lists them, or maps the indices of its messages to them.
     """
@@ -141,14 +142,19 @@ def _turn_labels(
     if not name or isinstance(text.response, str) or options.scoring:
         return []
     turns = [*(text.prompt if text.in_one_piece else ()), *text.response]
-    own = [turn.places for turn in turns if isinstance(turn, Message) and turn.role == "assistant"]
-    places = [indices[:1] for indices in own]
+    item_indices = [
+        turn.places for turn in turns if isinstance(turn, Message) and turn.role == "assistant"
+    ]
+    places = [indices[:1] for indices in item_indices]
 
     def by_index(value: Any) -> list[Label]:
         given = {integer(key): item for key, item in unpacked(value).items() if item is not None}
-        if strays := sorted(given.keys() - set(itertools.chain(*own))):
+        if strays := sorted(given.keys() - set(itertools.chain(*item_indices))):
             raise BadValue("the index of an assistant's message", strays[0])
-        return [or_none(read)(next((given[i] for i in its if i in given), None)) for its in own]
+        return [
+            or_none(read)(next((given[i] for i in indices if i in given), None))
+            for indices in item_indices
+        ]
 
     if isinstance(unpacked(record.raw(name)), Mapping):
         return record.get(name, by_index)
@@ -240,7 +246,7 @@ def _one_or_more(record: Record, name: str, read: Any) -> list[Any]:
 
 
 def _answers(record: Record, options: ReadOptions) -> list[str]:
-    """The first is the one to learn."""
+    """Read the answers that count as right. The first is the one to learn."""
     of_form = "short_answers" if options.form == "short" else "long_answer"
     name = record.first_of([of_form, "answer", "answers"]) or of_form
     if record.raw(name) in ([], "", "[]") or (options.scoring and not record.has(name)):
@@ -249,7 +255,8 @@ def _answers(record: Record, options: ReadOptions) -> list[str]:
 
 
 def _read_document(record: Record, options: ReadOptions) -> list[Draft]:
-    question, answers = record.get("question", text), _answers(record, options)
+    question = record.get("question", text)
+    answers = _answers(record, options)
     if not answers and not options.scoring:
         return []
     passages = _one_or_more(record, "document", text)

@@ -1,4 +1,4 @@
-"""Finds the columns whose names promise words for the model, and whose words it does not get."""
+"""Finds the columns whose names suggest text for the model, but whose text it does not get."""
 
 import contextlib
 import functools
@@ -15,15 +15,42 @@ from jaxrm.data.record import BadRecord, Record, is_blank, unpacked
 
 _MEDIA = frozenset(("image", "images", "videos", "audios"))
 _BESIDE_A_PROMPT = _MEDIA | {
-    *("system", "system_prompt", "system_message", "history", "chat_history"),
-    *("instructions", "system_instruction", "systeminstruction"),
-    *("input", "context", "document", "documents", "tools", "functions", "rejected_tools"),
+    "system",
+    "system_prompt",
+    "system_message",
+    "history",
+    "chat_history",
+    "instructions",
+    "system_instruction",
+    "systeminstruction",
+    "input",
+    "context",
+    "document",
+    "documents",
+    "tools",
+    "functions",
+    "rejected_tools",
 }
 PROMPT_PARTS = _BESIDE_A_PROMPT | {*PROMPTS, *CHATS, "chat_template_kwargs"}
 _MEANINGFUL = PROMPT_PARTS | {
-    *("response", "completion", "output", "responses", "completions", "outputs", "steps"),
-    *("candidate", "candidates", "chosen", "rejected", "response_a", "response_b", "tool_calls"),
-    *("response_c", "response_3", "response3", "output_3"),
+    "response",
+    "completion",
+    "output",
+    "responses",
+    "completions",
+    "outputs",
+    "steps",
+    "candidate",
+    "candidates",
+    "chosen",
+    "rejected",
+    "response_a",
+    "response_b",
+    "tool_calls",
+    "response_c",
+    "response_3",
+    "response3",
+    "output_3",
     *(f"{side}_{what}" for side in ("chosen", "rejected") for what in ("messages", "response")),
 }
 _NOT_WORDS = ("role", "from", "type", "loss_weight", "loss")
@@ -51,21 +78,27 @@ def _is_whole_chat(drafts: Sequence[Draft]) -> bool:
 
 
 def columns(record: Record, drafts: Sequence[Draft], among: frozenset[str]) -> list[str]:
-    """Of a record that has just been read. A column that repeats what was read does not count."""
+    """Return those columns `among` these that the `drafts` just read from `record` lack.
+
+    A column that only repeats what was read does not count.
+    """
     if not drafts:
         return []
     doubtful = set(among.intersection(record.names())) - record.asked
     if _is_whole_chat(drafts):  # It brings its own prompt.
         doubtful |= record.names() & set(PROMPTS)
-    said, found = _Said(drafts), []
+    content = _DraftContent(drafts)
+    missing = []
     for name in sorted(doubtful):
         with contextlib.suppress(BadRecord):  # A column that occurs twice.
-            if not said.holds(record.raw(name)):
-                found.append(name)
-    return found
+            if not content.holds(record.raw(name)):
+                missing.append(name)
+    return missing
 
 
-class _Said:
+class _DraftContent:
+    """This holds the text of some drafts, to test whether a column's value is already in it."""
+
     def __init__(self, drafts: Sequence[Draft]) -> None:
         self._drafts = drafts
 
@@ -88,10 +121,12 @@ class _Said:
 
 
 def _words(text: str) -> str:
+    """Return a text's words with single spaces, so that white space does not matter."""
     return " " + " ".join(re.findall(r"\w+|\S", text)) + " "
 
 
 def _pieces(value: Any) -> Iterator[str]:
+    """Yield the strings in a nested value, leaving out keys and roles."""
     stack = [value]
     while stack:
         value = stack.pop()

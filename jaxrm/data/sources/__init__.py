@@ -22,7 +22,7 @@ _NOT_RECORDS = {"dataset_info.json", "dataset_infos.json", "state.json", "datase
 
 
 class Item(NamedTuple):
-    """One of a list of sources: `[name=]source[@weight]`."""
+    """An item is one entry in a list of sources: `[name=]source[@weight]`."""
 
     source: Source
     name: str = ""
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
 
 def find(source: Any, role: Role) -> list[Item]:
-    """The sources in a comma-separated list. `role` picks the split where none is named."""
+    """Return the sources that a value names. `role` picks the split where none is named."""
     if is_dataset(source):
         return [Item(DatasetSource.of("the data set", source, role))]
     if is_frame(source):
@@ -100,7 +100,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _refuse_mixed_splits(folder: Path, files: list[Path]) -> None:
-    """Training on a whole folder must not take in its test file."""
+    """Refuse a folder with both training and test files, which would be read as one set."""
     words = set(re.findall("[a-z]+", " ".join(str(f.relative_to(folder)) for f in files).lower()))
     held_out = sorted(words & {"test", "valid", "validation", "val", "dev", "eval"})
     if "train" in words and held_out:

@@ -36,7 +36,7 @@ def read_arrow(name: str, file: IO[bytes]) -> Iterator[Record]:
 
 
 def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Record]:
-    """The rows of Arrow tables or record batches."""
+    """Yield the rows of Arrow tables or record batches."""
     number = 0
     for batch in batches:
         keys = tuple(batch.schema.names)
@@ -48,10 +48,12 @@ def read_batches(name: str, batches: Iterable[Any]) -> Iterator[Record]:
 
 
 class _Columns(dict[int, list[Any]]):
-    """Some rows of a batch, converted a column at a time."""
+    """This holds some rows of a batch, and converts a column when it is first asked for."""
 
     def __init__(self, name: str, batch: Any, start: int) -> None:
-        self._name, self._batch, self._start = name, batch, start
+        self._name = name
+        self._batch = batch
+        self._start = start
 
     def __missing__(self, position: int) -> list[Any]:
         with _reading(f"column {self._batch.schema.names[position]!r} of {self._name}"):
@@ -64,7 +66,7 @@ class _Columns(dict[int, list[Any]]):
 
 
 def _as_saved(value: Any, kind: Any) -> Any:
-    """Undoes what Arrow does to a value of this type.
+    """Undo what Arrow does to a value of this type.
 
     `datasets` keeps values of mixed types as JSON text, and a struct has a null for each key that
     only other rows have.
@@ -86,8 +88,11 @@ def _as_saved(value: Any, kind: Any) -> Any:
 
 
 class _Row:
+    """A row gives its values by position, as a `Record` asks for them."""
+
     def __init__(self, columns: _Columns, row: int) -> None:
-        self._columns, self._row = columns, row
+        self._columns = columns
+        self._row = row
 
     def __getitem__(self, position: int) -> Any:
         return self._columns[position][self._row]

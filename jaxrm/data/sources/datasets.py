@@ -23,19 +23,21 @@ def is_dataset(value: Any) -> bool:
 
 
 def is_saved(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote this folder."""
+    """Return whether `save_to_disk` wrote this folder."""
     one_split = all((folder / name).is_file() for name in ("state.json", "dataset_info.json"))
     return one_split or (folder / "dataset_dict.json").is_file()
 
 
 @dataclasses.dataclass(frozen=True)
 class DatasetSource:
+    """This source is one split of a `datasets` data set."""
+
     name: str
     dataset: Any
 
     @classmethod
     def of(cls, name: str, loaded: Any, role: Role, split: str = "") -> "DatasetSource":
-        """Takes the named split, or else the one for this role, or else the only one."""
+        """Take the named split, or else the one for this role, or else the only one."""
         if not isinstance(loaded, Mapping):
             if split:
                 raise UserError(f"{name} names a split, but that folder holds a single data set.")
@@ -64,7 +66,7 @@ class DatasetSource:
 def load_dataset(
     name: str, location: Path | str, selectors: Sequence[str], role: Role
 ) -> DatasetSource:
-    """Opens a saved folder or a hub id. `selectors` holds `SPLIT` or `CONFIG:SPLIT`, if any."""
+    """Open a saved folder or a hub id. `selectors` holds `SPLIT` or `CONFIG:SPLIT`, if any."""
     import datasets
 
     config, split = _config_and_split("".join(selectors))
@@ -72,7 +74,8 @@ def load_dataset(
         if isinstance(location, Path):
             loaded = datasets.load_from_disk(str(location))
         else:
-            loaded, split = datasets.load_dataset(location, config or None, split=split or None), ""
+            loaded = datasets.load_dataset(location, config or None, split=split or None)
+            split = ""
     except Exception as error:  # The library has no common base class for its errors.
         what = "Cannot read the folder" if isinstance(location, Path) else _NOT_FOUND
         raise UserError(f"{what} {name}: {str(error)[:400]!r}") from None
@@ -80,6 +83,6 @@ def load_dataset(
 
 
 def _config_and_split(selector: str) -> tuple[str, str]:
-    """A colon inside a slice, as in `train[:100]`, separates nothing."""
+    """Split `CONFIG:SPLIT`. A colon inside a slice, as in `train[:100]`, separates nothing."""
     config, colon, split = selector.partition(":")
     return (config, split) if colon and "[" not in config else ("", selector)

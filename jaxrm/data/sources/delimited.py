@@ -50,10 +50,11 @@ def read_delimited(name: str, file: IO[str], header_score: HeaderScore) -> Itera
 
 
 class _Columns:
-    """What the rows so far hold in each column, to tell a spreadsheet's totals from a record."""
+    """This tracks what each column holds so far, to tell a spreadsheet's totals from a record."""
 
     def __init__(self, width: int) -> None:
-        self._sums, self._addends = [0.0] * width, [0] * width
+        self._sums = [0.0] * width
+        self._addends = [0] * width
         self._has_words = [False] * width
 
     def are_summed_by(self, row: Sequence[str]) -> bool:
@@ -100,9 +101,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_header(top: Sequence[str], header_score: HeaderScore) -> tuple[int, str]:
-    """The line that names the most columns of a layout, and the separator under which it does.
+    """Return the line that names the most columns of a layout, and its separator.
 
-    Failing that, the first line, so that a message can list its cells.
+    If no line names any, return the first, so that a message can list its cells.
     """
     scores = {
         (number, separator): header_score(_cells(line, separator))

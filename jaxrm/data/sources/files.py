@@ -26,12 +26,14 @@ SUFFIXES = (*_JSON, *_DELIMITED, *_COLUMNAR)
 
 
 def suffix(path: Path) -> str:
-    """The file's type: `.csv` for `Train.CSV.gz`."""
+    """Return the file's type, which is `.csv` for `Train.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @dataclasses.dataclass(frozen=True)
 class Files:
+    """This source is one or more files, which are read in order."""
+
     name: str
     paths: Sequence[Path]
 
@@ -63,6 +65,8 @@ class Files:
 
 
 class StandardInput:
+    """This source reads standard input, which is never cached."""
+
     name = "standard input"
 
     def identity(self) -> None:

@@ -52,7 +52,8 @@ def _lines(name: str, file: IO[str], text: str, line: int) -> Iterator[Record]:
                 text = file.readline(_CHUNK)
         elif body := text.strip().lstrip("\ufeff"):  # Joined files have marks in the middle.
             yield _parse_line(where, body)
-        text, line = file.readline(MAX_RECORD_CHARACTERS + 1), line + 1
+        text = file.readline(MAX_RECORD_CHARACTERS + 1)
+        line = line + 1
 
 
 def _parse_line(where: str, text: str) -> Record:
@@ -86,10 +87,13 @@ def _describe(error: ValueError) -> str:
 
 
 class _Stream:
-    """JSON whose records span lines. A syntax error ends it: no next record can be found."""
+    """This reads JSON whose records span lines. It can't go on after a syntax error."""
 
     def __init__(self, name: str, file: IO[str], start: str, line: int) -> None:
-        self._name, self._file, self._text, self._line = name, file, start, line
+        self._name = name
+        self._file = file
+        self._text = start
+        self._line = line
         self._at = 0
 
     def array(self) -> Iterator[Record]:
@@ -165,7 +169,7 @@ class _Stream:
                 raise self._error(_describe(error)) from None
 
     def _peek(self) -> str:
-        """The next character that is not a space; empty at the end of the file."""
+        """Return the next character that is not a space, or "" at the end of the file."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -183,7 +187,8 @@ class _Stream:
     def _read_more(self) -> bool:
         more = self._file.read(max(_CHUNK, len(self._text) - self._at))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _found(self) -> str:

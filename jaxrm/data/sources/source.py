@@ -1,4 +1,4 @@
-"""What every source offers."""
+"""This module defines what every source offers, and the sources that are Python objects."""
 
 import dataclasses
 import sys
@@ -14,20 +14,22 @@ HeaderScore = Callable[[Sequence[str]], int]
 
 
 class Source(Protocol):
+    """A source is a named sequence of records."""
+
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """Return what messages call the source."""
 
     def identity(self) -> str | None:
-        """Changes whenever the records do; None if they cannot be cached."""
+        """Return a string that changes whenever the records do, or None if they can't be cached."""
 
     def records(self, header_score: HeaderScore) -> Iterator[Record]:
-        """Every record, in order, the unreadable ones included."""
+        """Yield every record in order, the unreadable ones included."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Objects:
-    """Dicts from Python."""
+    """This source is a list of dicts from Python."""
 
     objects: Iterable[Any]
     name: str = "the input"
@@ -50,7 +52,7 @@ def record_of(where: str, value: Any) -> Record:
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """The rows of a pandas DataFrame."""
+    """This source is the rows of a pandas DataFrame."""
 
     frame: Any
     name: str = "the DataFrame"
@@ -59,7 +61,8 @@ class Frame:
         return None
 
     def records(self, header_score: HeaderScore) -> Iterator[Record]:
-        keys, gaps = tuple(self.frame.columns), self.frame.isna().to_numpy()
+        keys = tuple(self.frame.columns)
+        gaps = self.frame.isna().to_numpy()
         for number, row in enumerate(self.frame.itertuples(index=False, name=None)):
             where = f"{self.name}, row {number + 1}"
             values = [None if gap else value for value, gap in zip(row, gaps[number], strict=True)]
@@ -75,12 +78,13 @@ def is_frame(value: Any) -> bool:
 
 
 def _plain(value: Any, levels: int, from_arrow: bool = False) -> Any:
-    """The value with JSON's types in place of tuples and of NumPy's, which pandas gives.
+    """Return a value with JSON's types in place of tuples and of NumPy's, which pandas gives.
 
     Objects in an array came through Arrow, which gave each a null for every key of the others.
     """
     if isinstance(value, np.ndarray | np.generic):
-        value, from_arrow = value.tolist(), True
+        value = value.tolist()
+        from_arrow = True
     if not isinstance(value, Mapping | list | tuple):
         return value
     if not levels:

@@ -1,1 +1,1 @@
-"""From text to ids: render, tokenize, cut to length."""
+"""This package renders texts, tokenizes them, and cuts them to length."""

@@ -1,35 +1,37 @@
-"""From a chat to its string, with the places of the model's turns and steps."""
+"""Renders a chat as a string, with the spans of the model's turns and steps."""
 
 import bisect
 import dataclasses
 
 from jaxrm.data.forms import Chat
 from jaxrm.data.message import Messages
-from jaxrm.data.tokenization.omissions import Omissions
+from jaxrm.data.tokenization.omissions import OmissionFinder
 from jaxrm.data.tokenization.rendered import Rendered, RenderedTurn
 from jaxrm.data.tokenization.replies import ANY_QUESTION, ReplyRenderer
 from jaxrm.data.tokenization.template import Template, TemplateRefusal
-from jaxrm.data.tokenization.turns import NO_TURN, SoFar, TurnRenderer
+from jaxrm.data.tokenization.turns import NO_TURN, ChatSoFar, TurnRenderer
 from jaxrm.data.tokenization.verdicts import VerdictRenderer
 
 
 class Chats:
-    """With a `question`, even an empty one, a chat is rendered for a verdict."""
+    """This renders chats with one template. With a `question`, even "", it renders for a
+    verdict."""
 
     def __init__(self, template: Template, question: str | None = None) -> None:
         self.template = template
         self._replies = ReplyRenderer(template, template.settings.replies)
         self.verdicts = VerdictRenderer(self._replies, question or "")
         self._render = self._replies.render if question is None else self.verdicts.render
-        self._omissions = Omissions(lambda text: self._render(self._prepared(text)).text)
+        self._omissions = OmissionFinder(lambda text: self._render(self._prepared(text)).text)
 
     def render(self, text: Chat, first_turn: int | None = None, masks: bool = False) -> Rendered:
-        """The assistant's turns from message `first_turn` on get spans.
+        """Render a chat, with spans for the assistant's turns from message `first_turn` on.
 
-        With `masks`, one whose weight is 0 gets an empty span, as does a chat without any turn. A
-        lone reply needs no span but the response's.
+        With `masks`, a turn whose weight is 0 gets an empty span, as does a chat without any turn.
+        A lone reply needs no span but the response's.
         """
-        prepared, messages = self._prepared(text), text.messages
+        prepared = self._prepared(text)
+        messages = text.messages
         rendered = self._render(prepared)
         omissions = self._omissions.of(text, rendered.text)
         if first_turn is None:
@@ -39,12 +41,12 @@ class Chats:
         if numbers == [len(text.prompt)] == [len(messages) - 1] and text.prompt and not masked:
             return dataclasses.replace(rendered, omissions=omissions)
 
-        def checked(number: int, own: SoFar) -> SoFar:
-            if number in masked or not own[0]:
+        def checked(number: int, chat: ChatSoFar) -> ChatSoFar:
+            if number in masked or not chat[0]:
                 return NO_TURN
             alone = Chat([ANY_QUESTION], [messages[number]], arguments=text.arguments)
-            omissions.extend(self._omissions.of(alone, own[0][own[1] :], needs_reply=False))
-            return own
+            omissions.extend(self._omissions.of(alone, chat[0][chat[1] :], needs_reply=False))
+            return chat
 
         renderer = self._turn_renderer(prepared, rendered.text)
         turns = renderer.turns(numbers, checked) or [RenderedTurn()]
@@ -52,6 +54,8 @@ class Chats:
         return dataclasses.replace(rendered, turns=turns, greetings=greetings, omissions=omissions)
 
     def _prepared(self, text: Chat) -> Chat:
+        """Return the chat with its messages prepared for the template, and its steps moved to
+        match."""
         messages = text.messages
         if (prepared := self.template.prepared(messages)) is messages:
             return text
@@ -62,18 +66,18 @@ class Chats:
     def _turn_renderer(self, text: Chat, whole: str) -> TurnRenderer:
         messages = text.messages
 
-        def so_far(before: Messages, number: int) -> SoFar:
+        def so_far(before: Messages, number: int) -> ChatSoFar:
             is_response = number == len(text.prompt) == len(messages) - 1
             reply = text.response if is_response else [messages[number]]
             try:
-                own = self._render(Chat(before, reply, arguments=text.arguments))
+                rendered = self._render(Chat(before, reply, arguments=text.arguments))
                 if not before:
-                    start = self._replies.greeting_start(messages[0], text.arguments, own.text)
-                    return own.text, start
+                    start = self._replies.greeting_start(messages[0], text.arguments, rendered.text)
+                    return rendered.text, start
             except TemplateRefusal:
                 if any(message.role == "user" for message in before):
                     raise
                 return NO_TURN  # A greeting, which the template prints only with what follows it.
-            return own.text, own.response_start
+            return rendered.text, rendered.response_start
 
         return TurnRenderer(messages, whole, so_far)

@@ -11,7 +11,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 
 SHORTEST_WINDOW = 8192
 CHARACTERS_PER_TOKEN = 8
-"""Of a first window. It grows until it really holds enough tokens."""
+"""The guess that sizes a first window, which grows until it really holds enough tokens."""
 _SPARE_TOKENS = 64
 """Tokens beside a gap may differ from the whole text's, so they must be among those cut."""
 _HEAD = 256
@@ -25,7 +25,8 @@ def clip(
 
     With `keeps_responses`, truncation will cut on the left where the prompt alone is too long.
     """
-    limit, side = tokenization.settings.max_length, tokenization.settings.truncate
+    limit = tokenization.settings.max_length
+    side = tokenization.settings.truncate
 
     def count(text: Rendered, start: int, stop: int) -> int:
         part = Rendered(text.text[start:stop], True, escaped=text.escaped)
@@ -39,12 +40,14 @@ def clip(
         start = min(text.response_start for text in texts)
         tokens = count(texts[0], 0, min(start, 4 * least))
         if tokens >= limit + _SPARE_TOKENS:
-            side, texts = "left", [dataclasses.replace(t, prompt_fills_limit=True) for t in texts]
+            side = "left"
+            texts = [dataclasses.replace(t, prompt_fills_limit=True) for t in texts]
         elif start > 4 * least or tokens > limit - _SPARE_TOKENS - len(texts[0].ending):
             return list(texts)  # Only the whole text's tokens can tell which side is cut.
 
     def window(text: Rendered, edge: int, direction: int, room: int) -> tuple[int, float]:
-        """Characters from `edge` that hold enough tokens, and the tokens in each; or all."""
+        """Return the size of a window at `edge` with enough tokens, and its tokens per
+        character."""
         size = least
         while 2 * size < room:
             start, stop = sorted((edge, edge + direction * size))
@@ -54,7 +57,7 @@ def clip(
         return room, 0.0
 
     origin = 0
-    if side == "left":  # What is kept starts at the end of the common start, or before it.
+    if side == "left":  # What is kept starts at the end of the common prefix, or before it.
         origin = len(common_start(*(text.text for text in texts)))
         size, rate = window(texts[0], origin, -1, origin - _HEAD)
         texts = [_without(text, _HEAD, origin - size, rate) for text in texts]

@@ -10,13 +10,16 @@ from typing import Any
 from jaxrm.data.message import Call, Message, Messages
 from jaxrm.data.tokenization.reasoning import CHANNELS, THINK, THOUGHT
 
-Spelt = list[dict[str, Any]]
+MessageDicts = list[dict[str, Any]]
 """Messages as `transformers` takes them."""
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _A, _B, _C, _D = (f"Probe{letter}eborP" for letter in "ABCD")
-_SYSTEM, _ASK, _REPLY = Message("system", "S"), Message("user", "Q"), Message("assistant", "A")
-_CALL, _OTHER_CALL = Call(_A, {"key": _B}, "call00000"), Call(_C, {}, "call00001")
+_SYSTEM = Message("system", "S")
+_ASK = Message("user", "Q")
+_REPLY = Message("assistant", "A")
+_CALL = Call(_A, {"key": _B}, "call00000")
+_OTHER_CALL = Call(_C, {}, "call00001")
 _CALLING = Message("assistant", calls=(_CALL,))
 _END_OF_WORDS = "MarkEndOfWordskraM"
 
@@ -27,7 +30,7 @@ def _answer(call: Call, content: Any = "R") -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class Spelling:
-    """How a template wants the fields of a message."""
+    """This says in which format a template wants the fields of a message."""
 
     reasoning_key: str = _REASONING_KEYS[0]
     arguments_as_json: bool = False
@@ -63,16 +66,18 @@ def _json(value: Any) -> str:
 
 
 class Dialect:
-    """A message changes only where the template would refuse it, or lose or move a part of it.
+    """A dialect changes a message only where the template would refuse it, or lose or move a part.
 
-    Each trial is made when a chat first needs its answer. `render` gives an empty text for
-    messages that the template refuses.
+    It probes the template with a tiny chat when a real chat first needs the answer. `render`
+    returns "" for messages that the template refuses.
     """
 
-    def __init__(self, render: Callable[[Spelt], str], source: str) -> None:
-        self._render, self._source = render, source
+    def __init__(self, render: Callable[[MessageDicts], str], source: str) -> None:
+        self._render = render
+        self._source = source
 
     def spelling(self, turns: Messages) -> Spelling:
+        """Return the format for these messages. A chat of plain text needs few probes."""
         if any(turn.calls or turn.reasoning or turn.role == "tool" for turn in turns):
             return self._spelling
         return self._plain
@@ -97,7 +102,7 @@ class Dialect:
 
     @property
     def changes_to_calls(self) -> set[str]:
-        """The ways in which `adapted` may change a turn with calls, for a model card to follow."""
+        """Return the ways in which `adapted` may change a turn with calls, for a model card."""
         ways = {
             "in sequence": not self._takes_parallel_calls,
             "words apart": not self._takes_words_with_calls,
@@ -106,11 +111,12 @@ class Dialect:
         }
         return {way for way, applies in ways.items() if applies and self._takes_calls}
 
-    def spelt(self, turns: Messages, spelling: Spelling, inline_objects: bool) -> Spelt:
+    def as_dicts(self, turns: Messages, spelling: Spelling, inline_objects: bool) -> MessageDicts:
         """Return messages as dictionaries. Gemma takes an object only inside the calling turn."""
-        found: Spelt = []
+        messages: MessageDicts = []
         for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
-            run, last = list(group), found[-1] if found else {}
+            run = list(group)
+            last = messages[-1] if messages else {}
             if are_results:
                 is_inline = any(
                     t.is_inline or (inline_objects and type(t.content) is not str) for t in run
@@ -120,8 +126,8 @@ class Dialect:
                     last["tool_responses"], run = results, []
             elif run[0].is_inline and "tool_responses" in last and not run[0].calls:
                 last["content"] = run.pop(0).content
-            found += map(spelling.of, run)
-        return found
+            messages += map(spelling.of, run)
+        return messages
 
     def mended(self, text: str) -> str:
         """Return a rendering without any end of a turn between words and their own call."""
@@ -131,10 +137,11 @@ class Dialect:
 
     @functools.cached_property
     def wants_reasoning_inline(self) -> bool:
-        """Whether it has no key for reasoning, and knows it as `<think>` tags in a reply."""
+        """Return whether the template takes reasoning only as `<think>` tags in a reply."""
         return (THINK in self._source or THOUGHT in self._source) and not self._reasoning_key
 
     def _with_known_roles(self, turns: Messages) -> Iterator[Message]:
+        """Yield the turns, with each role that the template can't take replaced by one it can."""
         is_opening = True
         for turn in turns:
             role = turn.role
@@ -151,15 +158,15 @@ class Dialect:
 
     def _alternating(self, turns: Iterator[Message]) -> Messages:
         """Join turns of one speaker, or put an empty user's turn before a reply to nothing."""
-        found: Messages = []
+        result: Messages = []
         for turn in turns:
-            last = found[-1].role if found else ""
+            last = result[-1].role if result else ""
             if self._must_join(last, turn.role):
-                turn = found[-1].but(content=f"{found.pop().content}\n\n{turn.content}")
+                turn = result[-1].but(content=f"{result.pop().content}\n\n{turn.content}")
             elif turn.role == "assistant" and not self._may_reply_to(last):
-                found.append(Message("user"))
-            found.append(turn)
-        return found
+                result.append(Message("user"))
+            result.append(turn)
+        return result
 
     def _must_join(self, last: str, role: str) -> bool:
         if last == role == "user":
@@ -182,7 +189,7 @@ class Dialect:
         return turn.but(calls=tuple(map(usable, turn.calls)), call_id=self._usable_id(turn.call_id))
 
     def _usable_id(self, identity: str) -> str:
-        """Mistral's first templates insist on nine characters."""
+        """Return a call's id as the template takes it. Mistral's first need nine characters."""
         if not identity or len(identity) == 9 or self._takes_any_id:
             return identity
         return identity[-9:].rjust(9, "0")
@@ -204,12 +211,12 @@ class Dialect:
 
     def _with_channels_read(self, turn: Message) -> Message:
         """Take a reply's reasoning out of its text, if the template refuses the marks there."""
-        found = (
+        match = (
             turn.role == "assistant" and "<|" in turn.content and CHANNELS.fullmatch(turn.content)
         )
-        if not found or self._shows([_ASK, _REPLY.but(content=turn.content)]):
+        if not match or self._shows([_ASK, _REPLY.but(content=turn.content)]):
             return turn
-        return turn.but(reasoning=found["thought"] or turn.reasoning, content=found["answer"])
+        return turn.but(reasoning=match["thought"] or turn.reasoning, content=match["answer"])
 
     def _text(self, turns: Messages, spelling: Spelling | None = None) -> str:
         return self._render(list(map((spelling or self.spelling(turns)).of, turns)))
@@ -222,7 +229,8 @@ class Dialect:
 
     @functools.cached_property
     def _plain(self) -> Spelling:
-        turns, spellings = [_ASK.but(content=_A), _REPLY], (Spelling(), Spelling(in_parts=True))
+        turns = [_ASK.but(content=_A), _REPLY]
+        spellings = (Spelling(), Spelling(in_parts=True))
         return next((s for s in spellings if self._shows(turns, _A, spelling=s)), spellings[0])
 
     @functools.cached_property
@@ -269,7 +277,7 @@ class Dialect:
 
     @functools.cached_property
     def _takes_two_systems(self) -> bool:
-        seconds = ["system", *["developer"] * self._takes_developer]
+        seconds = ["system", "developer"] if self._takes_developer else ["system"]
         chats = ([Message("system", _A), Message(role, _B), _ASK, _REPLY] for role in seconds)
         return all(self._shows(turns, _A, _B) for turns in chats)
 
@@ -290,7 +298,8 @@ class Dialect:
     def _takes_greeting(self) -> bool:
         greeting = [_REPLY.but(content=_A)]
         chats = [greeting, [*greeting, _ASK, _REPLY], [_SYSTEM, *greeting, _ASK, _REPLY]]
-        if not all(self._shows(turns, _A) for turns in chats[: 2 + self._takes_system]):
+        tried = chats if self._takes_system else chats[:2]
+        if not all(self._shows(turns, _A) for turns in tried):
             return False
         # Llama 3.1's template prints the first turn as a user's, to put the tools there.
         return self._text(chats[1]) != self._text([_ASK.but(content=_A), _ASK, _REPLY])
@@ -326,7 +335,7 @@ class Dialect:
 
     @functools.cached_property
     def _stray_ending(self) -> str:
-        """What ends a turn of words, if the call in the next turn then comes with no header."""
+        """Return what ends a turn of text, if a call in the next turn then gets no header."""
         words = [_ASK, _REPLY.but(content=_D)]
         ending, both = (self._text(t).partition(_D)[2] for t in (words, [*words, _CALLING]))
         call = both.removeprefix(ending)
@@ -349,7 +358,7 @@ def _with_results_in_order(turns: Messages, one_by_one: bool) -> Messages:
 
     With `one_by_one`, each call gets a turn of its own.
     """
-    found: Messages = []
+    ordered: Messages = []
     number = 0
     while number < len(turns):
         start = number
@@ -368,6 +377,6 @@ def _with_results_in_order(turns: Messages, one_by_one: bool) -> Messages:
                 later = (Message("assistant", calls=(call,)) for call in turn.calls[1:])
                 pieces = [turn.but(calls=turn.calls[:1]), *later]
             for piece in pieces:
-                found += [piece, *(results.pop(c.id) for c in piece.calls if c.id in results)]
-        found += [*results.values(), *lone]
-    return found
+                ordered += [piece, *(results.pop(c.id) for c in piece.calls if c.id in results)]
+        ordered += [*results.values(), *lone]
+    return ordered

@@ -1,4 +1,4 @@
-"""Endings other than a text's own: those of other trainers, and the start of a verdict."""
+"""These functions end a text as another trainer would, or at the start of a verdict."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ import numpy as np
 from jaxrm.data.example import Text, Turn
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.tokenization.rendered import Rendered
-from jaxrm.data.tokenization.turns import placed, spelt_out
+from jaxrm.data.tokenization.turns import compressed_turns, expanded_turns
 
 BEFORE_A_SPACE = re.compile(r"[ A-Za-z0-9.,:;?!)]")
 
@@ -22,21 +22,24 @@ def at_answer(rendered: Rendered, keeps_space: bool) -> Rendered:
         return rendered
 
     def ended(text: str) -> str:
-        return text and text.rstrip(" ") + " " * keeps_space
+        if not text:
+            return ""
+        return text.rstrip(" ") + (" " if keeps_space else "")
 
-    whole, chats = ended(rendered.text), spelt_out(rendered.text, rendered.turns)
+    whole = ended(rendered.text)
+    chats = expanded_turns(rendered.text, rendered.turns)
     return dataclasses.replace(
         rendered,
         text=whole,
         response_start=min(rendered.response_start, max(len(whole) - 1, 0)),
         ending=ended(rendered.ending),
-        turns=placed(whole, ((ended(chat), start) for chat, start in chats)),
+        turns=compressed_turns(whole, ((ended(chat), start) for chat, start in chats)),
         answer_has_space=not keeps_space,
     )
 
 
 def at_eos(rendered: Rendered, eos: str) -> Rendered:
-    """OpenRLHF strips line breaks, adds a space and EOS if that is missing, and adds no BOS."""
+    """End a text as OpenRLHF does: strip line breaks, add a space and EOS, and add no BOS."""
 
     def ended(text: str) -> str:
         text = text.rstrip("\n")
@@ -44,20 +47,21 @@ def at_eos(rendered: Rendered, eos: str) -> Rendered:
 
     if not rendered.finished:
         return dataclasses.replace(rendered, templated=True)
-    whole, body = ended(rendered.text), rendered.text.removesuffix(rendered.ending)
-    chats = spelt_out(rendered.text, rendered.turns)
+    whole = ended(rendered.text)
+    body = rendered.text.removesuffix(rendered.ending)
+    chats = expanded_turns(rendered.text, rendered.turns)
     return dataclasses.replace(
         rendered,
         text=whole,
         templated=True,
         step_ends=[min(end, len(whole)) for end in rendered.step_ends],
         ending=whole[len(common_start(body, whole.removesuffix(eos))) :],
-        turns=placed(whole, ((chat and ended(chat), start) for chat, start in chats)),
+        turns=compressed_turns(whole, ((chat and ended(chat), start) for chat, start in chats)),
     )
 
 
 def before_pad(text: Text, pad_id: int) -> Text:
-    """A sequence classifier of `transformers` is read at the last token that is not the pad."""
+    """Drop a text's last pad tokens, as a classifier of `transformers` is read before them."""
 
     def length(ids: np.ndarray) -> int:
         return int(np.flatnonzero(ids != pad_id).max(initial=0)) + 1

@@ -42,7 +42,7 @@ _NO_ENCODER = (
 
 
 class Pending(NamedTuple):
-    """A draft that waits for the tokenizer."""
+    """This holds a draft and its rendered texts, until a batch is ready for the tokenizer."""
 
     where: str
     draft: Draft
@@ -50,7 +50,7 @@ class Pending(NamedTuple):
 
 
 def to_score(tokenization: Tokenization, texts: Iterable[tuple[str, Form]]) -> list[Example]:
-    """An example for each text, which comes with its place for messages."""
+    """Return an example for each text. Each text comes with its place, for error messages."""
     work = ExampleBuilder(tokenization, "text", scoring=True)
     pending = (work.render(Record(where), [Draft([text])])[0] for where, text in texts)
     return [example for batch in work.batches(pending) for example in batch]
@@ -58,17 +58,21 @@ def to_score(tokenization: Tokenization, texts: Iterable[tuple[str, Form]]) -> l
 
 @dataclasses.dataclass
 class ExampleBuilder:
+    """A builder renders drafts one record at a time, and tokenizes them in batches."""
+
     tokenization: Tokenization
     kind: Kind
     scoring: bool
-    """Labels are optional, and no example is dropped."""
+    """Whether labels are optional, and no example is dropped."""
     join_blocks: bool = False
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
-    """How many were, for each reason."""
+    """The number of dropped examples for each reason."""
 
     def render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
-        """Raises `BadRecord`."""
-        pending, size, is_training = [], 0, self.tokenization.mode.is_training
+        """Render a record's drafts, or raise `BadRecord`."""
+        pending = []
+        size = 0
+        is_training = self.tokenization.mode.is_training
         for draft in drafts:
             rendered, counts = [], Counts()
             for form in draft.texts:
@@ -113,6 +117,7 @@ class ExampleBuilder:
     def _example(
         self, item: Pending, tokenized: Iterator[Text], passages: Iterator[Ints]
     ) -> Example | None:
+        """Build an example from the next tokenized texts and passages, or None if it is dropped."""
         draft = item.draft
         uncut = [next(tokenized) for _ in item.rendered]
         documents = tuple(next(passages) for _ in draft.documents)
@@ -124,7 +129,7 @@ class ExampleBuilder:
             texts = [before_pad(text, pad_id) for text in texts]
         metadata = None
         if self.scoring or not self.tokenization.mode.is_training:
-            metadata = draft.metadata | _losses(draft, uncut, texts, lost)
+            metadata = draft.metadata | _truncation_counts(draft, uncut, texts, lost)
         for raw, text in zip(draft.texts, texts, strict=True):
             _add_turn_labels(raw, text)
         if self.scoring:
@@ -165,8 +170,10 @@ class ExampleBuilder:
 
     def _labelled_and_cut(self, item: Pending, texts: list[Text]) -> list[Text]:
         """Give an example's texts their labels, and truncate them unless they will be joined."""
-        tokenization, raw_texts = self.tokenization, item.draft.texts
-        settings, purpose = tokenization.settings, tokenization.mode.purpose
+        tokenization = self.tokenization
+        raw_texts = item.draft.texts
+        settings = tokenization.settings
+        purpose = tokenization.mode.purpose
         is_too_long = any(len(text.ids) > settings.max_length for text in texts)
         if is_too_long and settings.truncate == "middle" and not self.join_blocks:
             texts = without_middle_turns(tokenization, raw_texts, texts) or texts
@@ -187,10 +194,11 @@ class ExampleBuilder:
 
     @property
     def _keeps_responses(self) -> bool:
-        """Training and `eval` drop a text without its response, but a score is always given."""
+        """Return whether a cut must keep the response. Training and `eval` drop such a text."""
         return self.scoring and self.tokenization.mode.keeps_responses
 
     def _reason_to_drop(self, draft: Draft, texts: Sequence[Text], lost: int) -> str:
+        """Return why nothing can be learnt from an example that `lost` so many tokens, or ""."""
         if draft.is_blank or not all(len(text.ids) for text in texts):
             return "empty text"
         if lost and self.tokenization.settings.truncate == "drop":
@@ -262,10 +270,10 @@ def _labels(labels: Sequence[Label]) -> tuple[Floats, Bools]:
     return values, np.array([label is not None for label in labels])
 
 
-def _losses(
+def _truncation_counts(
     draft: Draft, uncut: Sequence[Text], cut: Sequence[Text], tokens_cut: int
 ) -> dict[str, int]:
-    """The remarks on what truncation took."""
+    """Return the metadata that counts what truncation took."""
     counts = Counts(tokens_cut=tokens_cut)
     for form, whole, left in zip(draft.texts, uncut, cut, strict=True):
         counts["responses_lost"] += len(form.response) > 0 and not left.has_response
@@ -279,8 +287,9 @@ def _key(content: bytes) -> int:
 
 
 def _blocks(batches: Iterable[list[Example]], length: int) -> Iterator[list[Example]]:
-    """Joins texts and cuts them into blocks. A block has the record that it starts in."""
-    ids, records = np.zeros(0, np.int32), np.zeros(0, np.int64)
+    """Join texts and cut them into blocks. A block has the record that it starts in."""
+    ids = np.zeros(0, np.int32)
+    records = np.zeros(0, np.int64)
 
     def block(start: int) -> Example:
         text = Text(ids[start : start + length])
@@ -293,6 +302,7 @@ def _blocks(batches: Iterable[list[Example]], length: int) -> Iterator[list[Exam
         )
         whole = len(ids) // length * length
         yield [block(start) for start in range(0, whole, length)]
-        ids, records = ids[whole:], records[whole:]
+        ids = ids[whole:]
+        records = records[whole:]
     if len(ids) > 1:  # A lone token has no next one to learn.
         yield [block(0)]

@@ -28,7 +28,8 @@ def without_middle_turns(
 
     @functools.cache
     def shortened(opening: int, ending: int) -> list[Text]:
-        """Keep so many exchanges after the task, and so many besides the last one."""
+        """Tokenize the chats with `opening` exchanges after the task and `ending` before the
+        last."""
         return tokenized([chat.without(places[opening], places[-1 - ending]) for chat in chats])
 
     def size(opening: int, ending: int = 0) -> int:

@@ -29,7 +29,7 @@ _NOT_OWN = "A message asks to be trained on, but only the assistant's turns are"
 
 
 def ignored_masks(text: TextForm, mode: TokenizationMode) -> list[str]:
-    """Return a sentence for each thing that a text says about its loss and training would ignore."""
+    """Return a sentence for each mask or weight in a text that training would ignore."""
     if not isinstance(text, Chat):
         is_whole = not text.prompt and (mode.is_language_model or isinstance(text, Templated))
         return [_NO_TURNS] if is_whole and mode.turns == "own" and not text.step_ends else []
@@ -45,15 +45,15 @@ def ignored_masks(text: TextForm, mode: TokenizationMode) -> list[str]:
     return problems
 
 
-class Omissions:
-    """It renders marks in place of the words, which a text could also hold by chance.
+class OmissionFinder:
+    """This finds what a template leaves out, by rendering marker words in place of a chat's text.
 
     The reasoning of earlier turns is not missed, as templates drop it for the policy too.
     """
 
     def __init__(self, render: Callable[[Chat], str]) -> None:
         self._render = render
-        self._found: dict[Hashable, tuple[str, ...]] = {}
+        self._by_shape: dict[Hashable, tuple[str, ...]] = {}
 
     def of(self, text: Chat, rendered: str, needs_reply: bool = True) -> list[str]:
         """Return a sentence for each thing that `rendered` lacks.
@@ -63,18 +63,20 @@ class Omissions:
         turns = text.messages
         options = {key: bool(v) if key == "tools" else v for key, v in text.arguments.items()}
         shape = hash((tuple(map(_shape, turns)), repr(options), text.response == []))
-        if shape not in self._found:
-            if len(self._found) >= _REMEMBERED_SHAPES:
-                self._found.clear()
-            self._found[shape] = self._probe(text)
-        parts = self._found[shape]
-        if text.response != [] and turns[-1].role == "assistant":
-            parts += (_REASONING,) * lacks_a_part(rendered, turns[-1].content)
+        if shape not in self._by_shape:
+            if len(self._by_shape) >= _REMEMBERED_SHAPES:
+                self._by_shape.clear()
+            self._by_shape[shape] = self._probe(text)
+        parts = self._by_shape[shape]
+        ends_with_reply = text.response != [] and turns[-1].role == "assistant"
+        if ends_with_reply and lacks_a_part(rendered, turns[-1].content):
+            parts += (_REASONING,)
         if _LOST in parts and needs_reply:
             raise TemplateRefusal(_LOST)
         return [f"The chat template leaves out {part}" for part in parts if part != _LOST]
 
     def _probe(self, text: Chat) -> tuple[str, ...]:
+        """Return the names of the parts whose markers the rendering lacks."""
         turns = [_marked(turn, number) for number, turn in enumerate(text.messages)]
         marked = dataclasses.replace(text.with_messages(turns), step_ends=())
         if has_tools := bool(text.arguments.get("tools")):
@@ -83,32 +85,37 @@ class Omissions:
             seen = set(_MARK.findall(self._render(marked)))
         except TemplateRefusal:  # It looks at the words themselves.
             return ()
-        found = ["the tools"] if has_tools and _TOOLS not in seen else []
+        missing = ["the tools"] if has_tools and _TOOLS not in seen else []
         for number, turn in enumerate(turns):
             is_reply = number == len(turns) - 1 and turn.role == "assistant" and text.response != []
             parts = _parts(turn, is_reply)
             lost = [part for part, marks in parts if not seen.issuperset(_MARK.findall(marks))]
-            found += lost + [_LOST] * (is_reply and 0 < len(lost) == len(parts))
-        return tuple(dict.fromkeys(found))
+            missing += lost
+            if is_reply and lost and len(lost) == len(parts):
+                missing.append(_LOST)
+        return tuple(dict.fromkeys(missing))
 
 
 def _shape(turn: Message) -> Hashable:
+    """Return all that decides which parts of a turn a template prints."""
     calls = tuple(isinstance(call.arguments, dict) for call in turn.calls)
     content = bool(turn.content), isinstance(turn.content, str)
     return turn.role, content, bool(turn.reasoning), calls, bool(turn.call_id)
 
 
 def _marked(turn: Message, number: int) -> Message:
-    def call(place: int, own: Call) -> Call:
+    """Return a turn with a marker word in place of each of its parts."""
+
+    def call(place: int, original: Call) -> Call:
         value = f"Mark{number}a{place}kraM"
-        arguments = {"key": value} if isinstance(own.arguments, dict) else value
-        return Call(f"Mark{number}f{place}kraM", arguments, own.id)
+        arguments = {"key": value} if isinstance(original.arguments, dict) else value
+        return Call(f"Mark{number}f{place}kraM", arguments, original.id)
 
     words = f"Mark{number}ckraM"
     return turn.but(
         content=turn.content and (words if isinstance(turn.content, str) else {"key": words}),
         reasoning=turn.reasoning and f"Mark{number}rkraM",
-        calls=tuple(call(place, own) for place, own in enumerate(turn.calls)),
+        calls=tuple(call(place, original) for place, original in enumerate(turn.calls)),
     )
 
 

@@ -1,29 +1,33 @@
-"""The marks around a model's reasoning, for all that reads a reply: chats, stops and checkers."""
+"""This module knows the marks around a model's reasoning, for chats, stops and checkers alike."""
 
 import re
 from typing import NamedTuple
 
 
 class Reasoning(NamedTuple):
+    """This lists the marks that open reasoning, and the mark that closes each."""
+
     opens: tuple[str, ...]
     closes: tuple[str, ...]
 
-    def of(self, spelt: str) -> "Reasoning":
-        """Keep those in `spelt`, such as a template, and the tags any model may be asked for."""
-        known = spelt + THINK
+    def of(self, source: str) -> "Reasoning":
+        """Keep the marks in `source`, such as a template, and the tags any model may be asked
+        for."""
+        known = source + THINK
         pairs = [pair for pair in zip(*self, strict=True) if any(mark in known for mark in pair)]
         return Reasoning(*zip(*pairs, strict=True))
 
 
-THINK, THOUGHT = "<think>", "</think>"
+THINK = "<think>"
+THOUGHT = "</think>"
 MISTRAL_MARKS = "[THINK]", "[/THINK]"
 _IN_CHATS = Reasoning(  # Most models', gpt-oss's and Gemma 4's.
     opens=(THINK, "<|channel|>analysis<|message|>", "<|channel>thought"),
     closes=(THOUGHT, "<|channel|>final<|message|>", "<channel|>"),
 )
-"""These decide how a reply is rendered, so a further one would change a stored model's tokens."""
+"""The marks that decide how a reply is rendered. Adding one would change stored models' tokens."""
 REASONING = Reasoning((*_IN_CHATS.opens, MISTRAL_MARKS[0]), (*_IN_CHATS.closes, MISTRAL_MARKS[1]))
-"""Stops and answers heed all of these."""
+"""The marks that stop conditions and answer checkers look for."""
 CHANNELS = re.compile(
     r"(?s)(?:<\|channel\|>analysis<\|message\|>(?P<thought>.*)<\|end\|><\|start\|>assistant)?"
     r"<\|channel\|>final<\|message\|>(?P<answer>.*?)(?:<\|return\|>)?"
@@ -34,7 +38,7 @@ _EMPTY_THOUGHT = re.compile(rf"(?:(?:{_OPENS})\s*(?:{_CLOSES})?|(?:{_CLOSES}))\s
 
 
 def with_think_tags(text: str, marks: Reasoning = _IN_CHATS) -> str:
-    """With `<think>` and `</think>` in the place of other models' marks."""
+    """Return `text` with `<think>` and `</think>` in place of other models' marks."""
     for opening, closing in zip(*marks, strict=True):
         text = text.replace(opening, THINK).replace(closing, THOUGHT)
     return text
@@ -42,8 +46,8 @@ def with_think_tags(text: str, marks: Reasoning = _IN_CHATS) -> str:
 
 def last_thought(prompt: str) -> str:
     """Return the empty thought that a generation prompt ends with, or the opening of one."""
-    found = _EMPTY_THOUGHT.search(prompt, max(len(prompt) - 64, 0))
-    return found[0] if found else ""
+    match = _EMPTY_THOUGHT.search(prompt, max(len(prompt) - 64, 0))
+    return match[0] if match else ""
 
 
 def lacks_a_part(text: str, reply: str) -> bool:
@@ -53,17 +57,19 @@ def lacks_a_part(text: str, reply: str) -> bool:
 
 
 def opens_reasoning(prompt: str) -> bool:
-    """Whether it ends inside the reasoning. A `<think>` within a sentence is only a mention."""
+    """Return whether a prompt ends inside reasoning. A `<think>` within a sentence doesn't
+    count."""
     return bool(re.search(rf"{THINK}[^\S\n]*(\n|\Z)", _after_reasoning(prompt)))
 
 
 def is_reasoning(reply: str) -> bool:
-    """Whether it has begun to reason, and not yet ended."""
+    """Return whether a reply has begun to reason, and not yet ended."""
     return THINK in _after_reasoning(reply)
 
 
 def reply_of(text: str, opened: bool) -> str:
-    """What follows the reasoning, which the prompt may have `opened`. Empty if that goes on."""
+    """Return what follows the reasoning, which the prompt may have `opened`, or "" if it goes
+    on."""
     _, closed, reply = with_think_tags(text, REASONING).rpartition(THOUGHT)
     return "" if opened and not closed else reply.partition(THINK)[0]
 

@@ -1,4 +1,4 @@
-"""The two stages of a text on its way: a string with places in it, and then tokens with spans."""
+"""A rendered text is the string that the tokenizer gets, with its spans in characters."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from jaxrm.data.example import Text
 
 
 class RenderedTurn(NamedTuple):
-    """As `Turn`, in characters."""
+    """This is a `Turn` that is counted in characters."""
 
     start: int = 0
     shared: int = 0
@@ -19,11 +19,12 @@ class RenderedTurn(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rendered:
-    """The string that the tokenizer gets, with places in it counted in characters."""
+    """This holds the string that the tokenizer gets, and its spans in characters."""
 
     text: str
     templated: bool
-    """A chat template wrote it, special tokens included, so the tokenizer adds none."""
+    """Whether a chat template wrote it, special tokens included, so that the tokenizer adds
+    none."""
     response_start: int = 0
     step_ends: Sequence[int] = dataclasses.field(default=(), hash=False)
     ending: str = ""
@@ -37,7 +38,7 @@ class Rendered:
     answer_has_space: bool = False
     """For a verdict, whether the token of the answer would start with a space."""
     escaped: bool = False
-    """It holds control tokens that must stay text. See `ControlTokens`."""
+    """Whether it holds escaped control tokens, which must stay text. See `ControlTokens`."""
     tokens_clipped: int = 0
     """About how many tokens were taken out of it before tokenizing."""
     prompt_fills_limit: bool = False

@@ -20,7 +20,7 @@ ANY_QUESTION = Message("user", "MarkQuestionkraM")
 
 
 class ReplyRenderer:
-    """A chat's last reply is rendered in one of three ways.
+    """This renders a chat's last reply in one of three ways.
 
     A sampled one is the generation prompt and then its own text. A policy's is the generation
     prompt and then what the template prints for that message alone. Either is what its writer saw.
@@ -28,7 +28,8 @@ class ReplyRenderer:
     """
 
     def __init__(self, template: Template, replies: Replies) -> None:
-        self.template, self.replies = template, replies
+        self.template = template
+        self.replies = replies
         self._last_prompt: tuple[object, str] = None, ""
 
     def render(self, text: Chat) -> Rendered:
@@ -51,7 +52,7 @@ class ReplyRenderer:
             return Rendered(whole, True, start, ends[:-1], self._ending(whole))
         return Rendered(whole[: ends[-1]], True, start, ends[:-1], finished=False)
 
-    def asked(self, messages: Messages, arguments: Arguments) -> str:
+    def left_open(self, messages: Messages, arguments: Arguments) -> str:
         """Return the chat, left open for a model to continue."""
         opening = {} if arguments.get(CONTINUE) else OPEN_REPLY
         return self.template.render(messages, arguments | opening)
@@ -63,32 +64,32 @@ class ReplyRenderer:
         """
         if not text.prompt or text.response == []:
             return 0
-        asked = self.prompt(text)
-        if whole.startswith(asked):
-            return len(asked)
+        prompt = self.prompt(text)
+        if whole.startswith(prompt):
+            return len(prompt)
         try:
             _, output = self._output(as_turns(text.response, "assistant"), text.arguments)
         except TemplateRefusal:  # It starts with the result of a call in the prompt.
             output = ""
-        own = common_end(whole, output)
-        return max(len(common_start(asked, whole)), len(whole) - len(own) if own else 0)
+        suffix = common_end(whole, output)
+        return max(len(common_start(prompt, whole)), len(whole) - len(suffix) if suffix else 0)
 
     def greeting_start(self, reply: Message, arguments: Arguments, whole: str) -> int:
         """Return where a turn that opens a chat starts. No generation prompt comes before it."""
-        own = common_end(whole, self._output([reply], arguments)[1])
+        suffix = common_end(whole, self._output([reply], arguments)[1])
         # The two may also share the end of an empty thought and of the turn's header.
         first = self.template.render([Message("assistant", STAND_IN)], arguments).find(STAND_IN)
-        start = max(len(whole) - len(own), first if not (reply.reasoning or reply.calls) else 0)
+        start = max(len(whole) - len(suffix), first if not (reply.reasoning or reply.calls) else 0)
         return min(start, len(whole) - 1)
 
     def prompt(self, text: Chat) -> str:
         """Return the prompt with the generation prompt. A pair's second text finds it rendered."""
         key = [(turn, turn.name, turn.others) for turn in text.prompt], repr(text.arguments)
-        last_key, asked = self._last_prompt
+        last_key, prompt = self._last_prompt
         if key != last_key or any(turn.calls or turn.role == "tool" for turn in text.prompt):
-            asked = self.template.render(text.prompt, text.arguments | OPEN_REPLY)
-            self._last_prompt = key, asked
-        return asked
+            prompt = self.template.render(text.prompt, text.arguments | OPEN_REPLY)
+            self._last_prompt = key, prompt
+        return prompt
 
     def _finished(self, text: Chat, whole: str) -> Rendered:
         *before, reply = text.messages
@@ -106,17 +107,17 @@ class ReplyRenderer:
         self, before: Messages, reply: Message, arguments: Arguments, whole: str
     ) -> tuple[str, int]:
         """Return the generation prompt and then the reply, and where that starts."""
-        asked = self.template.render(before, arguments | OPEN_REPLY)
-        if whole.startswith(asked):
-            return whole, len(asked)
-        thought = last_thought(asked)
+        prompt = self.template.render(before, arguments | OPEN_REPLY)
+        if whole.startswith(prompt):
+            return whole, len(prompt)
+        thought = last_thought(prompt)
         unused, output = self._output([reply], arguments)
-        bare = asked.removesuffix(thought).removesuffix(unused)
+        bare = prompt.removesuffix(thought).removesuffix(unused)
         if output.startswith(thought):
             return bare + output, len(bare + thought)
         has_own_thought = with_think_tags(output).lstrip().startswith((THINK, THOUGHT))
         if THOUGHT in with_think_tags(thought) and not has_own_thought:
-            return asked + output, len(asked)
+            return prompt + output, len(prompt)
         return bare + output, len(bare)
 
     def _output(self, turns: Messages, arguments: Arguments) -> tuple[str, str]:
@@ -125,11 +126,11 @@ class ReplyRenderer:
         So no other message can be in it. Before it comes any end of the generation prompt that
         the template does not print for a finished reply, leaving aside an empty thought.
         """
-        asked, whole = (
+        prompt, whole = (
             self.template.render(chat, arguments | more).rpartition(ANY_QUESTION.content)[2]
             for chat, more in (([ANY_QUESTION], OPEN_REPLY), ([ANY_QUESTION, *turns], {}))
         )
-        bare = asked.removesuffix(last_thought(asked))
+        bare = prompt.removesuffix(last_thought(prompt))
         shared = len(common_start(bare, whole))
         return bare[shared:], whole[shared:]
 
@@ -137,6 +138,7 @@ class ReplyRenderer:
         return self.template.marks.ending if whole.endswith(self.template.marks.ending) else ""
 
     def _is_sampled(self, text: Chat) -> bool:
+        """Return whether the reply must follow the generation prompt exactly as it was written."""
         if not _is_only_text(text):
             return False
         is_auto = self.replies in ("auto", "policy")
@@ -152,30 +154,32 @@ class ReplyRenderer:
         return is_auto and THOUGHT in reply
 
     def _sampled(self, text: Chat) -> Rendered:
+        """Render the generation prompt, and then the reply's own text."""
         *before, reply = text.messages
-        said, marks = reply.content, self.template.marks
-        asked = self.asked(before, text.arguments)
-        if said.lstrip().startswith(THINK) and asked.rstrip().endswith(THINK):
-            asked = asked.rstrip().removesuffix(THINK)  # The reply was saved with its opening.
-        between = marks.gap if text.arguments.get(CONTINUE) else marks.before_words(said)
-        opened = asked + between if said else asked
+        content = reply.content
+        marks = self.template.marks
+        prompt = self.left_open(before, text.arguments)
+        if content.lstrip().startswith(THINK) and prompt.rstrip().endswith(THINK):
+            prompt = prompt.rstrip().removesuffix(THINK)  # The reply was saved with its opening.
+        between = marks.gap if text.arguments.get(CONTINUE) else marks.before_words(content)
+        opened = prompt + between if content else prompt
         ending = marks.ending if text.finished else ""
-        whole = opened + said + ending
-        start = len(asked) if len(before) == len(text.prompt) else self.response_start(text, whole)
+        whole = opened + content + ending
+        start = len(prompt) if len(before) == len(text.prompt) else self.response_start(text, whole)
         ends = [len(opened) + end for end in text.step_ends]
         return Rendered(whole, True, start, ends, ending, text.finished)
 
     def _step_ends(self, text: Chat, whole: str) -> list[int] | None:
-        """And the reply's end. None if the template does more to the reply than to trim it."""
+        """Return where the steps and the reply end, or None if the template rewrites the reply."""
         *before, reply = text.messages
-        said = reply.content
+        content = reply.content
         framed = self.template.render([*before, reply.but(content=STAND_IN)], text.arguments)
         opening, found, _ = framed.partition(STAND_IN)
-        for kept in (said, said.lstrip("\n"), said.lstrip()):
+        for kept in (content, content.lstrip("\n"), content.lstrip()):
             if found and whole.startswith(opening + kept.rstrip()):
-                origin = len(opening) - (len(said) - len(kept))
+                origin = len(opening) - (len(content) - len(kept))
                 stop = len(common_start(opening + kept, whole))
-                return [min(origin + end, stop) for end in (*text.step_ends, len(said))]
+                return [min(origin + end, stop) for end in (*text.step_ends, len(content))]
         return None
 
 
@@ -184,7 +188,7 @@ def _is_left_open(text: Chat) -> bool:
 
 
 def _is_only_text(text: Chat) -> bool:
-    """Whether it ends with a reply to something, of which the template would print only words."""
+    """Return whether a chat ends with a reply to something, and that reply is only text."""
     if isinstance(text.response, str):
         return bool(text.prompt)
     if not text.response or len(text.prompt) + len(text.response) < 2:

@@ -1,4 +1,4 @@
-"""All that is saved with a model about how its texts become tokens."""
+"""These settings are all that is saved with a model about how its texts become tokens."""
 
 import dataclasses
 from typing import Any
@@ -9,17 +9,17 @@ from jaxrm.errors import UserError
 
 SHORT_FORM_LENGTH = 128
 TYPED_TEXTS = ("prefix", "terminator", "step_separator", "step_break")
-r"""In a config, these may spell a line break as \n."""
+r"""The fields in which a config may write a line break as \n."""
 WHEN_NOT_SAVED: dict[str, Any] = {"replies": "templated", "revision": 1, "allow_omissions": True}
 """What a stored model trained with, if its files are older than these settings."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenizationSettings:
-    """Fields mean what they do in `DataConfig`.
+    """This is the saved part of a `Tokenization`. Fields mean what they do in `DataConfig`.
 
-    The defaults add nothing to what the tokenizer and its template do, which is how
-    `transformers` feeds a model that was trained elsewhere.
+    The defaults add nothing to what the tokenizer and its template do, which is how `transformers`
+    feeds a model that was trained elsewhere.
     """
 
     max_length: int = 1024
@@ -31,7 +31,7 @@ class TokenizationSettings:
     max_document_length: int = 256
     form: str = "long"
     keep_ending: bool = True
-    """Whether a cut pair keeps its ending. Not for DPO, which would learn to end texts there."""
+    """Whether a truncated text keeps its ending. DPO's don't, or it would learn to stop there."""
     date: str = ""
     steps_apart: bool = False
     step_break: str = ""
@@ -51,9 +51,10 @@ class TokenizationSettings:
 
     @property
     def is_first_revision(self) -> bool:
-        """Whether the model trained on chats just as its template took them, with all that it lost.
+        """Return whether chats go to the template unadapted, even if it loses parts of them.
 
-        Its verdict is read right after the generation prompt, and control tokens are parsed.
+        In revision 1, a verdict is also read right after the generation prompt, and control tokens
+        are parsed.
         """
         return self.revision == 1
 

@@ -1,4 +1,4 @@
-"""A chat template with its date fixed, and what it writes around turns."""
+"""This module applies a chat template with a fixed date, and finds what it writes around turns."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,15 @@ from jaxrm.data import tools
 from jaxrm.data.message import Message, Messages, linked
 from jaxrm.data.prefixes import common_start
 from jaxrm.data.record import brief
-from jaxrm.data.tokenization import stretches
-from jaxrm.data.tokenization.dialect import Dialect, Spelling, Spelt
+from jaxrm.data.tokenization import chunks
+from jaxrm.data.tokenization.dialect import Dialect, MessageDicts, Spelling
 from jaxrm.data.tokenization.reasoning import THINK, THOUGHT
 from jaxrm.data.tokenization.settings import TokenizationSettings
 
 Arguments = dict[str, Any]
 OPEN_REPLY = {"add_generation_prompt": True}
 STAND_IN = "MarkReplykraM"
-"""It takes the place of a message's words, to show what the template writes around them."""
+"""A placeholder for a message's text, which shows what the template writes around it."""
 PLAIN_TEMPLATE = (
     "{{ bos_token if add_bos else '' }}"
     "{{ 'Tools: ' ~ tools | tojson ~ '\\n\\n' if tools else '' }}"
@@ -29,7 +29,7 @@ PLAIN_TEMPLATE = (
     "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
     "{{ '\\n\\nAssistant:' if add_generation_prompt else eos_token or '' }}"
 )
-"""For tokenizers that have no chat template."""
+"""The template for tokenizers that have none."""
 
 _SAMPLE = [
     Message("user", "The first question"),
@@ -60,7 +60,7 @@ def today() -> str:
 
 @functools.cache
 def fixed_clock(date: str) -> str:
-    """Jinja to put before a template, so that its `strftime_now` gives the start of this day.
+    """Return Jinja to put before a template, so that its `strftime_now` gives this day's start.
 
     It can't be an argument of the template: `transformers` passes in no functions.
     """
@@ -71,15 +71,17 @@ def fixed_clock(date: str) -> str:
 
 
 class TurnMarks(NamedTuple):
-    """By these a text that the template rendered is known again. All are empty if it refuses a
-    plain chat."""
+    """These strings are what a template writes around turns, and identify a text that it rendered.
+
+    All are empty if the template refuses a plain chat.
+    """
 
     opening: str = ""
     """The template's BOS, if it has one."""
     start: str = ""
-    """What follows that: a word such as `User:`, or `<|`."""
+    """The text that follows the BOS: a word such as `User:`, or `<|`."""
     before_reply: str = ""
-    """From the end of a question to where a model starts to write."""
+    """The text from the end of a question to where a model starts to write."""
     ending: str = ""
     """What follows the last reply."""
     around: str = ""
@@ -87,7 +89,7 @@ class TurnMarks(NamedTuple):
     gap: str = ""
     """White space that it puts between the generation prompt and a reply."""
     channel: str = ""
-    """Markup there that every reply needs, such as the name of gpt-oss's final channel."""
+    """Markup that every reply starts with, such as the name of gpt-oss's final channel."""
     thinking: str = ""
     """The `<think>` that the generation prompt ends with, if any, and the white space after it."""
     bos: str = ""
@@ -95,9 +97,10 @@ class TurnMarks(NamedTuple):
 
     @classmethod
     def of(cls, render: Callable[..., str], tokenizer: Any) -> "TurnMarks":
+        """Find a template's marks by rendering sample chats."""
         try:
             short = _SAID.split(render(_SAMPLE[2:], {}))
-            asked = _SAID.split(render(_SAMPLE[:1], OPEN_REPLY))[-1]
+            prompt = _SAID.split(render(_SAMPLE[:1], OPEN_REPLY))[-1]
         except TemplateRefusal:
             return cls()
         if len(short) < 3:
@@ -106,10 +109,11 @@ class TurnMarks(NamedTuple):
             earlier = _SAID.split(render(_SAMPLE, {}))[:3]
         except TemplateRefusal:
             earlier = short
-        bos, gap = tokenizer.bos_token or "", short[1].removeprefix(asked)
+        bos = tokenizer.bos_token or ""
+        gap = short[1].removeprefix(prompt)
         # Without a template of its own, `User: ... Assistant: ...` is just a plain text.
-        before_reply = common_start(earlier[1], asked) if tokenizer.chat_template else ""
-        thinking = asked[asked.rindex(THINK) :] if asked.rstrip().endswith(THINK) else ""
+        before_reply = common_start(earlier[1], prompt) if tokenizer.chat_template else ""
+        thinking = prompt[prompt.rindex(THINK) :] if prompt.rstrip().endswith(THINK) else ""
         return cls(
             opening=bos if short[0].startswith(bos) else "",
             start=re.findall(r"(?s)\w+\W|.{0,2}", short[0].removeprefix(bos))[0],
@@ -125,7 +129,7 @@ class TurnMarks(NamedTuple):
 
     @property
     def channel_end(self) -> str:
-        """The last tag of the `channel`. A reply that has it names its channels itself."""
+        """Return the last tag of the `channel`. A reply that has it names its channels itself."""
         return _TAG.findall(self.channel)[-1]
 
     def before_words(self, reply: str) -> str:
@@ -135,11 +139,12 @@ class TurnMarks(NamedTuple):
         return self.gap
 
     def unended(self, text: str) -> str | None:
-        """A rendered chat with its BOS and without its ending; None for any other text.
+        """Return a rendered chat with its BOS and without its ending, or None for any other text.
 
         Clients strip the BOS or the last line break, and a rollout may stop anywhere in its reply.
         """
-        body, ending = text.removeprefix(self.bos), self.ending.strip()
+        body = text.removeprefix(self.bos)
+        ending = self.ending.strip()
         # EOS may end plain texts and chats alike, so the start must be the template's too.
         if not ending or not body.startswith(self.start):
             return None
@@ -153,9 +158,9 @@ class TurnMarks(NamedTuple):
 
 
 class Template:
-    """`source` stands in for the tokenizer's own template.
+    """This renders messages with a tokenizer's chat template, or with `source` if that is given.
 
-    Unless it `adapts`, it gets messages as they are, as the first releases gave them.
+    Messages are adapted to what the template takes, except in revision 1.
     """
 
     def __init__(self, tokenizer: Any, source: str | None, settings: TokenizationSettings) -> None:
@@ -175,7 +180,7 @@ class Template:
         return marks._replace(channel="") if self.settings.is_first_revision else marks
 
     def prepared(self, turns: Messages) -> Messages:
-        """Return a whole chat's messages, ready for any stretch of them to be rendered."""
+        """Return a whole chat's messages, ready for any run of them to be rendered."""
         if self.settings.is_first_revision:
             return turns
         if any(turn.reasoning for turn in turns) and self.dialects[0].wants_reasoning_inline:
@@ -183,17 +188,17 @@ class Template:
         return linked(turns)
 
     def render(self, turns: Messages, arguments: Arguments) -> str:
-        if len(turns) > stretches.FEW_MESSAGES and self._works_in_stretches:
+        if len(turns) > chunks.FEW_MESSAGES and self._works_in_chunks:
             with contextlib.suppress(TemplateRefusal):
                 render = functools.partial(self._in_one_piece, arguments=arguments)
-                if (text := stretches.in_stretches(render, turns)) is not None:
+                if (text := chunks.render_in_chunks(render, turns)) is not None:
                     return text
         return self._in_one_piece(turns, arguments)
 
     @functools.cached_property
-    def _works_in_stretches(self) -> bool:
+    def _works_in_chunks(self) -> bool:
         try:
-            return stretches.works_in_stretches(functools.partial(self._in_one_piece, arguments={}))
+            return chunks.works_in_chunks(functools.partial(self._in_one_piece, arguments={}))
         except TemplateRefusal:
             return False
 
@@ -207,7 +212,7 @@ class Template:
             spelling = dialect.spelling(turns)
 
         def apply(spelling: Spelling) -> str:
-            messages = dialect.spelt(turns, spelling, inline_objects=not is_first_revision)
+            messages = dialect.as_dicts(turns, spelling, inline_objects=not is_first_revision)
             return dialect.mended(self._apply(messages, arguments))
 
         try:
@@ -217,13 +222,14 @@ class Template:
                 raise
         return apply(dataclasses.replace(spelling, arguments_as_json=True, results_as_json=True))
 
-    def _try(self, arguments: Arguments, turns: Spelt) -> str:
+    def _try(self, arguments: Arguments, turns: MessageDicts) -> str:
+        """Return a rendering, or "" if the template refuses the messages."""
         try:
             return self._apply(turns, arguments)
         except TemplateRefusal:
             return ""
 
-    def _apply(self, turns: Spelt, arguments: Arguments) -> str:
+    def _apply(self, turns: MessageDicts, arguments: Arguments) -> str:
         source = self._source
         if self._clock:
             source = self._clock + self._tokenizer.get_chat_template(None, arguments.get("tools"))

@@ -1,4 +1,4 @@
-"""The one way from text to tokens and spans, for training, scoring, sampling and search."""
+"""`Tokenization` turns texts into tokens and spans, for training, scoring, sampling and search."""
 
 import bisect
 import copy
@@ -15,7 +15,7 @@ import numpy as np
 from jaxrm.data.example import NO_INTS, Ints, Text, Turn
 from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, TextForm
 from jaxrm.data.message import Message
-from jaxrm.data.tokenization.branches import sharing_limbs, turn_tokens
+from jaxrm.data.tokenization.branches import share_branch_prefixes, turn_tokens
 from jaxrm.data.tokenization.chats import Chats
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_answer, at_eos
@@ -37,13 +37,22 @@ from jaxrm.errors import UserError
 __all__ = ["Rendered", "Tokenization", "TokenizationSettings"]
 
 _CHARACTERS_AT_ONCE = 100_000
-"""For a trained model. A tokenizer takes hundreds of bytes for each token, and a process that
-serves keeps them."""
+"""The most characters in one call of a trained model's tokenizer. That takes hundreds of bytes for
+each token, and a server's process never gives them back."""
 _TRAINING = TokenizationMode()
 
 
 class Tokenization:
-    """Renders a text, tokenizes it in one piece, and finds its spans by character offsets."""
+    """This is the one object that says how a model's texts become tokens.
+
+    It renders a text, tokenizes it in one piece, and finds its spans by character offsets.
+
+    Args:
+        tokenizer: A fast tokenizer of `transformers`.
+        settings: What is saved with the model.
+        document_tokenizer: The tokenizer of the document encoder, if the model has one.
+        mode: What the tokens are for. By default, they are for training.
+    """
 
     def __init__(
         self,
@@ -62,8 +71,10 @@ class Tokenization:
             tokenizer.chat_template = None
         if prints_date(tokenizer) and not settings.date:
             settings = dataclasses.replace(settings, date=today())
-        self.tokenizer, self.document_tokenizer = tokenizer, document_tokenizer
-        self.settings, self.mode = settings, mode
+        self.tokenizer = tokenizer
+        self.document_tokenizer = document_tokenizer
+        self.settings = settings
+        self.mode = mode
         self._opening, self._closing = _added_ids(tokenizer)
         self._bos = tokenizer.bos_token if tokenizer.bos_token_id in self._opening else ""
         self.terminator = self._terminator()
@@ -74,6 +85,7 @@ class Tokenization:
         self._control_tokens: dict[str, ControlTokens] = {}
 
     def but(self, mode: TokenizationMode | None = None, **changes: Any) -> "Tokenization":
+        """Return a copy with another `mode`, or with these changes to its settings."""
         settings = dataclasses.replace(self.settings, **changes)
         other = Tokenization(self.tokenizer, settings, self.document_tokenizer, mode or self.mode)
         if settings.revision == self.settings.revision:
@@ -95,14 +107,14 @@ class Tokenization:
 
     @functools.cached_property
     def fallback_template(self) -> str | None:
-        """The template that chats get where the tokenizer has none; otherwise None."""
+        """Return the template that chats get if the tokenizer has none, and otherwise None."""
         if self.tokenizer.chat_template:
             return None
         return PLAIN_TEMPLATE.replace("add_bos", "true" if self._bos else "false")
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with anything that can change the tokens."""
+        """Return a hash that changes with anything that can change the tokens."""
         tokenizers = [self.tokenizer, self.document_tokenizer]
         parts = [dataclasses.asdict(self.settings), dataclasses.asdict(self.mode)]
         parts += [_describe(tokenizer) for tokenizer in tokenizers if tokenizer is not None]
@@ -160,19 +172,25 @@ class Tokenization:
 
     def _render(self, text: TextForm) -> Rendered:
         if self.mode.ending == "reply_start":
-            asked, keeps_space = self._asking(text), self.settings.space_before_answer
-            return asked if self.settings.is_first_revision else at_answer(asked, keeps_space)
+            with_question = self._asking(text)
+            keeps_space = self.settings.space_before_answer
+            return (
+                with_question
+                if self.settings.is_first_revision
+                else at_answer(with_question, keeps_space)
+            )
         rendered = self._as_written(text)
         return at_eos(rendered, self.tokenizer.eos_token) if self.mode.ending == "eos" else rendered
 
     def _asking(self, text: TextForm) -> Rendered:
-        """With the question for its ending, which truncation then keeps."""
+        """Render a text with the verdict's question as its ending, which truncation then keeps."""
         if isinstance(text, Plain) and self.settings.as_chat and not text.prompt:
             text = Chat([Message("user", text.response)], [])
         if isinstance(text, Chat):
             return self._as_written(dataclasses.replace(text, step_ends=(), finished=True))
         rendered = self._as_written(dataclasses.replace(text, step_ends=(), finished=False))
-        body, ending = rendered.text, self.mode.question
+        body = rendered.text
+        ending = self.mode.question
         if isinstance(text, Templated):
             body, ending = self.chats.verdicts.after(text, body)
         elif ending[:1].strip() and body[-1:].strip():
@@ -180,18 +198,21 @@ class Tokenization:
         return dataclasses.replace(rendered, text=body + ending, ending=ending)
 
     def _as_written(self, text: TextForm) -> Rendered:
+        """Render a text with its own ending."""
         if isinstance(text, Chat):
             has_spans = self.mode.turns != "none" and text.finished
             first = self.mode.first_turn(text) if has_spans else None
             return self.chats.render(text, first, masks=self.mode.turns != "all")
-        prompt, before = text.prompt, ""
+        prompt = text.prompt
+        before = ""
         if isinstance(text, Templated):
             ending = after = self.marks.ending
         else:
             is_apart = self.settings.steps_apart and text.step_ends
             if is_apart and self.settings.prompt_ends_line and prompt[-1:] not in "\n":
                 prompt += "\n"
-            body, ending = prompt + text.response, self.terminator
+            body = prompt + text.response
+            ending = self.terminator
             before = "" if body.startswith(self.settings.prefix) else self.settings.prefix
             after = "" if body.endswith(ending) else ending
         if not text.finished:
@@ -207,31 +228,32 @@ class Tokenization:
         )
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[Text]:
-        """Many at once, on every core."""
-        found: dict[int, Text] = {}
-        together: dict[tuple[bool, bool, int], list[int]] = {}
+        """Tokenize many texts at once, on every core. The results have spans, but no labels yet."""
+        results: dict[int, Text] = {}
+        groups: dict[tuple[bool, bool, int], list[int]] = {}
         characters = 0
         for number, text in enumerate(texts):
             if text.given:
-                found[number] = text.given
+                results[number] = text.given
             elif self.settings.steps_apart and text.step_ends:
-                found[number] = self._apart(text)
+                results[number] = self._apart(text)
             else:
                 characters += 0 if self.mode.is_training else len(text.text)
-                alike = text.templated, text.escaped, characters // _CHARACTERS_AT_ONCE
-                together.setdefault(alike, []).append(number)
-        for (templated, escaped, _), numbers in together.items():
+                group = text.templated, text.escaped, characters // _CHARACTERS_AT_ONCE
+                groups.setdefault(group, []).append(number)
+        for (templated, escaped, _), numbers in groups.items():
             encoded = self._encode([texts[n].text for n in numbers], not templated, escaped)
             for number, (ids, encoding) in zip(numbers, encoded, strict=True):
-                found[number] = self._locate(texts[number], ids, encoding)
-        return [found[number] for number in range(len(texts))]
+                results[number] = self._locate(texts[number], ids, encoding)
+        return [results[number] for number in range(len(texts))]
 
     def encode_open(self, texts: Sequence[Rendered]) -> list[Ints]:
-        """The ids of unfinished texts, for a model to continue."""
-        return [found.ids for found in self.tokenize(texts)]
+        """Return the ids of unfinished texts, for a model to continue."""
+        return [text.ids for text in self.tokenize(texts)]
 
     def token_ends(self, text: Rendered, places: Sequence[int]) -> list[int]:
-        """Each place, moved on to the end of the token that holds the character before it."""
+        """Move each character offset on to the end of the token that holds the character before
+        it."""
         ((ids, encoding),) = self._encode([text.text], False, text.escaped)
         offsets = _Offsets(text.text, encoding, 0, len(ids))
         return [offsets.end(min(offsets.token_from(place - 1), len(ids) - 1)) for place in places]
@@ -245,6 +267,7 @@ class Tokenization:
         return [(np.array(encoding.ids, np.int32), encoding) for encoding in encodings]
 
     def _locate(self, rendered: Rendered, ids: Ints, encoding: Any) -> Text:
+        """Return the `Text` for `ids`, with the spans of `rendered` converted to tokens."""
         first = 0 if rendered.templated else len(self._opening)
         stop = len(ids) - (0 if rendered.templated else len(self._closing))
         offsets = _Offsets(rendered.text, encoding, first, stop)
@@ -257,7 +280,9 @@ class Tokenization:
             ids, closing = ids[:stop], closing - (len(ids) - stop)
         has_bos = bool(self._bos) and rendered.text.startswith(self._bos)
         if has_bos and not rendered.templated:  # The text brought its own.
-            ids, start, ends = ids[1:], max(start - 1, 0), [end - 1 for end in ends]
+            ids = ids[1:]
+            start = max(start - 1, 0)
+            ends = [end - 1 for end in ends]
         turns = self._turns(rendered, ids, encoding) if rendered.turns else ()
         return Text(
             ids,
@@ -274,7 +299,7 @@ class Tokenization:
             return self._encode([text], False, rendered.escaped)[0]
 
         turns = turn_tokens(rendered, ids, encoding, encode)
-        return list(turns) if self._trains_as_stored else sharing_limbs(turns)
+        return list(turns) if self._trains_as_stored else share_branch_prefixes(turns)
 
     def length(self, text: Text) -> int:
         """Return the length that decides a cut. Branches don't, so `--turns` changes no score."""
@@ -282,13 +307,17 @@ class Tokenization:
 
     @property
     def _trains_as_stored(self) -> bool:
-        """A run of revision 1 knows its data by a hash of the tables, so those must not change."""
+        """Return whether the tables must stay those of revision 1, which stored runs have
+        hashed."""
         return self.settings.is_first_revision and self.mode.is_training
 
     def _apart(self, rendered: Rendered) -> Text:
-        """In one piece, a full stop and the line break after it could be one token."""
-        text, separator, ends = rendered.text, self.settings.step_separator, rendered.step_ends
-        start, ending = rendered.response_start, max(len(text) - len(rendered.ending), *ends)
+        """Tokenize each step and separator separately, so that no token spans two of them."""
+        text = rendered.text
+        separator = self.settings.step_separator
+        ends = rendered.step_ends
+        start = rendered.response_start
+        ending = max(len(text) - len(rendered.ending), *ends)
         separators = (end - len(separator) for end in ends if text.endswith(separator, 0, end))
         cuts = sorted({0, start, *separators, *ends, ending, len(text)})
         parts = [text[a:b] for a, b in itertools.pairwise(cuts)]
@@ -308,7 +337,7 @@ class Tokenization:
         )
 
     def encode_documents(self, passages: Sequence[str]) -> list[Ints]:
-        """Passages in the document tokenizer's ids, cut to length with their ending kept."""
+        """Return passages in the document tokenizer's ids, cut to length with their ending kept."""
         if not passages:
             return []
         closing = _added_ids(self.document_tokenizer)[1]
@@ -336,18 +365,21 @@ def _as_given(text: Ids) -> Text:
 
 
 class _Offsets:
-    """Finds tokens by character, among those from `first` to `stop` that stand for text."""
+    """This finds tokens by character, among those from `first` to `stop` that stand for text."""
 
     def __init__(self, text: str, encoding: Any, first: int, stop: int) -> None:
-        self._text, self._span, self._first, self._stop = text, encoding.token_to_chars, first, stop
+        self._text = text
+        self._span = encoding.token_to_chars
+        self._first = first
+        self._stop = stop
 
     def token_from(self, character: int) -> int:
-        """The token that holds this character, or else the next one."""
+        """Return the token that holds this character, or else the next one."""
         tokens = range(self._stop)
         return bisect.bisect_right(tokens, character, self._first, key=lambda i: self._span(i)[1])
 
     def last_token(self, character: int) -> int:
-        """The last token of the text before this character.
+        """Return the last token of the text before this character.
 
         A word that only borrows its leading space from that text belongs to what follows.
         """
@@ -380,12 +412,12 @@ def _encodings(tokenizer: Any, texts: Sequence[str], *, add_special_tokens: bool
 
 
 def _added_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after every text."""
+    """Return the ids that the tokenizer puts before every text, and those that it puts after."""
     (encoding,) = _encodings(tokenizer, ["a"], add_special_tokens=True)
-    own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-    if not own:
+    of_text = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    if not of_text:
         return encoding.ids, []
-    return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+    return encoding.ids[: of_text[0]], encoding.ids[of_text[-1] + 1 :]
 
 
 def _describe(tokenizer: Any) -> dict[str, Any]:

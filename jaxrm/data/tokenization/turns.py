@@ -10,28 +10,28 @@ from jaxrm.data.tokenization.rendered import RenderedTurn
 from jaxrm.data.tokenization.template import TemplateRefusal
 
 FEW_TURNS = 32
-"""Up to so many, each turn is rendered with all that came before it."""
+"""The most turns for which each is rendered with all that came before it."""
 _PROMPT_CHARACTERS = 64
-"""At least as many as a generation prompt has."""
+"""An upper bound on the length of a generation prompt."""
 
-SoFar = tuple[str, int]
+ChatSoFar = tuple[str, int]
 """A chat that ends with one of the assistant's turns, and where that turn starts."""
 NO_TURN = "", 0
 
 
-def placed(whole: str, chats: Iterable[SoFar]) -> list[RenderedTurn]:
+def compressed_turns(whole: str, chats: Iterable[ChatSoFar]) -> list[RenderedTurn]:
     """Return each chat by how it differs from the `whole` text, or from the chat before it."""
-    found, last = [], ""
+    turns, last = [], ""
     for chat, start in chats:
         in_whole, in_last = (len(common_start(chat, other)) for other in (whole, last))
         shared = max(in_whole, in_last)
-        found.append(RenderedTurn(start, shared, chat[shared:], follows=in_last > in_whole))
+        turns.append(RenderedTurn(start, shared, chat[shared:], follows=in_last > in_whole))
         last = chat or last
-    return found
+    return turns
 
 
-def spelt_out(whole: str, turns: Iterable[RenderedTurn]) -> Iterator[SoFar]:
-    """Undo `placed`."""
+def expanded_turns(whole: str, turns: Iterable[RenderedTurn]) -> Iterator[ChatSoFar]:
+    """Yield each turn's whole chat again, which undoes `compressed_turns`."""
     last = ""
     for turn in turns:
         chat = (last if turn.follows else whole)[: turn.shared] + turn.own
@@ -40,15 +40,20 @@ def spelt_out(whole: str, turns: Iterable[RenderedTurn]) -> Iterator[SoFar]:
 
 
 class TurnRenderer:
-    """`render` gives the chat of the messages `before`, and then the message with this number."""
+    """This renders the chat so far at each of the assistant's turns.
+
+    `render` takes the messages before a turn and that turn's index, and returns their chat.
+    """
 
     def __init__(
-        self, messages: Messages, whole: str, render: Callable[[Messages, int], SoFar]
+        self, messages: Messages, whole: str, render: Callable[[Messages, int], ChatSoFar]
     ) -> None:
-        self._messages, self._whole, self._render = messages, whole, render
+        self._messages = messages
+        self._whole = whole
+        self._render = render
 
     def turns(
-        self, numbers: Sequence[int], keep: Callable[[int, SoFar], SoFar]
+        self, numbers: Sequence[int], keep: Callable[[int, ChatSoFar], ChatSoFar]
     ) -> list[RenderedTurn]:
         """Return a turn for each of these messages, which are all the assistant's last.
 
@@ -56,13 +61,15 @@ class TurnRenderer:
         """
         if len(numbers) > FEW_TURNS:
             with contextlib.suppress(TemplateRefusal):
-                return placed(self._whole, map(keep, numbers, self._from_windows(numbers)))
-        return placed(self._whole, map(keep, numbers, map(self._exact, numbers)))
+                return compressed_turns(
+                    self._whole, map(keep, numbers, self._from_windows(numbers))
+                )
+        return compressed_turns(self._whole, map(keep, numbers, map(self._exact, numbers)))
 
-    def _exact(self, number: int) -> SoFar:
+    def _exact(self, number: int) -> ChatSoFar:
         return self._render(self._messages[:number], number)
 
-    def _from_windows(self, numbers: Sequence[int]) -> Iterator[SoFar]:
+    def _from_windows(self, numbers: Sequence[int]) -> Iterator[ChatSoFar]:
         """Make each chat from the one before, by the change that its turn makes in a short one.
 
         A turn can change earlier text, as a user's does by dropping reasoning. But it can't
@@ -76,22 +83,26 @@ class TurnRenderer:
         # DeepSeek's templates print a chat's first call and result unlike all others.
         pairs = itertools.pairwise(numbers[first:])
         calls = next((range(a, b) for a, b in pairs if self._messages[a].calls), range(0))
-        last, unsettled, in_whole = NO_TURN, first, 0
+        last = NO_TURN
+        unsettled = first
+        in_whole = 0
         for index, number in enumerate(numbers):
-            found = None
+            chat = None
             if index > first + 2:
                 earlier = [self._messages[n] for n in calls if n < numbers[unsettled]]
-                found = self._next(last[0], task + earlier, numbers[unsettled : index + 1])
-            if found is None or index in checked:
+                chat = self._next(last[0], task + earlier, numbers[unsettled : index + 1])
+            if chat is None or index in checked:
                 exact = self._exact(number)
-                if found not in (None, exact):
+                if chat not in (None, exact):
                     raise TemplateRefusal("the chat template needs all earlier turns")
-                found = exact
-            if (shared := len(common_start(found[0], self._whole))) > in_whole:
-                unsettled, in_whole = max(index - 1, first), shared
-            yield (last := found)
+                chat = exact
+            if (shared := len(common_start(chat[0], self._whole))) > in_whole:
+                unsettled = max(index - 1, first)
+                in_whole = shared
+            last = chat
+            yield chat
 
-    def _next(self, last: str, task: Messages, numbers: Sequence[int]) -> SoFar | None:
+    def _next(self, last: str, task: Messages, numbers: Sequence[int]) -> ChatSoFar | None:
         """Return the chat that ends with the last of `numbers`, given the one before it.
 
         In a long tool loop, its first turns stand for all: if the new turn leaves those as they

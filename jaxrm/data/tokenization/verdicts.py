@@ -21,14 +21,16 @@ _END_OF_THOUGHT = f"\n{THOUGHT}\n\n"
 
 
 class VerdictRenderer:
-    """A chat ends with `question` as a user's turn, if it has words, and a generation prompt."""
+    """This ends a chat with `question`, if any, as a user's turn, and then a generation prompt."""
 
     def __init__(self, replies: ReplyRenderer, question: str) -> None:
-        self._replies, self._template, self._question = replies, replies.template, question
+        self._replies = replies
+        self._template = replies.template
+        self._question = question
         self._openings: dict[str, tuple[str, str]] = {}
 
     def render(self, text: Chat) -> Rendered:
-        """Its ending is all that follows the words of the chat's own last turn."""
+        """Render a chat. Its ending is all that follows the text of the chat's own last turn."""
         *before, last = messages = text.messages
         framed = [*before, _with_stand_in(last)]
         whole = self._with_question(messages, text.arguments)
@@ -36,12 +38,14 @@ class VerdictRenderer:
         keeps_reasoning = self._question and not self._template.settings.is_first_revision
         if keeps_reasoning and (count := _through_reasoning(messages)):
             # A later user's turn makes templates drop the reasoning that it may ask about.
-            own = messages[:count]
-            other = [*own[:-1], _with_stand_in(own[-1])]
-            written = self._alone(own, text.arguments)
-            said = written.removesuffix(common_end(written, self._alone(other, text.arguments)))
+            through_reply = messages[:count]
+            other = [*through_reply[:-1], _with_stand_in(through_reply[-1])]
+            written = self._alone(through_reply, text.arguments)
+            body_with_reasoning = written.removesuffix(
+                common_end(written, self._alone(other, text.arguments))
+            )
             later = self._with_question(other + messages[count:], text.arguments)
-            whole = said + common_end(whole, later)
+            whole = body_with_reasoning + common_end(whole, later)
         start = 0
         if text.prompt and text.response != []:
             start = len(common_start(self._replies.prompt(text), whole))
@@ -74,28 +78,29 @@ class VerdictRenderer:
             text = self._template.render([ANY_QUESTION, *replies], arguments | more)
             return text.rpartition(ANY_QUESTION.content)[2].partition(STAND_IN)[0]
 
-        asked = after_question([], OPEN_REPLY)
+        prompt = after_question([], OPEN_REPLY)
         if self._template.settings.is_first_revision:
-            return asked, asked
+            return prompt, prompt
         answered = after_question([Message("assistant", STAND_IN)], {})
-        for opening in (asked, after_question([], OPEN_REPLY | _WITHOUT_THINKING), answered):
+        for opening in (prompt, after_question([], OPEN_REPLY | _WITHOUT_THINKING), answered):
             if THOUGHT in with_think_tags(last_thought(opening)):
-                return asked, opening
-        if last_thought(asked).startswith(THINK):
-            return asked, asked + _END_OF_THOUGHT
+                return prompt, opening
+        if last_thought(prompt).startswith(THINK):
+            return prompt, prompt + _END_OF_THOUGHT
         marks = [pair for pair in zip(*REASONING, strict=True) if pair[0] in self._template.source]
         if marks and arguments.get("enable_thinking") and not self._template.marks.channel:
-            return asked, asked + "\n".join(marks[0])  # The model would open the thought itself.
-        return asked, answered if answered.startswith(asked) else asked
+            return prompt, prompt + "\n".join(marks[0])  # The model would open the thought itself.
+        return prompt, answered if answered.startswith(prompt) else prompt
 
     def _up_to_answer(self, text: str, arguments: Arguments) -> str:
+        """Return `text` with its generation prompt changed to end just before the answer."""
         if self._template.settings.is_first_revision:
             return text
-        asked, opening = self.answer_opening(arguments)
-        shared = common_start(asked, opening)
+        prompt, opening = self.answer_opening(arguments)
+        shared = common_start(prompt, opening)
         # What ends the question's turn may differ, so only the prompt's last mark is compared.
-        if text.endswith(asked[max(shared.rfind("<"), 0) :]):
-            text = text.removesuffix(asked.removeprefix(shared)) + opening.removeprefix(shared)
+        if text.endswith(prompt[max(shared.rfind("<"), 0) :]):
+            text = text.removesuffix(prompt.removeprefix(shared)) + opening.removeprefix(shared)
         elif last_thought(text).rstrip() == THINK:
             text += _END_OF_THOUGHT
         return text
@@ -106,15 +111,15 @@ class VerdictRenderer:
 
     def _with_question(self, messages: Messages, arguments: Arguments) -> str:
         if not self._question:
-            return self._replies.asked(messages, arguments)
+            return self._replies.left_open(messages, arguments)
         try:
-            return self._replies.asked([*messages, Message("user", self._question)], arguments)
+            return self._replies.left_open([*messages, Message("user", self._question)], arguments)
         except TemplateRefusal:  # Some templates take no two turns of the user in a row.
             *before, last = messages
             if last.role != "user":
                 raise
             joined = last.but(content=f"{last.content}\n{self._question}")
-            return self._replies.asked([*before, joined], arguments)
+            return self._replies.left_open([*before, joined], arguments)
 
 
 def _with_stand_in(turn: Message) -> Message:
@@ -129,5 +134,6 @@ def _through_reasoning(turns: Messages) -> int:
     """Return how many turns end with the assistant's last, or 0 if it has not reasoned for that."""
     count = max((n + 1 for n, turn in enumerate(turns) if turn.role == "assistant"), default=0)
     since_asked = itertools.takewhile(lambda turn: turn.role != "user", reversed(turns[:count]))
-    own = (turn for turn in since_asked if turn.role == "assistant")
-    return count * any(turn.reasoning or THOUGHT in with_think_tags(turn.content) for turn in own)
+    replies = (turn for turn in since_asked if turn.role == "assistant")
+    has_reasoned = any(t.reasoning or THOUGHT in with_think_tags(t.content) for t in replies)
+    return count if has_reasoned else 0
