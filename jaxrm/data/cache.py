@@ -26,8 +26,7 @@ logger = logging.getLogger(__name__)
 Tokenize = Callable[[], tuple[Any, Summary]]
 
 MAX_BYTES = 20 << 30
-"""The cache's size limit. Past it, the least recently used stores that no process has open are
-removed."""
+"""The cache's size limit. Past it, idle stores are removed, least recently used first."""
 
 _CHECKSUM = "checksum"
 _OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")

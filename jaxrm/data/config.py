@@ -81,8 +81,7 @@ class DataConfig(Section):
     """Render a plain prompt and response with the chat template. This is on by default if all the
     training data is chats."""
     date: str = ""
-    """The date that the chat template prints, as 2025-01-31. By default the day that the run
-    began."""
+    """The date that the chat template prints, as 2025-01-31. By default the run's first day."""
     join_blocks: bool = False
     """Join unlabelled texts and cut them into blocks of max_length."""
 

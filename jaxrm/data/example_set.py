@@ -96,8 +96,7 @@ class ExampleSet:
         return np.concatenate([np.zeros(0, np.int64), *(p.column(name) for p in self.parts)])
 
     def most(self, what: Literal["texts", "step_ends", "document_ids"]) -> int:
-        """Return the most texts in an example, steps in a text, or ids in a passage, in its
-        sources."""
+        """Return its sources' most texts in an example, steps in a text, or ids in a passage."""
         owner = {"texts": "examples", "step_ends": "texts", "document_ids": "documents"}[what]
         tables = (part.store.tables[owner] for part in self.parts)
         return max(int((t[f"{what}_stop"] - t[f"{what}_start"]).max(initial=0)) for t in tables)
@@ -120,8 +119,7 @@ class ExampleSet:
         return max(part.store.most_branches() for part in self.parts)
 
     def labels(self) -> np.ndarray:
-        """Return the labels of labelled texts as [examples, label names], with NaN for unknown
-        ones."""
+        """Return the labels as [examples, label names], with NaN for unknown ones."""
         tables = [(part.store.tables, part.chosen) for part in self.parts]
         known = ((np.where(t["labels_known"], t["labels"], np.nan), rows) for t, rows in tables)
         return np.concatenate([a.reshape(-1, len(self.label_names))[rows] for a, rows in known])
@@ -139,8 +137,7 @@ class ExampleSet:
 
     @functools.cached_property
     def tree_sizes(self) -> Indices:
-        """Return each example's number of tokens, counting the prefixes that its texts share
-        once."""
+        """Return each example's number of tokens, counting shared prefixes once."""
         return self.column("tree_size")
 
     @functools.cached_property

@@ -163,8 +163,7 @@ def listed(steps: Sequence[str], separator: str) -> list[str]:
 
 
 def with_line_breaks(text: str) -> str:
-    r"""Turn the two characters \n, as a shell passes them, into a line break. LaTeX's \neq
-    stays."""
+    r"""Turn the two characters \n from a shell into a line break. LaTeX's \neq stays."""
     return re.sub(r"\\n(?![a-z])", "\n", text)
 
 

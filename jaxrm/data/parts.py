@@ -67,8 +67,7 @@ def read_result(fields: Fields) -> Message:
 
 
 def take(fields: Fields, keys: tuple[str, ...]) -> Any:
-    """Pop the first of `keys` that is not empty, or else the first present. None if all are
-    absent."""
+    """Pop the first of `keys` that is not empty, or else the first present, or return None."""
     given = [key for key in keys if fields.get(key) is not None]
     filled = (key for key in given if fields[key] not in ("", [], {}))
     return fields.pop(next(filled, given[0])) if given else None

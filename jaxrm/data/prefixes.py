@@ -42,8 +42,7 @@ def common_length(a: Ints, b: Ints) -> int:
 
 
 def _common_length_of_branches(a: Any, b: Any) -> int:
-    """Return `common_length` without reading what both have from one trunk, or much past the
-    end."""
+    """Return `common_length`, skipping what both have from one trunk."""
     (trunk, start), (other_trunk, other_start) = (
         (x.trunk, x.shared) if isinstance(x, Spliced) else (x, len(x)) for x in (a, b)
     )

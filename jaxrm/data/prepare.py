@@ -138,8 +138,7 @@ class _Loader:
         return examples
 
     def store(self, source: sources.Source) -> Store:
-        """Return a source's examples. If some rows of a file are chats, the plain ones become
-        chats."""
+        """Return a source's examples. If some rows of a file are chats, all become chats."""
         config = self.config
         if is_user_layout(config.layout):
             layout = load_layout(config.layout)
@@ -165,8 +164,7 @@ class _Loader:
     def _read(
         self, reader: SourceReader, identity: object, records: Iterator[Record] | None
     ) -> Store:
-        """Tokenize `records` in memory, or if they are None, the reader's source through the
-        cache."""
+        """Tokenize `records` in memory or, without them, the source through the cache."""
         if records is not None:
             return Store.in_memory(*reader.read(records))
         options = [getattr(reader.config, field) for field in READING_FIELDS]
@@ -232,8 +230,7 @@ def _check_attributes(train: ExampleSet, config: DataConfig) -> None:
 
 
 def _mix(parts: Sequence[Part], weights: Sequence[float], seed: int) -> ExampleSet:
-    """Mix sources by weight. One of weight 2.5 is taken twice, and a seeded half of it once
-    more."""
+    """Mix sources by weight. A weight of 2.5 takes one twice, and then a seeded half of it."""
     mixed = []
     for number, (part, weight) in enumerate(zip(parts, weights, strict=True)):
         passes, rest = divmod(weight, 1)

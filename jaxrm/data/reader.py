@@ -49,8 +49,7 @@ class SourceReader:
 
     @property
     def is_list(self) -> bool:
-        """Return whether the source is a list from Python, whose records don't affect each
-        other."""
+        """Return whether the source is a Python list, whose records don't affect each other."""
         source = self.source.original if isinstance(self.source, ConvertedSource) else self.source
         return isinstance(source, sources.Objects)
 
@@ -62,8 +61,7 @@ class SourceReader:
         return saved_runs.runs(records, options.renames)
 
     def read(self, records: Iterator[Record]) -> tuple[Batches, Summary]:
-        """Return batches of examples, and a summary that is complete once they have been
-        consumed."""
+        """Return batches of examples, and a summary that is complete once they are consumed."""
         config = self.config
         name = self.source.name
         tokenization = self.tokenization

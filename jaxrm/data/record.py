@@ -323,8 +323,7 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 
 def unpacked(value: Any) -> Any:
-    """Parse a string that holds a list or an object, as JSON or pandas has it. Other values
-    stay."""
+    """Parse a string that holds a list or an object, as JSON or from pandas. Other values stay."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (functools.partial(json.loads, parse_float=TypedFloat), _python_literal):

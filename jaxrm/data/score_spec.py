@@ -65,8 +65,7 @@ class ScoreSpec:
 
     @classmethod
     def of_steps(cls, outputs: tuple[str, ...], tokens_known: bool = True) -> Self:
-        """Return the spec of a process reward model with one logit, or with two for (wrong,
-        right)."""
+        """Return the spec of a process reward model with one logit, or two: (wrong, right)."""
         return cls(
             outputs,
             scale="log_odds",
@@ -106,8 +105,7 @@ class ScoreSpec:
         return 1 if self.weights else len(self.outputs)
 
     def weighted(self, asked: str | Mapping[str, float]) -> Self:
-        """Return a spec that sums the outputs as in `helpfulness=1,verbosity=-0.2`. Others count
-        0."""
+        """Return a spec that sums the named outputs, as in `helpfulness=1,verbosity=-0.2`."""
         if self.read_at == "response":
             raise UserError("--weights joins the outputs of a head, which a language model lacks.")
         if isinstance(asked, str):

@@ -205,8 +205,7 @@ def _reasoning(fields: Fields, body: Any) -> str:
 
 
 def _provider_values(fields: Fields, keys: tuple[str, ...]) -> list[Any]:
-    """Return the values under `keys` in the fields that LangChain and LiteLLM keep for a
-    provider."""
+    """Return the values of `keys` that LangChain and LiteLLM keep apart for a provider."""
     holders = [fields[name] for name in _PROVIDER_FIELDS if isinstance(fields.get(name), Mapping)]
     return [holder[key] for holder in holders for key in keys if holder.get(key)]
 

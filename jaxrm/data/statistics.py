@@ -85,8 +85,7 @@ class Survey:
         return report
 
     def _repeats(self) -> dict[str, Any]:
-        """List the examples that repeat an earlier one's texts, with the same labels or with
-        others."""
+        """List the examples that repeat earlier texts, with the same labels or with others."""
         # A source that a mixture takes twice is not thereby full of duplicates.
         parts = self._examples.parts
         stores = np.concatenate([np.full(len(part.chosen), id(part.store)) for part in parts])
@@ -107,8 +106,7 @@ class Survey:
         }
 
     def _listed(self, marked: np.ndarray) -> dict[str, Any]:
-        """Return how many examples are marked, and the first few of their records, counted from
-        1."""
+        """Return how many examples are marked, and their first few records, counted from 1."""
         records = np.unique(self._examples.column("record")[marked])[:_LISTED_RECORDS] + 1
         return {"count": int(marked.sum()), "first_records": records.tolist()}
 

@@ -80,8 +80,7 @@ class Summary:
     fingerprint: str = ""
     """A hash of the tokens and labels that jaxrm made of the records."""
     checksum: str = ""
-    """For training data, a hash of the records as they were given, or as a user's layout gave
-    them."""
+    """For training data, a hash of the records as the source or a user's layout gave them."""
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     warnings: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
     """For each warning, how many records it is about, and where the first is."""
@@ -133,8 +132,7 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
-        """Map a store from disk. Raise OSError, EOFError or ValueError if a file is missing or
-        short."""
+        """Map a store from disk. A missing or short file raises OSError, EOFError or ValueError."""
         summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
         store = cls(_map_tables(folder, summary), summary)
         store.sorted = np.asarray(np.load(folder / _SORTED, mmap_mode="r"))
@@ -218,8 +216,7 @@ class Store:
 
     @functools.cached_property
     def sorted(self) -> Indices:
-        """Return the examples' order by first text, and each one's shared prefix with the one
-        before."""
+        """Return the examples' order by first text, and how much each shares with the last."""
         first = self.tables["examples"]["texts_start"]
         starts = self.tables["texts"]["ids_start"][first]
         return np.stack(sort_sequences(self.tables["ids"], starts, self.text_lengths()[first]))

@@ -59,7 +59,7 @@ class Layout:
 
         Returns:
             One dict, any number of dicts, or None to leave the record out. A record to score can't
-            be left out, and one that gives a list or yields gets a list of `scores`.
+            be left out, and the scores of all its results share one line.
         """
         raise NotImplementedError
 

@@ -91,6 +91,14 @@ def searched(tokenization, mode, separator, response, end):
     return found[-1]
 
 
+def test_a_verifier_scores_a_problem_that_is_a_chat(data):
+    tokenization, question = data.tokenization(), {"role": "user", "content": "the question"}
+    (problem,) = ProblemReader(tokenization, "\n").read([{"messages": [question]}], "")
+    (example,) = to_score(tokenization, [("", problem.form("one", True, tokenization))])
+    reply = {"role": "assistant", "content": "one"}
+    assert example.texts[0].ids.tolist() == data.stock(question, reply)
+
+
 def check(data, rng, separator):
     settings = {"as_chat": True, "step_separator": separator, "max_length": 4096}
     tokenizer, base = data.tokenizer, data.tokenization(**settings)

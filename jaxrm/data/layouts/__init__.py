@@ -89,8 +89,7 @@ def recognise(
 def of_its_own(
     record: Record, options: ReadOptions, usual: BuiltinLayout, kinds: Sequence[Kind]
 ) -> BuiltinLayout:
-    """Return the layout that a record of a list would have alone. In training, `usual` limits
-    it."""
+    """Return the layout that a list's record would have alone. In training, `usual` limits it."""
     try:
         alone = _best("this record", [record], options, kinds if options.scoring else [usual.kind])
     except UserError as error:

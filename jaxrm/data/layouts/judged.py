@@ -146,8 +146,7 @@ STYLES = 3
 
 
 def _has_styles(record: Record) -> bool:
-    """Return whether a record is RM-Bench's. RewardBench 2 has such lists only in its subset
-    Ties."""
+    """Return whether a record is RM-Bench's, and not from RewardBench 2's subset Ties."""
     sides = (unpacked(record.raw(side)) if record.cells else record.raw(side) for side in SIDES)
     if not all(isinstance(s, list) and len(s) == STYLES and isinstance(s[0], str) for s in sides):
         return False

@@ -22,8 +22,7 @@ _IMAGES = ("multi_modal_inputs", "multi_modal_data", "mm_train_inputs", "pixel_v
 
 
 class Rollout:
-    """This reads a rollout's tokens, masks and targets, under the names of verl, OpenRLHF or
-    TRL."""
+    """This reads a rollout's tokens, masks and targets, as verl, OpenRLHF or TRL names them."""
 
     def __init__(self, record: Record) -> None:
         if record.problem:

@@ -132,8 +132,7 @@ def _is_run(value: Any) -> bool:
 
 
 def _usual_names(record: Record, given: Renames) -> Renames:
-    """Return the renames that a record's format needs, except those that clash with the `given`
-    ones."""
+    """Return the renames that a record's format needs, unless they clash with the `given` ones."""
     renames: dict[str, str] = {}
     for run_format in _formats_with(record.keys):
         if run_format.fits(record):

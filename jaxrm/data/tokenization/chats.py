@@ -14,8 +14,7 @@ from jaxrm.data.tokenization.verdicts import VerdictRenderer
 
 
 class Chats:
-    """This renders chats with one template. With a `question`, even "", it renders for a
-    verdict."""
+    """This renders chats with one template. Any `question`, even "", asks for a verdict."""
 
     def __init__(self, template: Template, question: str | None = None) -> None:
         self.template = template
@@ -54,8 +53,7 @@ class Chats:
         return dataclasses.replace(rendered, turns=turns, greetings=greetings, omissions=omissions)
 
     def _prepared(self, text: Chat) -> Chat:
-        """Return the chat with its messages prepared for the template, and its steps moved to
-        match."""
+        """Return the chat with its messages ready for the template, and its steps moved too."""
         messages = text.messages
         if (prepared := self.template.prepared(messages)) is messages:
             return text

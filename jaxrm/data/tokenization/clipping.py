@@ -46,8 +46,7 @@ def clip(
             return list(texts)  # Only the whole text's tokens can tell which side is cut.
 
     def window(text: Rendered, edge: int, direction: int, room: int) -> tuple[int, float]:
-        """Return the size of a window at `edge` with enough tokens, and its tokens per
-        character."""
+        """Return the size of a window at `edge` with enough tokens, and their density."""
         size = least
         while 2 * size < room:
             start, stop = sorted((edge, edge + direction * size))

@@ -28,8 +28,7 @@ def without_middle_turns(
 
     @functools.cache
     def shortened(opening: int, ending: int) -> list[Text]:
-        """Tokenize the chats with `opening` exchanges after the task and `ending` before the
-        last."""
+        """Keep `opening` exchanges after the task and `ending` before the last, and tokenize."""
         return tokenized([chat.without(places[opening], places[-1 - ending]) for chat in chats])
 
     def size(opening: int, ending: int = 0) -> int:

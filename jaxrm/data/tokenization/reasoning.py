@@ -11,8 +11,7 @@ class Reasoning(NamedTuple):
     closes: tuple[str, ...]
 
     def of(self, source: str) -> "Reasoning":
-        """Keep the marks in `source`, such as a template, and the tags any model may be asked
-        for."""
+        """Keep the marks that are in `source`, such as a template, and the `<think>` tags."""
         known = source + THINK
         pairs = [pair for pair in zip(*self, strict=True) if any(mark in known for mark in pair)]
         return Reasoning(*zip(*pairs, strict=True))
@@ -57,8 +56,7 @@ def lacks_a_part(text: str, reply: str) -> bool:
 
 
 def opens_reasoning(prompt: str) -> bool:
-    """Return whether a prompt ends inside reasoning. A `<think>` within a sentence doesn't
-    count."""
+    """Return whether a prompt ends inside reasoning. A `<think>` in mid-sentence doesn't count."""
     return bool(re.search(rf"{THINK}[^\S\n]*(\n|\Z)", _after_reasoning(prompt)))
 
 
@@ -68,8 +66,7 @@ def is_reasoning(reply: str) -> bool:
 
 
 def reply_of(text: str, opened: bool) -> str:
-    """Return what follows the reasoning, which the prompt may have `opened`, or "" if it goes
-    on."""
+    """Return what follows the reasoning, which the prompt may have `opened`, or "" before that."""
     _, closed, reply = with_think_tags(text, REASONING).rpartition(THOUGHT)
     return "" if opened and not closed else reply.partition(THINK)[0]
 

@@ -23,8 +23,7 @@ class Rendered:
 
     text: str
     templated: bool
-    """Whether a chat template wrote it, special tokens included, so that the tokenizer adds
-    none."""
+    """Whether a chat template wrote it with special tokens, so that the tokenizer adds none."""
     response_start: int = 0
     step_ends: Sequence[int] = dataclasses.field(default=(), hash=False)
     ending: str = ""

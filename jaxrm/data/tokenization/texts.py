@@ -252,8 +252,7 @@ class Tokenization:
         return [text.ids for text in self.tokenize(texts)]
 
     def token_ends(self, text: Rendered, places: Sequence[int]) -> list[int]:
-        """Move each character offset on to the end of the token that holds the character before
-        it."""
+        """Move each offset on to the end of the token that holds the character before it."""
         ((ids, encoding),) = self._encode([text.text], False, text.escaped)
         offsets = _Offsets(text.text, encoding, 0, len(ids))
         return [offsets.end(min(offsets.token_from(place - 1), len(ids) - 1)) for place in places]
@@ -307,8 +306,7 @@ class Tokenization:
 
     @property
     def _trains_as_stored(self) -> bool:
-        """Return whether the tables must stay those of revision 1, which stored runs have
-        hashed."""
+        """Return whether the tables must stay as stored runs of revision 1 have hashed them."""
         return self.settings.is_first_revision and self.mode.is_training
 
     def _apart(self, rendered: Rendered) -> Text:
