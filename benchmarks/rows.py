@@ -133,7 +133,9 @@ def accelerator_shapes(folder: Path) -> None:
                 job = TrainingJob(config.override({"train.batch_size": batch_size}), mesh)
                 with (
                     mock.patch.object(sizes, "ACCELERATOR_FRACTIONS", sizes.STEP_FRACTIONS),
-                    mock.patch("jaxrm.training.job.fitted_shapes", lambda _, shapes, *rest: shapes),
+                    mock.patch(
+                        "jaxrm.planning.planner.fitted_shapes", lambda _, shapes, *rest: shapes
+                    ),
                 ):
                     fixed = TrainingJob(job.config, mesh)
             steps = [job.items(step) for step in range(100, 200)]

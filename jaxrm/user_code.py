@@ -15,10 +15,40 @@ from typing import Any
 
 from jaxrm.errors import UserError
 
+_FROM_PYTHON = " (from Python)"
+_NOT_LOADED = " (not loaded)"
+
 
 def names_code(name: object) -> bool:
     """Return whether `name` has the form `file.py:name`."""
-    return isinstance(name, str) and name.rpartition(":")[0].endswith(".py")
+    if not isinstance(name, str):
+        return False
+    file, _, attribute = name.rpartition(":")
+    return file.endswith(".py") and attribute.isidentifier()
+
+
+def stored_name(code: Any) -> str:
+    """Return the text that stands for a loss or a layout in a file, also if that is an object."""
+    if isinstance(code, str):
+        return code
+    if isinstance(code, type):
+        return code.__name__ + _FROM_PYTHON
+    return getattr(code, "title", type(code).__name__) + _FROM_PYTHON
+
+
+def disarmed(name: Any) -> Any:
+    """Return a name that was read from a stored file, in a form that `names_code` refuses."""
+    return name + _NOT_LOADED if names_code(name) else name
+
+
+def is_missing(name: Any) -> bool:
+    """Return whether a stored name stands for code that the user must give again."""
+    return isinstance(name, str) and name.endswith((_FROM_PYTHON, _NOT_LOADED))
+
+
+def plain_name(code: Any) -> str:
+    """Return the name of a loss or a layout as the user gave it, without any mark."""
+    return stored_name(code).removesuffix(_FROM_PYTHON).removesuffix(_NOT_LOADED)
 
 
 def load_object(name: str, flag: str) -> Any:

@@ -51,6 +51,8 @@ class Progress:
     """The model's `ScoreSpec`. Older checkpoints have none."""
     tokenization: dict[str, Any] | None = None
     """Its `TokenizationSettings`. Those of older checkpoints follow from the config."""
+    objective: dict[str, Any] | None = None
+    """What `objectives.stored.describe` says of its loss. Without it, the config says enough."""
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)
     """The records that are split off for validation. Formats before 4 don't say."""
 

@@ -1,4 +1,4 @@
-"""The model that a run has trained, read from a checkpoint on the host."""
+"""Find a run's checkpoint, and open the model that it holds on the host."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,8 @@ import jax
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.config.inputs import make_model, make_tokenization
-from jaxrm.config.run import Config, from_json
+from jaxrm.config.inputs import Inherited, at_models_ending, make_model, make_tokenization
+from jaxrm.config.run import Config
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.settings import TYPED_TEXTS, WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import TokenizationSettings
@@ -24,9 +24,10 @@ from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.json_files import DamagedFile, read_stamped
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.objectives.registry import make_objective, score_spec_of_old_file
+from jaxrm.objectives.stored import score_spec_of_old_file, stored_objective
 from jaxrm.parallel.blocks import shard_reader
 from jaxrm.parallel.placement import Reader
+from jaxrm.sections import from_json
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute
 
@@ -38,7 +39,7 @@ def is_run_or_checkpoint(path: Path) -> bool:
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
-    """`path` if it is a checkpoint; else the run's at `step`, or its best, or else its latest."""
+    """Open `path` if it is a checkpoint. Of a run, open that of `step`, its best or its latest."""
     if files.exists(path / STATE_FILE):
         return Checkpoint.open(absolute(path))
     folder = RunFolder(path).checkpoints
@@ -67,7 +68,7 @@ def latest_checkpoint(run: str) -> Checkpoint | None:
 
 
 def model_source(path: Path) -> Path | Checkpoint:
-    """The model that `path` stands for. A run stands for its best, whatever was exported."""
+    """Return the model that `path` stands for. A run stands for its best, whatever was exported."""
     run = RunFolder(path)
     if not is_run_or_checkpoint(path):
         parent = RunFolder(run.path.parent)
@@ -119,13 +120,14 @@ def load_trained(
     base: ModelFolder | None = None,
     held: Mapping[str, jax.Array] | None = None,
 ) -> TrainedModel:
-    """`held` has the checkpoint's weights, if the devices still do. No file is then read for them.
+    """Return a checkpoint's model, whose readers have read nothing yet.
 
-    That needs all their shards in this process.
+    `held` has the checkpoint's weights, if the devices still do. No file is then read for those
+    whose shards are all in this process.
     """
     base, readers = base or ModelFolder(checkpoint.config.model.name), checkpoint.readers()
     readers |= {n: shard_reader(a) for n, a in (held or {}).items() if a.is_fully_addressable}
-    trained = trained_model(checkpoint.config, checkpoint.progress, readers, base)
+    trained = _trained_model(checkpoint.config, checkpoint.progress, readers, base)
     return dataclasses.replace(trained, checkpoint=_fingerprint(checkpoint.folder))
 
 
@@ -137,12 +139,18 @@ def saved_settings(config: Config, progress: Progress) -> dict[str, Any]:
     return WHEN_NOT_SAVED | {name: getattr(config.data, name) for name in TYPED_TEXTS}
 
 
-def trained_model(
+def saved_objective(config: Config, progress: Progress | None) -> dict[str, Any]:
+    """Return what a checkpoint says of its loss. For a built-in one, that is only its config."""
+    return (progress and progress.objective) or dataclasses.asdict(config.objective)
+
+
+def _trained_model(
     config: Config, progress: Progress, readers: Mapping[str, Reader], base: ModelFolder
 ) -> TrainedModel:
-    """`readers` give the weights that have trained, and `base` the others."""
-    names = tuple(progress.output_names)
-    model = make_model(config, base, make_objective(config.objective), names, FLOAT32)
+    """Return the model whose trained weights `readers` give. `base` gives the others."""
+    names, described = tuple(progress.output_names), saved_objective(config, progress)
+    objective = at_models_ending(stored_objective(described), config.model, Inherited())
+    model = make_model(config, base, objective, names, FLOAT32)
     parts = fingerprints.changed(progress.fingerprints, fingerprints.of_files(model))
     if parts or model.frozen_fingerprint() != progress.fingerprints["model.name"]:
         raise UserError(
@@ -151,10 +159,10 @@ def trained_model(
         )
     if model.frozen:
         readers = {**model.initial_readers(config.train.seed), **readers}
-    tokenization = make_tokenization(config, base).but(**saved_settings(config, progress))
+    tokenization = make_tokenization(config, base, objective=objective)
+    tokenization = tokenization.but(**saved_settings(config, progress))
     if progress.score:
         score_spec = ScoreSpec.from_json(progress.score)
     else:
-        score_spec = score_spec_of_old_file(config.objective, names)
-    settings = dataclasses.asdict(config.objective)
-    return TrainedModel(model, readers, tokenization, score_spec, settings, progress.step)
+        score_spec = score_spec_of_old_file(described, names)
+    return TrainedModel(model, readers, tokenization, score_spec, described, progress.step)

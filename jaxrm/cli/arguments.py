@@ -3,7 +3,7 @@
 import argparse
 import re
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import tyro
@@ -18,7 +18,7 @@ _MARKERS = (tyro.conf.FlagCreatePairsOff, tyro.conf.PositionalMetavarFromFieldNa
 
 
 def parse_config(argv: Sequence[str], prog: str) -> Config:
-    """`--config FILE_OR_RECIPE`, and any field of the config as a flag."""
+    """Return the config that `--config` names, with any of its fields overridden by a flag."""
     parser = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
     known, rest = parser.parse_known_args(argv)
@@ -41,14 +41,21 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    """A flag may also be spelt as in training: `--data.max_length` for `--max-length`."""
-    names = typing.get_type_hints(options)
-    args = []
-    for argument in argv:
-        short = re.sub(r"^--(data|model)\.", "--", argument)
-        args.append(short if _field(short) in names else argument)
-    args = _with_boolean_values(args, {name for name in names if names[name] == bool | None})
-    return tyro.cli(options, args=args, prog=prog, config=_MARKERS)
+    """Return a dataclass of options, with a flag for each field."""
+    return call_with_flags(options, argv, prog)
+
+
+def call_with_flags(function: Callable[..., T], argv: Sequence[str], prog: str) -> T:
+    """Call `function`, with a flag for each of its parameters and its docstring as the help."""
+    types = typing.get_type_hints(function)
+    for flag in filter(re.compile(r"--(data|model)\.").match, argv):
+        if (name := _field(flag).partition(".")[2]) in types:
+            short = name.replace("_", "-")
+            raise UserError(
+                f"{flag.partition('=')[0]} is a flag of training. Here it is --{short}."
+            )
+    args = _with_boolean_values(argv, {name for name in types if types[name] == bool | None})
+    return tyro.cli(function, args=args, prog=prog, config=_MARKERS)
 
 
 def _field(argument: str) -> str:
@@ -62,7 +69,7 @@ def _refuse_unknown(argv: Sequence[str], fields: Collection[str]) -> None:
 
 
 def _with_boolean_values(argv: Sequence[str], booleans: Collection[str]) -> list[str]:
-    """A boolean may be given as `--flag`, `--flag true` or `--flag=False`."""
+    """Spell out each boolean, which may be given as `--flag`, `--flag true` or `--flag=False`."""
     result, rest = [], list(argv)
     while rest:
         argument = rest.pop(0)

@@ -1,4 +1,4 @@
-"""`jaxrm eval`"""
+"""The command `jaxrm eval`."""
 
 import dataclasses
 import json

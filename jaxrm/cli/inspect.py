@@ -1,4 +1,4 @@
-"""`jaxrm inspect`"""
+"""The command `jaxrm inspect`, and its description of the data as text."""
 
 import argparse
 import itertools
@@ -8,23 +8,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxrm.cli.arguments import parse_config
 from jaxrm.cli.console import plain
-from jaxrm.config.inputs import load_data, make_tokenization
-from jaxrm.config.run import Config
-from jaxrm.data.example import Example, Text
-from jaxrm.data.example_set import ExampleSet
-from jaxrm.data.order import Order
-from jaxrm.data.prepare import Splits, load_splits
-from jaxrm.data.statistics import Survey, sharing
-from jaxrm.data.tokenization.texts import Tokenization
-from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts, branches_of
-from jaxrm.objectives.base import Objective
-from jaxrm.objectives.registry import make_objective
-from jaxrm.training.inheritance import inherit
+from jaxrm.inference.inspection import inspect_config
 
 _BAR_WIDTH = 40
 _TOKENS_AT_EACH_END = 60
@@ -52,109 +38,10 @@ def main(argv: list[str]) -> None:
         rest = [f"--data.train={rest[0]}", "--data.valid", "", "--data.test", "", *rest[1:]]
     config = parse_config(rest, parser.prog)
     has_objective = any(flag.startswith(("--config", "--objective.name")) for flag in rest)
-    splits = _load(config, has_objective)
-    objective = make_objective(config.objective).for_data(splits.train) if has_objective else None
-    report = _report(config, splits, objective, options.show)
+    report = inspect_config(config, has_objective, options.show)
     shown = json.dumps(report) if options.json else plain("\n".join(_lines(report)))
     encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe can't take every character.
     print(shown.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def _load(config: Config, has_objective: bool) -> Splits:
-    if not config.model.name:
-        raise UserError("Name the model whose tokenizer to use: --model.name, or a --config.")
-    config, base, inherited = inherit(config)
-    if has_objective:
-        return load_data(config, base, inherited)[1]
-    tokenization = make_tokenization(config, base, inherited)
-    tokenizer = tokenization.document_tokenizer or tokenization.tokenizer  # For any documents.
-    tokenization = Tokenization(
-        tokenization.tokenizer, tokenization.settings, tokenizer, tokenization.mode
-    )
-    return load_splits(config.data, tokenization, kinds=(), seed=config.train.seed)
-
-
-def _report(
-    config: Config, splits: Splits, objective: Objective | None, show: int
-) -> dict[str, Any]:
-    train, survey = splits.train, Survey(splits.train)
-    sets = {"train": survey.report()}
-    for name, examples in (splits.valid | ({"test": splits.test} if splits.test else {})).items():
-        held_out = Survey(examples)
-        sets[name] = held_out.report() | held_out.overlap(survey)
-    order = Order(
-        train,
-        batch_size=config.train.batch_size,
-        seed=config.train.seed,
-        share_prefixes=config.data.share_prefixes,
-        max_group=config.data.max_group,
-    )
-    shown, tokenizer = range(min(show, len(train))), splits.tokenization.tokenizer
-    return {
-        "sets": sets,
-        "sharing": sharing(train, order) if config.data.share_prefixes else None,
-        "examples": [_token_by_token(train[i], train, objective, tokenizer) for i in shown],
-    }
-
-
-def _token_by_token(
-    example: Example, examples: ExampleSet, objective: Objective | None, tokenizer: Any
-) -> dict[str, Any]:
-    """Each token, with what the objective reads at it. Without one, with the record's labels."""
-    branches = tuple(branch.text for _, branch in branches_of(example)[len(example.texts) :])
-    item = objective.readouts(example) if objective else Readouts(example, branches=branches)
-    texts = []
-    for number, text in enumerate(item.texts):
-        readouts = _labels(text, examples) if number < len(item.example.texts) else []
-        trained = item.predict[number] if item.predict else ()
-        if objective:
-            reads = item.reads[number] if item.reads and objective.uses_head else np.zeros(0, int)
-            readouts = [readout for readout in readouts if readout["position"] in reads]
-            if len(reads) > len(readouts):  # The head is read at each token.
-                trained = reads
-                readouts += _values(item, number, {readout["position"] for readout in readouts})
-        texts.append(
-            {
-                "ids": text.ids.tolist(),
-                "tokens": [tokenizer.decode([token]) for token in text.ids.tolist()],
-                "response_start": text.response_start,
-                "readouts": readouts,
-                "trained": _runs(trained),
-            }
-        )
-    return {"record": example.record + 1, "tokens_cut": example.tokens_cut, "texts": texts}
-
-
-def _labels(text: Text, examples: ExampleSet) -> list[dict[str, Any]]:
-    last, steps = len(text.ids) - 1, text.step_ends.tolist()
-    found = list(zip(steps, itertools.repeat("step"), text.step_labels, text.step_labels_known))
-    if not steps:
-        turns = [t for t in text.turns if t.stop and not len(t.own) and not np.isnan(t.label)]
-        found += [(turn.stop - 1, "turn", turn.label, True) for turn in turns]
-    if examples.kind == "preference":
-        found.append((last, "rank", text.rank, True))
-    if not (steps and text.turns):
-        found += zip(itertools.repeat(last), examples.label_names, text.labels, text.labels_known)
-    return [
-        {"position": position, "name": name, "target": np.asarray(label).item() if known else None}
-        for position, name, label, known in found
-    ]
-
-
-def _values(item: Readouts, text: int, marked: set[int]) -> list[dict[str, Any]]:
-    """The target at the end of each run of reads, where each read is a term of its own."""
-    if not (item.reads and item.terms) or item.terms.reads.shape[1] > 1:
-        return []
-    targets = item.terms.targets[sum(map(item.read, range(text))) :, 0].tolist()
-    by_position = dict(zip(item.reads[text].tolist(), targets, strict=False))
-    ends = (stop - 1 for _, stop in _runs(item.reads[text]) if stop - 1 not in marked)
-    return [{"position": end, "name": "value", "target": by_position[end]} for end in ends]
-
-
-def _runs(positions: Any) -> list[list[int]]:
-    """The start and the stop of each run of neighbours."""
-    runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-    return [[int(run[0]), int(run[-1]) + 1] for run in runs if len(run)]
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -211,7 +98,7 @@ def _histogram(title: str, values: dict[str, Any], form: str) -> Iterator[str]:
 
 
 def _spelt_out(text: dict[str, Any]) -> str:
-    """A long text keeps its ends and what surrounds each mark."""
+    """Return a text's marked tokens. A long one keeps its ends and each mark's context."""
     tokens = [repr(token)[1:-1] for token in text["tokens"]]
     marks = [text["response_start"], *(readout["position"] for readout in text["readouts"])]
     for readout in text["readouts"]:

@@ -23,12 +23,12 @@ from jaxrm.cli.console import plain
 from jaxrm.cli.progress import SECONDS_BETWEEN_LINES
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
+from jaxrm.inference.inheritance import inherit
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.parallel import collectives, runtime
 from jaxrm.parallel.cards import CARDS, HOST
 from jaxrm.parallel.sharding import AUTO, MeshShape
-from jaxrm.training import memory
-from jaxrm.training.inheritance import inherit
+from jaxrm.planning import training as memory
 from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh
 
 AMPERE = 8.0
@@ -209,7 +209,7 @@ def _verdict(plan: Plan) -> dict[str, Any]:
             "usable": plan.usable,
             "compiled": None,
             "compiled_corrected": None,
-            "checkpoint": memory.checkpoint_bytes(plan.model, plan.config.optim),
+            "checkpoint": memory.checkpoint_bytes(plan.model, plan.optimizer_state),
         },
         "estimates": ["activations", "total", "compiled", "compiled_corrected"],
         "compiled": None,

@@ -1,4 +1,4 @@
-"""`jaxrm reshard`"""
+"""The command `jaxrm reshard`."""
 
 import dataclasses
 from typing import Literal

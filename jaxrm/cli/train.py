@@ -1,4 +1,4 @@
-"""`jaxrm train`"""
+"""The command `jaxrm train`."""
 
 import json
 import sys

@@ -28,20 +28,21 @@ _ONE_LINE = {
     "train": ", as in a.jsonl,b.jsonl",
     "valid": ", as in easy=a.jsonl,hard=b.jsonl",
     "columns": ", as in chosen=good,rejected=bad",
+    "options": ", as in margin=2,power=1",
     "mesh": ", as in dp=2,fsdp=4",
 }
 
 
 @dataclasses.dataclass
 class _Header:
-    """What a file may hold beside settings."""
+    """The keys that a file may hold beside settings."""
 
     extends: str = ""
     format_version: int = 0
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """By their flags' names, with `extends` among them if the file has it."""
+    """Return a file's settings under their flags' names, and its `extends` if it has one."""
     owners = _owners(Config) | _owners(_Header)
     settings: dict[str, Any] = {}
     for name, key, node in _entries(path, _parse(path), ""):
@@ -61,14 +62,14 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def hint(name: str, known: Collection[str], mark: str = "") -> str:
-    """Suggests the same field in another section, or else a name that is spelt much like it."""
+    """Suggest the same field in another section, or else a name that is spelt much like it."""
     elsewhere = [field for field in known if field.endswith("." + name.split(".")[-1])]
     close = elsewhere[:1] or difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {mark}{close[0]}?" if close else ""
 
 
 def _owners(section: type, prefix: str = "") -> dict[str, type]:
-    """For each flag's name, the dataclass that has its field."""
+    """Return the dataclass that has each flag's field, by the flag's name."""
     found: dict[str, type] = {}
     for field in dataclasses.fields(section):
         kind, name = plain_type(section, field.name), prefix + field.name
@@ -114,7 +115,7 @@ def _parse(path: Path) -> yaml.Node | None:
 
 
 def _entries(path: Path, node: Any, prefix: str) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
-    """Sections may be nested, or spelt out in dotted keys."""
+    """Yield each setting's name, key and value. Sections may be nested, or in dotted keys."""
     if node is None or (prefix and node.tag == _STANDARD + "null"):
         return
     if not isinstance(node, yaml.MappingNode):

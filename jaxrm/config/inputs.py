@@ -1,4 +1,4 @@
-"""From a config to the model and the tokenized data that it names."""
+"""Build the objective, the model's definition and the tokenized data that a config names."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm import user_code
 from jaxrm.config.run import A_FUNCTION, IN_MEMORY, Config
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.forms import with_line_breaks
@@ -18,6 +19,7 @@ from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import extension_of
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.tokenizer import joins_space
+from jaxrm.models.config import ModelConfig
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 
@@ -30,9 +32,9 @@ class Inherited:
     """What a run keeps of its checkpoint, or of the model that it starts from, beside a config."""
 
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Fields of `TokenizationSettings`."""
+    """Some fields of `TokenizationSettings`."""
     score_spec: ScoreSpec = dataclasses.field(default_factory=ScoreSpec)
-    """It says how a text ends."""
+    """The model's own, which says how a text ends."""
     held_out: HeldOut = dataclasses.field(default_factory=dict)
     fixes_chats: bool = False
     """Whether `as_chat` is settled. If not, training data that is all chats turns it on."""
@@ -41,22 +43,20 @@ class Inherited:
 _NOTHING = Inherited()
 
 
-def reads_one_place(config: Config) -> bool:
-    """Return whether the objective reads a head once for each text, as a verdict needs."""
-    score_spec = make_objective(config.objective).score_spec(("score",))
-    return score_spec.read_at == "end" and not config.objective.per_token
-
-
 def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
     """Return the objective, with the ending or the verdict's question that the model is read at."""
-    objective, model = make_objective(config.objective), config.model
-    if inherited.score_spec.ending in _ENDINGS_OF_MODELS and reads_one_place(config):
+    return at_models_ending(make_objective(config.objective), config.model, inherited)
+
+
+def at_models_ending(objective: Objective, model: ModelConfig, inherited: Inherited) -> Objective:
+    """Have `objective` end its texts as the model expects, and return it."""
+    if inherited.score_spec.ending in _ENDINGS_OF_MODELS and objective.reads_one_place:
         shared = vars(objective.mode).keys() & vars(inherited.score_spec).keys() - {"read_at"}
         kept = {name: getattr(inherited.score_spec, name) for name in shared}
         objective.mode = dataclasses.replace(objective.mode, **kept)
     if not (model.verdict_tokens or model.verdict_prompt):
         return objective
-    if not reads_one_place(config):
+    if not objective.reads_one_place:
         raise UserError(
             "A verdict is one score for a whole text, and this objective reads many tokens. Choose "
             "--objective.name binary, regression, bradley_terry or plackett_luce."
@@ -69,9 +69,13 @@ def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
 
 
 def make_tokenization(
-    config: Config, base: ModelFolder, inherited: Inherited = _NOTHING
+    config: Config,
+    base: ModelFolder,
+    inherited: Inherited = _NOTHING,
+    objective: Objective | None = None,
 ) -> Tokenization:
-    objective = objective_of(config, inherited)
+    """Return how texts become tokens for `objective`, which by default is that of `config`."""
+    objective = objective or objective_of(config, inherited)
     settings = TokenizationSettings.from_config(config.data, objective.mode.ending == "reply_start")
     settings = dataclasses.replace(settings, **inherited.settings)
     if config.model.verdict_tokens and "space_before_answer" not in inherited.settings:
@@ -87,9 +91,11 @@ def make_tokenization(
 def load_data(
     config: Config, base: ModelFolder | None = None, inherited: Inherited = _NOTHING
 ) -> tuple[Tokenization, Splits]:
+    """Read and tokenize all the data that `config` names."""
     for name, value in config.flatten().items():
-        if isinstance(value, str) and value in (IN_MEMORY, A_FUNCTION):
-            flag = f", or name a file with --{name}" * (value == IN_MEMORY)
+        is_code = name in ("objective.name", "data.layout") and user_code.is_missing(value)
+        if is_code or (isinstance(value, str) and value in (IN_MEMORY, A_FUNCTION)):
+            flag = f", or name a file with --{name}" if value != A_FUNCTION else ""
             raise UserError(
                 f"In the run that wrote this config, {name} came from Python. Override it from "
                 f"Python again{flag}."
@@ -116,6 +122,7 @@ def load_data(
 def name_outputs(
     objective: Objective, label_names: tuple[str, ...], base: ModelFolder
 ) -> tuple[str, ...]:
+    """Return the names of the head's outputs, for data with these labels."""
     labels = base.config.id2label if base.task != "causal" else {}
     return objective.output_names(label_names, tuple(str(labels[i]) for i in sorted(labels)))
 
@@ -139,6 +146,24 @@ def make_model(
     dtype: np.dtype,
     tp: int = 1,
 ) -> ModelDefinition:
+    """Return the definition of the model with the heads that `objective` needs."""
     outputs = len(output_names) if objective.uses_head else None
     logits = objective.uses_logits
     return ModelDefinition(base, config.model, outputs=outputs, logits=logits, dtype=dtype, tp=tp)
+
+
+def refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:
+    """Raise `UserError` if the objective does not go with the model or with the data's settings."""
+    if bool(config.model.encoder) != ("document" in objective.kinds):
+        raise UserError("--model.encoder and --objective.name answer go together: set both.")
+    if config.objective.response_only and config.data.join_blocks:
+        raise UserError(
+            "--objective.response_only needs whole texts, and joined blocks have no response. "
+            "Add --data.join_blocks false."
+        )
+    if objective.uses_logits and base.task != "causal" and not base.spec.tied:
+        advice = ", or set --objective.lm_weight 0" if objective.uses_head else ""
+        raise UserError(
+            f"{base.name} is a classifier, without the LM head that the objective "
+            f"{objective.title} needs. Start from a causal LM{advice}."
+        )

@@ -3,18 +3,27 @@
 import dataclasses
 import math
 import re
-import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from jaxrm import user_code
 from jaxrm.data.config import DataConfig
 from jaxrm.errors import UserError
 from jaxrm.models.config import ModelConfig
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel.hosts import HostsConfig
-from jaxrm.sections import Amount, Count, Positive, Section, Share, TextOrObject, Whole, plain_type
+from jaxrm.sections import (
+    Amount,
+    Count,
+    Positive,
+    Section,
+    Share,
+    TextOrObject,
+    Whole,
+    from_json,
+)
 
 if TYPE_CHECKING:
     Transformation = Callable[[Any], Any] | None
@@ -33,19 +42,12 @@ Schedule = Literal[
     "constant_with_warmup",
     "quadratic",
 ]
-_ANY_OTHER_WORD = {
-    "tune": "head",
-    "adapter_mode": "frozen",
-    "schedule": "constant_with_warmup",
-    "best_is": "highest",
-}
-"""What releases that did not check a choice took an unknown one for, if not for the default."""
-_CHECKED_SINCE = 3
-"""Every release that wrote this format of a file, or a later one, checked its choices."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig(Section):
+    """The length of a run, its batch size, and how a step is computed."""
+
     batch_size: Count = 64
     """Examples in a step, over all devices. An example is a pair, a ranking or one text, so a
     record of five solutions with their outcomes gives five. It need not divide by anything."""
@@ -74,6 +76,8 @@ class TrainConfig(Section):
 
 @dataclasses.dataclass(frozen=True)
 class OptimConfig(Section):
+    """The optimizer and its learning-rate schedule."""
+
     lr: Amount = 1e-5
     """The peak learning rate."""
     encoder_lr_share: Amount = 1 / 3
@@ -119,7 +123,7 @@ class OptimConfig(Section):
         return self.schedule not in ("constant", "constant_with_warmup")
 
     def rate_shares(self) -> dict[str, float]:
-        """For each `ParamSpec.group` that has a learning rate of its own, its share of `lr`."""
+        """Return the share of `lr` for each `ParamSpec.group` that has a rate of its own."""
         return {"encoder": self.encoder_lr_share}
 
 
@@ -129,6 +133,8 @@ _UNWANTED = ("ties", "rejected_reward", "clipped_share")
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Section):
+    """When a run validates, and which metric picks its best model."""
+
     every: Count | None = None
     """Steps between validations; by default, an epoch. The last step is always validated."""
     best_by: str = "loss"
@@ -146,13 +152,18 @@ class EvalConfig(Section):
         return self.best_by.removeprefix(MEAN)
 
     def improves(self, value: float, best: float | None) -> bool:
+        """Return whether `value` of the metric `best_by` is better than `best`."""
         is_error = re.split("[/._]", self.best_by)[-1] in _ERRORS or self.metric in _UNWANTED
         lowest = self.best_is == "lowest" or (self.best_is == "auto" and is_error)
-        return math.isfinite(value) and (best is None or (value < best if lowest else value > best))
+        if not math.isfinite(value) or best is None:
+            return math.isfinite(value)
+        return value < best if lowest else value > best
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Section):
+    """When a run saves checkpoints, and how many it keeps."""
+
     every: Whole | None = None
     """Steps between checkpoints. The best model, the last step and a stop are always saved."""
     every_epochs: Whole | None = None
@@ -167,15 +178,12 @@ class CheckpointConfig(Section):
 
 @dataclasses.dataclass(frozen=True)
 class LogConfig(Section):
+    """Where the metrics go, besides `metrics.jsonl`."""
+
     tensorboard: bool = False
     """Also write the metrics to tensorboard/ in the run folder. Needs the extra `tensorboard`."""
     wandb: str = ""
     """Also send them to this Weights & Biases PROJECT or ENTITY/PROJECT. Needs the extra."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.wandb.lower() in ("false", "no", "off", "none"):  # No project is meant.
-            object.__setattr__(self, "wandb", "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +212,7 @@ class Config(Section):
     _recipe: ClassVar["Config | None"] = None
 
     def override(self, changes: Mapping[str, Any]) -> "Config":
-        """A copy with fields replaced, named as on the command line: `{"optim.lr": 1e-6}`.
+        """Return a copy with some settings replaced, named as flags are: `{"optim.lr": 1e-6}`.
 
         Another `objective.name` drops this config's options that only the former objective obeys.
         """
@@ -238,54 +246,35 @@ class Config(Section):
         return {name for name, value in plain.items() if value != usual[name]} | self._overridden
 
     def flatten(self) -> dict[str, Any]:
+        """Return every setting under the name of its flag, such as "optim.lr"."""
         return _flatten(self)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the settings as JSON, with a placeholder for each Python object among them."""
         flat = self.flatten()
         sources = ("data.train", "data.valid", "data.test")
         named = {key: IN_MEMORY for key in sources if not isinstance(flat[key], str | None)}
+        named |= {
+            key: user_code.stored_name(flat[key]) for key in ("objective.name", "data.layout")
+        }
         if self.optim.transformation:
             named["optim.transformation"] = A_FUNCTION
-        return dataclasses.asdict(self.override(named))
+        return dataclasses.asdict(_override(self, named))
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], version: int = 1) -> "Config":
+        """Return a stored config. A loss or a layout that it names as a file can't be loaded."""
         config = from_json(cls, content, version)
         if config.data.holds_out and "split_seed" not in content["data"]:  # It had no seed apart.
             return config.override({"data.split_seed": config.train.seed})
         return config
 
 
-def from_json(cls: Any, content: Mapping[str, Any], version: int = 1) -> Any:
-    """Return a dataclass with the meaning that it had when it was saved, in the format `version`.
-
-    Fields that were added since take their defaults.
-    """
-    if unknown := sorted(set(content) - {field.name for field in dataclasses.fields(cls)}):
-        raise UserError(f"The saved setting {unknown[0]!r} needs a newer jaxrm.")
-
-    def decode(name: str, value: Any) -> Any:
-        kind = plain_type(cls, name)
-        if dataclasses.is_dataclass(kind):
-            return from_json(kind, value, version)
-        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
-        if choices and value not in (*choices, getattr(cls, name)):  # The default may be None.
-            if version >= _CHECKED_SINCE:
-                raise UserError(
-                    f"The saved setting {name!r} is {value!r}, which is not one of "
-                    f"{', '.join(map(str, choices))}. It needs a newer jaxrm, or is damaged."
-                )
-            return _ANY_OTHER_WORD.get(name, getattr(cls, name))
-        return bool(value) if kind is bool and value is not None else value
-
-    return cls(**{name: decode(name, value) for name, value in content.items()})
-
-
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         value, name = getattr(config, field.name), prefix + field.name
-        flat |= _flatten(value, f"{name}.") if dataclasses.is_dataclass(value) else {name: value}
+        flat |= _flatten(value, f"{name}.") if isinstance(value, Section) else {name: value}
     return flat
 
 
@@ -293,8 +282,8 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str = "") -> Any:
     fields = {}
     for field in dataclasses.fields(config):
         value, name = getattr(config, field.name), prefix + field.name
-        is_section = dataclasses.is_dataclass(value)
-        fields[field.name] = (
-            _override(value, changes, f"{name}.") if is_section else changes.get(name, value)
-        )
+        if isinstance(value, Section):
+            fields[field.name] = _override(value, changes, f"{name}.")
+        else:
+            fields[field.name] = changes.get(name, value)
     return dataclasses.replace(config, **fields)

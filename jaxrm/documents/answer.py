@@ -1,5 +1,6 @@
 """Cross-entropy on an answer, from an LM that sees its document only through an encoder."""
 
+import dataclasses
 from typing import Self
 
 import numpy as np
@@ -9,20 +10,23 @@ from jaxrm.data.example import Example, Ints
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.forest.readouts import Readouts, SideInput, tokens_from
 from jaxrm.forest.rows import round_up
-from jaxrm.objectives.causal_lm import CausalLM
+from jaxrm.objectives.causal_lm import NextToken
 from jaxrm.objectives.config import ObjectiveConfig
 
 TEMPERATURE = 2
 """A passage is drawn with the probability `softmax(score / TEMPERATURE)`."""
 
 
-class Answer(CausalLM):
-    kinds = ("document",)
-    options = ("kl_weight", "plain_epochs")
+@dataclasses.dataclass
+class Answer(NextToken):
+    kl_weight: float = ObjectiveConfig.kl_weight
+    plain_epochs: int = ObjectiveConfig.plain_epochs
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        super().__init__(config)
-        self.uses_divergence = config.kl_weight > 0
+    name = "answer"
+    kinds = ("document",)
+
+    def __post_init__(self) -> None:
+        self.uses_divergence = self.kl_weight > 0
         self._width = self._room = 0
 
     def for_data(self, examples: ExampleSet) -> Self:
@@ -34,8 +38,8 @@ class Answer(CausalLM):
     def readouts(self, example: Example) -> Readouts:
         return self.given(example, best_passage(example) if example.documents else None)
 
-    def visit(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
-        if epoch < self.config.plain_epochs:
+    def training_readouts(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
+        if epoch < self.plain_epochs:
             return self.given(example, None)
         noise = np.random.default_rng([seed, epoch, index]).gumbel(size=len(example.documents))
         return self.given(example, best_passage(example, TEMPERATURE * noise))
@@ -53,7 +57,7 @@ class Answer(CausalLM):
         assert token_loss is not None
         if "kl" not in means:
             return {"loss": token_loss}
-        loss = token_loss + self.config.kl_weight * means["kl"]
+        loss = token_loss + self.kl_weight * means["kl"]
         return {"loss": loss, "answer_loss": token_loss, "kl": means["kl"]}
 
     def derive(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -62,6 +66,3 @@ class Answer(CausalLM):
 
 def best_passage(example: Example, noise: np.ndarray | float = 0.0) -> Ints:
     return example.documents[int(np.argmax(example.document_scores + noise))]
-
-
-OBJECTIVE = Answer

@@ -15,7 +15,6 @@ from jaxrm.documents.answer import Answer, best_passage
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation.statistics import interval, mean
-from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.evaluation import measure
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Prompt, Request
@@ -27,7 +26,7 @@ logger = logging.getLogger(__name__)
 def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str, Any]:
     options.setdefault("form", engine.trained.tokenization.settings.form)
     examples = engine.read(records, scoring=False, kinds=Answer.kinds, **options)
-    objective = Answer(ObjectiveConfig("answer")).for_data(examples)
+    objective = Answer().for_data(examples)
     right = [best_passage(example) for example in examples]
     settings: dict[str, Sequence[Ints | None]] = {"": right}
     if wrong := _wrong_passages(right):
@@ -72,7 +71,7 @@ def _paired(items: Sequence[Readouts], differences: np.ndarray) -> tuple[float, 
 def prompts(engine: InferenceEngine, records: Any) -> list[tuple[Prompt, dict[str, Any]]]:
     """Each with its record's `id`."""
     examples = engine.read(records, scoring=True, kinds=Answer.kinds)
-    objective = Answer(ObjectiveConfig("answer")).for_data(examples)
+    objective = Answer().for_data(examples)
     ids = ({k: v for k, v in (e.metadata or {}).items() if k == "id"} for e in examples)
     return [(question_of(objective.readouts(e)), i) for e, i in zip(examples, ids, strict=True)]
 

@@ -89,9 +89,24 @@ class ModelDefinition:
             )
 
     def for_inference(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
-        """The same weights under the same names, with the decoder's held in the compute type."""
-        again = functools.partial(ModelDefinition, self.base, self.config, initial=self.initial)
-        return again(outputs=self.head, logits=self.logits, dtype=dtype, tp=tp, training=False)
+        """Return the same weights under the same names, with the decoder's held in `dtype`."""
+        return self._again(dtype, tp, training=False)
+
+    def for_training(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
+        """Return the same weights under the same names, with the frozen ones held in `dtype`."""
+        return self._again(dtype, tp, training=True)
+
+    def _again(self, dtype: np.dtype, tp: int, training: bool) -> "ModelDefinition":
+        return ModelDefinition(
+            self.base,
+            self.config,
+            outputs=self.head,
+            logits=self.logits,
+            dtype=dtype,
+            tp=tp,
+            training=training,
+            initial=self.initial,
+        )
 
     def task(self, per_token: bool) -> Task:
         """Stock sequence classifiers have no bias, so a head with one is a token classifier."""

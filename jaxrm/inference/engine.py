@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrm.checkpoints.opening import is_run_or_checkpoint
 from jaxrm.data.config import DataConfig
@@ -25,22 +26,22 @@ from jaxrm.data.tokenization.mode import TokenizationMode, Turns
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.forest.rows import BatchShape
 from jaxrm.hf import fingerprints
+from jaxrm.hf.definition import ModelDefinition
 from jaxrm.inference.held_out import HeldOut
 from jaxrm.inference.lines import Lines, Reduce, metadata_of, usual_reduce
 from jaxrm.inference.loading import as_verdict, open_trained
+from jaxrm.inference.model import Model
 from jaxrm.inference.notices import IN_REQUESTS, Tally
-from jaxrm.inference.options import DeviceOptions, ScoreOptions, check_choice
+from jaxrm.inference.options import DeviceOptions, ScoreOptions
 from jaxrm.inference.runners import NAME_A_REFERENCE, Runner, check_reference, log_ratios, run_apart
 from jaxrm.models.forward import Result, ShardedForward, Weights
-from jaxrm.nn.stack import Execution
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.planning import sizes
-from jaxrm.planning.backends import agreed_backends, checked_backends
-from jaxrm.planning.memory import generating_mesh, scoring_mesh
+from jaxrm.planning.planner import Planner
+from jaxrm.sections import checked_argument
 from jaxrm.storage.paths import locate
 
 WINDOW = 8192
@@ -48,18 +49,22 @@ WINDOW = 8192
 
 
 class InferenceEngine:
-    """Making one loads no weights, so that a mistake in the data is reported without a wait."""
+    """A model that is ready to score: its tokenization, its planner and, once needed, its weights.
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
-        """`options` are the fields of `ScoreOptions`."""
+    Making one loads no weights, so that a mistake in the data is reported without a wait.
+    """
+
+    def __init__(self, model: str | Path | Model, **options: Any) -> None:
+        """Open `model`, or share the arrays of a `Model`. `options` are those of `ScoreOptions`."""
         self.options = asked = ScoreOptions(**options)
-        self.name, self.mesh = str(model), runtime.start(asked.mesh, asked.cpu_devices)
-        self._hardware = runtime.Hardware.of(self.mesh)
-        self._dtype = self._hardware.compute_type(asked.dtype)
-        self.trained = open_trained(model, base=asked.base, quantize=asked.quantize)
-        self.output_names = self.trained.score_spec.outputs
-        if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
-            self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
+        self._live = model if isinstance(model, Model) else None
+        if self._live:
+            _refuse_loading_options(asked)
+            self.name, self.planner = "The model", self._live.setup.planner
+            self.trained = self._live.as_trained()
+            self.output_names = self.trained.score_spec.outputs
+        else:
+            self._open(str(model))
         self.score_spec = self.trained.score_spec
         if asked.weights is not None:
             self.score_spec, self.output_names = self.score_spec.weighted(asked.weights), ("score",)
@@ -73,54 +78,74 @@ class InferenceEngine:
         )
         self.tokenization = self.trained.tokenization.but(TokenizationMode(), **changes)
         self._tokenizations: dict[tuple[Any, ...], Tokenization] = {}
-        self.model = self.trained.model.for_inference(self._dtype, MeshShape.of(self.mesh).tp)
-        if asked.attention:
-            self.model.config = dataclasses.replace(self.model.config, attention=asked.attention)
-        self._execution: Execution | None = None
-        self._forwards: dict[tuple[BatchShape, ...], ShardedForward] = {}
         self._weights: Weights | None = None
         self._models, self._longest = 1, 0
-        """What the mesh has room for."""
+        """The number of models, and the longest text, that the mesh has room for."""
         self._choose_mesh()
         self.reference: InferenceEngine | None = None
         if asked.reference:
             self.use_reference(asked.reference)
 
+    def _open(self, name: str) -> None:
+        asked, self.name = self.options, name
+        mesh = runtime.start(asked.mesh, asked.cpu_devices)
+        dtype = runtime.Hardware.of(mesh).compute_type(asked.dtype)
+        self.trained = open_trained(name, base=asked.base, quantize=asked.quantize)
+        self.output_names = self.trained.score_spec.outputs
+        if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
+            self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
+        definition = self.trained.model.for_inference(dtype, MeshShape.of(mesh).tp)
+        if asked.attention:
+            definition.config = dataclasses.replace(definition.config, attention=asked.attention)
+        self.planner = Planner.on(mesh, definition, dtype)
+
+    @property
+    def model(self) -> ModelDefinition:
+        return self.planner.definition
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.planner.mesh
+
+    @property
+    def _may_move(self) -> bool:
+        return self.options.mesh == AUTO and not self._live
+
     def _choose_mesh(self) -> None:
-        if self.options.mesh != AUTO:
-            MeshShape.of(self.mesh).check_cp(self.model.spec.tp_sizes)
-            return
-        share = dataclasses.replace(self._hardware, memory=self._hardware.memory // self._models)
-        shape = scoring_mesh(self.model, self.mesh.size, share, self._dtype, self._longest)
-        if shape != MeshShape.of(self.mesh):
-            self.mesh = shape.build(list(self.mesh.devices.flat))
-            self._execution, self._forwards, self._weights = None, {}, None
+        if self._may_move:
+            planner = self.planner.rearranged(
+                self.planner.scoring_mesh(self._longest, self._models)
+            )
+            if planner is not self.planner:
+                self.planner, self._weights = planner, None
 
     def make_room(self, longest: int) -> None:
-        """If no mesh was named and a text needs another, move to that. Weights are read again."""
+        """Move to another mesh, if none was named and a text needs that. Weights are read again."""
         if longest > self._longest:
             self._longest = sizes.row_class(longest)
             self._choose_mesh()
 
     def arrange_for_generation(self) -> None:
-        """Before the weights are loaded."""
-        if self.options.mesh == AUTO:
-            shape = generating_mesh(self.model, self.mesh.size, self._hardware, self._dtype)
-            self.mesh = shape.build(list(self.mesh.devices.flat))
-            self.model = self.model.for_inference(self._dtype, shape.tp)
+        """Move to the mesh that suits sampling, if none was named. Call it before `weights`."""
+        if self._may_move:
+            shape, dtype = self.planner.generating_mesh(), self.planner.dtype
+            mesh = self.planner.rearranged(shape).mesh
+            self.planner = Planner.on(mesh, self.model.for_inference(dtype, shape.tp), dtype)
 
     def use_reference(self, name: str | Path) -> None:
-        """Before anything is scored. The reference is quantized if the model's own base is."""
+        """Score by the log-ratio to another model, which is quantized if this one's base is."""
         if self.has_head or self.model.extension:
             raise UserError(f"--reference is for a causal LM, and {self.name} is none.")
         config = self.model.config
         as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(locate(name))
-        reference = InferenceEngine(
-            name,
-            quantize="nf4" if as_nf4 else None,
-            attention=config.attention,
-            **DeviceOptions.among(self.options),
-        )
+        devices = DeviceOptions.among(self.options)
+        if self._live:
+            devices = {
+                "cpu_devices": self._live.setup.config.cpu_devices,
+                "dtype": self.planner.dtype.name,
+            }
+        quantize = "nf4" if as_nf4 else None
+        reference = InferenceEngine(name, quantize=quantize, attention=config.attention, **devices)
         check_reference(self.trained, reference.trained, str(name))
         self.reference = reference
         for engine in (self, reference):
@@ -137,7 +162,7 @@ class InferenceEngine:
         return self.has_head or self.reference is not None
 
     def require_scores(self) -> None:
-        """A language model scores by log-probability only if it was tuned here, on purpose."""
+        """Refuse a model without scores. A language model has them only if it was tuned here."""
         if self.model.extension:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
         if self.gives_scores:
@@ -151,7 +176,7 @@ class InferenceEngine:
             )
 
     def describe_scores(self) -> dict[str, Any]:
-        """What a search must know of them. A server's /health says the same."""
+        """Return what a search must know of the scores. A server's /health says the same."""
         score_spec, own = self.score_spec, self.tokenization
         is_placed = score_spec.read_at in ("end", "steps") and score_spec.ending != "reply_start"
         return {
@@ -164,7 +189,7 @@ class InferenceEngine:
         }
 
     def identity(self) -> dict[str, Any]:
-        """What tells this model from another of its name."""
+        """Return the fingerprints that tell this model from another of its name."""
         return {
             "weights": fingerprints.of_weights(self.trained),
             "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
@@ -172,7 +197,7 @@ class InferenceEngine:
         }
 
     def scoring_identity(self) -> dict[str, Any]:
-        """That, and every option that changes a score by more than rounding."""
+        """Return `identity`, and every option that changes a score by more than rounding."""
         chosen = ScoreOptions.among(self.options)
         for name in (*DeviceOptions.among(self.options), "attention", "base", "allow_omissions"):
             del chosen[name]
@@ -184,8 +209,8 @@ class InferenceEngine:
         return as_json(flags) | self.identity()
 
     def reduce_for(self, asked: Reduce | None) -> Reduce | None:
-        """How step scores become one score. None if a text is scored at its last token."""
-        check_choice("reduce", asked, Reduce)
+        """Return how step scores become one score, or None if a text is read at its last token."""
+        checked_argument("reduce", asked, Reduce | None)
         return asked or usual_reduce(self.score_spec)
 
     @property
@@ -206,7 +231,7 @@ class InferenceEngine:
         turns: Turns = "none",
         **changes: Any,
     ) -> Tokenization:
-        """The way to the tokens that are scored, for every command and route.
+        """Return how texts become the tokens that are scored, for every command and route.
 
         `changes` override settings, such as `truncate`. Without `steps`, no response is split.
         """
@@ -254,26 +279,14 @@ class InferenceEngine:
     def forward(
         self, longest: int, ladder: sizes.Ladder = sizes.SCORING, usual: int = 0
     ) -> ShardedForward:
-        """For texts of up to `longest` tokens. Lengths come in a few classes, compiled once.
-
-        `usual` is the data's `sizes.short_example`, if that is known.
-        """
-        on_cpu = self._hardware.platform == "cpu"
-        most = sizes.most_tokens(self.model, self._hardware)
-        row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
-        if self._execution is None:
-            own = checked_backends(self.model, self.mesh, self._hardware, self._dtype)
-            self._execution = agreed_backends(own)
-        stats = sizes.LengthStats(row, row, most, usual and min(sizes.row_class(usual), row))
-        shapes = sizes.shapes_for(self._execution, max(most, row), stats, ladder.fractions, most)
-        found = tuple(shapes if on_cpu else sizes.with_short_rows(shapes, ladder))
-        if found not in self._forwards:
-            forward = ShardedForward(self.model.network, self.mesh, self._execution, found)
-            self._forwards[found] = forward
-        return self._forwards[found]
+        """Return the forward pass for texts of up to `longest` tokens."""
+        return self.planner.scoring_pass(longest, ladder, usual)
 
     @property
     def weights(self) -> Weights:
+        """The arrays on the devices, which are read when they are first needed."""
+        if self._live:
+            return self._live.weights
         if self._weights is None:
             self._weights = place_all(self.model.param_specs, self.trained.readers, self.mesh)
         return self._weights
@@ -285,7 +298,7 @@ class InferenceEngine:
             self.reference.unload()
 
     def runner(self, examples: ExampleSet) -> Runner:
-        """From read-outs of these examples to their results."""
+        """Return the function that computes the results of these examples' read-outs."""
         return self._runner(examples.longest_text, sizes.short_example(examples.tree_sizes))
 
     def _runner(self, longest: int, usual: int) -> Runner:
@@ -299,7 +312,7 @@ class InferenceEngine:
     def run(
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
     ) -> Iterator[tuple[Readouts, Result]]:
-        """Each example's read-outs and results, in the source's order."""
+        """Yield each example's read-outs and results, in the source's order."""
         runner, places = self.runner(examples), np.argsort(prefix_order(examples))
         for start in range(0, len(examples), WINDOW):
             order = np.argsort(places[start : start + WINDOW])
@@ -325,7 +338,7 @@ class InferenceEngine:
     def score(
         self, examples: ExampleSet, lines: Lines, tally: Tally | None = None
     ) -> Iterator[dict[str, Any]]:
-        """A line for each record, in order, as soon as its window is done; then the warnings."""
+        """Yield a line for each record, in order, as soon as it is ready. Then log the warnings."""
         tally = tally or self.tally()
         scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
         for number, group in itertools.groupby(scored, lambda pair: pair[0].record):
@@ -344,7 +357,7 @@ class InferenceEngine:
         tally: Tally | None = None,
         **options: Any,
     ) -> Iterator[dict[str, Any]]:
-        """`read` and `score`. A string in a list of records is a `text`."""
+        """Read and score `records`. A string in a list of records is a `text`."""
         lines = self.lines(ids=ids, reduce=reduce, turns=turns)
         is_named = isinstance(records, str | Path | Mapping) or is_dataset(records)
         if not (is_named or is_frame(records)) and isinstance(records, Iterable):
@@ -361,7 +374,7 @@ class InferenceEngine:
         tally: Tally,
         rescore: Callable[[list[Readouts], Runner], list[Result]] | None = None,
     ) -> list[dict[str, Any]]:
-        """A line for each text, which comes with its place for messages and needs no record.
+        """Return a line for each text, which comes with its place for messages and has no record.
 
         `rescore` may know some of their tokens already. It is given the usual way to fall back on.
         """
@@ -388,6 +401,13 @@ class InferenceEngine:
             tally.add(metadata_of([example]) | line)
         tally.warn()
         return found
+
+
+def _refuse_loading_options(options: ScoreOptions) -> None:
+    fixed = (*DeviceOptions.among(options), "base", "quantize", "attention", "verdict_tokens")
+    for name in (*fixed, "verdict_prompt"):
+        if getattr(options, name) != getattr(ScoreOptions, name):
+            raise UserError(f"A `Model` is loaded already, so a Scorer of it takes no {name}.")
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm import user_code
 from jaxrm.checkpoints.checkpoint import saved_steps
-from jaxrm.checkpoints.opening import find_checkpoint
+from jaxrm.checkpoints.opening import find_checkpoint, saved_objective
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.config.inputs import Inherited, objective_of
+from jaxrm.config.inputs import Inherited, at_models_ending
 from jaxrm.config.run import IN_MEMORY, Config
 from jaxrm.data import sources
 from jaxrm.data.example_set import ExampleSet
@@ -21,6 +22,7 @@ from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.json_files import read_stamped
+from jaxrm.objectives.stored import stored_objective
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 
@@ -71,16 +73,26 @@ def held_out(
     split: str = "",
     given: Config | None = None,
     train: Any = None,
+    layout: Any = "",
 ) -> HeldOut:
     """Return a run's set of this name. By default it is the first validation set, or else `test`.
 
     `tokenization` is the one that the model trained with. If the run's own config does not lead to
-    its records, another may be `given`, or `train` may be the records that the run split.
+    its records, another may be `given`, or `train` may be the records that the run split. If it
+    read them with a user's layout, that must be `given` again, or be `layout`.
     """
     if (run := run_of(model)) is None:
         raise UserError(f"{model} belongs to no run, so it has no held-out records. Name a file.")
     config = config_of(run)
     named = {name: getattr((given or config).data, name) for name in ("train", "valid", "test")}
+    if user_code.is_missing(config.data.layout):
+        named["layout"] = layout or (given and given.data.layout)
+        if not named["layout"]:
+            raise UserError(
+                f"The run's records have the layout {user_code.plain_name(config.data.layout)}"
+                ", and jaxrm runs no code that a run names. Name it again, with --layout or in a "
+                "--config."
+            )
     data = dataclasses.replace(config.data, **named)
     if train is not None:
         if not (data.holds_out and split == "valid"):
@@ -96,7 +108,8 @@ def held_out(
         return _split_off(run, dataclasses.replace(config, data=data), tokenization, reading)
     sets = {} if _is_unset(data.valid) else validation_sources(_at_hand(data.valid))
     if not (sets and split in ("", "valid", *sets)):
-        names = ["valid"] * data.holds_out + [*sets] + ["test"] * (not _is_unset(data.test))
+        names = ["valid"] if data.holds_out else [*sets]
+        names += [] if _is_unset(data.test) else ["test"]
         raise UserError(f"The run has no set {split!r}. It has {', '.join(names) or 'none'}.")
     return HeldOut(sets.get(split) or next(iter(sets.values())), reading)
 
@@ -124,7 +137,12 @@ def _split_off(
     found = [item.source for item in sources.find(_at_hand(data.train), "train")]
     saved = find_checkpoint(run.path).progress if saved_steps(run.checkpoints) else None
     score_spec = ScoreSpec.from_json(saved.score if saved and saved.score else {})
-    objective = objective_of(config, Inherited(score_spec=score_spec))
+    objective = stored_objective(saved_objective(config, saved))
+    if not objective.kinds:
+        raise UserError(
+            f"{run.path} has no checkpoint that lists its held-out records. Name a file."
+        )
+    objective = at_models_ending(objective, config.model, Inherited(score_spec=score_spec))
     held = saved.held_out if saved else {}
     tokenization, seed = tokenization.but(objective.mode), config.train.seed
     with _without_warnings():  # They are given when the records are read to be scored.

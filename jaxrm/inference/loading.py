@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
-from jaxrm.config.run import from_json
 from jaxrm.data.config import REVISION
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
@@ -26,24 +25,25 @@ from jaxrm.hf.trained import TrainedModel
 from jaxrm.inference.options import Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
-from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.objectives.registry import score_spec_of_old_file
+from jaxrm.objectives.stored import score_spec_of_old_file
+from jaxrm.sections import from_json
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate, with_home
 
 DEFAULT_MAX_LENGTH = 4096
-"""For serving or sampling with a model from elsewhere, unless its context is shorter."""
+"""The limit for serving or sampling with a model from elsewhere, unless its context is shorter."""
 
 
 def open_trained(
-    name: str | Path, *, base: str | None = None, quantize: Quantize | None = None
+    name: str | Path, *, base: str | Path | None = None, quantize: Quantize | None = None
 ) -> TrainedModel:
-    """Its readers have not read anything yet.
+    """Open a model, without reading any of its weights yet.
 
     `base` is the model that a state dict belongs to, or where an adapter's base is now.
     `quantize` overrides how the backbone was held in training.
     """
-    name, base = with_home(name), base and with_home(base)
+    name = with_home(name)
+    base = with_home(base) if base else None
     path = locate(name)
     if files.is_file(path):
         if not base:
@@ -109,13 +109,13 @@ def _score_spec(usual: ScoreSpec, notes: Mapping[str, Any]) -> ScoreSpec:
     if "score" in notes:
         return ScoreSpec.from_json(notes["score"])
     if notes.get("objective"):
-        return score_spec_of_old_file(from_json(ObjectiveConfig, notes["objective"]), usual.outputs)
+        return score_spec_of_old_file(notes["objective"], usual.outputs)
     # An older export of a model from elsewhere got a pad that ends no text.
     return dataclasses.replace(usual, ending="whole", pad_id=None) if notes else usual
 
 
 def _usual_score_spec(initial: InitialWeights, outputs: tuple[str, ...]) -> ScoreSpec:
-    """That of the trainers which write such files."""
+    """Return the spec that the trainers which write such files give their scores."""
     base, head = initial.base, initial.head
     if head is None:
         return ScoreSpec(scale="log_probability", read_at="response", tokens_known=False)
@@ -134,7 +134,7 @@ def _usual_score_spec(initial: InitialWeights, outputs: tuple[str, ...]) -> Scor
 
 
 def _usual_settings(initial: InitialWeights, score_spec: ScoreSpec) -> Mapping[str, Any]:
-    """What those trainers add to a text."""
+    """Return the settings for what those trainers add to a text."""
     base = initial.base
     if initial.head_file:
         return initial.head_file.convention.tokenization
@@ -146,7 +146,7 @@ def _usual_settings(initial: InitialWeights, score_spec: ScoreSpec) -> Mapping[s
 def as_verdict(
     trained: TrainedModel, words: Sequence[str] | None, question: str | None
 ) -> TrainedModel:
-    """A language model as a classifier of two words, or a verdict with another question."""
+    """Return a language model as a classifier of two words, or a verdict with another question."""
     score_spec, model = trained.score_spec, trained.model
     asked = with_line_breaks(question or "")
     if words is None:

@@ -2,19 +2,23 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from jaxrm.data.config import SpecialTokens
 from jaxrm.errors import UserError
 from jaxrm.nn.attention import AttentionChoice
+from jaxrm.sections import TextOrObject, checked_argument
 
 if TYPE_CHECKING:
     Name = str | Path
     OutputWeights = str | Mapping[str, float]
+    AnyRecords = Name | Iterable[Mapping[str, Any]]
 else:
-    Name = OutputWeights = str  # The command line gives only texts.
+    Name = OutputWeights = AnyRecords = TextOrObject  # The command line gives only texts.
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantize = Literal["none", "nf4"]
@@ -23,6 +27,8 @@ Side = Literal["left", "right", "middle"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
+    """The devices on which a model runs."""
+
     mesh: str = "auto"
     """Sizes of dp, fsdp, cp and tp. One may be -1. `auto` replicates a model that fits."""
     cpu_devices: int | None = None
@@ -32,17 +38,17 @@ class DeviceOptions:
 
     @classmethod
     def among(cls, options: Any) -> dict[str, Any]:
-        """This class's own fields, of options that may have more."""
+        """Return the values of this class's own fields, from options that may have more."""
         return {field.name: getattr(options, field.name) for field in dataclasses.fields(cls)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions(DeviceOptions):
-    """Of any model."""
+    """How any model is loaded, and how its texts are tokenized."""
 
-    max_length: int | None = None
+    max_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a text. By default, what the model trained with."""
-    base: str | None = None
+    base: Name | None = None
     """The model that a state dict belongs to, or where an adapter's base is now."""
     quantize: Quantize | None = None
     """How the base was held when an adapter from elsewhere was trained."""
@@ -57,7 +63,7 @@ class LoadOptions(DeviceOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreOptions(LoadOptions):
-    """Of a model that scores."""
+    """How a model that scores is loaded, and what its score is."""
 
     truncate: Side | None = None
     """Whether a longer text loses its start, its end or its middle. By default as in training."""
@@ -77,21 +83,12 @@ class ScoreOptions(LoadOptions):
     """The question that a verdict answers, after the record. With none, the record is that."""
 
     def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, ComputeType)
-        check_choice("quantize", self.quantize, Quantize)
-        check_choice("attention", self.attention, AttentionChoice)
-        check_choice("truncate", self.truncate, Side)
-        check_choice("special_tokens", self.special_tokens, SpecialTokens)
-        if self.as_chat not in (None, True, False):
-            raise UserError(f"as_chat should be True or False, not {self.as_chat!r}.")
+        for field in dataclasses.fields(ScoreOptions):  # A command's subclass has more.
+            annotation = _ANNOTATIONS[field.name]
+            value = checked_argument(field.name, getattr(self, field.name), annotation)
+            object.__setattr__(self, field.name, value)
         if self.step_separator == "":
             raise UserError("--step-separator can't be empty.")
-        if self.max_length is not None and self.max_length < 2:
-            raise UserError(f"The maximum length must be at least 2, not {self.max_length}.")
 
 
-def check_choice(name: str, value: Any, choices: Any) -> None:
-    """`choices` is a `Literal`. None stands for the default."""
-    *others, last = typing.get_args(choices)
-    if value not in (None, *others, last):
-        raise UserError(f"{name} should be {', '.join(others)} or {last}, not {value!r}.")
+_ANNOTATIONS = typing.get_type_hints(ScoreOptions, include_extras=True)

@@ -4,28 +4,87 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrm.data.config import SpecialTokens
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
+from jaxrm.inference.model import Model
+from jaxrm.inference.options import ComputeType, Quantize, Side
+from jaxrm.nn.attention import AttentionChoice
 
 Records = str | Path | Iterable[str | Mapping[str, Any]]
 
 
 class Scorer:
-    """A model on a mesh, ready to score.
+    """Scores and evaluates records as `jaxrm score` and `jaxrm eval` do.
 
-    `model` is an export, a run folder, a checkpoint or a hub id. Texts are encoded as they were in
-    training. `options` are the flags of `jaxrm score` that say how the model is loaded, as in
-    `max_length=2048`: the fields of `jaxrm.inference.options.ScoreOptions`.
+    Texts are tokenized as they were in training, and a prefix that they share is computed once.
+    An option that is None has the value that the model trained with.
+
+    Args:
+        model: An export, a run folder, a checkpoint or a hub id. Or a `Model`, whose present
+            weights are then used at each call, on its own mesh.
+        max_length: The most tokens in a text.
+        truncate: Whether a longer text loses its start ("left"), its end or its middle.
+        as_chat: Whether a plain prompt and its response are rendered as the turns of a chat.
+        special_tokens: Whether a control token that a text spells is that token ("parse"), stays
+            "text", or stays text where it could forge a chat's turn ("auto").
+        allow_omissions: Go on without a part of a record that the chat template would drop.
+        step_separator: What follows each step of a solution.
+        weights: Join the model's outputs into one score, as in {"helpfulness": 1, "verbosity": -1}.
+        reference: Score with a causal LM, by its log-probability ratio to this other model.
+        verdict_tokens: Score with a causal LM, by the logit of the second word less that of the
+            first, as in ("No", "Yes").
+        verdict_prompt: The question that such a verdict answers, after each record.
+        base: The model that a state dict belongs to, or where an adapter's base is now.
+        quantize: How the base was held when an adapter from elsewhere was trained.
+        mesh: The sizes of dp, fsdp, cp and tp. By default a model that fits is replicated.
+        cpu_devices: Emulate this many devices on the CPU.
+        dtype: The compute type. By default it is bfloat16 on accelerators that have it.
+        attention: The attention backend.
     """
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
-        self._engine = InferenceEngine(model, **options)
-        self.encoder = self._engine.tokenization
-        """Turns texts into the ids that are scored."""
-        self.output_names = self._engine.output_names
-        """One name for each number in a `score`."""
+    def __init__(
+        self,
+        model: str | Path | Model,
+        *,
+        max_length: int | None = None,
+        truncate: Side | None = None,
+        as_chat: bool | None = None,
+        special_tokens: SpecialTokens | None = None,
+        allow_omissions: bool | None = None,
+        step_separator: str | None = None,
+        weights: str | Mapping[str, float] | None = None,
+        reference: str | Path | None = None,
+        verdict_tokens: tuple[str, str] | None = None,
+        verdict_prompt: str | None = None,
+        base: str | Path | None = None,
+        quantize: Quantize | None = None,
+        mesh: str = "auto",
+        cpu_devices: int | None = None,
+        dtype: ComputeType = "auto",
+        attention: AttentionChoice | None = None,
+    ) -> None:
+        self._options = {k: v for k, v in locals().items() if k not in ("self", "model")}
+        self._model = model
+        self._open()
+
+    def _open(self) -> None:
+        self._setup = getattr(self._model, "setup", None)
+        self._opened = InferenceEngine(self._model, **self._options)
+
+    @property
+    def _engine(self) -> InferenceEngine:
+        """The engine, which is made anew if a trainer has since changed how texts are read."""
+        if getattr(self._model, "setup", None) is not self._setup:
+            self._open()
+        return self._opened
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """A name for each number in a `score`."""
+        return self._engine.output_names
 
     def score(
         self,
@@ -34,14 +93,21 @@ class Scorer:
         ids: bool = False,
         reduce: Reduce | None = None,
         turns: bool = False,
-        layout: str = "",
+        layout: Any = "",
         columns: str = "",
     ) -> list[dict[str, Any]]:
-        """One result for each record, in order: the lines that `jaxrm score` prints.
+        """Return a dict for each record, in order: the lines that `jaxrm score` prints.
 
-        `records` names a source, or is a list of records. A string in a list is `{"text": ...}`.
-        `reduce` makes one score of a solution's step scores. `turns` adds `turn_scores`. A record
-        whose score overflows gets NaN, and the key `error`.
+        A record whose score overflows gets NaN, and the key `error`.
+
+        Args:
+            records: A file or a hub data set by its name, or the records themselves. A string in a
+                list stands for `{"text": ...}`.
+            ids: Add the token ids that were scored.
+            reduce: How a solution's step scores become one: "min", "product" or "last".
+            turns: Add `turn_scores`, the score of a chat after each of the assistant's turns.
+            layout: How to read a record: a name or a `Layout`. By default its columns tell.
+            columns: Your names for the layout's columns, as in "chosen=good,rejected=bad".
         """
         options: dict[str, Any] = {"turns": turns, "layout": layout, "columns": columns}
         return list(self._engine.score_records(records, ids=ids, reduce=reduce, **options))
@@ -52,15 +118,21 @@ class Scorer:
         *,
         split: str = "",
         reduce: Reduce | None = None,
-        layout: str = "",
+        layout: Any = "",
         columns: str = "",
         against: "Scorer | None" = None,
         records_file: str | Path | None = None,
     ) -> dict[str, Any]:
-        """`count` and the task's metrics, as `jaxrm eval --json` prints them.
+        """Return `count` and the task's metrics, as `jaxrm eval --json` prints them.
 
-        Without `records` it takes those that the model's run held out, and `split` is as `--split`.
-        `against` is another model to compare with, and `records_file` is as `--records`.
+        Args:
+            records: Labelled records, as for `score`. By default those that its run held out.
+            split: Which of the run's sets to take, such as "test".
+            reduce: As for `score`.
+            layout: As for `score`.
+            columns: As for `score`.
+            against: Another model to compare with, on the same records.
+            records_file: A file to write each record's scores and loss to, worst first.
         """
         if not isinstance(against, Scorer | None):
             raise UserError(f"against should be a Scorer, as in jaxrm.Scorer({against!r}).")

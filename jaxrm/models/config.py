@@ -15,6 +15,8 @@ PATHS = ("name", "adapter", "warm_start", "encoder")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Section):
+    """The model to start from, its head, and which of its weights train."""
+
     name: str = ""
     """A model or an adapter: a hub id or a folder. One that has no head gets a new one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -84,7 +86,7 @@ class ModelConfig(Section):
             )
 
     def with_absolute_paths(self) -> "ModelConfig":
-        """So that a run can find its files from any working directory."""
+        """Return a copy whose local paths hold in any working directory."""
         named = {key: getattr(self, key) for key in PATHS}
         local = {k: str(Path(v).resolve()) for k, v in named.items() if v and Path(v).exists()}
         return dataclasses.replace(self, **local)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A parameter that knows its slot. Models are built empty, and bound to arrays by name."""
+"""A weight that knows its `ParamSpec`. Models are built empty, and bound to arrays by name."""
 
 import dataclasses
 import functools
@@ -19,30 +19,31 @@ FLOAT32 = np.dtype("float32")
 Module = TypeVar("Module", bound=nnx.Module)
 
 
-class Weight(nnx.Param):
+class Weight(nnx.Variable):
+    """One array of a model. Only those that train are also an `nnx.Param`."""
+
     param_spec: ParamSpec
     sums_in_float32: bool
     """Whether the devices that share it add their gradients up in float32, not the compute type."""
 
-    @classmethod
-    def empty(cls, param_spec: ParamSpec) -> "Weight":
-        return cls(
-            jax.ShapeDtypeStruct(param_spec.shape, param_spec.dtype),
-            param_spec=param_spec,
-            sums_in_float32=False,
-        )
+    @staticmethod
+    def empty(param_spec: ParamSpec) -> "Weight":
+        """Return a weight that has a shape and a type, but no array yet."""
+        kind = TrainableWeight if param_spec.trainable else Weight
+        abstract = jax.ShapeDtypeStruct(param_spec.shape, param_spec.dtype)
+        return kind(abstract, param_spec=param_spec, sums_in_float32=False)
 
     @property
     def is_split(self) -> bool:
-        """Over `WEIGHT_AXES`, on the mesh of the program that is being traced."""
+        """Whether `WEIGHT_AXES` split it, on the mesh of the program that is being traced."""
         return WEIGHT_AXES in self.param_spec.mesh_axes and lax.axis_size(WEIGHT_AXES) > 1
 
     def local(self, dtype: DTypeLike) -> jax.Array:
-        """This device's shard."""
+        """Return this device's shard."""
         return self.get_value().astype(dtype)
 
     def gathered(self, dtype: DTypeLike) -> jax.Array:
-        """The shard, cast first and then made whole along `WEIGHT_AXES`."""
+        """Return the shard, cast to `dtype` and then all-gathered along `WEIGHT_AXES`."""
         if not self.is_split:
             return self.local(dtype)
         # Counted from the end, because a scan takes the leading axis of layers away.
@@ -53,6 +54,10 @@ class Weight(nnx.Param):
         if self.sums_in_float32 and self.param_spec.trainable:
             return _gather_narrow(shard, dtype, axis, self.param_spec.shape[axis])
         return gather_shards(shard.astype(dtype), axis, self.param_spec.shape[axis])
+
+
+class TrainableWeight(Weight, nnx.Param):
+    """A weight that trains, and is held in float32."""
 
 
 def gather_shards(value: jax.Array, axis: int, size: int) -> jax.Array:
@@ -66,7 +71,7 @@ def gather_shards(value: jax.Array, axis: int, size: int) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _gather_narrow(shard: jax.Array, dtype: DTypeLike, axis: int, size: int) -> jax.Array:
-    """A float32 shard travels as `dtype`, and its gradient travels back as float32."""
+    """Gather a float32 shard as `dtype`, and reduce-scatter its gradient as float32."""
     return gather_shards(shard.astype(dtype), axis, size)
 
 
@@ -92,12 +97,12 @@ class WeightFactory:
     code_book: str = ""
     """If set, projections hold their kernels in four bits."""
     adapter_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Of the frozen low-rank terms, by the projection's path in a layer."""
+    """The ranks of the frozen adapters, by the projection's path in a layer."""
     lora_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Of the low-rank terms that a run trains."""
+    """The ranks of the LoRA weights that a run trains."""
     lora_trains: bool = False
     first_slices: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """From a projection's path to that of the first projection that its file fuses it with."""
+    """The path of the first projection that a file fuses each projection with."""
     group: str = ""
     experts: int = 0
     """If above 0, weights are stacked for so many experts, along the axis after the layers'."""
@@ -106,7 +111,7 @@ class WeightFactory:
         return self._make(shape, axes, decays=True)
 
     def vector(self, size: int, axis: str | None = None) -> Weight:
-        """A bias or a norm's scale: spared by weight decay, and too small to be worth a gather."""
+        """Return a bias or a norm's scale, which neither decays nor is split for storage."""
         return self._make((size,), (None if axis == "embed" else axis,), decays=False)
 
     def _make(self, shape: tuple[int, ...], axes: tuple[str | None, ...], decays: bool) -> Weight:
@@ -121,7 +126,7 @@ class WeightFactory:
 
 
 def weights_of(module: nnx.Module) -> dict[str, Weight]:
-    """By their dotted paths. Checkpoints use these names."""
+    """Return a module's weights by their dotted paths, which are their names in checkpoints."""
     leaves = jax.tree.leaves_with_path(module, is_leaf=_is_weight)
     return {_name(path): weight for path, weight in leaves}
 
@@ -131,9 +136,9 @@ def param_specs_of(module: nnx.Module) -> dict[str, ParamSpec]:
 
 
 def bind(module: Module, arrays: Mapping[str, jax.Array], sums_in_float32: bool = False) -> Module:
-    """A copy of `module` that holds `arrays`."""
+    """Return a copy of `module` that holds `arrays`."""
     return jax.tree.map_with_path(
-        lambda path, weight: Weight(
+        lambda path, weight: type(weight)(
             arrays[_name(path)], param_spec=weight.param_spec, sums_in_float32=sums_in_float32
         ),
         module,

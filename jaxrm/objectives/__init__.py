@@ -1,1 +1,1 @@
-"""Losses, one in each file. A new one is a file here that defines `OBJECTIVE`."""
+"""The losses: the built-in ones, and the bases from which users make their own."""

@@ -1,8 +1,8 @@
-"""What an objective is, and the logistic loss that pairs, outcomes and steps have in common."""
+"""The base class of every loss, and the logistic loss that several of them share."""
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,7 +17,7 @@ from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
-from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.checks import ReadoutChecker
 from jaxrm.objectives.reference import ReferenceValues
 
 Scores = Float[Array, "... members outputs"]
@@ -26,54 +26,87 @@ Values = dict[str, Float[Array, "..."]]
 
 
 class Objective:
-    """The loss is a weighted sum of terms on scores, plus a weighted sum of token losses.
+    """A loss on the scores that a model gives at chosen tokens of an example's texts.
 
-    An objective never sees rows, padding, devices or micro-batches.
+    A subclass sets `kinds` and defines two methods. `readouts` runs on the host, and lists the
+    tokens at which an example is scored and the terms of its loss. `loss` is traced by JAX, and
+    computes one term. A step's loss is the weighted mean of its terms. An objective never sees
+    rows, padding, devices or micro-batches.
+
+    The parameters of a subclass's constructor are its options, which `--objective.options` sets.
+
+    Attributes:
+        kinds: The kinds of example that it learns from, in order of preference: "preference"
+            (ranked texts), "labelled" (one text with labels), "steps", "rollouts" or "text".
+        outputs: A name for each output of the head.
+        scale: What a score means. Only the differences of "reward" scores matter, "log_odds" are
+            those of a right answer, and a "value" is on the labels' own scale.
+        per_token: Whether the trained head may also be read before a text's last token.
     """
 
     kinds: ClassVar[tuple[Kind, ...]]
-    """The records that it learns from, in order of preference."""
-    options: ClassVar[tuple[str, ...]] = ()
-    """The fields of `ObjectiveConfig` that it obeys. Any other must be left at its default."""
-    uses_head: ClassVar[bool] = True
+    outputs: tuple[str, ...] = ("score",)
+    scale: Scale = "reward"
+    per_token: bool = False
+
+    name: ClassVar[str] = ""
+    """The `--objective.name` of a built-in objective."""
+    uses_head: bool = True
     uses_logits: bool = False
     """Whether it has a loss on tokens. One with a head must also work with this turned off."""
     uses_divergence: bool = False
     """Whether `combine` needs `means["kl"]`: the divergence from the LM without its extension."""
     reference: ReferenceValues | None = None
-    """If it has these, the trainer fills them with its reads of the model before training."""
-    scale: ClassVar[Scale] = "reward"
-    per_token: ClassVar[bool] = False
-    """Whether the trained head is meant to be read before a text's last token too."""
+    """The scores of the model before training, if the loss needs them. The trainer fills it."""
     mode: TokenizationMode = TokenizationMode()
-    """Which spans it needs, and where its chats end."""
+    """The spans that it needs in a chat, and where a chat ends."""
     label_names: tuple[str, ...] = ()
-    """Of the data, once `for_data` has seen it."""
+    """The names of the data's labels, once `for_data` has seen the data."""
+    _checker: ReadoutChecker | None = None
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        self.config = config
-        for field in dataclasses.fields(config):
-            obeyed = field.name in ("name", *self.options)
-            if not obeyed and getattr(config, field.name) != field.default:
-                raise UserError(
-                    f"--objective.{field.name} does not apply to the objective {config.name}. "
-                    f"Leave it at {field.default}."
-                )
+    def readouts(self, example: Example) -> Readouts:
+        """Return the tokens at which `example` is scored, and the terms of its loss."""
+        raise NotImplementedError
+
+    def loss(self, scores: Array, targets: Array) -> Array | Mapping[str, Array]:
+        """Return one term's loss, or a dict with its "loss" and any metrics to average.
+
+        Args:
+            scores: The scores of the term's members, with the shape (members, outputs).
+            targets: The term's row of `Terms.targets`.
+        """
+        raise NotImplementedError
+
+    @property
+    def is_built_in(self) -> bool:
+        return bool(self.name) and type(self).__module__.startswith("jaxrm.")
+
+    @property
+    def title(self) -> str:
+        """The name that messages and metrics give it."""
+        return self.name if self.is_built_in else type(self).__name__
+
+    @property
+    def reads_one_place(self) -> bool:
+        """Whether a head is read only at each text's last token, as a verdict is."""
+        return self.uses_head and not self.per_token
 
     def for_data(self, examples: ExampleSet) -> Self:
-        """A copy that is fitted to these examples. Raises `UserError` if they don't suit it."""
+        """Return a copy that is fitted to `examples`, or raise `UserError` if they don't suit."""
         fitted = copy.copy(self)
         fitted.label_names = examples.label_names
+        if not self.is_built_in:
+            fitted._checker = ReadoutChecker(self.title)
         return fitted
 
     def output_names(
         self, label_names: tuple[str, ...], existing: tuple[str, ...] = ()
     ) -> tuple[str, ...]:
-        """The head's outputs, for data with these labels and a model with `existing` outputs."""
-        return ("score",)
+        """Return the head's outputs, for these labels and a model with `existing` outputs."""
+        return tuple(self.outputs)
 
     def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
-        """Of the model that it trains, whose head has these outputs."""
+        """Return what the scores of the trained model mean, if its head has these outputs."""
         if not self.uses_head:
             return ScoreSpec(scale="log_probability", read_at="response")
         return ScoreSpec(
@@ -86,53 +119,89 @@ class Objective:
             rates_unfinished="labelled" in self.kinds and self.mode.ending != "reply_start",
         )
 
-    def readouts(self, example: Example) -> Readouts:
-        raise NotImplementedError
+    def training_readouts(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
+        """Return the read-outs to train on. They may depend on these numbers, and on no others."""
+        return self.checked_readouts(example)
 
-    def visit(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
-        """The read-outs for training, which may depend on these three numbers and on no others."""
-        return self.readouts(example)
+    def evaluation_readouts(self, example: Example) -> Readouts:
+        """Return the read-outs to evaluate. If they have no terms, `term_sums` is used."""
+        return self.checked_readouts(example)
 
-    def measured(self, example: Example) -> Readouts:
-        """The read-outs for evaluation. If they leave out the terms, `sums` stands in for those."""
-        return self.readouts(example)
+    def checked_readouts(self, example: Example) -> Readouts:
+        """Return `readouts`, which are validated and converted to arrays if a user wrote them."""
+        item = self.readouts(example)
+        if self.is_built_in:
+            return item
+        return (self._checker or ReadoutChecker(self.title)).check(item)
 
-    def sums(self, item: Readouts, result: Result) -> tuple[dict[str, float], float]:
-        """The weighted sums of `term_values` over terms too many to list, and their mass."""
+    def term_sums(self, item: Readouts, result: Result) -> tuple[dict[str, float], float]:
+        """Return the weighted sums of `term_values` and their mass, for too many terms to list."""
         return {}, 0.0
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
-        """Each term's `loss`, and metrics that are averaged like it. Finite for all zeros."""
-        raise NotImplementedError
+        """Return the `loss` and the metrics of many terms at once."""
+        return map_over_terms(self.loss, self.title, targets.ndim - 1)(scores, targets)
 
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
-        """The figures of a step or a set, with the whole `loss`. Linear in both arguments."""
+        """Return the whole `loss` and the metrics. This must be linear in both arguments."""
         return means
 
     def derive(self, metrics: dict[str, float]) -> dict[str, float]:
-        """What is reported, from the summed figures of a step or a set. It need not be linear."""
+        """Return the metrics to report, from the sums over a step or a set. It may be nonlinear."""
         return metrics
 
     def observe(self, item: Readouts, result: Result) -> Any:
-        """The little that `set_metrics` needs of one example. The result itself is let go."""
+        """Return what `dataset_metrics` needs of one example, so that its result can be freed."""
         return None
 
-    def set_metrics(self, observations: Sequence[Any]) -> dict[str, float]:
-        """Metrics that are no mean over terms, from the observations in the data's own order."""
+    def dataset_metrics(self, observations: Sequence[Any]) -> dict[str, float]:
+        """Return the metrics that are no mean over terms. Observations are in the data's order."""
         return {}
 
 
+def map_over_terms(function: Any, title: str, axes: int) -> Any:
+    """Map a user's function of one term over `axes` leading axes, and name its results.
+
+    The function sees one term at a time, so it can't mix terms, and its result can't depend on how
+    a step is split into micro-batches.
+    """
+
+    def one_term(*arguments: Array) -> Values:
+        result = function(*arguments)
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if values.get("loss") is None:
+            raise UserError(f"The loss {title} must return a number, or a dict with a 'loss'.")
+        for name, value in values.items():
+            if jnp.size(value) != 1:
+                raise UserError(
+                    f"The loss {title} must return one number as its {name}, but returns an array "
+                    f"of the shape {jnp.shape(value)}. jaxrm takes the mean over the terms."
+                )
+        return {name: jnp.asarray(value, jnp.float32).reshape(()) for name, value in values.items()}
+
+    mapped = one_term
+    for _ in range(axes):
+        mapped = jax.vmap(mapped)
+    return mapped
+
+
+def options_of(objective: Objective) -> dict[str, Any]:
+    """Return the options of a built-in objective, which are the fields of its dataclass."""
+    return dataclasses.asdict(objective) if dataclasses.is_dataclass(objective) else {}
+
+
 def discounted(text: Text, discount: float) -> np.ndarray:
-    """For each turn, the text's outcome, discounted by the turns that follow."""
-    return text.labels[0] * discount ** np.arange(len(text.written()))[::-1]
+    """Return the text's outcome for each turn, discounted once for each turn that follows."""
+    turns_left = np.arange(len(text.written()))[::-1]
+    return text.labels[0] * discount**turns_left
 
 
 def logistic_loss(logit: Array, label: Array, smoothing: float) -> Array:
-    """`smoothing` is the probability that the label is flipped."""
+    """Return the binary cross-entropy. `smoothing` is the probability that the label is flipped."""
     label = label + smoothing * (1 - 2 * label)
     return -label * jax.nn.log_sigmoid(logit) - (1 - label) * jax.nn.log_sigmoid(-logit)
 
 
 def agreement(lead: Array, label: Array) -> Array:
-    """1 if `lead` is on the label's side of zero, 0 if on the other, and half for a draw."""
+    """Return 1 if `lead` is on the label's side of zero, 0 if on the other, and half for a draw."""
     return (1 + jnp.sign(lead) * jnp.sign(label - 0.5)) / 2

@@ -1,5 +1,6 @@
 """Binary cross-entropy between the last token's logits and the text's labels."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
@@ -11,17 +12,25 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Values, agreement, logistic_loss
+from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.labelled import Labelled
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
 
+@dataclasses.dataclass
 class Binary(Labelled):
-    options = ("label_smoothing",)
+    """The binary cross-entropy of each label, which may be soft."""
+
+    label_smoothing: float = ObjectiveConfig.label_smoothing
+
+    name = "binary"
     scale = "log_odds"
 
     def for_data(self, examples: ExampleSet) -> Self:
         labels = examples.labels()
-        for index, output in np.argwhere((labels < 0) | (labels > 1))[:1]:
+        outside = np.argwhere((labels < 0) | (labels > 1))
+        if len(outside):
+            index, output = outside[0]
             raise UserError(
                 f"{examples.place(index)}: {examples.label_names[output]} is "
                 f"{labels[index, output]:g}, but the objective binary needs 0 to 1. For other "
@@ -30,14 +39,11 @@ class Binary(Labelled):
         return super().for_data(examples)
 
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:
-        loss = logistic_loss(score, label, self.config.label_smoothing)
+        loss = logistic_loss(score, label, self.label_smoothing)
         return {"loss": loss, "accuracy": agreement(score, label)}
 
     def observe(self, item: Readouts, result: Result) -> Candidate:
         return Candidate.of(item, result)
 
-    def set_metrics(self, observations: Sequence[Candidate]) -> dict[str, float]:
+    def dataset_metrics(self, observations: Sequence[Candidate]) -> dict[str, float]:
         return {} if len(self.label_names) > 1 else selection_metrics(observations)
-
-
-OBJECTIVE = Binary

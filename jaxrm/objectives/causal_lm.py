@@ -1,12 +1,12 @@
 """The causal language model: the mean cross-entropy of each next token."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 from jaxtyping import Array
 
-from jaxrm.data.example import Example, Kind
+from jaxrm.data.example import Example
 from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, tokens_from
@@ -15,28 +15,11 @@ from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
 
 
-class CausalLM(Objective):
-    kinds: ClassVar[tuple[Kind, ...]] = ("text", "labelled")
-    """The labels go unused. So it reads the right solutions that `label` has kept."""
-    options: ClassVar[tuple[str, ...]] = ("response_only", "assistant_only")
+class NextToken(Objective):
+    """The base of the losses that are the mean cross-entropy of the tokens to `predict`."""
+
     uses_head = False
     uses_logits = True
-
-    def __init__(self, config: ObjectiveConfig) -> None:
-        super().__init__(config)
-        if config.assistant_only and config.response_only:
-            raise UserError("Choose --objective.response_only or --objective.assistant_only.")
-        self.mode = TokenizationMode(
-            turns="own" if config.assistant_only else "none", is_language_model=True
-        )
-
-    def readouts(self, example: Example) -> Readouts:
-        (text,) = example.texts
-        if not (self.config.response_only or self.config.assistant_only):
-            return Readouts(example, predict=(tokens_from(1, text),))
-        branches = text.branches()
-        predict = tuple(branch.written(1) for branch in branches)
-        return Readouts(example, predict=predict, branches=tuple(b.text for b in branches[1:]))
 
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
         assert token_loss is not None
@@ -51,9 +34,33 @@ class CausalLM(Objective):
         hits = np.concatenate(result.predictions) == np.concatenate(ids)
         return int(hits.sum()), len(hits)
 
-    def set_metrics(self, observations: Sequence[tuple[int, int]]) -> dict[str, float]:
+    def dataset_metrics(self, observations: Sequence[tuple[int, int]]) -> dict[str, float]:
         hits, tokens = map(sum, zip(*observations, strict=True))
         return {"accuracy": hits / (tokens or 1)}
 
 
-OBJECTIVE = CausalLM
+@dataclasses.dataclass
+class CausalLM(NextToken):
+    """Supervised fine-tuning, on all of a text or only on what the assistant wrote."""
+
+    response_only: bool = ObjectiveConfig.response_only
+    assistant_only: bool = ObjectiveConfig.assistant_only
+
+    name = "causal_lm"
+    kinds = ("text", "labelled")
+    """It ignores labels, so that it can train on the right solutions that `label` has kept."""
+
+    def __post_init__(self) -> None:
+        if self.assistant_only and self.response_only:
+            raise UserError("Choose --objective.response_only or --objective.assistant_only.")
+        self.mode = TokenizationMode(
+            turns="own" if self.assistant_only else "none", is_language_model=True
+        )
+
+    def readouts(self, example: Example) -> Readouts:
+        (text,) = example.texts
+        if not (self.response_only or self.assistant_only):
+            return Readouts(example, predict=(tokens_from(1, text),))
+        branches = text.branches()
+        predict = tuple(branch.written(1) for branch in branches)
+        return Readouts(example, predict=predict, branches=tuple(b.text for b in branches[1:]))

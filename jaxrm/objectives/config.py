@@ -1,18 +1,27 @@
 """The `--objective.*` settings."""
 
 import dataclasses
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from jaxrm.sections import Amount, Positive, Section, Whole
+from jaxrm.sections import Amount, Positive, Section, TextOrObject, Whole
+
+if TYPE_CHECKING:
+    Loss = Any  # A name, or from Python an `Objective` or its class.
+else:
+    Loss = TextOrObject
 
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveConfig(Section):
-    name: str = "bradley_terry"
+    """The loss and its options."""
+
+    name: Loss = "bradley_terry"
     """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, causal_lm,
-    dpo, critic, or answer (for a document encoder)."""
+    dpo, critic, answer (for a document encoder), or your own as losses.py:NAME."""
+    options: str = ""
+    """The options of your own loss, as in margin=2,power=1."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The probability that a label is the wrong way round. For bradley_terry, binary, process
     and dpo."""

@@ -9,13 +9,20 @@ from jaxrm.data.example import Example, Text
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.objectives.base import Objective, Scores, Targets, Values
+from jaxrm.objectives.config import ObjectiveConfig
 
 
+@dataclasses.dataclass
 class ClippedValue(Objective):
-    """A term is one token. Its targets are its return, its old value, and whether it has one."""
+    """The clipped squared error of a critic, with a term for each token.
 
+    A term's targets are its return, its old value, and whether it has an old value.
+    """
+
+    value_clip: float | None = ObjectiveConfig.value_clip
+
+    name = "critic"
     kinds = ("rollouts",)
-    options = ("value_clip",)
     scale = "value"
     per_token = True
 
@@ -39,9 +46,10 @@ class ClippedValue(Objective):
         return Readouts(dataclasses.replace(example, texts=(needed,)), (text.step_ends,), terms)
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
-        value, (returns, old, has_old) = scores[..., 0, 0], jnp.unstack(targets, axis=-1)
+        value = scores[..., 0, 0]
+        returns, old, has_old = jnp.unstack(targets, axis=-1)
         plain = clipped = jnp.square(value - returns)
-        if (reach := self.config.value_clip) is not None:
+        if (reach := self.value_clip) is not None:
             held = jnp.clip(value, old - reach, old + reach)
             clipped = jnp.where(has_old > 0, jnp.square(held - returns), plain)
         return {
@@ -50,6 +58,3 @@ class ClippedValue(Objective):
             "mean_value": value,
             "mean_return": returns,
         }
-
-
-OBJECTIVE = ClippedValue

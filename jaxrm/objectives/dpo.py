@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
@@ -14,29 +15,32 @@ from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.forest.readouts import Readouts, branches_of, tokens_from
 from jaxrm.models.forward import Result
-from jaxrm.objectives.base import Scores, Targets, Values
-from jaxrm.objectives.bradley_terry import BradleyTerry
+from jaxrm.objectives.base import Scores, Targets, Values, logistic_loss
 from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.objectives.pairwise import Pairwise
 from jaxrm.objectives.reference import ReferenceValues
 
 
-class Dpo(BradleyTerry):
-    """A text's log-probability is the sum over its branches, of the tokens that the model wrote.
+@dataclasses.dataclass
+class Dpo(Pairwise):
+    """Direct preference optimization, against the model as it was before training.
 
-    So a term has the same number of reads for each of its two texts. Its targets are
-    Bradley-Terry's, the reference's two values, and then 1 for each read that is no filler.
+    A text's log-probability is summed over its branches, so a term has the same number of reads for
+    each of its two texts. Its targets are those of `Pairwise`, the reference's two values, and then
+    1 for each read that is no filler.
     """
 
-    options = ("beta", "label_smoothing")
+    beta: float = ObjectiveConfig.beta
+    label_smoothing: float = ObjectiveConfig.label_smoothing
+
+    name = "dpo"
     uses_head = False
     uses_logits = True
     mode = TokenizationMode(turns="response")
-    reference: ReferenceValues
     _branches = 1
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        super().__init__(config)
-        self.reference = ReferenceValues()
+    def __post_init__(self) -> None:
+        self.reference: ReferenceValues = ReferenceValues()
 
     def for_data(self, examples: ExampleSet) -> Self:
         fitted = super().for_data(examples)
@@ -44,28 +48,26 @@ class Dpo(BradleyTerry):
         return fitted
 
     def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
-        return ScoreSpec(scale="log_ratio", read_at="response", beta=self.config.beta)
+        return ScoreSpec(scale="log_ratio", read_at="response", beta=self.beta)
 
     def readouts(self, example: Example) -> Readouts:
-        pairs, (item, owners) = super().readouts(example).terms, responses(example)
+        pairs = super().readouts(example).terms
+        item, owners = responses(example)
         assert pairs is not None
         item.reads = tuple(np.array([len(text.ids) - 1], np.int32) for text in item.texts)
         counts = np.bincount(owners)
         is_used = np.arange(max(self._branches, counts.max())) < counts[:, None]
         reads = np.tile(np.arange(len(counts), dtype=np.int32)[:, None], is_used.shape[1])
         reads[is_used] = np.argsort(owners, kind="stable")
-        theirs, terms = np.bincount(owners, self.reference.of(item)), len(pairs.weights)
-        targets = pairs.targets, theirs[pairs.reads], is_used[pairs.reads].reshape(terms, -1)
+        reference = np.bincount(owners, self.reference.of(item))
+        terms = len(pairs.weights)
+        targets = pairs.targets, reference[pairs.reads], is_used[pairs.reads].reshape(terms, -1)
         item.terms = dataclasses.replace(
             pairs,
             reads=reads[pairs.reads].reshape(terms, -1),
             targets=np.hstack(targets, dtype=np.float32),
         )
         return item
-
-    def measured(self, example: Example) -> Readouts:
-        """A long ranking too: its terms hold the reference's values."""
-        return self.readouts(example)
 
     def rewarding(
         self, run: Callable[[Iterable[Readouts]], Iterable[Result]]
@@ -76,7 +78,7 @@ class Dpo(BradleyTerry):
             asked, to_run = itertools.tee(self.readouts(item.example) for item in items)
             for item, result in zip(asked, run(to_run), strict=True):
                 excess = np.ravel(result.scores) - self.reference.of(item)
-                sums = self.config.beta * np.bincount(responses(item.example)[1], excess)
+                sums = self.beta * np.bincount(responses(item.example)[1], excess)
                 yield Result(list(sums.astype(np.float32)[:, None, None]), [], [])
 
         return rewards
@@ -84,13 +86,16 @@ class Dpo(BradleyTerry):
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         reads = scores[..., 0] * targets[..., 5:]
         sums = reads.reshape(*reads.shape[:-1], 2, -1).sum(-1)
-        rewards = self.config.beta * (sums - targets[..., 3:5])[..., None]
-        values = super().term_values(rewards, targets[..., :3])
-        return values | {"chosen_reward": rewards[..., 0, 0], "rejected_reward": rewards[..., 1, 0]}
+        rewards = self.beta * (sums - targets[..., 3:5])[..., None]
+        return super().term_values(rewards, targets[..., :3])
+
+    def pair_values(self, first: Array, second: Array, label: Array, margin: Array) -> Values:
+        loss = logistic_loss(first - second - margin, label, self.label_smoothing)
+        return {"loss": loss, "chosen_reward": first, "rejected_reward": second}
 
 
 def responses(example: Example) -> tuple[Readouts, np.ndarray]:
-    """The tokens that the model wrote, and for each sequence the text that it belongs to."""
+    """Return the tokens that the model wrote, and for each sequence the text that it belongs to."""
     starts, branches = response_starts(example), branches_of(example)
     predict = tuple(
         branch.written(1) if example.texts[owner].turns else tokens_from(starts[owner], branch.text)
@@ -102,9 +107,10 @@ def responses(example: Example) -> tuple[Readouts, np.ndarray]:
 
 
 def response_starts(example: Example) -> tuple[int, ...]:
-    """Texts with one prompt count from the same token, though one may merge with the prompt's end.
+    """Return the position at which each text's response starts.
 
-    With no prompt marked, it is whatever they all start with.
+    Texts with one prompt start at the same token, even if one response merges with the prompt's
+    end. If no prompt is marked, it is whatever all the texts start with.
     """
     texts = example.texts
     starts = [text.response_start for text in texts]
@@ -112,6 +118,3 @@ def response_starts(example: Example) -> tuple[int, ...]:
     if len(texts) > 1 and min(starts) <= common:
         starts = [min(starts) or common] * len(texts)
     return tuple(max(start, 1) for start in starts)
-
-
-OBJECTIVE = Dpo

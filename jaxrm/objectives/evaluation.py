@@ -1,7 +1,6 @@
-"""A set's metrics, worked out on the host as the results arrive."""
+"""Compute an objective's metrics over a data set, on the host, as the results arrive."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.forest.readouts import Readouts, Terms
 from jaxrm.models.forward import Result
-from jaxrm.objectives.base import Objective
+from jaxrm.objectives.base import Objective, options_of
 
 _MEMBERS_AT_ONCE = 8192
 
@@ -25,7 +24,7 @@ def evaluate(
     run: Callable[[Iterable[Readouts]], Iterable[Result]],
     losses: np.ndarray | None = None,
 ) -> dict[str, float]:
-    """`measure`, for examples that `run` computes. No token's result is kept."""
+    """Return the metrics of `examples`, whose results `run` computes. No result is kept."""
     objective, order = objective.for_data(examples), prefix_order(examples).tolist()
     items, to_run = itertools.tee(_measured(objective, examples, order))
     return measure(objective, order, items, run(to_run), losses)
@@ -37,13 +36,23 @@ def measured_items(objective: Objective, examples: ExampleSet) -> Iterator[Reado
 
 
 def _measured(fitted: Objective, examples: ExampleSet, order: list[int]) -> Iterator[Readouts]:
-    return (fitted.measured(examples[i]) for i in order)
+    return (fitted.evaluation_readouts(examples[i]) for i in order)
+
+
+def random_results(items: Iterable[Readouts], outputs: int) -> Iterator[Result]:
+    """Yield a result for each item, with seeded scores from 0 to 1 in the place of a model's."""
+    rng = np.random.default_rng(0)
+    for item in items:
+        texts = range(len(item.texts))
+        scores = [rng.random((item.read(text), outputs), np.float32) for text in texts]
+        losses = [np.zeros(item.predicted(text), np.float32) for text in texts]
+        yield Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
 
 
 def compile_metrics(objective: Objective, examples: ExampleSet, outputs: int) -> None:
     """Compile the program with which `evaluate` will compute these examples' loss terms."""
     objective = objective.for_data(examples)
-    if (item := objective.measured(examples[0])).terms:
+    if (item := objective.evaluation_readouts(examples[0])).terms:
         means, reads = _TermMeans(objective, 1), sum(map(item.read, range(len(item.texts))))
         means.add(0, item.terms, np.zeros((reads, outputs), np.float32))
         means.means()
@@ -56,7 +65,7 @@ def measure(
     results: Iterable[Result],
     losses: np.ndarray | None = None,
 ) -> dict[str, float]:
-    """The figures of training, as if the whole set were one step, and the objective's own.
+    """Return the training metrics, as if the whole set were one step, and `dataset_metrics`.
 
     `order` has each item's place in the data. `losses` is filled with each example's own.
     """
@@ -69,7 +78,7 @@ def measure(
         if item.terms:
             terms.add(index, item.terms, np.concatenate(result.scores))
         else:
-            terms.add_sums(index, *objective.sums(item, result))
+            terms.add_sums(index, *objective.term_sums(item, result))
         if item.predict:
             own, predicts = np.concatenate(result.token_losses), True
             token_sums[index] = item.example.weight * own.sum(dtype=np.float64)
@@ -81,15 +90,14 @@ def measure(
             token_loss = token_sums / token_masses if predicts else None
             losses[:] = objective.combine(terms.of_each(), token_loss)["loss"]
     reported = objective.derive({name: float(value) for name, value in metrics.items()})
-    return {"count": len(order)} | reported | objective.set_metrics(observations)
+    return {"count": len(order)} | reported | objective.dataset_metrics(observations)
 
 
 class _TermMeans:
-    """Weighted means of `term_values`, computed in blocks of one size so that they compile once."""
+    """Accumulates weighted means of `term_values`, in blocks of one size that compile once."""
 
     def __init__(self, objective: Objective, examples: int) -> None:
-        kind: type = type(objective)
-        self._values = _compiled(kind, objective.config, objective.label_names)
+        self._values = _compiled_terms(objective)
         self._sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples))
         self._masses, self._count = np.zeros(examples), 0
         self._waiting: list[tuple[Floats, Floats, Floats, np.ndarray]] = []
@@ -132,11 +140,16 @@ class _TermMeans:
                 np.add.at(self._sums[name], examples[block], used * np.asarray(value)[: len(used)])
 
 
-@functools.cache
-def _compiled(kind: type[Objective], config: Any, label_names: tuple[str, ...]) -> Any:
-    objective = kind(config)
-    objective.label_names = label_names
-    return jax.jit(objective.term_values)
+_programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+
+def _compiled_terms(objective: Objective) -> Callable[..., Any]:
+    """Return `term_values` as a program. Only a built-in one follows from its options."""
+    program = jax.jit(objective.term_values)
+    if not objective.is_built_in:
+        return program
+    key = type(objective), *options_of(objective).values(), objective.label_names
+    return _programs.setdefault(key, program)
 
 
 def _block_size(members: Floats) -> int:

@@ -1,4 +1,4 @@
-"""What the losses on a text's labels have in common: one output and one term for each label."""
+"""The base of the losses on a text's labels."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +10,15 @@ from jaxrm.objectives.base import Objective, Scores, Targets, Values
 
 
 class Labelled(Objective):
-    """A missing attribute simply has no term. A term's targets are its output and its label."""
+    """A loss with one output for each label, and one term for each label that a text has.
+
+    A term's targets are the number of its output, and its label.
+    """
 
     kinds = ("labelled",)
 
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:
-        """`loss` and the metrics of each label, for a head with so many `outputs`."""
+        """Return the `loss` and the metrics of each label, for a head with so many `outputs`."""
         raise NotImplementedError
 
     def output_names(

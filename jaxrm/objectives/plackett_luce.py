@@ -1,5 +1,6 @@
 """Plackett-Luce: the negative log-likelihood of a ranking, picked one place after another."""
 
+import dataclasses
 from typing import Self
 
 import jax
@@ -12,16 +13,21 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms, last_tokens
 from jaxrm.objectives.base import Scores, Targets, Values
+from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.preference import LONG_RANKING, Preference
 
 
+@dataclasses.dataclass
 class PlackettLuce(Preference):
-    """A ranking is one term. Its targets are the members' places from 1, and 0 pads a short one.
+    """The listwise loss, with one term for a whole ranking.
 
-    Texts that tie share their place's loss equally, so for any pair this is Bradley-Terry.
+    A term's targets are its members' places from 1, and 0 pads a short ranking. Texts that tie
+    share their place's loss equally, so for any pair this is Bradley-Terry.
     """
 
-    options = ("center_rewards",)
+    center_rewards: float = ObjectiveConfig.center_rewards
+
+    name = "plackett_luce"
     width = 2
 
     def for_data(self, examples: ExampleSet) -> Self:
@@ -38,10 +44,10 @@ class PlackettLuce(Preference):
     def readouts(self, example: Example) -> Readouts:
         return self._padded(example, self.width)
 
-    def measured(self, example: Example) -> Readouts:
-        """One long ranking must not make all the others as costly."""
-        own = 1 << (len(example.texts) - 1).bit_length()
-        return self._padded(example, min(self.width, max(own, LONG_RANKING)))
+    def evaluation_readouts(self, example: Example) -> Readouts:
+        """Pad to a power of two, so that one long ranking doesn't make all the others as costly."""
+        power = 1 << (len(example.texts) - 1).bit_length()
+        return self._padded(example, min(self.width, max(power, LONG_RANKING)))
 
     def _padded(self, example: Example, width: int) -> Readouts:
         count = len(example.texts)
@@ -57,10 +63,10 @@ class PlackettLuce(Preference):
 
     def term_values(self, scores: Scores, targets: Targets) -> Values:
         reward, present = scores[..., 0], targets > 0
-        loss = jnp.vectorize(_surprise, signature="(n),(n)->()")(reward, targets)
-        if self.config.center_rewards:
+        loss = jnp.vectorize(_negative_log_likelihood, signature="(n),(n)->()")(reward, targets)
+        if self.center_rewards:
             mean = (present * reward).sum(-1) / present.sum(-1).clip(1)
-            loss += self.config.center_rewards * jnp.square(2 * mean)
+            loss += self.center_rewards * jnp.square(2 * mean)
 
         pairs = present.sum(-1) * (present.sum(-1) - 1) / 2
 
@@ -76,13 +82,10 @@ class PlackettLuce(Preference):
         return {"loss": loss} | {name: value.sum(0) / pairs.clip(1) for name, value in each.items()}
 
 
-def _surprise(rewards: Array, places: Array) -> Array:
-    """Of one ranking. Sorted by place, those left at each pick are a suffix, so no pair is held."""
+def _negative_log_likelihood(rewards: Array, places: Array) -> Array:
+    """Return one ranking's loss. Once it is sorted, the texts left at each pick are a suffix."""
     order = jnp.argsort(places)
     rewards, places = rewards[order], places[order]
     first, stop = (jnp.searchsorted(places, places, side) for side in ("left", "right"))
     left = jax.lax.cumlogsumexp(rewards, reverse=True)[first]
     return ((places > 0) * (left - rewards) / (stop - first)).sum()
-
-
-OBJECTIVE = PlackettLuce

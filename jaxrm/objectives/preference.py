@@ -1,4 +1,4 @@
-"""What the losses on pairs and rankings have in common: their accuracy."""
+"""The base of the losses on pairs and rankings."""
 
 import math
 
@@ -12,13 +12,16 @@ LONG_RANKING = 64
 
 
 class Preference(Objective):
-    """Accuracy is over the pairs that have a winner. Equal scores count half, and as `ties`."""
+    """A loss on ranked texts, which reports an accuracy over the pairs that have a winner.
+
+    A pair with equal scores counts as half right, and in `ties`.
+    """
 
     kinds = ("preference",)
 
     @staticmethod
     def verdicts(lead: Array, decided: Array) -> Values:
-        """`lead` is the winner's, and `decided` the weight of a pair that has one."""
+        """Return the terms of the accuracy, from the winner's `lead` and the pair's weight."""
         return {
             "accuracy": decided * (jnp.sign(lead) + 1) / 2,
             "ties": decided * (lead == 0),

@@ -20,13 +20,21 @@ from jaxrm.objectives.base import (
     discounted,
     logistic_loss,
 )
+from jaxrm.objectives.config import ObjectiveConfig
 
 
+@dataclasses.dataclass
 class Process(Objective):
-    """A new head gives one logit. An imported one may give two: (wrong, right)."""
+    """The loss of a process reward model.
 
+    A new head gives one logit. An imported one may give two, for wrong and right.
+    """
+
+    label_smoothing: float = ObjectiveConfig.label_smoothing
+    discount: float = ObjectiveConfig.discount
+
+    name = "process"
     kinds = ("steps", "labelled")
-    options = ("label_smoothing", "discount")
     scale = "log_odds"
     mode = TokenizationMode(ending="last_turn", turns="own")
     _rates_turns = False
@@ -35,7 +43,7 @@ class Process(Objective):
         fitted = super().for_data(examples)
         fitted._rates_turns = examples.has_turns
         if examples.kind == "steps":
-            if self.config.discount < 1 and not examples.has_turns:
+            if self.discount < 1 and not examples.has_turns:
                 raise UserError("--objective.discount is for chats with an outcome, not for steps.")
             return fitted
         if not examples.has_turns or len(examples.label_names) > 1:
@@ -45,12 +53,18 @@ class Process(Objective):
                 "an outcome."
             )
         labels = examples.labels()[:, 0]
-        for index in np.flatnonzero((labels < 0) | (labels > 1))[:1]:
+        outside = np.flatnonzero((labels < 0) | (labels > 1))
+        if len(outside):
+            index = outside[0]
             raise UserError(
                 f"{examples.place(index)}: the outcome is {labels[index]:g}, but the objective "
                 "process needs 0 to 1. For other outcomes, choose verifier."
             )
         return fitted
+
+    @property
+    def reads_one_place(self) -> bool:
+        return False
 
     def output_names(
         self, label_names: tuple[str, ...], existing: tuple[str, ...] = ()
@@ -75,12 +89,12 @@ class Process(Objective):
         return Readouts(dataclasses.replace(example, texts=texts), reads, terms)
 
     def _in_steps(self, text: Text) -> list[Text]:
-        """A chat's branches, with a step for each turn. Turn labels overrule the outcome."""
+        """Return a chat's branches, with a step for each turn. Turn labels overrule the outcome."""
         if len(text.step_labels):
             return [text]
         labels = np.array([turn.label for turn in text.written()])
         if np.isnan(labels).all() and text.labels_known.any():
-            labels = discounted(text, self.config.discount)
+            labels = discounted(text, self.discount)
         branches = text.branches()
         return [with_steps(b.text, b.turn_ends(), labels[list(b.turns)]) for b in branches]
 
@@ -88,7 +102,7 @@ class Process(Objective):
         logits, label = scores[..., 0, :], targets[..., 0]
         lead = logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
         return {
-            "loss": logistic_loss(lead, label, self.config.label_smoothing),
+            "loss": logistic_loss(lead, label, self.label_smoothing),
             "accuracy": agreement(lead, label),
             # Most steps are right, so a high accuracy means little without these two.
             "labelled_right": label,
@@ -97,7 +111,7 @@ class Process(Objective):
 
 
 def with_steps(text: Text, ends: np.ndarray, labels: np.ndarray) -> Text:
-    """NaN is no label."""
+    """Return `text` with steps that end at `ends`. A label of NaN marks a step without one."""
     return dataclasses.replace(
         text,
         step_ends=ends.astype(np.int32),
@@ -107,7 +121,7 @@ def with_steps(text: Text, ends: np.ndarray, labels: np.ndarray) -> Text:
 
 
 def _labelled_part(text: Text) -> Text:
-    """Nothing after the last labelled step can change the loss, so it is not computed."""
+    """Return `text` up to its last labelled step, as nothing after that can change the loss."""
     known = text.step_labels_known
     length = text.step_ends[known][-1] + 1
     return dataclasses.replace(
@@ -117,6 +131,3 @@ def _labelled_part(text: Text) -> Text:
         step_labels=text.step_labels[known],
         step_labels_known=known[known],
     )
-
-
-OBJECTIVE = Process

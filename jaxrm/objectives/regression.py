@@ -11,13 +11,18 @@ TOLERANCE = 0.1
 
 
 class Regression(Labelled):
+    """The mean squared error of each label."""
+
+    name = "regression"
     scale = "value"
 
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:
         values = {"loss": jnp.square(score - label)}
         if outputs == 1:  # Attributes have scales of their own.
-            values["accuracy"] = jnp.abs(score.clip(0, 1) - label) <= TOLERANCE
+            values["accuracy"] = is_near(score, label)
         return values
 
 
-OBJECTIVE = Regression
+def is_near(score: Array, label: Array) -> Array:
+    """Return whether a score counts as accurate."""
+    return jnp.abs(score.clip(0, 1) - label) <= TOLERANCE

@@ -1,4 +1,4 @@
-"""How well scores pick the right ones among a question's sampled solutions."""
+"""Metrics of how well scores pick the right ones among a question's sampled solutions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from jaxrm.models.forward import Result
 
 
 class Candidate(NamedTuple):
+    """One scored solution of a prompt."""
+
     prompt_key: int
     score: float
     label: float
@@ -18,13 +20,13 @@ class Candidate(NamedTuple):
 
     @classmethod
     def of(cls, item: Readouts, result: Result) -> "Candidate":
-        """A labelled text, whose last read is at its last token."""
+        """Return the candidate of a labelled text, whose last read is at its last token."""
         example, score = item.example, float(result.scores[0][-1, 0])
         return cls(example.prompt_key, score, float(example.texts[0].labels[0]), example.weight)
 
 
 def precision_at(scores: ArrayLike, labels: ArrayLike, k: int) -> float:
-    """The mean label of the `k` highest scores. Equal scores share the places that they span."""
+    """Return the mean label of the `k` highest scores. Equal scores share their places."""
     scores = np.asarray(scores)
     k, rising = min(k, len(scores)), np.sort(scores)
     below, up_to = (np.searchsorted(rising, scores, side) for side in ("left", "right"))
@@ -33,7 +35,7 @@ def precision_at(scores: ArrayLike, labels: ArrayLike, k: int) -> float:
 
 
 def best_of(n: int, scores: np.ndarray, labels: np.ndarray) -> float:
-    """The mean label of the top-scored text, over all ways to draw `n`. Equal scores share."""
+    """Return the mean label of the top-scored text, over all ways to draw `n`. Ties share."""
     _, level, counts = np.unique(scores, return_inverse=True, return_counts=True)
     # The chance that all `n` are among the lowest `k`, from all of them downwards.
     sizes = np.arange(len(scores), 0, -1)

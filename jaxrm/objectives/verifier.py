@@ -1,5 +1,6 @@
 """The outcome verifier (OVM): each token of a solution predicts whether it ends up right."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
@@ -18,21 +19,26 @@ from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.selection import Candidate, selection_metrics
 
 
+@dataclasses.dataclass
 class OutcomeValue(Objective):
-    """`v_loss` is the squared error summed over a solution, and `llm_loss` a mean over tokens.
+    """The loss of an outcome verifier, with a term for each token that the model wrote.
 
-    A term is one token that the model wrote. Its targets are its label, and whether it is the last.
+    `v_loss` is the squared error summed over a solution, and `llm_loss` is a mean over tokens. A
+    term's targets are its label, and whether it is the last.
     """
 
+    lm_weight: float = ObjectiveConfig.lm_weight
+    step_labels: bool = ObjectiveConfig.step_labels
+    discount: float = ObjectiveConfig.discount
+
+    name = "verifier"
     kinds = ("labelled",)
-    options = ("lm_weight", "step_labels", "discount")
     scale = "value"
     per_token = True
     mode = TokenizationMode(ending="last_turn", turns="own")
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        super().__init__(config)
-        self.uses_logits = config.lm_weight > 0
+    def __post_init__(self) -> None:
+        self.uses_logits = self.lm_weight > 0
 
     def for_data(self, examples: ExampleSet) -> Self:
         if len(examples.label_names) > 1:
@@ -44,7 +50,7 @@ class OutcomeValue(Objective):
 
     def readouts(self, example: Example) -> Readouts:
         (text,) = example.texts
-        branches, values = text.branches(), discounted(text, self.config.discount)
+        branches, values = text.branches(), discounted(text, self.discount)
         reads, labels = map(list, zip(*(self._targets(b, values) for b in branches), strict=True))
         # The text's score is read at its last token, even if truncation has taken that turn.
         before = reads[0] < len(text.ids) - 1
@@ -63,14 +69,15 @@ class OutcomeValue(Objective):
         return Readouts(example, tuple(reads), terms, predict, branches=others)
 
     def _targets(self, branch: Branch, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens to read, and the label of each. `values` has one for each turn."""
-        text, positions, by_turn = branch.text, branch.written(), []
+        """Return the tokens to read, and the label of each. `values` has one for each turn."""
+        text, positions = branch.text, branch.written()
+        by_turn = []
         for number, turn in branch.turns.items():
-            has_label = self.config.step_labels and not np.isnan(turn.label)
+            has_label = self.step_labels and not np.isnan(turn.label)
             by_turn.append(turn.label if has_label else values[number])
         lengths = [turn.stop - turn.start for turn in branch.turns.values()]
         labels = np.repeat(np.array(by_turn, np.float32), np.array(lengths, int))
-        if self.config.step_labels:
+        if self.step_labels:
             lines = np.searchsorted(text.step_ends, positions)
             known = np.append(text.step_labels_known, False)[lines]
             labels[known] = text.step_labels[lines[known]]
@@ -84,14 +91,11 @@ class OutcomeValue(Objective):
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
         if token_loss is None:
             return {"loss": means["v_loss"], **means}
-        loss = means["v_loss"] + self.config.lm_weight * token_loss
+        loss = means["v_loss"] + self.lm_weight * token_loss
         return {"loss": loss, "llm_loss": token_loss, **means}
 
     def observe(self, item: Readouts, result: Result) -> Candidate:
         return Candidate.of(item, result)
 
-    def set_metrics(self, observations: Sequence[Candidate]) -> dict[str, float]:
+    def dataset_metrics(self, observations: Sequence[Candidate]) -> dict[str, float]:
         return selection_metrics(observations)
-
-
-OBJECTIVE = OutcomeValue

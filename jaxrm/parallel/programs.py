@@ -20,8 +20,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 IN_PLACE: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": True}
-"""For a program whose loops stack no GEMM's result. cuBLAS then reads a layer's weights where they
-lie in their stack, and not from a copy."""
+"""The option with which cuBLAS reads a layer's weights from their stack, and not from a copy. It
+suits only a program whose loops stack no GEMM's result."""
 
 
 def program(
@@ -34,20 +34,27 @@ def program(
     gpu_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """`body` as one program, in which it runs on each device with that device's shards."""
-
-    @functools.wraps(body)
-    def precise(*args: Any) -> Any:
-        # Left alone, accelerators round the factors of float32 products to fewer bits.
-        with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
-            return body(*args)
-
+    """Return `on_each_device(body, ...)` as a jitted function, with jaxrm's compiler options."""
     if forward_only and not _gathers(mesh):
         # A pass over few tokens takes as long as reading the weights, and a copy would triple that.
         # The dot merger would make one too, of the weights of Q, K and V side by side.
         gpu_options = IN_PLACE | {"xla_gpu_dot_merger_threshold_mb": 0}
-    spread = jax.shard_map(precise, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    spread = on_each_device(body, mesh, inputs, outputs, dtype)
     return jax.jit(spread, compiler_options=compiler_options(mesh, gpu_options), **options)
+
+
+def on_each_device(
+    body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, dtype: np.dtype
+) -> Any:
+    """Return a function that runs `body` on each device of the mesh, with that device's shards."""
+
+    @functools.wraps(body)
+    def precise(*args: Any) -> Any:
+        # Left alone, accelerators round the inputs of float32 matmuls to fewer bits.
+        with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
+            return body(*args)
+
+    return jax.shard_map(precise, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def compiler_options(mesh: Mesh, gpu_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -77,8 +84,8 @@ def _gathers(mesh: Mesh) -> bool:
 def _overlap_options() -> dict[str, Any]:
     """Gather a layer's weights, all at once, while the layer before it computes.
 
-    The level moves each gather one turn ahead in the loop over layers. Unless the gathers are
-    then combined, they queue at the turn's end, and the last finds no product to run beside.
+    The optimization level moves each gather one iteration ahead in the loop over layers. Unless the
+    gathers are combined, they queue at its end, and the last finds no matmul to run beside.
     With only one collective in flight, it would also wait for the reduce-scatters.
     """
     options: dict[str, Any] = {

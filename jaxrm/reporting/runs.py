@@ -18,7 +18,7 @@ from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.held_out import HeldOut, config_of, held_out
 from jaxrm.json_files import read_stamped
-from jaxrm.objectives.registry import make_objective
+from jaxrm.objectives.stored import stored_objective
 from jaxrm.reporting import samples
 from jaxrm.storage import files
 
@@ -52,9 +52,9 @@ def read_run(path: Path) -> Run:
     return Run(str(path), config_of(folder), folder.read_metrics(), summary)
 
 
-def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
+def add_scores(run: Run, data: Any, most: int, **loading: Any) -> None:
     """Score a source, or a config's held-out records. The run's own may be gone by now."""
-    objective, model = make_objective(run.config.objective), run.config.model
+    objective, model = stored_objective(dataclasses.asdict(run.config.objective)), run.config.model
     if objective.reference is not None and not (model.warm_start or model.adapter):
         loading["reference"] = model.name
     elif not objective.uses_head:
@@ -62,9 +62,10 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
         return
     try:
         engine = InferenceEngine(run.name, **loading)
-        given = None if data is run.config or isinstance(data, str) else data
-        tokenization = engine.trained.tokenization
-        records = data if isinstance(data, str) else held_out(run.name, tokenization, "", given)
+        records = data
+        if isinstance(data, Config):
+            given = None if data is run.config else data
+            records = held_out(run.name, engine.trained.tokenization, "", given)
         examples = read_labelled(engine, records)
     except UserError as error:
         if data is not run.config:

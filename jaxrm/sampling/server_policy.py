@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from jaxrm.config.run import from_json
 from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import Rendered, Tokenization, TokenizationSettings
 from jaxrm.errors import RunError, UserError
@@ -23,6 +22,7 @@ from jaxrm.remote import Refused, Remote, Reply, ServerFault
 from jaxrm.sampling.policy import Request, Sample
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
+from jaxrm.sections import from_json
 
 _PASSING = (408, 429, 500, 502, 503, 504)
 _ABOUT_LENGTH = re.compile(r"context|too (long|large)|model.len|max_(new_)?tokens", re.IGNORECASE)

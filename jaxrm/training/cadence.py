@@ -4,17 +4,21 @@ from jaxrm.checkpoints.checkpoint import saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.checkpoints.upkeep import missing_space
 from jaxrm.hf.writing.export import export_bytes
+from jaxrm.planning.training import checkpoint_bytes
 from jaxrm.training.job import TrainingJob
-from jaxrm.training.memory import checkpoint_bytes
 
 
 class Cadence:
-    """Steps count from 1. A save on the clock or on a signal can fall on any other step too."""
+    """The steps, counted from 1, at which a run validates and saves.
+
+    A save on the clock or on a signal can fall on any other step too.
+    """
 
     def __init__(self, job: TrainingJob) -> None:
         self._job = job
         config, per_epoch = job.config, job.order.steps_per_epoch
-        self._validations = self._every(bool(job.splits.valid) * (config.eval.every or per_epoch))
+        between_validations = config.eval.every or per_epoch
+        self._validations = self._every(between_validations if job.splits.valid else None)
         intervals = config.checkpoint.every, (config.checkpoint.every_epochs or 0) * per_epoch
         self._saves = [self._every(interval) for interval in intervals]
 
@@ -47,5 +51,5 @@ class Cadence:
         writes |= set() if step is None else {step}
         for steps in (self._validations, *self._saves):
             writes.update(steps[start // steps.step :][: kept + 1])
-        size, export = checkpoint_bytes(job.model, job.config.optim), export_bytes(job.model)
+        size, export = checkpoint_bytes(job.model, job.optimizer_state), export_bytes(job.model)
         return missing_space(folder.checkpoints, size, len(writes), kept, export)

@@ -7,13 +7,13 @@ import shlex
 
 import numpy as np
 
+from jaxrm import user_code
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.config.run import MEAN
 from jaxrm.data.config import HARMLESS_FIELDS
 from jaxrm.errors import UserError
-from jaxrm.hf.definition import ModelDefinition
-from jaxrm.hf.fingerprints import changed as changed_parts
-from jaxrm.hf.fingerprints import of_files
+from jaxrm.objectives.evaluation import measure, random_results
+from jaxrm.training.compatibility import ORIGIN, changed_model, model_fingerprints
 from jaxrm.training.job import TrainingJob
 
 MAY_CHANGE = (
@@ -27,7 +27,6 @@ MAY_CHANGE = (
 )
 """The settings and sections that leave the steps already taken as they were."""
 MODEL_PATHS = ("model.name", "model.adapter", "model.warm_start", "model.encoder")
-ORIGIN = "origin"
 _ORDER_SETTINGS = (
     "data.valid_fraction",
     "data.split_seed",
@@ -35,34 +34,27 @@ _ORDER_SETTINGS = (
     "data.max_group",
 )
 """Any other `data` setting is judged by the tokens that it gives."""
-_DATA = ("data.train", "data.valid")
-"""The fingerprints of tokens and labels. Format 4 also has `NAME records`, of what was given."""
+_LOSS = "objective"
+_PROBED = 64
+"""The number of examples on which a user's loss is tried."""
 _FLAG = "--train.allow_changed_data"
 
 logger = logging.getLogger(__name__)
 
 
 def fingerprints(job: TrainingJob) -> dict[str, str]:
-    """Of what a run reads again at each start, by its setting or its part of the model."""
-    return _token_fingerprints(job) | _model_fingerprints(job.model)
-
-
-def fingerprints_without_data(model: ModelDefinition) -> dict[str, str]:
-    """What is saved outside a run. No run's data matches them."""
-    return _model_fingerprints(model) | dict.fromkeys((*_DATA, ORIGIN), "")
-
-
-def _model_fingerprints(model: ModelDefinition) -> dict[str, str]:
-    return {"model.name": model.frozen_fingerprint()} | of_files(model)
+    """Return the fingerprints of the data and the model, which a run reads again at each start."""
+    return _token_fingerprints(job) | model_fingerprints(job.model)
 
 
 def first_fingerprints(job: TrainingJob) -> dict[str, str]:
-    """What a new run saves."""
-    return fingerprints(job) | _record_fingerprints(job) | {ORIGIN: _origin_fingerprint(job)}
+    """Return the fingerprints that a new run saves."""
+    of_start = {ORIGIN: _origin_fingerprint(job)} | _loss_fingerprint(job)
+    return fingerprints(job) | _record_fingerprints(job) | of_start
 
 
 def _origin_fingerprint(job: TrainingJob) -> str:
-    """Of the model's config, and one row of each weight that trains, as it was before training."""
+    """Return a hash of the model's config, and of one row of each weight before it trained."""
     digest = hashlib.sha256((job.model.base.folder / "config.json").read_bytes())
     readers = job.model.initial_readers(job.config.train.seed)
     for name, param_spec in sorted(job.model.trainable.items()):
@@ -75,12 +67,14 @@ def _origin_fingerprint(job: TrainingJob) -> str:
 
 
 def refuse_changes(job: TrainingJob, checkpoint: Checkpoint) -> None:
+    """Raise `UserError` if resuming from `checkpoint` would not continue the same run."""
     run, step = checkpoint.folder.parents[1], checkpoint.progress.step
     anew = (
         f"start anew from its weights: `jaxrm export {shlex.quote(str(run))} --step {step} "
         "--output WEIGHTS`, then train with --model.name WEIGHTS and another --output."
     )
-    if changes := _changed_settings(job, checkpoint) or _changed_model(job, checkpoint):
+    changes = _changed_settings(job, checkpoint) or _changed_model(job, checkpoint)
+    if changes := changes or _changed_loss(job, checkpoint):
         raise UserError(
             f"{run} can't resume with other settings: {'; '.join(changes)}. Change them back, or "
             + anew
@@ -118,17 +112,21 @@ def carried_over(job: TrainingJob, checkpoint: Checkpoint) -> Progress:
             else "as the records and settings are the same, and only their reading was corrected"
         )
         is_redrawn = job.splits.held and job.splits.held.keys() != progress.held_out.keys()
-        logger.warning(
-            "The tokens of --%s differ from those that the run has had. It goes on with the new "
-            "ones, %s.%s",
-            *(" and --".join(changed), cause),
-            " The validation split is drawn again, so it may hold prompts that have trained."
-            if is_redrawn
-            else "",
+        message = (
+            f"The tokens of --{' and --'.join(changed)} differ from those that the run has had. "
+            f"It goes on with the new ones, {cause}."
         )
+        if is_redrawn:
+            message += (
+                " The validation split is drawn again, so it may hold prompts that have trained."
+            )
+        logger.warning("%s", message)
+    renewed = _token_fingerprints(job) | _record_fingerprints(job)
+    if changed:
+        renewed |= _loss_fingerprint(job)
     return dataclasses.replace(
         progress,
-        fingerprints=progress.fingerprints | _token_fingerprints(job) | _record_fingerprints(job),
+        fingerprints=progress.fingerprints | renewed,
         best_metrics={} if "data.valid" in changed else progress.best_metrics,
         best_step=progress.best_step if job.splits.valid else None,
         schedule_steps=job.steps if _has_new_epochs(job, checkpoint) else progress.schedule_steps,
@@ -165,6 +163,9 @@ def _has_new_epochs(job: TrainingJob, checkpoint: Checkpoint) -> bool:
 def _differing(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
     """Return each setting that has changed and is not free to, with its two values in words."""
     saved, asked = checkpoint.config.flatten(), job.config.flatten()
+    for name in ("objective.name", "data.layout"):
+        # A user's code is compared by what it does, so its file may move.
+        saved[name], asked[name] = _without_file(saved[name]), _without_file(asked[name])
     fixed = [name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE)]
     if bool(asked["optim.transformation"]) != bool(saved["optim.transformation"]):
         fixed.append("optim.transformation")
@@ -173,6 +174,12 @@ def _differing(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
         for name in sorted(fixed)
         if asked[name] != saved[name]
     }
+
+
+def _without_file(code: object) -> str:
+    is_users = not isinstance(code, str) or user_code.names_code(code) or user_code.is_missing(code)
+    name = user_code.plain_name(code)
+    return f"your own {name.rpartition(':')[2]}" if is_users else name
 
 
 def _reads_data(name: str) -> bool:
@@ -218,28 +225,36 @@ def _changed_data(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
 
 
 def _changed_model(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
-    name, before = job.config.model.name, checkpoint.progress.fingerprints
-    current = _model_fingerprints(job.model)
-    weights = current.pop("model.name")
-    if parts := changed_parts(before, current):
-        return [f"--model.name {name!r} has changed in its {parts}"]
-    if weights != before["model.name"]:
-        was = checkpoint.config.model.name
-        return [
-            f"--model.name was {was!r} (fingerprint {before['model.name'][:8] or 'none'}) and is "
-            f"now {name!r}, with other contents ({weights[:8] or 'none'})"
-        ]
     if (outputs := checkpoint.progress.output_names) != list(job.output_names):
         return [f"the model's outputs were {outputs} and are now {list(job.output_names)}"]
-    shapes = [
-        {n: s.shape for n, s in d.items()} for d in (checkpoint.param_specs, job.model.trainable)
+    return changed_model(job.model, job.stepper.optimizer.param_specs, checkpoint)
+
+
+def _loss_fingerprint(job: TrainingJob) -> dict[str, str]:
+    """Return the value of a user's loss on the first examples, with random scores.
+
+    Unlike a hash of its file, this notices any edit that matters, and no other.
+    """
+    if job.objective.is_built_in:
+        return {}
+    train = job.splits.train
+    items = [job.objective.checked_readouts(train[i]) for i in range(min(len(train), _PROBED))]
+    results = [
+        dataclasses.replace(result, scores=[8 * scores - 4 for scores in result.scores])
+        for result in random_results(items, len(job.output_names))
     ]
-    if shapes[0] != shapes[1]:
-        return [f"--model.name {name!r} now holds a model of another shape"]
-    now = job.stepper.optimizer.param_specs
-    states = [checkpoint.groups.get("optimizer", now), now]
-    old, new = ({f"{n} {s.dtype}{list(s.shape)}" for n, s in d.items()} for d in states)
-    if old != new:
-        had, has = (min(only, default="nothing") for only in (old - new, new - old))
-        return [f"the optimizer's state has another structure, with {has} in the place of {had}"]
-    return []
+    return {_LOSS: repr(measure(job.objective, range(len(items)), items, results)["loss"])}
+
+
+def _changed_loss(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
+    before = checkpoint.progress.fingerprints.get(_LOSS)
+    if (
+        before is None
+        or job.objective.is_built_in
+        or "data.train" in _changed_tokens(job, checkpoint)
+    ):
+        return []
+    now = _loss_fingerprint(job)[_LOSS]
+    if np.isclose(float(before), float(now), rtol=1e-4, atol=0, equal_nan=True):
+        return []
+    return [f"the loss {job.objective.title} now gives other values for the same scores"]

@@ -1,147 +1,168 @@
 """A value model for the user's own RL loop."""
 
-import contextlib
-import dataclasses
-import itertools
-import math
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
-from jaxrm.checkpoints.opening import find_checkpoint, load_trained, trained_model
-from jaxrm.checkpoints.run_folder import RunFolder, claimed
-from jaxrm.checkpoints.saver import Saver
-from jaxrm.checkpoints.upkeep import clear_leftovers
-from jaxrm.config.data_file import hint
-from jaxrm.config.inputs import make_model, make_tokenization
-from jaxrm.config.run import Config
+from jaxrm.checkpoints.checkpoint import Checkpoint
+from jaxrm.checkpoints.opening import find_checkpoint, load_trained
+from jaxrm.config.run import Config, OptimConfig, TrainConfig
 from jaxrm.data.example import Bools, Example, Floats, Text
 from jaxrm.data.layouts.base import read_weight
 from jaxrm.data.layouts.rollouts import Rollout
 from jaxrm.data.record import Record
-from jaxrm.errors import RunError, UserError
+from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.forest.rows import ROW_MULTIPLE
-from jaxrm.forest.trees import grow_trees
-from jaxrm.hf.fingerprints import check_adapter_base
-from jaxrm.hf.writing.export import Format, export
-from jaxrm.json_files import write_stamped
-from jaxrm.models.forward import ShardedForward
-from jaxrm.objectives.registry import make_objective
-from jaxrm.parallel import hosts, runtime
-from jaxrm.parallel.compiling import BackgroundCompiler
-from jaxrm.parallel.sharding import MeshShape
-from jaxrm.planning.backends import agreed_backends, checked_backends
-from jaxrm.planning.sizes import LengthStats, most_tokens, short_example
-from jaxrm.storage import files
+from jaxrm.hf.writing.export import Format
+from jaxrm.inference.inheritance import exported
+from jaxrm.inference.load_model import new_model, saved_model
+from jaxrm.inference.model import Model, StoredType
+from jaxrm.inference.options import ComputeType, Quantize
+from jaxrm.models.config import ModelConfig
+from jaxrm.nn.attention import AttentionChoice
+from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.storage.paths import locate
-from jaxrm.training import changes
-from jaxrm.training.inheritance import exported, inherit
-from jaxrm.training.memory import fit_training
-from jaxrm.training.programs import lower_each, with_gradients, without_gradients
-from jaxrm.training.step import Stepper
+from jaxrm.training.saving import save_in_folder
 from jaxrm.training.trainer import Trainer
 
 Rollouts = Iterable[Mapping[str, Any]]
 
-_MAY_CHANGE = (
-    *("mesh", "cpu_devices", "optim.lr", "objective.value_clip", "model.dtype", "model.attention"),
-    *("train.micro_batch_tokens", "train.remat", "train.unroll", "optim.reduce_dtype"),
-    "optim.clip",
-)
-_SETTINGS = (
-    *_MAY_CHANGE,
-    *("model.tune", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.quantize"),
-    *("model.adapter", "model.adapter_mode", "model.warm_start", "model.freeze_layers"),
-    *("model.head_init", "train.seed", "optim.beta1", "optim.beta2", "optim.eps"),
-    "optim.weight_decay",
-)
-_LINEAGE = "critic"
-"""The fingerprint that a critic gets when it is made, and keeps through every save and load."""
-GROWTH = 1.25
-"""Rows that are too short grow by at least this factor, so that they soon stop compiling."""
+_FIELDS = {name.rpartition(".")[2]: name for name in Config().flatten()}
+"""The setting that each of a critic's keywords stands for."""
+_KEEP: Any = type("Saved", (), {"__repr__": lambda self: "<as saved>"})()
 
 
 class Critic:
-    """PPO's critic, with verl's values and loss. It keeps its optimizer's state between updates.
-
-    `model` is a causal LM, a reward model or a value model: a hub id, a folder or a finished run.
-    Each setting is a config field without its section, as in `lr=1e-5`, `mesh="fsdp=8"`,
-    `value_clip=0.5` or `tune="lora"`.
+    """PPO's value model, with verl's values and loss. It keeps its optimizer's state.
 
     A rollout is a dict of `prompt_ids` and `response_ids`, with an `attention_mask` if they are
     padded. To learn from, it also has `returns`, and may have `old_values` and a `response_mask`:
     one for each response token. Other trainers' names for these, such as `loss_mask`, work too.
+
+    Args:
+        model: A causal LM, a reward model or a value model: a hub id, a folder or a finished run.
+        lr: AdamW's learning rate. Set the attribute `lr` for a schedule of your own.
+        value_clip: How far a value may move from its old one before the loss stops pushing it.
+        clip: The largest global norm of a step's gradient, or 0 for no limit.
+        beta1: The decay of the gradient's mean.
+        beta2: The decay of its mean square.
+        eps: What is added to the root of the mean square.
+        weight_decay: Decoupled weight decay, which spares biases and norms.
+        tune: Which weights train. The head always does.
+        lora_rank: The rank of new LoRA weights.
+        lora_alpha: Their product is scaled by `lora_alpha / lora_rank`.
+        lora_targets: The projections that get LoRA weights. By default all do.
+        quantize: With "nf4", frozen layers are held in four bits. By default as the model trained.
+        adapter: A PEFT adapter to start from.
+        adapter_mode: Whether that adapter trains on, or stays frozen under a new one.
+        warm_start: A torch state dict or a value-head file to start from.
+        freeze_layers: How many bottom layers are frozen, or below 1, what share of them.
+        head_init: How a new head starts.
+        seed: The seed of new weights.
+        mesh: The sizes of dp, fsdp, cp and tp, as in "fsdp=8".
+        cpu_devices: Emulate this many devices on the CPU.
+        dtype: The compute type.
+        attention: The attention backend.
+        micro_batch_tokens: The tokens that a device computes at once. By default, as many as fit.
+        remat: What a layer keeps for the backward pass.
+        unroll: With "always", each layer is compiled by itself, for faster steps.
+        reduce_dtype: The type in which gradients are summed over fsdp.
     """
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        fixed = {
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        lr: float = OptimConfig.lr,
+        value_clip: float | None = ObjectiveConfig.value_clip,
+        clip: float | None = OptimConfig.clip,
+        beta1: float = OptimConfig.beta1,
+        beta2: float = OptimConfig.beta2,
+        eps: float = OptimConfig.eps,
+        weight_decay: float = OptimConfig.weight_decay,
+        tune: Literal["all", "lora", "head"] = ModelConfig.tune,
+        lora_rank: int = ModelConfig.lora_rank,
+        lora_alpha: float = ModelConfig.lora_alpha,
+        lora_targets: Sequence[str] = ModelConfig.lora_targets,
+        quantize: Quantize | None = None,
+        adapter: str | Path = ModelConfig.adapter,
+        adapter_mode: Literal["continue", "frozen"] = ModelConfig.adapter_mode,
+        warm_start: str | Path = ModelConfig.warm_start,
+        freeze_layers: float = ModelConfig.freeze_layers,
+        head_init: Literal["zero", "normal", "mean_embedding"] = ModelConfig.head_init,
+        seed: int = TrainConfig.seed,
+        mesh: str = Config.mesh,
+        cpu_devices: int | None = None,
+        dtype: ComputeType = ModelConfig.dtype,
+        attention: AttentionChoice = ModelConfig.attention,
+        micro_batch_tokens: int | None = None,
+        remat: Literal["auto", "projections", "attention", "full"] = TrainConfig.remat,
+        unroll: Literal["auto", "always", "never"] = TrainConfig.unroll,
+        reduce_dtype: Literal["compute", "float32"] = OptimConfig.reduce_dtype,
+    ) -> None:
+        settings = _as_settings(locals(), skip=("self", "model"))
+        if quantize is None:
+            del settings["model.quantize"]
+        settings |= {
             "model.name": exported(str(model), " `Critic.load` goes on with a saved critic."),
             "objective.name": "critic",
             "optim.schedule": "constant",
             "data.terminator": "none",
         }
-        self._start(Config().override(fixed | _as_fields(settings, _SETTINGS)))
+        config = Config().override(settings)
+        loaded = new_model(config, ("score",), lm_head=False)
+        # Rollouts are never cut, and neither is a text that the export scores.
+        self._start(loaded, config.override({"data.max_length": loaded.definition.spec.context}))
 
     @classmethod
-    def load(cls, folder: str | Path, **settings: Any) -> Self:
-        """Go on from what `save` wrote, or from a run of the objective `critic`, on any mesh."""
+    def load(
+        cls,
+        folder: str | Path,
+        *,
+        mesh: str = Config.mesh,
+        cpu_devices: int | None = None,
+        lr: float = _KEEP,
+        value_clip: float | None = _KEEP,
+        clip: float | None = _KEEP,
+        dtype: ComputeType = _KEEP,
+        attention: AttentionChoice = _KEEP,
+        micro_batch_tokens: int | None = _KEEP,
+        remat: Literal["auto", "projections", "attention", "full"] = _KEEP,
+        unroll: Literal["auto", "always", "never"] = _KEEP,
+        reduce_dtype: Literal["compute", "float32"] = _KEEP,
+    ) -> Self:
+        """Go on from what `save` wrote, or from a run of the objective `critic`, on any mesh.
+
+        The keywords are those of `Critic`. Those after `cpu_devices` default to the saved values.
+        """
+        settings = _as_settings(locals(), skip=("cls", "folder"))
         saved = find_checkpoint(locate(folder))
         if not load_trained(saved).score_spec.is_critic:
             raise UserError(
                 f"{folder} holds no critic. `Critic(FOLDER)` starts one from its model."
             )
-        anew = {"mesh": "auto", "cpu_devices": None, "optim.schedule": "constant"}
+        config = saved.config.override(settings | {"optim.schedule": "constant"})
         critic = cls.__new__(cls)
-        critic._start(saved.config.override(anew | _as_fields(settings, _MAY_CHANGE)), saved)
+        critic._start(saved_model(saved, config), config, saved)
         return critic
 
-    def _start(self, config: Config, saved: Checkpoint | None = None) -> None:
-        self._mesh = runtime.start(config.mesh, config.cpu_devices)
-        self._hardware, shape = runtime.Hardware.of(self._mesh), MeshShape.of(self._mesh)
-        self._dtype = self._hardware.compute_type(config.model.dtype)
-        config, base, inherited = inherit(config, saved)
-        if saved is None:  # For whoever scores texts with it.
-            config = config.override({"data.max_length": base.spec.context})
-        self._config = config
-        self._objective = make_objective(config.objective)
-        names = self._objective.output_names(())
-        self._model = make_model(config, base, self._objective, names, self._dtype, shape.tp)
-        check_adapter_base(self._model, named=not base.is_adapter)
-        self._model.log_warnings()
-        lineage = _lineage(saved) if saved else uuid.uuid4().hex
-        self._progress = Progress(
-            step=saved.progress.step if saved else 0,
-            schedule_steps=1,
-            fingerprints=changes.fingerprints_without_data(self._model) | {_LINEAGE: lineage},
-            output_names=list(names),
-            compute_type=self._dtype.name,
-            score=self._objective.score_spec(names).to_json(),
-            tokenization=dataclasses.asdict(make_tokenization(config, base, inherited).settings),
-        )
-        self._saved_as = {str(saved.folder)} if saved else set()
-        self._compiled: set[tuple[object, ...]] = set()
-        self._length_stats = LengthStats(ROW_MULTIPLE, ROW_MULTIPLE, 0)
-        stepper = Stepper(self._forward_for(self._length_stats), self._objective, config.optim)
-        self._trainer = Trainer(self._model, stepper, config.train.seed, saved)
+    def _start(self, model: Model, config: Config, saved: Checkpoint | None = None) -> None:
+        self._trainer = Trainer.from_config(model, config, saved)
+        self._trainer.record_format()
 
     @property
     def lr(self) -> float:
-        """Set it to follow a schedule of your own. That compiles nothing."""
-        return self._config.optim.lr
+        """The learning rate. Setting it compiles nothing."""
+        return self._trainer.config.optim.lr
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self._config = self._config.override({"optim.lr": rate})
+        self._trainer.config = self._trainer.config.override({"optim.lr": rate})
 
     def values(self, rollouts: Rollouts) -> list[Floats]:
-        """For each rollout, the value of each response token, read at the token before it."""
+        """Return each rollout's value for each response token, read at the token before it."""
         read = self._read(rollouts, to_learn=False)
         texts = [example.texts[0] for example, _ in read]
         answered = (number for number, text in enumerate(texts) if len(text.step_ends))
@@ -151,86 +172,44 @@ class Critic:
         ]
         values = [np.zeros(len(real), np.float32) for _, real in read]
         if items:
-            self._make_room(items)
-            self._compile_shapes(items, to_learn=False)
-            for number, result in zip(order, self._trainer.run(items), strict=True):
+            for number, result in zip(order, self._trainer.results(items), strict=True):
                 values[number][read[number][1]] = result.scores[0][:, 0]
         return values
 
     def update(self, rollouts: Rollouts) -> dict[str, float]:
-        """One step of the optimizer on all of them. The metrics are those from before the step."""
+        """Take one optimizer step on all `rollouts`, and return the metrics from before it."""
         examples = (example for example, _ in self._read(rollouts, to_learn=True) if example.weight)
-        items = [self._objective.readouts(e) for e in examples if len(e.texts[0].step_ends)]
+        objective = self._trainer.stepper.objective
+        items = [objective.readouts(e) for e in examples if len(e.texts[0].step_ends)]
         if not items:
             raise UserError("The rollouts have no response token that counts.")
-        self._make_room(items)
-        self._compile_shapes(items, to_learn=True)
-        stepper = self._trainer.stepper
-        batch = stepper.prepare(stepper.forward.pack(items))
-        metrics = stepper.metrics(self._trainer.step(batch, self.lr))
-        if math.isfinite(metrics["grad_norm"]):
-            self._progress.step += 1
-        elif not (metrics.get("loss_scale", 1) > 1 and math.isfinite(metrics["loss"])):
-            raise RunError(
-                f"The gradient is not finite, with a loss of {metrics['loss']:.4g}, so the critic "
-                "is left as it was. Look for extreme returns, or choose a wider dtype."
-            )
-        return metrics | {"step": self._progress.step, "tokens": batch.packing.tokens}
+        return self._trainer.update(items)
 
     def save(self, folder: str | Path) -> None:
         """Save the weights and optimizer state to `folder`, over this critic's earlier save."""
-        hosts.on_primary(lambda: RunFolder(folder).refuse_foreign())
-        with claimed(folder) as run:
-            progress = self._trainer.counted(self._progress)
-            target = run.checkpoints / str(progress.step)
-            hosts.on_primary(lambda: self._prepare(run, progress))
-            if not hosts.primary_says(lambda: "saved" if files.exists(target) else ""):
-                with contextlib.closing(Saver.of(run, keep=1)) as saver:
-                    self._trainer.save(saver, self._config, self._progress)
-                    saver.wait()
-            self._saved_as.add(str(target))
-
-    def _prepare(self, run: RunFolder, progress: Progress) -> None:
-        """Refuse a folder that would lose a model. If it has these weights, renew the rest."""
-        if files.exists(run.metrics) or files.exists(run.summary):
-            raise UserError(f"{run.path} holds a run of `train`. Save the critic elsewhere.")
-        found = [Checkpoint.open(run.checkpoints / str(n)) for n in saved_steps(run.checkpoints)]
-        for saved in found:
-            step = saved.progress.step
-            has_these_weights = step == progress.step and str(saved.folder) in self._saved_as
-            if step >= progress.step and not has_these_weights:
-                raise UserError(
-                    f"{run.path} holds a critic after {step} updates, and this one has had "
-                    f"{progress.step}. Use `Critic.load` to go on, or choose another folder."
-                )
-            if _lineage(saved) != progress.fingerprints[_LINEAGE]:
-                raise UserError(
-                    f"{run.path} holds another critic, which a save would delete. Use "
-                    "`Critic.load` to go on with that one, or choose another folder."
-                )
-        clear_leftovers(run.checkpoints)
-        write_stamped(run.config, self._config.to_json())
-        if found and (last := found[-1]).progress.step == progress.step:
-            renewed = dataclasses.replace(last, config=self._config, progress=progress)
-            renewed.write_state(last.folder, last.checksums)
+        save_in_folder(self._trainer, folder, "critic")
 
     def export(
-        self, folder: str | Path, *, format: Format = "merged", dtype: str = "float32"
+        self, folder: str | Path, *, format: Format = "merged", dtype: StoredType = "float32"
     ) -> None:
-        """Export a token classifier with one output, and warn if verl would not load it."""
-        # Whole on the host first: the export reads from threads, which must start no collective.
-        weights = multihost_utils.process_allgather(self._trainer.state.weights, tiled=True)
-        readers = {name: array.__getitem__ for name, array in weights.items()}
-        trained = trained_model(self._config, self._progress, readers, self._model.base)
-        hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
+        """Export a token classifier with one output, and warn if verl would not load it.
+
+        Args:
+            folder: Where to write.
+            format: With "adapter", LoRA weights are not merged in.
+            dtype: The type of the stored weights.
+        """
+        self._trainer.model.export(folder, format=format, dtype=dtype)
 
     def _read(self, rollouts: Rollouts, to_learn: bool) -> list[tuple[Example, Bools]]:
         """Return each rollout as an example, and which ids of its response are not padding."""
         if isinstance(rollouts, Mapping | str) or not isinstance(rollouts, Iterable):
             raise UserError("The rollouts should be a list, with a dict for each.")
-        spec, read = self._model.spec, []
+        spec = self._trainer.model.definition.spec
+        read = []
         for number, fields in enumerate(rollouts):
-            rollout = Rollout(record := Record.of(f"rollouts[{number}]", fields))
+            record = Record.of(f"rollouts[{number}]", fields)
+            rollout = Rollout(record)
             text = rollout.text(to_learn)
             if (largest := text.ids.max()) >= spec.vocab:
                 raise record.error(f"it has the id {largest}, and the model only {spec.vocab} ids")
@@ -243,81 +222,12 @@ class Critic:
             read.append((example, rollout.in_response))
         return read
 
-    def _make_room(self, items: Sequence[Readouts]) -> None:
-        """Shapes only grow, so only a batch that is larger than all before can compile."""
-        asked = self._length_stats_of(items)
-        sizes = zip(self._length_stats[:3], asked[:3], strict=True)
-        longest, tree, step = (
-            old if new <= old else max(new, int(GROWTH * old)) for old, new in sizes
-        )
-        stats = LengthStats(longest, tree, step, short_example(np.array([tree])))
-        if stats == self._length_stats:
-            return
-        forward, stepper = self._forward_for(stats), self._trainer.stepper
-        if forward.execution == stepper.forward.execution:
-            stepper.forward.shapes = forward.shapes
-        else:
-            self._trainer.stepper = Stepper(forward, self._objective, self._config.optim)
-        self._length_stats = stats
-
-    def _compile_shapes(self, items: Sequence[Readouts], to_learn: bool) -> None:
-        """On an accelerator, compile new shapes side by side, so that no later batch stalls."""
-        stepper = self._trainer.stepper
-        forward = stepper.forward
-        key = (to_learn, forward.execution, *forward.shapes)
-        if self._hardware.platform == "cpu" or key in self._compiled:
-            return
-        packing = forward.pack(items).with_empty(forward.shapes)
-        lowered: Iterable[jax.stages.Lowered]
-        if to_learn:
-            updates = (lower() for lower in stepper.update_lowerings())
-            lowered = itertools.chain(lower_each(with_gradients(stepper, packing)), updates)
-        else:
-            lowered = lower_each(without_gradients(forward, packing))
-        with contextlib.closing(BackgroundCompiler()) as compiler:
-            compiler.start(lowered)
-            compiler.wait()
-        self._compiled.add(key)
-
-    def _length_stats_of(self, items: Sequence[Readouts]) -> LengthStats:
-        """A row holds a prompt with all its responses, unless that would leave devices idle."""
-        shape = MeshShape.of(self._mesh)
-        usual = shape.cp * most_tokens(self._model, self._hardware)
-        longest = max(len(item.example.texts[0].ids) for item in items)
-        trees = [tree.size for tree in grow_trees(items, max(usual, 4 * longest), share=True)]
-        tree = min(max(trees), max(2 * longest, sum(trees) // shape.data_shards))
-        # A row with room for one and a half trees would be a third padding.
-        step = min(sum(trees), usual * shape.data_shards) if 2 * tree <= usual else 0
-        return LengthStats(longest, tree, step)
-
-    def _forward_for(self, stats: LengthStats) -> ShardedForward:
-        model, mesh, config = self._model, self._mesh, self._config
-        paths = checked_backends(model, mesh, self._hardware, self._dtype)
-        execution, shapes = fit_training(
-            model,
-            MeshShape.of(mesh),
-            self._hardware,
-            agreed_backends(paths),
-            config.train,
-            stats,
-            config.optim,
-        )
-        return ShardedForward(model.network, mesh, execution, shapes)
-
-
-def _lineage(saved: Checkpoint) -> str:
-    """Return which critic a checkpoint is of. One without a mark is known by how it started."""
-    config = saved.config
-    return saved.progress.fingerprints.get(_LINEAGE, f"{config.model.name} {config.output}")
-
 
 def _weight(value: Any) -> float:
     return read_weight(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def _as_fields(settings: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:
-    fields = {name.rpartition(".")[2]: name for name in allowed}
-    for name in sorted(settings.keys() - fields.keys()):
-        advice = hint(name, fields) or f"There are: {', '.join(fields)}."
-        raise UserError(f"{name!r} is not a setting that a critic takes here. {advice}")
-    return {fields[name]: value for name, value in settings.items()}
+def _as_settings(arguments: Mapping[str, Any], skip: Sequence[str]) -> dict[str, Any]:
+    """Return a call's keywords under their names in a config."""
+    given = {name: value for name, value in arguments.items() if value is not _KEEP}
+    return {_FIELDS[name]: value for name, value in given.items() if name not in skip}

@@ -1,4 +1,4 @@
-"""A config, resolved against its model, its data and a mesh. Every mistake shows up here."""
+"""Resolve a config against its model, its data and a mesh, so that every mistake shows early."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,14 @@ import grain
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import latest_checkpoint
 from jaxrm.config.inputs import (
     load_data,
     make_model,
     name_outputs,
     objective_of,
+    refuse_conflicts,
     with_spaced_verdict,
 )
 from jaxrm.config.run import Config
@@ -27,22 +29,19 @@ from jaxrm.data.tokenization.template import prints_date, today
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
-from jaxrm.forest.shapes import fitted_shapes
 from jaxrm.forest.trees import grow_trees
-from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class
-from jaxrm.models.forward import ShardedForward, Weights
-from jaxrm.nn.stack import Execution
-from jaxrm.objectives.base import Objective
+from jaxrm.inference.inheritance import inherit
+from jaxrm.inference.model import Model, ModelSetup
+from jaxrm.models.forward import Weights
 from jaxrm.objectives.evaluation import evaluate
+from jaxrm.objectives.stored import describe
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import MeshShape
-from jaxrm.planning.backends import agreed_backends, checked_backends
-from jaxrm.planning.sizes import LengthStats, short_example
-from jaxrm.training.inheritance import inherit
-from jaxrm.training.memory import fit_training
-from jaxrm.training.plan import with_room
+from jaxrm.parallel.sharding import AUTO, MeshShape
+from jaxrm.planning import lengths
+from jaxrm.planning.planner import Planner
+from jaxrm.training.optimizer import state_specs
 from jaxrm.training.step import Prepared, Stepper
 
 logger = logging.getLogger(__name__)
@@ -54,10 +53,13 @@ _DECODED_TEXTS = 3
 
 
 class TrainingJob:
-    """Making one loads no weights. If the config names no mesh, the data has a say in it."""
+    """A run's objective, data, model definition and compiled step, all from its config.
+
+    Making one loads no weights. If the config names no mesh, the data has a say in it.
+    """
 
     def __init__(self, config: Config, mesh: Mesh, *, day: str = "", is_new: bool = False) -> None:
-        """`day` stands for today's date. The folder of a run that `is_new` is not looked at."""
+        """Resolve `config` on the `day`. The folder of a run that `is_new` is not looked at."""
         self.allows_changed_data = config.train.allow_changed_data
         config = config.override({"train.allow_changed_data": False})  # It must not be saved.
         config, base, inherited = inherit(
@@ -69,7 +71,7 @@ class TrainingJob:
         objective = objective_of(config, inherited)
         base.spec.check_tp(shape.tp)
         shape.check_cp(base.spec.tp_sizes)
-        _refuse_conflicts(config, objective, base)
+        refuse_conflicts(config, objective, base)
 
         if prints_date(base.tokenizer) and not config.data.date:
             self.config = self.config.override({"data.date": day or today()})
@@ -104,10 +106,22 @@ class TrainingJob:
             shape.tp,
         )
         self._fully_evaluated = self._sets_for_eval()
-        self._needs = self._length_stats(longest)
-        longest = self._needs.longest_text
-        self.mesh = with_room(self.config, self.model, mesh, longest)
-        self._fit(checked_backends(self.model, self.mesh, self.hardware, self.dtype))
+        self.optimizer_state = state_specs(config.optim, self.model.trainable)
+        first_steps = range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))
+        self._lengths = lengths.of_data_set(
+            train,
+            list(map(self.items, first_steps)),
+            longest,
+            config.data.share_prefixes,
+            self.steps,
+        )
+        self.planner = Planner.on(mesh, self.model, self.dtype)
+        if config.mesh == AUTO:
+            longest = self._lengths.longest_text
+            shape = self.planner.training_mesh(config.train, longest, self.optimizer_state)
+            self.planner = self.planner.rearranged(shape)
+        self.mesh = self.planner.mesh
+        self._plan()
 
     def _sets_for_eval(self) -> list[ExampleSet]:
         """Return the validation sets that need more than their objective's own metrics."""
@@ -120,10 +134,17 @@ class TrainingJob:
         return [own for own in judged if needs_eval(self.objective, self.score_spec, own, rule)]
 
     def agree_on_backends(self) -> None:
-        """Give up the paths that another process can't use. Every process calls this."""
-        agreed = agreed_backends(self.forward.execution)
-        if agreed != self.forward.execution:
-            self._fit(agreed)
+        """Give up the backends that another process can't use. Every process calls this."""
+        own = self.planner.backends
+        self.planner.agree_on_backends()
+        if self.planner.backends != own:
+            self._plan()
+
+    def load_model(self, saved: Checkpoint | None = None) -> Model:
+        """Read the weights onto the devices: the initial ones, or those that train from `saved`."""
+        objective = describe(self.config.objective, self.objective)
+        setup = ModelSetup(self.planner, self.config, self.tokenization, self.score_spec, objective)
+        return Model(setup, saved)
 
     def log_cuts(self) -> None:
         for name, examples in self.sets.items():
@@ -132,7 +153,9 @@ class TrainingJob:
                     "--data.max_length %d cuts %s of the %s examples of %s, by %.0f%% of their "
                     "tokens. --data.truncate chooses where.",
                     self.tokenization.settings.max_length,
-                    *(f"{np.count_nonzero(cut):,}", f"{len(cut):,}", name),
+                    f"{np.count_nonzero(cut):,}",
+                    f"{len(cut):,}",
+                    name,
                     100 * cut.sum() / (cut.sum() + examples.tree_sizes[cut > 0].sum()),
                 )
 
@@ -165,16 +188,15 @@ class TrainingJob:
                 pad,
             )
 
-    def _fit(self, attention: Execution) -> None:
-        config, shape = self.config, MeshShape.of(self.mesh)
-        execution, shapes = fit_training(
-            self.model, shape, self.hardware, attention, config.train, self._needs, config.optim
+    def _plan(self) -> None:
+        config = self.config
+        self.forward = self.planner.training_pass(
+            self._lengths,
+            config.train,
+            self.optimizer_state,
+            config.data.share_prefixes,
+            self.tree_sizes,
         )
-        if self.hardware.platform != "cpu":
-            least = max(self._needs.longest_text, config.train.micro_batch_tokens or 0)
-            shapes = fitted_shapes(self.tree_sizes(shapes), shapes, shape.data_shards, least)
-        share = config.data.share_prefixes
-        self.forward = ShardedForward(self.model.network, self.mesh, execution, shapes, share)
         self.stepper = Stepper(self.forward, self.objective, config.optim)
 
     def tree_sizes(self, shapes: Sequence[BatchShape]) -> list[list[int]]:
@@ -185,10 +207,12 @@ class TrainingJob:
         return [[tree.size for tree in trees] for trees in steps]
 
     def items(self, step: int) -> list[Readouts]:
-        """What step `step`, counted from 0, learns from. The mesh has no say in it."""
+        """Return what the step, counted from 0, learns from. The mesh has no say in it."""
         indices = self.order.indices(step).tolist()
         seed, epoch = self.config.train.seed, step // self.order.steps_per_epoch
-        items = [self.objective.visit(self.splits.train[i], seed, epoch, i) for i in indices]
+        items = [
+            self.objective.training_readouts(self.splits.train[i], seed, epoch, i) for i in indices
+        ]
         if not self.config.model.head_dropout:
             return items
         return [
@@ -201,7 +225,7 @@ class TrainingJob:
 
     @contextlib.contextmanager
     def prefetch(self, steps: range) -> Iterator[Iterator[Prepared]]:
-        """`prepare`, ahead of time. It is a pure function, so Grain has no state to save."""
+        """Prepare `steps` ahead of time. That is a pure function, so Grain has no state to save."""
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=STEPS_AHEAD)
         dataset = grain.MapDataset.range(steps.start, steps.stop).map(self.prepare)
         with contextlib.closing(dataset.to_iter_dataset(options).__iter__()) as iterator:
@@ -224,7 +248,7 @@ class TrainingJob:
         return [self.objective.readouts(examples[i]) for i in range(count)]
 
     def predictions(self, weights: Weights) -> list[dict[str, str]]:
-        """A language model's likeliest next tokens along the first validation texts, decoded."""
+        """Return a language model's likeliest next tokens along the first validation texts."""
         decode, items = self.tokenization.tokenizer.decode, self.predicted_items()
         return [
             {
@@ -233,35 +257,3 @@ class TrainingJob:
             }
             for item, result in zip(items, self.forward.run(weights, items), strict=True)
         ]
-
-    def _length_stats(self, longest: int) -> LengthStats:
-        share = self.config.data.share_prefixes
-        steps = [self.items(n) for n in range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))]
-        sizes = [sum(tree.size for tree in grow_trees(s, 1 << 30, share)) for s in steps]
-        sample = [item for items in steps for item in items]
-        copies = 1 if share else min(max(len(item.texts) for item in sample), 2)
-        examples = copies * self.splits.train.tree_sizes
-        usual = int(np.quantile(examples, 0.99, method="higher"))
-        # A row has as many slots for read-outs as for tokens.
-        least = max(longest, self.splits.train.most("step_ends"))  # Empty steps share a token.
-        loads = [sum(map(item.load, range(len(item.texts)))) for item in sample]
-        usual_load, short = int(np.quantile(loads, 0.99)), short_example(examples)
-        if short:
-            short = max(short, short_example(np.array(loads)))
-        return LengthStats(least, max(usual, usual_load), int(np.mean(sizes)), short, self.steps)
-
-
-def _refuse_conflicts(config: Config, objective: Objective, base: ModelFolder) -> None:
-    if bool(config.model.encoder) != ("document" in objective.kinds):
-        raise UserError("--model.encoder and --objective.name answer go together: set both.")
-    if config.objective.response_only and config.data.join_blocks:
-        raise UserError(
-            "--objective.response_only needs whole texts, and joined blocks have no response. "
-            "Add --data.join_blocks false."
-        )
-    if objective.uses_logits and base.task != "causal" and not base.spec.tied:
-        advice = ", or set --objective.lm_weight 0" if objective.uses_head else ""
-        raise UserError(
-            f"{base.name} is a classifier, without the LM head that the objective "
-            f"{config.objective.name} needs. Start from a causal LM{advice}."
-        )

@@ -1,4 +1,4 @@
-"""Copy each line of `metrics.jsonl` to TensorBoard and to Weights & Biases."""
+"""Copy each line of `metrics.jsonl` to TensorBoard, to Weights & Biases and to a notebook."""
 
 import contextlib
 import importlib.util
@@ -7,18 +7,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from jaxrm.config.run import Config, LogConfig
 from jaxrm.errors import UserError
 
 Watcher = Callable[[dict[str, Any], int], None]
-"""Called in process 0 with each line of `metrics.jsonl`, and the run's length in steps."""
+"""A function that process 0 calls with each line of metrics, and the run's length in steps."""
 Sink = Callable[[int, dict[str, float]], None]
-"""Takes a step and its figures."""
+"""A function that takes a step and its metrics."""
 
 _PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+_IN_BAR = ("loss", "valid/loss", "valid/accuracy")
 
 
 def check(config: LogConfig) -> None:
+    """Refuse a logger whose package is not installed."""
     for extra, package in _PACKAGES.items():
         if getattr(config, extra) and importlib.util.find_spec(package) is None:
             raise UserError(f"--log.{extra} needs {package}: pip install 'jaxrm[{extra}]'.")
@@ -26,7 +30,7 @@ def check(config: LogConfig) -> None:
 
 @contextlib.contextmanager
 def watching(config: Config, folder: Path, step: int, watcher: Watcher | None) -> Iterator[Watcher]:
-    """`watcher` and the loggers as one, for a run that has taken `step` steps already."""
+    """Join `watcher` and the loggers into one, for a run that has taken `step` steps already."""
     with contextlib.ExitStack() as stack:
         sinks = []
         if config.log.tensorboard:
@@ -42,6 +46,25 @@ def watching(config: Config, folder: Path, step: int, watcher: Watcher | None) -
             for sink in sinks:
                 sink(line["step"], metrics)
 
+        yield watch
+
+
+@contextlib.contextmanager
+def notebook_bar(first_step: int, steps: int) -> Iterator[Watcher | None]:
+    """Give a watcher that shows a progress bar in a notebook, and None anywhere else."""
+    if not Console().is_jupyter:
+        yield None
+        return
+    from tqdm.auto import tqdm  # It warns, when it is imported, if a notebook has no widgets.
+
+    shown: dict[str, float] = {}
+
+    def watch(line: dict[str, Any], steps: int) -> None:
+        shown.update({key: line[key] for key in _IN_BAR if line.get(key) is not None})
+        bar.set_postfix(shown, refresh=False)
+        bar.update(max(line["step"] - bar.n, 0))
+
+    with tqdm(initial=first_step, total=steps, unit="step") as bar:
         yield watch
 
 

@@ -33,7 +33,7 @@ AVERAGE_DECAY = 0.95
 
 
 class SharedStatus(NamedTuple):
-    """What one process may know, and all must act on at the same step."""
+    """The events that one process may know of, and that all must act on at the same step."""
 
     signal: int
     save_overdue: int
@@ -41,6 +41,8 @@ class SharedStatus(NamedTuple):
 
 
 class Loop:
+    """Takes a run's steps, and validates, saves and stops between them."""
+
     def __init__(
         self, job: TrainingJob, folder: RunFolder, trainer: Trainer, progress: Progress
     ) -> None:
@@ -50,11 +52,11 @@ class Loop:
         self.saver = Saver.of(folder, job.config.checkpoint.keep)
         self.meter, self.cadence = Meter(job), Cadence(job)
         self.signal = 0
-        """The one that stopped the run, in whichever process it arrived."""
+        """The signal that stopped the run, in whichever process it arrived."""
         self._saved_at = time.monotonic()
 
     def run(self, stop: StopRequest) -> bool:
-        """Train to the end, or until any process is asked to stop. Returns whether it ended."""
+        """Train to the end, or until any process is asked to stop. Return whether it ended."""
         steps = range(self.progress.step, self.job.steps)
         with contextlib.ExitStack() as stack:
             for close in (self.saver.close, self.job.stepper.release, self.meter.close):
@@ -87,7 +89,7 @@ class Loop:
 
     def _take_step(self, step: int, batch: Prepared) -> None:
         lr = self.learning_rate(step)
-        self.meter.submit(step + 1, lr, batch.packing, self.trainer.step(batch, lr))
+        self.meter.submit(step + 1, lr, batch.packing, self.trainer.launch(batch, lr))
 
     def learning_rate(self, step: int) -> float:
         optim, total = self.config.optim, self.progress.schedule_steps
@@ -97,7 +99,7 @@ class Loop:
         )
 
     def _after_step(self, step: int) -> bool:
-        """Whatever is due once `step` has been sent to the devices. Returns whether to stop."""
+        """Do what is due once `step` has been sent to the devices, and return whether to stop."""
         self._record_steps(leaving=1)
         status = self._hear_processes()
         validating = self.cadence.validates(step)
@@ -116,7 +118,7 @@ class Loop:
         return bool(status.signal) or self.out_of_patience
 
     def _ask_processes(self) -> None:
-        """The answers travel behind the last step, and are read once the next is on its way."""
+        """Ask for every process's status, which is read once the next step is on its way."""
 
         def own_status() -> SharedStatus:
             overdue = hosts.is_primary() and self._is_overdue()
@@ -187,8 +189,8 @@ class Loop:
         return first, line | {f"valid/{key}": value for key, value in first.items()}
 
     def _validate(self) -> bool:
-        """Returns whether the model is the best so far."""
-        weights, progress, rule = self.trainer.weights, self.progress, self.config.eval
+        """Validate the model, and return whether it is the best so far."""
+        weights, progress, rule = self.trainer.model.weights, self.progress, self.config.eval
         first, line = self.validation(weights)
         self.log({"step": progress.step} | line)
         if (predictions := self.job.predictions(weights)) and hosts.is_primary():
@@ -203,7 +205,7 @@ class Loop:
         self.saver.wait()  # Or the host would hold two copies of the state.
         if hosts.is_primary():
             self.folder.sync_metrics()
-        self.trainer.save(self.saver, self.config, self.progress)
+        self.trainer.start_saving(self.saver, self.progress)
         if self.config.checkpoint.blocking:
             self.saver.wait()
         self._saved_at = time.monotonic()

@@ -24,16 +24,16 @@ PEAK_TFLOPS = {
 }
 """Dense 16-bit rates from the vendor's data sheets. For other devices the rate is measured."""
 SKIPPED_STEPS = 5
-"""Counted from the start or the resume: enough that the run has settled."""
+"""The steps before a trace, from the start or the resume, in which the run settles."""
 TRACED_STEPS = 3
 
 
 class Meter:
-    """A thread waits for each step's report, so that the loop need not."""
+    """Turns steps' reports into lines of metrics, in a thread, so that the loop need not wait."""
 
     def __init__(self, job: TrainingJob) -> None:
         self._flops_per_token = job.model.flops_per_token
-        self._figures = job.stepper.metrics
+        self._metrics = job.stepper.metrics
         self._peak = _peak_flops(job)
         self._steps_per_epoch = job.order.steps_per_epoch
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="metrics")
@@ -47,7 +47,7 @@ class Meter:
         self._pending.append(self._thread.submit(self._line, step, lr, packing, report))
 
     def lines(self, leaving: int) -> Iterator[dict[str, Any]]:
-        """The oldest lines, until only `leaving` steps are still on their way."""
+        """Yield the oldest lines, until only `leaving` steps are still on their way."""
         while len(self._pending) > leaving:
             yield self._pending.popleft().result()
 
@@ -55,7 +55,7 @@ class Meter:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _line(self, step: int, lr: float, packing: Packing, report: Report) -> dict[str, Any]:
-        metrics = self._figures(report)
+        metrics = self._metrics(report)
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
         return {
@@ -75,7 +75,7 @@ class Meter:
 
 
 def _peak_flops(job: TrainingJob) -> float:
-    """Of the whole mesh. Emulated devices share their process's cores."""
+    """Return the mesh's peak FLOPs a second, for the MFU. Emulated devices share their cores."""
     device = job.mesh.local_devices[0]
     on_cpu = device.platform == "cpu"
     count = jax.process_count() if on_cpu else job.mesh.size
@@ -93,7 +93,7 @@ def _peak_flops(job: TrainingJob) -> float:
 
 
 def traced(steps: range, folder: Path, settle: Callable[[], object]) -> Generator[int, None, None]:
-    """`steps`, with the profiler on while the caller takes a few. Closing it ends the trace.
+    """Yield `steps`, with the profiler on while the caller takes a few, or until it is closed.
 
     `settle` waits for the devices, so that the trace holds those steps whole and no others.
     """

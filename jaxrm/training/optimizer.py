@@ -1,6 +1,6 @@
 """An Optax transformation, applied to each matrix of each layer, whole and without its padding.
 
-Its state is a flat dict of arrays with slots, like the weights, so it is placed, saved, resharded
+Its state is a flat dict of arrays with specs, like the weights, so it is placed, saved, resharded
 and planned as they are.
 """
 
@@ -36,7 +36,7 @@ AHEAD = 1024
 def learning_rate(
     schedule: Schedule, peak: float, step: int, *, warmup: int, total: int, cycles: int = 1
 ) -> float:
-    """The rate of the update that follows `step` finished ones.
+    """Return the rate of the update that follows `step` finished ones.
 
     All schedules but `quadratic` are those of `transformers` by the same name.
     """
@@ -96,7 +96,7 @@ def transformation(
 def _state_of(
     config: OptimConfig, name: str, param_spec: ParamSpec
 ) -> tuple[dict[str, ParamSpec], Any]:
-    """The slots of one weight's state, in the order of its leaves, and its structure."""
+    """Return the specs of one weight's state, in the order of its leaves, and its structure."""
     n = param_spec.stacked
     matrix = jax.ShapeDtypeStruct(param_spec.shape[n:], param_spec.dtype)
     state = jax.eval_shape(transformation(config, param_spec, config.lr).init, {name: matrix})
@@ -119,6 +119,8 @@ def state_specs(config: OptimConfig, weights: Mapping[str, ParamSpec]) -> dict[s
 
 
 class Optimizer:
+    """Applies the transformation of a config to sharded, stacked and padded weights."""
+
     def __init__(self, config: OptimConfig, weights: Mapping[str, ParamSpec], mesh: Mesh) -> None:
         self.config, self.weights, self.mesh = config, weights, MeshShape.of(mesh)
         if callable(config.transformation):
@@ -146,7 +148,7 @@ class Optimizer:
     def apply(
         self, name: str, arrays: Arrays, gradient: jax.Array, scale: Any, lr: Any, finite: Any
     ) -> Arrays:
-        """The weight `name` and its state, out of `arrays`, after a step of `scale * gradient`."""
+        """Return the weight `name` and its state, after a step of `scale * gradient`."""
         param_spec = self.weights[name]
         own, structure = _state_of(self.config, name, param_spec)
         param_specs, rule = [param_spec, *own.values()], transformation(self.config, param_spec, lr)
@@ -205,21 +207,24 @@ def _check_own(make: Callable[[Any], Any], param_specs: Mapping[str, ParamSpec])
         for size in (1, 1e3)
     )
 
-    def updates(*names: str) -> list[Arrays]:
-        own, found = {name: weights[name] for name in names}, []
+    def trial(*names: str) -> dict[str, jax.Array]:
+        """Return the updates of two steps and the last state, by their paths."""
+        own, updates = {name: weights[name] for name in names}, []
         state = rule.init(own)
         for step in ({name: gradients[name] for name in names}, own):
             update, state = rule.update(step, state, own)
-            found.append(update)
-        return found
+            updates.append(update)
+        leaves = jax.tree.leaves_with_path((updates, state))
+        return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
-    joint, apart = jax.jit(
-        lambda: (updates(*param_specs), {name: updates(name) for name in param_specs})
-    )()
-    for name in param_specs:
-        with_others, alone = ([step[name] for step in steps] for steps in (joint, apart[name]))
-        if not np.allclose(with_others, alone, 1e-3, 1e-6):
-            raise UserError(
-                f"optim.transformation is given one matrix at a time, but its update of {name} "
-                "depends on other weights. To clip the gradient's global norm, use --optim.clip."
-            )
+    joint, apart = jax.jit(lambda: (trial(*param_specs), {n: trial(n) for n in param_specs}))()
+    for name, alone in apart.items():
+        for path, value in alone.items():
+            if repr(name) in path and not np.allclose(
+                joint[path], value, rtol=1e-3, atol=1e-3 * np.abs(value).max()
+            ):
+                raise UserError(
+                    f"The optimizer is given one matrix at a time, but its update of {name} "
+                    "depends on other weights. To clip the gradient's global norm, use "
+                    "--optim.clip, or a Trainer's `clip`."
+                )

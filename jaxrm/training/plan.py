@@ -1,7 +1,6 @@
 """What a run would hold on each device, from its config and the model's `config.json` alone."""
 
 import dataclasses
-import functools
 import math
 import typing
 from typing import Any
@@ -24,10 +23,11 @@ from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import AUTO, WEIGHT_AXES, MeshShape, cp_sizes
-from jaxrm.planning.backends import choose_backends
-from jaxrm.planning.memory import USABLE, narrowest_mesh
+from jaxrm.planning.memory import USABLE
+from jaxrm.planning.planner import Planner
 from jaxrm.planning.sizes import LengthStats
-from jaxrm.training import memory
+from jaxrm.planning.training import Footprint, ParamSpecs, footprint
+from jaxrm.training.optimizer import state_specs
 from jaxrm.training.step import Stepper
 
 MOST_DEVICES = 1024
@@ -57,27 +57,28 @@ class Plan:
     def _fitted(
         cls, config: Config, model: ModelDefinition, mesh: MeshShape, hardware: Hardware
     ) -> "Plan":
-        mesh.check_cp(model.spec.tp_sizes)
-        dtype = hardware.compute_type(config.model.dtype)
+        planner = Planner(model, mesh, hardware, hardware.compute_type(config.model.dtype))
         longest = _longest_text(config, model.base)
         example = longest * _texts_in_example(make_objective(config.objective))
         step = example * config.train.batch_size
         stats = LengthStats(longest, example, step, steps=config.train.max_steps or math.inf)
-        paths = choose_backends(model, hardware, dtype)
-        fit = functools.partial(
-            memory.fit_training, model, mesh, hardware, paths, stats=stats, optim=config.optim
-        )
+        state = state_specs(config.optim, model.trainable)
         try:
-            execution, found = fit(config.train)
+            execution, shapes = planner.fit_training(stats, config.train, state)
         except UserError:
             least = round_up(longest, ROW_MULTIPLE)
-            execution, found = fit(dataclasses.replace(config.train, micro_batch_tokens=least))
-        return cls(config, model, mesh, hardware, execution, found[0])
+            anyway = dataclasses.replace(config.train, micro_batch_tokens=least)
+            execution, shapes = planner.fit_training(stats, anyway, state)
+        return cls(config, model, mesh, hardware, execution, shapes[0])
 
     @property
-    def footprint(self) -> memory.Footprint:
-        return memory.footprint(
-            self.model, self.mesh, self.execution, self.shape.tokens, self.config.optim
+    def optimizer_state(self) -> ParamSpecs:
+        return state_specs(self.config.optim, self.model.trainable)
+
+    @property
+    def footprint(self) -> Footprint:
+        return footprint(
+            self.model, self.mesh, self.execution, self.shape.tokens, self.optimizer_state
         )
 
     @property
@@ -93,21 +94,22 @@ class Plan:
         return self.execution.attention_backend(self.shape.length)
 
     def without_cudnn(self) -> "Plan":
-        """cuDNN compiles only beside a device. The portable path can take its rows too."""
+        """Return the plan with portable attention for cuDNN, which needs a device to compile."""
         if self.execution.attention != "cudnn":
             return self
         execution = dataclasses.replace(self.execution, attention="portable")
         return dataclasses.replace(self, execution=execution)
 
     def on(self, mesh: MeshShape) -> "Plan":
-        if mesh.tp == self.mesh.tp:  # No other axis changes the model's slots.
+        if mesh.tp == self.mesh.tp:  # No other axis changes the model's specs.
             return self._fitted(self.config, self.model, mesh, self.hardware)
         return Plan.make(self.config, mesh, self.hardware, self.model.base)
 
     def meshes_that_fit(self, devices: int) -> list["Plan"]:
-        """Those with the least `tp`, and then the least `fsdp`, first: they communicate least.
+        """Return a plan for each mesh that fits, in the order of `tp` and then of `fsdp`.
 
-        Each has the least `cp` with which any mesh of its `tp`, or of a smaller one, fits.
+        The first communicate least. Each has the least `cp` with which any mesh of its `tp`, or of
+        a smaller one, fits.
         """
         tp_sizes, enough_cp = self.model.spec.tp_sizes, devices
         plans = []
@@ -124,7 +126,7 @@ class Plan:
         return plans
 
     def with_more_devices(self) -> "Plan | None":
-        """On the first larger power of two at which some mesh fits."""
+        """Return a plan for the first larger power of two of devices on which some mesh fits."""
         for power in range(self.mesh.devices.bit_length(), MOST_DEVICES.bit_length()):
             if found := self.meshes_that_fit(2**power):
                 return found[0]
@@ -148,13 +150,14 @@ class Plan:
         return found
 
     def lower(self, mesh: Mesh) -> jax.stages.Lowered:
-        """The program that adds a micro-batch's gradient. No array is allocated."""
+        """Lower the program that adds a micro-batch's gradient. No array is allocated."""
         execution, objective = self.execution, make_objective(self.config.objective)
         if _is_cpu(mesh):
             execution = Execution(execution.dtype, remat=execution.remat)
         forward = ShardedForward(self.model.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
-        item = objective.readouts(_stand_in(objective, _label_names(self.config, self.model.base)))
+        example = _stand_in(objective, _label_names(self.config, self.model.base))
+        item = objective.checked_readouts(example)
         if self.config.model.head_dropout:
             item = dataclasses.replace(item, dropout_seed=(0,))
         if extension := self.model.extension:
@@ -163,7 +166,7 @@ class Plan:
         return stepper.lower(stepper.abstract_batch(forward.pack([item]), 0))
 
     def corrected(self, reported: int, mesh: Mesh) -> int:
-        """The `temporaries` of the step as compiled for `mesh`, on the hardware of the plan."""
+        """Return the `temporaries` on the plan's hardware, from those `reported` for `mesh`."""
         if not _is_cpu(mesh) or self.hardware.platform == "cpu":
             return reported
         scanned = dataclasses.replace(self.execution, unrolled=False)  # As a CPU compiles it.
@@ -171,7 +174,7 @@ class Plan:
         return max(reported - self._inflation(), 0) + self.footprint.activations - lean
 
     def _inflation(self) -> int:
-        """What the CPU's compiler holds and an accelerator's does not."""
+        """Return the bytes that the CPU's compiler holds and an accelerator's does not."""
         size, widening = self.execution.dtype.itemsize, 4 - self.execution.dtype.itemsize
         full_remat = dataclasses.replace(self.execution, remat="full")
         lean = dataclasses.replace(self, execution=full_remat)
@@ -199,38 +202,14 @@ def temporaries(program: jax.stages.Compiled) -> int:
     return analysis.temp_size_in_bytes
 
 
-def with_room(config: Config, model: ModelDefinition, mesh: Mesh, longest: int) -> Mesh:
-    """`training_mesh`, for data whose longest text is known."""
-    started = MeshShape.of(mesh)
-    shape = training_mesh(config, started, Hardware.of(mesh), longest, model)
-    return mesh if shape == started else shape.build(list(mesh.devices.flat))
-
-
-def training_mesh(
-    config: Config,
-    started: MeshShape,
-    hardware: Hardware,
-    longest: int | None = None,
-    model: ModelDefinition | None = None,
-) -> MeshShape:
-    """`started`, unless no mesh was named and the run needs `cp`, or `fsdp` over several hosts.
-
-    By default, the `longest` text is as long as the config allows.
-    """
+def training_mesh(config: Config, started: MeshShape, hardware: Hardware) -> MeshShape:
+    """Return the mesh that a run would take if its longest text were as long as `config` allows."""
     if config.mesh != AUTO or started.devices == 1:
         return started
     dtype = hardware.compute_type(config.model.dtype)
-    model = model or _model(config, ModelFolder(config.model.name), dtype, tp=1)
-    remat = "full" if config.train.remat == "auto" else config.train.remat
-    leanest = dataclasses.replace(choose_backends(model, hardware, dtype), remat=remat)
-
-    def fits(mesh: MeshShape, tokens: int) -> bool:
-        need = memory.footprint(model, mesh, leanest, tokens, config.optim)
-        return need.total <= hardware.memory * USABLE
-
-    longest = round_up(longest or _longest_text(config, model.base), ROW_MULTIPLE)
-    tokens = config.train.micro_batch_tokens or 0
-    return narrowest_mesh(model, started.devices, fits, longest, tokens, started.weight_shards)
+    model = _model(config, ModelFolder(config.model.name), dtype, tp=1)
+    state, longest = state_specs(config.optim, model.trainable), _longest_text(config, model.base)
+    return Planner(model, started, hardware, dtype).training_mesh(config.train, longest, state)
 
 
 def _model(config: Config, base: ModelFolder, dtype: np.dtype, tp: int) -> ModelDefinition:
@@ -258,7 +237,7 @@ def _texts_in_example(objective: Objective) -> int:
 
 
 def _stand_in(objective: Objective, label_names: tuple[str, ...]) -> Example:
-    """A record with every sort of label. It gives a batch its fields, and `shape` its size."""
+    """Return an example with every sort of label, which gives a batch its fields."""
     labels, step = np.ones(len(label_names), np.float32), np.ones(1, np.float32)
     known = labels, labels > 0, np.array([2], np.int32), step, step > 0
     ranks = range(_texts_in_example(objective))

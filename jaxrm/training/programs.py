@@ -5,26 +5,21 @@ it uses. A long one compiles every shape.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 
 from jaxrm.checkpoints.checkpoint import lower_checksums
-from jaxrm.forest.batch import Batch
-from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts
 from jaxrm.models.forward import ShardedForward
 from jaxrm.objectives.evaluation import measured_items
 from jaxrm.training.job import TrainingJob
+from jaxrm.training.lowering import Program, lower_each, with_gradients, without_gradients
 from jaxrm.training.reference import needed_items
-from jaxrm.training.step import Stepper
 
 SURVEYED_EXAMPLES = 4096
 """At most so many examples of a run's steps, and of each other set, are packed in advance."""
 SURVEYED_STEPS = 128
-
-Program = tuple[Callable[[Batch], jax.stages.Lowered], Batch]
-"""A `lower` method, and the abstract batch to call it with."""
 
 
 def lowered_programs(job: TrainingJob, first_step: int) -> Iterator[jax.stages.Lowered]:
@@ -37,32 +32,6 @@ def lowered_programs(job: TrainingJob, first_step: int) -> Iterator[jax.stages.L
         yield from (lower() for lower in job.stepper.update_lowerings())
         groups = {"weights": job.model.trainable, "optimizer": job.stepper.optimizer.param_specs}
         yield lower_checksums(groups, job.mesh)
-
-
-def lower_each(programs: Iterable[Program]) -> Iterator[jax.stages.Lowered]:
-    """Lower each of `programs` the first time that it occurs."""
-    seen: set[Program] = set()
-    for lower, batch in programs:
-        if (lower, batch) not in seen:
-            seen.add((lower, batch))
-            yield lower(batch)
-
-
-def with_gradients(stepper: Stepper, packing: Packing) -> Iterator[Program]:
-    """Yield the program that adds each micro-batch's gradient."""
-    return ((stepper.lower, stepper.abstract_batch(packing, b)) for b in _numbers(packing))
-
-
-def without_gradients(
-    forward: ShardedForward, packing: Packing, numbers: Iterable[int] | None = None
-) -> Iterator[Program]:
-    """Yield the forward program of each micro-batch, or of those with these `numbers`."""
-    numbers = _numbers(packing) if numbers is None else numbers
-    return ((forward.lower, forward.abstract(packing.blank(b))) for b in numbers)
-
-
-def _numbers(packing: Packing) -> range:
-    return range(len(packing.batches))
 
 
 def _step_programs(job: TrainingJob, steps: range) -> Iterator[Program]:

@@ -4,7 +4,7 @@ import base64
 import itertools
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from tqdm import tqdm
@@ -12,36 +12,35 @@ from tqdm import tqdm
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.data.order import prefix_order
 from jaxrm.forest.readouts import Readouts
+from jaxrm.inference.model import Model
 from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
-from jaxrm.objectives.reference import ReferenceValues, keys_of
+from jaxrm.models.forward import Result
+from jaxrm.objectives.reference import ReferenceValues
 from jaxrm.parallel import hosts
 from jaxrm.training.job import TrainingJob
-from jaxrm.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def fill_reference(job: TrainingJob, folder: RunFolder, trainer: Trainer, step: int) -> None:
-    """`trainer` has taken `step` steps. Every process calls this."""
+def fill_reference(job: TrainingJob, folder: RunFolder, model: Model, step: int) -> None:
+    """Fill the reference, for a `model` after `step` steps. Every process calls this."""
     if (reference := job.objective.reference) is None:
         return
     if step:
         _read(folder, reference)
     hosts.require_same({"the reference's values": len(reference.keys)}, "Is --output shared?")
-    missing = (item for item in needed_items(job) if np.isnan(reference.of(item)).any())
+    missing = reference.missing(needed_items(job))
     if (first := next(missing, None)) is None:
         return
     logger.info("Computing the reference's log-probabilities, which the run then keeps.")
-    weights = trainer.weights
+    weights = model.weights
     if step:  # These take the room of the gradient, which does not exist yet.
-        weights |= trainer.initial_weights(job.model.trainable)
-    items, to_run = itertools.tee(itertools.chain([first], missing))
-    results = tqdm(job.forward.run(weights, to_run), unit=" examples", leave=False, disable=None)
-    keys, values = [], []
-    for item, result in zip(items, results, strict=True):
-        keys.append(keys_of(item))
-        values.append(np.ravel(result.scores))
-    reference.add(np.concatenate(keys), np.concatenate(values))
+        weights |= model.initial_weights(job.model.trainable)
+
+    def run(items: Iterable[Readouts]) -> Iterable[Result]:
+        return tqdm(job.forward.run(weights, items), unit=" examples", leave=False, disable=None)
+
+    reference.compute(itertools.chain([first], missing), run)
     hosts.on_primary(lambda: _write(folder, reference))
 
 

@@ -1,4 +1,4 @@
-"""The trainer that a run starts with: from its latest sound checkpoint, or the pretrained model."""
+"""Make a run's trainer, from its latest sound checkpoint or the pretrained model."""
 
 import dataclasses
 import logging
@@ -10,6 +10,7 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import UserError
 from jaxrm.json_files import DamagedFile
+from jaxrm.objectives.stored import describe
 from jaxrm.parallel import hosts
 from jaxrm.storage import files
 from jaxrm.training import changes
@@ -55,7 +56,11 @@ def load_trainer(
     before_loading(0)
     fingerprints = hosts.together(lambda: changes.first_fingerprints(job))
     progress = Progress(0, job.steps, fingerprints, list(job.output_names), job.dtype.name)
-    return Trainer(job.model, job.stepper, job.config.train.seed), _for_job(progress, job)
+    return _trainer(job), _for_job(progress, job)
+
+
+def _trainer(job: TrainingJob, saved: Checkpoint | None = None) -> Trainer:
+    return Trainer.from_config(job.load_model(saved), job.config, saved, job.stepper)
 
 
 def _restore(
@@ -70,7 +75,7 @@ def _restore(
 
     checkpoint = hosts.together(opened)
     before_loading(checkpoint.progress.step)
-    trainer = Trainer(job.model, job.stepper, job.config.train.seed, checkpoint)
+    trainer = _trainer(job, checkpoint)
     return trainer, _for_job(changes.carried_over(job, checkpoint), job)
 
 
@@ -87,5 +92,6 @@ def _for_job(progress: Progress, job: TrainingJob) -> Progress:
         compute_type=job.dtype.name,
         score=job.score_spec.to_json(),
         tokenization=dataclasses.asdict(job.tokenization.settings),
+        objective=describe(job.config.objective, job.objective),
         held_out=dict(job.splits.held),
     )

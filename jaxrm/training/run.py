@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxrm import user_code
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
@@ -23,8 +24,9 @@ from jaxrm.parallel import hosts, launchers, runtime
 from jaxrm.parallel.compiling import BackgroundCompiler
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.parallel.signals import StopRequest, refuse_after_sigterm, stop_requests
+from jaxrm.planning.training import MEMORY_ADVICE
 from jaxrm.storage.paths import locate
-from jaxrm.training import changes, loggers, memory
+from jaxrm.training import changes, loggers
 from jaxrm.training.cadence import Cadence
 from jaxrm.training.job import TrainingJob
 from jaxrm.training.loop import Loop
@@ -38,9 +40,15 @@ logger = logging.getLogger(__name__)
 def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, Any]:
     """Run `config`, or resume it if `config.output` holds its checkpoints.
 
-    Returns what `summary.json` holds. If SIGTERM or Ctrl-C stopped the run early, `finished` is
-    False, and nothing has been tested or exported. SIGTERM asks the whole process to end, so after
-    it any further run raises `RunError`.
+    Args:
+        config: The run's settings, as from `jaxrm.load_config`.
+        watcher: A function that is called with each line of metrics, and with the run's length in
+            steps. Without one, a notebook shows a progress bar.
+
+    Returns:
+        What `summary.json` holds. If SIGTERM or Ctrl-C stopped the run early, `finished` is False,
+        and nothing has been tested or exported. SIGTERM asks the whole process to end, so after it
+        any further run raises `RunError`.
     """
     loggers.check(config.log)
     locate(config.output)
@@ -55,7 +63,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
     day, is_new = "", False
     if jax.process_count() > 1:  # Only process 0 may look at a folder that is not made yet.
         day = hosts.primary_says(today)
-        is_new = not hosts.primary_says(lambda: "saved" * bool(_saved_steps(config)))
+        is_new = not hosts.primary_says(lambda: "saved" if _saved_steps(config) else "")
     job = hosts.primary_first(lambda: TrainingJob(config, mesh, day=day, is_new=is_new))
     _check_agreement(job)
     with contextlib.ExitStack() as stack:
@@ -65,6 +73,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
             compiler = stack.enter_context(contextlib.closing(BackgroundCompiler()))
             loop = _start(job, folder, compiler, stop)
             resumed_from = loop.progress.step
+            watcher = watcher or stack.enter_context(loggers.notebook_bar(resumed_from, job.steps))
             watching = loggers.watching(job.config, folder.local, resumed_from, watcher)
             loop.watcher = hosts.on_primary(lambda: stack.enter_context(watching))
             finished = loop.run(stop)
@@ -109,6 +118,8 @@ def _check_agreement(job: TrainingJob) -> None:
     job.agree_on_backends()
     own = ("hosts.", "output", "data.train", "data.valid", "data.test", "data.cache_dir")
     settings = {f"--{k}": v for k, v in job.config.flatten().items() if not k.startswith(own)}
+    for name in ("--objective.name", "--data.layout"):
+        settings[name] = user_code.stored_name(settings[name])
     settings["--optim.transformation"] = job.stepper.optimizer.param_specs
     named = {name: f"--{name}" for name in job.config.flatten()}
     contents: dict[str, Any] = {
@@ -137,7 +148,7 @@ def _start(
     for examples in job.splits.valid.values():
         compile_metrics(job.objective, examples, job.stepper.outputs)
     compiler.wait(give_up=lambda: stop.signal)
-    fill_reference(job, folder, trainer, progress.step)
+    fill_reference(job, folder, trainer.model, progress.step)
     loop = Loop(job, folder, trainer, progress)
     if progress.best_step and not progress.best_metrics:
         _validate_best_again(loop)
@@ -145,14 +156,17 @@ def _start(
         logger.warning(
             "The run now ends at step %d, and continues on its saved schedule of %d steps, whose "
             "rate at the end is %g. For a new schedule, pass --optim.schedule_steps %d.",
-            *(job.steps, progress.schedule_steps, loop.learning_rate(job.steps - 1), job.steps),
+            job.steps,
+            progress.schedule_steps,
+            loop.learning_rate(job.steps - 1),
+            job.steps,
         )
     return loop
 
 
 def _validate_best_again(loop: Loop) -> None:
     """Measure the best model on changed validation data, so that later models compare with it."""
-    job, step, weights = loop.job, loop.progress.best_step, loop.trainer.weights
+    job, step, weights = loop.job, loop.progress.best_step, loop.trainer.model.weights
     try:
         if step != loop.progress.step:  # Its weights take the room of the gradient.
             best = hosts.together(lambda: Checkpoint.open(loop.folder.checkpoints / str(step)))
@@ -175,13 +189,17 @@ def _describe(job: TrainingJob) -> None:
     trained = sum(param_spec.nbytes // 4 for param_spec in model.trainable.values())
     logger.info(
         "Training %.1fM weights of %s in %s on the mesh %s: %d examples, %d steps.",
-        *(trained / 1e6, model.base.name, job.dtype.name, MeshShape.of(job.mesh)),
-        *(len(job.splits.train), job.steps),
+        trained / 1e6,
+        model.base.name,
+        job.dtype.name,
+        MeshShape.of(job.mesh),
+        len(job.splits.train),
+        job.steps,
     )
     shapes = ", ".join(f"{rows}x{length}" for rows, length in forward.shapes)
     cp = MeshShape.of(job.mesh).cp
     holder = f"over {cp} devices" if cp > 1 else "a device"
-    remat = forward.execution.remat + "; layers unrolled" * forward.execution.unrolled
+    remat = forward.execution.remat + ("; layers unrolled" if forward.execution.unrolled else "")
     logger.info("Micro-batches of %s tokens %s; remat: %s.", shapes, holder, remat)
     job.log_warnings()
 
@@ -206,7 +224,7 @@ def _finish(loop: Loop) -> dict[str, Any]:
     logger.info("The model of step %d is in %s.", checkpoint.progress.step, folder.export)
     step = checkpoint.progress.step
     exported = {"export": str(folder.export), "exported_step": step}
-    if loop.progress.best_step not in (None, step):  # The best's figures are not this model's.
+    if loop.progress.best_step not in (None, step):  # The best's metrics are not this model's.
         lines = [line for line in folder.read_metrics() if line["step"] == step]
         found = {key: value for line in lines for key, value in line.items()}
         tested |= {f"valid/{k}": found.get(f"valid/{k}") for k in loop.progress.best_metrics}
@@ -245,7 +263,7 @@ def _explaining_faults(job: TrainingJob) -> Iterator[None]:
             raise RunError(
                 f"A device ran out of memory ({cause}). Lower --train.micro_batch_tokens (now "
                 f"{job.forward.shapes[0].tokens}) or set --train.remat full: neither changes the "
-                f"result, and the run resumes. {memory.MEMORY_ADVICE}"
+                f"result, and the run resumes. {MEMORY_ADVICE}"
             ) from None
         if re.search("gloo|nccl|coordination", str(error), re.IGNORECASE):
             raise RunError(

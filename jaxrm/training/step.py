@@ -36,6 +36,8 @@ GROWTH_INTERVAL = 2000
 
 
 class Counters(NamedTuple):
+    """The scalars that a step keeps on the devices: its count, and float16's loss scale."""
+
     updates: jax.Array
     loss_scale: jax.Array
     finite_streak: jax.Array
@@ -62,10 +64,10 @@ class Counters(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that a step changes."""
+    """All the arrays that a step changes."""
 
     weights: Arrays
-    """Those that train."""
+    """The weights that train."""
     optimizer: Arrays
     counters: Counters
 
@@ -78,15 +80,17 @@ class Prepared(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Still on the devices, and perhaps not computed yet."""
+    """A step's metrics, which are still on the devices, and perhaps not computed yet."""
 
     sums: list[Arrays]
-    """Each micro-batch's share of the step's figures."""
+    """Each micro-batch's share of the step's metrics."""
     grad_norm: jax.Array
     loss_scale: jax.Array
 
 
 class Stepper:
+    """The compiled programs of a training step, for one model, objective and optimizer."""
+
     def __init__(self, forward: ShardedForward, objective: Objective, optim: OptimConfig) -> None:
         self.forward, self.objective, self.optim = forward, objective, optim
         param_specs = param_specs_of(forward.network)
@@ -159,7 +163,7 @@ class Stepper:
         return options | (IN_PLACE if execution.unrolled else {})
 
     def abstract_totals(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The gradient accumulator: each weight's shape behind an axis of its replicas."""
+        """Return the gradient accumulator's shapes: each weight's, behind an axis of replicas."""
 
         def abstract(param_spec: ParamSpec) -> jax.ShapeDtypeStruct:
             replicas = self.mesh.size(*param_spec.replica_axes)
@@ -207,7 +211,7 @@ class Stepper:
         ]
 
     def prepare(self, packing: Packing) -> Prepared:
-        """The host's part of a step. It touches no device, so it can run ahead in a thread."""
+        """Do the host's part of a step. It touches no device, so it can run ahead in a thread."""
         batches = [packing.fill(b, self.forward.own_shards) for b in range(len(packing.batches))]
         if packing.needing_scores():
             return Prepared(packing, batches)
@@ -223,8 +227,9 @@ class Stepper:
     def gradients(
         self, state: State, frozen: Arrays, step: Prepared
     ) -> tuple[Arrays, list[Arrays]]:
-        """The filled accumulator, and each micro-batch's figures."""
-        forward, (packing, batches) = self.forward, step
+        """Return the filled accumulator, and each micro-batch's metrics."""
+        forward = self.forward
+        packing, batches = step
         if needed := packing.needing_scores():
             weights = state.weights | frozen
             scores = {b: forward.compute(weights, forward.send(batches[b])).scores for b in needed}
@@ -239,14 +244,14 @@ class Stepper:
         return totals, sums
 
     def step(self, state: State, frozen: Arrays, step: Prepared, lr: float) -> tuple[State, Report]:
-        """Takes `state`'s buffers over. Returns before the devices have finished."""
+        """Start a step, to which `state` is donated. Return before the devices have finished."""
         totals, sums = self.gradients(state, frozen, step)
         state, totals, norm, loss_scale = self.update(state, totals, np.float32(lr))
         self._totals = self._clear(totals)
         return state, Report(sums, norm, loss_scale)
 
     def metrics(self, report: Report) -> dict[str, float]:
-        """A step's loss and other figures, once the devices have computed them."""
+        """Return a step's loss and other metrics, once the devices have computed them."""
         sums, grad_norm, loss_scale = jax.device_get(report)
         loads = [batch.pop("expert_load") for batch in sums if "expert_load" in batch]
         metrics = self.objective.derive({n: sum(float(b[n]) for b in sums) for n in sums[0]})
@@ -275,14 +280,18 @@ class Stepper:
         return totals, lax.psum(metrics, BATCH_AXES)
 
     def _loss(self, weights: Arrays, batch: Batch) -> tuple[jax.Array, Arrays]:
-        """This device's share of the loss, and its data shard's share of the figures."""
+        """Return this device's share of the loss, and its data shard's share of the metrics."""
         network = bind(self.forward.network, weights, self.optim.reduce_dtype == "float32")
         outputs = network(batch, self.forward.execution, self.objective.uses_divergence)
         driving: Arrays = {}
         reported: Arrays = {}
         if batch.terms is not None and outputs.scores is not None:
             terms = batch.terms
-            values = self.objective.term_values(_members(outputs.scores, terms), terms.targets)
+            # Padding has no weight, but a loss may be NaN there, and so may its gradient.
+            is_used, members = terms.weights != 0, _members(outputs.scores, terms)
+            members = jnp.where(is_used[..., None, None], members, lax.stop_gradient(members))
+            values = self.objective.term_values(members, terms.targets)
+            values = {name: jnp.where(is_used, value, 0) for name, value in values.items()}
             driving = {name: jnp.sum(terms.weights * v) for name, v in values.items()}
             reported = {n: jnp.sum(terms.weights * terms.counted * v) for n, v in values.items()}
         token_loss = None
@@ -299,7 +308,7 @@ class Stepper:
         return loss / self.mesh.shard_devices, metrics
 
     def _sum_replicas(self, totals: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-        """The sums, in the accumulator's shape and in the weights', and their squared norms."""
+        """Return the gradient as an accumulator and as weights, and its squared norms."""
         summed: Arrays = {}
         squares: Arrays = {}
         for name, param_spec in self.param_specs.items():
@@ -312,12 +321,13 @@ class Stepper:
     def _update(
         self, state: State, totals: Arrays, lr: jax.Array
     ) -> tuple[State, Arrays, jax.Array, jax.Array]:
-        """Also returns the summed gradient, which lets the sum happen in place.
+        """Apply the optimizer, unless the gradient is not finite. Then only the loss scale changes.
 
-        If its norm is not finite, only the loss scale changes.
+        The summed gradient is returned too, which lets the sum happen in place.
         """
         summed, gradients, squares = self._sum(totals)
-        scale, clip, shares = state.counters.loss_scale, self.optim.clip, self.optim.rate_shares()
+        scale, clip = state.counters.loss_scale, self.optim.clip
+        shares = self.optim.rate_shares()
         norm = jnp.sqrt(sum(squares.values())) / scale
         shrink = (jnp.minimum(clip / (norm + 1e-6), 1) if clip else 1) / scale
         arrays, finite = state.weights | state.optimizer, jnp.isfinite(norm)
@@ -339,7 +349,7 @@ class Stepper:
 
 
 def _load_metrics(load: np.ndarray) -> dict[str, float]:
-    """From the tokens that chose each expert of each layer. An even load is 1."""
+    """Return the MoE metrics, from the tokens that chose each expert. An even load is 1."""
     busiest = load.max(1) / load.mean(1)
     return {
         "expert_load": float(busiest.mean()),
@@ -353,7 +363,7 @@ def _total_spec(param_spec: ParamSpec) -> P:
 
 
 def _members(scores: jax.Array, terms: TermRows) -> jax.Array:
-    """The scores that each term takes, from whichever device or micro-batch computed them."""
+    """Return the scores that each term takes, whichever device or micro-batch computed them."""
     everywhere = lax.all_gather(scores, BATCH_AXES, tiled=True).reshape(-1, scores.shape[-1])
     inside = taken_at(everywhere[terms.members.clip(0)], terms.members)
     return jnp.where(terms.members[..., None] >= 0, inside, terms.outside)

@@ -13,7 +13,6 @@ from jaxrm.documents.bert import Bert
 from jaxrm.documents.bert_files import BertFolder, link_encoder
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, param_specs_of
-from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all, whole
 from tests import runs, tiny_models
@@ -135,12 +134,15 @@ def test_a_document_is_encoded_once_and_shares_nodes_with_no_other(configure, tm
 def test_passages_are_drawn_by_score_from_the_seed_the_epoch_and_the_record(configure, tmp_path):
     config = configure(tmp_path)
     examples = runs.TrainingJob(config, runtime.start(config.mesh, 1)).splits.train
-    objective, example = Answer(ObjectiveConfig("answer")).for_data(examples), examples[0]
+    objective, example = Answer().for_data(examples), examples[0]
 
     def draws(seed, index):
         best = objective.readouts(example).side_key
-        return [objective.visit(example, seed, e, index).side_key == best for e in range(1, 2000)]
+        return [
+            objective.training_readouts(example, seed, e, index).side_key == best
+            for e in range(1, 2000)
+        ]
 
-    assert objective.visit(example, 0, 0, 0).side_input is None
+    assert objective.training_readouts(example, 0, 0, 0).side_input is None
     assert np.mean(draws(0, 0)) == pytest.approx(1 / (1 + np.exp(-0.5)), abs=0.03)
     assert draws(0, 0) == draws(0, 0) != draws(1, 0) != draws(1, 1)

@@ -81,7 +81,7 @@ def test_training_and_scoring_read_the_same_terminator(run):
         assert len(trained[1]) == 128
         model = tiny_models.load(run / "export")
         for side, ids in zip(("chosen", "rejected"), trained, strict=True):
-            assert scorer.encoder.tokenizer.decode(ids).endswith(ending)
+            assert scorer._engine.tokenization.tokenizer.decode(ids).endswith(ending)
             expected = tiny_models.last_scores(model, ids).item()
             assert line[f"{side}_score"] == pytest.approx(expected, abs=1e-5)
 

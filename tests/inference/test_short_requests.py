@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrm
-from jaxrm.inference import engine
 from jaxrm.models.forward import ShardedForward
 from jaxrm.models.network import Outputs
 from jaxrm.nn.stack import Execution
@@ -33,7 +32,9 @@ def computed(request, monkeypatch):
         return Outputs(jnp.zeros((*batch.reads.nodes.shape, 1)))
 
     monkeypatch.setattr(Hardware, "of", lambda mesh: hardware)
-    monkeypatch.setattr(engine, "checked_backends", lambda *_: Execution(jnp.bfloat16, attention))
+    monkeypatch.setattr(
+        "jaxrm.planning.planner.checked_backends", lambda *_: Execution(jnp.bfloat16, attention)
+    )
     monkeypatch.setattr(ShardedForward, "_on_device", zeros)
     monkeypatch.setattr(ShardedForward, "launch", launch)
     return shapes

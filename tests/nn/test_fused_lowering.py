@@ -51,7 +51,7 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: False)
     monkeypatch.setattr(
-        "jaxrm.training.job.checked_backends",
+        "jaxrm.planning.planner.checked_backends",
         lambda model, mesh, hardware, dtype: Execution(dtype, "cudnn"),
     )
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}

@@ -82,7 +82,7 @@ def test_smoothed_rankings_over_several_micro_batches_equal_pytorch(tiny, tmp_pa
     ranking = [{"prompt": "Rank these:", "responses": responses, "ranks": [0, 1, 2, 3]}]
     changes = DPO | {"objective.label_smoothing": 0.1, "model.tune": "lora"}
     job, state, frozen = runs.start(runs.config(tiny(), ranking, tmp_path, changes))
-    fill_reference(job, RunFolder(tmp_path), load_trainer(job, RunFolder(tmp_path))[0], 0)
+    fill_reference(job, RunFolder(tmp_path), load_trainer(job, RunFolder(tmp_path))[0].model, 0)
     offsets = np.float32([0.5, -1, 2, 0])
     reference = job.objective.reference
     (item,) = job.items(0)

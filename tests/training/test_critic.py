@@ -263,7 +263,7 @@ GOOD = {"prompt_ids": [1, 2], "response_ids": [3, 4], "returns": [0, 1]}
 )
 def test_a_bad_batch_raises_and_changes_nothing(change, words, critic):
     def state():
-        return jax.tree.map(np.array, critic._trainer.state[:2]), critic._progress.step
+        return jax.tree.map(np.array, critic._trainer.state[:2]), critic._trainer.steps
 
     before = state()
     with pytest.raises((jaxrm.UserError, jaxrm.RunError), match=words):
@@ -278,8 +278,6 @@ def test_other_mistakes_are_named(critic, reward_model, tmp_path):
     for words, mistake in {
         "no response token": lambda: critic.update([GOOD | {"response_mask": [0, 0]}]),
         "should be a list": lambda: critic.values(GOOD),
-        "Did you mean lora_rank": lambda: jaxrm.Critic(reward_model, lora_r=2),
-        "'tune' is not a setting": lambda: jaxrm.Critic.load(tmp_path / "saved", tune="lora"),
         "Critic.load": lambda: jaxrm.Critic(tmp_path / "saved"),
         "holds a critic after": lambda: jaxrm.Critic(reward_model, **SMALL).save(
             tmp_path / "saved"
@@ -305,7 +303,7 @@ def test_a_save_replaces_only_this_critic_s_checkpoints(critic, reward_model, tm
     loaded.lr = 0.25
     loaded.save(tmp_path / "b")
     again = jaxrm.Critic.load(tmp_path / "b", **SMALL)
-    assert (again.lr, again._config.objective.value_clip) == (0.25, 2)
+    assert (again.lr, again._trainer.config.objective.value_clip) == (0.25, 2)
     np.testing.assert_array_equal(again.values([GOOD]), critic.values([GOOD]))
     step = again.update([GOOD])["step"]
     again.save(tmp_path / "a")
@@ -322,7 +320,8 @@ def test_batches_of_new_lengths_soon_stop_changing_the_shapes(reward_model):
             for ids in (rng.integers(200, size=rng.integers(1, 200)) for _ in range(4))
         ]
         read = critic._read(batch, to_learn=True)
-        critic._make_room([critic._objective.readouts(example) for example, _ in read])
+        items = [critic._trainer.stepper.objective.readouts(example) for example, _ in read]
+        critic._trainer._make_room(items, with_gradient=True)
         shapes.append(tuple(critic._trainer.stepper.forward.shapes))
     assert len(set(shapes)) <= 5 and len(set(shapes[50:])) == 1
 

@@ -16,8 +16,8 @@ from jaxrm.parallel import runtime
 from jaxrm.parallel.programs import compiler_options
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape, devices_in_host
+from jaxrm.planning import training as memory
 from jaxrm.planning.memory import generating_mesh, scoring_mesh
-from jaxrm.training import memory
 from jaxrm.training.plan import Plan, training_mesh
 from tests import runs
 
@@ -70,7 +70,9 @@ def test_fsdp_leaves_the_host_only_if_the_state_needs_it(gib, fsdp, mistral):
 
 def test_cp_is_chosen_when_the_longest_text_needs_it_and_only_then(mistral):
     config, two_hosts = mistral.override({"data.max_length": 400_000}), MeshShape(dp=2, fsdp=8)
-    chosen = [training_mesh(config, two_hosts, gpu(72), n) for n in (900, 50_000, 90_000, None)]
+    limits = (900, 50_000, 90_000, config.data.max_length)
+    configs = [config.override({"data.max_length": limit}) for limit in limits]
+    chosen = [training_mesh(each, two_hosts, gpu(72)) for each in configs]
     assert chosen == [two_hosts, two_hosts, MeshShape(2, 4, cp=2), MeshShape(2, 1, cp=8)]
 
     def advised(longest):
@@ -134,7 +136,7 @@ def test_the_estimate_counts_the_gradient_of_cudnns_mask(version, row, mistral, 
     plan = Plan.make(mistral, MeshShape(fsdp=8), gpu(72))
     monkeypatch.setattr(jax, "__version_info__", version)
     cudnn, kernel = (
-        memory.footprint(plan.model, plan.mesh, execution, 8192, mistral.optim).activations
+        memory.footprint(plan.model, plan.mesh, execution, 8192, plan.optimizer_state).activations
         for execution in (dataclasses.replace(plan.execution, attention="cudnn"), plan.execution)
     )
     assert cudnn - kernel == 2 * 8192 * row

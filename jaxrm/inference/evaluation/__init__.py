@@ -55,7 +55,7 @@ def evaluate(
     records = list(records) if isinstance(records, Iterator) else records
     for_other = records
     if records is None or split:
-        asked = split, config, records
+        asked = split, config, records, options.get("layout", "")
         records = for_other = held_out(engine.name, engine.trained.tokenization, *asked)
         if against and records.places and share_training_data(engine.name, against.name):
             # It may have trained on some of the first model's held-out records.

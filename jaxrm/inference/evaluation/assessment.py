@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxrm.config.run import from_json
 from jaxrm.data.example import Example, Floats
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
@@ -20,14 +19,15 @@ from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.runners import Runner, is_finite, with_own_spacing
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
-from jaxrm.objectives.base import Objective, Scores, Targets, Values
-from jaxrm.objectives.bradley_terry import BradleyTerry
+from jaxrm.objectives.base import Objective, options_of
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.dpo import Dpo
+from jaxrm.objectives.labelled import Labelled
+from jaxrm.objectives.pairwise import Pairwise
 from jaxrm.objectives.preference import Preference
 from jaxrm.objectives.process import Process, with_steps
 from jaxrm.objectives.registry import make_objective
-from jaxrm.objectives.regression import Regression
+from jaxrm.objectives.stored import StoredObjective, stored_objective
 
 _NEVER_SURE = 1e-6
 _WRONG_AND_RIGHT = {
@@ -69,14 +69,14 @@ class Assessment:
     @property
     def is_graded(self) -> bool:
         """Whether a score is accurate by its distance from its label, and not by its side."""
-        return isinstance(self.objective, Regression)
+        return isinstance(self.objective, Labelled) and self.objective.scale == "value"
 
 
 def own_objective(engine: InferenceEngine) -> Objective | None:
     """What the model was trained with, if that was here."""
     if not engine.trained.objective:
         return None
-    own = make_objective(from_json(ObjectiveConfig, engine.trained.objective))
+    own = stored_objective(engine.trained.objective)
     own.uses_logits &= engine.model.logits  # An exported verifier has no LM head.
     return own
 
@@ -193,7 +193,10 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
     metrics = evaluation.evaluate(objective, examples, run, losses)
     in_order = [scored[i] for i in sorted(scored)]
     found = examples, objective, metrics, in_order, sorted(failed), losses, attributes
-    is_relative = isinstance(model.own, Preference) and examples.kind != "preference"
+    is_relative = bool(model.own and model.own.uses_head and model.own.scale == "reward")
+    is_relative = (
+        is_relative or isinstance(model.own, Preference)
+    ) and examples.kind != "preference"
     return Assessment(*found, has_threshold=not (is_relative and model.gives_scores))
 
 
@@ -207,10 +210,15 @@ def _objective_for(model: Subject, examples: ExampleSet) -> Objective:
             * (model.score_spec.width > 1)
         )
     if examples.kind == "steps":
-        return _EveryStep(own.config if isinstance(own, Process) else ObjectiveConfig("process"))
-    if own and examples.kind in own.kinds and not isinstance(own, Process):
-        return _GivenRewards(own.config) if isinstance(own, Dpo) else own
-    if examples.kind == "labelled":
+        return _EveryStep(**options_of(own) if isinstance(own, Process) else {})
+    is_own_kind = own is not None and examples.kind in own.kinds
+    if own and is_own_kind and not isinstance(own, Process | StoredObjective):
+        return _GivenRewards(**options_of(own)) if isinstance(own, Dpo) else own
+    if examples.kind == "rollouts":
+        name = "critic"
+    elif own and is_own_kind and examples.kind == "labelled" and own.scale == "value":
+        name = "regression"
+    elif examples.kind == "labelled":
         name = "binary" if np.isin(np.nan_to_num(examples.labels()), (0, 1)).all() else "regression"
     else:
         name = "bradley_terry" if examples.kind == "preference" else "causal_lm"
@@ -238,17 +246,10 @@ def _turns_as_steps(example: Example) -> Example:
     return dataclasses.replace(example, texts=(with_steps(text, ends, labels),))
 
 
-class _GivenRewards(BradleyTerry):
-    """DPO's figures, from scores that have beta and the reference in them already."""
+class _GivenRewards(Dpo):
+    """DPO's metrics, from scores that have beta and the reference in them already."""
 
-    options = Dpo.options
-
-    def measured(self, example: Example) -> Readouts:
-        return self.readouts(example)
-
-    def term_values(self, scores: Scores, targets: Targets) -> Values:
-        rewards = {"chosen_reward": scores[..., 0, 0], "rejected_reward": scores[..., 1, 0]}
-        return super().term_values(scores, targets) | rewards
+    readouts, term_values = Pairwise.readouts, Pairwise.term_values
 
 
 class _EveryStep(Process):

@@ -1,26 +1,23 @@
 """Any of the metrics that `jaxrm eval` prints, as the one that picks a run's best model."""
 
 import difflib
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxrm.config.run import EvalConfig
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.evaluation import benchmarks
 from jaxrm.inference.evaluation.assessment import Subject, assess
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import usual_reduce
 from jaxrm.inference.runners import Runner
-from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.dpo import Dpo
-from jaxrm.objectives.evaluation import evaluate
+from jaxrm.objectives.evaluation import evaluate, random_results
 
 _OF_THE_DATA = {
     *("count", "truncated", "dropped", "version", "undecided", "labelled_right", "mean_return"),
@@ -46,17 +43,8 @@ def needs_eval(
 
     Which metrics exist depends on the data, so they are found from random scores.
     """
-    wanted, rng = rule.metric, np.random.default_rng(0)
-
-    def guess(items: Iterable[Readouts]) -> Iterator[Result]:
-        for item in items:
-            texts = range(len(item.texts))
-            scores = [
-                rng.random((item.read(t), len(score_spec.outputs)), np.float32) for t in texts
-            ]
-            losses = [np.zeros(item.predicted(t), np.float32) for t in texts]
-            yield Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
-
+    wanted = rule.metric
+    guess = functools.partial(random_results, outputs=len(score_spec.outputs))
     own, printed = _measure(objective, score_spec, examples, guess)
     metrics = printed | own
     if not (name := _full_name(wanted, metrics)):
@@ -92,7 +80,7 @@ def _measure(
     )
     assessment = assess(model, examples)
     own = assessment.metrics
-    if assessment.objective.config != objective.config:  # As for outcomes that label turns.
+    if assessment.objective.title != objective.title:  # As for outcomes that label turns.
         own = evaluate(objective, examples, run)
     if assessment.failed:
         return own, {}

@@ -26,8 +26,8 @@ def compare(a: Assessment, b: Assessment) -> Comparison:
         )
     if a.is_graded != b.is_graded:
         raise UserError(
-            f"One model is judged as {a.objective.config.name} and the other as "
-            f"{b.objective.config.name}, whose accuracies mean different things. Evaluate each "
+            f"One model is judged as {a.objective.title} and the other as "
+            f"{b.objective.title}, whose accuracies mean different things. Evaluate each "
             "alone, and compare `auc`."
         )
     of_a, of_b = _identities(a), _identities(b)

@@ -15,7 +15,7 @@ from jaxrm.objectives.selection import Candidate, best_of, by_prompt, draws
 def summarize(assessment: Assessment) -> dict[str, Any]:
     examples, scored = assessment.examples, assessment.scored
     found: dict[str, Any] = assessment.metrics | {
-        "objective": assessment.objective.config.name,
+        "objective": assessment.objective.title,
         "truncated": int((examples.column("tokens_cut") > 0).sum()),
         "dropped": sum(examples.dropped.values()) + len(examples.skipped),
     }

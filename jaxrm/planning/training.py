@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import typing
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 
-from jaxrm.config.run import OptimConfig, TrainConfig
+from jaxrm.config.run import TrainConfig
 from jaxrm.errors import UserError
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
@@ -15,17 +16,19 @@ from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.grouped_gemm import TILE
 from jaxrm.nn.stack import Execution, Remat
 from jaxrm.parallel.runtime import Hardware
-from jaxrm.parallel.sharding import MeshShape
+from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from jaxrm.planning.memory import (
     USABLE,
     delta_net_bytes,
     gathered_bytes,
+    narrowest_mesh,
     shard_bytes,
     widths,
     working_bytes,
 )
 from jaxrm.planning.sizes import LengthStats, most_tokens, shapes_for, step_fractions
-from jaxrm.training.optimizer import state_specs
+
+ParamSpecs = Mapping[str, ParamSpec]
 
 GIB = 1 << 30
 UNROLLED_FLOPS = 1.5e16
@@ -57,7 +60,11 @@ class Footprint:
 
 
 def footprint(
-    model: ModelDefinition, mesh: MeshShape, execution: Execution, tokens: int, optim: OptimConfig
+    model: ModelDefinition,
+    mesh: MeshShape,
+    execution: Execution,
+    tokens: int,
+    optimizer_state: ParamSpecs,
 ) -> Footprint:
     trainable = shard_bytes(model.trainable.values(), mesh)
     fixed = gathered_bytes(model, mesh, execution.dtype)
@@ -69,7 +76,7 @@ def footprint(
         padding = experts.count * TILE * 2 * experts.each.width // mesh.tp
         fixed += keeping * padding * execution.dtype.itemsize
     activations = fixed + tokens * _token_bytes(model, mesh, execution)
-    state = shard_bytes(state_specs(optim, model.trainable).values(), mesh)
+    state = shard_bytes(optimizer_state.values(), mesh)
     return Footprint(shard_bytes(model.param_specs.values(), mesh), trainable, state, activations)
 
 
@@ -110,7 +117,7 @@ def fit_training(
     execution: Execution,
     config: TrainConfig,
     stats: LengthStats,
-    optim: OptimConfig,
+    optimizer_state: ParamSpecs,
 ) -> tuple[Execution, list[BatchShape]]:
     """Choose the fastest remat policy that fits, whether to unroll, and the batches' shapes."""
     most = mesh.cp * most_tokens(model, hardware)
@@ -120,7 +127,9 @@ def fit_training(
     enough = max(least, min(wanted, mesh.cp * (1024 if hardware.platform == "cpu" else 4096)))
 
     def room_for(execution: Execution) -> int:
-        spare = hardware.memory * USABLE - footprint(model, mesh, execution, 0, optim).total
+        spare = (
+            hardware.memory * USABLE - footprint(model, mesh, execution, 0, optimizer_state).total
+        )
         return int(spare / _token_bytes(model, mesh, execution)) // ROW_MULTIPLE * ROW_MULTIPLE
 
     for policy in typing.get_args(Remat) if config.remat == "auto" else [config.remat]:
@@ -132,7 +141,7 @@ def fit_training(
         if room_for(unrolled) >= max(least, min(room, wanted, mesh.cp * UNROLLED_TOKENS)):
             execution, room = unrolled, room_for(unrolled)
     if room < least and not config.micro_batch_tokens:
-        need = footprint(model, mesh, execution, least, optim).total / USABLE
+        need = footprint(model, mesh, execution, least, optimizer_state).total / USABLE
         raise UserError(
             f"On the mesh {mesh}, each device needs about {need / GIB:.1f} GiB and has "
             f"{hardware.memory / GIB:.1f}. {MEMORY_ADVICE} To try anyway, set "
@@ -152,6 +161,28 @@ def _unrolling_pays(
     return flops > UNROLLED_FLOPS * len(model.spec.layers)
 
 
-def checkpoint_bytes(model: ModelDefinition, optim: OptimConfig) -> int:
-    param_specs = model.trainable | state_specs(optim, model.trainable)
+def checkpoint_bytes(model: ModelDefinition, optimizer_state: ParamSpecs) -> int:
+    param_specs = model.trainable | dict(optimizer_state)
     return sum(param_spec.nbytes for param_spec in param_specs.values())
+
+
+def training_mesh(
+    model: ModelDefinition,
+    started: MeshShape,
+    hardware: Hardware,
+    execution: Execution,
+    config: TrainConfig,
+    longest: int,
+    optimizer_state: ParamSpecs,
+) -> MeshShape:
+    """Return `started`, unless the longest text needs `cp`, or the state needs more `fsdp`."""
+    remat = "full" if config.remat == "auto" else config.remat
+    leanest = dataclasses.replace(execution, remat=remat)
+
+    def fits(mesh: MeshShape, tokens: int) -> bool:
+        need = footprint(model, mesh, leanest, tokens, optimizer_state)
+        return need.total <= hardware.memory * USABLE
+
+    longest = round_up(longest, ROW_MULTIPLE)
+    tokens = config.micro_batch_tokens or 0
+    return narrowest_mesh(model, started.devices, fits, longest, tokens, started.weight_shards)

@@ -9,7 +9,6 @@ from jaxrm.errors import UserError
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
-from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.regression import Regression
 from tests.hf.scores import as_if_trained
 
@@ -18,7 +17,7 @@ def test_a_subclass_keeps_the_scale_of_its_parent():
     class Mine(Regression):
         pass
 
-    score_spec = Mine(ObjectiveConfig("mine")).score_spec(("label",))
+    score_spec = Mine().score_spec(("label",))
     assert (score_spec.scale, score_spec.read_at, score_spec.rates_unfinished) == (
         "value",
         "end",

@@ -12,7 +12,7 @@ from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import model_source, saved_settings
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.config.inputs import Inherited, reads_one_place
+from jaxrm.config.inputs import Inherited
 from jaxrm.config.run import Config
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.settings import TokenizationSettings
@@ -20,6 +20,7 @@ from jaxrm.errors import UserError
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.inference.loading import usual_reading
+from jaxrm.objectives.registry import make_objective
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 
@@ -30,16 +31,17 @@ _QUESTION, _QUANTIZE = "model.verdict_prompt", "model.quantize"
 
 
 def inherit(
-    config: Config, saved: Checkpoint | None = None
+    config: Config, saved: Checkpoint | None = None, base: ModelFolder | None = None
 ) -> tuple[Config, ModelFolder, Inherited]:
     """Return `config` with its paths and inherited values, its model, and what no field holds.
 
-    A run that resumes from `saved` inherits from that, and not again from the model.
+    A run that resumes from `saved` inherits from that, and not again from the model. `base` is
+    the model's folder, if that is open already.
     """
     model = config.model
     named = dataclasses.replace(model, name=exported(model.name), adapter=exported(model.adapter))
     named = named.with_absolute_paths()
-    base = ModelFolder(named.name)
+    base = base or ModelFolder(named.name)
     if saved:
         config, inherited = _from_checkpoint(config, saved)
     elif model.encoder:  # The LM stays frozen, and learns no format.
@@ -91,7 +93,7 @@ def _from_model(config: Config, initial: InitialWeights) -> tuple[Config, Inheri
     if config.model.tune != "all":  # An adapter has learnt to fit its base's rounding.
         values[_QUANTIZE] = initial.notes.get("quantize", "none")
         chosen |= config.chosen(by_recipe=True) & {_QUANTIZE}
-    if score_spec.question and reads_one_place(config):
+    if score_spec.question and make_objective(config.objective).reads_one_place:
         values[_QUESTION] = score_spec.question
         if _QUESTION in chosen and not config.model.verdict_prompt:
             score_spec = ScoreSpec()
