@@ -17,14 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import transformers
 from cpu_suite.child import Measurement, Side, measure
-from cpu_suite.shapes import SHAPES
 from cpu_suite.task import Data, Task
 from cpu_suite.workloads import SMOLLM, Workloads, save_classifier
 
 PYTHIA = "EleutherAI/pythia-70m"
 WHOLE_COMMAND_PAIRS = 320
 ONE_AT_A_TIME = "peer, one record a micro-batch"
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
+TOLERANCE = 1e-3
 
 
 class Entry(NamedTuple):
@@ -57,29 +56,6 @@ class Suite:
             Entry("jaxrm, sharing off", "ours", once(share=False)),
         ]
 
-    def shape(self, name: str) -> list[Entry]:
-        task = dataclasses.replace(self._training_task("hh"), model=self.model(name))
-        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
-        return [
-            Entry("jaxrm", "ours", task),
-            Entry(ONE_AT_A_TIME, "peer", dataclasses.replace(task, repeats=1, micro_batch=1)),
-            Entry("peer, default batches", "peer", slow),
-        ]
-
-    def dpo(self) -> list[Entry]:
-        for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-            auto.from_pretrained(SMOLLM).save_pretrained(self.folder / "lm")
-        task = dataclasses.replace(self._training_task("hh"), model=f"{self.folder}/lm", dpo=True)
-        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
-        return [Entry("jaxrm", "ours", task), Entry("peer, default batches", "peer", slow)]
-
-    def bfloat16(self) -> list[Entry]:
-        task = dataclasses.replace(self._training_task("hh"), dtype="bfloat16", repeats=1)
-        return [
-            Entry("jaxrm", "ours", task),
-            Entry(ONE_AT_A_TIME, "peer", dataclasses.replace(task, micro_batch=1)),
-        ]
-
     def whole_command(self) -> list[Entry]:
         records = self._write("hh-first", self.workloads("hh").records[:WHOLE_COMMAND_PAIRS])
         task = Task("train", "hh", self.model(PYTHIA), records, repeats=None)
@@ -103,12 +79,9 @@ class Suite:
 ROWS: dict[str, Callable[[Suite], list[Entry]]] = {
     "train-hh": lambda suite: suite.training("hh"),
     "train-value": lambda suite: suite.training("value"),
-    **{f"train-{name}": functools.partial(Suite.shape, name=name) for name in SHAPES},
-    "dpo-hh": Suite.dpo,
     "score-hh": lambda suite: suite.scoring("hh"),
     "score-value": lambda suite: suite.scoring("value"),
     "whole-command": Suite.whole_command,
-    "bfloat16": Suite.bfloat16,
 }
 COLUMNS = (
     "side",
@@ -128,7 +101,7 @@ def difference(entry: Entry, result: Measurement, first: Entry, ours: Measuremen
     if entry is first or entry.task.records != first.task.records or not count:
         return None
     worst = float(np.abs(np.subtract(result.values[:count], ours.values[:count])).max())
-    if not worst <= TOLERANCES[entry.task.dtype]:
+    if not worst <= TOLERANCE:
         sys.exit(f"{entry.name} computed {result.values}, but jaxrm {ours.values}.")
     return worst
 

@@ -2,7 +2,6 @@
 
     python benchmarks/documents.py made-up    # the answer stands only in the document
     python benchmarks/documents.py nq         # Natural Questions, in the short form
-    python benchmarks/documents.py tokens     # the time of a generated token, by prompt length
 
 Any further argument is a flag of `jaxrm train`. Choose settings with `nq --split valid`, each with
 an `--output` of its own. A finished run is evaluated and not trained again.
@@ -16,15 +15,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
-from jaxrm.sampling.policy import Prompt, Request
-from jaxrm.sampling.sampler import Sampler
-from jaxrm.sampling.settings import Sampling
 
 Records = list[dict[str, Any]]
 
@@ -107,34 +101,12 @@ def train_and_evaluate(task: str, split: str, flags: list[str]) -> dict[str, Any
     return figures | {"seconds": round(time.perf_counter() - began)}
 
 
-def time_tokens() -> dict[int, float]:
-    """Milliseconds for each of the 64 tokens by which one generation is longer than another."""
-    engine = InferenceEngine("EleutherAI/pythia-70m")
-
-    def seconds(length: int, new: int) -> float:
-        sampling = Sampling(max_new_tokens=new)
-        sampler = Sampler(engine, ())
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            sampler.sample(
-                [Request(Prompt(np.arange(length, dtype=np.int32)), 0, 1, new)], sampling
-            )
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    return {n: round((seconds(n, 72) - seconds(n, 8)) / 64 * 1e3, 1) for n in (64, 1024)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("task", choices=[*TASKS, "tokens"])
+    parser.add_argument("task", choices=TASKS)
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     options, flags = parser.parse_known_args()
-    if options.task == "tokens":
-        print(json.dumps(time_tokens()))
-    else:
-        print(json.dumps(train_and_evaluate(options.task, options.split, flags)))
+    print(json.dumps(train_and_evaluate(options.task, options.split, flags)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ The runs `clm` and `pairs` compare with PyTorch, and need the `test` extra.
 import argparse
 import json
 import math
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -99,50 +98,6 @@ def clm(data: Path, configure: Configure) -> Figures:
     }
 
 
-def pairs(data: Path, configure: Configure) -> Figures:
-    """From a float16 `.pt` file: stop on 2 devices and resume on 3, against an unbroken run."""
-    import torch
-    import transformers
-
-    settings = {"data.train": str(data / "hh/train_plain.jsonl"), "train.epochs": 1}
-    config = configure("rm_gpt_neo", settings | {"cpu_devices": 1})
-    torch.manual_seed(0)
-    backbone = transformers.AutoModel.from_pretrained(config.model.name)
-    head = torch.nn.Linear(backbone.config.hidden_size, 1, bias=False)
-    model = torch.nn.ModuleDict({"transformer": backbone, "v_head": head}).eval()
-    torch.save(model.half().state_dict(), file := f"{config.output}.pt")
-    model.float()
-    config = config.override({"model.warm_start": file})
-
-    def stop_half_way(line: Figures, steps: int) -> None:
-        if line["step"] == steps // 2:
-            signal.raise_signal(signal.SIGINT)
-
-    runtime.start(config.mesh, cpu_devices=3)  # JAX can use fewer devices later, but not more.
-    broken = config.override({"output": f"{config.output}-broken"})
-    jaxrm.train(broken.override({"cpu_devices": 2}), stop_half_way)
-    resumed = jaxrm.train(broken.override({"cpu_devices": 3}))
-    unbroken = jaxrm.train(config)
-
-    with torch.no_grad():
-        texts = texts_of(item.example for item in job_of(config).items(0))
-        scores = torch.cat(
-            [head(backbone(torch.tensor([t.ids.tolist()]))[0][0, -1]) for t in texts]
-        )
-        first_loss = -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean().item()
-    differences = np.abs(np.subtract(logged(broken, "loss"), logged(config, "loss")))
-    return {
-        "first_loss": logged(broken, "loss")[0],
-        "first_loss_in_pytorch": first_loss,
-        "steps": resumed["step"],
-        "resumed_from": resumed["resumed_from"],
-        "largest_difference_before_the_stop": float(differences[: resumed["resumed_from"]].max()),
-        "largest_difference_after_it": float(differences[resumed["resumed_from"] :].max()),
-        "valid_loss": resumed["valid/loss"],
-        "valid_loss_unbroken": unbroken["valid/loss"],
-    }
-
-
 def process(data: Path, configure: Configure) -> Figures:
     """Train on three quarters of the problems, against the held-out steps' own base rate."""
     config = configure(
@@ -163,7 +118,6 @@ def process(data: Path, configure: Configure) -> Figures:
 
 RUNS = {
     "clm": (clm, "distilbert/distilgpt2"),
-    "pairs": (pairs, "EleutherAI/pythia-14m"),
     "process": (process, "EleutherAI/pythia-14m"),
 }
 

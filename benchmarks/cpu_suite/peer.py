@@ -46,12 +46,12 @@ def train(task: Task) -> Answer:
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
         "use_cpu": True,
-        "bf16": task.dtype == "bfloat16",
+        "bf16": False,
         "logging_steps": 1,
         "save_strategy": "no" if task.repeats else "epoch",
         "report_to": "none",
     }
-    make = dpo_trainer if task.dpo else reward_trainer if task.data == "hh" else value_trainer
+    make = reward_trainer if task.data == "hh" else value_trainer
     trainer = make(task, settings)
     trainer.add_callback(clock := StepClock())
     trainer.train()
@@ -69,19 +69,6 @@ def reward_trainer(task: Task, settings: dict[str, Any]) -> Any:
     config = trl.RewardConfig(max_length=task.max_length, pad_to_multiple_of=None, **settings)
     pairs = datasets.Dataset.from_list(task.read())
     return trl.RewardTrainer(model, config, train_dataset=pairs, processing_class=tokenizer)
-
-
-def dpo_trainer(task: Task, settings: dict[str, Any]) -> Any:
-    import trl
-
-    model, reference = (
-        transformers.AutoModelForCausalLM.from_pretrained(task.model, dtype=torch.float32)
-        for _ in range(2)
-    )
-    config = trl.DPOConfig(max_length=task.max_length, pad_to_multiple_of=None, **settings)
-    pairs = datasets.Dataset.from_list(task.read())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(task.model)
-    return trl.DPOTrainer(model, reference, config, train_dataset=pairs, processing_class=tokenizer)
 
 
 def value_trainer(task: Task, settings: dict[str, Any]) -> Any:

@@ -25,11 +25,8 @@ class Task:
     """Timed passes over the records. None trains for one epoch and saves the model."""
     folder: str = ""
     """An empty folder for the side's files and caches."""
-    dtype: str = "float32"
     max_length: int = 2048
     """No text of either data set is longer."""
-    dpo: bool = False
-    """Train a causal LM on the pairs, in place of a reward model."""
     share: bool = True
     """jaxrm only."""
     micro_batch: int | None = None

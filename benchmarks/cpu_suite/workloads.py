@@ -12,7 +12,6 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from cpu_suite import ours
-from cpu_suite.shapes import SHAPES
 from cpu_suite.task import BATCH_SIZES, Data, Task
 from jaxrm.forest.trees import merge
 from jaxrm.parallel import runtime
@@ -31,7 +30,7 @@ Indices = Sequence[int]
 def save_classifier(name: str, folder: Path) -> str:
     """A pretrained model or one of `SHAPES`, with a random head. Both sides start from it."""
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM if name in SHAPES else name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # `transformers` scores the last token that is not padding, so no text may end in that one.
     tokenizer.pad_token = next(
         token.content
@@ -40,11 +39,7 @@ def save_classifier(name: str, folder: Path) -> str:
     )
     classifier = transformers.AutoModelForSequenceClassification
     settings = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
-    if name in SHAPES:
-        settings |= SHAPES[name] | {"vocab_size": len(tokenizer)}
-        model = classifier.from_config(transformers.AutoConfig.for_model(**settings))
-    else:
-        model = classifier.from_pretrained(name, dtype=torch.float32, **settings)
+    model = classifier.from_pretrained(name, dtype=torch.float32, **settings)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
