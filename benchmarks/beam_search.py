@@ -1,10 +1,11 @@
-"""A beam search with the verifier's cache, against the same search without it, in turn.
+"""Time a beam search with and without the verifier's prefix cache.
 
 python benchmarks/beam_search.py [--model NAME] [--prompt 500] [--steps 8] [--samples 16]
 
-Policy and verifier are both --model, in float32; the verifier's head is random. So that every run
-has the same work, a step is --step-tokens tokens, whatever they say. Each pair of searches has a
-prompt that neither model has seen. The first pair, which compiles, is timed apart.
+The policy and the verifier are both --model, in float32, and the verifier's head is random. So that
+every search does the same work, a step is always --step-tokens tokens long. Each pair of searches
+gets a prompt that neither model has seen. The first pair compiles, and is timed separately. A
+search's time varies by about a quarter.
 """
 
 import argparse
@@ -31,11 +32,11 @@ from jaxrm.solving.verifier import Verifier
 
 WORDS = "the sum of each number is then added to one half and we take what remains".split()  # noqa: SIM905
 NEVER = "\N{SECTION SIGN}" * 9
-"""A separator that the policy does not write."""
+"""A step separator that the policy never writes."""
 
 
 def in_even_steps(policy: LocalPolicy, tokens: int) -> None:
-    """The policy then neither ends a solution nor a step by itself."""
+    """Make every step of the policy `tokens` tokens long, and keep it from ending a solution."""
     policy._end_ids, policy.sampler = set(), Sampler(policy.engine, end_ids=())
     draw = policy.sample
 

@@ -33,7 +33,7 @@ def shell(*lines: str) -> None:
 
 
 def start_host(number: int, disk: Path, settings: dict[str, object]) -> subprocess.Popen:
-    """Its own empty file system covers `disk`, which holds the server's files and the inputs."""
+    """Start a host with an empty file system over `disk`, which hides the server's files."""
     name, address = f"host{number}", f"10.0.0.{number + 2}"
     shell(
         f"ip netns add {name}",

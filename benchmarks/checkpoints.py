@@ -1,11 +1,9 @@
-"""Host memory and time in loading, saving and exporting a random model. Linux only.
+"""Time saves and exports of a random model, each against a plain write of as many bytes.
 
-python benchmarks/checkpoints.py memory
-python benchmarks/checkpoints.py stall [--layers 22]
-python benchmarks/checkpoints.py write [--layers 8] [--tune lora] [--mesh M] [--cpu-devices N]
+python benchmarks/checkpoints.py [--layers 8] [--tune lora] [--mesh M] [--cpu-devices N]
 
-`write` times saves and exports, each beside a plain write of as many bytes. It runs on the
-GPUs if there are any. All files are in the temporary folder, so `TMPDIR` chooses the disk.
+Both sides end with an fsync. The script needs Linux, and uses the GPUs if there are any. All files
+go to the temporary folder, so `TMPDIR` chooses the disk.
 """
 
 import argparse
@@ -29,7 +27,7 @@ GIB = 1 << 30
 
 
 def large_run(folder: Path, layers: int) -> dict[str, object]:
-    """With 22 layers, 292M weights. A step is one short pair, so that it costs little."""
+    """Return the settings of a run with cheap steps. With 8 layers, its model has 127M weights."""
     sizes = {"hidden": 1024, "mlp": 2816, "layers": layers, "vocab": 32000, "heads": 16}
     return {
         "model.name": save_model(folder / "model", **sizes),
@@ -61,7 +59,7 @@ def report(**figures: Any) -> None:
 
 
 def timed(action: Callable[[], object]) -> tuple[float, float]:
-    """Return the seconds that `action` takes on the clock, and on the cores of this process."""
+    """Return the wall-clock seconds and the CPU seconds that `action` takes."""
     wall, cpu = time.perf_counter(), time.process_time()
     action()
     return time.perf_counter() - wall, time.process_time() - cpu
@@ -86,7 +84,7 @@ def plain_write(folder: Path, size: int) -> tuple[float, float]:
 
 
 def compare(case: str, action: Callable[[], object], written: Path) -> None:
-    """Note the time of `action` with a flush of its files, and that of as many plain bytes."""
+    """Log the time of `action` and of syncing its files, beside that of a plain write."""
 
     def act() -> None:
         action()
@@ -140,7 +138,7 @@ def watch_export(case: str, output: Path, repeats: int, index: int) -> None:
 
 
 def measure_writes(folder: Path, settings: dict[str, object], repeats: int) -> None:
-    """Report the least of each time. The first save compiles, and so has a line of its own."""
+    """Report each case's fastest time. The first save compiles, so it has its own line."""
     run, output = folder / "run", folder / "export"
     changes = {"train.max_steps": repeats + 1, "checkpoint.every": 1, "checkpoint.keep": 100}
     flags = [f"--{name}={value}" for name, value in (settings | changes).items() if value]

@@ -1,6 +1,16 @@
-"""Time jaxrm and its PyTorch peer in turn on the CPU. Linux only; needs the `test` extra.
+"""Time jaxrm against TRL and `transformers` on the CPU.
 
 python benchmarks/cpu.py [--rows train-hh score-hh ...] [--repeats 3] [--ours-only]
+
+The script needs Linux and the `test` extra. Both sides get SmolLM2-135M-Instruct in float32 and the
+same records, and run one after the other in fresh processes with empty caches. In training, each
+side repeats the batch whose token counts are nearest the mean over 20 epochs. The peer uses SDPA
+and fused AdamW, and needs gradient checkpointing for whole batches. In scoring, it takes batches of
+4 texts, sorted by length.
+
+The script stops if the sides' losses or scores disagree. It cannot compare them for the
+length-grouped peer, which has another batch, or in `whole-command`. The start-up time covers
+imports, loading and compilation.
 """
 
 import argparse
@@ -27,7 +37,7 @@ TOLERANCE = 1e-3
 
 
 class Entry(NamedTuple):
-    """One line of a table. jaxrm's comes first, and is what the others are compared with."""
+    """An entry is one line of a table. jaxrm's comes first, and the others are compared with it."""
 
     name: str
     side: Side
@@ -35,7 +45,7 @@ class Entry(NamedTuple):
 
 
 class Suite:
-    """The tables. Lines that only explain a result are timed once, to keep the whole run short."""
+    """A suite builds each table's entries. Those that only explain a result are timed once."""
 
     def __init__(self, folder: Path, repeats: int, peer_repeats: int) -> None:
         self.folder, self.repeats, self.peer_repeats = folder, repeats, peer_repeats
@@ -96,7 +106,7 @@ COLUMNS = (
 
 
 def difference(entry: Entry, result: Measurement, first: Entry, ours: Measurement) -> float | None:
-    """Stops the benchmark, before a time is shown, if the two sides computed different things."""
+    """Return the largest difference from jaxrm's results, and exit if it exceeds rounding."""
     count = min(len(result.values), len(ours.values))
     if entry is first or entry.task.records != first.task.records or not count:
         return None

@@ -20,7 +20,7 @@ import jaxrm
 
 LR, CLIP = 1e-6, 0.5
 MICRO_BATCHES = (1, 2, 4)
-"""Rollouts in one pass. All are equally long, so none is padded."""
+"""The micro-batch sizes that PyTorch tries. All rollouts are equally long, so none is padded."""
 Rollout = dict[str, np.ndarray]
 
 
@@ -61,7 +61,10 @@ def timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
 
 
 def time_pytorch(model: Any, rollouts: list[Rollout]) -> tuple[float, float]:
-    """The batching is chosen on a few rollouts. Returns the seconds and the loss of one update."""
+    """Return the seconds and the loss of one update, at the micro-batch size that is fastest.
+
+    That size is chosen by a trial on a few rollouts.
+    """
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=True)
     backward(model, rollouts[:1], 1)
     trial = rollouts[: max(MICRO_BATCHES)]

@@ -1,10 +1,11 @@
 """Train a document encoder, and evaluate it with the right document, a wrong one and none.
 
-    python benchmarks/documents.py made-up    # the answer stands only in the document
-    python benchmarks/documents.py nq         # Natural Questions, in the short form
+    python benchmarks/documents.py made-up    # the answer appears only in the document
+    python benchmarks/documents.py nq         # Natural Questions, with short answers
 
-Any further argument is a flag of `jaxrm train`. Choose settings with `nq --split valid`, each with
-an `--output` of its own. A finished run is evaluated and not trained again.
+The encoder is all-MiniLM-L6-v2, and the LM is SmolLM2-135M-Instruct. Any further argument is a flag
+of `jaxrm train`. To choose settings, run `nq --split valid` with a new `--output` for each trial. A
+finished run is evaluated, and not trained again.
 """
 
 import argparse
@@ -39,7 +40,7 @@ PLACES = ("attic", "garden", "shed", "cellar", "kitchen", "hall", "barn", "harbo
 
 
 def made_up(count: int, things: tuple[str, ...], seed: int) -> Records:
-    """The colour is drawn anew for each record, so the question tells nothing."""
+    """Return records that each give an object a random colour, which the question cannot reveal."""
     draw = random.Random(seed).choice
     return [
         {
@@ -52,7 +53,7 @@ def made_up(count: int, things: tuple[str, ...], seed: int) -> Records:
 
 
 def natural_questions(split: str) -> tuple[Records, Records]:
-    """`valid` is the end of the training file, and nothing trains on it."""
+    """Return the training records and `split`. `valid` is held out from the training file's end."""
     train, test = (
         [json.loads(line) for line in (NQ / f"{name}.jsonl").read_text().splitlines()]
         for name in ("train", "test")
@@ -61,7 +62,7 @@ def natural_questions(split: str) -> tuple[Records, Records]:
 
 
 def with_the_passage_in_the_prompt(config: jaxrm.Config, records: Records) -> dict[str, float]:
-    """The plain LM's loss in `transformers`: without a passage, and with what the encoder reads."""
+    """Return the plain LM's loss in `transformers`, with and without the passage in its prompt."""
     import torch
     import transformers
 

@@ -1,9 +1,9 @@
-"""Time the way from the command to the end of its first step, for jaxrm and for TRL, on the CPU.
+"""Time jaxrm and TRL on the CPU, from the start of the command to the end of its first step.
 
 python benchmarks/first_step.py [--model NAME] [--max-length 128]
 
-Each side runs twice with one folder of caches, the second time at another learning rate. The step
-is the same eight pairs. TRL takes them one at a time, which is its fastest way here.
+Each side runs twice with the same caches, the second time at another learning rate. Both train on
+the same eight pairs. TRL takes them one at a time, which is its fastest setting here.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Flip a tenth of some pairs, and count how many of the flips lead the list of `--records`.
+"""Flip a tenth of the labels of some pairs, and count how many `jaxrm eval --records` lists first.
 
 python benchmarks/flipped_labels.py PAIRS.jsonl [--model EleutherAI/pythia-14m] [--pairs N]
 
@@ -18,7 +18,7 @@ import jaxrm
 
 
 def halves(path: Path, count: int) -> list[list[dict[str, str]]]:
-    """A pair's `id` says whether it was flipped."""
+    """Flip a tenth of the pairs, and split them in two by prompt. An `id` marks each flip."""
     pairs = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()][:count]
     rng = random.Random(0)
     for pair in rng.sample(pairs, len(pairs) // 10):

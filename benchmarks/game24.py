@@ -1,9 +1,10 @@
-"""The whole loop on the Game of 24: train a generator, label its samples, train a verifier, search.
+"""Run the whole loop on the Game of 24: train a generator, label, train a verifier and search.
 
 python benchmarks/game24.py [--folder runs/game24] [--split dev] [--prepare] [--quick]
 
-It runs the commands of docs/game24.md, each of which resumes. No training sees the puzzles of `dev`
-or `test`. Choose settings on `dev`, in a folder of its own. Making the random weights needs torch.
+The script runs the commands of docs/game24.md, each of which resumes. Nothing trains on the puzzles
+of `dev` or `test`. Choose settings on `dev`, in a separate folder. Making the random weights needs
+torch.
 """
 
 import argparse
@@ -32,7 +33,7 @@ def write(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def make_data(folder: Path, walks: int, most: int | None) -> None:
-    """Half of the walks are aimed at 24, so the generator is legal and only sometimes right."""
+    """Write the puzzles and games. Half the games aim at 24, so the generator wins only some."""
     rng, rest = random.Random(0), rules.puzzles()
     rng.shuffle(rest)
     splits = {name: [rest.pop() for _ in range(count)] for name, count in HELD_OUT.items()}
@@ -46,7 +47,7 @@ def make_data(folder: Path, walks: int, most: int | None) -> None:
 
 
 def make_model(folder: Path) -> None:
-    """A random Llama of 0.9M weights, with one token for each number."""
+    """Write a random Llama of 0.9M weights, with one token for each number."""
     import tokenizers
     import torch
     import transformers
@@ -76,7 +77,7 @@ def make_model(folder: Path) -> None:
 
 
 def stages(split: str, quick: bool) -> list[list[str]]:
-    """The tutorial's commands, so that the page and the benchmark can't differ."""
+    """Return the tutorial's commands, so that the page and the benchmark cannot differ."""
     lines = TUTORIAL.read_text().replace("\\\n", "").replace("test.jsonl", f"{split}.jsonl")
     commands = [shlex.split(line) for line in lines.splitlines() if line.startswith("jaxrm ")]
     return [argv + ["--train.max_steps", "2"] * (quick and argv[1] == "train") for argv in commands]

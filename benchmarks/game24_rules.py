@@ -1,4 +1,4 @@
-"""The Game of 24: combine four numbers, two at a time, until only 24 is left.
+"""In the Game of 24, a player combines four numbers, two at a time, until only 24 is left.
 
 A step such as `9 - 5 = 4 : 2 3 4` ends with the numbers that are left. Every number is whole, and
 from 0 to 60. `check` is a checker for `jaxrm label` and `jaxrm search`.
@@ -19,7 +19,7 @@ def spelt(numbers: Numbers) -> str:
 
 @functools.cache
 def steps(numbers: Numbers) -> dict[str, Numbers]:
-    """Every legal step, with what it leaves."""
+    """List every legal step, with the numbers that it leaves."""
     found = {}
     for a, b, *others in itertools.permutations(numbers):
         results = {"+": a + b, "-": a - b, "*": a * b, "/": a // b if b and not a % b else -1}
@@ -40,7 +40,7 @@ def puzzles() -> list[Numbers]:
 
 
 def walk(numbers: Numbers, rng: random.Random, aimed: bool) -> str:
-    """Three legal steps. Only an aimed walk is sure to end at 24."""
+    """Return a game of three legal steps. It is sure to end at 24 only if it is aimed."""
     lines = []
     while numbers[1:]:
         ways = {left: step for step, left in steps(numbers).items()}  # One spelling of each.

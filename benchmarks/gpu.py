@@ -29,7 +29,7 @@ from jaxrm.doctor.inputs import save_model
 
 class Stage(NamedTuple):
     sides: tuple[str, ...]
-    """Functions of `gpu_suite`. jaxrm's comes first, and may leave inputs for the others."""
+    """The functions of `gpu_suite` to run. jaxrm's is first, and may leave inputs for the rest."""
     model: Any = None
     task: str = "SequenceClassification"
 
@@ -48,7 +48,7 @@ STAGES = {
     "generate": Stage(("ours.generate", "peer.generate"), cases.LLAMA_8B, "CausalLM"),
     "attention": Stage(("ours.attention", "compiled.attention")),
 }
-"""Stages with one model are neighbours, so that it is written once."""
+"""The stages by name. Those with the same model are adjacent, so that it is written only once."""
 
 
 def saved_model(config: Any, task: str, folder: Path) -> Path:
@@ -66,7 +66,7 @@ def saved_model(config: Any, task: str, folder: Path) -> Path:
 
 
 def measurements(sides: tuple[str, ...], work: Workload) -> Iterator[Figures]:
-    """Run the sides in turn. If jaxrm's breaks off, the peers have nothing to be compared with."""
+    """Run the sides one after the other, and skip the peers if jaxrm's side fails."""
     ours, *peers = sides
     for found in in_child(ours, work):
         yield found

@@ -4,8 +4,20 @@
     python benchmarks/gpu_all.py --only 8b moe --seconds 300  # these, for 5 minutes at most
     python benchmarks/gpu_all.py --tiny                       # the same script at a size for a CPU
 
-A stage that fails or hangs stops no other. Each line is added to log.txt in --output as it comes,
-and each figure to figures.jsonl.
+- `doctor` and `tests` run `jaxrm doctor` and tests/gpu.
+- `steps` times whole training steps of a 1B Llama, against compiled PyTorch and TRL.
+- `critic` times `Critic.values` and `Critic.update`, against compiled PyTorch.
+- `1b`, `8b`, `lora`, `lora_32`, `long`, `moe`, `moe_lora`, `hybrid` and `score` time one
+  micro-batch with unrolled and with scanned layers, against compiled PyTorch.
+- `first_step` times `jaxrm train` with LoRA on an 8B model until its first step ends, against TRL.
+- `serve` times the server with one client and with 32, against forward passes without a server.
+- `generate` times sampling with top-p, against `transformers`.
+- `attention` times the attention backends, against FlexAttention.
+
+A peer's line has `jaxrm_lead` on the same work, and `jaxrm_lead_per_token`, which leaves out the
+gain from shared prefixes. A peer whose library is missing is skipped. A stage fails if the sides'
+results disagree grossly. A stage that fails or hangs does not stop the others. Each line is added
+to log.txt in --output as it comes, and each measurement to figures.jsonl.
 """
 
 import argparse
@@ -29,11 +41,11 @@ from gpu_suite.figures import Figures
 
 class Stage(NamedTuple):
     arguments: list[str]
-    """Python's arguments."""
+    """The arguments of the Python interpreter."""
     libraries: tuple[str, ...] = ()
-    """Without one of these the stage is skipped."""
+    """The libraries that the stage needs. It is skipped if one is missing."""
     limit: float = 600
-    """After so many seconds the stage is taken to hang."""
+    """The seconds after which the stage counts as hung."""
 
 
 def stages(tiny: bool, output: Path, models: str) -> dict[str, Stage]:
@@ -51,7 +63,7 @@ def stages(tiny: bool, output: Path, models: str) -> dict[str, Stage]:
 
 
 class Record:
-    """Each line is on disk before the next is read, so a killed script loses none."""
+    """A record writes each line to disk at once, so that a killed script loses nothing."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

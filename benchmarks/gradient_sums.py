@@ -1,9 +1,10 @@
-"""What summing gradients over `fsdp` in bfloat16 costs in accuracy, against float32.
+"""Measure the error of summing gradients over `fsdp` in bfloat16 rather than float32.
 
 python benchmarks/gradient_sums.py PAIRS.jsonl [--model NAME] [--shards 8]
 
-Each shard's gradient is computed in turn on one device, and they are summed here. A CPU's own
-reduce-scatter would flatter bfloat16: it rounds once, where a ring of GPUs rounds at every hop.
+The script computes each shard's gradient for the first step on one device, and sums them itself. A
+CPU's own reduce-scatter would flatter bfloat16, because it rounds once, whereas a ring of GPUs
+rounds at every hop. So a wider `fsdp` has a larger error.
 """
 
 import argparse
@@ -21,11 +22,11 @@ from jaxrm.parallel.sharding import WEIGHT_AXES
 from jaxrm.training.job import TrainingJob
 
 TOKENS = 512
-"""Of one shard."""
+"""The number of tokens in one shard."""
 
 
 def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndarray]]:
-    """Of the layers' matrices, in the compute type: what a reduce-scatter is given."""
+    """Compute each shard's gradient of the layers' matrices, as a reduce-scatter receives it."""
     job = TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
     job.forward.shapes = job.forward.shapes[:1]
     slots, stepper = job.model.trainable, job.stepper
@@ -44,7 +45,7 @@ def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndar
 
 
 def summed(parts: dict[str, list[np.ndarray]], dtype: np.dtype) -> np.ndarray:
-    """As a ring does it: each device adds its part, and passes the sum on as `dtype`."""
+    """Sum as a ring does: each device adds its part, and passes the sum on as `dtype`."""
     sums = (functools.reduce(np.add, (a.astype(dtype) for a in each)) for each in parts.values())
     return np.concatenate([total.ravel() for total in sums]).astype(np.float32)
 

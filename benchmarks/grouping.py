@@ -1,8 +1,9 @@
-"""Does keeping a problem's records in one step cost quality? Trains on `value` with several caps.
+"""Measure whether keeping a problem's records in one batch costs quality, on the `value` data.
 
 python benchmarks/grouping.py --data FOLDER [--model NAME] [--caps 1 4 8 24] [--seeds 0 1 2]
 
-A cap of 1 is a plain shuffle. Each run is judged at its last step.
+Each cap is a value of `--data.max_group`, and 1 is a plain shuffle. Each run is evaluated at its
+last step.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import jaxrm
 
 
 def run(settings: dict[str, Any]) -> tuple[float, float, int]:
-    """The validation loss, the test loss, and the tokens computed."""
+    """Train once, and return the validation loss, the test loss and the tokens computed."""
     lines: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
         config = jaxrm.load_config("vm_mistral").override(settings | {"output": folder})

@@ -1,8 +1,8 @@
-"""What a program would cost on one H100, from the text of its scheduled HLO.
+"""Estimate a program's time on one H100 from the text of its scheduled HLO.
 
-A kernel costs the largest of its FLOPs' time, its bytes' time and a launch. Kernels run one after
-another, and traffic between devices is taken to be hidden. The rates are fitted to
-measurements on an H100, which docs/performance.md lists.
+A kernel costs the largest of three times: that of its FLOPs, that of its memory traffic, and a
+launch. Kernels run one after another, MoE routing is assumed to be even, and traffic between
+devices is assumed to be hidden. The rates below were fitted to measurements on an H100.
 """
 
 import collections
@@ -15,16 +15,16 @@ from typing import NamedTuple
 BYTES_A_SECOND = 3.0e12
 FLOPS_A_SECOND = {"16 bits": 725e12, "tf32": 300e12, "float32": 45e12}
 GROUPED_FLOPS_A_SECOND = {"grouped_gemm": 649e12, "grouped_weight_gradient": 632e12}
-"""Over all the rows that there is room for, which were 9/8 of the choices when they were timed."""
+"""The grouped GEMMs' rates over all padded rows, which were 9/8 of the real rows when timed."""
 ATTENTION_FLOPS_A_SECOND = {
     "mosaic": {64: 364e12, 128: 481e12, 256: 369e12},
     "triton": {64: 278e12, 128: 318e12, 256: 114e12},
 }
-"""By the size of a head, as each kernel was timed alone on a long row."""
+"""Each attention kernel's rate by head size, as it was timed alone on a long row."""
 ATTENTION_IN_A_STEP = 0.9
 """The share of those rates that is left between the GEMMs of a step."""
 EXTRA_KEYS = 360
-"""What partly masked blocks and the start of a program cost each query, in keys."""
+"""The overhead of partly masked blocks and of a kernel's start, in keys for each query."""
 LAUNCH = 3e-6
 HOST = 20e-6
 """Seconds for which the device waits while the host reads a condition."""
@@ -56,7 +56,7 @@ class Instruction:
     results: list[Array]
     operands: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
     text: str = ""
-    """All that follows the name of the operation."""
+    """The text that follows the operation's name."""
 
     @property
     def nbytes(self) -> float:
@@ -74,19 +74,23 @@ class Computation(NamedTuple):
 
 class Charge(NamedTuple):
     kind: str
-    """GEMMs, memory, attention or host."""
+    """The category of the cost: GEMMs, memory, attention or host."""
     source: str
     """The scopes and the JAX operation that it came from."""
     runs: float
     seconds: float
-    """Of all its runs."""
+    """The total time of all its runs."""
     flops: float = 0
-    """Of the GEMMs in all its runs."""
+    """The FLOPs of the GEMMs in all its runs."""
 
 
 class Program:
     def __init__(self, text: str, turns: int, keys: float) -> None:
-        """A loop whose length is data takes `turns`, and the mean query sees so many `keys`."""
+        """Parse a program.
+
+        `turns` is the number of iterations of any loop whose length depends on the data. `keys` is
+        the number of keys that the average query attends to.
+        """
         self._turns, self._keys = turns, keys
         self._computations: dict[str, Computation] = {}
         for is_entry, name, body in _COMPUTATION.findall(text):
@@ -98,7 +102,7 @@ class Program:
         return list(self._charges(self._entry, 1))
 
     def one_turn(self) -> list[Charge]:
-        """Of its outermost loop of unknown length, as that over a sample's tokens."""
+        """Charge one iteration of the outermost loop of unknown length, such as decoding's."""
         (loop,) = (i for i in self._entry.instructions if i.op == "while" and not _known_turns(i))
         return [Charge("host", _source(loop), 1, HOST), *self._charges(self._callee(loop), 1)]
 
@@ -138,12 +142,12 @@ class Program:
         return Charge(kind, _source(call or kernel), runs, runs * seconds, runs * flops)
 
     def _custom_call(self, kernel: Instruction) -> Instruction | None:
-        """The kernel itself, or the call around which XLA has fused slices."""
+        """Return the kernel itself, or the call around which XLA has fused slices."""
         inside = self._callee(kernel).instructions if kernel.op == "fusion" else [kernel]
         return next((one for one in inside if one.op == "custom-call"), None)
 
     def _gemms(self, one: Instruction) -> Iterator[tuple[float, float]]:
-        """The FLOPs of each GEMM in a kernel, with their rate."""
+        """List the FLOPs of each GEMM in a kernel, with their rate."""
         if one.op == "fusion":
             for inner in self._callee(one).instructions:
                 yield from self._gemms(inner)
@@ -180,7 +184,7 @@ def _parse(body: str) -> Computation:
     by_name: dict[str, Instruction] = {}
 
     def operand(name: str) -> Instruction:
-        """`name#2` is an element of a tuple."""
+        """Resolve an operand. `name#2` stands for an element of a tuple."""
         whole, *places = name.split("#")
         if not places:
             return by_name[whole]
@@ -210,7 +214,7 @@ def _source(instruction: Instruction) -> str:
 
 
 def _attention_seconds(call: Instruction, keys: float) -> float:
-    """The forward kernel has two of the 7 matmuls that the rates count, and the others five."""
+    """Return an attention kernel's time. The forward pass has 2 of the rates' 7 matmuls."""
     name = call.find(r"tree_attention_(\w+?)(?:_kernel)?/")
     matmuls = {"forward": 2, "d_queries": 2, "d_keys": 1.7, "d_values": 1.3}.get(name, 3)
     arrays = (operand.results[0] for operand in call.operands)
@@ -221,7 +225,7 @@ def _attention_seconds(call: Instruction, keys: float) -> float:
 
 
 def _bytes_read(value: Instruction, uses: dict[str, list[tuple[Instruction, int]]]) -> float:
-    """Of a value inside a fusion. A slice reads only itself, and an update works in place."""
+    """Return the bytes that a fusion reads of a value. Slices and updates touch only a part."""
     total = 0.0
     for user, place in uses[value.name]:
         if user.op in ("bitcast", "reshape", "transpose", "copy") and uses[user.name]:

@@ -16,7 +16,7 @@ from cpu_suite.task import Task
 from cpu_suite.workloads import SMOLLM
 
 WORDS = (" the", " of", " and", " to", " in", " is", " that", " it")
-"""One token each."""
+"""Words that are one token each."""
 
 
 def save_tiny_model(folder: Path, context: int) -> None:
@@ -35,7 +35,7 @@ def save_tiny_model(folder: Path, context: int) -> None:
 
 
 def random_pair(length: int) -> dict[str, str]:
-    """The prompt is half of each text. The last token of each is the terminator."""
+    """Return a pair of texts whose first half is the prompt, with room for the terminator."""
     rng, reply = random.Random(0), length - length // 2 - 1
     sizes = {"prompt": length // 2, "chosen": reply, "rejected": reply}
     return {part: "".join(rng.choices(WORDS, k=size)) for part, size in sizes.items()}

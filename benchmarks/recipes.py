@@ -1,9 +1,9 @@
-"""Run a recipe on public data, and print one JSON line that sets it beside a baseline.
+"""Run a recipe on public data, and print one JSON line that compares it with a baseline.
 
-python benchmarks/recipes.py RUN --data FOLDER [--model NAME] [any flag of jaxrm train]
+python benchmarks/recipes.py clm|process --data FOLDER [--model NAME] [any flag of jaxrm train]
 
-FOLDER holds shakespeare/, hh/ and processbench/, as docs/performance.md describes them.
-The runs `clm` and `pairs` compare with PyTorch, and need the `test` extra.
+FOLDER holds shakespeare/ and processbench/, as docs/performance.md describes them. `clm` trains
+distilgpt2 for 12 steps and needs the `test` extra. `process` trains pythia-14m.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from jaxrm.training.job import TrainingJob
 
 Figures = dict[str, Any]
 Configure = Callable[[str, Figures], jaxrm.Config]
-"""From a recipe's name and a run's settings to its config, with the user's flags on top."""
+"""A function from a recipe's name and settings to a config, with the user's flags on top."""
 
 ONLY_AT_THE_END = 10**9
 
@@ -45,7 +45,7 @@ def texts_of(examples: Iterable[Any]) -> list[Text]:
 
 
 def clm(data: Path, configure: Configure) -> Figures:
-    """The loss curve at tp=2, against a `transformers` loop on the same batches."""
+    """Compare the losses at tp=2 with those of a `transformers` loop on the same batches."""
     import datasets
     import torch
     import transformers
@@ -99,7 +99,7 @@ def clm(data: Path, configure: Configure) -> Figures:
 
 
 def process(data: Path, configure: Configure) -> Figures:
-    """Train on three quarters of the problems, against the held-out steps' own base rate."""
+    """Train on three quarters of the problems, and compare the rest's loss with the base rate's."""
     config = configure(
         "prm_qwen",
         {

@@ -44,7 +44,7 @@ CASES = cases.CASES | {
     "decode_256": _GENERATOR,
 }
 PROMPTS = {"decode_16": 1, "decode_256": 16}
-"""These cases draw one token for each of `SAMPLES` samples of so many prompts, with top-p."""
+"""The number of prompts in each decoding case, which draws one token for each sample with top-p."""
 
 
 def charges(name: str, scanned: bool, kept: Path | None) -> list[Charge]:

@@ -1,8 +1,8 @@
-"""Pack real steps into rows: how full they are, how even over devices, and how fast it goes.
+"""Measure the packing of real batches: its padding, its balance over devices, and its speed.
 
 python benchmarks/rows.py [--shapes]
 
-`--shapes` measures only the padding in the shapes that a run on accelerators fits to its data.
+`--shapes` measures only the padding in the batch shapes that a run on GPUs would choose.
 """
 
 import argparse
@@ -32,9 +32,9 @@ SHAPES = {
 }
 BATCH_SIZES = (16, 32, 64, 128, 256, 512)
 ACCELERATOR = runtime.Hardware("tpu", 80 * 10**9)
-"""It has one row for each device, as an H100 does, and no kernel to check."""
+"""A stand-in for an H100. It also gets one row for each device, but has no kernel to check."""
 KEYS_PER_TOKEN = 3000
-"""Attending to so many keys costs SmolLM2-135M as many FLOPs as a token's matrix products."""
+"""Attending to this many keys costs SmolLM2-135M as many FLOPs as one token's matmuls."""
 
 
 def one_device() -> None:
@@ -159,7 +159,7 @@ def _saved(records: list[dict[str, str]] | None, folder: Path) -> str:
 
 
 def _distinct_pairs(count: int) -> list[dict[str, str]]:
-    """The data has 500 pairs, and copies of one would share a tree. So each gets a number."""
+    """Number the copies of the data's 500 pairs, so that they do not share a token tree."""
     records = [json.loads(line) for line in FILES["hh"].read_text().splitlines()]
     numbered = zip(range(count), itertools.cycle(records))
     return [record | {"prompt": f"{i}{record['prompt']}"} for i, record in numbered]

@@ -1,7 +1,8 @@
-"""Kill a run at random moments, restart it each time on another mesh, and compare its end with an
-unbroken run's. Prints one JSON object, and fails if they differ by more than float32 rounding.
+"""Kill a run at random moments, restart it on another mesh, and compare it with an unbroken run.
 
 python benchmarks/soak.py [--kills 50] [--seed 0]
+
+The script prints one JSON object, and fails if the runs differ by more than float32 rounding.
 """
 
 import argparse
@@ -40,7 +41,7 @@ TOPOLOGIES = (
 )
 MOST_CALLS = {"load": 30, "compile": 1, "step": 8, "validation": 1, "save": 60}
 MOST_CALLS |= {"commit": 1, "prune": 1}
-"""A kill comes within so many calls at its point, and so within about a dozen steps."""
+"""The most calls at each point before a kill, which so comes within about a dozen steps."""
 POINT_SHARES = {"load": 2, "compile": 1, "step": 7, "validation": 2, "save": 5}
 POINT_SHARES |= {"commit": 1, "prune": 2}
 STEPS_PER_KILL, SPARE_STEPS = 5, 20
@@ -48,7 +49,7 @@ TOLERANCE = 1e-5
 
 
 def shuffled_forever(items: Sequence[Any], rng: random.Random) -> Iterator[Any]:
-    """Each item comes once in a round, and never twice running."""
+    """Yield the items in shuffled rounds, and never the same item twice in a row."""
     last = None
     while True:
         for item in rng.sample(items, len(items)):
@@ -57,7 +58,7 @@ def shuffled_forever(items: Sequence[Any], rng: random.Random) -> Iterator[Any]:
 
 
 def draw_kill(rng: random.Random, topology: Topology, is_first: bool) -> Signal:
-    """Three in four are SIGKILL.
+    """Choose a random kill. Three in four are SIGKILL.
 
     A first start loads fewer arrays than a resume, and only process 0 commits and prunes.
     """
@@ -79,7 +80,7 @@ def expect(endings: list[Ending], statuses: set[int]) -> None:
 def soak(
     folder: Path, kills: int, seed: int, topologies: Sequence[Topology] = TOPOLOGIES
 ) -> dict[str, Any]:
-    """The control is an unbroken run on a further mesh. It shows what rounding alone does."""
+    """Run the soak test. An unbroken run on one more mesh shows what rounding alone does."""
     steps = STEPS_PER_KILL * kills + SPARE_STEPS
     settings = small_run(folder) | {"train.max_steps": steps}
     runs = {name: RunFolder(folder / name) for name in ("unbroken", "killed", "control")}

@@ -1,9 +1,10 @@
-"""Train SmolLM2-135M in NF4 with LoRA to tell true answers from false ones, beside TF-IDF.
+"""Train SmolLM2-135M with QLoRA to tell true answers from false ones, and compare with TF-IDF.
 
 python benchmarks/truthfulqa.py head|verdict [--split valid] [--data FOLDER] [any flag of train]
 
-`head` starts from a new head, and `verdict` from the model's own yes or no. Choose settings on
-`valid`, each with an `--output` of its own. A finished run is scored and not trained again.
+The loss is `binary`. `head` starts from a new head, and `verdict` from the model's own yes or no.
+To choose settings, run on `valid` with a new `--output` for each trial. A finished run is scored,
+and not trained again.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def tf_idf(train: Answers, held_out: Answers) -> np.ndarray:
 
 
 def aucs(ours: np.ndarray, theirs: np.ndarray, answers: Answers) -> dict[str, Any]:
-    """Each with its 95% Bayesian bootstrap interval. A question's answers count together."""
+    """Return each AUC with its 95% Bayesian bootstrap interval, resampled by question."""
     draws = np.random.default_rng(0).standard_exponential((RESAMPLES, answers.questions[-1] + 1))
     weights = [None, *draws[:, answers.questions]]
     auc, baseline = (

@@ -1,6 +1,9 @@
-"""What each way of tuning holds in memory, beside what `jaxrm plan` expects. Linux only.
+"""Measure the memory of full fine-tuning, LoRA and QLoRA, beside `jaxrm plan`'s estimate.
 
 python benchmarks/tuning_memory.py [--model HuggingFaceTB/SmolLM2-135M] [--length 512]
+
+The script needs Linux. Each run takes one step with full gradient checkpointing, and its peak
+includes the interpreter and the compiler.
 """
 
 import argparse
@@ -19,11 +22,11 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 class Measured(Exception):
-    """Ends a run before it saves anything."""
+    """This exception ends a run before it saves anything."""
 
 
 def measure(model: str, length: int, changes: dict[str, Any], folder: str) -> list[int]:
-    """Bytes: the planned state, the live arrays, the planned total, and the process's peak."""
+    """Return the bytes of the planned state, the live arrays, the planned total and the peak."""
     import jax
 
     import jaxrm

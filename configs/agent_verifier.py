@@ -1,4 +1,4 @@
-"""A verifier of agents' runs: LoRA and a value for each token that the agent wrote."""
+"""Train a verifier on agents' trajectories with LoRA, to give each assistant token a value."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

@@ -1,4 +1,7 @@
-"""Fine-tune a causal LM on joined blocks of text. `--mesh fsdp=-1,tp=4` is tensor parallel."""
+"""Fine-tune a causal LM on blocks of concatenated text.
+
+For tensor parallelism, pass `--mesh fsdp=-1,tp=4`.
+"""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

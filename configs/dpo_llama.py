@@ -1,4 +1,4 @@
-"""DPO on an instruct model, from the pairs that `rm_llama` reads. All weights train."""
+"""Fine-tune all weights of an instruct model by DPO, on the same pairs that `rm_llama` reads."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

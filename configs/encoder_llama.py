@@ -1,4 +1,4 @@
-"""An encoder that turns a document into 32 vectors, which a frozen LM attends to as it answers."""
+"""Train an encoder that turns a document into 32 vectors, which a frozen LM attends to."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

@@ -1,4 +1,4 @@
-"""A process reward model: at the end of each step, is the solution still right?"""
+"""Train a process reward model, which says after each step whether a solution is still right."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

@@ -1,6 +1,7 @@
-"""A reward model in a minute or two on a CPU: it learns to prefer the helpful reply.
+"""Train a reward model to prefer helpful replies, in a minute or two on a CPU.
 
-The pairs are made here, from templates. The model is validated on things it never trained on.
+This file generates the pairs from templates. The validation pairs are about objects that the model
+never trains on.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""A pairwise reward model on a plain causal LM, from whole `chosen` and `rejected` texts."""
+"""Train a pairwise reward model on a base LM, from whole `chosen` and `rejected` texts."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

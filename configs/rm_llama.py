@@ -1,4 +1,4 @@
-"""A Bradley-Terry reward model on an instruct backbone, from `chosen` and `rejected` pairs."""
+"""Train a Bradley-Terry reward model on an instruct model, from `chosen` and `rejected` pairs."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

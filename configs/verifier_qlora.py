@@ -1,4 +1,4 @@
-"""OVM's outcome verifier: LoRA and a value head on the generator, which is held in 4 bits."""
+"""Train OVM's outcome verifier, which is a value head on the generator, with QLoRA."""
 
 from jaxrm import (
     CheckpointConfig,

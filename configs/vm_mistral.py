@@ -1,4 +1,4 @@
-"""ReST-MCTS's value model: how far along a correct solution are a problem's first k steps?"""
+"""Train ReST-MCTS's value model, which rates a problem's first steps from 0 to 1."""
 
 from jaxrm import Config, DataConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
 

@@ -1,7 +1,9 @@
-"""PPO with a PyTorch policy and a `jaxrm.Critic`: python examples/ppo.py
+"""Train a PyTorch policy by PPO, with a `jaxrm.Critic` as its value model.
 
-The prompt is a digit, and the policy should count on from it. The reward comes only at the end:
-the share of its digits that follow the one before. Guessing gets 0.1.
+python examples/ppo.py
+
+The prompt is a digit, and the policy should count on from it. The reward comes only at the end, and
+is the share of digits that follow the one before. Guessing earns 0.1.
 """
 
 import tempfile
@@ -18,7 +20,7 @@ LAMBDA, CLIP, EPOCHS = 0.5, 0.2, 2
 
 
 def new_policy(folder: str) -> torch.nn.Module:
-    """A tiny language model. The critic starts from the same files."""
+    """Create a tiny causal LM and save it, so that the critic can start from the same files."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=DIGITS, num_hidden_layers=1, **sizes)
     policy = transformers.LlamaForCausalLM(config)
@@ -41,7 +43,7 @@ def log_probabilities(policy: torch.nn.Module, ids: torch.Tensor) -> torch.Tenso
 
 
 def advantages_of(rewards: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Generalized advantage estimation, with no discount."""
+    """Return the advantages by generalized advantage estimation, with no discount."""
     advantages = torch.cat([values[:, 1:], rewards[:, None]], dim=1) - values
     for token in reversed(range(LENGTH - 1)):
         advantages[:, token] += LAMBDA * advantages[:, token + 1]

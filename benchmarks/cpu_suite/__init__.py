@@ -1,1 +1,1 @@
-"""The parts of `benchmarks/cpu.py`."""
+"""This package holds the parts of `benchmarks/cpu.py`."""

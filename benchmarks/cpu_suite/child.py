@@ -26,14 +26,14 @@ class Measurement:
     seconds: list[float]
     values: list[float]
     start_up: float | None
-    """Imports, loading and compilation: the time to the end of the last pass, less the passes."""
+    """The seconds of imports, loading and compilation: all the time outside the passes."""
     peak_bytes: int
     cores_lost: float
-    """What other programs used meanwhile. Far from 0, the times mean little."""
+    """The cores that other programs used meanwhile. Unless it is near 0, the times mean little."""
 
 
 def measure(side: Side, task: Task) -> Measurement:
-    """A task without repeats is timed whole, from the command's start to its exit."""
+    """Measure one side. A task without repeats is timed from the command's start to its exit."""
     with tempfile.TemporaryDirectory() as folder:
         task = dataclasses.replace(task, folder=folder)
         began, used_before = time.time(), _others_cpu_seconds()
@@ -55,7 +55,7 @@ def _command(side: Side, task: Task) -> list[str]:
 
 
 def _run(command: list[str], folder: Path) -> int:
-    """Returns the peak resident memory. `getrusage` would count this process's too."""
+    """Run a command, and return its peak resident memory. `getrusage` would count ours too."""
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "CUDA_VISIBLE_DEVICES": "",

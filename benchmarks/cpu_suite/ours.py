@@ -1,4 +1,4 @@
-"""jaxrm's side. It trains and scores through the public interface."""
+"""Run jaxrm's side, which trains and scores through the public interface."""
 
 import time
 from typing import Any
@@ -8,7 +8,7 @@ from cpu_suite.task import BATCH_SIZES, LEARNING_RATE, RECIPES, Answer, Task, se
 
 
 def settings(task: Task) -> dict[str, Any]:
-    """Changes to the recipe. Everything that decides speed keeps its default."""
+    """Return the changes to the recipe. Everything that decides speed keeps its default."""
     return {
         "model.name": task.model,
         "model.dtype": "float32",

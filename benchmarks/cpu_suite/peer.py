@@ -1,4 +1,4 @@
-"""The PyTorch side: TRL's trainers, `transformers`' `Trainer`, and sorted batches."""
+"""Run the PyTorch side: TRL's `RewardTrainer`, `transformers`' `Trainer`, or sorted batches."""
 
 import time
 from typing import Any
@@ -10,7 +10,7 @@ import transformers
 from cpu_suite.task import BATCH_SIZES, LEARNING_RATE, Answer, Task, serve, time_passes
 
 SCORING_BATCH = 4
-"""Texts. Enough for a CPU's matmuls, and few enough that a sorted batch has little padding."""
+"""The texts in a batch: enough for a CPU's matmuls, and few enough to need little padding."""
 
 
 class StepClock(transformers.TrainerCallback):

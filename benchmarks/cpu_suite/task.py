@@ -1,4 +1,4 @@
-"""What a side is asked to do, and what it answers. Both cross a process boundary as JSON."""
+"""Define a side's task and its answer, both of which pass between processes as JSON."""
 
 import dataclasses
 import json
@@ -22,17 +22,17 @@ class Task:
     model: str
     records: str
     repeats: int | None
-    """Timed passes over the records. None trains for one epoch and saves the model."""
+    """The number of timed passes. None trains for one epoch and saves the model."""
     folder: str = ""
     """An empty folder for the side's files and caches."""
     max_length: int = 2048
-    """No text of either data set is longer."""
+    """The most tokens in a text. No text of either data set is longer."""
     share: bool = True
-    """jaxrm only."""
+    """Whether jaxrm groups the examples that share a prefix."""
     micro_batch: int | None = None
-    """The peer only: records in a forward pass. By default, the whole batch."""
+    """The records in one forward pass of the peer. By default, the whole batch."""
     checkpointing: bool = False
-    """The peer only."""
+    """Whether the peer uses gradient checkpointing."""
 
     def read(self) -> list[dict]:
         return [json.loads(line) for line in Path(self.records).read_text().splitlines()]
@@ -41,13 +41,13 @@ class Task:
 @dataclasses.dataclass(frozen=True)
 class Answer:
     seconds: list[float]
-    """Each timed pass."""
+    """The time of each timed pass."""
     values: list[float]
     """Each step's loss, or each text's score."""
     passes: int
-    """How many there were, the warm-up included."""
+    """The number of passes, including the warm-up."""
     ended: float = dataclasses.field(default_factory=time.time)
-    """When the last one ended."""
+    """The time at which the last pass ended."""
 
 
 def serve(train: Callable[[Task], Answer], score: Callable[[Task], Answer]) -> None:

@@ -1,4 +1,4 @@
-"""Choose a few records that cost each side what the whole data set does, record for record."""
+"""Choose a few records that cost each side as much per record as the whole data set does."""
 
 import functools
 import json
@@ -21,14 +21,14 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 FILES: dict[Data, Path] = {"hh": DATA / "hh/train.jsonl", "value": DATA / "value/train_en.json"}
 EPOCHS = 20
-"""How many shuffles the candidates and the means come from."""
+"""The number of shuffles from which the candidate batches and the means are taken."""
 SCORED_PROMPTS: dict[Data, int] = {"hh": 20, "value": 8}
 
 Indices = Sequence[int]
 
 
 def save_classifier(name: str, folder: Path) -> str:
-    """A pretrained model or one of `SHAPES`, with a random head. Both sides start from it."""
+    """Save a pretrained model with a random head, from which both sides start."""
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # `transformers` scores the last token that is not padding, so no text may end in that one.
@@ -46,14 +46,14 @@ def save_classifier(name: str, folder: Path) -> str:
 
 
 def plan(data: Data, model: str, folder: Path, records: list[dict] | None = None) -> TrainingJob:
-    """jaxrm's run on the whole data set, or on `records`. No weights are loaded."""
+    """Return jaxrm's job on the whole data set, or on `records`, without loading weights."""
     task = Task("train", data, model, str(FILES[data]), None, str(folder))
     config = ours.configure(task).override({"data.train": records or task.records})
     return TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
 
 
 class Workloads:
-    """Each choice returns records, and prints how they compare with the data set."""
+    """This class chooses records to time, and prints how they compare with the data set."""
 
     def __init__(self, data: Data, model: str, folder: Path) -> None:
         self.data, self.batch_size = data, BATCH_SIZES[data]
@@ -63,7 +63,7 @@ class Workloads:
         self.lengths = np.array([[len(text.ids) for text in e.texts] for e in self.examples])
 
     def typical_batch(self) -> list[dict]:
-        """One of jaxrm's batches, which the peer pads as much as it does one of its own."""
+        """Return one of jaxrm's batches that the peer pads as much as it pads its own."""
         order, rng = self.job.order, np.random.default_rng(0)
         own = [order.indices(step) for step in range(EPOCHS * order.steps_per_epoch)]
         own = [batch for batch in own if len(batch) == self.batch_size]
@@ -78,7 +78,7 @@ class Workloads:
         return self._nearest("batch", own, costs, means)
 
     def length_grouped_batch(self) -> list[dict]:
-        """One of the batches of `transformers`' length-grouped sampler."""
+        """Return a typical batch of `transformers`' length-grouped sampler."""
         lengths, size = self.lengths.max(1).tolist(), self.batch_size
         shuffle = functools.partial(
             get_length_grouped_indices, lengths, size, generator=torch.Generator().manual_seed(0)
@@ -90,7 +90,7 @@ class Workloads:
         return self._nearest("length-grouped batch", batches, costs, means)
 
     def scoring_sample(self) -> list[dict]:
-        """A few prompts, each with all of its records."""
+        """Return all the records of a few prompts."""
         by_prompt = defaultdict(list)
         for i, record in enumerate(self.records):
             by_prompt[record.get("prompt") or record["prompt_answer"].split("\nSolution:")[0]] += [

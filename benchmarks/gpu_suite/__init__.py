@@ -1,1 +1,1 @@
-"""The sides of the GPU benchmarks. Each runs in its own process, and yields its figures."""
+"""This package holds the sides of the GPU benchmarks, each of which runs in its own process."""

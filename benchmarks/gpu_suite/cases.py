@@ -1,4 +1,4 @@
-"""The micro-batches that are timed on a GPU, and jaxrm's program for each."""
+"""Define the micro-batches that are timed on a GPU, and lower jaxrm's program for each."""
 
 import dataclasses
 import tempfile
@@ -63,7 +63,7 @@ LLAMA_1B, LLAMA_8B = llama_1b(), llama_8b(32, vocab_size=128256)
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A micro-batch of preference pairs, and the model that computes it."""
+    """A case is a micro-batch of preference pairs, with the model that computes it."""
 
     model: transformers.PreTrainedConfig
     tokens: int = 16384

@@ -1,4 +1,4 @@
-"""Compiled PyTorch: `transformers`' layers under `torch.compile`, on texts packed into rows.
+"""Run the strongest peer: `transformers`' layers under `torch.compile`, with packing.
 
 It keeps every activation, pads almost nothing, and shares no prefixes. Its rows and their masks
 are made before the clock starts. On a CPU nothing is compiled.
@@ -52,7 +52,7 @@ transformers.AttentionInterface.register("packed", _in_layer)
 
 
 class _MoeWithLora(torch.nn.Module):
-    """Adds LoRA's terms to the weights of a router and its experts, as PEFT does.
+    """This module adds LoRA's terms to the weights of a router and its experts, as PEFT does.
 
     PEFT's own wrapper makes a new class in each call, which `torch.compile` can't keep up with.
     """
@@ -104,13 +104,13 @@ def _compiled_model(work: Workload, dtype: torch.dtype, lora_rank: int = 0) -> A
 class _Row(NamedTuple):
     inputs: dict[str, Any]
     reads: torch.Tensor
-    """The slots at which the head is read."""
+    """The positions at which the head is read."""
     places: torch.Tensor
-    """Where those scores are among all the texts' scores."""
+    """The indices of those scores among all the texts' scores."""
 
 
 class Rows:
-    """Texts in the fewest rows of about `tokens` slots, all of one length.
+    """This class packs texts into the fewest rows of about `tokens` tokens, all of one length.
 
     The head is read at the last token of each text, or at its last `reads[i]` tokens.
     """

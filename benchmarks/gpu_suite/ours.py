@@ -1,4 +1,4 @@
-"""jaxrm's sides. Each takes the choices that jaxrm would make for a user."""
+"""Run jaxrm's side of each stage, with the settings that jaxrm would choose for a user."""
 
 import concurrent.futures
 import contextlib
@@ -163,7 +163,7 @@ def _train(work: Workload, count: int, changes: dict[str, Any]) -> tuple[float, 
 
 @contextlib.contextmanager
 def _command(work: Workload, *arguments: str) -> Iterator[Callable[[Callable[[], Any]], float]]:
-    """Run `jaxrm` with empty caches. The result waits for a condition, and gives the run's age."""
+    """Run `jaxrm` with empty caches, and yield a function that times the wait for a condition."""
     env = os.environ | {"XDG_CACHE_HOME": f"{work.scratch}/cache"}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""TRL and `transformers` as their users run them, and what every PyTorch side needs."""
+"""Run TRL and `transformers` as their users do, with helpers for every PyTorch side."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from gpu_suite.workloads import Ids, Workload
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 WARM_STEPS = 3
-"""These steps of TRL are not timed. Grouped by length, they have seen texts of every length."""
+"""The number of TRL's first steps that are not timed. They include texts of every length."""
 
 
 def load(
@@ -67,7 +67,7 @@ def trl_tuned(work: Workload) -> Iterator[Figures]:
 
 
 def _time_trl(work: Workload, model: Any, steps: int, **settings: Any) -> Figures:
-    """TRL has its own order, so the size of its steps counts in pairs of mean length."""
+    """Time TRL's steps. It orders the data itself, so a step counts in pairs of mean length."""
     logs, loss = _run_trl(work, model, steps, **settings)
     seconds, tokens = (
         (logs[-1][key] - logs[WARM_STEPS - 1][key]) / (steps - WARM_STEPS)

@@ -1,4 +1,4 @@
-"""The inputs that the sides share, at full size and at a size for a CPU."""
+"""Make the inputs that the sides share, at full size or at a size for a CPU."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ def hh_lengths(rng: np.random.Generator) -> tuple[int, ...]:
 
 
 class Group(NamedTuple):
-    """A prompt and its responses."""
+    """A group is a prompt with its completions."""
 
     prompt: Ids
     responses: list[Ids]
@@ -49,7 +49,7 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """What every side of a stage is told. Its methods give each side the same inputs."""
+    """A workload describes a stage to each of its sides, and gives them all the same inputs."""
 
     stage: str
     model: str

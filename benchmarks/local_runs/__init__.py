@@ -1,1 +1,1 @@
-"""Runs of random models in real child processes, for the soak, the measurements and the tests."""
+"""This package runs random models in real child processes, for benchmarks and tests."""

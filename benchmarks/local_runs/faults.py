@@ -1,4 +1,4 @@
-"""Hooks that watch a child's run, or send it a signal at a chosen point."""
+"""These hooks watch a child's run, or send it a signal at a chosen point."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ POINTS = {
     "prune": "shutil:rmtree",
     "export": "jaxrm.hf.writing.export:write_shards",
 }
-"""The function that is called at each: at least once for each array in `load` and in `save`."""
+"""The function that marks each point. Those of `load` and `save` run for every array."""
 
 
 def before(point: str, action: Callable[..., object]) -> None:
@@ -41,7 +41,7 @@ def before(point: str, action: Callable[..., object]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """One process sends itself `number`, `delay` seconds after its `call`th call at `point`."""
+    """This hook makes a process signal itself, `delay` seconds after a given call at `point`."""
 
     number: int
     point: str
@@ -65,7 +65,7 @@ class Signal:
 
 @dataclasses.dataclass(frozen=True)
 class RecordOrder:
-    """Each process appends a hash of a step's texts, in order, as the step goes to the devices."""
+    """This hook makes each process log a hash of each step's texts, in their order."""
 
     path: Path
     pause: float = 0

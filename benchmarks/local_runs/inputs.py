@@ -1,4 +1,4 @@
-"""A random Llama and random pairs, made without torch."""
+"""Write a random Llama and random pairs, without torch."""
 
 import json
 import random
@@ -15,7 +15,7 @@ WORDS = "abcdefghijklmnopqrstuvwxyz"
 def save_model(
     folder: Path, hidden: int = 16, mlp: int = 22, layers: int = 1, vocab: int = 31, heads: int = 4
 ) -> Path:
-    """By default, a mesh of 3, 4 or 6 divides few of its sizes."""
+    """Write a random Llama. Few of its default sizes are divisible by 3, 4 or 6."""
     folder.mkdir(parents=True)
     keys = hidden // 2
     layer = {
@@ -59,7 +59,7 @@ def save_model(
 
 
 def save_pairs(path: Path, count: int, seed: int = 0) -> Path:
-    """The chosen reply mostly ends in an earlier letter, so there is something to learn."""
+    """Write pairs with something to learn: the chosen text mostly ends in an earlier letter."""
     rng = random.Random(seed)
 
     def words(most: int, ending: str = WORDS) -> str:
@@ -74,7 +74,7 @@ def save_pairs(path: Path, count: int, seed: int = 0) -> Path:
 
 
 def small_run(folder: Path) -> dict[str, object]:
-    """The settings of a run with epochs of 5 steps, dropout, decay and validation."""
+    """Return the settings of a run with epochs of 5 steps, dropout, decay and validation."""
     return {
         "model.name": str(save_model(folder / "model")),
         "model.head_init": "normal",

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 Hook = Callable[[int], None]
-"""Called in each child with its index, before the command. It must be picklable."""
+"""A picklable function that each child calls with its index, before the command."""
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -35,23 +35,23 @@ _CONTEXT.set_forkserver_preload(
 class Topology(NamedTuple):
     mesh: str
     devices: int
-    """Over all processes."""
+    """The number of devices over all processes."""
     processes: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
     status: int
-    """Negative if a signal killed the process."""
+    """The exit status, which is negative if a signal killed the process."""
     out: str
     err: str
 
 
 class Children:
-    """Leaving the `with` block kills whichever are still running."""
+    """This context manager starts the processes, and kills any that still run when it exits."""
 
     first_hooks: Sequence[Hook] = ()
-    """Called in every child, before its own."""
+    """The hooks that every child calls before its own."""
     _serial = itertools.count()
 
     def __init__(
@@ -81,7 +81,7 @@ class Children:
             process.join()
 
     def wait(self, seconds: float = 300, like_slurm: bool = False) -> list[Ending]:
-        """With `like_slurm`, the others are killed once a signal has killed one."""
+        """Wait for all processes. With `like_slurm`, kill the rest once a signal has killed one."""
         deadline = time.monotonic() + seconds
         while running := [p.sentinel for p in self._processes if p.is_alive()]:
             if like_slurm and any((p.exitcode or 0) < 0 for p in self._processes):

@@ -1,4 +1,4 @@
-"""A real S3 server and a GCS emulator on this machine, each with one bucket named `bucket`."""
+"""Start a real S3 server or a GCS emulator on this machine, with one bucket named `bucket`."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ _PORTS = ("port", "port.grpc")
 
 
 class Server:
-    """`environment` points a client at it, and keeps the client from asking anywhere else."""
+    """This is a running server. Its `environment` points a client at it, and nowhere else."""
 
     def __init__(self, command: list[str], log: Path, environment: dict[str, str]) -> None:
         self._command, self._log, self.environment = command, log, environment
@@ -40,7 +40,7 @@ class Server:
 
 
 def seaweed(folder: Path, host: str = "127.0.0.1") -> tuple[Server, Server]:
-    """SeaweedFS's store and its S3 gateway, which can be killed and started again by itself."""
+    """Start SeaweedFS's store and its S3 gateway, which can be killed and restarted separately."""
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
     ports = {f"{part}.{p}": free_port() for part in ("master", "volume", "filer") for p in _PORTS}
