@@ -1,11 +1,11 @@
 """Train a document encoder, and evaluate it with the right document, a wrong one and none.
 
-    python benchmarks/documents.py made-up    # the answer stands only in the document
-    python benchmarks/documents.py nq         # Natural Questions, in the short form
-    python benchmarks/documents.py tokens     # the time of a generated token, by prompt length
+    python benchmarks/documents.py made-up    # the answer appears only in the document
+    python benchmarks/documents.py nq         # Natural Questions, with short answers
 
-Any further argument is a flag of `jaxrm train`. Choose settings with `nq --split valid`, each with
-an `--output` of its own. A finished run is evaluated and not trained again.
+The encoder is all-MiniLM-L6-v2, and the LM is SmolLM2-135M-Instruct. Any further argument is a flag
+of `jaxrm train`. To choose settings, run `nq --split valid` with a new `--output` for each trial. A
+finished run is evaluated, and not trained again.
 """
 
 import argparse
@@ -16,15 +16,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
-from jaxrm.sampling.policy import Prompt, Request
-from jaxrm.sampling.sampler import Sampler
-from jaxrm.sampling.settings import Sampling
 
 Records = list[dict[str, Any]]
 
@@ -45,7 +40,7 @@ PLACES = ("attic", "garden", "shed", "cellar", "kitchen", "hall", "barn", "harbo
 
 
 def made_up(count: int, things: tuple[str, ...], seed: int) -> Records:
-    """The colour is drawn anew for each record, so the question tells nothing."""
+    """Return records that each give an object a random colour, which the question cannot reveal."""
     draw = random.Random(seed).choice
     return [
         {
@@ -58,7 +53,7 @@ def made_up(count: int, things: tuple[str, ...], seed: int) -> Records:
 
 
 def natural_questions(split: str) -> tuple[Records, Records]:
-    """`valid` is the end of the training file, and nothing trains on it."""
+    """Return the training records and `split`. `valid` is held out from the training file's end."""
     train, test = (
         [json.loads(line) for line in (NQ / f"{name}.jsonl").read_text().splitlines()]
         for name in ("train", "test")
@@ -67,7 +62,7 @@ def natural_questions(split: str) -> tuple[Records, Records]:
 
 
 def with_the_passage_in_the_prompt(config: jaxrm.Config, records: Records) -> dict[str, float]:
-    """The plain LM's loss in `transformers`: without a passage, and with what the encoder reads."""
+    """Return the plain LM's loss in `transformers`, with and without the passage in its prompt."""
     import torch
     import transformers
 
@@ -107,34 +102,12 @@ def train_and_evaluate(task: str, split: str, flags: list[str]) -> dict[str, Any
     return figures | {"seconds": round(time.perf_counter() - began)}
 
 
-def time_tokens() -> dict[int, float]:
-    """Milliseconds for each of the 64 tokens by which one generation is longer than another."""
-    engine = InferenceEngine("EleutherAI/pythia-70m")
-
-    def seconds(length: int, new: int) -> float:
-        sampling = Sampling(max_new_tokens=new)
-        sampler = Sampler(engine, ())
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            sampler.sample(
-                [Request(Prompt(np.arange(length, dtype=np.int32)), 0, 1, new)], sampling
-            )
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    return {n: round((seconds(n, 72) - seconds(n, 8)) / 64 * 1e3, 1) for n in (64, 1024)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("task", choices=[*TASKS, "tokens"])
+    parser.add_argument("task", choices=TASKS)
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     options, flags = parser.parse_known_args()
-    if options.task == "tokens":
-        print(json.dumps(time_tokens()))
-    else:
-        print(json.dumps(train_and_evaluate(options.task, options.split, flags)))
+    print(json.dumps(train_and_evaluate(options.task, options.split, flags)))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
-"""Run a recipe on public data, and print one JSON line that sets it beside a baseline.
+"""Run a recipe on public data, and print one JSON line that compares it with a baseline.
 
-python benchmarks/recipes.py RUN --data FOLDER [--model NAME] [any flag of jaxrm train]
+python benchmarks/recipes.py clm|process --data FOLDER [--model NAME] [any flag of jaxrm train]
 
-FOLDER holds shakespeare/, hh/ and processbench/, as docs/performance.md describes them.
-The runs `clm` and `pairs` compare with PyTorch, and need the `test` extra.
+FOLDER holds shakespeare/ and processbench/, as docs/performance.md describes them. `clm` trains
+distilgpt2 for 12 steps and needs the `test` extra. `process` trains pythia-14m.
 """
 
 import argparse
 import json
 import math
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -28,7 +27,7 @@ from jaxrm.training.job import TrainingJob
 
 Figures = dict[str, Any]
 Configure = Callable[[str, Figures], jaxrm.Config]
-"""From a recipe's name and a run's settings to its config, with the user's flags on top."""
+"""A function from a recipe's name and settings to a config, with the user's flags on top."""
 
 ONLY_AT_THE_END = 10**9
 
@@ -46,7 +45,7 @@ def texts_of(examples: Iterable[Any]) -> list[Text]:
 
 
 def clm(data: Path, configure: Configure) -> Figures:
-    """The loss curve at tp=2, against a `transformers` loop on the same batches."""
+    """Compare the losses at tp=2 with those of a `transformers` loop on the same batches."""
     import datasets
     import torch
     import transformers
@@ -99,52 +98,8 @@ def clm(data: Path, configure: Configure) -> Figures:
     }
 
 
-def pairs(data: Path, configure: Configure) -> Figures:
-    """From a float16 `.pt` file: stop on 2 devices and resume on 3, against an unbroken run."""
-    import torch
-    import transformers
-
-    settings = {"data.train": str(data / "hh/train_plain.jsonl"), "train.epochs": 1}
-    config = configure("rm_gpt_neo", settings | {"cpu_devices": 1})
-    torch.manual_seed(0)
-    backbone = transformers.AutoModel.from_pretrained(config.model.name)
-    head = torch.nn.Linear(backbone.config.hidden_size, 1, bias=False)
-    model = torch.nn.ModuleDict({"transformer": backbone, "v_head": head}).eval()
-    torch.save(model.half().state_dict(), file := f"{config.output}.pt")
-    model.float()
-    config = config.override({"model.warm_start": file})
-
-    def stop_half_way(line: Figures, steps: int) -> None:
-        if line["step"] == steps // 2:
-            signal.raise_signal(signal.SIGINT)
-
-    runtime.start(config.mesh, cpu_devices=3)  # JAX can use fewer devices later, but not more.
-    broken = config.override({"output": f"{config.output}-broken"})
-    jaxrm.train(broken.override({"cpu_devices": 2}), stop_half_way)
-    resumed = jaxrm.train(broken.override({"cpu_devices": 3}))
-    unbroken = jaxrm.train(config)
-
-    with torch.no_grad():
-        texts = texts_of(item.example for item in job_of(config).items(0))
-        scores = torch.cat(
-            [head(backbone(torch.tensor([t.ids.tolist()]))[0][0, -1]) for t in texts]
-        )
-        first_loss = -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean().item()
-    differences = np.abs(np.subtract(logged(broken, "loss"), logged(config, "loss")))
-    return {
-        "first_loss": logged(broken, "loss")[0],
-        "first_loss_in_pytorch": first_loss,
-        "steps": resumed["step"],
-        "resumed_from": resumed["resumed_from"],
-        "largest_difference_before_the_stop": float(differences[: resumed["resumed_from"]].max()),
-        "largest_difference_after_it": float(differences[resumed["resumed_from"] :].max()),
-        "valid_loss": resumed["valid/loss"],
-        "valid_loss_unbroken": unbroken["valid/loss"],
-    }
-
-
 def process(data: Path, configure: Configure) -> Figures:
-    """Train on three quarters of the problems, against the held-out steps' own base rate."""
+    """Train on three quarters of the problems, and compare the rest's loss with the base rate's."""
     config = configure(
         "prm_qwen",
         {
@@ -163,7 +118,6 @@ def process(data: Path, configure: Configure) -> Figures:
 
 RUNS = {
     "clm": (clm, "distilbert/distilgpt2"),
-    "pairs": (pairs, "EleutherAI/pythia-14m"),
     "process": (process, "EleutherAI/pythia-14m"),
 }
 
