@@ -12,7 +12,7 @@ from jaxrm.data.forms import with_line_breaks
 from jaxrm.errors import UserError
 from jaxrm.inference.options import LoadOptions, Quantize, Side
 from jaxrm.json_files import finite_or_null
-from jaxrm.sampling.generator import Generation, lines, open_policy
+from jaxrm.sampling.generator import GenerateParams, lines, open_policy
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy
 from jaxrm.sampling.settings import Sampling
@@ -57,7 +57,7 @@ class PolicyOptions(LoadOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateOptions(PolicyOptions, Generation):
+class GenerateOptions(PolicyOptions, GenerateParams):
     """Continue prompts, or answer questions from documents. Prints one JSON line for each."""
 
     file: tyro.conf.Positional[str] = ""
@@ -73,7 +73,7 @@ def generate(argv: list[str]) -> None:
     options = parse_options(GenerateOptions, argv, "jaxrm generate")
     if bool(options.file) == (options.prompt is not None):
         raise UserError("Give either a file of records or --prompt.")
-    settings, policy = options.settings(Generation), options.policy()
+    settings, policy = options.settings(GenerateParams), options.policy()
     has_encoder = isinstance(policy, LocalPolicy) and policy.engine.model.extension is not None
     if (has_encoder and not options.file) != (options.document is not None):
         raise UserError("--document goes with --prompt and a document encoder, which needs both.")

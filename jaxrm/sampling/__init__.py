@@ -1,1 +1,1 @@
-"""Continuing prompts, with a model on a mesh or behind a completions server."""
+"""This package samples from a causal LM, on a mesh or behind a completions server."""

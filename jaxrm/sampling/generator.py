@@ -26,7 +26,7 @@ _SAMPLES_AT_ONCE = 8192
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Generation(Sampling):
+class GenerateParams(Sampling):
     temperature: float | None = None  # type: ignore[assignment]
     """0 is greedy. That is the default, but it is 1 with --top-p, --top-k or an --n above 1."""
     n: int | None = None
@@ -82,7 +82,7 @@ class Generator:
         """
         if isinstance(records, list) and not records:
             return []
-        return list(lines(self._policy, records, Generation.of(options)))
+        return list(lines(self._policy, records, GenerateParams.of(options)))
 
 
 def open_policy(name: str | Path, **options: Any) -> Policy:
@@ -101,7 +101,7 @@ def open_policy(name: str | Path, **options: Any) -> Policy:
     return LocalPolicy(engine)
 
 
-def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[str, Any]]:
+def lines(policy: Policy, records: Any, settings: GenerateParams) -> Iterator[dict[str, Any]]:
     """Every record is read before anything is drawn."""
     items, most, count = _read(policy, records, settings), settings.max_new_tokens, settings.n or 1
     if not items:
@@ -115,7 +115,7 @@ def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[s
             )
     elif settings.ids:
         raise UserError("--ids needs a model that jaxrm loads. A server gives only text.")
-    window = max(_SAMPLES_AT_ONCE // count, settings.batch_for(policy.devices))
+    window = max(_SAMPLES_AT_ONCE // count, settings.total_batch_size(policy.devices))
     for start in range(0, len(items), window):
         some = items[start : start + window]
         requests = [
@@ -132,7 +132,7 @@ def lines(policy: Policy, records: Any, settings: Generation) -> Iterator[dict[s
             yield item.identity | _line(samples, settings)
 
 
-def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
+def _read(policy: Policy, records: Any, settings: GenerateParams) -> list[_Item]:
     if isinstance(policy, LocalPolicy) and (extension := policy.engine.model.extension):
         if settings.columns:
             raise UserError("--columns does not apply to a document encoder.")
@@ -148,7 +148,7 @@ def _read(policy: Policy, records: Any, settings: Generation) -> list[_Item]:
     return items
 
 
-def _line(samples: Sequence[Sample], settings: Generation) -> dict[str, Any]:
+def _line(samples: Sequence[Sample], settings: GenerateParams) -> dict[str, Any]:
     line: dict[str, list[Any]] = {
         "texts" if settings.n else "text": [sample.after() for sample in samples],
         "stopped": [sample.end == "stop" for sample in samples],

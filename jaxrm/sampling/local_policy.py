@@ -1,4 +1,4 @@
-"""A causal LM on this machine's mesh, from texts to texts."""
+"""A local policy samples texts from a causal LM that jaxrm has loaded on a mesh."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,12 +16,15 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.json_files import read_json
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sampling.policy import Prompt, Request, Sample
-from jaxrm.sampling.sampler import Drawn, Sampler
+from jaxrm.sampling.sampler import SampledTokens, Sampler
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import Automaton, Stops, end_of_turn
+from jaxrm.sampling.stops import StopAutomaton, Stops, end_of_turn
 
 
 class LocalPolicy:
+    """This `Policy` tokenizes prompts, runs a `Sampler`, and decodes the samples up to their
+    stops."""
+
     def __init__(self, engine: InferenceEngine) -> None:
         if engine.has_head:
             raise UserError(f"{engine.name} has a scoring head. Only a causal LM can generate.")
@@ -33,14 +36,16 @@ class LocalPolicy:
         self.devices = engine.mesh.size
         self._end_ids = _end_ids(engine)
         self.sampler = Sampler(engine, self._end_ids)
-        self._automata: dict[Stops, tuple[Automaton, jax.Array]] = {}
-        self._before = self.tokenization.tokenizer.encode("a", add_special_tokens=False)
+        self._automata: dict[Stops, tuple[StopAutomaton, jax.Array]] = {}
+        self._dummy_ids = self.tokenization.tokenizer.encode("a", add_special_tokens=False)
         self._decode = functools.partial(
             self.tokenization.tokenizer.backend_tokenizer.decode, skip_special_tokens=False
         )
-        self._before_text = self._decode(self._before)
+        self._dummy_text = self._decode(self._dummy_ids)
         tokenizer = self.tokenization.tokenizer
-        self._marks = REASONING.of(f"{tokenizer.chat_template} {list(tokenizer.get_added_vocab())}")
+        self._reasoning_tags = REASONING.of(
+            f"{tokenizer.chat_template} {list(tokenizer.get_added_vocab())}"
+        )
 
     def identity(self) -> dict[str, Any]:
         return self.engine.identity()
@@ -52,10 +57,12 @@ class LocalPolicy:
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
-        spec, stops = self.engine.model.spec, Stops(sampling.stop, separator, reasoning=self._marks)
+        spec = self.engine.model.spec
+        stops = Stops(sampling.stop, separator, reasoning=self._reasoning_tags)
         automaton, table = self._automaton(stops) if stops else (None, None)
         texts = [r.prompt for r in requests if isinstance(r.prompt, Rendered)]
-        encoded, with_room = iter(self.tokenization.encode_open(texts)), {}
+        encoded = iter(self.tokenization.encode_open(texts))
+        fitting = {}
         prompts = [
             Prompt(next(encoded)) if isinstance(r.prompt, Rendered) else r.prompt for r in requests
         ]
@@ -64,27 +71,31 @@ class LocalPolicy:
             if spec.context_is_hard:
                 limit = min(limit, spec.context - len(prompt.ids))
             if automaton:
-                prompt = prompt._replace(stop_state=automaton.numbers[stops.start(request)])
+                prompt = prompt._replace(stop_state=automaton.state_ids[stops.start(request)])
             if limit > 0:
                 spec.check_tokens(len(prompt.ids), int(prompt.ids.max()))
-                with_room[i] = request._replace(prompt=prompt, limit=limit)
+                fitting[i] = request._replace(prompt=prompt, limit=limit)
         empty = Sample(
             "", "length", 0, no_room=f"the model's context holds {spec.context:,} tokens"
         )
-        found = [[empty] * request.samples for request in requests]
-        if not with_room:
-            return found
+        samples = [[empty] * request.samples for request in requests]
+        if not fitting:
+            return samples
         drawn = self.sampler.sample(
-            list(with_room.values()), sampling, table, logprobs=logprobs, keep=bool(separator)
+            list(fitting.values()),
+            sampling,
+            table,
+            logprobs=logprobs,
+            cache_outputs=bool(separator),
         )
-        for i, own in zip(with_room, drawn, strict=True):
-            found[i] = [self._sample(one, stops, requests[i]) for one in own]
-        return found
+        for i, outputs in zip(fitting, drawn, strict=True):
+            samples[i] = [self._to_sample(output, stops, requests[i]) for output in outputs]
+        return samples
 
-    def _automaton(self, stops: Stops) -> tuple[Automaton, jax.Array]:
-        """With its table on the devices."""
+    def _automaton(self, stops: Stops) -> tuple[StopAutomaton, jax.Array]:
+        """Return the automaton for `stops`, and its table on the devices."""
         if stops not in self._automata:
-            automaton = Automaton(stops, self._token_texts)
+            automaton = StopAutomaton(stops, self._token_texts)
             everywhere = NamedSharding(self.engine.mesh, P())
             self._automata[stops] = automaton, jax.device_put(automaton.table, everywhere)
         return self._automata[stops]
@@ -94,12 +105,15 @@ class LocalPolicy:
         return [self._text([i], joins=True) for i in range(self.engine.model.spec.vocab)]
 
     def _text(self, ids: list[int], joins: bool) -> str:
+        """Decode `ids`. With `joins`, decode them after a dummy token, which keeps a leading
+        space."""
         if not joins:
             return self._decode(ids)
-        return self._decode(self._before + ids).removeprefix(self._before_text)
+        return self._decode(self._dummy_ids + ids).removeprefix(self._dummy_text)
 
     def _pieces(self, ids: list[int]) -> Iterator[tuple[str, int]]:
-        """The text of each token, or of those that share a character; and the tokens so far."""
+        """Yield each token's text and the count so far. Tokens that share a character are
+        joined."""
         start = 0
         for count, token in enumerate(ids, 1):
             is_alone = count == start + 1
@@ -108,24 +122,33 @@ class LocalPolicy:
                 yield piece, count
                 start = count
 
-    def _sample(self, drawn: Drawn, stops: Stops, request: Request) -> Sample:
-        ids, has_ended = drawn.ids, drawn.ids[-1] in self._end_ids
-        said, finder = ids[: len(ids) - has_ended], stops.finder(request)
-        whole = self._text(said, request.joins)
-        for piece, count in self._pieces(said) if stops else ():
+    def _to_sample(self, drawn: SampledTokens, stops: Stops, request: Request) -> Sample:
+        """Decode the sampled tokens, and cut them at the first stop text or step separator."""
+        ids = drawn.ids
+        has_ended = ids[-1] in self._end_ids
+        text_ids = ids[:-1] if has_ended else ids
+        finder = stops.finder(request)
+        whole = self._text(text_ids, request.joins)
+        for piece, count in self._pieces(text_ids) if stops else ():
             finder.read(piece, is_token=True)
             if finder.end:
-                leading = len(self._text(said, joins=True)) - len(whole)
-                kept = ids[:count], drawn.logprobs[:count]
-                return Sample(finder.text[leading:], finder.end, count, *kept, finder.stop)
-        return Sample(whole, "stop" if has_ended else "length", len(ids), *drawn)
+                leading = len(self._text(text_ids, joins=True)) - len(whole)
+                text, logprobs = finder.text[leading:], drawn.logprobs[:count]
+                return Sample(text, finder.end, count, ids[:count], logprobs, finder.stop)
+        return Sample(whole, "stop" if has_ended else "length", len(ids), ids, drawn.logprobs)
 
 
 def _end_ids(engine: InferenceEngine) -> set[int]:
-    """Those that `transformers` stops at, a turn's end, and that of a text in jaxrm's training."""
+    """Return the ids that end a sample.
+
+    They are those at which `transformers` stops, the chat template's end of turn, and for a model
+    that jaxrm trained, the EOS that ended its training texts.
+    """
     base = engine.model.base
     path = base.folder / "generation_config.json"
-    named = (read_json(path) if path.exists() else {}).get("eos_token_id", base.config.eos_token_id)
-    own = base.tokenizer.eos_token_id if engine.trained.objective else None
-    of_turn = base.tokenizer.get_added_vocab().get(end_of_turn(engine.tokenization))
-    return {i for i in (*np.ravel(named).tolist(), own, of_turn) if i is not None}
+    configured = (read_json(path) if path.exists() else {}).get(
+        "eos_token_id", base.config.eos_token_id
+    )
+    trained_eos = base.tokenizer.eos_token_id if engine.trained.objective else None
+    turn_end = base.tokenizer.get_added_vocab().get(end_of_turn(engine.tokenization))
+    return {i for i in (*np.ravel(configured).tolist(), trained_eos, turn_end) if i is not None}

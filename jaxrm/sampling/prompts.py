@@ -1,4 +1,4 @@
-"""From records to prompts that are left open for a policy."""
+"""This module renders records as prompts that a policy can continue."""
 
 import dataclasses
 import logging
@@ -23,10 +23,13 @@ _PROMPTS = TokenizationMode(read_at="response")
 
 
 def records_of(source: Any, columns: Sequence[str], renames: Renames = ()) -> Iterator[Record]:
-    """A table's header is the line with the most of `columns`. A string in a list is a prompt."""
+    """Yield the records of a source. A string in a list is a prompt.
+
+    A table's header is taken to be the line that has the most of `columns`.
+    """
     if isinstance(source, list | tuple):
         source = [{"prompt": item} if isinstance(item, str) else item for item in source]
-    known = {*columns, *(theirs for _, theirs in renames), "id"}
+    known = {*columns, *(user_name for _, user_name in renames), "id"}
     for item in sources.find(source, "any"):
         for record in item.source.records(lambda row: len({*map(column_name, row)} & known)):
             if record.problem:
@@ -35,33 +38,33 @@ def records_of(source: Any, columns: Sequence[str], renames: Renames = ()) -> It
 
 
 def identity(record: Record) -> dict[str, Any]:
-    """The record's `id`, to pass through."""
+    """Return the record's `id` as a dict to copy into its output, or {} if it has none."""
     return {} if is_blank(value := record.raw("id")) else {"id": as_json(value)}
 
 
-class Opening(NamedTuple):
-    """A prompt that awaits its reply."""
+class OpenPrompt(NamedTuple):
+    """This is a prompt that is rendered up to the place where the reply starts."""
 
     form: Words
     rendered: Rendered
     length: int
-    """In tokens; 0 without a tokenizer."""
+    """The number of tokens, or 0 without a tokenizer."""
     tokenization: Tokenization | None
 
     @property
     def continues(self) -> bool:
-        """Whether it ends within an assistant's turn."""
+        """Return whether the prompt ends inside an assistant's turn."""
         form = self.form
         return isinstance(form, Chat) and bool(form.response or form.arguments.get(CONTINUE))
 
     @property
     def before_reply(self) -> str:
-        """The white space that `continued` puts between this and a reply."""
+        """Return the white space that `continued` puts between the prompt and a reply."""
         is_chat = isinstance(self.form, Chat)
         return self.tokenization.marks.gap if self.tokenization and is_chat else ""
 
     def continued(self, response: str) -> Rendered:
-        """With a reply so far, as training and scoring render a sampled one."""
+        """Render the prompt with a partial reply, as training and scoring render a sampled one."""
         if self.tokenization is None:
             return dataclasses.replace(self.rendered, text=self.rendered.text + response)
         so_far = str(self.form.response) + response
@@ -69,7 +72,7 @@ class Opening(NamedTuple):
 
 
 class PromptReader:
-    """It gives each warning once."""
+    """This renders and checks the prompts of records, and gives each warning only once."""
 
     def __init__(
         self, tokenization: Tokenization | None, continue_final_message: bool | None
@@ -83,8 +86,10 @@ class PromptReader:
             self._warned.add(message)
             logger.warning("%s: %s.", record.where, message)
 
-    def read(self, record: Record, name: str, content: Content, ends_line: bool = False) -> Opening:
-        """`ends_line` says whether a line break follows a plain prompt."""
+    def read(
+        self, record: Record, name: str, content: Content, ends_line: bool = False
+    ) -> OpenPrompt:
+        """Render `content`, the record's field `name`. `ends_line` ends a plain prompt's line."""
         draft = DraftText(content, "", finished=False)
         form = Surroundings(record, ends_line).form(draft, self._rules)
         if isinstance(form, Chat):
@@ -101,34 +106,36 @@ class PromptReader:
                 raise record.error("a chat needs the served model's template: give --tokenizer")
             if not content:
                 raise record.field_error(name, "is empty")
-            return Opening(form, Rendered(form.prompt, False, finished=False), 0, None)
+            return OpenPrompt(form, Rendered(form.prompt, False, finished=False), 0, None)
         try:
             rendered = tokenization.render(form)
         except TemplateRefusal as error:
             raise record.field_error(name, f"can't be used: {error}") from None
-        (ids,), limit = tokenization.encode_open([rendered]), tokenization.settings.max_length
+        (ids,) = tokenization.encode_open([rendered])
+        limit = tokenization.settings.max_length
         if not 0 < len(ids) <= limit:
             raise record.field_error(
                 name, f"has {len(ids)} tokens, not 1 to {limit} (--max-length)"
             )
         for message in rendered.omissions:
             self.warn(record, message)
-        return Opening(form, rendered, len(ids), tokenization)
+        return OpenPrompt(form, rendered, len(ids), tokenization)
 
     def _arguments(
         self, record: Record, name: str, turns: Messages, arguments: Mapping[str, Any]
     ) -> dict[str, Any]:
-        own = record.optional(CONTINUE, number)
-        own = arguments.get(CONTINUE) if own is None else own
+        """Return the chat template's arguments, with whether to continue the final message."""
+        record_choice = record.optional(CONTINUE, number)
+        record_choice = arguments.get(CONTINUE) if record_choice is None else record_choice
         is_partial = turns[-1].role == "assistant"
-        if own and not is_partial:
+        if record_choice and not is_partial:
             raise record.field_error(name, f"must end with an assistant's turn for {CONTINUE}")
-        if is_partial and own is None and self._continue is None:
+        if is_partial and record_choice is None and self._continue is None:
             raise record.field_error(
                 name,
                 "ends with an assistant's turn. Continue that with --continue-final-message, or "
                 "start another with --continue-final-message false",
             )
         others = {key: value for key, value in arguments.items() if key != CONTINUE}
-        continues = is_partial and (self._continue if own is None else own)
+        continues = is_partial and (self._continue if record_choice is None else record_choice)
         return others | {CONTINUE: True} if continues else others

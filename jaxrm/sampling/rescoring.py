@@ -1,6 +1,6 @@
-"""Score texts that grow from one call to the next, and compute each of their tokens once.
+"""The rescorer scores texts that grow from call to call, and computes each token only once.
 
-Every token's keys and values stay in a `Table`, and the head's outputs at it stay on the host.
+Every token's keys and values stay in a `KVPool`, and the head's outputs for it stay on the host.
 """
 
 import collections
@@ -29,83 +29,89 @@ from jaxrm.nn.weight import bind
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import BATCH_AXES, MeshShape
 from jaxrm.planning.sizes import row_class
-from jaxrm.sampling.cache import MEMORY_SHARE, NOWHERE, PrefixIndex, Table, send_by_shard
+from jaxrm.sampling.cache import MEMORY_DIVISOR, NO_SLOT, KVPool, PrefixCache, send_by_shard
 from jaxrm.sampling.programs import PER_DEVICE, cache_shapes
 
 ROW_TOKENS = 128
-"""The new tokens in a row, all of one record. Each is compared with all of the row's past."""
+"""The number of new tokens in a row. They belong to one record, and attend to its cached tokens."""
 CPU_ROWS = (1,)
 ACCELERATOR_ROWS = (1, 4, 16)
 """How many rows a device may compute at once."""
 
 
 class _Rows(NamedTuple):
-    """A row's keys are those of its past, and then those of its new tokens."""
+    """These are the inputs of `extend`. A row's keys are its cached tokens, then its new ones."""
 
     ids: Int[Array, "rows new"]
-    """-1 is padding."""
+    """The new tokens, padded with -1."""
     positions: Int[Array, "rows keys"]
-    seen: Bool[Array, "rows new keys"]
+    mask: Bool[Array, "rows new keys"]
 
 
 class _Text(NamedTuple):
+    """This is a text to score, with the positions at which it is read."""
+
     ids: list[int]
     reads: Ints
     scores: Floats
-    """[reads, outputs], to be filled in."""
+    """The array of shape [reads, outputs] that receives the scores."""
 
 
 class _Row:
-    """One of `_Rows`, while it is filled."""
+    """This builds one row of `_Rows` on the host. `past` is its room for cached tokens."""
 
     def __init__(self, past: int) -> None:
         self.ids = np.full(ROW_TOKENS, -1, np.int32)
         self.positions = np.zeros(past + ROW_TOKENS, np.int32)
-        self.seen = np.eye(ROW_TOKENS, past + ROW_TOKENS, past, bool)
-        self.cells = np.full(past + ROW_TOKENS, NOWHERE, np.int32)
+        self.mask = np.eye(ROW_TOKENS, past + ROW_TOKENS, past, bool)
+        self.slots = np.full(past + ROW_TOKENS, NO_SLOT, np.int32)
         self._key_of: dict[int, int] = {}
-        self._past, self._past_used, self.used = past, 0, 0
+        self._past = past
+        self._past_used = 0
+        self.used = 0
 
-    def has_room(self, path: Sequence[int]) -> bool:
-        """For a token that follows those cells."""
-        unknown = sum(cell not in self._key_of for cell in path)
+    def has_room(self, prefix: Sequence[int]) -> bool:
+        """Return whether the row can take a new token that follows the slots in `prefix`."""
+        unknown = sum(slot not in self._key_of for slot in prefix)
         return self.used < ROW_TOKENS and self._past_used + unknown <= self._past
 
-    def add(self, path: Sequence[int], ids: Sequence[int], cells: Sequence[int]) -> None:
-        """A run of new tokens, which follow `path` and are to be kept in `cells`."""
-        for position, cell in enumerate(path):
-            if cell not in self._key_of:
-                self._note(self._past_used, cell, position)
+    def add(self, prefix: Sequence[int], ids: Sequence[int], slots: Sequence[int]) -> None:
+        """Add consecutive new tokens, which follow the slots in `prefix` and go into `slots`."""
+        for position, slot in enumerate(prefix):
+            if slot not in self._key_of:
+                self._set_key(self._past_used, slot, position)
                 self._past_used += 1
-        own, first = slice(self.used, self.used + len(ids)), self._past + self.used
-        for step, cell in enumerate(cells):
-            self._note(first + step, cell, len(path) + step)
-        self.ids[own] = ids
-        self.seen[own, [self._key_of[cell] for cell in path]] = True
-        self.seen[own, first : first + len(ids)] = np.tri(len(ids), dtype=bool)
+        queries = slice(self.used, self.used + len(ids))
+        first_key = self._past + self.used
+        for step, slot in enumerate(slots):
+            self._set_key(first_key + step, slot, len(prefix) + step)
+        self.ids[queries] = ids
+        self.mask[queries, [self._key_of[slot] for slot in prefix]] = True
+        self.mask[queries, first_key : first_key + len(ids)] = np.tri(len(ids), dtype=bool)
         self.used += len(ids)
 
-    def _note(self, key: int, cell: int, position: int) -> None:
-        self._key_of[cell], self.cells[key], self.positions[key] = key, cell, position
+    def _set_key(self, key: int, slot: int, position: int) -> None:
+        self._key_of[slot], self.slots[key], self.positions[key] = key, slot, position
 
 
 class _Shard:
-    """The host's side of one data shard."""
+    """This is what the host keeps for one data shard."""
 
     def __init__(self, outputs: int) -> None:
-        self.index = PrefixIndex(with_states=False)
+        self.prefix_cache = PrefixCache(with_states=False)
         self.outputs = np.zeros((0, outputs), np.float32)
-        """The head's, by cell."""
+        """The head's outputs for the token in each slot."""
         self.queues: list[collections.deque[_Text]] = []
         """For each record, its texts that still have tokens to compute."""
         self._complete: list[tuple[_Text, list[int]]] = []
 
-    def resize(self, cells: int) -> None:
-        self.index.tokens.resize(cells)
-        self.outputs = np.pad(self.outputs, ((0, cells - len(self.outputs)), (0, 0)))
+    def resize(self, slots: int) -> None:
+        self.prefix_cache.tokens.resize(slots)
+        self.outputs = np.pad(self.outputs, ((0, slots - len(self.outputs)), (0, 0)))
 
     def next_rows(self, most: int, past: int) -> list[_Row]:
-        self.index.tokens.next_batch()
+        """Return at most `most` rows for the next batch, filled from the queues."""
+        self.prefix_cache.tokens.next_batch()
         rows: list[_Row] = []
         pending: set[int] = set()
         for queue in self.queues:
@@ -114,36 +120,40 @@ class _Shard:
                 if not row.used:
                     break
                 rows.append(row)
-                pending.update(row.cells[past : past + row.used].tolist())
+                pending.update(row.slots[past : past + row.used].tolist())
         self.queues = [queue for queue in self.queues if queue]
         return rows
 
     def _fill(self, row: _Row, queue: collections.deque[_Text], pending: set[int]) -> _Row:
-        """A text must wait if it follows a token that is `pending` in another row."""
+        """Fill `row` from `queue`. A text waits if it follows a slot that another row still
+        computes."""
         while queue:
             text = queue[0]
-            path = self.index.longest(b"", text.ids).cells
-            if len(path) == len(text.ids):
-                self._complete.append((queue.popleft(), [path[read] for read in text.reads]))
+            prefix = self.prefix_cache.match_prefix(b"", text.ids).slots
+            if len(prefix) == len(text.ids):
+                self._complete.append((queue.popleft(), [prefix[read] for read in text.reads]))
                 continue
-            if not row.has_room(path) or (path and path[-1] in pending):
+            if not row.has_room(prefix) or (prefix and prefix[-1] in pending):
                 break
-            end = len(path) + ROW_TOKENS - row.used
-            given = self.index.add(b"", text.ids[:end]).cells[len(path) :]
-            cells = list(itertools.takewhile(lambda cell: cell != NOWHERE, given))
-            if not cells:  # This batch uses the whole table.
+            end = len(prefix) + ROW_TOKENS - row.used
+            given = self.prefix_cache.insert(b"", text.ids[:end]).slots[len(prefix) :]
+            slots = list(itertools.takewhile(lambda slot: slot != NO_SLOT, given))
+            if not slots:  # This batch uses every slot of the pool.
                 break
-            row.add(path, text.ids[len(path) : len(path) + len(cells)], cells)
+            row.add(prefix, text.ids[len(prefix) : len(prefix) + len(slots)], slots)
         return row
 
     def fill_in_scores(self) -> None:
-        """Once the rows' outputs have arrived."""
-        for text, cells in self._complete:
-            text.scores[:] = self.outputs[cells]
+        """Copy the scores of the finished texts. Call this after the rows' outputs have arrived."""
+        for text, slots in self._complete:
+            text.scores[:] = self.outputs[slots]
         self._complete = []
 
 
 class Rescorer:
+    """This scores a search's candidates with a verifier, and keeps a prefix cache between
+    rounds."""
+
     def __init__(self, engine: InferenceEngine) -> None:
         self._engine, self._hardware = engine, Hardware.of(engine.mesh)
         self._shards: list[_Shard] = []
@@ -152,19 +162,25 @@ class Rescorer:
 
     @staticmethod
     def serves(engine: InferenceEngine) -> bool:
-        """A delta net would need a state at every token, and `fsdp` all weights for every row."""
+        """Return whether the engine's model and mesh can use a prefix cache for scoring.
+
+        A delta net would need a state at every token, and `fsdp` would gather all weights for every
+        row.
+        """
         mesh, model = MeshShape.of(engine.mesh), engine.model
         is_plain = engine.has_head and not model.extension and not model.spec.has_delta_net
         return is_plain and mesh.fsdp == mesh.cp == 1
 
-    def run(self, records: Sequence[int], items: Sequence[Readouts], anew: Runner) -> list[Result]:
-        """Each item is of a record, whose number chooses its data shard.
+    def run(
+        self, records: Sequence[int], items: Sequence[Readouts], fallback: Runner
+    ) -> list[Result]:
+        """Score `items`. Each has a number in `records`, which chooses its data shard.
 
-        `anew` takes over if the texts are too long to keep, or if a score is not finite, since
-        attention spreads an infinity to all that follow it in a row.
+        `fallback` scores them without the cache if the texts are too long for it, or if a score is
+        not finite, since attention spreads an infinity to all later tokens in a row.
         """
         if not self.serves(self._engine):  # A long text has moved it to another mesh.
-            return list(anew(items))
+            return list(fallback(items))
         if not self._shards:
             self._start()
         outputs = self._shards[0].outputs.shape[1]
@@ -174,22 +190,25 @@ class Rescorer:
             for text, reads in zip(item.texts, item.reads or (), strict=True):
                 result.scores.append(np.zeros((len(reads), outputs), np.float32))
                 by_record[record].append(_Text(text.ids.tolist(), reads, result.scores[-1]))
-        return results if self._score(by_record) else list(anew(items))
+        return results if self._score(by_record) else list(fallback(items))
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._shards = [_Shard(shard.outputs.shape[1]) for shard in self._shards]
 
     def _start(self) -> None:
         self._forward = forward = self._engine.forward(ROW_TOKENS)
         assert forward.network.head is not None
-        self._extend = _compile_extension(forward)
-        self._table = Table(forward, cache_shapes(forward, 1, ROW_MULTIPLE).tokens, leading_axes=2)
+        self._extend = _compile_extend(forward)
+        self._kv_pool = KVPool(
+            forward, cache_shapes(forward, 1, ROW_MULTIPLE).tokens, leading_axes=2
+        )
         self._shards = [_Shard(forward.network.head.spec.outputs) for _ in range(forward.shards)]
 
     def _score(self, by_record: dict[int, list[_Text]]) -> bool:
-        """Whether it could."""
+        """Fill in the texts' scores. Return False if they don't fit the cache or are not finite."""
         longest = max(len(text.ids) for texts in by_record.values() for text in texts)
-        past, budget = row_class(longest + ROW_TOKENS // 2), self._hardware.memory // MEMORY_SHARE
+        past = row_class(longest + ROW_TOKENS // 2)
+        budget = self._hardware.memory // MEMORY_DIVISOR
         allowed = CPU_ROWS if self._hardware.platform == "cpu" else ACCELERATOR_ROWS
         counts = [count for count in allowed if count * self._row_bytes(past) <= budget]
         if not counts:
@@ -199,38 +218,40 @@ class Rescorer:
             self._shards[record % len(self._shards)].queues.append(in_order)
         # Room for this call's texts, and for those of a few calls before, as a search goes back.
         wanted = max(sum(longest + 3 * ROW_TOKENS * len(q) for q in s.queues) for s in self._shards)
-        self._table.reserve(longest, wanted, budget)
+        self._kv_pool.reserve(longest, wanted, budget)
         for shard in self._shards:
-            shard.resize(self._table.size)
+            shard.resize(self._kv_pool.size)
         while any(shard.queues for shard in self._shards):
             batch = [shard.next_rows(counts[-1], past) for shard in self._shards]
             if any(batch) and not self._compute(batch, counts, past):
-                self.forget()
+                self.clear_cache()
                 return False
             for shard in self._shards:
                 shard.fill_in_scores()
         return True
 
     def _row_bytes(self, past: int) -> int:
-        """Its past's keys and values, and one layer's attention logits and shares."""
+        """Estimate a row's memory: its cached keys and values, and one layer's attention
+        matrices."""
         heads = max(attention.heads for attention in self._engine.model.spec.attentions)
-        own_heads = heads // MeshShape.of(self._engine.mesh).tp
-        return past * (self._table.cell_bytes + 8 * own_heads * ROW_TOKENS)
+        local_heads = heads // MeshShape.of(self._engine.mesh).tp
+        return past * (self._kv_pool.slot_bytes + 8 * local_heads * ROW_TOKENS)
 
     def _compute(self, batch: list[list[_Row]], counts: Sequence[int], past: int) -> bool:
-        """Whether all outputs are finite."""
+        """Compute and cache one batch of rows, and return whether all its outputs are finite."""
         count = next(count for count in counts if count >= max(map(len, batch)))
         batch = [rows + [_Row(past)] * (count - len(rows)) for rows in batch]
-        ids, positions, seen, cells = (
+        ids, positions, mask, slots = (
             np.array([[getattr(row, name) for row in rows] for rows in batch])
             for name in (*_Rows._fields, "cells")
         )
-        old, new = cells[..., :past], cells[..., past:]
-        inputs = _Rows._make([ids, positions, seen])
-        rows, *places = send_by_shard(self._forward, (inputs, old, new))
-        outputs, added = self._extend(self._engine.weights, rows, self._table.read(places[0]))
-        self._table.write(places[1], added)
-        outputs, used = np.asarray(outputs).reshape(*ids.shape, -1), ids >= 0
+        old, new = slots[..., :past], slots[..., past:]
+        inputs = _Rows._make([ids, positions, mask])
+        rows, old_slots, new_slots = send_by_shard(self._forward, (inputs, old, new))
+        outputs, added = self._extend(self._engine.weights, rows, self._kv_pool.read(old_slots))
+        self._kv_pool.write(new_slots, added)
+        outputs = np.asarray(outputs).reshape(*ids.shape, -1)
+        used = ids >= 0
         for number, shard in enumerate(self._shards):
             shard.outputs[new[number, used[number]]] = outputs[number, used[number]]
         self.computed += int(used.sum())
@@ -241,23 +262,30 @@ _RESCORERS: weakref.WeakKeyDictionary[InferenceEngine, Rescorer] = weakref.WeakK
 
 
 def rescorer_for(engine: InferenceEngine) -> Rescorer | None:
-    """With no text known, but with the programs of the engine's last search."""
+    """Return the engine's rescorer with an empty cache, or None if the engine can't use one.
+
+    It keeps the compiled programs of the engine's last search.
+    """
     if not Rescorer.serves(engine):
         return None
     if engine not in _RESCORERS:
         _RESCORERS[engine] = Rescorer(weakref.proxy(engine))
-    _RESCORERS[engine].forget()
+    _RESCORERS[engine].clear_cache()
     return _RESCORERS[engine]
 
 
-def _compile_extension(forward: ShardedForward) -> Any:
-    """Gives every process the head's outputs at all new tokens; and their keys and values."""
+def _compile_extend(forward: ShardedForward) -> Any:
+    """Return the program that computes new tokens after cached ones.
+
+    It returns the head's outputs for all new tokens to every process, and then their keys and
+    values.
+    """
 
     def extend(weights: Weights, rows: _Rows, kept: dict[int, KeysAndValues]) -> Any:
         network: Network = bind(forward.network, weights)
         assert network.head is not None
         positions = rows.positions[:, -rows.ids.shape[1] :]
-        ages = jnp.where(rows.seen, positions[..., None] - rows.positions[:, None], -1)
+        ages = jnp.where(rows.mask, positions[..., None] - rows.positions[:, None], -1)
         context = Context(forward.execution, positions, None, rows.positions.shape[1], ages=ages)
         context = context._replace(texts=jnp.int32(rows.ids >= 0))
         pasts = jax.tree.map(lambda a: a.swapaxes(2, 3), {n: Past(*kv) for n, kv in kept.items()})

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible completions server, such as vLLM's, SGLang's or llama.cpp's."""
+"""A server policy samples from an OpenAI-compatible server, such as vLLM, SGLang or llama.cpp."""
 
 import bisect
 import contextlib
@@ -24,24 +24,27 @@ from jaxrm.sampling.policy import Request, Sample
 from jaxrm.sampling.settings import Sampling
 from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
 
-_PASSING = (408, 429, 500, 502, 503, 504)
-_ABOUT_LENGTH = re.compile(r"context|too (long|large)|model.len|max_(new_)?tokens", re.IGNORECASE)
-_NEUTRAL = {
+_RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
+_LENGTH_ERROR = re.compile(r"context|too (long|large)|model.len|max_(new_)?tokens", re.IGNORECASE)
+_NO_PENALTIES = {
     "min_p": 0.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "repeat_penalty": 1.0,
+    "repetition_penalty": 1.0,  # The name in vLLM and SGLang.
+    "repeat_penalty": 1.0,  # The name in llama.cpp.
     "skip_special_tokens": False,
 }
-"""Servers have defaults of their own, or take the model's."""
+"""These are sent with every request, since a server has its own defaults or takes the model's."""
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-"""A stream shows its progress. Stop texts are found here, since a server would stop inside the
-reasoning too, may take only four, and need not say which one it met."""
+"""A stream shows that the server makes progress. Stop texts are found here, since a server would
+also stop inside the reasoning, may take only four, and need not say which one it met."""
 
 
 class ServerPolicy:
-    """With the model's `tokenizer`, prompts go as ids, so that the server adds nothing to them."""
+    """This `Policy` asks a completions server.
+
+    With the model's `tokenizer`, prompts are sent as ids, so that the server adds nothing to them.
+    """
 
     devices = 1
 
@@ -55,33 +58,35 @@ class ServerPolicy:
         allow_omissions: bool | None = None,
     ) -> None:
         root = re.sub(r"(/v1)?(/completions)?/*$", "", url) + "/v1"
-        self._server = Remote(root, os.environ.get("OPENAI_API_KEY", ""), timeout, "text", _PASSING)
-        self.name, self._asked_model = url, served_model
+        self._server = Remote(
+            root, os.environ.get("OPENAI_API_KEY", ""), timeout, "text", _RETRY_STATUSES
+        )
+        self.name, self._served_model = url, served_model
         if as_chat and not tokenizer:
             raise UserError(
                 "--as-chat needs the served model's template. Name it with --tokenizer."
             )
-        asked = {"as_chat": as_chat, "allow_omissions": allow_omissions}
-        self.tokenization = _tokenization(str(tokenizer), asked) if tokenizer else None
+        overrides = {"as_chat": as_chat, "allow_omissions": allow_omissions}
+        self.tokenization = _tokenization(str(tokenizer), overrides) if tokenizer else None
 
     def identity(self) -> dict[str, Any]:
-        own = self.tokenization
-        tokenizer = fingerprints.of_tokenizer(own.tokenizer) if own else None
+        tokenization = self.tokenization
+        tokenizer = fingerprints.of_tokenizer(tokenization.tokenizer) if tokenization else None
         return {"served_model": self._model["id"], "tokenizer": tokenizer}
 
     @functools.cached_property
     def _model(self) -> dict[str, Any]:
-        """Its entry in the server's list, which a model that the user names does not need."""
+        """Return the model's entry in /v1/models. A model that the user names need not have one."""
 
         def listed() -> dict[str, Any]:
             return self._server.ask(
                 "/models", read=lambda r: {m["id"]: m for m in r.json()["data"]}
             )
 
-        if self._asked_model:
+        if self._served_model:
             with contextlib.suppress(Refused, ServerFault, KeyError):
-                return listed()[self._asked_model]
-            return {"id": self._asked_model}
+                return listed()[self._served_model]
+            return {"id": self._served_model}
         models = listed()
         if len(models) != 1:
             names = ", ".join(list(models)[:20]) or "no model"
@@ -95,10 +100,11 @@ class ServerPolicy:
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
-        """One request for each sample, which then has its own seed and its own count of tokens."""
+        """Send one HTTP request for each sample, so that each has its own seed and token count."""
         texts = [request.prompt for request in requests if isinstance(request.prompt, Rendered)]
         prompts: list[Any] = [text.text for text in texts]
-        common = _NEUTRAL | _STREAMED | {"model": self._model["id"], "top_p": sampling.top_p}
+        common = _NO_PENALTIES | _STREAMED | {"model": self._model["id"], "top_p": sampling.top_p}
+        # SGLang refuses a top_k of 0. All three servers take -1 for no limit.
         common |= {"temperature": sampling.temperature, "top_k": sampling.top_k or -1}
         if logprobs:
             common["logprobs"] = 1
@@ -108,30 +114,32 @@ class ServerPolicy:
             ending = end_of_turn(self.tokenization)
             if ending:
                 common["stop_token_ids"] = [self.tokenization.tokenizer.get_added_vocab()[ending]]
-        stops, cancelled = Stops(sampling.stop, separator, ending), threading.Event()
+        stops = Stops(sampling.stop, separator, ending)
+        cancelled = threading.Event()
 
-        def one(place: tuple[int, int]) -> tuple[tuple[int, int], Sample]:
-            request, prompt = requests[place[0]], prompts[place[0]]
-            seed = int(sampling.key(request.record, place[1], request.draw)[0] >> 1)
+        def sample_one(job: tuple[int, int]) -> tuple[tuple[int, int], Sample]:
+            request_index, sample_index = job
+            request, prompt = requests[request_index], prompts[request_index]
+            seed = int(sampling.key(request.record, sample_index, request.draw)[0] >> 1)
             body = common | {"prompt": prompt, "seed": seed}
             try:
-                return place, self._fitted(request, body, stops, cancelled)
+                return job, self._sample_within_context(request, body, stops, cancelled)
             except Refused as refusal:
                 raise UserError(f"{request.where}: {refusal}") from None
 
-        places = [(i, n) for i, request in enumerate(requests) for n in range(request.samples)]
+        jobs = [(i, n) for i, request in enumerate(requests) for n in range(request.samples)]
         # Unlike an executor's, these threads don't hold up the exit after Ctrl-C or an error.
-        with ThreadPool(max(min(sampling.batch_for(self.devices), len(places)), 1)) as threads:
+        with ThreadPool(max(min(sampling.total_batch_size(self.devices), len(jobs)), 1)) as threads:
             try:
-                found = dict(threads.imap_unordered(one, places))
+                samples = dict(threads.imap_unordered(sample_one, jobs))
             finally:
                 cancelled.set()
-        return [[found[i, n] for n in range(r.samples)] for i, r in enumerate(requests)]
+        return [[samples[i, n] for n in range(r.samples)] for i, r in enumerate(requests)]
 
-    def _fitted(
+    def _sample_within_context(
         self, request: Request, body: dict[str, Any], stops: Stops, cancelled: threading.Event
     ) -> Sample:
-        """A sample of at most as many tokens as the server has room for after the prompt."""
+        """Return a sample of at most as many tokens as the server has room for after the prompt."""
 
         def ask(limit: int, read: Any) -> Any:
             return self._server.ask("/completions", body | {"max_tokens": limit}, read, cancelled)
@@ -147,7 +155,8 @@ class ServerPolicy:
                 return True
             return False
 
-        limit, context = request.limit, self._model.get("max_model_len")
+        limit = request.limit
+        context = self._model.get("max_model_len")
         if context and self.tokenization:
             length = len(body["prompt"])
             limit = min(limit, context - length)
@@ -157,7 +166,7 @@ class ServerPolicy:
         try:
             return draw(limit)
         except Refused as refusal:
-            if refusal.status not in (400, 413, 422) or not _ABOUT_LENGTH.search(str(refusal)):
+            if refusal.status not in (400, 413, 422) or not _LENGTH_ERROR.search(str(refusal)):
                 raise
             cause = str(refusal)
         # The server has not said how long the prompt or its context is, or it keeps a token spare.
@@ -165,17 +174,20 @@ class ServerPolicy:
         return draw(room) if room else Sample("", "length", 0, no_room=cause)
 
     def _messages(self, reply: Reply) -> Iterator[dict[str, Any]]:
-        """A server that does not stream sends one."""
+        """Yield a reply's messages, and raise any error in them. A reply that is no stream has
+        one."""
         for message in reply.events() if reply.is_stream else [reply.json()]:
-            if error := message if message.get("object") == "error" else message.get("error"):
+            if error := message.get("error"):
                 raise self._server.fault(_status_of(error), str(error)[:1000])
             if not reply.is_stream and "choices" not in message:
                 raise KeyError("choices")
             yield message
 
     def _read(self, reply: Reply, finder: StopFinder, limit: int, with_logprobs: bool) -> Sample:
-        """Leaving a stream closes it, which tells the server to stop."""
-        messages, pieces, logprobs = self._messages(reply), list[str](), list[float]()
+        """Read one sample from a reply. Leaving a stream closes it, which stops the server."""
+        messages = self._messages(reply)
+        pieces: list[str] = []
+        logprobs: list[float] = []
         for message in messages:
             choice = (message.get("choices") or [{}])[0]
             piece, reason = choice.get("text") or "", choice.get("finish_reason")
@@ -191,15 +203,15 @@ class ServerPolicy:
             raise ConnectionError(f"it ended a sample with the reason {reason!r}")
         if with_logprobs and pieces and not logprobs:
             raise RunError(f"{self._server.url} gave no log-probabilities.")
-        tokens = _usage(message)
+        tokens = _completion_tokens(message)
         if reason and not tokens:
             with contextlib.suppress(OSError):
-                tokens = next(filter(None, map(_usage, messages)), 0)
-        tokens = tokens or (limit if reason == "length" else self._count(pieces))
+                tokens = next(filter(None, map(_completion_tokens, messages)), 0)
+        tokens = tokens or (limit if reason == "length" else self._count_tokens(pieces))
         return Sample(finder.text, finder.end or reason, tokens, (), logprobs, finder.stop)
 
-    def _count(self, pieces: list[str]) -> int:
-        """Of a stream that was left early. Without a tokenizer, a piece counts as a token."""
+    def _count_tokens(self, pieces: list[str]) -> int:
+        """Count the tokens of a stream that was left early. Without a tokenizer, a piece is one."""
         if not self.tokenization:
             return max(len(pieces), 1)
         core = self.tokenization.tokenizer.backend_tokenizer
@@ -207,26 +219,29 @@ class ServerPolicy:
 
 
 def _status_of(error: Any) -> int:
-    """Of an error within a reply. One that does not say may pass, as a 500 may."""
+    """Return the HTTP status of an error inside a reply. An unknown error is retried, as a 500.
+
+    vLLM, SGLang and llama.cpp put the status in `code`. OpenAI's format has only a `type`.
+    """
     details = error if isinstance(error, dict) else {}
     if re.fullmatch(r"[45]\d\d", str(details.get("code"))):
         return int(details["code"])
-    return 400 if details.get("type") in ("invalid_request_error", "BadRequestError") else 500
+    return 400 if details.get("type") == "invalid_request_error" else 500
 
 
-def _usage(message: dict[str, Any]) -> int:
+def _completion_tokens(message: dict[str, Any]) -> int:
     return (message.get("usage") or {}).get("completion_tokens") or 0
 
 
-def _logprobs(found: dict[str, Any]) -> list[float]:
-    """In OpenAI's form, or in that of its chats, which llama.cpp uses."""
-    return found.get("token_logprobs") or [token["logprob"] for token in found.get("content") or ()]
+def _logprobs(field: dict[str, Any]) -> list[float]:
+    """Read log-probabilities in OpenAI's completions format, or its chat format (llama.cpp)."""
+    return field.get("token_logprobs") or [token["logprob"] for token in field.get("content") or ()]
 
 
-def _tokenization(name: str, asked: dict[str, bool | None]) -> Tokenization:
-    """The family does not matter, and no weights are fetched."""
+def _tokenization(name: str, overrides: dict[str, bool | None]) -> Tokenization:
+    """Load a served model's tokenizer. It may be of any family, and no weights are fetched."""
     folder = fetch(name, [*TOKENIZER_FILES, PROCESSOR_TEMPLATE, "config.json", NOTES_FILE])
     notes = read_stamped(folder / NOTES_FILE) if (folder / NOTES_FILE).exists() else {}
     saved = WHEN_NOT_SAVED | notes["encoder"] if "encoder" in notes else {}
-    saved |= {"max_length": sys.maxsize} | {k: v for k, v in asked.items() if v is not None}
+    saved |= {"max_length": sys.maxsize} | {k: v for k, v in overrides.items() if v is not None}
     return Tokenization(load_tokenizer(folder, name), from_json(TokenizationSettings, saved))

@@ -36,12 +36,12 @@ class Sampling:
     skip_long_prompts: bool = False
     """Go on after a prompt that leaves no room for a token in the policy's context."""
 
-    batch_of_device: ClassVar[int] = 16
+    batch_per_device: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         object.__setattr__(self, "stop", tuple(stop))
-        if min(self.max_new_tokens, self.batch_for(devices=1)) < 1:
+        if min(self.max_new_tokens, self.total_batch_size(devices=1)) < 1:
             raise UserError("--max-new-tokens and --batch-size must be at least 1.")
         if not (self.temperature >= 0 and self.seed >= 0 and 0 < self.top_p <= 1):
             raise UserError("--temperature and --seed must be at least 0, and --top-p in (0, 1].")
@@ -71,8 +71,8 @@ class Sampling:
                 "on without such prompts."
             )
 
-    def batch_for(self, devices: int) -> int:
-        return self.batch_of_device * devices if self.batch_size is None else self.batch_size
+    def total_batch_size(self, devices: int) -> int:
+        return self.batch_per_device * devices if self.batch_size is None else self.batch_size
 
     def key(self, record: int, sample: int, draw: int) -> NDArray[Any]:
         """`draw` counts a record's requests. Zeros at the end change nothing."""

@@ -1,4 +1,4 @@
-"""Where a sample ends. One machine reads its text, and the devices get a table of that machine."""
+"""One state machine finds where a sample ends. The devices get it as a transition table."""
 
 import dataclasses
 import functools
@@ -15,11 +15,11 @@ from jaxrm.sampling.policy import End, Request
 
 MATCHED = -1
 _SPACE, _OTHER = "\u2029", "\U0010ffff"
-"""They stand for all the characters, blank and not, that nothing looks for."""
+"""Placeholders for all the white space, and all the other characters, that no stop text has."""
 
 
 def end_of_turn(tokenization: Tokenization) -> str:
-    """The control token with which the chat template ends a reply. Empty if it has none."""
+    """Return the special token with which the chat template ends a reply, or "" if it has none."""
     tokenizer = tokenization.tokenizer
     if not tokenizer.chat_template:
         return ""
@@ -29,25 +29,30 @@ def end_of_turn(tokenization: Tokenization) -> str:
 
 
 class _State(NamedTuple):
-    """All that matters of a text so far."""
+    """This is all that the state machine remembers of the text so far."""
 
     tail: str
-    """The longest start of a stop text, or of a mark of reasoning, that it ends with."""
+    """The longest end of the text with which a stop text or a reasoning tag starts."""
     thinking: bool
-    of_separator: str | None = None
-    """Likewise of the separator. None while the step is blank."""
+    """Whether the text ends inside the reasoning."""
+    separator_tail: str | None = None
+    """The same as `tail`, for the step separator. It is None while the step is blank."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stops:
+    """These are the texts at which a sample ends, with the state machine that finds them."""
+
     texts: tuple[str, ...] = ()
-    """They end a sample, except inside its reasoning."""
+    """The stop texts, which end a sample anywhere but inside its reasoning."""
     separator: str = ""
-    """It ends a step, and stays in it. White space at the start of a step ends nothing."""
+    """The text that ends a step, and stays in it. White space at a step's start ends nothing."""
     end_of_turn: str = ""
-    """It ends a sample anywhere, and is left out. For those who see no token ids."""
+    """The text that ends a sample anywhere, and is left out. Servers need it, as they send no
+    ids."""
     reasoning: Reasoning = REASONING
-    """Each mark makes an `Automaton` larger, so a model here has only its own."""
+    """The reasoning tags. Each makes a `StopAutomaton` larger, so a local model lists only its
+    own."""
 
     def __bool__(self) -> bool:
         return bool(self.watched or self.separator)
@@ -57,36 +62,39 @@ class Stops:
 
     @functools.cached_property
     def watched(self) -> tuple[str, ...]:
+        """Return every text that the state machine looks for, apart from the separator."""
         marks = (*self.reasoning.opens, *self.reasoning.closes) if self.texts else ()
         return tuple(filter(None, (*self.texts, *marks, self.end_of_turn)))
 
     def start(self, request: Request) -> _State:
+        """Return the state after the request's prompt."""
         prompt = request.prompt.text if isinstance(request.prompt, Rendered) else ""
-        is_open = is_reasoning(request.begun) or opens_reasoning(prompt)
-        return _State(_tail(request.begun, self.watched), bool(self.texts) and is_open)
+        is_open = is_reasoning(request.response_so_far) or opens_reasoning(prompt)
+        return _State(_tail(request.response_so_far, self.watched), bool(self.texts) and is_open)
 
     @functools.lru_cache(maxsize=1 << 16)  # noqa: B019
-    def after(self, state: _State, character: str) -> tuple[_State, str, bool]:
-        """The next state, the stop text that has just ended, and whether the separator has."""
+    def transition(self, state: _State, character: str) -> tuple[_State, str, bool]:
+        """Return the next state, the stop text that has just ended, and whether a step has."""
         text = state.tail + character
         thinking = state.thinking and not text.endswith(self.reasoning.closes)
         live = [self.end_of_turn] if thinking else [self.end_of_turn, *self.texts]
         stop = max(filter(text.endswith, live), key=len, default="")
-        of_separator, ends_step = state.of_separator, False
-        if self.separator and (of_separator is not None or not character.isspace()):
-            step = (of_separator or "") + character
-            of_separator, ends_step = _tail(step, [self.separator]), step.endswith(self.separator)
+        separator_tail, ends_step = state.separator_tail, False
+        if self.separator and (separator_tail is not None or not character.isspace()):
+            step = (separator_tail or "") + character
+            separator_tail, ends_step = _tail(step, [self.separator]), step.endswith(self.separator)
         thinking = thinking or text.endswith(self.reasoning.opens)
-        return _State(_tail(text, self.watched), thinking, of_separator), stop, ends_step
+        return _State(_tail(text, self.watched), thinking, separator_tail), stop, ends_step
 
 
 def _tail(text: str, watched: Collection[str]) -> str:
+    """Return the longest end of `text` that is a proper prefix of a watched text."""
     starts = (whole[:length] for whole in watched for length in range(len(whole)))
     return max(filter(text.endswith, starts), key=len, default="")
 
 
 class StopFinder:
-    """Reads one sample, a piece at a time."""
+    """This reads one sample a piece at a time, and finds where it ends."""
 
     def __init__(self, stops: Stops, state: _State) -> None:
         self._stops, self._state = stops, state
@@ -97,19 +105,20 @@ class StopFinder:
 
     @property
     def text(self) -> str:
-        """As `Sample.text`."""
+        """Return the text so far, as `Sample.text` has it."""
         return "".join(self._characters)
 
     def read(self, piece: str, is_token: bool = False) -> bool:
-        """Whether the sample has ended. A step keeps the rest of the token that ends it.
+        """Read the next piece, and return whether the sample has ended.
 
-        Of a piece that may hold several tokens, it keeps the line breaks that follow.
+        A step keeps the rest of the token that ends it. If the piece may hold several tokens, the
+        step keeps only the line breaks that follow.
         """
         for character in piece:
             if self.end and not is_token and character not in "\r\n":
                 break
             self._characters.append(character)
-            self._state, stop, ends_step = self._stops.after(self._state, character)
+            self._state, stop, ends_step = self._stops.transition(self._state, character)
             if stop:
                 self.end = "stop"
                 if stop == self._stops.end_of_turn:
@@ -122,45 +131,49 @@ class StopFinder:
         return self.end is not None
 
 
-class Automaton:
-    """`Stops.after` for whole tokens, by which a device draws no further than it needs to.
+class StopAutomaton:
+    """This is `Stops.transition` as a table over tokens, by which a device stops decoding.
 
-    It misses a character that is spelt in several tokens, so a `StopFinder` has the last word.
+    It misses a character that is split over several tokens, so a `StopFinder` decides in the end.
     """
 
     def __init__(self, stops: Stops, tokens: Sequence[str]) -> None:
-        letters = sorted({*"".join(stops.watched), *stops.separator, _SPACE, _OTHER})
+        alphabet = sorted({*"".join(stops.watched), *stops.separator, _SPACE, _OTHER})
         tails = sorted({"", *(whole[:n] for whole in stops.watched for n in range(len(whole)))})
         states = [_State(*start) for start in itertools.product(tails, (False, True))]
-        self.numbers = {state: number for number, state in enumerate(states)}
-        by_letter = []
+        self.state_ids = {state: number for number, state in enumerate(states)}
+        by_character = []
         for state in states:  # It grows as further states are reached.
             row = []
-            for letter in letters:
-                following, stop, ends_step = stops.after(state, letter)
-                if following not in self.numbers:
-                    self.numbers[following] = len(states)
+            for symbol in alphabet:
+                following, stop, ends_step = stops.transition(state, symbol)
+                if following not in self.state_ids:
+                    self.state_ids[following] = len(states)
                     states.append(following)
-                row.append(MATCHED if stop or ends_step else self.numbers[following])
-            by_letter.append(row)
-        by_letter.append([MATCHED] * len(letters))
-        self.table = _for_tokens(np.array(by_letter, np.int16), letters, tokens)
-        """[tokens, states]: the next state, or `MATCHED`."""
+                row.append(MATCHED if stop or ends_step else self.state_ids[following])
+            by_character.append(row)
+        by_character.append([MATCHED] * len(alphabet))
+        self.table = _for_tokens(np.array(by_character, np.int16), alphabet, tokens)
+        """An array of shape [tokens, states] that holds the next state, or `MATCHED`."""
 
 
-def _for_tokens(by_letter: NDArray[np.int16], letters: list[str], tokens: Sequence[str]) -> NDArray:
+def _for_tokens(
+    by_character: NDArray[np.int16], alphabet: list[str], tokens: Sequence[str]
+) -> NDArray:
+    """Turn a transition table over characters into one over whole tokens."""
     text = "".join(tokens)
-    columns = {
-        character: letters.index(
-            character if character in letters else _SPACE if character.isspace() else _OTHER
-        )
-        for character in set(text)
-    }
-    spelt = np.array([columns[character] for character in text], np.int32)
+
+    def column_of(character: str) -> int:
+        if character in alphabet:
+            return alphabet.index(character)
+        return alphabet.index(_SPACE if character.isspace() else _OTHER)
+
+    columns = {character: column_of(character) for character in set(text)}
+    symbols = np.array([columns[character] for character in text], np.int32)
     lengths = np.array([len(token) for token in tokens])
     starts = np.cumsum(lengths) - lengths
-    table = np.tile(np.arange(len(by_letter) - 1, dtype=np.int16), (len(tokens), 1))
+    table = np.tile(np.arange(len(by_character) - 1, dtype=np.int16), (len(tokens), 1))
     for place in range(lengths.max()):
         longer = np.flatnonzero(lengths > place)
-        table[longer] = by_letter[table[longer], spelt[starts[longer] + place, None]]
+        table[longer] = by_character[table[longer], symbols[starts[longer] + place, None]]
     return table

@@ -1,4 +1,4 @@
-"""Draw one token from logits, with a temperature, top-k and top-p."""
+"""These functions sample one token from logits, with a temperature, top-k and top-p."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,8 @@ from jaxrm.sampling.settings import Sampling
 Logits = Float[Array, " vocab"]
 
 _DIGIT_BITS = 2
-"""One pass over the vocabulary finds so many of a cutoff's 32 bits."""
-_SMALLEST_SHARE = float(jnp.finfo(jnp.float32).tiny)
+"""How many of a cutoff's 32 bits one pass over the vocabulary finds."""
+_SMALLEST_TOP_P = float(jnp.finfo(jnp.float32).tiny)
 """A lower top-p would round to 0, and keep no token."""
 
 
@@ -33,9 +33,9 @@ def filtered(sampling: Sampling, logits: Logits) -> Logits:
         lowest = _cutoff(logits, lambda kept: kept.sum() >= sampling.top_k)
         logits = jnp.where(logits < lowest, -jnp.inf, logits)
     if sampling.top_p < 1:
-        shares, top_p = jax.nn.softmax(logits), max(sampling.top_p, _SMALLEST_SHARE)
-        lowest = _cutoff(shares, lambda kept: jnp.where(kept, shares, 0).sum() >= top_p)
-        logits = jnp.where(shares < lowest, -jnp.inf, logits)
+        probs, top_p = jax.nn.softmax(logits), max(sampling.top_p, _SMALLEST_TOP_P)
+        lowest = _cutoff(probs, lambda kept: jnp.where(kept, probs, 0).sum() >= top_p)
+        logits = jnp.where(probs < lowest, -jnp.inf, logits)
     return logits
 
 
@@ -45,10 +45,10 @@ def _cutoff(values: Float[Array, " vocab"], is_enough: Callable[[Array], Array])
     This is a radix search. It only reads the values, so it is much cheaper than a sort.
     """
 
-    def next_digit(place: Array, found: Array) -> Array:
+    def next_digit(place: Array, rank: Array) -> Array:
         unit = jnp.uint32(1 << (32 - _DIGIT_BITS)) >> jnp.uint32(place * _DIGIT_BITS)
-        cutoffs = (_float_of_rank(found + digit * unit) for digit in range(1, 1 << _DIGIT_BITS))
-        return found + unit * sum(jnp.uint32(is_enough(values >= cutoff)) for cutoff in cutoffs)
+        cutoffs = (_float_of_rank(rank + digit * unit) for digit in range(1, 1 << _DIGIT_BITS))
+        return rank + unit * sum(jnp.uint32(is_enough(values >= cutoff)) for cutoff in cutoffs)
 
     return _float_of_rank(lax.fori_loop(0, 32 // _DIGIT_BITS, next_digit, jnp.uint32(0)))
 

@@ -20,7 +20,7 @@ from jaxrm.solving.checker import CheckChoice, Checker
 from jaxrm.solving.journal import Done, Heading, Journal, journal_of, open_journal
 from jaxrm.solving.problems import Problem, ProblemReader
 from jaxrm.solving.rounds import Rounds, Task
-from jaxrm.solving.settings import Labelling, Searching, Solving
+from jaxrm.solving.settings import Labelling, Searching, SolveParams
 from jaxrm.solving.tree import Judge, Method, Node
 from jaxrm.solving.verifier import Verifier
 
@@ -157,7 +157,7 @@ def _searched(
         yield Done(lines, summary.notes_of(own) | {"trees": trees})
 
 
-def _checker(check: CheckChoice, settings: Solving) -> contextlib.closing[Checker]:
+def _checker(check: CheckChoice, settings: SolveParams) -> contextlib.closing[Checker]:
     answers = Answers(settings.answer_pattern)
     return contextlib.closing(Checker(check, settings.check_timeout, answers))
 
@@ -172,7 +172,7 @@ class _Work:
     """The most that a problem draws at once."""
     watcher: Watcher | None
 
-    def results(self, settings: Solving) -> Iterator[Done]:
+    def results(self, settings: SolveParams) -> Iterator[Done]:
         """One for each problem, in order. Those that the output has are read from there."""
         output, keep_old = settings.output, settings.keep_old_lines
         if not output:
@@ -213,7 +213,7 @@ class _Work:
         }
 
     def _solved(self, problems: Sequence[Problem]) -> Iterator[tuple[Problem, Done]]:
-        batch = self.rounds.sampling.batch_for(self.rounds.policy.devices)
+        batch = self.rounds.sampling.total_batch_size(self.rounds.policy.devices)
         window = max(_BATCHES_AT_ONCE * batch // self.samples, 1)
         total, watch = len(self.problems), self.watcher or (lambda done, total: None)
         for first in range(0, len(problems), window):

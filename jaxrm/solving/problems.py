@@ -15,7 +15,7 @@ from jaxrm.data.record import Record, as_json, is_blank, list_of, text, unpacked
 from jaxrm.data.tokenization.dialect import Spelling
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
 from jaxrm.errors import UserError
-from jaxrm.sampling.prompts import Opening, PromptReader, identity, records_of
+from jaxrm.sampling.prompts import OpenPrompt, PromptReader, identity, records_of
 
 TRUTHS = ("ground_truth", "answer")
 _LINE_BREAKS = re.compile(r"(?<=\n)[\r\n]*|")
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     identity: dict[str, Any]
     asked: dict[str, Any]
     """The fields that give training and a verifier this prompt."""
-    opening: Opening
+    opening: OpenPrompt
     truth: Any
     separator: str
     solutions: list[list[str]]

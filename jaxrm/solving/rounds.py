@@ -97,7 +97,13 @@ class Rounds:
         prompt = problem.continued(node.response)
         samples, draw = task.question.samples, task.draws - 1
         return Request(
-            prompt, problem.number, samples, limit, draw, begun=node.response, where=problem.where
+            prompt,
+            problem.number,
+            samples,
+            limit,
+            draw,
+            response_so_far=node.response,
+            where=problem.where,
         )
 
     def _child(self, task: Task, parent: Node, sample: Sample) -> Node:

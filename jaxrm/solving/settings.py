@@ -12,12 +12,12 @@ SEARCH_METHODS = ("best_of_n", "weighted_vote", "majority", "beam", "dvts", "mct
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Solving(Sampling):
+class SolveParams(Sampling):
     max_new_tokens: int = 512
     """The most tokens in a solution, and in a rollout."""
     temperature: float = 0.8
     """0 is greedy."""
-    batch_of_device: ClassVar[int] = 64
+    batch_per_device: ClassVar[int] = 64
     step_separator: str | None = None
     """What the policy ends a step with. By default as the verifier trained, or a line break."""
     check: str = ""
@@ -42,7 +42,7 @@ class Solving(Sampling):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Labelling(Solving):
+class Labelling(SolveParams):
     method: LabelMethod = "outcome"
     """`outcome` labels whole solutions, and the others label steps."""
     samples: int = 8
@@ -66,7 +66,7 @@ class Labelling(Solving):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Searching(Solving):
+class Searching(SolveParams):
     method: str = "best_of_n"
     """best_of_n, weighted_vote, majority, beam, dvts or mcts. Commas part several."""
     samples: str = "16"

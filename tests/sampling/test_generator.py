@@ -17,11 +17,11 @@ from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.sampling import sampler as sampler_module
-from jaxrm.sampling.generator import Generation
+from jaxrm.sampling.generator import GenerateParams
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
 from jaxrm.sampling.settings import Sampling
-from jaxrm.sampling.stops import MATCHED, Automaton, Stops
+from jaxrm.sampling.stops import MATCHED, StopAutomaton, Stops
 from tests import runs, tiny_models
 from tests.data.test_solutions import TEMPLATES
 
@@ -105,7 +105,7 @@ def test_a_filter_or_several_samples_turn_sampling_on(generator):
         return line.get("texts") or [line["text"]]
 
     assert texts(top_p=0.9) == texts(top_p=0.9, temperature=1) != texts()
-    assert [Generation(**own).temperature for own in ({"top_k": 5}, {"n": 2}, {"n": 1})] == [
+    assert [GenerateParams(**own).temperature for own in ({"top_k": 5}, {"n": 2}, {"n": 1})] == [
         1,
         1,
         0,
@@ -125,13 +125,15 @@ def test_a_column_that_the_prompt_lacks_is_refused_until_it_is_ignored(generator
     ("family", "mesh"), [("mistral", "dp=2,tp=2"), ("qwen3_5_text", "dp=1"), ("gpt2", "dp=1")]
 )
 def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny, monkeypatch):
-    monkeypatch.setattr(sampler_module, "USUAL_STEP", 5 if family == "gpt2" else 3)  # 3 runs out.
+    monkeypatch.setattr(
+        sampler_module, "FIRST_STEP_ROOM", 5 if family == "gpt2" else 3
+    )  # 3 runs out.
     sampler = Sampler(InferenceEngine(tiny(family), **runs.on_mesh(mesh)), end_ids=())
     model, sampling = tiny_models.load(tiny(family)), Sampling(temperature=1, max_new_tokens=5)
     prompts = [list(range(10, 50)), list(range(60, 90))]
     for step in range(3):
         requests = [Request(Prompt(np.int32(p)), n, 3, 5, step) for n, p in enumerate(prompts)]
-        drawn = sampler.sample(requests, sampling, logprobs=True, keep=True)
+        drawn = sampler.sample(requests, sampling, logprobs=True, cache_outputs=True)
         for prompt, samples in zip(prompts, drawn, strict=True):
             for ids, ours in samples:
                 theirs = log_probabilities(model, prompt, ids)[range(5), ids]
@@ -141,7 +143,7 @@ def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny,
 
 
 def test_a_sample_gets_more_room_only_if_it_needs_that(tiny, monkeypatch):
-    monkeypatch.setattr(sampler_module, "USUAL_SAMPLE", 2)
+    monkeypatch.setattr(sampler_module, "MIN_SAMPLE_ROOM", 2)
     sampler = Sampler(InferenceEngine(tiny(), cpu_devices=1), end_ids=())
     prompt, sampling = list(range(10, 50)), Sampling(temperature=1, max_new_tokens=11)
     for limit, rooms in ((3, [3]), (11, [3, 11])):
@@ -159,7 +161,7 @@ def test_one_problem_keeps_every_shard_busy_and_draws_the_same(generator, tiny, 
             requests = [
                 Request(Prompt(np.int32(p)), 0, samples, 3, step + n) for n, p in enumerate(prompts)
             ]
-            steps.append(sampler.sample(requests, sampling, keep=True))
+            steps.append(sampler.sample(requests, sampling, cache_outputs=True))
             prompts = [[5, 6, 7, *one.ids] for one in steps[0][0][:4]]
         return [[one.ids for one in drawn] for step in steps for drawn in step]
 
@@ -197,8 +199,10 @@ def test_sampling_ends_with_the_turn_though_the_config_names_another_eos(tiny, t
     assert jaxrm.Generator(tmp_path, cpu_devices=1)._policy._end_ids == {0, TOKENIZER.eos_token_id}
 
 
-def read(stops, pieces, prompt="", begun="", is_token=True):
-    finder = stops.finder(Request(Rendered(prompt + begun, False), 0, 1, 9, begun=begun))
+def read(stops, pieces, prompt="", response_so_far="", is_token=True):
+    finder = stops.finder(
+        Request(Rendered(prompt + response_so_far, False), 0, 1, 9, response_so_far=response_so_far)
+    )
     any(finder.read(piece, is_token) for piece in pieces)
     return finder.text, finder.end, finder.stop
 
@@ -209,11 +213,11 @@ def test_where_a_sample_ends():
     assert read(stops, reply) == ("Q:", "stop", "Q:")
     assert read(stops, "<think>" + reply) == ("<think>" + thought, "stop", "</a>")
     assert read(stops, reply, prompt="Hi\n<think>\n") == (thought, "stop", "</a>")
-    assert read(stops, reply, begun="<think>So") == (thought, "stop", "</a>")
+    assert read(stops, reply, response_so_far="<think>So") == (thought, "stop", "</a>")
     assert read(stops, reply, prompt="Use <think> tags.\n")[0] == "Q:"
     assert read(stops, reply, prompt="<think>\n\n</think>\n\n")[0] == "Q:"
     assert read(Stops(("</think>",)), "<think>" + reply)[0] == "<think>Q: hm</think>"
-    assert read(Stops(("\nQ:",), "\n"), "Q: x", begun="a\n") == ("Q:", "stop", "\nQ:")
+    assert read(Stops(("\nQ:",), "\n"), "Q: x", response_so_far="a\n") == ("Q:", "stop", "\nQ:")
     assert read(Stops(("Q:",), end_of_turn="<e>"), "<think>a<e>b") == ("<think>a", "stop", "")
     steps = Stops(separator="\n")
     assert read(steps, ["\n", "a", ".\n\n", "b"]) == ("\na.\n\n", "step", "")
@@ -235,7 +239,7 @@ def test_a_stop_ends_nothing_inside_a_models_own_marks_of_reasoning(template):
         for start in ({"begun": opening}, {"prompt": opening}):
             assert read(stops, pieces[1:], **start)[0] == "".join(pieces[1:])
         assert read(stops, pieces[1:], prompt=opening + closing)[0] == "Q:"
-    automaton = Automaton(stops, pieces)
+    automaton = StopAutomaton(stops, pieces)
     start = automaton.numbers[stops.start(Request(Rendered("", False), 0, 1, 9))]
     states = itertools.accumulate(range(5), lambda at, t: automaton.table[t, at], initial=start)
     assert [state == MATCHED for state in states] == [False] * 5 + [True]
@@ -261,9 +265,11 @@ def test_the_device_foresees_where_the_text_is_cut():
     for _ in range(40):
         texts = tuple(rng.sample(["aa", "bab", "a\nb", "abba"], rng.randint(0, 2)))
         stops = Stops(texts, rng.choice(["\n", "\n\n"]))
-        automaton = Automaton(stops, tokens)
-        for begun in ("", "a", "ab", "a\n", "<think>a") * 3:
-            request = Request(Rendered(begun, False), 0, 1, 12, begun=begun)
+        automaton = StopAutomaton(stops, tokens)
+        for response_so_far in ("", "a", "ab", "a\n", "<think>a") * 3:
+            request = Request(
+                Rendered(response_so_far, False), 0, 1, 12, response_so_far=response_so_far
+            )
             state, finder = automaton.numbers[stops.start(request)], stops.finder(request)
             for token in rng.choices(range(len(tokens)), k=12):
                 state = automaton.table[token, state]

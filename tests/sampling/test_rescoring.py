@@ -45,15 +45,15 @@ def never(items):
     ],
 )
 def test_scores_are_those_of_whole_texts_and_each_token_is_computed_once(
-    family, mesh, rows, cells, tiny, monkeypatch
+    family, mesh, rows, slots, tiny, monkeypatch
 ):
-    """With few `cells`, tokens are evicted and computed again."""
+    """With few `slots`, tokens are evicted and computed again."""
     monkeypatch.setattr(rescoring, "ROW_TOKENS", 16)
     monkeypatch.setattr(rescoring, "CPU_ROWS", (rows,))
     monkeypatch.setattr(rescoring, "row_class", lambda length: 80)
-    if cells:
-        reserve = rescoring.Table.reserve
-        monkeypatch.setattr(rescoring.Table, "reserve", lambda t, *_: reserve(t, cells, 1, 0))
+    if slots:
+        reserve = rescoring.KVPool.reserve
+        monkeypatch.setattr(rescoring.KVPool, "reserve", lambda t, *_: reserve(t, slots, 1, 0))
     folder = tiny(family, "sequence")
     engine, model = InferenceEngine(folder, **runs.on_mesh(mesh)), tiny_models.load(folder)
     rescorer, prefixes = Rescorer(engine), set()
@@ -64,7 +64,7 @@ def test_scores_are_those_of_whole_texts_and_each_token_is_computed_once(
             np.testing.assert_allclose(result.scores[0][:, 0], expected, atol=1e-4)
             shard = record % engine.mesh.shape["dp"]
             prefixes |= {(shard, *ids[: length + 1]) for length in range(len(ids))}
-    assert rescorer.computed > len(prefixes) if cells else rescorer.computed == len(prefixes)
+    assert rescorer.computed > len(prefixes) if slots else rescorer.computed == len(prefixes)
 
 
 def test_layers_that_borrow_keys_and_values_borrow_the_kept_ones(tmp_path):
@@ -90,5 +90,5 @@ def test_an_infinity_or_a_text_too_long_to_keep_goes_the_usual_way(tiny, monkeyp
     assert rescorer.run([0, 0], spoilt, lambda items: items) == spoilt
     (result,) = rescorer.run([0], spoilt[1:], never)
     np.testing.assert_allclose(result.scores[0][0], expected.scores[0][0], atol=1e-6)
-    monkeypatch.setattr(rescoring, "MEMORY_SHARE", 10**9)
+    monkeypatch.setattr(rescoring, "MEMORY_DIVISOR", 10**9)
     assert rescorer.run([0], [sound], lambda items: items) == [sound]

@@ -152,7 +152,7 @@ def test_requests_are_bounded_and_tried_again():
         ((400, "too long"), jaxrm.UserError, "400.*too long"),
         ((400, "no such field"), jaxrm.UserError, "record 1: .*400.*no such field"),
         ([{"error": {"message": "bad seed", "code": 400}}], jaxrm.UserError, "400.*bad seed"),
-        ([{"object": "error", "type": "BadRequestError"}], jaxrm.UserError, "400"),
+        ([{"error": {"type": "invalid_request_error", "code": None}}], jaxrm.UserError, "400"),
         ((503, "busy"), jaxrm.RunError, "gave no text in 0.5 s"),
         ((200, {}), jaxrm.RunError, "unknown form"),
         ((200, piece("a", "abort")), jaxrm.RunError, "abort"),
