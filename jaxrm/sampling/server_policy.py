@@ -21,7 +21,7 @@ from jaxrm.hf.tokenizer import PROCESSOR_TEMPLATE, TOKENIZER_FILES, load_tokeniz
 from jaxrm.json_files import read_stamped
 from jaxrm.remote import Refused, Remote, Reply, ServerFault
 from jaxrm.sampling.policy import Request, Sample
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SERVER_TIMEOUT, Sampling
 from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
 
 _RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -53,7 +53,7 @@ class ServerPolicy:
         url: str,
         tokenizer: str = "",
         served_model: str = "",
-        timeout: float = 600,
+        timeout: float = SERVER_TIMEOUT,
         as_chat: bool | None = None,
         allow_omissions: bool | None = None,
     ) -> None:

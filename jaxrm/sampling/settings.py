@@ -1,67 +1,75 @@
-"""How tokens are drawn."""
+"""These are the sampling parameters that `generate`, `label` and `search` share."""
 
 import dataclasses
-import difflib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from jaxrm.errors import UserError
+from jaxrm.sections import Amount, Count, Whole, checked
 
-MAX_SAMPLES = 65_536
+SampleCount = Annotated[int, Field(ge=1, le=65_536)]
+SERVER_TIMEOUT = 600
+"""The default for how many seconds a request to a server is retried."""
 MAX_STOP_CHARACTERS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
-    max_new_tokens: int = 64
+    """These parameters say how tokens are sampled. Each is a flag, and a keyword in Python."""
+
+    max_new_tokens: Count = 64
     """The most tokens to add to a prompt."""
-    temperature: float = 0.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    """Sample from the fewest likeliest tokens whose probabilities add up to this."""
-    top_k: int = 0
-    """Sample from so many of the likeliest tokens. 0 is all."""
+    temperature: Amount = 0.0
+    """The sampling temperature. 0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    top_k: Whole = 0
+    """Sample only from this many of the likeliest tokens. 0 means no limit."""
     stop: tuple[str, ...] = ()
-    """Texts that end a sample, and are left out of it."""
-    seed: int = 0
-    """With a record's number it fixes the draws, whatever the batch and the mesh."""
-    batch_size: int | None = None
-    """Samples that are drawn at once, over all devices, or requests to a server. By default 16 for
-    each device, and 64 in `label` and `search`."""
+    """Texts at which a sample ends. They are left out of it."""
+    seed: Whole = 0
+    """The random seed. Samples don't depend on the batch size or the mesh."""
+    batch_size: Count | None = None
+    """How many samples are drawn at once over all devices, or how many requests a server gets at
+    once. The default is 16 for each device, and 64 in `label` and `search`."""
     columns: str = ""
-    """Your names for the columns, as question=task,answer=gold. document= ignores one."""
+    """Your own names for the columns, as in question=task,answer=gold. document= ignores that
+    column."""
     skip_long_prompts: bool = False
-    """Go on after a prompt that leaves no room for a token in the policy's context."""
+    """Skip a prompt that fills the model's context, instead of stopping with an error."""
 
     batch_per_device: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
+        self._validate("max_new_tokens", "temperature", "top_p", "top_k", "seed", "batch_size")
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         object.__setattr__(self, "stop", tuple(stop))
-        if min(self.max_new_tokens, self.total_batch_size(devices=1)) < 1:
-            raise UserError("--max-new-tokens and --batch-size must be at least 1.")
-        if not (self.temperature >= 0 and self.seed >= 0 and 0 < self.top_p <= 1):
-            raise UserError("--temperature and --seed must be at least 0, and --top-p in (0, 1].")
-        if self.top_k < 0:
-            raise UserError(f"--top-k must be at least 0, not {self.top_k}.")
         if not all(self.stop) or sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
             raise UserError(
-                f"No --stop may be empty, and all may have {MAX_STOP_CHARACTERS} characters."
+                f"A --stop text can't be empty, and together they may have at most "
+                f"{MAX_STOP_CHARACTERS} characters."
             )
 
+    def _validate(self, *names: str) -> None:
+        for name in names:
+            object.__setattr__(self, name, self.checked_value(name, getattr(self, name)))
+
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Self:
-        """From a caller's keyword arguments."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in options.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
-            raise UserError(
-                f"There is no option {name}. Did you mean {' or '.join(close or known)}?"
-            )
-        return cls(**options)
+    def checked_value(cls, name: str, value: Any) -> Any:
+        """Return `value` as the type of the field `name`, and refuse one outside its bounds."""
+        try:
+            return checked(cls, name, value)
+        except ValueError as error:
+            raise UserError(f"--{name.replace('_', '-')} {error}.") from None
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """Build the parameters from a mapping that has every field, and may have more."""
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
 
     def refuse_long_prompt(self, where: str, cause: str) -> None:
         """Refuse a prompt that has left no room for a sample, unless those are to be skipped."""
@@ -75,10 +83,9 @@ class Sampling:
         return self.batch_per_device * devices if self.batch_size is None else self.batch_size
 
     def key(self, record: int, sample: int, draw: int) -> NDArray[Any]:
-        """`draw` counts a record's requests. Zeros at the end change nothing."""
+        """Return a sample's random key. `draw` counts the record's earlier requests.
+
+        Trailing zeros don't change a `SeedSequence`, so a first request's key depends only on the
+        seed, the record and the sample.
+        """
         return np.random.SeedSequence([self.seed, record, sample, draw]).generate_state(2)
-
-
-def check_count(flag: str, count: int) -> None:
-    if not (isinstance(count, int) and 1 <= count <= MAX_SAMPLES):
-        raise UserError(f"{flag} must be from 1 to {MAX_SAMPLES:,}, not {count!r}.")

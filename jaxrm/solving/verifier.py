@@ -17,6 +17,7 @@ from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.notices import Tally
 from jaxrm.remote import Remote, is_url
 from jaxrm.sampling.rescoring import rescorer_for
+from jaxrm.sampling.settings import SERVER_TIMEOUT
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.settings import Searching
 from jaxrm.solving.tree import Node
@@ -69,7 +70,7 @@ class Verifier:
         about, settings = self._about, self._settings
         has_ending = about["terminator"] or any(p.opening.rendered.templated for p in problems)
         is_unseen = about["read_at"] == "end" and has_ending
-        if is_unseen and settings.rates_steps and settings.end_unfinished is None:
+        if is_unseen and settings.scores_steps and settings.end_unfinished is None:
             raise UserError(
                 f"{self.name} was trained only at the ending of a text, which an unfinished "
                 "solution lacks. Give those that ending with --end-unfinished, or score them "
@@ -112,7 +113,10 @@ class Verifier:
 
 
 def open_verifier(
-    model: str | Path | InferenceEngine, settings: Searching, timeout: float = 600, **options: Any
+    model: str | Path | InferenceEngine,
+    settings: Searching,
+    timeout: float = SERVER_TIMEOUT,
+    **options: Any,
 ) -> Verifier:
     """`options` are `InferenceEngine`'s. None is no option."""
     options = {key: value for key, value in options.items() if value is not None}

@@ -240,7 +240,7 @@ def test_a_stop_ends_nothing_inside_a_models_own_marks_of_reasoning(template):
             assert read(stops, pieces[1:], **start)[0] == "".join(pieces[1:])
         assert read(stops, pieces[1:], prompt=opening + closing)[0] == "Q:"
     automaton = StopAutomaton(stops, pieces)
-    start = automaton.numbers[stops.start(Request(Rendered("", False), 0, 1, 9))]
+    start = automaton.state_ids[stops.start(Request(Rendered("", False), 0, 1, 9))]
     states = itertools.accumulate(range(5), lambda at, t: automaton.table[t, at], initial=start)
     assert [state == MATCHED for state in states] == [False] * 5 + [True]
 
@@ -270,7 +270,7 @@ def test_the_device_foresees_where_the_text_is_cut():
             request = Request(
                 Rendered(response_so_far, False), 0, 1, 12, response_so_far=response_so_far
             )
-            state, finder = automaton.numbers[stops.start(request)], stops.finder(request)
+            state, finder = automaton.state_ids[stops.start(request)], stops.finder(request)
             for token in rng.choices(range(len(tokens)), k=12):
                 state = automaton.table[token, state]
                 assert (state == MATCHED) == finder.read(tokens[token], True), (stops, finder.text)
