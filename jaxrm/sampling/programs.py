@@ -34,7 +34,7 @@ class Cache(NamedTuple):
     """The delta nets' states, of shape [layers, rows, ...]."""
 
     @classmethod
-    def of(cls, entries: dict[int, Any]) -> "Cached":
+    def of(cls, entries: dict[int, Any]) -> "Cache":
         """Split the decoder's cache entries by their kind."""
         tokens = {n: entry for n, entry in entries.items() if isinstance(entry, KeysAndValues)}
         return cls(tokens, {n: entry for n, entry in entries.items() if n not in tokens})

@@ -215,7 +215,7 @@ class Sampler:
                 emptiest = min(range(len(queues)), key=lambda shard: len(queues[shard]))
                 self._overflow_shards.setdefault(group.request.record, []).append(emptiest)
                 queues[emptiest].append(group)
-        for queue in queues:  # Longest first, so that a prompt finds a longer one's cache.
+        for queue in queues:  # Longest first, so that a prefix finds a longer prompt's cache.
             queue.sort(key=lambda group: -len(group.ids))
         return queues
 

@@ -1,1 +1,1 @@
-"""Solving problems with a policy: labels from its rollouts, and search with a verifier."""
+"""This package solves problems with a policy: it labels rollouts, and searches with a verifier."""

@@ -1,4 +1,4 @@
-"""Runs a checking function many times, and outlives its hangs and crashes."""
+"""These pools call a checking function many times, and survive its hangs and crashes."""
 
 import concurrent.futures
 import contextlib
@@ -17,24 +17,25 @@ from jaxrm.errors import UserError
 from jaxrm.solving import check_worker
 
 Verdict = bool | str
-"""A string says why there is none."""
-MOST_WORKERS = 16
+"""True or False, or a string that says why the check failed."""
+MAX_WORKERS = 16
 
 
 class _Worker:
-    """It leads a process group, which holds all that a checker starts, and which Ctrl-C misses.
+    """A worker process leads its own process group, which holds all that a checker starts.
 
-    The libraries' pools end only the worker at a timeout, or have no timeout for one call.
+    Ctrl-C does not reach the group. Libraries' pools end only the worker at a timeout, or have no
+    timeout for one call.
     """
 
     def __init__(self, name: str) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs:
+        self.connection, child_end = multiprocessing.Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pu", check_worker.__file__, name, str(theirs.fileno())],
+                [sys.executable, "-Pu", check_worker.__file__, name, str(child_end.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=2,  # What a checker prints is no result.
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
             )
 
@@ -44,14 +45,14 @@ class _Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 
-class Processes:
+class ProcessPool:
+    """This runs the checker `name` in worker processes, and replaces any that hang or die."""
+
     def __init__(self, name: str, timeout: float) -> None:
         self._name, self._timeout = name, timeout
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._running: set[_Worker] = set()
-        self._threads = concurrent.futures.ThreadPoolExecutor(
-            min(os.cpu_count() or 1, MOST_WORKERS)
-        )
+        self._threads = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_WORKERS))
         self._idle.put(self._start())
 
     def map(self, calls: Sequence[list[Any]]) -> list[Verdict]:
@@ -89,15 +90,16 @@ class Processes:
                 verdict = worker.connection.recv()
                 self._idle.put(worker)
                 return verdict
-            failure = _late(self._timeout)
+            failure = _timeout_message(self._timeout)
         except (EOFError, ConnectionError):
             failure = "its process died"
         self._end(worker)
         return failure
 
 
-class Threads:
-    """For a function from Python. One that hangs is left behind, since no thread can be killed."""
+class ThreadRunner:
+    """This runs a Python function in a thread. One that hangs is left behind, as it can't be
+    killed."""
 
     def __init__(self, check: Callable[..., Any], timeout: float) -> None:
         self._check, self._timeout = check, timeout
@@ -109,16 +111,16 @@ class Threads:
         pass
 
     def _call(self, arguments: list[Any]) -> Verdict:
-        found = [_late(self._timeout)]
+        verdicts = [_timeout_message(self._timeout)]
 
         def call() -> None:
-            found.append(check_worker.verdict(self._check, arguments))
+            verdicts.append(check_worker.verdict(self._check, arguments))
 
         thread = threading.Thread(target=call, daemon=True)
         thread.start()
         thread.join(self._timeout)
-        return found[-1]
+        return verdicts[-1]
 
 
-def _late(timeout: float) -> Verdict:
+def _timeout_message(timeout: float) -> Verdict:
     return f"it timed out after {timeout:g} s (--check-timeout)"

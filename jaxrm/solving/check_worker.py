@@ -1,7 +1,7 @@
-"""A process that checks, and that can hang or crash alone. Run as a script; it needs no jaxrm.
+"""This script is a worker process for checks, so that one can hang or crash alone.
 
-It is sent lists of a check's arguments. It replies True, False, or a string that says what went
-wrong. Its first reply is True if the checker has loaded.
+It does not import jaxrm. It is sent lists of a check's arguments, and replies True, False, or a
+string that says what went wrong. Its first reply is True if the checker has loaded.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from typing import Any
 
 
 def verdict(check: Callable[..., Any], arguments: list[Any]) -> bool | str:
+    """Call `check`, and return its result, or a string that says why there is none."""
     try:
         result = check(*arguments)
         if result is not None and result in (0, 1):
@@ -29,7 +30,8 @@ def verdict(check: Callable[..., Any], arguments: list[Any]) -> bool | str:
 
 
 def _from_file(name: str) -> Callable[..., Any]:
-    """The file becomes a module that can be imported, so `multiprocessing` finds its functions."""
+    """Load FILE.py:FUNCTION. The file becomes a module, so `multiprocessing` finds its
+    functions."""
     file, _, function = name.rpartition(":")
     path = Path(file).absolute()
     sys.path.insert(0, str(path.parent))
@@ -38,13 +40,13 @@ def _from_file(name: str) -> Callable[..., Any]:
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))  # Leaves no __pycache__.
-    if not callable(found := getattr(module, function, None)):
+    if not callable(check := getattr(module, function, None)):
         raise LookupError(f"it has no function {function}")
-    return found
+    return check
 
 
 def _from_math_verify() -> Callable[..., Any]:
-    """The library's own time limits are off, since they would turn a hang into False."""
+    """Return math-verify's comparison, without its time limits, which turn a hang into False."""
     import math_verify
     import sympy
 
@@ -59,7 +61,7 @@ def _from_math_verify() -> Callable[..., Any]:
         return math_verify.parse(f"\\boxed{{{formula}}}", [latex], parsing_timeout=None)
 
     def leading_zeros(parsed: Any) -> int:
-        """Of the smallest number in it."""
+        """Return how many zeros follow the decimal point of the smallest number in a formula."""
         parts = sympy.preorder_traversal(sympy.sympify(parsed, strict=True))
         sizes = [abs(part.evalf()) for part in parts if getattr(part, "is_number", False)]
         small = [size for size in sizes if size.is_Float and 0 < size < 1]
@@ -72,7 +74,7 @@ def _from_math_verify() -> Callable[..., Any]:
         if not math_verify.verify(gold, given, timeout_seconds=None):
             return False
         # It rounds to six decimals, which makes all tiny numbers equal.
-        zeros = [leading_zeros(found) for found in gold + given if not isinstance(found, str)]
+        zeros = [leading_zeros(parsed) for parsed in gold + given if not isinstance(parsed, str)]
         more = max(zeros, default=0) - 2
         return more <= 0 or math_verify.verify(
             gold, given, 6 + more, 15 + more, timeout_seconds=None
@@ -82,7 +84,7 @@ def _from_math_verify() -> Callable[..., Any]:
 
 
 def _end_with_jaxrm() -> None:
-    """Standard input closes when jaxrm ends, even if it is killed. The whole group then goes."""
+    """Kill this process group when standard input closes, as it does even if jaxrm is killed."""
     group = os.getpid()
     if not os.fork():
         os.read(0, 1)
@@ -90,20 +92,20 @@ def _end_with_jaxrm() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def _serve(name: str, jaxrm: Connection) -> None:
+def _serve(name: str, connection: Connection) -> None:
     # No child may hold the connection, or this process's death would go unnoticed.
-    os.set_inheritable(jaxrm.fileno(), False)
-    os.register_at_fork(after_in_child=jaxrm.close)
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)
     _end_with_jaxrm()
     try:
         check = _from_math_verify() if name == "math" else _from_file(name)
     except (Exception, SystemExit) as error:
-        jaxrm.send(f"{type(error).__name__}: {error}")
+        connection.send(f"{type(error).__name__}: {error}")
         return
     with contextlib.suppress(EOFError, ConnectionError):
-        jaxrm.send(True)
+        connection.send(True)
         while True:
-            jaxrm.send(verdict(check, jaxrm.recv()))
+            connection.send(verdict(check, connection.recv()))
 
 
 if __name__ == "__main__":

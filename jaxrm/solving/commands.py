@@ -1,4 +1,4 @@
-"""`label` and `search`, from opened models to lines, a few problems at a time."""
+"""This module runs `label` and `search` on opened models, a few problems at a time."""
 
 import contextlib
 import dataclasses
@@ -15,24 +15,31 @@ from jaxrm.reporting import destination
 from jaxrm.reporting.page import render_search
 from jaxrm.sampling.policy import Policy
 from jaxrm.solving import labels, searches, summary
-from jaxrm.solving.answers import Answers
+from jaxrm.solving.answers import AnswerExtractor
 from jaxrm.solving.checker import CheckChoice, Checker
-from jaxrm.solving.journal import Done, Heading, Journal, journal_of, open_journal
+from jaxrm.solving.journal import Journal, LeadingFields, ProblemResult, journal_of, open_journal
 from jaxrm.solving.problems import Problem, ProblemReader
-from jaxrm.solving.rounds import Rounds, Task
+from jaxrm.solving.scheduler import Scheduler, Task
 from jaxrm.solving.settings import Labelling, Searching, SolveParams
-from jaxrm.solving.tree import Judge, Method, Node
+from jaxrm.solving.tree import Check, Method, Node
 from jaxrm.solving.verifier import Verifier
 
 logger = logging.getLogger(__name__)
 
 Watcher = Callable[[int, int], None]
-"""It gets the number of problems that are done, and of all."""
+"""A function that is told how many problems are done, and how many there are."""
 
-_FREE_TO_CHANGE: tuple[str, ...] = ("batch_size", "check_timeout", "output", "report")
-_FREE_TO_CHANGE += ("skip_long_prompts", "keep_old_lines")
+_FREE_TO_CHANGE = (
+    "batch_size",
+    "check_timeout",
+    "output",
+    "report",
+    "skip_long_prompts",
+    "keep_old_lines",
+)
+"""The settings that may differ when a command resumes."""
 _BATCHES_AT_ONCE = 2
-_PROBLEMS_DRAWN = 3
+_TREES_IN_REPORT = 3
 _SECONDS_BETWEEN_REWRITES = 60
 
 
@@ -42,17 +49,19 @@ def label(
     settings: Labelling,
     check: CheckChoice,
     watcher: Watcher | None = None,
-) -> Iterator[Done]:
-    own = policy.tokenization.settings if policy.tokenization else None
-    separator = settings.step_separator or (own and own.step_separator) or "\n"
+) -> Iterator[ProblemResult]:
+    """Yield each problem's labelled records, in order, and log a summary at the end."""
+    trained = policy.tokenization.settings if policy.tokenization else None
+    separator = settings.step_separator or (trained and trained.step_separator) or "\n"
     stepwise = settings.method in ("rollouts", "bisect")
     reader = ProblemReader(policy.tokenization, separator, stepwise, settings.method != "outcome")
-    problems, totals = reader.read(records, settings.columns), summary.Totals(settings)
+    problems = reader.read(records, settings.columns)
+    totals = summary.Totals(settings)
     with _checker(check, settings) as checker:
         checker.require_truths(problems)
-        rounds = Rounds(policy, settings, separator, checker)
-        solve = functools.partial(_labelled, rounds, settings)
-        work = _Work(rounds, problems, solve, _label_heading, settings.samples, watcher)
+        scheduler = Scheduler(policy, settings, separator, checker)
+        solve = functools.partial(_label_problems, scheduler, settings)
+        work = _Run(scheduler, problems, solve, _label_fields, settings.samples, watcher)
         yield from totals.counted(problems, work.results(settings))
     totals.warn()
     totals.require_checks(checked=True)
@@ -65,18 +74,20 @@ def label(
     )
 
 
-def _label_heading(problem: Problem) -> dict[str, Any]:
-    return problem.identity | problem.asked
+def _label_fields(problem: Problem) -> dict[str, Any]:
+    return problem.identity | problem.prompt_fields
 
 
-def _labelled(rounds: Rounds, settings: Labelling, problems: Sequence[Problem]) -> Iterator[Done]:
+def _label_problems(
+    scheduler: Scheduler, settings: Labelling, problems: Sequence[Problem]
+) -> Iterator[ProblemResult]:
     method = labels.METHODS[settings.method]
     tasks = [Task(p, method(p, settings)) for p in problems]
-    rounds.run(tasks)
+    scheduler.run(tasks)
     for problem, task in zip(problems, tasks, strict=True):
         truth = {} if problem.truth is None else {"ground_truth": problem.truth}
-        lines = [_label_heading(problem) | line | truth for line in task.result or ()]
-        yield Done(lines, summary.notes_of([task]))
+        lines = [_label_fields(problem) | line | truth for line in task.result or ()]
+        yield ProblemResult(lines, summary.metadata_of([task]))
 
 
 def search(
@@ -86,27 +97,28 @@ def search(
     settings: Searching,
     check: CheckChoice,
     watcher: Watcher | None = None,
-) -> Iterator[Done]:
+) -> Iterator[ProblemResult]:
+    """Yield each problem's picks, in order. At the end, log the accuracy and write any report."""
     page = _report_path(settings)
-    reader, totals = (
-        ProblemReader(policy.tokenization, verifier.separator),
-        summary.Totals(settings),
-    )
-    problems, figures, trees = reader.read(records, settings.columns), summary.Figures(), []
+    reader = ProblemReader(policy.tokenization, verifier.separator)
+    problems = reader.read(records, settings.columns)
+    totals = summary.Totals(settings)
+    metrics = summary.Figures()
+    trees = []
     verifier.check_endings(problems)
     checks = bool(check) or any(problem.truth is not None for problem in problems)
     with _checker(check, settings) as checker:
         checker.require_truths(problems if checks else ())
-        rounds = Rounds(policy, settings, verifier.separator, checker, verifier)
-        solve = functools.partial(_searched, rounds, settings, checks)
-        work = _Work(rounds, problems, solve, _search_heading, settings.largest_budget, watcher)
-        for done in totals.counted(problems, work.results(settings)):
-            figures.add(done.lines)
-            trees += done.notes["trees"]
-            yield done
+        scheduler = Scheduler(policy, settings, verifier.separator, checker, verifier)
+        solve = functools.partial(_search_problems, scheduler, settings, checks)
+        work = _Run(scheduler, problems, solve, _search_fields, settings.largest_budget, watcher)
+        for result in totals.counted(problems, work.results(settings)):
+            metrics.add(result.lines)
+            trees += result.metadata["trees"]
+            yield result
     totals.warn()
     totals.require_checks(checks)
-    rows = figures.rows()
+    rows = metrics.rows()
     for row in rows:
         logger.info("%s", summary.describe(row))
     if page:
@@ -125,126 +137,143 @@ def _report_path(settings: Searching) -> Path | None:
     return destination.checked(settings.report, "--report")
 
 
-def _search_heading(problem: Problem) -> dict[str, Any]:
+def _search_fields(problem: Problem) -> dict[str, Any]:
     return {"id": problem.number} | problem.identity
 
 
-def _searched(
-    rounds: Rounds, settings: Searching, checks: bool, problems: Sequence[Problem]
-) -> Iterator[Done]:
-    def one(problem: Problem, method: str, samples: int) -> Method[tuple[Node, dict[str, Any]]]:
+def _search_problems(
+    scheduler: Scheduler, settings: Searching, checks: bool, problems: Sequence[Problem]
+) -> Iterator[ProblemResult]:
+    def run_method(
+        problem: Problem, method: str, samples: int
+    ) -> Method[tuple[Node, dict[str, Any]]]:
         width = settings.width or (3 if method == "mcts" else 4)
         pick = yield from searches.METHODS[method](Node(), samples, width)
         line = {"method": method, "samples": samples, "response": pick.response}
-        line |= {"answer": rounds.checker.answer(problem, pick), "score": pick.score}
+        line |= {"answer": scheduler.checker.answer(problem, pick), "score": pick.score}
         if checks:
-            (line["correct"],) = yield Judge([pick])
+            (line["correct"],) = yield Check([pick])
         if not pick.finished:
             line["cut"] = True
         if pick.tokens_cut:
             line["tokens_cut"] = pick.tokens_cut
         return pick, line
 
-    tasks = [[Task(p, one(p, *run)) for run in settings.runs] for p in problems]
-    rounds.run([task for own in tasks for task in own])
-    for problem, own in zip(problems, tasks, strict=True):
-        heading, lines, trees = _search_heading(problem) | problem.asked, [], []
-        for task in (task for task in own if task.has_room):
+    tasks = [[Task(p, run_method(p, *run)) for run in settings.runs] for p in problems]
+    scheduler.run([task for problem_tasks in tasks for task in problem_tasks])
+    for problem, problem_tasks in zip(problems, tasks, strict=True):
+        leading_fields = _search_fields(problem) | problem.prompt_fields
+        lines, trees = [], []
+        for task in problem_tasks:
+            if not task.has_room:
+                continue
             pick, line = task.result
-            lines.append(heading | line | {"tokens": task.counts["tokens"]})
-            if problem.number < _PROBLEMS_DRAWN and line["samples"] == settings.largest_budget:
+            lines.append(leading_fields | line | {"tokens": task.counts["tokens"]})
+            if problem.number < _TREES_IN_REPORT and line["samples"] == settings.largest_budget:
                 trees.append(summary.outline(problem, pick, line))
-        yield Done(lines, summary.notes_of(own) | {"trees": trees})
+        yield ProblemResult(lines, summary.metadata_of(problem_tasks) | {"trees": trees})
 
 
 def _checker(check: CheckChoice, settings: SolveParams) -> contextlib.closing[Checker]:
-    answers = Answers(settings.answer_pattern)
+    answers = AnswerExtractor(settings.answer_pattern)
     return contextlib.closing(Checker(check, settings.check_timeout, answers))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Work:
-    rounds: Rounds
+class _Run:
+    """This solves all problems of a command in chunks, and resumes from its output file."""
+
+    scheduler: Scheduler
     problems: Sequence[Problem]
-    solve: Callable[[Sequence[Problem]], Iterator[Done]]
-    heading: Heading
+    solve: Callable[[Sequence[Problem]], Iterator[ProblemResult]]
+    leading_fields: LeadingFields
     samples: int
-    """The most that a problem draws at once."""
+    """The most samples that one problem draws at once."""
     watcher: Watcher | None
 
-    def results(self, settings: SolveParams) -> Iterator[Done]:
-        """One for each problem, in order. Those that the output has are read from there."""
+    def results(self, settings: SolveParams) -> Iterator[ProblemResult]:
+        """Yield each problem's result in order. Those in the output file are read from there."""
         output, keep_old = settings.output, settings.keep_old_lines
         if not output:
-            yield from (done for _, done in self._solved(self.problems))
+            yield from (result for _, result in self._solve_in_chunks(self.problems))
             return
         with open_journal(str(output)) as journal:
-            notes = journal.resume(self._fixed(), self.problems, self.heading)
-            if notes:
-                logger.info("%s has %s of %s problems.", output, len(notes), len(self.problems))
-            failed = {n for n, own in enumerate(notes) if summary.has_failed(own)}
+            metadata = journal.resume(self._fixed_settings(), self.problems, self.leading_fields)
+            if metadata:
+                logger.info("%s has %s of %s problems.", output, len(metadata), len(self.problems))
+            failed = {n for n, stored in enumerate(metadata) if summary.has_failed(stored)}
             if failed:
                 logger.info("%s of those came to nothing, and are tried again.", len(failed))
-            if misjudged := self._misjudged(notes, journal) - failed:
-                said = "%s of those were judged by rules that have been corrected, and are redone."
-                logger.info(said, len(misjudged))
-            again = sorted(failed | misjudged)
-            if journal.is_old and (again or len(notes) < len(self.problems)) and not keep_old:
+            if misjudged := self._misjudged(metadata, journal) - failed:
+                message = (
+                    "%s of those were judged by rules that have been corrected, and are redone."
+                )
+                logger.info(message, len(misjudged))
+            to_redo = sorted(failed | misjudged)
+            if journal.is_old and (to_redo or len(metadata) < len(self.problems)) and not keep_old:
                 raise UserError(
                     f"{output} was begun by an earlier jaxrm, which found answers and steps by "
                     "other rules, and left no way to tell whether a model has changed since. "
                     "Choose another --output, or add to this one with --keep-old-lines."
                 )
-            if again:
-                self._try_again([self.problems[n] for n in again], journal)
+            if to_redo:
+                self._redo([self.problems[n] for n in to_redo], journal)
             yield from journal.read()
-            for problem, done in self._solved(self.problems[len(notes) :]):
-                journal.add(problem, done)
-                yield done
+            for problem, result in self._solve_in_chunks(self.problems[len(metadata) :]):
+                journal.add(problem, result)
+                yield result
 
-    def _misjudged(self, notes: Sequence[dict[str, Any]], journal: Journal) -> set[int]:
+    def _misjudged(self, metadata: Sequence[dict[str, Any]], journal: Journal) -> set[int]:
         """Return the numbers of the stored problems whose lines today's rules may change."""
-        if all("rules" in own for own in notes):
+        if all("rules" in stored for stored in metadata):
             return set()
         return {
             problem.number
-            for problem, done in zip(self.problems, journal.read(), strict=False)
-            if "rules" not in done.notes and self.rounds.checker.was_misjudged(problem, done.text())
+            for problem, result in zip(self.problems, journal.read(), strict=False)
+            if "rules" not in result.metadata
+            and self.scheduler.checker.was_misjudged(problem, result.text())
         }
 
-    def _solved(self, problems: Sequence[Problem]) -> Iterator[tuple[Problem, Done]]:
-        batch = self.rounds.sampling.total_batch_size(self.rounds.policy.devices)
-        window = max(_BATCHES_AT_ONCE * batch // self.samples, 1)
-        total, watch = len(self.problems), self.watcher or (lambda done, total: None)
-        for first in range(0, len(problems), window):
+    def _solve_in_chunks(
+        self, problems: Sequence[Problem]
+    ) -> Iterator[tuple[Problem, ProblemResult]]:
+        batch = self.scheduler.sampling.total_batch_size(self.scheduler.policy.devices)
+        chunk_size = max(_BATCHES_AT_ONCE * batch // self.samples, 1)
+        total = len(self.problems)
+        watch = self.watcher or (lambda done, total: None)
+        for first in range(0, len(problems), chunk_size):
             watch(total - len(problems) + first, total)
-            some = problems[first : first + window]
-            yield from zip(some, self.solve(some), strict=True)
+            chunk = problems[first : first + chunk_size]
+            yield from zip(chunk, self.solve(chunk), strict=True)
         watch(total, total)
 
-    def _try_again(self, problems: Sequence[Problem], journal: Journal) -> None:
-        """Their lines go in their places, for which the whole file is written anew now and then."""
-        results, written_at = dict[int, Done](), time.monotonic()
-        for problem, done in dataclasses.replace(self, problems=problems)._solved(problems):
-            results[problem.number] = done
+    def _redo(self, problems: Sequence[Problem], journal: Journal) -> None:
+        """Solve stored problems again. Replacing their lines rewrites the file, so that is rare."""
+        results: dict[int, ProblemResult] = {}
+        written_at = time.monotonic()
+        for problem, result in dataclasses.replace(self, problems=problems)._solve_in_chunks(
+            problems
+        ):
+            results[problem.number] = result
             if problem is problems[-1] or time.monotonic() > written_at + _SECONDS_BETWEEN_REWRITES:
                 journal.replace(results)
                 results, written_at = {}, time.monotonic()
 
-    def _fixed(self) -> dict[str, Any]:
-        """What a resume may not change. A server may have moved, so its address is not among it."""
-        rounds = self.rounds
-        settings = dataclasses.asdict(rounds.sampling)
-        found = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
-        if isinstance(rounds.sampling, Searching):
-            methods, budgets = zip(*rounds.sampling.runs, strict=True)
-            found["end_unfinished"] = bool(rounds.sampling.end_unfinished)
-            found["method"], found["samples"] = [*dict.fromkeys(methods)], [*dict.fromkeys(budgets)]
-        tokenization = rounds.policy.tokenization
-        found["as_chat"] = bool(tokenization and tokenization.settings.as_chat)
-        found["step_separator"] = rounds.separator
-        for role, model in (("policy", rounds.policy), ("verifier", rounds.verifier)):
-            found[role] = model and ("a server" if is_url(model.name) else model.name.rstrip("/"))
+    def _fixed_settings(self) -> dict[str, Any]:
+        """Return what a resume may not change. A server may move, so its address is left out."""
+        scheduler = self.scheduler
+        settings = dataclasses.asdict(scheduler.sampling)
+        fixed = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
+        if isinstance(scheduler.sampling, Searching):
+            methods, budgets = zip(*scheduler.sampling.runs, strict=True)
+            fixed["end_unfinished"] = bool(scheduler.sampling.end_unfinished)
+            fixed["method"], fixed["samples"] = [*dict.fromkeys(methods)], [*dict.fromkeys(budgets)]
+        tokenization = scheduler.policy.tokenization
+        fixed["as_chat"] = bool(tokenization and tokenization.settings.as_chat)
+        fixed["step_separator"] = scheduler.separator
+        for role, model in (("policy", scheduler.policy), ("verifier", scheduler.verifier)):
+            fixed[role] = None
             if model:
-                found |= {f"{role}'s {name}": value for name, value in model.identity().items()}
-        return found | rounds.checker.identity()
+                fixed[role] = "a server" if is_url(model.name) else model.name.rstrip("/")
+                fixed |= {f"{role}'s {name}": value for name, value in model.identity().items()}
+        return fixed | scheduler.checker.identity()

@@ -1,4 +1,4 @@
-"""Whether two answers are equal, as far as that can be told without algebra."""
+"""This module compares answers, as far as that can be done without algebra."""
 
 import contextlib
 import math
@@ -6,12 +6,12 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-MOST_CHARACTERS = 1000
+MAX_CHARACTERS = 1000
 """A longer answer is compared only as text, so that the cost stays linear in its length."""
 
 _TEXT = r"\\(?:text|textbf|textrm|textit|mbox|mathrm|mathbf)\s*+"
 _DECORATION = r"\\?\$|\\[()\[\]!,;:]|\\(?:left|right|displaystyle)\b|\*\*$|^\*\*"
-_RESPELLINGS = [
+_NORMALIZATIONS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (rf"(\\\\)|{_DECORATION}", r"\1"),
@@ -87,12 +87,14 @@ _TAIL = re.compile(
 )
 
 
-class Form(NamedTuple):
+class NormalizedAnswer(NamedTuple):
+    """This is an answer that is split into its value, its unit and its variable's name."""
+
     value: Fraction | str
     """A number, or else the text without its spacing and decoration."""
     unit: str
     name: str
-    """The x of x = 4."""
+    """The variable's name, such as the x of x = 4."""
     formula: str
     """The answer without its unit, in LaTeX."""
 
@@ -102,19 +104,19 @@ class Form(NamedTuple):
 
     @property
     def is_words(self) -> bool:
-        """Small letters without a vowel, as in xy, are a product."""
+        """Return whether the value is words. Lowercase letters without a vowel are a product."""
         letters = str(self.value)
         return bool(_WORDS.fullmatch(letters)) and not _VARIABLES.fullmatch(letters)
 
     @property
     def is_ratio(self) -> bool:
-        """Whether a time may be a ratio instead: 9:16 is in lowest terms, and 3:45 is not."""
+        """Return whether a time may be a ratio: 9:16 is in lowest terms, and 3:45 is not."""
         terms = None if self.unit else _RATIO.fullmatch(self.formula.replace(" ", ""))
         return terms is not None and math.gcd(*map(int, terms.groups())) == 1
 
     @property
     def key(self) -> Fraction | str:
-        """The value that equal answers share. Case counts in variables, and in genotypes as Aa."""
+        """Return what equal answers share. Case counts in variables, and in genotypes like Aa."""
         folded = str(self.value).casefold()
         keeps_case = _VARIABLES.fullmatch(folded) or _GENOTYPE.fullmatch(folded)
         return folded if self.is_words and not keeps_case else self.value
@@ -125,56 +127,59 @@ class Form(NamedTuple):
         return not is_plain
 
 
-def are_equal(one: Form, other: Form) -> bool:
-    """A unit or a name that only one of them has is decoration."""
-    has_conflict = _differ(one.unit, other.unit) or _differ(one.name, other.name)
-    return one.key == other.key and not has_conflict
+def are_equal(first: NormalizedAnswer, second: NormalizedAnswer) -> bool:
+    """Return whether two answers are equal. A unit or a name that only one has is ignored."""
+    has_conflict = _differ(first.unit, second.unit) or _differ(first.name, second.name)
+    return first.key == second.key and not has_conflict
 
 
-def settled(one: Form, other: Form) -> bool | None:
-    """Equality under `--check math`. None if it takes algebra.
+def equal_without_algebra(first: NormalizedAnswer, second: NormalizedAnswer) -> bool | None:
+    """Return whether two answers are equal under `--check math`, or None if that takes algebra.
 
-    math-verify drops units, rounds, and reads a time as a ratio and a word as a product.
+    These cases are decided here because math-verify drops units, rounds, and reads a time as a
+    ratio and a word as a product.
     """
-    if are_equal(one, other):
+    if are_equal(first, second):
         return True
-    if one.key == other.key or _differ(one.unit, other.unit):
+    if first.key == second.key or _differ(first.unit, second.unit):
         return False
-    if isinstance(one.value, Fraction) and isinstance(other.value, Fraction):
-        if "percent" in (one.unit, other.unit) and one.unit != other.unit:
-            percent, share = (one, other) if one.unit else (other, one)
+    if isinstance(first.value, Fraction) and isinstance(second.value, Fraction):
+        if "percent" in (first.unit, second.unit) and first.unit != second.unit:
+            percent, share = (first, second) if first.unit else (second, first)
             return percent.value == 100 * share.value
-        may_be_rounded = _recurs(one.value) != _recurs(other.value)
+        may_be_rounded = _is_repeating_decimal(first.value) != _is_repeating_decimal(second.value)
         return None if may_be_rounded else False
-    if (one.is_words and other.is_words) or (one.is_time and other.is_time):
+    if (first.is_words and second.is_words) or (first.is_time and second.is_time):
         return False
-    if any(form.is_time and not form.is_ratio for form in (one, other)):
+    if any(form.is_time and not form.is_ratio for form in (first, second)):
         return False
-    return False if max(len(one.formula), len(other.formula)) > MOST_CHARACTERS else None
+    is_too_long = max(len(first.formula), len(second.formula)) > MAX_CHARACTERS
+    return False if is_too_long else None
 
 
-def _differ(one: str, other: str) -> bool:
-    return bool(one and other and one != other)
+def _differ(first: str, second: str) -> bool:
+    return bool(first and second and first != second)
 
 
-def _recurs(number: Fraction) -> bool:
-    """Whether its decimals never end."""
+def _is_repeating_decimal(number: Fraction) -> bool:
+    """Return whether the number's decimals never end."""
     return pow(10, number.denominator.bit_length(), number.denominator) != 0
 
 
-def form_of(answer: str) -> Form:
+def normalize(answer: str) -> NormalizedAnswer:
+    """Parse an answer's text, so that different ways to write one value compare equal."""
     text = answer.strip().removesuffix(".")
-    for pattern, replacement in _RESPELLINGS:
+    for pattern, replacement in _NORMALIZATIONS:
         text = pattern.sub(replacement, text)
     text = " ".join(text.split()).removesuffix(".")
-    if len(text) > MOST_CHARACTERS:
-        return Form(_bare(text), "", "", text)
+    if len(text) > MAX_CHARACTERS:
+        return NormalizedAnswer(_stripped(text), "", "", text)
     if whole := _WRAPPED.fullmatch(text):
         formula, words = _without_unit(whole[1].strip())
         formula = formula if words else text
     else:
         formula, words = _without_unit(text)
-    name, bare = "", _bare(formula)
+    name, bare = "", _stripped(formula)
     if named := _NAME.fullmatch(bare):
         name, bare = named.groups()
     if ", " not in formula and _THOUSANDS.fullmatch(bare):
@@ -184,36 +189,36 @@ def form_of(answer: str) -> Form:
         scale = _SCALES[words.pop(0)]
         value, formula = value * scale, rf"{formula} \times {scale}"
     if words and words[0] in _SCALES:
-        return Form(_bare(text), "", "", text)
+        return NormalizedAnswer(_stripped(text), "", "", text)
     formula = _E_NOTATION.sub(r" \\times 10^{\1}", formula)
     formula = formula.replace(r"\text{ degree }", r"^\circ").replace(r"\text{ percent }", r"\%")
-    return Form(value, _unit(words), name, formula)
+    return NormalizedAnswer(value, _unit(words), name, formula)
 
 
-def _bare(text: str) -> str:
-    """A space between two digits stays."""
+def _stripped(text: str) -> str:
+    """Remove text commands and spaces, but keep a space between two digits."""
     text = " ".join(_WRAPPED.sub(r"\1", text).split())
     return _NEEDLESS_SPACE.sub("", _ONE_CHARACTER.sub(r"\1\2", text)).removesuffix(".")
 
 
 def _without_unit(text: str) -> tuple[str, list[str]]:
-    """A quantity, and the words of its unit."""
+    """Split a text into a quantity and the words of its unit."""
     quantity, words = text, list[str]()
     while tail := _TAIL.search(quantity, max(len(quantity) - 80, 0)):
-        own = re.findall(r"[a-z]+|\d+", _WRAPPED.sub(r" \1 ", tail[0]).lower())
-        if own and _may_be_variables(tail[0], own):
+        tail_words = re.findall(r"[a-z]+|\d+", _WRAPPED.sub(r" \1 ", tail[0]).lower())
+        if tail_words and _may_be_variables(tail[0], tail_words):
             break
-        quantity, words = quantity[: tail.start()], [*map(_singular, own), *words]
+        quantity, words = quantity[: tail.start()], [*map(_singular, tail_words), *words]
     is_quantity = re.search(r"\d|\\pi", quantity) and not quantity.endswith(("+", "-", "=", "_"))
     has_unit = any(not _UNITS.get(word, word).isdigit() for word in words)
     if not (is_quantity and has_unit) or words[0].isdigit() or _NO_UNIT.search(" ".join(words)):
         return text, []
-    spelt = text.removeprefix(quantity).strip()
-    return quantity.replace(f"{spelt},", ","), words  # Each item of a list may have it.
+    unit_text = text.removeprefix(quantity).strip()
+    return quantity.replace(f"{unit_text},", ","), words  # Each item of a list may have it.
 
 
 def _may_be_variables(tail: str, words: list[str]) -> bool:
-    r"""Short words outside \text{}, unless they are known, or are a rate such as m/s."""
+    r"""Return whether these are short words outside \text{}, and no known unit or rate like m/s."""
     first = _singular(words[0])
     is_known = len(first) > 1 and first in (*_UNITS, "per")
     is_rate = "/" in tail and words[-1] in _UNITS
@@ -221,12 +226,12 @@ def _may_be_variables(tail: str, words: list[str]) -> bool:
 
 
 def _singular(word: str) -> str:
-    """ms is no plural of m."""
+    """Remove a plural's s, but not from a short word: ms is no plural of m."""
     return word.removesuffix("s") if len(word) > 2 and not _NO_UNIT.fullmatch(word) else word
 
 
 def _unit(words: list[str]) -> str:
-    """One spelling, in which square metres per second are `m 2 s`."""
+    """Return a unit's canonical spelling, in which square metres per second are `m 2 s`."""
     unit = " ".join(_UNITS.get(word, word) for word in words if word != "per")
     return re.sub(r"^([23]) (\w+)", r"\2 \1", unit)
 
@@ -236,11 +241,11 @@ def _value(text: str) -> Fraction | str:
         if _PLAIN_NUMBER.fullmatch(text):
             return Fraction(text)
         if fraction := _FRACTION.fullmatch(text):
-            sign, whole, above, below = fraction.groups()
-            size = int(whole or 0) + Fraction(int(above), int(below))
+            sign, whole, numerator, denominator = fraction.groups()
+            size = int(whole or 0) + Fraction(int(numerator), int(denominator))
             return -size if sign else size
         if power := _POWER_OF_TEN.fullmatch(text):
             sign, factor, exponent = power.groups()
             return Fraction(f"{sign}{factor or 1}e{exponent}")
-    spelt = _TIME.fullmatch(text) or _CHOICE.fullmatch(text)
-    return spelt[1] if spelt else text
+    time_or_choice = _TIME.fullmatch(text) or _CHOICE.fullmatch(text)
+    return time_or_choice[1] if time_or_choice else text

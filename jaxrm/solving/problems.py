@@ -1,4 +1,4 @@
-"""From records to problems: a prompt as training renders it, its right answer, its solutions."""
+"""This module reads problems: each has a prompt, a right answer and perhaps solutions."""
 
 import dataclasses
 import itertools
@@ -24,55 +24,70 @@ _RESPONSES = ("response", "completion", "candidate")
 
 
 class Problem(NamedTuple):
+    """A problem is one record of `label` or `search`, with its prompt rendered."""
+
     number: int
     where: str
     record: dict[str, Any]
-    """The user's own fields, for a checker."""
+    """The record's own fields, which a user's checker gets."""
     identity: dict[str, Any]
-    asked: dict[str, Any]
-    """The fields that give training and a verifier this prompt."""
-    opening: OpenPrompt
+    prompt_fields: dict[str, Any]
+    """The fields from which training and a verifier get this same prompt."""
+    open_prompt: OpenPrompt
     truth: Any
     separator: str
     solutions: list[list[str]]
-    """Those that the record brings, in steps that keep their separators."""
+    """The solutions that the record brings, as steps that keep their separators."""
 
     def continued(self, response: str) -> Rendered:
-        return self.opening.continued(response)
+        return self.open_prompt.continued(response)
 
     def prefixes(self, steps: list[str]) -> list[str]:
-        """The solution up to each step, and on to the end of the policy's token, such as `.\\n\\n`.
+        r"""Return the solution up to each step's end, extended to the end of the policy's token.
 
-        Without its tokenizer, line breaks in a row are taken for one token.
+        Such a token may be `.\n\n`. Without the tokenizer, consecutive line breaks are taken for
+        one token.
         """
-        whole, ends = "".join(steps), list(itertools.accumulate(map(len, steps[:-1])))
-        if ends and (tokenization := self.opening.tokenization):
+        whole = "".join(steps)
+        ends = list(itertools.accumulate(map(len, steps[:-1])))
+        tokenization = self.open_prompt.tokenization
+        if ends and tokenization:
             rendered = self.continued(whole)
             origin = len(rendered.text) - len(whole)
-            places = tokenization.token_ends(rendered, [origin + end for end in ends])
-            ends = [max(place - origin, end) for place, end in zip(places, ends, strict=True)]
+            token_ends = tokenization.token_ends(rendered, [origin + end for end in ends])
+            ends = [max(place - origin, end) for place, end in zip(token_ends, ends, strict=True)]
         elif ends:
-            ends = [found.end() for end in ends if (found := _LINE_BREAKS.match(whole, end))]
+            ends = [match.end() for end in ends if (match := _LINE_BREAKS.match(whole, end))]
         return [*(whole[:end] for end in ends), whole]
 
     def form(self, response: str, finished: bool, rules: context.FormRules) -> Words:
-        """The text that `asked` and this response would give a model with these rules."""
-        is_prompt, step_ends = "prompt" in self.asked, () if finished else [len(response)]
-        prompt = self.asked["prompt" if is_prompt else "question"]
-        around = context.Surroundings(Record.of(self.where, self.asked), ends_line=not is_prompt)
-        return around.form(DraftText(prompt, response, (), step_ends, finished=finished), rules)
+        """Return the text that a model with these `rules` gets from this prompt and `response`."""
+        is_prompt = "prompt" in self.prompt_fields
+        step_ends = () if finished else [len(response)]
+        prompt = self.prompt_fields["prompt" if is_prompt else "question"]
+        chat_context = context.Surroundings(
+            Record.of(self.where, self.prompt_fields), ends_line=not is_prompt
+        )
+        return chat_context.form(
+            DraftText(prompt, response, (), step_ends, finished=finished), rules
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class ProblemReader:
+    """This reads a source's records as problems."""
+
     tokenization: Tokenization | None
     separator: str
     stepwise: bool = False
-    """That layout starts a line after any plain prompt. The others do after a `question`."""
+    """Whether a line break follows any plain prompt, as in the stepwise layout. Otherwise one
+    follows only a `question`."""
     takes_solutions: bool = False
+    """Whether to read the solutions that a record brings."""
 
     def read(self, source: Any, columns: str) -> list[Problem]:
-        prompts, renames = PromptReader(self.tokenization, False), parse_renames(columns)
+        prompts = PromptReader(self.tokenization, continue_final_message=False)
+        renames = parse_renames(columns)
         records = records_of(source, (*PROMPTS_OR_CHATS, *TRUTHS), renames)
         problems = [self._problem(n, record, prompts) for n, record in enumerate(records)]
         if not problems:
@@ -87,16 +102,18 @@ class ProblemReader:
         if isinstance(prompt, list) and prompt[-1].role == "assistant":
             raise record.field_error(name, "ends with an assistant's turn, so it asks nothing")
         column = "prompt" if name == "prompt" or isinstance(prompt, list) else "question"
-        around = {key: record.raw(key) for key in context.COLUMNS}
-        spelt = prompt if isinstance(prompt, str) else list(map(Spelling().of, prompt))
-        asked = {column: spelt} | {k: v for k, v in around.items() if not is_blank(v)}
+        chat_context = {key: record.raw(key) for key in context.COLUMNS}
+        prompt_json = prompt if isinstance(prompt, str) else list(map(Spelling().of, prompt))
+        prompt_fields = {column: prompt_json} | {
+            k: v for k, v in chat_context.items() if not is_blank(v)
+        }
         truth = next((value for value in map(record.raw, TRUTHS) if not is_blank(value)), None)
         return Problem(
             number,
             record.where,
             as_json(dict(zip(map(str, record.keys), record.values, strict=True))),
             identity(record),
-            as_json(asked),
+            as_json(prompt_fields),
             prompts.read(record, name, prompt, ends_line=self.stepwise or column == "question"),
             as_json(truth),
             self.separator,
@@ -112,12 +129,12 @@ class ProblemReader:
             *steps, last = record.get(name, list_of(text))
             return [[*(step.removesuffix(self.separator) + self.separator for step in steps), last]]
         if present("outputs"):
-            found = [output.get("response", text) for output in record.children("outputs")]
+            responses = [output.get("response", text) for output in record.children("outputs")]
         elif present("responses"):
-            found = record.get("responses", list_of(text))
+            responses = record.get("responses", list_of(text))
         elif name := present(*_RESPONSES):
             reply = chat.content(record, name)
-            found = [reply if isinstance(reply, str) else reply[-1].content]
+            responses = [reply if isinstance(reply, str) else reply[-1].content]
         else:
-            found = []
-        return [steps_of(response, self.separator) for response in found]
+            responses = []
+        return [steps_of(response, self.separator) for response in responses]

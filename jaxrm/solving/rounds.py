@@ -1,4 +1,4 @@
-"""Runs methods on many problems side by side, and asks each model once a round for all of them."""
+"""The scheduler runs methods on many problems, and sends each model one batch in each round."""
 
 import collections
 import dataclasses
@@ -9,23 +9,25 @@ from jaxrm.sampling.policy import Policy, Request, Sample
 from jaxrm.sampling.settings import Sampling
 from jaxrm.solving.checker import Checker
 from jaxrm.solving.problems import Problem
-from jaxrm.solving.tree import Draw, Group, Judge, Method, Node, Rate
+from jaxrm.solving.tree import Check, Expand, GroupByAnswer, Method, Node, Score
 from jaxrm.solving.verifier import Verifier
 
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """One method at work on one problem."""
+    """A task is one method that runs on one problem."""
 
     problem: Problem
     method: Method[Any]
-    question: Any = None
+    query: Any = None
+    """What the method is waiting for, or None once it has ended."""
     result: Any = None
     draws: int = 0
+    """How many requests it has sent to the policy."""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    """Tokens, and what `summary` reports."""
+    """The sampled tokens, and the other counts that `summary` reports."""
     failures: list[str] = dataclasses.field(default_factory=list)
-    """The checker's."""
+    """Why each of its failed checks failed."""
     no_room: str = ""
     """Why the policy can add no token to the prompt. The task then ends without a result."""
 
@@ -34,17 +36,20 @@ class Task:
         return not self.no_room
 
     def reply(self, reply: Any) -> None:
+        """Send the method its reply, and keep its next query or its result."""
         if not self.has_room:
-            self.question = None
+            self.query = None
             return
         try:
-            self.question = self.method.send(reply)
+            self.query = self.method.send(reply)
         except StopIteration as stop:
-            self.question, self.result = None, stop.value
+            self.query, self.result = None, stop.value
 
 
 @dataclasses.dataclass(frozen=True)
-class Rounds:
+class Scheduler:
+    """This answers the queries of tasks with the policy, the verifier and the checker."""
+
     policy: Policy
     sampling: Sampling
     separator: str
@@ -52,66 +57,69 @@ class Rounds:
     verifier: Verifier | None = None
 
     def run(self, tasks: Sequence[Task]) -> None:
+        """Run the tasks until each has its result."""
         for task in tasks:
             task.reply(None)
-        answerers: dict[type, Any] = {
-            Draw: self._draw,
-            Rate: self._rate,
-            Group: self._group,
-            Judge: self._judge,
+        handlers: dict[type, Any] = {
+            Expand: self._expand,
+            Score: self._score,
+            GroupByAnswer: self._group,
+            Check: self._check,
         }
-        while any(task.question for task in tasks):
-            for kind, answer in answerers.items():
-                if asking := [task for task in tasks if isinstance(task.question, kind)]:
-                    for task, reply in zip(asking, answer(asking), strict=True):
+        while any(task.query for task in tasks):
+            for kind, handle in handlers.items():
+                if waiting := [task for task in tasks if isinstance(task.query, kind)]:
+                    for task, reply in zip(waiting, handle(waiting), strict=True):
                         task.reply(reply)
 
-    def _draw(self, tasks: list[Task]) -> list[list[list[Node]]]:
-        """Methods that ask the same get the same samples, which are drawn once."""
-        asked: dict[tuple[bool, bool], dict[Request, list[Sample]]] = collections.defaultdict(dict)
-        requests = [[self._request(task, node) for node in task.question.nodes] for task in tasks]
-        for task, own in zip(tasks, requests, strict=True):
-            for request in own:
-                asked[task.question.whole, task.question.greedy][request] = []
-        for (whole, greedy), found in asked.items():
+    def _expand(self, tasks: list[Task]) -> list[list[list[Node]]]:
+        """Sample children for the tasks' nodes. Equal requests are sampled once, and shared."""
+        # Requests are batched by their mode, which is the query's `whole` and `greedy`.
+        samples: dict[tuple[bool, bool], dict[Request, list[Sample]]] = collections.defaultdict(
+            dict
+        )
+        requests = [[self._request(task, node) for node in task.query.nodes] for task in tasks]
+        for task, task_requests in zip(tasks, requests, strict=True):
+            for request in task_requests:
+                samples[task.query.whole, task.query.greedy][request] = []
+        for (whole, greedy), batch in samples.items():
             sampling = (
                 dataclasses.replace(self.sampling, temperature=0) if greedy else self.sampling
             )
-            drawn = self.policy.sample(list(found), sampling, "" if whole else self.separator)
-            found |= zip(list(found), drawn, strict=True)
+            drawn = self.policy.sample(list(batch), sampling, "" if whole else self.separator)
+            batch.update(zip(list(batch), drawn, strict=True))
         replies, counted = [], set()
-        for task, own in zip(tasks, requests, strict=True):
-            how, broods = (task.question.whole, task.question.greedy), []
-            for node, request in zip(task.question.nodes, own, strict=True):
-                broods.append([self._child(task, node, sample) for sample in asked[how][request]])
-                if task.has_room and (how, request) not in counted:
-                    counted.add((how, request))
-                    ends = [child.end for child in broods[-1] if not child.can_go_on]
+        for task, task_requests in zip(tasks, requests, strict=True):
+            mode = (task.query.whole, task.query.greedy)
+            reply = []
+            for node, request in zip(task.query.nodes, task_requests, strict=True):
+                children = [self._child(task, node, sample) for sample in samples[mode][request]]
+                reply.append(children)
+                if task.has_room and (mode, request) not in counted:
+                    counted.add((mode, request))
+                    ends = [child.end for child in children if not child.can_continue]
                     task.counts.update(ended=len(ends), cut=ends.count("length"))
-            replies.append(broods)
+            replies.append(reply)
         return replies
 
     def _request(self, task: Task, node: Node) -> Request:
-        problem, limit = task.problem, self.sampling.max_new_tokens - node.tokens
         task.draws += 1
-        prompt = problem.continued(node.response)
-        samples, draw = task.question.samples, task.draws - 1
         return Request(
-            prompt,
-            problem.number,
-            samples,
-            limit,
-            draw,
+            prompt=task.problem.continued(node.response),
+            record=task.problem.number,
+            samples=task.query.samples,
+            limit=self.sampling.max_new_tokens - node.tokens,
+            draw=task.draws - 1,
             response_so_far=node.response,
-            where=problem.where,
+            where=task.problem.where,
         )
 
     def _child(self, task: Task, parent: Node, sample: Sample) -> Node:
         text = sample.after(parent.response)
         if not parent.response:
-            text = text.removeprefix(task.problem.opening.before_reply)
+            text = text.removeprefix(task.problem.open_prompt.before_reply)
         child = Node(text, sample.end, parent.tokens + sample.tokens, parent, stop=sample.stop)
-        if child.can_go_on and child.tokens >= self.sampling.max_new_tokens:
+        if child.can_continue and child.tokens >= self.sampling.max_new_tokens:
             child.end = "length"
         parent.children.append(child)
         if sample.no_room and not parent.response:
@@ -120,17 +128,17 @@ class Rounds:
         task.counts["tokens"] += sample.tokens
         return child
 
-    def _rate(self, tasks: list[Task]) -> list[None]:
+    def _score(self, tasks: list[Task]) -> list[None]:
         assert self.verifier is not None
-        if items := [(task.problem, node) for task in tasks for node in task.question.nodes]:
+        if items := [(task.problem, node) for task in tasks for node in task.query.nodes]:
             self.verifier.rate(items)
         return [None] * len(tasks)
 
     def _group(self, tasks: list[Task]) -> list[list[list[Node]]]:
         replies = []
         for task in tasks:
-            found = ((n, self.checker.answer(task.problem, n)) for n in task.question.nodes)
-            answers = {node: answer for node, answer in found if answer}
+            extracted = ((n, self.checker.answer(task.problem, n)) for n in task.query.nodes)
+            answers = {node: answer for node, answer in extracted if answer}
             keys, failures = self.checker.group(list(answers.values()))
             groups = collections.defaultdict(list)
             for node, key in zip(answers, keys, strict=True):
@@ -140,20 +148,22 @@ class Rounds:
             replies.append(list(groups.values()))
         return replies
 
-    def _judge(self, tasks: list[Task]) -> list[list[bool | None]]:
-        """Equal solutions are checked once."""
+    def _check(self, tasks: list[Task]) -> list[list[bool | None]]:
+        """Check the tasks' nodes. Equal solutions are checked once."""
         solutions = {
             (task.problem.number, node.response, node.stop): (task.problem, node)
             for task in tasks
-            for node in task.question.nodes
+            for node in task.query.nodes
         }
-        found = dict(zip(solutions, self.checker.check(list(solutions.values())), strict=True))
+        verdict_of = dict(zip(solutions, self.checker.check(list(solutions.values())), strict=True))
         replies = []
         for task in tasks:
-            problem, nodes = task.problem, task.question.nodes
-            own = [found[problem.number, node.response, node.stop] for node in nodes]
-            task.failures += [verdict for verdict in own if isinstance(verdict, str)]
-            task.counts.update(checked=own.count(False) + own.count(True), right=own.count(True))
-            task.counts.update(self.checker.metadata(problem, nodes))
-            replies.append([None if isinstance(verdict, str) else verdict for verdict in own])
+            problem, nodes = task.problem, task.query.nodes
+            verdicts = [verdict_of[problem.number, node.response, node.stop] for node in nodes]
+            task.failures += [verdict for verdict in verdicts if isinstance(verdict, str)]
+            task.counts.update(
+                checked=verdicts.count(False) + verdicts.count(True), right=verdicts.count(True)
+            )
+            task.counts.update(self.checker.answer_counts(problem, nodes))
+            replies.append([None if isinstance(verdict, str) else verdict for verdict in verdicts])
         return replies

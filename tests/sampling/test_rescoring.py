@@ -37,7 +37,7 @@ def never(items):
 
 
 @pytest.mark.parametrize(
-    ("family", "mesh", "rows", "cells"),
+    ("family", "mesh", "rows", "slots"),
     [
         ("gemma2", "dp=2,tp=2", 3, None),
         ("gpt_oss", "dp=1", 1, None),

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from jaxrm.errors import UserError
-from jaxrm.solving.answers import Answers
+from jaxrm.solving.answers import AnswerExtractor
 from jaxrm.solving.checker import Checker
-from jaxrm.solving.equality import are_equal, form_of, settled
+from jaxrm.solving.equality import are_equal, equal_without_algebra, normalize
 from tests.solving.scripted import PROBLEM, label, verdicts
 
 
@@ -64,14 +64,14 @@ from tests.solving.scripted import PROBLEM, label, verdicts
     ],
 )
 def test_a_replys_answer(reply, parts):
-    assert Answers().parts(reply) == parts
+    assert AnswerExtractor().parts(reply) == parts
 
 
 def test_a_pattern_applies_to_a_worked_right_answer_and_not_to_a_bare_one():
-    assert Answers(r"^Z: (.*)").parts("Z: 1\nZ: 2\n#### 3") == ["2"]
-    assert Answers(r"^Z: (.*)").expected("Add them.\nZ: 2") == "2"
-    assert Answers(r"^Z: (.*)").expected("Add them.\n#### 3") == "3"
-    digits = Answers(r"\d+")
+    assert AnswerExtractor(r"^Z: (.*)").parts("Z: 1\nZ: 2\n#### 3") == ["2"]
+    assert AnswerExtractor(r"^Z: (.*)").expected("Add them.\nZ: 2") == "2"
+    assert AnswerExtractor(r"^Z: (.*)").expected("Add them.\n#### 3") == "3"
+    digits = AnswerExtractor(r"\d+")
     assert digits.parts("3 or 4") == ["4"]
     assert [digits.expected(t) for t in ("3/4", r"\frac{3}{4}")] == ["3/4", r"\frac{3}{4}"]
 
@@ -101,7 +101,7 @@ EQUAL = [
 
 
 def test_exact_ignores_decoration_and_nothing_else():
-    forms = [(n, form_of(answer), answer) for n, group in enumerate(EQUAL) for answer in group]
+    forms = [(n, normalize(answer), answer) for n, group in enumerate(EQUAL) for answer in group]
     wrong = [(a, b) for m, x, a in forms for n, y, b in forms if are_equal(x, y) != (m == n)]
     assert wrong == []
     for one, other in [
@@ -110,7 +110,7 @@ def test_exact_ignores_decoration_and_nothing_else():
         ("3%", r"3^\circ"),
         ("3 m/s", "3 s/m"),
     ]:
-        assert not are_equal(form_of(one), form_of(other))
+        assert not are_equal(normalize(one), normalize(other))
 
 
 def test_math_takes_algebra_from_math_verify_and_nothing_else():
@@ -159,7 +159,7 @@ def test_math_takes_algebra_from_math_verify_and_nothing_else():
     lines = label({}, records, "math", method="bisect", check_timeout=120).line
     found = dict(zip(equal + unequal, (line["outcome"] for line in lines), strict=True))
     assert [pair for pair in found if found[pair]] == equal
-    with contextlib.closing(Checker("math", 120, Answers())) as checker:
+    with contextlib.closing(Checker("math", 120, AnswerExtractor())) as checker:
         keys, failures = checker.group([r"2\sqrt{2}", "3", r"\sqrt{8}"])
     assert (keys[0] == keys[2] != keys[1], failures) == (True, [])
 
@@ -170,8 +170,8 @@ def test_math_takes_algebra_from_math_verify_and_nothing_else():
 def test_a_long_answer_is_compared_at_once(piece):
     """At a cost that grew with the square of the length, this would take minutes."""
     text = piece * 30_000 + "x"
-    for answer in [text, *Answers().parts(text), *Answers().parts(f"#### {text}")]:
-        assert settled(form_of("5"), form_of(answer)) is not True
+    for answer in [text, *AnswerExtractor().parts(text), *AnswerExtractor().parts(f"#### {text}")]:
+        assert equal_without_algebra(normalize("5"), normalize(answer)) is not True
 
 
 def test_a_formula_is_compared_as_one_unless_the_user_asks_for_exact(monkeypatch):
@@ -208,7 +208,7 @@ def test_the_answer_comes_from_the_reply(caplog):
 
 
 def test_words_vote_together_in_any_case():
-    keys, _ = Checker("exact", 1, Answers()).group(["Yes", "no", "yes"])
+    keys, _ = Checker("exact", 1, AnswerExtractor()).group(["Yes", "no", "yes"])
     assert keys[0] == keys[2] != keys[1]
 
 

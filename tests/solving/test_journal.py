@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxrm import RunError, UserError
-from jaxrm.solving.equality import Form
+from jaxrm.solving.equality import NormalizedAnswer
 from jaxrm.solving.journal import Journal, open_journal
 from tests.solving.scripted import PROBLEM, label, search
 
@@ -189,7 +189,7 @@ def test_what_the_first_rules_misjudged_is_redone_and_the_rest_stays(tmp_path, m
         return [[output["label"] for output in line["outputs"]] for line in found.line], drawn
 
     with monkeypatch.context() as patch:
-        patch.setattr(Form, "key", property(lambda form: form.value))
+        patch.setattr(NormalizedAnswer, "key", property(lambda form: form.value))
         assert labels() == ([[False, True], [False, False]], 2)
     journal.write_text(journal.read_text().replace(', "rules": 2', ""))
     assert labels() == ([[False, True], [True, False]], 1)
