@@ -1,4 +1,4 @@
-"""`jaxrm doctor`. It imports little, so that it can report a library that fails to import."""
+"""This is `jaxrm doctor`. It imports little, so that it can report a broken library."""
 
 import collections
 import contextlib
@@ -17,8 +17,8 @@ from jax.sharding import Mesh
 
 from jaxrm.cli import console
 from jaxrm.cli.processes import leaving_on_failure, stdout_to_stderr
-from jaxrm.doctor import Finding
-from jaxrm.doctor.examination import Examination
+from jaxrm.doctor import CheckResult
+from jaxrm.doctor.runner import CheckRunner
 from jaxrm.errors import UserError
 from jaxrm.parallel import launchers, runtime
 from jaxrm.parallel.hosts import HostsConfig, is_primary
@@ -30,14 +30,14 @@ class Options:
     """Check that this machine or cluster can train. Start it as you would start `train`."""
 
     mesh: str = "auto"
-    """Sizes of dp, fsdp, cp and tp, as in dp=2,fsdp=4. One may be -1. `auto` is as in `train`."""
+    """The sizes of the mesh axes, as in dp=2,fsdp=4. One may be -1. `auto` is as in `train`."""
     cpu_devices: int | None = None
     """Emulate this many devices on the CPU, in each process."""
     hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
     output: str = "runs/default"
-    """The folder that a run will use. It is left as it was found."""
+    """The folder that your run will write to. The doctor leaves it as it was."""
     timeout: float = 120
-    """Seconds after which a check counts as hung."""
+    """The seconds after which a check counts as hung."""
     json: bool = False
     """Print the results as one JSON object."""
 
@@ -50,42 +50,52 @@ def main(argv: list[str]) -> None:
     if not 0 < options.timeout < math.inf:
         raise UserError(f"--timeout must be above 0, not {options.timeout:g}.")
     results: list[dict[str, Any]] = []
-    speaks = True  # Until JAX has started, no process knows that another will.
+    should_print = True  # Until JAX has started, no process knows that another will.
 
     def start() -> Mesh:
-        nonlocal speaks
+        nonlocal should_print
         with runtime.taking_most_memory():
             runtime.emulate(options.cpu_devices)
             launchers.join(options.hosts, emulated=options.cpu_devices is not None)
             mesh = runtime.start(options.mesh, options.cpu_devices)
         logging.getLogger("jaxrm").setLevel(logging.WARNING)
-        speaks = is_primary()
+        should_print = is_primary()
         return mesh
 
-    def tell(name: str, finding: Finding, seconds: float) -> None:
-        ok = finding.status != "failed"
-        head = {"name": name, "ok": ok, "seconds": round(seconds, 2)}
-        results.append(head | finding._asdict() | {"figures": finding.figures or {}})
-        if speaks or not ok:
-            line = f"{finding.status:<8}{name:<20}{finding.summary}"
+    def report(name: str, result: CheckResult, seconds: float) -> None:
+        ok = result.status != "failed"
+        results.append(
+            {
+                "name": name,
+                "ok": ok,
+                "seconds": round(seconds, 2),
+                "status": result.status,
+                "summary": result.summary,
+                "figures": result.metrics or {},
+            }
+        )
+        if should_print or not ok:
+            line = f"{result.status:<8}{name:<20}{result.summary}"
             print(console.plain(line), file=sys.stderr, flush=True)
 
     def abandon() -> None:
         os.dup2(stdout, 1)
-        if speaks:
-            _conclude(results, options.json)
+        if should_print:
+            _print_summary(results, options.json)
         os._exit(1)
 
     with leaving_on_failure(), stdout_to_stderr() as stdout, _unwinding_on_sigterm():
-        Examination(tell, abandon, options.timeout).run(start, options.cpu_devices, options.output)
-    if speaks:
-        _conclude(results, options.json)
+        CheckRunner(report, abandon, options.timeout).run(
+            start, options.cpu_devices, options.output
+        )
+    if should_print:
+        _print_summary(results, options.json)
     if not all(result["ok"] for result in results):
         with leaving_on_failure():
             sys.exit(1)
 
 
-def _conclude(results: list[dict[str, Any]], as_json: bool) -> None:
+def _print_summary(results: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         report = json.dumps({"ok": all(result["ok"] for result in results), "checks": results})
         # JSON has no NaN, which is what a broken device may well compute.
@@ -97,7 +107,7 @@ def _conclude(results: list[dict[str, Any]], as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a job that runs out of time leaves nothing in --output either."""
+    """Turn SIGTERM into an exit, so that a job that runs out of time cleans up --output too."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

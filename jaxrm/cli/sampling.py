@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
@@ -51,7 +51,7 @@ class PolicyOptions(LoadOptions):
 
     def settings(self, kind: type[Settings]) -> Settings:
         r"""Return these flags as the parameters `kind`, with each \n turned into a line break."""
-        values = vars(self) | {"stop": tuple(map(with_line_breaks, self.stop))}
+        values: dict[str, Any] = vars(self) | {"stop": tuple(map(with_line_breaks, self.stop))}
         if values.get("step_separator"):
             values["step_separator"] = with_line_breaks(values["step_separator"])
         return kind.from_mapping(values)

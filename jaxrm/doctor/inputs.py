@@ -1,4 +1,4 @@
-"""A random model whose tokens are numbers, made without torch or a download."""
+"""This module makes a random model whose tokens are numbers, without torch or a download."""
 
 import concurrent.futures
 import json
@@ -14,11 +14,11 @@ from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.initial import plain_links
 
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-"""These have the first ids. Every other id is written as itself."""
+"""The special tokens, which have the first ids. Every other token is its id in digits."""
 
 
 def save_model(folder: Path, settings: Mapping[str, Any], dtype: np.dtype) -> None:
-    """A classifier with one output: a Llama, unless these `settings` of its config differ."""
+    """Save a classifier with one output. It is a Llama, unless `settings` change its config."""
     folder.mkdir(parents=True)
     config = {
         "model_type": "llama",
@@ -41,7 +41,7 @@ def save_model(folder: Path, settings: Mapping[str, Any], dtype: np.dtype) -> No
 
 
 def save_weights(folder: Path, dtype: np.dtype) -> None:
-    """For the causal LM or the classifier whose `config.json` is there."""
+    """Save random weights for the causal LM or the classifier whose config is in `folder`."""
     model = ModelFolder(str(folder))
     links = plain_links(model, 0, with_logits=model.task == "causal").values()
     shapes = {name: link.their_shape for link in links for name in link.names}
@@ -60,5 +60,5 @@ def save_weights(folder: Path, dtype: np.dtype) -> None:
 
 
 def text(ids: np.ndarray) -> str:
-    """What that model's tokenizer reads as `ids`."""
+    """Return the text that the random model's tokenizer reads as `ids`."""
     return "".join(f" {i}" for i in ids)

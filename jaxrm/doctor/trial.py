@@ -1,4 +1,4 @@
-"""A tiny run on the real mesh: it trains and saves, resumes, and exports."""
+"""These checks make a tiny run on the real mesh, which trains, saves, resumes and exports."""
 
 import shutil
 import signal
@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.run import Config
-from jaxrm.doctor import Finding, inputs
+from jaxrm.doctor import CheckResult, inputs
 from jaxrm.inference.scorer import Scorer
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
@@ -22,10 +22,11 @@ VOCAB = 64
 
 
 class Trial:
-    """`resume` and `export` work on what `train` has left."""
+    """This is the tiny run. Call `train` first, since `resume` and `export` use its files."""
 
     def __init__(self, folder: Path, mesh: Mesh, cpu_devices: int | None) -> None:
-        self._shape, self._run = MeshShape.of(mesh), RunFolder(folder / "run")
+        self._shape = MeshShape.of(mesh)
+        self._run = RunFolder(folder / "run")
         self._dtype = Hardware.of(mesh).compute_type("auto")
         self._tolerance = 1e-5 if self._dtype == np.float32 else 5e-3
         self._pairs = _pairs(max(8, self._shape.data_shards))
@@ -47,8 +48,8 @@ class Trial:
         }
         self._config = Config().override(settings)
 
-    def train(self) -> Finding:
-        """Every step has the same pairs, so the loss must fall."""
+    def train(self) -> CheckResult:
+        """Check that the loss falls, as it must when every step has the same pairs."""
         sizes = {
             "vocab_size": VOCAB,
             "hidden_size": 32 * self._shape.tp,
@@ -62,33 +63,33 @@ class Trial:
         hosts.on_primary(lambda: inputs.save_model(model, sizes, np.dtype(np.float32)))
         self._summary, self._losses = self._train()
         first, last = self._losses[0], self._losses[-1]
-        return Finding(
+        return CheckResult(
             "passed" if last < 0.9 * first else "failed",
             f"{STEPS} steps in {self._dtype.name} took the loss from {first:.3f} to {last:.3f}",
             {"losses": self._losses},
         )
 
-    def resume(self) -> Finding:
-        """Without its last checkpoint, the run must take the same last steps again."""
+    def resume(self) -> CheckResult:
+        """Check that the run repeats its last steps when its last checkpoint is removed."""
         hosts.on_primary(lambda: shutil.rmtree(self._run.checkpoints / str(STEPS)))
         self._summary, losses = self._train()
         start = self._summary["resumed_from"] or 0
         difference = float(np.abs(np.subtract(losses, self._losses)).max())
-        return Finding(
+        return CheckResult(
             "passed" if start == SAVED_STEP and difference <= self._tolerance else "failed",
             f"from step {start}, the losses differ from the unbroken run's by {difference:.1e}",
             {"resumed_from": start, "difference": difference, "tolerance": self._tolerance},
         )
 
-    def export(self) -> Finding:
-        """The exported files must give the loss that the weights on the devices gave."""
+    def export(self) -> CheckResult:
+        """Check that the exported files give the loss that the weights on the devices gave."""
         scorer = Scorer(
             self._run.export, mesh=self._config.mesh, cpu_devices=self._config.cpu_devices
         )
         margins = [x["chosen_score"] - x["rejected_score"] for x in scorer.score(self._pairs)]
         loss = np.logaddexp(0, -np.array(margins)).mean()
         difference = float(abs(loss - self._summary["test/loss"]))
-        return Finding(
+        return CheckResult(
             "passed" if difference <= self._tolerance else "failed",
             f"loaded again, its loss differs from the trained model's by {difference:.1e}",
             {"difference": difference, "tolerance": self._tolerance},
@@ -103,8 +104,9 @@ class Trial:
 
 
 def _pairs(count: int) -> list[dict[str, str]]:
-    """Chosen replies are made of low ids, and rejected ones of high ids."""
-    rng, first = np.random.default_rng(0), len(inputs.SPECIAL)
+    """Return pairs whose chosen replies are made of low ids, and rejected ones of high ids."""
+    rng = np.random.default_rng(0)
+    first = len(inputs.SPECIAL)
     ranges = {"prompt": (first, VOCAB), "chosen": (first, 8), "rejected": (VOCAB - 5, VOCAB)}
     return [
         {part: inputs.text(rng.integers(*ids, rng.integers(2, 6))) for part, ids in ranges.items()}

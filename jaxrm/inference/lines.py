@@ -1,4 +1,4 @@
-"""What is read of a text that is scored, and the line that its record gets."""
+"""This module decides where a scored text is read, and builds its record's output line."""
 
 import collections
 import dataclasses
@@ -30,7 +30,7 @@ def usual_reduce(score_spec: ScoreSpec) -> Reduce | None:
 
 
 def reduced(steps: np.ndarray, reduce: Reduce, are_logits: bool) -> float:
-    """One score on the steps' own scale. Of logits, a product is that of their probabilities."""
+    """Reduce step scores to one on the same scale. A product of logits is that of probabilities."""
     if reduce != "product":
         return float(steps.min() if reduce == "min" else steps[-1])
     if not are_logits:
@@ -40,23 +40,29 @@ def reduced(steps: np.ndarray, reduce: Reduce, are_logits: bool) -> float:
 
 
 def metadata_of(examples: Iterable[Example]) -> dict[str, Any]:
-    """A record's remarks: the counts of its examples, summed."""
-    given, counts = {}, collections.Counter[str]()
-    for name, value in (item for e in examples for item in (e.metadata or {}).items()):
-        if name in PASSED_THROUGH:
-            given[name] = value
-        elif name != "place":
-            counts[name] += value
-    return given | counts
+    """Return a record's metadata: the fields that pass through, and its examples' summed counts."""
+    passed_through = {}
+    counts = collections.Counter[str]()
+    for example in examples:
+        for name, value in (example.metadata or {}).items():
+            if name in PASSED_THROUGH:
+                passed_through[name] = value
+            elif name != "place":
+                counts[name] += value
+    return passed_through | counts
 
 
 @dataclasses.dataclass(frozen=True)
 class Lines:
+    """This turns examples into read-outs, and the model's results into output lines."""
+
     score_spec: ScoreSpec
     reduce: Reduce | None = None
-    """Without one, a text is scored at its last token."""
+    """How step scores become one. Without it, a text is scored at its last token."""
     ids: bool = False
+    """Whether a line includes the token ids."""
     turns: bool = False
+    """Whether a line includes each turn's score."""
 
     @property
     def reads_turns(self) -> bool:
@@ -64,12 +70,13 @@ class Lines:
 
     @property
     def spans(self) -> Turns:
-        """The turns that need spans. A language model's score leaves out the tools' results."""
+        """Return which turns need spans. A language model's score leaves out tools' results."""
         if self.score_spec.read_at == "response":
             return "response"
         return "all" if self.reads_turns else "none"
 
     def readouts(self, example: Example) -> Readouts:
+        """Return the positions at which the example is read, or whose tokens are predicted."""
         texts = example.texts
         if self.score_spec.read_at == "response":
             branches = branches_of(example)
@@ -86,68 +93,72 @@ class Lines:
         return with_turn_ends(item) if self.reads_turns else item
 
     def of_texts(self, example: Example, result: Result) -> list[dict[str, Any]]:
-        """For each: `score`, with `step_scores`, `turn_scores` and `input_ids` where they apply."""
+        """Return each text's `score`, and `step_scores`, `turn_scores` or `input_ids` if asked."""
         result = with_own_spacing(example, result, self.score_spec)
         if self.score_spec.read_at == "response":
-            found: list[dict[str, Any]] = [{"score": 0.0} for _ in example.texts]
+            lines: list[dict[str, Any]] = [{"score": 0.0} for _ in example.texts]
             # A reference's runner has joined each text's branches already.
             for (owner, _), losses in zip(branches_of(example), result.token_losses, strict=False):
-                found[owner]["score"] -= float(losses.sum())
+                lines[owner]["score"] -= float(losses.sum())
         elif self.reads_turns:
-            found = list(map(self._with_turns, *part_turns(example, result.scores)))
+            lines = list(map(self._with_turns, *part_turns(example, result.scores)))
         else:
-            found = list(map(self._with_steps, result.scores))
+            lines = list(map(self._with_steps, result.scores))
         if not self.ids:
-            return found
-        both = zip(found, example.texts, strict=True)
-        return [line | {"input_ids": text.ids.tolist()} for line, text in both]
+            return lines
+        pairs = zip(lines, example.texts, strict=True)
+        return [line | {"input_ids": text.ids.tolist()} for line, text in pairs]
 
     def _with_steps(self, outputs: Floats) -> dict[str, Any]:
-        """`outputs` has a row for each step, and then one for the last token."""
+        """Return a text's scores. `outputs` has a row for each step, then one for the last
+        token."""
         steps = outputs[:-1]
-        found = {"score": self._score(steps if self.reduce and len(steps) else outputs[-1:])}
+        line = {"score": self._score(steps if self.reduce and len(steps) else outputs[-1:])}
         if len(steps) or (self.score_spec.rates_steps and not self.score_spec.rates_turns):
-            found["step_scores"] = [self._score(step[None]) for step in steps]
-        return found
+            line["step_scores"] = [self._score(step[None]) for step in steps]
+        return line
 
     def _with_turns(self, outputs: Floats, turns: Floats) -> dict[str, Any]:
-        """A turn that truncation took has no score."""
-        found, kept = self._with_steps(outputs), np.flatnonzero(~np.isnan(turns[:, 0]))
+        """Return a chat's scores. A turn that truncation removed has the score None."""
+        line = self._with_steps(outputs)
+        kept = np.flatnonzero(~np.isnan(turns[:, 0]))
         scores: list[Any] = [None] * len(turns)
         for count, number in enumerate(kept, 1):
             scores[number] = self._score(turns[kept[:count] if self.reduce else [number]])
         if self.reduce and len(kept):
-            found["score"] = scores[kept[-1]]
-        return found | {"turn_scores": scores} if self.turns else found
+            line["score"] = scores[kept[-1]]
+        return line | {"turn_scores": scores} if self.turns else line
 
     def _score(self, outputs: Floats) -> Any:
-        """Of one read, or what several reduce to."""
+        """Return the score of one read, or the reduced score of several."""
         score_spec = self.score_spec
         if not np.isfinite(outputs).all():  # A sigmoid or a minimum would hide an infinity.
             outputs = np.full_like(outputs, math.nan)
-        (whole, *others) = joined = score_spec.joined(outputs)
-        if self.reduce and others:
-            whole = np.array(
+        joined = score_spec.joined(outputs)
+        score = joined[0]
+        if self.reduce and len(joined) > 1:
+            score = np.array(
                 [reduced(s, self.reduce, score_spec.scale != "value") for s in joined.T]
             )
-        return (special.expit(whole) if score_spec.rates_steps else whole).squeeze().tolist()
+        return (special.expit(score) if score_spec.rates_steps else score).squeeze().tolist()
 
     def of_record(
-        self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
+        self, record: Sequence[tuple[Example, Result]], layout: Layout | Summary
     ) -> dict[str, Any]:
+        """Return the output line of a record, from its examples and their results."""
         metadata = metadata_of(example for example, _ in record)
         line = {name: metadata[name] for name in PASSED_THROUGH if name in metadata}
-        line |= self._scores(record, of)
+        line |= self._scores(record, layout)
         line |= {name: metadata[name] for name in IN_LINES if name in metadata}
         return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
 
     def _scores(
-        self, record: Sequence[tuple[Example, Result]], of: Layout | Summary
+        self, record: Sequence[tuple[Example, Result]], layout: Layout | Summary
     ) -> dict[str, Any]:
         texts = [text for example, result in record for text in self.of_texts(example, result)]
-        if len(texts) == 1 and not of.nested:
+        if len(texts) == 1 and not layout.nested:
             return texts[0]
-        if len(texts) == 2 and of.kind == "preference":
+        if len(texts) == 2 and layout.kind == "preference":
             first, second = (text.rank for example, _ in record for text in example.texts)
             if second < first:  # A label names the second reply.
                 texts.reverse()

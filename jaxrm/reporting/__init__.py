@@ -1,1 +1,1 @@
-"""Runs' curves, scores and mistakes as one HTML page."""
+"""This package draws runs' curves, scores and mistakes as one HTML page."""

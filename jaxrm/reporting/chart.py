@@ -1,4 +1,4 @@
-"""Lay series out in a chart's own coordinates. The page's template draws them."""
+"""This module lays series out in a chart's own coordinates. The page's template draws them."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ Colour = int | Literal["good", "bad"] | None
 
 
 class Series(NamedTuple):
+    """This is one curve or set of points, in the data's coordinates."""
+
     colour: Colour
     style: Style
     x: ArrayLike
@@ -24,12 +26,16 @@ class Series(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """This is a series in the picture's coordinates."""
+
     colour: Colour
     style: Style
     points: list[tuple[float, float]]
 
 
 class Chart(NamedTuple):
+    """This is all that the template needs to draw one chart."""
+
     title: str
     x_label: str
     caption: str
@@ -39,7 +45,7 @@ class Chart(NamedTuple):
 
 
 class _Axis:
-    """From a round number to a round number, around all of the values."""
+    """An axis spans all the values, and starts and ends at round numbers."""
 
     def __init__(self, values: np.ndarray, start: float, stop: float) -> None:
         low, high = float(values.min()), float(values.max())
@@ -51,7 +57,8 @@ class _Axis:
         if rough < 1 and not (values % 1).any() and high - low > 1:
             step = 1
         first, last = math.floor(round(low / step, 6)), math.ceil(round(high / step, 6))
-        self._values, self._span = np.arange(first, last + 1) * step, (start, stop)
+        self._values = np.arange(first, last + 1) * step
+        self._span = (start, stop)
 
     def place(self, values: np.ndarray) -> list[float]:
         return np.interp(values, self._values[[0, -1]], self._span).round(1).tolist()
@@ -61,16 +68,16 @@ class _Axis:
 
 
 def chart(title: str, x_label: str, series: Sequence[Series], caption: str = "") -> Chart | None:
-    """None if no run has anything to draw. Points that are not finite are left out."""
+    """Lay out a chart of the finite points, or return None if no run has any."""
     points = [np.array([each.x, each.y], np.float64) for each in series]
     points = [xy[:, np.isfinite(xy).all(0)] for xy in points]
     drawn = [(each, xy) for each, xy in zip(series, points, strict=True) if xy.size]
     if all(each.colour is None for each, _ in drawn):
         return None
     xs, ys = np.concatenate(points, axis=1)
-    across, up = _Axis(xs, LEFT, RIGHT), _Axis(ys, BOTTOM, TOP)
+    x_axis, y_axis = _Axis(xs, LEFT, RIGHT), _Axis(ys, BOTTOM, TOP)
     marks = [
-        Mark(each.colour, each.style, list(zip(across.place(x), up.place(y), strict=True)))
+        Mark(each.colour, each.style, list(zip(x_axis.place(x), y_axis.place(y), strict=True)))
         for each, (x, y) in drawn
     ]
-    return Chart(title, x_label, caption, marks, across.ticks(), up.ticks())
+    return Chart(title, x_label, caption, marks, x_axis.ticks(), y_axis.ticks())

@@ -1,4 +1,4 @@
-"""Where a page goes. It replaces no file but an earlier page."""
+"""This module writes a report's page, and never replaces a file that is no earlier report."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from jaxrm.storage.paths import has_scheme, locate
 
 
 def checked(name: str | Path, flag: str) -> Path:
+    """Return the path of a page, and refuse one that can't be written. `flag` names it in
+    errors."""
     path = locate(name)
     if not has_scheme(path) and (path.is_dir() or not path.parent.is_dir()):
         raise UserError(f"{flag} {path} should be a file in a folder that exists.")
@@ -20,7 +22,10 @@ def checked(name: str | Path, flag: str) -> Path:
 def write(path: Path, page: str) -> None:
     content = page.encode(errors="replace")
     try:
-        files.replace(path, content) if has_scheme(path) else path.write_bytes(content)
+        if has_scheme(path):
+            files.replace(path, content)
+        else:
+            path.write_bytes(content)
     except OSError as error:
         raise UserError(f"Can't write {path}: {error.strerror}.") from None
 

@@ -1,4 +1,4 @@
-"""Which charts a report has. Each overlays all runs."""
+"""This module chooses a report's charts. Each chart overlays all runs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +10,8 @@ from jaxrm.inference.evaluation.summary import text_labels
 from jaxrm.reporting.chart import Chart, Series, Style, chart
 from jaxrm.reporting.runs import Run
 
-MOST_POINTS = 400
-"""In a curve or a cloud of points, for each run."""
+MAX_POINTS = 400
+"""The most points that a run has in a curve or a scatter plot."""
 _BINS = 24
 _VALIDATED = ("loss", "accuracy", "perplexity")
 
@@ -21,9 +21,11 @@ def training_charts(runs: Sequence[Run]) -> list[Chart]:
         return [Series(i, style, *_curve(run, key)) for i, run in enumerate(runs)]
 
     keys = dict.fromkeys(key for run in runs for line in run.lines for key in line)
-    of_valid = [key for key in keys if key.startswith("valid/")]
+    valid_keys = [key for key in keys if key.startswith("valid/")]
     names = dict.fromkeys([*_VALIDATED, *(run.config.eval.metric for run in runs)])
-    validated = dict.fromkeys(key for name in names for key in of_valid if key.endswith(f"/{name}"))
+    validated = dict.fromkeys(
+        key for name in names for key in valid_keys if key.endswith(f"/{name}")
+    )
     loss = curves("loss", "faint") + curves("loss_average", "line")
     charts = [
         chart("Training loss", "step", loss, "Bold: the moving average."),
@@ -39,12 +41,12 @@ def training_charts(runs: Sequence[Run]) -> list[Chart]:
 
 
 def _curve(run: Run, key: str) -> np.ndarray:
-    """Steps and values. A long run is averaged over stretches of steps."""
+    """Return a metric's steps and values. A long run is averaged over windows of steps."""
     points = [(line["step"], line[key]) for line in run.lines if line.get(key) is not None]
     if not points:
         return np.zeros((2, 0))
-    stretches = np.array_split(np.array(points, np.float64), min(len(points), MOST_POINTS))
-    return np.array([stretch.mean(0) for stretch in stretches]).T
+    windows = np.array_split(np.array(points, np.float64), min(len(points), MAX_POINTS))
+    return np.array([window.mean(0) for window in windows]).T
 
 
 def score_charts(runs: Sequence[Run]) -> list[Chart]:
@@ -75,12 +77,12 @@ def score_charts(runs: Sequence[Run]) -> list[Chart]:
         chart(
             "Score against length",
             "tokens in the whole run" if are_runs else "tokens in the response",
-            [_cloud(i, assessment) for i, assessment in assessed.items()],
+            [_length_scatter(i, assessment) for i, assessment in assessed.items()],
         ),
         chart("Best of n", "n", selection, "Dotted: a random pick. Dashed: the best pick."),
         *(
             chart(
-                "Values by turn" + f": {runs[i].name}" * (len(runs) > 1),
+                f"Values by turn: {runs[i].name}" if len(runs) > 1 else "Values by turn",
                 "the model's turn",
                 list(_turn_curves(items)),
                 "A line for each chat. Blue: a good outcome. Orange and dashed: a bad one.",
@@ -117,14 +119,14 @@ def _are_good(labels: np.ndarray) -> np.ndarray:
 
 
 def _turn_curves(items: Sequence[Scored]) -> Iterator[Series]:
-    chats = [item for item in items if item.turns and len(item.scores) == 1][:MOST_POINTS]
+    chats = [item for item in items if item.turns and len(item.scores) == 1][:MAX_POINTS]
     labels = np.array([text_labels(item)[0] for item in chats])
     for item, is_good in zip(chats, _are_good(labels), strict=True):
         (values,) = item.turns
         yield Series("good" if is_good else "bad", "line", np.arange(len(values)) + 1, values)
 
 
-def _cloud(run: int, assessment: Assessment) -> Series:
+def _length_scatter(run: int, assessment: Assessment) -> Series:
     scores = np.concatenate([item.scores for item in assessment.scored])
-    shown = np.random.default_rng(0).permutation(len(scores))[:MOST_POINTS]
+    shown = np.random.default_rng(0).permutation(len(scores))[:MAX_POINTS]
     return Series(run, "dots", text_lengths(assessment)[shown], scores[shown])

@@ -1,4 +1,4 @@
-"""What a report knows of one run: its files, and its model's scores on held-out records."""
+"""This module gathers what a report shows of a run: its files, and its held-out scores."""
 
 import dataclasses
 import logging
@@ -27,9 +27,12 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Run:
+    """This is what a report knows of one run."""
+
     name: str
     config: Config
     lines: list[dict[str, Any]]
+    """The lines of its metrics.jsonl."""
     summary: dict[str, Any]
     note: str = ""
     """Which records were scored, or why none were."""
@@ -39,12 +42,12 @@ class Run:
     solutions: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
     decode: samples.Decode | None = None
     against: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The first run as A, and this one as B."""
+    """The metrics of its comparison, with the first run as A and this one as B."""
     disputed: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
 
 
 def read_run(path: Path) -> Run:
-    """It need not have finished."""
+    """Read a run's folder. The run need not have finished."""
     folder = RunFolder(path)
     if not (files.is_file(folder.config) and files.is_file(folder.metrics)):
         raise UserError(f"{path} is not a run folder: that has a config.json and a metrics.jsonl.")
@@ -53,7 +56,10 @@ def read_run(path: Path) -> Run:
 
 
 def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
-    """Score a source, or a config's held-out records. The run's own may be gone by now."""
+    """Score at most `most` examples of a source, or of a config's held-out records.
+
+    If the run's own records are gone by now, `run.note` says so.
+    """
     objective, model = make_objective(run.config.objective), run.config.model
     if objective.reference is not None and not (model.warm_start or model.adapter):
         loading["reference"] = model.name
@@ -85,7 +91,7 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
 
 
 def add_comparison(first: Run, run: Run) -> None:
-    """Over the records on which both were scored."""
+    """Compare `run` with `first`, over the records on which both were scored."""
     if not (first.assessment and first.decode and run.assessment):
         return
     try:
@@ -98,9 +104,9 @@ def add_comparison(first: Run, run: Run) -> None:
 
 
 def _sample(examples: ExampleSet, most: int) -> ExampleSet:
-    """A seeded choice that keeps each prompt's examples together.
+    """Return a seeded sample of the examples, which keeps each prompt's examples together.
 
-    It goes by record, so runs that drop different records still choose nearly the same ones.
+    It is chosen by record, so runs that drop different records still get nearly the same sample.
     """
     if len(examples) <= most:
         return examples

@@ -1,4 +1,4 @@
-"""The records that a report spells out, as the model saw them."""
+"""This module chooses the records that a report shows in full, as the model saw them."""
 
 import bisect
 import itertools
@@ -16,6 +16,7 @@ from jaxrm.inference.evaluation.summary import text_labels
 SHOWN = 10
 _TEXTS_SHOWN = 8
 _SHORTEST_COPY = 8
+"""The fewest characters that count as a repeat of text that the page has shown."""
 _WORTH_FOLDING = 400
 """A common start with fewer characters stays in view."""
 
@@ -23,18 +24,24 @@ Decode = Callable[[list[int]], str]
 
 
 class Piece(NamedTuple):
+    """A piece is a stretch of a text, which may be a step or a turn with a score."""
+
     text: str
     score: float | None = None
-    """Of a step."""
+    """The score, if the piece is a step or a turn."""
     label: float | None = None
 
 
 class Reply(NamedTuple):
+    """This is one of a record's texts, as the page shows it."""
+
     heading: str
     pieces: list[Piece]
 
 
 class ShownRecord(NamedTuple):
+    """This is a record, as the page shows it."""
+
     heading: str
     preamble: list[Piece]
     """The start that other tasks have too, such as a system prompt. It is folded away."""
@@ -45,10 +52,12 @@ class ShownRecord(NamedTuple):
 
 
 class Samples:
-    """Chooses among a model's scored records, and spells them out."""
+    """This chooses among a model's scored records, and decodes them for the page."""
 
     def __init__(self, assessment: Assessment, decode: Decode) -> None:
-        self._assessment, self._scored, self._decode = assessment, assessment.scored, decode
+        self._assessment = assessment
+        self._scored = assessment.scored
+        self._decode = decode
 
     def choose(self) -> tuple[list[ShownRecord], list[ShownRecord]]:
         """Return the surest mistakes, and the first other records that have steps or turns."""
@@ -75,7 +84,7 @@ class Samples:
         return self._shown(a, replies)
 
     def _mistake(self, item: Scored) -> ShownRecord:
-        """Return a record, and beside a run another trial of its task."""
+        """Return a record to show. An agent's run is shown beside another trial of its task."""
         replies = self._replies(item)
         if rival := self._rival(item):
             (reply,) = self._replies(rival)
@@ -96,7 +105,9 @@ class Samples:
 
     def _replies(self, item: Scored) -> list[Reply]:
         """Return each text whole. Its first piece is its prompt, which may be empty."""
-        texts, decode, replies = item.example.texts[:_TEXTS_SHOWN], self._decode, []
+        texts = item.example.texts[:_TEXTS_SHOWN]
+        decode = self._decode
+        replies = []
         start = min(text.response_start for text in texts)
         start = min([start, *(turn.start for text in texts for turn in text.turns if turn.stop)])
         for index, text in enumerate(texts):
@@ -118,16 +129,20 @@ class Samples:
         names = f"Record {item.example.record + 1}", "" if task is None else f"task {task}"
         heading = ", ".join(filter(None, (*names, item.subset)))
         texts = [reply.pieces for reply in replies]
-        usual = _common_part([*texts, [Piece(self._preamble(item))]])
-        preamble, texts = _parted(texts, usual if usual >= _WORTH_FOLDING else 0)
-        prompt, shared = "", list[Piece]()
+        preamble_length = _common_part([*texts, [Piece(self._preamble(item))]])
+        preamble, texts = _split_at(
+            texts, preamble_length if preamble_length >= _WORTH_FOLDING else 0
+        )
+        prompt = ""
+        shared: list[Piece] = []
         if len({pieces[0] for pieces in texts}) == 1 and texts[0][0].score is None:
             prompt, texts = texts[0][0].text, [pieces[1:] for pieces in texts]
-        if len(texts) > 1 and (common := _common_part(texts)) >= _WORTH_FOLDING:
-            shared, texts = _parted(texts, common)
+        common = _common_part(texts) if len(texts) > 1 else 0
+        if common >= _WORTH_FOLDING:
+            shared, texts = _split_at(texts, common)
             if not prompt:  # Or the task would be out of view.
                 prompt = shared.pop(0).text
-        replies = [reply._replace(pieces=own) for reply, own in zip(replies, texts, strict=True)]
+        replies = [reply._replace(pieces=rest) for reply, rest in zip(replies, texts, strict=True)]
         return ShownRecord(heading, preamble, prompt, shared, replies)
 
     def _preamble(self, item: Scored) -> str:
@@ -135,9 +150,9 @@ class Samples:
         text, key = item.example.texts[0], item.example.prompt_key
         others = (x.example.texts[0].ids for x in self._scored if x.example.prompt_key != key)
         start = min([text.response_start, *(turn.start for turn in text.turns if turn.stop)])
-        own = text.ids[:start] if start else text.ids
-        length = max((common_length(own, ids) for ids in others), default=0)
-        return self._decode(own[: min(length, len(own) - 1)].tolist())
+        prompt = text.ids[:start] if start else text.ids
+        length = max((common_length(prompt, ids) for ids in others), default=0)
+        return self._decode(prompt[: min(length, len(prompt) - 1)].tolist())
 
 
 def _common_part(texts: Sequence[Sequence[Piece]]) -> int:
@@ -153,19 +168,23 @@ def _common_part(texts: Sequence[Sequence[Piece]]) -> int:
     return length
 
 
-def _parted(texts: Sequence[Sequence[Piece]], length: int) -> tuple[list[Piece], list[list[Piece]]]:
+def _split_at(
+    texts: Sequence[Sequence[Piece]], length: int
+) -> tuple[list[Piece], list[list[Piece]]]:
     """Return the pieces of the texts' first `length` characters, and the rest of each."""
 
-    def parted(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
+    def split(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
         before, after, left = [], [], length
         for piece in pieces:
             head, tail = piece.text[:left], piece.text[left:]
-            before += [piece._replace(text=head)] if head else []
-            after += [piece._replace(text=tail)] if tail or not head else []
+            if head:
+                before.append(piece._replace(text=head))
+            if tail or not head:
+                after.append(piece._replace(text=tail))
             left -= len(head)
         return before, after
 
-    parts = list(map(parted, texts))
+    parts = list(map(split, texts))
     return parts[0][0], [after for _, after in parts]
 
 
@@ -189,32 +208,32 @@ def _steps(text: Text, scores: np.ndarray, start: int, decode: Decode) -> list[P
 
 
 def _turns(text: Text, scores: np.ndarray, start: int, decode: Decode) -> Iterator[Piece]:
-    """Each of the model's turns, after what the others said since the last."""
+    """Yield each of the model's turns, after the messages that came since its last turn."""
     before = text.ids[:start]
     for turn, score in zip(text.written(), scores, strict=True):
         if turn.stop:
             chat = np.concatenate([text.ids[: turn.shared], turn.own])
             start = common_length(before, chat[: turn.start])
-            said, heard = (
+            shown, between = (
                 decode(ids.tolist()) for ids in (before[start:], chat[start : turn.start])
             )
-            if heard := _without_copy(heard, said):
-                yield Piece(heard)
+            if between := _without_copy(between, shown):
+                yield Piece(between)
             label = None if np.isnan(turn.label) else turn.label
             yield Piece(decode(chat[turn.start :].tolist()), float(score), label)
             before = chat
 
 
-def _without_copy(heard: str, said: str) -> str:
-    """Return `heard` without its start that repeats `said`, which the page has shown.
+def _without_copy(between: str, shown: str) -> str:
+    """Return `between` without its start that repeats `shown`, which the page has shown.
 
     A template may rewrite turns once they are in the past, as by dropping their reasoning.
     """
     least = 1
     while True:
-        ends = range(1, min(len(heard), len(said)) + 1)
-        length = bisect.bisect_left(ends, True, key=lambda end: heard[:end] not in said)
+        ends = range(1, min(len(between), len(shown)) + 1)
+        length = bisect.bisect_left(ends, True, key=lambda end: between[:end] not in shown)
         if length < least:
-            return heard
-        heard, said = heard[length:], said.partition(heard[:length])[2]
+            return between
+        between, shown = between[length:], shown.partition(between[:length])[2]
         least = _SHORTEST_COPY

@@ -162,8 +162,8 @@ class Sampler:
             raise UserError(
                 f"One sample of {sampling.max_new_tokens:,} tokens after a prompt of {longest:,} "
                 f"needs about {need / 2**30:.1f} GiB on each device, which has "
-                f"{device_bytes / 2**30:.1f}. Lower --max-new-tokens, or put more devices on tp with "
-                "--mesh."
+                f"{device_bytes / 2**30:.1f}. Lower --max-new-tokens, or put more devices on tp "
+                "with --mesh."
             )
         if rows < requested_rows and not self._has_warned_of_size:
             self._has_warned_of_size = True

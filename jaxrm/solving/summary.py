@@ -13,7 +13,7 @@ from jaxrm.inference.evaluation import statistics
 from jaxrm.sampling.settings import Sampling
 from jaxrm.solving.journal import ProblemResult
 from jaxrm.solving.problems import Problem
-from jaxrm.solving.rounds import Task
+from jaxrm.solving.scheduler import Task
 from jaxrm.solving.tree import Node, distinct
 
 logger = logging.getLogger(__name__)

@@ -36,15 +36,15 @@ def _in_place_of_training(action):
 
 
 def hang_in_training(index):
-    from jaxrm.doctor import examination
+    from jaxrm.doctor import runner
 
-    check = examination.Examination._check
+    check = runner.CheckRunner._check
 
     def impatient_with_training(self, name, *check_and_arguments):
-        self._patience = 0.5 if name == "train" else self._patience
+        self._timeout = 0.5 if name == "train" else self._timeout
         return check(self, name, *check_and_arguments)
 
-    examination.Examination._check = impatient_with_training
+    runner.CheckRunner._check = impatient_with_training
     _in_place_of_training(threading.Event().wait)
 
 
@@ -54,6 +54,6 @@ def sigterm_in_training(index):
 
 def no_attention(index):
     """It is the same in every process, and slow to compile."""
-    from jaxrm.doctor import Finding, examination
+    from jaxrm.doctor import CheckResult, runner
 
-    examination.Examination._attention = lambda *_: Finding("skipped", "")
+    runner.CheckRunner._attention = lambda *_: CheckResult("skipped", "")

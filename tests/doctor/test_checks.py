@@ -29,10 +29,10 @@ def test_versions_outside_the_bounds_and_missing_packages_are_named(monkeypatch)
     requirements = list(map(Requirement, ["jax<0.4", "numpy>=2", "jaxrm-has-no-such-need"]))
     installed = machine.installed()
     monkeypatch.setattr(machine, "requirements", lambda: requirements)
-    finding = machine.versions()
-    assert finding.status == "failed" and "numpy" not in finding.summary
-    assert f"jax is {installed['jax']}, and jaxrm needs jax<0.4" in finding.summary
-    assert "jaxrm-has-no-such-need is missing" in finding.summary
+    result = machine.versions()
+    assert result.status == "failed" and "numpy" not in result.summary
+    assert f"jax is {installed['jax']}, and jaxrm needs jax<0.4" in result.summary
+    assert "jaxrm-has-no-such-need is missing" in result.summary
 
 
 def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path, monkeypatch):
@@ -42,10 +42,10 @@ def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path
     assert machine.devices(mesh).status == "passed"
     jax.config.update("jax_platforms", None)
     try:
-        finding = machine.devices(mesh)
+        result = machine.devices(mesh)
     finally:
         jax.config.update("jax_platforms", "cpu")
-    assert finding.status == "failed" and "cuda12" in finding.summary
+    assert result.status == "failed" and "cuda12" in result.summary
 
 
 def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
@@ -58,14 +58,14 @@ def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
     monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)
     uncached = check.compare_with_portable.__wrapped__
     monkeypatch.setattr(attention, "compare_with_portable", uncached)
-    finding = attention.check(runtime.start("fsdp=1", 1), "pallas")
-    (errors,) = finding.figures["errors"].values()
-    assert finding.status == "failed" and errors["dk"] == 1 and errors["values"] < 1e-5
+    result = attention.check(runtime.start("fsdp=1", 1), "pallas")
+    (errors,) = result.metrics["errors"].values()
+    assert result.status == "failed" and errors["dk"] == 1 and errors["values"] < 1e-5
 
 
 def test_words_that_change_on_the_way_fail_the_axis(monkeypatch):
     mesh, gather = runtime.start("dp=2,fsdp=3", 6), jax.lax.all_gather
-    assert machine.bandwidth(mesh, "fsdp").figures["devices"] == 3
+    assert machine.bandwidth(mesh, "fsdp").metrics["devices"] == 3
     monkeypatch.setattr(jax.lax, "all_gather", lambda *a, **k: gather(*a, **k).at[5].add(1))
     with pytest.raises(RunError, match="6 of the words"):
         machine.bandwidth(mesh, "fsdp")
@@ -73,6 +73,6 @@ def test_words_that_change_on_the_way_fail_the_axis(monkeypatch):
 
 def test_an_output_that_is_a_file_is_refused_and_kept(tmp_path):
     (tmp_path / "file").write_text("mine")
-    with contextlib.ExitStack() as tidying, pytest.raises(RunError, match="Can't write to"):
-        machine.shared_folder(tmp_path / "file" / "run", tidying)
+    with contextlib.ExitStack() as cleanup, pytest.raises(RunError, match="Can't write to"):
+        machine.shared_folder(tmp_path / "file" / "run", cleanup)
     assert (tmp_path / "file").read_text() == "mine"

@@ -1,4 +1,4 @@
-"""A model's metrics on labelled records."""
+"""This package computes a model's metrics on labelled records, for `jaxrm eval`."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import benchmarks
 from jaxrm.inference.evaluation.assessment import (
     Assessment,
-    Subject,
+    EvaluatedModel,
     assess,
     judged_spec,
     own_objective,
@@ -32,7 +32,7 @@ from jaxrm.storage.paths import locate
 
 logger = logging.getLogger(__name__)
 
-_JUDGED_KINDS: tuple[Kind, ...] = ("preference", "steps", "labelled")
+_LABELLED_KINDS: tuple[Kind, ...] = ("preference", "steps", "labelled")
 
 
 def evaluate(
@@ -46,20 +46,24 @@ def evaluate(
     records_file: str | Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Return the metrics on `records`, or with none on the set `split` of the model's run.
+    """Return the metrics on `records`, or without them on the `split` of the model's run.
 
-    `config` has the records of a run that did not save them. `options` are fields of
+    `config` names the records of a run that did not save them. `options` are fields of
     `DataConfig`, such as `layout`.
     """
     options = {name: value for name, value in options.items() if value}
     records = list(records) if isinstance(records, Iterator) else records
-    for_other = records
+    other_records = records
     if records is None or split:
-        asked = split, config, records
-        records = for_other = held_out(engine.name, engine.trained.tokenization, *asked)
+        given = records
+        records = other_records = held_out(
+            engine.name, engine.trained.tokenization, split, config, given
+        )
         if against and records.places and share_training_data(engine.name, against.name):
             # It may have trained on some of the first model's held-out records.
-            for_other = held_out(against.name, against.trained.tokenization, *asked)
+            other_records = held_out(
+                against.name, against.trained.tokenization, split, config, given
+            )
     elif config:
         raise UserError("--config names a run's own records, so it takes no file beside it.")
     if (against or records_file) and any(e and e.model.extension for e in (engine, against)):
@@ -73,19 +77,21 @@ def evaluate(
         raise UserError("--against reads the records twice, which a pipe can't give. Name a file.")
     examples = read_labelled(engine, records, reduce=reduce, **options)
     if against:
-        theirs = read_labelled(against, for_other, reduce=reduce, **options)
-        _check_comparable((engine, examples), (against, theirs))
+        other_examples = read_labelled(against, other_records, reduce=reduce, **options)
+        _check_comparable((engine, examples), (against, other_examples))
     assessment, failed = assess_finite(engine, examples, reduce)
-    _warn_of_remarks(engine, assessment.examples, "examples")
+    _warn_of_metadata(engine, assessment.examples, "examples")
     metrics = summarize(assessment) | failed
-    metrics |= _benchmark(engine, assessment, bool(failed), records, reduce=reduce, **options)
+    metrics |= _benchmark_metrics(
+        engine, assessment, bool(failed), records, reduce=reduce, **options
+    )
     if listing:
         hosts.on_primary(lambda: write_listing(assessment, listing, engine.tokenization.tokenizer))
     if against:
         engine.unload()
-        other, failed = assess_finite(against, theirs, reduce)
+        other, failed = assess_finite(against, other_examples, reduce)
         against.unload()
-        _warn_of_remarks(against, other.examples, f"examples for {against.name}")
+        _warn_of_metadata(against, other.examples, f"examples for {against.name}")
         metrics["against"] = {"model": against.name} | compare(assessment, other).metrics | failed
     return metrics
 
@@ -104,8 +110,8 @@ def _check_comparable(*sides: tuple[InferenceEngine, ExampleSet]) -> None:
 def assess_finite(
     engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
 ) -> tuple[Assessment, dict[str, int]]:
-    """Without the examples that overflow, which are counted as `failed`."""
-    model = Subject.of(engine, examples, reduce)
+    """Assess the examples whose scores are finite, and count the others as `failed`."""
+    model = EvaluatedModel.of(engine, examples, reduce)
     assessment = assess(model, examples)
     if failed := assessment.failed:
         if len(failed) == len(examples):
@@ -116,19 +122,20 @@ def assess_finite(
     return assessment, {"failed": len(failed)} if failed else {}
 
 
-def _warn_of_remarks(engine: InferenceEngine, examples: ExampleSet, unit: str) -> None:
+def _warn_of_metadata(engine: InferenceEngine, examples: ExampleSet, unit: str) -> None:
+    """Warn of what the examples' metadata records, such as truncation."""
     tally = engine.tally(unit)
     for example in examples:
         tally.add(example.metadata or {})
     tally.warn()
 
 
-def _benchmark(
+def _benchmark_metrics(
     engine: InferenceEngine, assessment: Assessment, has_failed: bool, records: Any, **options: Any
 ) -> dict[str, Any]:
-    """Return a benchmark's own figures, which also count the records that the others leave out.
+    """Return a benchmark's own metrics, which also count the records that evaluation dropped.
 
-    If some record can't be scored at all, the benchmark has no `score`.
+    If some record can't be scored at all, the benchmark's `score` is NaN.
     """
     examples, scored = assessment.examples, assessment.scored
     if not assessment.has_threshold:
@@ -139,14 +146,19 @@ def _benchmark(
     can_be_read_again = len(examples.summaries) == 1 and not _is_pipe(records)
     if lost and can_be_read_again and not examples.skipped:
         options |= {"layout": examples.layout}
-        every = engine.read(records, scoring=True, **options)
-        if (is_lost := ~np.isin(every.column("record"), examples.column("record"))).any():
-            rest = assess(Subject.of(engine, every, options["reduce"]), every.only(is_lost))
-            scored, lost = [*scored, *rest.scored], len(rest.failed)
-    found = benchmarks.metrics(examples, scored)
+        all_examples = engine.read(records, scoring=True, **options)
+        is_lost = ~np.isin(all_examples.column("record"), examples.column("record"))
+        if is_lost.any():
+            rest = assess(
+                EvaluatedModel.of(engine, all_examples, options["reduce"]),
+                all_examples.only(is_lost),
+            )
+            scored = [*scored, *rest.scored]
+            lost = len(rest.failed)
+    metrics = benchmarks.metrics(examples, scored)
     if lost or has_failed:
-        found[examples.layout]["score"] = math.nan
-    return found
+        metrics[examples.layout]["score"] = math.nan
+    return metrics
 
 
 def _is_pipe(records: Any) -> bool:
@@ -154,22 +166,25 @@ def _is_pipe(records: Any) -> bool:
 
 
 def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> ExampleSet:
-    """Where records can be read in several ways, the way that the model trained on comes first."""
-    own, score_spec = own_objective(engine), judged_spec(engine)
-    kinds: tuple[Kind, ...] = ("text", *_JUDGED_KINDS)
+    """Read labelled records. If they fit several layouts, prefer the kind the model trained on."""
+    objective = own_objective(engine)
+    score_spec = judged_spec(engine)
+    kinds: tuple[Kind, ...] = ("text", *_LABELLED_KINDS)
     if engine.reference:
         kinds = ("preference", "labelled")
     elif engine.has_head:
-        first: tuple[Kind, ...] = (
-            ("steps",) if score_spec.rates_steps and score_spec.tokens_known else ()
-        )
-        kinds = tuple(dict.fromkeys((*(own.kinds if own else first), *_JUDGED_KINDS)))
+        preferred: tuple[Kind, ...] = ()
+        if objective:
+            preferred = objective.kinds
+        elif score_spec.rates_steps and score_spec.tokens_known:
+            preferred = ("steps",)
+        kinds = tuple(dict.fromkeys((*preferred, *_LABELLED_KINDS)))
     if score_spec.ending == "reply_start":  # A verdict has no score for a step.
         kinds = tuple(kind for kind in kinds if kind != "steps")
     if score_spec.width > 1:
         options.setdefault("attributes", score_spec.outputs)
-    if own and (score_spec.ending == "last_turn" or not engine.has_head):
-        options["turns"] = own.mode.turns
+    if objective and (score_spec.ending == "last_turn" or not engine.has_head):
+        options["turns"] = objective.mode.turns
     examples = engine.read(records, scoring=False, kinds=kinds, **options)
     if examples.kind != "text" and not engine.gives_scores:
         raise UserError(

@@ -1,4 +1,4 @@
-"""One pass over labelled examples, which gives an objective's figures and every text's score."""
+"""An assessment is one pass over labelled examples, for the metrics and every text's score."""
 
 import dataclasses
 import itertools
@@ -29,20 +29,30 @@ from jaxrm.objectives.process import Process, with_steps
 from jaxrm.objectives.registry import make_objective
 from jaxrm.objectives.regression import Regression
 
-_NEVER_SURE = 1e-6
+_PROBABILITY_EPSILON = 1e-6
 _WRONG_AND_RIGHT = {
-    *(("label_0", "label_1"), ("0", "1"), ("no", "yes"), ("false", "true"), ("-", "+")),
-    *(("wrong", "right"), ("incorrect", "correct"), ("bad", "good"), ("negative", "positive")),
+    ("label_0", "label_1"),
+    ("0", "1"),
+    ("no", "yes"),
+    ("false", "true"),
+    ("-", "+"),
+    ("wrong", "right"),
+    ("incorrect", "correct"),
+    ("bad", "good"),
+    ("negative", "positive"),
     ("rejected", "chosen"),
 }
+"""The names that a two-class model may give its wrong and its right class."""
 
 
 class Scored(NamedTuple):
+    """This is an example with the scores that a model gave it."""
+
     example: Example
     subset: str
-    """The record's own, or else its source where there are several."""
+    """The record's subset, or else its source if there are several sources."""
     scores: np.ndarray
-    """One for each text."""
+    """The score of each text."""
     steps: list[np.ndarray]
     """For each text of a stepwise example, the probability that each step is right."""
     turns: Sequence[np.ndarray] = ()
@@ -51,16 +61,19 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Assessment:
+    """This is the result of scoring a set of labelled examples."""
+
     examples: ExampleSet
     objective: Objective
-    """What judged the model: its own, or else the usual one for such data."""
+    """The objective that gave the metrics: the model's own, or else the usual one for such data."""
     metrics: dict[str, float]
     scored: list[Scored]
-    """In the data's order. Empty without a head, with several attributes, and for rollouts."""
+    """The examples in their order. It is empty without a head, with several attributes, and for
+    rollouts."""
     failed: list[int]
-    """The examples with a score that is not finite."""
+    """The indices of the examples with a score that is not finite."""
     losses: np.ndarray
-    """Each example's own."""
+    """The loss of each example."""
     attributes: dict[int, Floats]
     """For a model with several attributes, each example's scores."""
     has_threshold: bool = True
@@ -68,23 +81,23 @@ class Assessment:
 
     @property
     def is_graded(self) -> bool:
-        """Whether a score is accurate by its distance from its label, and not by its side."""
+        """Return whether a score counts as right when it is near its label, as in regression."""
         return isinstance(self.objective, Regression)
 
 
 def own_objective(engine: InferenceEngine) -> Objective | None:
-    """What the model was trained with, if that was here."""
+    """Return the objective with which jaxrm trained the model, or None if it did not."""
     if not engine.trained.objective:
         return None
-    own = make_objective(from_json(ObjectiveConfig, engine.trained.objective))
-    own.uses_logits &= engine.model.logits  # An exported verifier has no LM head.
-    return own
+    objective = make_objective(from_json(ObjectiveConfig, engine.trained.objective))
+    objective.uses_logits &= engine.model.logits  # An exported verifier has no LM head.
+    return objective
 
 
 def judged_spec(engine: InferenceEngine) -> ScoreSpec:
-    """Return the model's account, with the two classes of one from elsewhere joined into a score.
+    """Return the model's `ScoreSpec`, with a foreign model's two classes joined into one score.
 
-    That is done only if their names say which class is the right one.
+    They are joined only if their names say which class is the right one.
     """
     score_spec = engine.score_spec
     if score_spec.width != 2 or score_spec.tokens_known:
@@ -96,13 +109,13 @@ def judged_spec(engine: InferenceEngine) -> ScoreSpec:
     return score_spec
 
 
-class Subject(NamedTuple):
-    """A model that is assessed: one that an engine has loaded, or one that is in training."""
+class EvaluatedModel(NamedTuple):
+    """This is what `assess` needs of a model, which an engine has loaded or a run is training."""
 
     name: str
     score_spec: ScoreSpec
-    own: Objective | None
-    """What it was trained with, if that was here."""
+    objective: Objective | None
+    """The objective with which jaxrm trained it, if it did."""
     has_head: bool
     gives_scores: bool
     runner: Runner
@@ -111,62 +124,80 @@ class Subject(NamedTuple):
     @classmethod
     def of(
         cls, engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
-    ) -> "Subject":
-        about = engine.name, judged_spec(engine), own_objective(engine)
-        runner, join = _when_needed(engine, examples), engine.reduce_for(reduce)
-        return cls(*about, engine.has_head, engine.gives_scores, runner, join)
+    ) -> "EvaluatedModel":
+        return cls(
+            name=engine.name,
+            score_spec=judged_spec(engine),
+            objective=own_objective(engine),
+            has_head=engine.has_head,
+            gives_scores=engine.gives_scores,
+            runner=_lazy_runner(engine, examples),
+            reduce=engine.reduce_for(reduce),
+        )
 
 
-def _when_needed(engine: InferenceEngine, examples: ExampleSet) -> Runner:
-    """Return a runner that loads the weights at its first call, after any refusal."""
+def _lazy_runner(engine: InferenceEngine, examples: ExampleSet) -> Runner:
+    """Return a runner that loads the weights at its first call, so that bad input fails first."""
     return lambda items: engine.runner(examples)(items)
 
 
-def assess(model: Subject, examples: ExampleSet) -> Assessment:
-    objective, join = _objective_for(model, examples), model.reduce
+def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
+    """Run the model on the examples once, and return the metrics with every text's score."""
+    objective = _objective_for(model, examples)
+    reduce = model.reduce
     score_spec, runner = model.score_spec, model.runner
-    rescale, are_logits = _rescaling(score_spec, objective), score_spec.scale != "value"
-    has_verdicts = len(examples.label_names) == 1 and examples.kind != "rollouts"
-    keeps = model.gives_scores and has_verdicts
+    rescale = _rescaling(score_spec, objective)
+    are_logits = score_spec.scale != "value"
+    has_one_label = len(examples.label_names) == 1 and examples.kind != "rollouts"
+    keeps_scores = model.gives_scores and has_one_label
     places = examples.places()
     scored: dict[int, Scored] = {}
     failed: list[int] = []
-    losses, attributes = np.zeros(len(examples)), dict[int, Floats]()
-    by_steps = model.has_head and join and examples.kind not in ("steps", "rollouts")
-
+    losses = np.zeros(len(examples))
+    attributes: dict[int, Floats] = {}
+    by_steps = model.has_head and reduce and examples.kind not in ("steps", "rollouts")
     has_turns = model.has_head and examples.has_turns
 
     def with_step_ends(item: Readouts) -> Readouts:
-        both = zip(item.reads or (), item.texts, strict=True)
-        return dataclasses.replace(item, reads=tuple(np.append(r, t.step_ends) for r, t in both))
+        pairs = zip(item.reads or (), item.texts, strict=True)
+        return dataclasses.replace(item, reads=tuple(np.append(r, t.step_ends) for r, t in pairs))
 
     def one_score(outputs: Floats, steps: int) -> Floats:
-        """The objective's own reads, with the last replaced by what the steps reduce to."""
-        if not (steps and join):
+        """Return the objective's reads, with the last one replaced by the steps' reduced score."""
+        if not (steps and reduce):
             return outputs
-        whole = [reduced(each, join, are_logits) for each in outputs[-steps:].astype(float).T]
-        return np.vstack([outputs[: -steps - 1], whole]).astype(np.float32)
+        text_scores = [
+            reduced(each, reduce, are_logits) for each in outputs[-steps:].astype(float).T
+        ]
+        return np.vstack([outputs[: -steps - 1], text_scores]).astype(np.float32)
 
     def keep(index: int, example: Example, outputs: list[Floats], turns: list[Floats]) -> None:
-        steps, scores = [], [rescale(text) for text in outputs[: len(example.texts)]]
+        """Store an example's scores in `scored`."""
+        steps = []
+        scores = [rescale(text) for text in outputs[: len(example.texts)]]
         if examples.kind == "steps":
             steps = [special.expit(text[:, 0].astype(float)) for text in scores]
-            own = (text[:, 0].astype(float) for text in outputs)
-            whole = [reduced(s, join or "min", are_logits) if len(s) else np.nan for s in own]
-            whole = special.expit(whole).tolist() if are_logits else whole
+            step_outputs = (text[:, 0].astype(float) for text in outputs)
+            text_scores = [
+                reduced(s, reduce or "min", are_logits) if len(s) else np.nan for s in step_outputs
+            ]
+            text_scores = special.expit(text_scores).tolist() if are_logits else text_scores
         else:
-            whole = [text[-1, 0] for text in scores]  # Every objective's last read is at the end.
+            text_scores = [
+                text[-1, 0] for text in scores
+            ]  # Every objective's last read is at the end.
         by_turn = [text[:, 0].astype(float) for text in turns]
         if score_spec.rates_steps:
             by_turn = list(map(special.expit, by_turn))
         subset = example.subset or (places[index][0] if len(examples.parts) > 1 else "")
-        scored[index] = Scored(example, subset, np.array(whole, np.float64), steps, by_turn)
+        scored[index] = Scored(example, subset, np.array(text_scores, np.float64), steps, by_turn)
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
         items = map(with_step_ends, items) if by_steps else items
         results = runner(map(with_turn_ends, items) if has_turns else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
-            example, turns = examples[index], list[Floats]()
+            example = examples[index]
+            turns: list[Floats] = []
             result = with_own_spacing(example, result, score_spec)
             outputs = [score_spec.joined(text).astype(np.float32) for text in result.scores]
             if not is_finite(result):
@@ -176,15 +207,17 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
             for number, text in enumerate(example.texts):
                 steps = len(text.step_ends)
                 if text.turns and (examples.kind == "steps" or score_spec.rates_turns):
-                    read = turns[number][[turn.stop > 0 for turn in text.turns]]
+                    turn_scores = turns[number][[turn.stop > 0 for turn in text.turns]]
                     if examples.kind == "steps":
-                        outputs[number], example = read, _turns_as_steps(example)
+                        outputs[number] = turn_scores
+                        example = _turns_as_steps(example)
                     elif by_steps:
-                        outputs[number], steps = np.vstack([outputs[number], read]), len(read)
+                        outputs[number] = np.vstack([outputs[number], turn_scores])
+                        steps = len(turn_scores)
                 if by_steps:
                     outputs[number] = one_score(outputs[number], steps)
             scores = [rescale(text) for text in outputs]
-            if keeps:
+            if keeps_scores:
                 keep(index, example, outputs, turns)
             elif model.has_head:
                 attributes[index] = scores[0][-1]
@@ -192,24 +225,36 @@ def assess(model: Subject, examples: ExampleSet) -> Assessment:
 
     metrics = evaluation.evaluate(objective, examples, run, losses)
     in_order = [scored[i] for i in sorted(scored)]
-    found = examples, objective, metrics, in_order, sorted(failed), losses, attributes
-    is_relative = isinstance(model.own, Preference) and examples.kind != "preference"
-    return Assessment(*found, has_threshold=not (is_relative and model.gives_scores))
+    is_relative = isinstance(model.objective, Preference) and examples.kind != "preference"
+    return Assessment(
+        examples,
+        objective,
+        metrics,
+        in_order,
+        sorted(failed),
+        losses,
+        attributes,
+        has_threshold=not (is_relative and model.gives_scores),
+    )
 
 
-def _objective_for(model: Subject, examples: ExampleSet) -> Objective:
-    own, names = model.own, model.score_spec.outputs
+def _objective_for(model: EvaluatedModel, examples: ExampleSet) -> Objective:
+    """Return the objective that computes the model's metrics on these examples."""
+    trained = model.objective
+    names = model.score_spec.outputs
     if model.gives_scores and model.score_spec.width != len(examples.label_names):
+        advice = f" Choose its score, as with --weights {names[-1]}=1."
         raise UserError(
             f"{model.name} gives {', '.join(names)}, so it can't be evaluated on "
             f"{examples.layout} records, which judge {', '.join(examples.label_names)}."
-            + f" Choose its score, as with --weights {names[-1]}=1."
-            * (model.score_spec.width > 1)
+            + (advice if model.score_spec.width > 1 else "")
         )
     if examples.kind == "steps":
-        return _EveryStep(own.config if isinstance(own, Process) else ObjectiveConfig("process"))
-    if own and examples.kind in own.kinds and not isinstance(own, Process):
-        return _GivenRewards(own.config) if isinstance(own, Dpo) else own
+        return _EveryStep(
+            trained.config if isinstance(trained, Process) else ObjectiveConfig("process")
+        )
+    if trained and examples.kind in trained.kinds and not isinstance(trained, Process):
+        return _GivenRewards(trained.config) if isinstance(trained, Dpo) else trained
     if examples.kind == "labelled":
         name = "binary" if np.isin(np.nan_to_num(examples.labels()), (0, 1)).all() else "regression"
     else:
@@ -218,16 +263,21 @@ def _objective_for(model: Subject, examples: ExampleSet) -> Objective:
 
 
 def _rescaling(score_spec: ScoreSpec, objective: Objective) -> Callable[[Floats], Floats]:
-    """From a text's scores to what an objective that the model did not train with expects."""
+    """Return the function that puts a model's scores on the scale that `objective` expects."""
     if score_spec.scale == "log_odds" and objective.scale == "value":
         return special.expit
     if score_spec.scale == "value" and isinstance(objective, Process):
-        return lambda scores: special.logit(scores.clip(_NEVER_SURE, 1 - _NEVER_SURE))
+        return lambda scores: special.logit(
+            scores.clip(_PROBABILITY_EPSILON, 1 - _PROBABILITY_EPSILON)
+        )
     return np.asarray
 
 
 def _turns_as_steps(example: Example) -> Example:
-    """To be judged as steps. Their scores must come from `part_turns`, as some lie in branches."""
+    """Return the example with its turns as steps.
+
+    Their scores must come from `part_turns`, since some turns lie in branches.
+    """
     if not any(text.turns for text in example.texts):
         return example
     (text,) = example.texts
@@ -239,7 +289,7 @@ def _turns_as_steps(example: Example) -> Example:
 
 
 class _GivenRewards(BradleyTerry):
-    """DPO's figures, from scores that have beta and the reference in them already."""
+    """This computes DPO's metrics from scores that already include beta and the reference."""
 
     options = Dpo.options
 
@@ -252,7 +302,7 @@ class _GivenRewards(BradleyTerry):
 
 
 class _EveryStep(Process):
-    """The same terms, with the steps that have no label read as well."""
+    """This has the loss terms of `Process`, but also reads the steps that have no label."""
 
     def readouts(self, example: Example) -> Readouts:
         example = _turns_as_steps(example)

@@ -1,4 +1,4 @@
-"""Benchmarks' own scoring.
+"""This module scores RewardBench, RM-Bench and ProcessBench by their own rules.
 
 The rules are those in the repositories allenai/reward-bench, THU-KEG/RM-Bench and
 QwenLM/ProcessBench.
@@ -32,7 +32,7 @@ SECTIONS = {
 SUBSETS_2 = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
 """RewardBench 2's subsets."""
 RM_BENCH_DOMAINS = ("chat", "math", "code", "safety")
-"""A record's domain starts with one of these, as safety-refuse does."""
+"""RM-Bench's domains. A record's domain starts with one of them, as safety-refuse does."""
 OF_EVERY_RECORD = ("rewardbench", "rm_bench")
 """The layouts whose published scores count every record, however it was cut."""
 ALL_RIGHT = -1
@@ -40,6 +40,8 @@ ALL_RIGHT = -1
 
 
 class _Replies(NamedTuple):
+    """These are the scores of one record's right and wrong replies."""
+
     right: np.ndarray
     wrong: np.ndarray
 
@@ -50,12 +52,12 @@ class _Replies(NamedTuple):
 
     @property
     def gap(self) -> float:
-        """By how much the worst right reply beats the best wrong one."""
+        """Return by how much the worst right reply beats the best wrong one."""
         return float(self.right.min() - self.wrong.max())
 
 
 def metrics(examples: ExampleSet, scored: Sequence[Scored]) -> dict[str, Any]:
-    """Return the figures of the benchmark that the examples belong to, if there is one."""
+    """Return the metrics of the benchmark that the examples belong to, if there is one."""
     ids = [str((item.example.metadata or {}).get("id", "")) for item in scored]
     if examples.layout == "rewardbench":
         return rewardbench(scored, ids)
@@ -67,6 +69,7 @@ def metrics(examples: ExampleSet, scored: Sequence[Scored]) -> dict[str, Any]:
 
 
 def rewardbench(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
+    """Return the metrics of RewardBench 1 or 2, whichever the records are from."""
     subsets: dict[str, list[tuple[str, _Replies]]] = collections.defaultdict(list)
     for item, name in zip(scored, ids, strict=True):
         subsets[item.subset].append((name, _Replies.of(item)))
@@ -75,7 +78,7 @@ def rewardbench(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
 
 
 def _version_1(subsets: dict[str, list[tuple[str, _Replies]]]) -> dict[str, Any]:
-    """A draw is a miss."""
+    """Return RewardBench 1's metrics, in which a tie counts as wrong."""
     wins = {s: float(np.mean([r.gap > 0 for _, r in records])) for s, records in subsets.items()}
     sections = {}
     for section, weights in SECTIONS.items():
@@ -97,19 +100,22 @@ def _version_2(subsets: dict[str, list[tuple[str, _Replies]]]) -> dict[str, Any]
 
 
 def _mean_of_all(sections: dict[str, float], names: Sequence[str]) -> float:
-    """A part of the benchmark has no overall score."""
+    """Return the mean of the sections, or NaN if one is missing."""
     return float(np.mean([sections.get(name, math.nan) for name in names]))
 
 
 def _comes_first(replies: _Replies) -> float:
-    """Replies that share the top score share the point."""
+    """Return the first reply's point for the top score. Replies that tie for it share the point."""
     scores = np.concatenate(replies)
     on_top = scores == scores.max()
     return float(on_top[0] / max(on_top.sum(), 1))
 
 
 def _ties(records: list[tuple[str, _Replies]]) -> float:
-    """Each question comes as `ref:N`, with one right reply, and as `tied:N`, with several."""
+    """Score RewardBench 2's Ties subset.
+
+    Each question comes as `ref:N`, with one right reply, and as `tied:N`, with several.
+    """
     single = {name[4:]: replies for name, replies in records if name.startswith("ref:")}
     several = {name[5:]: replies for name, replies in records if name.startswith("tied:")}
     both = [number for number in several if number in single]
@@ -127,8 +133,9 @@ def _ties(records: list[tuple[str, _Replies]]) -> float:
 
 
 def rm_bench(scored: Sequence[Scored]) -> dict[str, Any]:
-    """The mean over domains where every record has one, and otherwise over records."""
-    wins, domains = [], collections.defaultdict(list)
+    """Return RM-Bench's mean over domains, or over records if some record has no domain."""
+    wins = []
+    domains = collections.defaultdict(list)
     for item in scored:
         wins.append(item.scores[:STYLES, None] > item.scores[None, STYLES:])
         named = (domain for domain in RM_BENCH_DOMAINS if item.example.subset.startswith(domain))
@@ -136,12 +143,15 @@ def rm_bench(scored: Sequence[Scored]) -> dict[str, Any]:
     if "" in domains:
         return {"rm_bench": _accuracies(np.mean(wins, 0))}
     rates = {domain: np.mean(tables, 0) for domain, tables in domains.items()}
-    each = {domain: _accuracies(table) for domain, table in rates.items()}
-    return {"rm_bench": _accuracies(np.mean(list(rates.values()), 0)) | {"domains": each}}
+    by_domain = {domain: _accuracies(table) for domain, table in rates.items()}
+    return {"rm_bench": _accuracies(np.mean(list(rates.values()), 0)) | {"domains": by_domain}}
 
 
 def _accuracies(rates: np.ndarray) -> dict[str, Any]:
-    """`rates[i, j]` is how often the right reply in style `i` beats the wrong one in style `j`."""
+    """Return RM-Bench's accuracies.
+
+    `rates[i, j]` is how often the right reply in style `i` beats the wrong one in style `j`.
+    """
     return {
         "score": float(rates.mean()),
         "easy": float(rates[np.tril_indices(STYLES, -1)].mean()),
@@ -151,28 +161,30 @@ def _accuracies(rates: np.ndarray) -> dict[str, Any]:
 
 
 def processbench(scored: Sequence[Scored], ids: Sequence[str]) -> dict[str, Any]:
-    """The mean F1 over subsets. An id such as gsm8k-17 names its subset."""
-    subsets, undecided = collections.defaultdict(list), 0
+    """Return ProcessBench's mean F1 over subsets. An id such as gsm8k-17 names its subset."""
+    subsets = collections.defaultdict(list)
+    undecided = 0
     for item, name in zip(scored, ids, strict=True):
         subset = item.example.subset or name.rpartition("-")[0] or item.subset
         for text, steps in zip(item.example.texts, item.steps, strict=True):
-            label = _first(text.step_labels_known & (text.step_labels < 0.5))
+            label = _first_wrong(text.step_labels_known & (text.step_labels < 0.5))
             judged_to_the_end = text.step_labels_known[-1:].any() and not item.example.tokens_cut
             if label == ALL_RIGHT and not judged_to_the_end:
                 undecided += 1
             else:
-                subsets[subset].append((label, _first(steps <= 0.5)))
-    each = {subset: _f1(*np.array(pairs).T) for subset, pairs in subsets.items()}
-    f1 = float(np.mean([scores["f1"] for scores in each.values()])) if each else math.nan
-    return {"processbench": {"f1": f1, "undecided": undecided, "subsets": each}}
+                subsets[subset].append((label, _first_wrong(steps <= 0.5)))
+    by_subset = {subset: _f1(*np.array(pairs).T) for subset, pairs in subsets.items()}
+    f1 = float(np.mean([scores["f1"] for scores in by_subset.values()])) if by_subset else math.nan
+    return {"processbench": {"f1": f1, "undecided": undecided, "subsets": by_subset}}
 
 
-def _first(wrong: np.ndarray) -> int:
+def _first_wrong(wrong: np.ndarray) -> int:
     return int(wrong.argmax()) if wrong.any() else ALL_RIGHT
 
 
 def _f1(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-    """F1 here is the harmonic mean of two accuracies, not of precision and recall."""
+    """Return ProcessBench's F1: the harmonic mean of the accuracies on wrong and right
+    solutions."""
     faulty, sound = (
         float((labels == predictions)[inside].mean()) if inside.any() else math.nan
         for inside in (labels != ALL_RIGHT, labels == ALL_RIGHT)

@@ -1,4 +1,4 @@
-"""Any of the metrics that `jaxrm eval` prints, as the one that picks a run's best model."""
+"""This module lets any metric that `jaxrm eval` prints choose a run's best model."""
 
 import difflib
 import math
@@ -13,7 +13,7 @@ from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.inference.evaluation import benchmarks
-from jaxrm.inference.evaluation.assessment import Subject, assess
+from jaxrm.inference.evaluation.assessment import EvaluatedModel, assess
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.lines import usual_reduce
 from jaxrm.inference.runners import Runner
@@ -22,9 +22,17 @@ from jaxrm.objectives.base import Objective
 from jaxrm.objectives.dpo import Dpo
 from jaxrm.objectives.evaluation import evaluate
 
-_OF_THE_DATA = {
-    *("count", "truncated", "dropped", "version", "undecided", "labelled_right", "mean_return"),
-    *("label_spearman", "labels_prefer_longer", "best_of_1"),
+_DATA_STATISTICS = {
+    "count",
+    "truncated",
+    "dropped",
+    "version",
+    "undecided",
+    "labelled_right",
+    "mean_return",
+    "label_spearman",
+    "labels_prefer_longer",
+    "best_of_1",
 }
 _WITHOUT_DIRECTION = {"score_spearman", "model_prefers_longer", "predicted_right", "mean_value"}
 
@@ -34,9 +42,11 @@ def validate(
 ) -> dict[str, float]:
     """Return the objective's metrics on a set, and the one of `jaxrm eval` that is `wanted`."""
     run = objective.rewarding(run) if isinstance(objective, Dpo) else run
-    own, printed = _measure(objective, score_spec, examples, run)
-    name = _full_name(wanted, printed)
-    return own | {wanted: own.get(wanted, printed.get(name, math.nan))}
+    objective_metrics, eval_metrics = _measure(objective, score_spec, examples, run)
+    name = _full_name(wanted, eval_metrics)
+    return objective_metrics | {
+        wanted: objective_metrics.get(wanted, eval_metrics.get(name, math.nan))
+    }
 
 
 def needs_eval(
@@ -46,9 +56,10 @@ def needs_eval(
 
     Which metrics exist depends on the data, so they are found from random scores.
     """
-    wanted, rng = rule.metric, np.random.default_rng(0)
+    wanted = rule.metric
+    rng = np.random.default_rng(0)
 
-    def guess(items: Iterable[Readouts]) -> Iterator[Result]:
+    def random_scores(items: Iterable[Readouts]) -> Iterator[Result]:
         for item in items:
             texts = range(len(item.texts))
             scores = [
@@ -57,27 +68,31 @@ def needs_eval(
             losses = [np.zeros(item.predicted(t), np.float32) for t in texts]
             yield Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
 
-    own, printed = _measure(objective, score_spec, examples, guess)
-    metrics = printed | own
+    objective_metrics, eval_metrics = _measure(objective, score_spec, examples, random_scores)
+    metrics = eval_metrics | objective_metrics
     if not (name := _full_name(wanted, metrics)):
-        names = [name for name in own | printed if _last(name) not in _OF_THE_DATA]
-        close = [name for name in names if _last(name) == wanted]
+        names = [
+            name
+            for name in objective_metrics | eval_metrics
+            if _base_name(name) not in _DATA_STATISTICS
+        ]
+        close = [name for name in names if _base_name(name) == wanted]
         close = close or difflib.get_close_matches(wanted, names, n=1)
         advice = f" Did you mean {' or '.join(close)}?" if close else ""
         raise UserError(f"--eval.best_by {wanted!r} is not one of {', '.join(names)}.{advice}")
-    if _last(name) in _OF_THE_DATA:
+    if _base_name(name) in _DATA_STATISTICS:
         raise UserError(f"--eval.best_by {wanted!r} describes the data, and no model changes it.")
     if math.isnan(metrics[name]):
         raise UserError(
             f"--eval.best_by {wanted!r} is undefined on {examples.summaries[0].source}, whatever "
             "the model. It needs validation records of other kinds, or with other labels."
         )
-    if _last(name) in _WITHOUT_DIRECTION and rule.best_is == "auto":
+    if _base_name(name) in _WITHOUT_DIRECTION and rule.best_is == "auto":
         raise UserError(
             f"--eval.best_by {wanted!r} is better neither high nor low. Choose with "
             "--eval.best_is lowest or highest."
         )
-    return wanted not in own
+    return wanted not in objective_metrics
 
 
 def _measure(
@@ -87,20 +102,21 @@ def _measure(
     has_head = objective.uses_head
     if not (has_head or isinstance(objective, Dpo)):
         return evaluate(objective, examples, run), {}
-    model = Subject(
+    model = EvaluatedModel(
         "The model", score_spec, objective, has_head, True, run, usual_reduce(score_spec)
     )
     assessment = assess(model, examples)
-    own = assessment.metrics
+    objective_metrics = assessment.metrics
     if assessment.objective.config != objective.config:  # As for outcomes that label turns.
-        own = evaluate(objective, examples, run)
+        objective_metrics = evaluate(objective, examples, run)
     if assessment.failed:
-        return own, {}
-    printed = summarize(assessment) | benchmarks.metrics(examples, assessment.scored)
-    return own, dict(_flat(printed))
+        return objective_metrics, {}
+    eval_metrics = summarize(assessment) | benchmarks.metrics(examples, assessment.scored)
+    return objective_metrics, dict(_flat(eval_metrics))
 
 
 def _flat(metrics: Mapping[str, Any], group: str = "") -> Iterator[tuple[str, float]]:
+    """Yield nested metrics under names such as `calibration/ece`."""
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{group}{name}/")
@@ -113,11 +129,11 @@ def _flat(metrics: Mapping[str, Any], group: str = "") -> Iterator[tuple[str, fl
 
 def _full_name(wanted: str, metrics: Mapping[str, float]) -> str:
     """Return the metric's name with its groups, which may be left out if only one has it."""
-    asked = wanted.replace(".", "/")
+    wanted_path = wanted.replace(".", "/")
     names = {name.replace(".", "/"): name for name in metrics}
-    found = [name for spelt, name in names.items() if spelt.endswith(f"/{asked}")]
-    return names.get(asked) or (found[0] if len(found) == 1 else "")
+    matches = [name for path, name in names.items() if path.endswith(f"/{wanted_path}")]
+    return names.get(wanted_path) or (matches[0] if len(matches) == 1 else "")
 
 
-def _last(name: str) -> str:
+def _base_name(name: str) -> str:
     return name.rpartition("/")[2]

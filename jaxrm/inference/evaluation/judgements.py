@@ -1,4 +1,4 @@
-"""Whatever the data judges (a pair, a label or a step) as one row of one table."""
+"""This module turns each labelled pair, text or step into a row of one table."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,33 +18,38 @@ _PAIRS_AT_ONCE = 1 << 16
 
 
 class Judgement(NamedTuple):
+    """A judgement is the model's prediction for one pair, text or step, beside the label."""
+
     example: int
-    """Its place in `Assessment.scored`."""
+    """The example's index in `Assessment.scored`."""
     weight: float
     hit: float
-    """1 if the model is right, 0 if it is wrong and half for a draw, as in `accuracy`."""
+    """1 if the model is right, 0 if it is wrong and 0.5 for a tie, as in `accuracy`."""
     predicted: float
-    """The model's probability. For a pair: that the text which it prefers is the better one."""
+    """The model's probability. For a pair, it is that of its preferred text being the better."""
     observed: float
-    """What the data says of the same event."""
+    """The label's probability of the same event."""
     longer: int = 0
     """For a pair: 1 if the better text is the longer, and -1 if it is the shorter."""
-    alike: int = 1
-    """How many pairs it stands for. They differ only in `predicted`, within one bin."""
+    pairs: int = 1
+    """How many pairs the row stands for. They differ only in `predicted`, within one bin."""
     variance: float = 0.0
-    """Of their `predicted`."""
+    """The variance of those pairs' `predicted`."""
 
 
 def judge(assessment: Assessment) -> np.recarray:
-    """A row for each `Judgement`, with its fields as columns."""
-    kind, rows = assessment.examples.kind, list[Judgement]()
+    """Return a table with a row for each `Judgement`, and its fields as columns."""
+    kind = assessment.examples.kind
+    rows: list[Judgement] = []
     for index, scored in enumerate(assessment.scored):
         if kind == "labelled":
             rows.append(_label(index, scored, assessment))
-        elif kind == "preference" and len(scored.scores) > _LISTED:
+        elif kind != "preference":
+            rows += _steps(index, scored)
+        elif len(scored.scores) > _LISTED:
             rows += _pairs_by_kind(index, scored)
         else:
-            rows += (_pairs if kind == "preference" else _steps)(index, scored)
+            rows += _pairs(index, scored)
     return np.array(rows, list(Judgement.__annotations__.items())).view(np.recarray)
 
 
@@ -63,43 +68,51 @@ def _pairs(index: int, scored: Scored) -> Iterator[Judgement]:
     for first, second in pairs:
         if texts[first].rank == texts[second].rank or example.preference == 0.5:
             continue
-        lead, label = scored.scores[first] - scored.scores[second], example.preference
+        margin = scored.scores[first] - scored.scores[second]
+        label = example.preference
         longer = np.sign(len(texts[first].ids) - len(texts[second].ids)) * np.sign(label - 0.5)
-        observed = 0.5 + np.sign(lead) * (label - 0.5)
-        hit, weight = _agreement(lead, label), example.weight / len(pairs)
-        yield Judgement(index, weight, hit, special.expit(abs(lead)), observed, longer)
+        observed = 0.5 + np.sign(margin) * (label - 0.5)
+        hit = _agreement(margin, label)
+        weight = example.weight / len(pairs)
+        yield Judgement(index, weight, hit, special.expit(abs(margin)), observed, longer)
 
 
 def _pairs_by_kind(index: int, scored: Scored) -> Iterator[Judgement]:
-    """`_pairs`, counted in blocks, with a row for each verdict, length and bin."""
-    example, label, count = scored.example, scored.example.preference, len(scored.scores)
+    """Yield `_pairs` for a long ranking, merged into a row for each verdict, length and bin."""
+    example = scored.example
+    label = example.preference
+    count = len(scored.scores)
     if label == 0.5:
         return
     ranks, lengths = np.array([(text.rank, len(text.ids)) for text in example.texts], np.int32).T
     order = np.argsort(ranks, kind="stable")
     ranks, lengths, scores = ranks[order], lengths[order], scored.scores[order]
-    kinds, rows = 3 * 3 * BINS, max(_PAIRS_AT_ONCE // count, 1)
+    kinds = 3 * 3 * BINS
+    rows = max(_PAIRS_AT_ONCE // count, 1)
     moments = np.zeros((3, kinds + 1))
     for start in range(0, count, rows):
-        own = slice(start, start + rows), None
+        block = slice(start, start + rows), None
         worse = slice(np.searchsorted(ranks, ranks[start], "right"), None)
-        lead = scores[own] - scores[worse]
-        predicted = 1 / (1 + np.exp(-np.abs(lead)))
+        margin = scores[block] - scores[worse]
+        predicted = 1 / (1 + np.exp(-np.abs(margin)))
         bins = np.ceil(predicted * BINS).astype(np.int8) - 1
-        kind = (_side(lead, 0) * 3 + _side(lengths[own], lengths[worse])) * BINS + bins
-        places = np.where(ranks[own] < ranks[worse], kind, kinds).ravel().astype(np.intp)
+        kind = (_side(margin, 0) * 3 + _side(lengths[block], lengths[worse])) * BINS + bins
+        places = np.where(ranks[block] < ranks[worse], kind, kinds).ravel().astype(np.intp)
         for total, values in zip(moments, (None, predicted, predicted**2), strict=True):
             total += np.bincount(places, None if values is None else values.ravel(), kinds + 1)
     for place in np.flatnonzero(moments[0, :kinds]).tolist():
-        alike, (mean, square) = moments[0, place], moments[1:, place] / moments[0, place]
-        sign, longer = place // BINS // 3 - 1, (place // BINS % 3 - 1) * np.sign(label - 0.5)
-        weight = example.weight * alike / (count * (count - 1) / 2)
-        verdict = _agreement(sign, label), mean, 0.5 + sign * (label - 0.5)
-        yield Judgement(index, weight, *verdict, longer, alike, square - mean**2)
+        pairs = moments[0, place]
+        mean, square = moments[1:, place] / pairs
+        sign = place // BINS // 3 - 1
+        longer = (place // BINS % 3 - 1) * np.sign(label - 0.5)
+        weight = example.weight * pairs / (count * (count - 1) / 2)
+        hit = _agreement(sign, label)
+        observed = 0.5 + sign * (label - 0.5)
+        yield Judgement(index, weight, hit, mean, observed, longer, pairs, square - mean**2)
 
 
 def _side(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
-    """0 where `a` is the smaller, 1 where they are equal, and 2 where it is the larger."""
+    """Return 0 where `a` is smaller than `b`, 1 where they are equal, and 2 where it is larger."""
     return (a > b).view(np.int8) + (a >= b).view(np.int8)
 
 
@@ -121,5 +134,6 @@ def _steps(index: int, scored: Scored) -> Iterator[Judgement]:
             yield Judgement(index, scored.example.weight, hit, predicted, label)
 
 
-def _agreement(lead: float, label: float) -> float:
-    return (1 + np.sign(lead) * np.sign(label - 0.5)) / 2
+def _agreement(margin: float, label: float) -> float:
+    """Return 1 if the margin's sign agrees with the label, 0 if not, and 0.5 for a tie."""
+    return (1 + np.sign(margin) * np.sign(label - 0.5)) / 2

@@ -1,4 +1,4 @@
-"""The file of `--records`: each example's place, loss, scores and first words, worst first."""
+"""This module writes `--records`: each example's place, loss, scores and start, worst first."""
 
 import io
 import json
@@ -17,14 +17,14 @@ from jaxrm.json_files import finite_or_null, replace_text
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute, has_scheme
 
-_ALWAYS = {"place", "record", "loss"}
-_REMARKS = (*PASSED_THROUGH, *IN_LINES)
-_KEYS = {*_ALWAYS, *_REMARKS, "part", "scores", "step_scores", "text", "responses"}
+_REQUIRED_KEYS = {"place", "record", "loss"}
+_METADATA_KEYS = (*PASSED_THROUGH, *IN_LINES)
+_KEYS = {*_REQUIRED_KEYS, *_METADATA_KEYS, "part", "scores", "step_scores", "text", "responses"}
 _CHARACTERS_SHOWN = 200
 
 
 def check_destination(path: Path) -> None:
-    """It may replace only an earlier list, to which nobody has added a field."""
+    """Refuse a path that can't be written, or that holds anything but an unedited earlier list."""
     if not (has_scheme(path) or _can_be_written(path)):
         raise UserError(f"--records {path} should be a file in a folder that can be written to.")
     exists = files.exists if has_scheme(path) else os.path.exists
@@ -55,7 +55,9 @@ def _is_listing(path: Path) -> bool:
     try:
         with io.BytesIO(files.read(path)) if has_scheme(path) else path.open("rb") as file:
             lines = map(json.loads, file)
-            return all(isinstance(line, dict) and _ALWAYS <= line.keys() <= _KEYS for line in lines)
+            return all(
+                isinstance(line, dict) and _REQUIRED_KEYS <= line.keys() <= _KEYS for line in lines
+            )
     except (OSError, ValueError, RecursionError):
         return False
 
@@ -67,7 +69,7 @@ def _line(assessment: Assessment, index: int) -> dict[str, Any]:
     line = {"place": place, "record": example.record + 1}
     if assessment.examples.nested:
         line["part"] = part + 1
-    line |= {name: example.metadata[name] for name in _REMARKS if name in example.metadata}
+    line |= {name: example.metadata[name] for name in _METADATA_KEYS if name in example.metadata}
     line["loss"] = float(assessment.losses[index])
     if assessment.attributes:
         line["scores"] = assessment.attributes[index].tolist()
@@ -80,12 +82,12 @@ def _line(assessment: Assessment, index: int) -> dict[str, Any]:
 
 
 def _starts(example: Example, tokenizer: Any) -> dict[str, Any]:
-    """Of what the model read. Responses are shown apart, since a prompt may fill the text."""
+    """Return the start of the text, and of each response, since a prompt may fill the first."""
 
     def start(ids: Ints) -> str:
         enough = ids[: 4 * _CHARACTERS_SHOWN].tolist()  # A character may take a token a byte.
         return tokenizer.decode(enough, skip_special_tokens=True)[:_CHARACTERS_SHOWN]
 
     responses = [start(text.ids[text.response_start :]) for text in example.texts]
-    found = {"text": start(example.texts[0].ids)}
-    return found if responses == [found["text"]] else found | {"responses": responses}
+    fields = {"text": start(example.texts[0].ids)}
+    return fields if responses == [fields["text"]] else fields | {"responses": responses}

@@ -1,4 +1,4 @@
-"""Intervals, calibration and correlation, on plain arrays."""
+"""These functions compute intervals, calibration and correlation on plain arrays."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ _DRAWS_AT_ONCE = 2_000_000
 
 
 def mean(values: np.ndarray, weights: np.ndarray) -> float:
+    """Return the weighted mean, or NaN if every weight is 0."""
     return float(values @ weights / weights.sum()) if weights.any() else math.nan
 
 
@@ -20,7 +21,7 @@ def interval(
     prompts: np.ndarray,
     bounds: tuple[float, float] = (0, 1),
 ) -> list[float]:
-    """The 95% Bayesian bootstrap of a weighted mean. A prompt's values are drawn together.
+    """Return a weighted mean's 95% interval by the Bayesian bootstrap, resampling whole prompts.
 
     Resampling alone knows only the values that it has seen, and gives a point if they are all
     alike. So each end is found with one more prompt, which lies at that end's bound. For
@@ -33,7 +34,8 @@ def interval(
         return [math.nan, math.nan]
     unseen = mean(masses, masses)
     columns = np.vstack([np.stack([sums, sums, masses], 1), unseen * np.array([*bounds, 1])])
-    rng, batch = np.random.default_rng(0), max(_DRAWS_AT_ONCE // len(columns), 1)
+    rng = np.random.default_rng(0)
+    batch = max(_DRAWS_AT_ONCE // len(columns), 1)
     sizes = np.diff([*range(0, RESAMPLES, batch), RESAMPLES])
     draws = (rng.standard_exponential((size, len(columns))) @ columns for size in sizes)
     low, high, mass = np.concatenate(list(draws)).T
@@ -52,9 +54,10 @@ def calibration(
     counts: np.ndarray | int = 1,
     variances: np.ndarray | float = 0.0,
 ) -> dict[str, Any]:
-    """In bins of equal width, of which the empty ones are left out.
+    """Return the expected calibration error, the Brier score and the bins that are not empty.
 
-    A prediction may be the mean of `counts` that share a bin and an observation.
+    The bins have equal widths. A prediction may be the mean of `counts` predictions that share a
+    bin and an observation.
     """
     place = bin_of(predicted)
     members = [place == number for number in np.unique(place[weights > 0])]
@@ -75,12 +78,12 @@ def calibration(
 
 
 def correlation(method: Any, a: np.ndarray, b: np.ndarray) -> float:
-    """One of SciPy's, or NaN where a side never varies."""
+    """Return the correlation by SciPy's function `method`, or NaN if a side is constant."""
     return float(method(a, b).statistic) if np.ptp(a) > 0 and np.ptp(b) > 0 else math.nan
 
 
 def auc(scores: np.ndarray, right: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
-    """The chance that a right text outscores a wrong one. A draw counts half."""
+    """Return the chance that a right text outscores a wrong one. A tie counts as half."""
     level = np.unique(scores, return_inverse=True)[1]
     positives, negatives = (np.bincount(level, side * weights) for side in (right, ~right))
     if not (positives.any() and negatives.any()):

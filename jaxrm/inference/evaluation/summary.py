@@ -1,4 +1,4 @@
-"""What `jaxrm eval` says of any data set, besides the objective's own figures."""
+"""This module computes the metrics that `jaxrm eval` adds to the objective's own."""
 
 import math
 from typing import Any
@@ -13,46 +13,48 @@ from jaxrm.objectives.selection import Candidate, best_of, by_prompt, draws
 
 
 def summarize(assessment: Assessment) -> dict[str, Any]:
+    """Return the objective's metrics with intervals, calibration, length bias and best of n."""
     examples, scored = assessment.examples, assessment.scored
-    found: dict[str, Any] = assessment.metrics | {
+    metrics: dict[str, Any] = assessment.metrics | {
         "objective": assessment.objective.config.name,
         "truncated": int((examples.column("tokens_cut") > 0).sum()),
         "dropped": sum(examples.dropped.values()) + len(examples.skipped),
     }
     rows = judge(assessment)
     if not len(rows):
-        return found
+        return metrics
     if not assessment.has_threshold:
-        undefined = {"loss", "accuracy", "predicted_right"}.intersection(found)
-        return found | dict.fromkeys(undefined, math.nan) | _against_labels(assessment)
-    found |= _accuracies(rows, scored)
+        undefined = {"loss", "accuracy", "predicted_right"}.intersection(metrics)
+        return metrics | dict.fromkeys(undefined, math.nan) | _against_labels(assessment)
+    metrics |= _accuracies(rows, scored)
     if rows.observed.min() >= 0 and rows.observed.max() <= 1:
-        found["calibration"] = statistics.calibration(
-            rows.predicted, rows.observed, rows.weight, rows.alike, rows.variance
+        metrics["calibration"] = statistics.calibration(
+            rows.predicted, rows.observed, rows.weight, rows.pairs, rows.variance
         )
     if examples.kind == "preference":
         bias = _length_bias_of_pairs(rows, assessment)
         both = bias["accuracy_if_longer_is_better"] + bias["accuracy_if_shorter_is_better"]
-        first = {"count": found["count"], "accuracy": found["accuracy"]}
-        return first | {"length_balanced_accuracy": both / 2} | found | {"length_bias": bias}
-    return found | _against_labels(assessment)
+        first = {"count": metrics["count"], "accuracy": metrics["accuracy"]}
+        return first | {"length_balanced_accuracy": both / 2} | metrics | {"length_bias": bias}
+    return metrics | _against_labels(assessment)
 
 
 def _accuracies(rows: np.recarray, scored: list[Scored]) -> dict[str, Any]:
     prompts = np.array([item.example.prompt_key for item in scored])[rows.example]
     names, subsets = np.unique([item.subset for item in scored], return_inverse=True)
-    found: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         "accuracy_interval": statistics.interval(rows.hit, rows.weight, prompts)
     }
-    for number, name in enumerate(names.tolist() if names[-1] else ()):
+    has_subsets = bool(names[-1])  # The names are sorted, so only the first can be empty.
+    for number, name in enumerate(names.tolist() if has_subsets else ()):
         inside = subsets[rows.example] == number
         hits, weights = rows.hit[inside], rows.weight[inside]
-        found.setdefault("subsets", {})[name] = {
+        metrics.setdefault("subsets", {})[name] = {
             "count": int((subsets == number).sum()),
             "accuracy": statistics.mean(hits, weights),
             "accuracy_interval": statistics.interval(hits, weights, prompts[inside]),
         }
-    return found
+    return metrics
 
 
 def _length_bias_of_pairs(rows: np.recarray, assessment: Assessment) -> dict[str, float]:
@@ -70,7 +72,7 @@ def _length_bias_of_pairs(rows: np.recarray, assessment: Assessment) -> dict[str
 
 
 def text_labels(item: Scored) -> np.ndarray:
-    """One for each text. Without an outcome, it is that of the worst labelled step, or NaN."""
+    """Return each text's label. Without an outcome, that is its worst step's label, or NaN."""
     if not item.steps or len(item.example.texts[0].labels):
         return np.array([text.labels[0] for text in item.example.texts], np.float64)
     known = (text.step_labels[text.step_labels_known] for text in item.example.texts)
@@ -78,16 +80,18 @@ def text_labels(item: Scored) -> np.ndarray:
 
 
 def _against_labels(assessment: Assessment) -> dict[str, Any]:
+    """Return how the scores of whole texts relate to their labels."""
     scored, examples = assessment.scored, assessment.examples
     owners = [item.example for item in scored for _ in item.example.texts]
     labels = np.concatenate([text_labels(item) for item in scored])
     weights = np.array([example.weight for example in owners])
-    if not (known := ~np.isnan(labels) & (weights > 0)).any():
+    known = ~np.isnan(labels) & (weights > 0)
+    if not known.any():
         return {}
     scores = np.concatenate([item.scores for item in scored])[known]
     labels, weights, lengths = labels[known], weights[known], text_lengths(assessment)[known]
     prompts = np.array([example.prompt_key for example in owners])[known]
-    found: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         "spearman": statistics.correlation(stats.spearmanr, scores, labels),
         "kendall": statistics.correlation(stats.kendalltau, scores, labels),
         "length_bias": {
@@ -97,28 +101,32 @@ def _against_labels(assessment: Assessment) -> dict[str, Any]:
     }
     is_binary = np.isin(labels, (0, 1)).all()
     if is_binary:
-        found["auc"] = statistics.auc(scores, labels == 1, weights)
+        metrics["auc"] = statistics.auc(scores, labels == 1, weights)
     # Graded texts with one prompt are usually prefixes of one solution, and so are branches.
-    are_rivals = (is_binary or examples.nested or examples.has_tasks) and len(owners) == len(scored)
-    are_rivals &= not examples.layout.startswith("openr")
-    if are_rivals and (curve := _best_of(scores, labels, prompts)):
-        found["best_of_n"] = curve
-    return found
+    are_candidates = (is_binary or examples.nested or examples.has_tasks) and len(owners) == len(
+        scored
+    )
+    are_candidates &= not examples.layout.startswith("openr")
+    if are_candidates and (curve := _best_of(scores, labels, prompts)):
+        metrics["best_of_n"] = curve
+    return metrics
 
 
 def _best_of(scores: np.ndarray, labels: np.ndarray, prompts: np.ndarray) -> list[dict[str, Any]]:
-    curve, bounds = [], (min(labels.min(), 0), max(labels.max(), 1))
-    for n, rivals in draws(by_prompt(map(Candidate, prompts.tolist(), scores, labels))):
-        picked = np.array([best_of(n, *each) for each in rivals])
-        alike, each_its_own = np.ones(len(rivals)), np.arange(len(rivals))
+    """Return for each n the mean label of the model's pick among n texts of a prompt."""
+    curve = []
+    bounds = (min(labels.min(), 0), max(labels.max(), 1))
+    for n, candidates in draws(by_prompt(map(Candidate, prompts.tolist(), scores, labels))):
+        picked = np.array([best_of(n, *each) for each in candidates])
+        weights, groups = np.ones(len(candidates)), np.arange(len(candidates))
         curve.append(
             {
                 "n": n,
-                "prompts": len(rivals),
+                "prompts": len(candidates),
                 "model": float(picked.mean()),
-                "model_interval": statistics.interval(picked, alike, each_its_own, bounds),
-                "chance": float(np.mean([right.mean() for _, right in rivals])),
-                "ceiling": float(np.mean([best_of(n, right, right) for _, right in rivals])),
+                "model_interval": statistics.interval(picked, weights, groups, bounds),
+                "chance": float(np.mean([right.mean() for _, right in candidates])),
+                "ceiling": float(np.mean([best_of(n, right, right) for _, right in candidates])),
             }
         )
     return curve
