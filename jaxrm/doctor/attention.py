@@ -19,6 +19,7 @@ CASES: dict[str, Any] = {
 
 
 def check(mesh: Mesh, backend: BackendName) -> CheckResult:
+    """Check a backend's values and gradients, or skip it if this device can't run it."""
     hardware, device = Hardware.of(mesh), mesh.local_devices[0]
     # In float32 the portable backend would be compared with itself.
     dtype = jnp.dtype(jnp.bfloat16) if backend == "portable" else hardware.compute_type("auto")

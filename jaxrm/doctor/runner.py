@@ -85,8 +85,7 @@ class CheckRunner:
         return self._trial.train()
 
     def _check(self, name: str, check: Callable[..., CheckResult], *arguments: Any) -> bool:
-        """Run a check, and return whether it passed. If it fails in one process, it fails in
-        all."""
+        """Run a check, and return whether it passed. A failure in one process fails all."""
         start = time.perf_counter()
         result = None
 

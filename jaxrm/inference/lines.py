@@ -110,8 +110,7 @@ class Lines:
         return [line | {"input_ids": text.ids.tolist()} for line, text in pairs]
 
     def _with_steps(self, outputs: Floats) -> dict[str, Any]:
-        """Return a text's scores. `outputs` has a row for each step, then one for the last
-        token."""
+        """Return a text's scores, from a row of `outputs` for each step and one for the end."""
         steps = outputs[:-1]
         line = {"score": self._score(steps if self.reduce and len(steps) else outputs[-1:])}
         if len(steps) or (self.score_spec.rates_steps and not self.score_spec.rates_turns):

@@ -9,8 +9,7 @@ from jaxrm.storage.paths import has_scheme, locate
 
 
 def checked(name: str | Path, flag: str) -> Path:
-    """Return the path of a page, and refuse one that can't be written. `flag` names it in
-    errors."""
+    """Return the path that the option `flag` names, and refuse one that can't be written."""
     path = locate(name)
     if not has_scheme(path) and (path.is_dir() or not path.parent.is_dir()):
         raise UserError(f"{flag} {path} should be a file in a folder that exists.")

@@ -17,6 +17,8 @@ _VALIDATED = ("loss", "accuracy", "perplexity")
 
 
 def training_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Return the charts of the metrics that the runs logged."""
+
     def curves(key: str, style: Style) -> list[Series]:
         return [Series(i, style, *_curve(run, key)) for i, run in enumerate(runs)]
 
@@ -50,6 +52,7 @@ def _curve(run: Run, key: str) -> np.ndarray:
 
 
 def score_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Return the charts of the runs' scores on held-out records."""
     assessed = {i: r.assessment for i, r in enumerate(runs) if r.assessment and r.assessment.scored}
     scored = {i: assessment.scored for i, assessment in assessed.items()}
     are_runs = any(assessment.examples.has_runs for assessment in assessed.values())

@@ -174,7 +174,8 @@ def _split_at(
     """Return the pieces of the texts' first `length` characters, and the rest of each."""
 
     def split(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
-        before, after, left = [], [], length
+        before, after = [], []
+        left = length
         for piece in pieces:
             head, tail = piece.text[:left], piece.text[left:]
             if head:

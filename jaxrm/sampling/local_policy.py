@@ -22,8 +22,7 @@ from jaxrm.sampling.stops import StopAutomaton, Stops, end_of_turn
 
 
 class LocalPolicy:
-    """This `Policy` tokenizes prompts, runs a `Sampler`, and decodes the samples up to their
-    stops."""
+    """This `Policy` tokenizes prompts, runs a `Sampler`, and decodes the samples."""
 
     def __init__(self, engine: InferenceEngine) -> None:
         if engine.has_head:
@@ -32,7 +31,9 @@ class LocalPolicy:
             raise UserError(
                 "A model can't generate on a mesh with cp. Put those devices on tp or dp."
             )
-        self.engine, self.name, self.tokenization = engine, engine.name, engine.tokenization
+        self.engine = engine
+        self.name = engine.name
+        self.tokenization = engine.tokenization
         self.devices = engine.mesh.size
         self._end_ids = _end_ids(engine)
         self.sampler = Sampler(engine, self._end_ids)
@@ -105,15 +106,13 @@ class LocalPolicy:
         return [self._text([i], joins=True) for i in range(self.engine.model.spec.vocab)]
 
     def _text(self, ids: list[int], joins: bool) -> str:
-        """Decode `ids`. With `joins`, decode them after a dummy token, which keeps a leading
-        space."""
+        """Decode `ids`. `joins` puts a dummy token first, so that a leading space is kept."""
         if not joins:
             return self._decode(ids)
         return self._decode(self._dummy_ids + ids).removeprefix(self._dummy_text)
 
     def _pieces(self, ids: list[int]) -> Iterator[tuple[str, int]]:
-        """Yield each token's text and the count so far. Tokens that share a character are
-        joined."""
+        """Yield each token's text and the count so far. A split character joins its tokens."""
         start = 0
         for count, token in enumerate(ids, 1):
             is_alone = count == start + 1

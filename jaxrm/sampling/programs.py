@@ -49,8 +49,7 @@ class PrefillInputs(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """These are the inputs of a decode. A group is a prompt and its samples, each in its own
-    row."""
+    """These are decode's inputs. A group is a prompt and its samples, each in its own row."""
 
     cached: Int[Array, " groups"]
     """How many of the prompt's tokens are in the cache."""
@@ -81,9 +80,11 @@ def compile_prefill(forward: ShardedForward) -> Any:
 
     def prefill(weights: Weights, rows: PrefillInputs) -> Cache:
         network: Network = bind(forward.network, weights)
-        slots, ends = jnp.arange(rows.ids.shape[1]), rows.lengths[:, None]
+        slots = jnp.arange(rows.ids.shape[1])
+        ends = rows.lengths[:, None]
         # As in training, a padding slot is a tree of one node.
-        positions, subtree_end = jnp.where(slots < ends, slots, 0), jnp.maximum(ends, slots + 1)
+        positions = jnp.where(slots < ends, slots, 0)
+        subtree_end = jnp.maximum(ends, slots + 1)
         hook = network.hook(rows.side_inputs, forward.execution)
         context = Context(forward.execution, positions, subtree_end, len(slots), hook)
         context = context._replace(texts=jnp.int32(slots < ends))
@@ -93,8 +94,7 @@ def compile_prefill(forward: ShardedForward) -> Any:
 
 
 def cache_shapes(forward: ShardedForward, rows: int, length: int, side_inputs: Any = None) -> Cache:
-    """Return the shapes of a prefill's cache for `rows` rows on each data shard, without
-    compiling."""
+    """Return the shapes of a prefill's cache, for `rows` rows on each data shard."""
     weights = {
         name: spec.abstract(forward.mesh) for name, spec in param_specs_of(forward.network).items()
     }
@@ -144,9 +144,8 @@ def compile_decode(
             iteration, (running, stop_states, tokens, logprobs, new_cache) = carry
             fed = rest[:, jnp.minimum(iteration, rest.shape[1] - 1)]
             last = jnp.where(iteration <= first_sampled, fed, tokens[:, iteration - 1])[:, None]
-            caches = {
-                n: KVCache(prompt_cache[n], new_cache.tokens[n]) for n in prompt_cache
-            } | new_cache.states
+            kv_caches = {n: KVCache(prompt_cache[n], new_cache.tokens[n]) for n in prompt_cache}
+            caches = kv_caches | new_cache.states
             hidden, entries, _ = decoder(
                 last, context._replace(positions=start + iteration), caches
             )
@@ -197,7 +196,8 @@ def _swap_head_axis(cache: Cache) -> Cache:
 
 def _initial_state(groups: Groups, cache: Cache) -> DecodeState:
     """Return the state before the first iteration, with room for no tokens."""
-    rows, samples = groups.limits.size, groups.limits.shape[1]
+    rows = groups.limits.size
+    samples = groups.limits.shape[1]
     empty = cache._replace(tokens=jax.tree.map(lambda a: a[:, :, :0], cache.tokens))
     return DecodeState(
         groups.limits.ravel() > 0,

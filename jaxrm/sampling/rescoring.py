@@ -91,7 +91,9 @@ class _Row:
         self.used += len(ids)
 
     def _set_key(self, key: int, slot: int, position: int) -> None:
-        self._key_of[slot], self.slots[key], self.positions[key] = key, slot, position
+        self._key_of[slot] = key
+        self.slots[key] = slot
+        self.positions[key] = position
 
 
 class _Shard:
@@ -125,8 +127,7 @@ class _Shard:
         return rows
 
     def _fill(self, row: _Row, queue: collections.deque[_Text], pending: set[int]) -> _Row:
-        """Fill `row` from `queue`. A text waits if it follows a slot that another row still
-        computes."""
+        """Fill `row` from `queue`. A text waits while another row computes its prefix."""
         while queue:
             text = queue[0]
             prefix = self.prefix_cache.match_prefix(b"", text.ids).slots
@@ -151,8 +152,7 @@ class _Shard:
 
 
 class Rescorer:
-    """This scores a search's candidates with a verifier, and keeps a prefix cache between
-    rounds."""
+    """This scores a search's candidates, and keeps a prefix cache between its rounds."""
 
     def __init__(self, engine: InferenceEngine) -> None:
         self._engine, self._hardware = engine, Hardware.of(engine.mesh)
@@ -231,8 +231,7 @@ class Rescorer:
         return True
 
     def _row_bytes(self, past: int) -> int:
-        """Estimate a row's memory: its cached keys and values, and one layer's attention
-        matrices."""
+        """Estimate a row's memory: its cached keys and values, and one layer's attention."""
         heads = max(attention.heads for attention in self._engine.model.spec.attentions)
         local_heads = heads // MeshShape.of(self._engine.mesh).tp
         return past * (self._kv_pool.slot_bytes + 8 * local_heads * ROW_TOKENS)
@@ -243,7 +242,7 @@ class Rescorer:
         batch = [rows + [_Row(past)] * (count - len(rows)) for rows in batch]
         ids, positions, mask, slots = (
             np.array([[getattr(row, name) for row in rows] for rows in batch])
-            for name in (*_Rows._fields, "cells")
+            for name in (*_Rows._fields, "slots")
         )
         old, new = slots[..., :past], slots[..., past:]
         inputs = _Rows._make([ids, positions, mask])

@@ -148,7 +148,8 @@ class Sampler:
 
     def _shape_that_fits(self, unsplit: list[_Group], sampling: Sampling) -> tuple[_Shape, int]:
         """Return the requested batch shape, or a smaller one that fits, and the bytes left free."""
-        forward, longest = self._forward, max(len(group.ids) for group in unsplit)
+        forward = self._forward
+        longest = max(len(group.ids) for group in unsplit)
         rows = requested_rows = -(-sampling.total_batch_size(forward.mesh.size) // forward.shards)
         device_bytes = Hardware.of(forward.mesh).memory
         usable = int(device_bytes * memory.USABLE)
@@ -172,10 +173,11 @@ class Sampler:
         return shape, usable - need
 
     def _bytes_needed(self, shape: _Shape, longest: int, new_tokens: int) -> int:
-        """Estimate one device's peak memory. A cache is held twice while it is transposed or
-        grown."""
-        model, dtype = self._engine.model, self._forward.execution.dtype
-        mesh, rows = MeshShape.of(self._forward.mesh), shape.groups * shape.width
+        """Estimate one device's peak memory. A cache is held twice while it is reshaped."""
+        model = self._engine.model
+        dtype = self._forward.execution.dtype
+        mesh = MeshShape.of(self._forward.mesh)
+        rows = shape.groups * shape.width
         token_bytes, state_bytes = self._kv_pool.slot_bytes, self._state_pool.slot_bytes
         resident = memory.shard_bytes(model.param_specs.values(), mesh)
         if mesh.fsdp > 1:
@@ -186,25 +188,24 @@ class Sampler:
         prefill = prompts * (token_bytes + memory.working_bytes(model, mesh, dtype))
         cached = shape.groups * row_class(longest) + rows * (new_tokens + MAX_FED_TOKENS)
         logits = 4 * model.spec.vocab
-        return resident + max(
-            prefill, 2 * token_bytes * cached + rows * (2 * state_bytes + 3 * logits)
-        )
+        decode = 2 * token_bytes * cached + rows * (2 * state_bytes + 3 * logits)
+        return resident + max(prefill, decode)
 
     def _assign_to_shards(self, groups: list[_Group], shape: _Shape) -> _Batch:
-        """Queue each group on the shard that has most of its prompt cached, unless that is full."""
+        """Return each shard's queue. A group goes where its prompt is cached, if there is room."""
         queues: _Batch = [[] for _ in self._prefix_caches]
         per_shard = round_up(-(-len(groups) // len(queues)), shape.groups)
 
+        def cached_tokens(group: _Group, shard: int) -> int:
+            return len(self._prefix_caches[shard].match_prefix(group.root, group.ids).slots)
+
         def try_usual_shards(group: _Group) -> bool:
+            """Queue the group on one of its record's shards. Return False if all are full."""
             record = group.request.record
             shards = [record % len(queues), *self._overflow_shards.get(record, ())]
             shards = [shard for shard in shards if len(queues[shard]) < per_shard]
             if len(shards) > 1:
-                shards.sort(
-                    key=lambda s: (
-                        -len(self._prefix_caches[s].match_prefix(group.root, group.ids).slots)
-                    )
-                )
+                shards.sort(key=lambda shard: -cached_tokens(group, shard))
             if shards:
                 queues[shards[0]].append(group)
             return bool(shards)
@@ -267,17 +268,15 @@ class Sampler:
         """
         missing: _Batch = [[] for _ in batch]
         destinations: list[list[PrefixSlots]] = [[] for _ in batch]
-        for shard, (groups, prefix_cache) in enumerate(
-            zip(batch, self._prefix_caches, strict=True)
-        ):
+        for shard, groups in enumerate(batch):
+            prefix_cache = self._prefix_caches[shard]
             prefix_cache.tokens.next_batch()
             prefix_cache.states.next_batch()
             for group in groups:  # Or an early prompt could evict a later one's prefix.
                 prefix_cache.match_prefix(group.root, group.ids[:-1])
             for group in groups:
-                uncached = len(group.ids) - len(
-                    prefix_cache.match_prefix(group.root, group.ids[:-1]).slots
-                )
+                prefix = prefix_cache.match_prefix(group.root, group.ids[:-1])
+                uncached = len(group.ids) - len(prefix.slots)
                 if uncached > max(min(MAX_FED_TOKENS, len(group.ids) // (2 * width)), 1):
                     missing[shard].append(group)
                     destinations[shard].append(prefix_cache.insert(group.root, group.ids[:-1]))
@@ -288,9 +287,8 @@ class Sampler:
             prompts = self._prefill_inputs(missing, rows, length)
             if self._forward not in self._programs:
                 self._programs[self._forward] = compile_prefill(self._forward)
-            self._write(
-                self._programs[self._forward](self._engine.weights, prompts), destinations, rows
-            )
+            computed = self._programs[self._forward](self._engine.weights, prompts)
+            self._write(computed, destinations, rows)
         return [
             [prefix_cache.match_prefix(group.root, group.ids[:-1]) for group in groups]
             for groups, prefix_cache in zip(batch, self._prefix_caches, strict=True)
@@ -358,13 +356,11 @@ class Sampler:
                     sample_logprobs = logprobs[shard, row, column, used].tolist()
                     group.results[number] = SampledTokens(ids, sample_logprobs)
                     if added is not None and ids[-1] not in self._end_ids:
-                        slots, state = self._prefix_caches[shard].insert(
-                            group.root, group.ids + ids[:-1]
-                        )
+                        text = group.ids + ids[:-1]
+                        slots, state = self._prefix_caches[shard].insert(group.root, text)
                         start = len(prefixes[shard][row].slots)
-                        destinations[shard][row * shape.width + column] = PrefixSlots(
-                            slots[start:], state
-                        )
+                        sample_row = row * shape.width + column
+                        destinations[shard][sample_row] = PrefixSlots(slots[start:], state)
         if added is not None:
             self._write(added, destinations, shape.groups * shape.width)
 

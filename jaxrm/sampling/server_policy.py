@@ -174,8 +174,7 @@ class ServerPolicy:
         return draw(room) if room else Sample("", "length", 0, no_room=cause)
 
     def _messages(self, reply: Reply) -> Iterator[dict[str, Any]]:
-        """Yield a reply's messages, and raise any error in them. A reply that is no stream has
-        one."""
+        """Yield the messages of a stream, or a plain reply's one, and raise any error."""
         for message in reply.events() if reply.is_stream else [reply.json()]:
             if error := message.get("error"):
                 raise self._server.fault(_status_of(error), str(error)[:1000])

@@ -79,10 +79,12 @@ class Stops:
         thinking = state.thinking and not text.endswith(self.reasoning.closes)
         live = [self.end_of_turn] if thinking else [self.end_of_turn, *self.texts]
         stop = max(filter(text.endswith, live), key=len, default="")
-        separator_tail, ends_step = state.separator_tail, False
+        separator_tail = state.separator_tail
+        ends_step = False
         if self.separator and (separator_tail is not None or not character.isspace()):
             step = (separator_tail or "") + character
-            separator_tail, ends_step = _tail(step, [self.separator]), step.endswith(self.separator)
+            separator_tail = _tail(step, [self.separator])
+            ends_step = step.endswith(self.separator)
         thinking = thinking or text.endswith(self.reasoning.opens)
         return _State(_tail(text, self.watched), thinking, separator_tail), stop, ends_step
 

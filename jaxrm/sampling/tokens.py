@@ -33,7 +33,8 @@ def filtered(sampling: Sampling, logits: Logits) -> Logits:
         lowest = _cutoff(logits, lambda kept: kept.sum() >= sampling.top_k)
         logits = jnp.where(logits < lowest, -jnp.inf, logits)
     if sampling.top_p < 1:
-        probs, top_p = jax.nn.softmax(logits), max(sampling.top_p, _SMALLEST_TOP_P)
+        probs = jax.nn.softmax(logits)
+        top_p = max(sampling.top_p, _SMALLEST_TOP_P)
         lowest = _cutoff(probs, lambda kept: jnp.where(kept, probs, 0).sum() >= top_p)
         logits = jnp.where(probs < lowest, -jnp.inf, logits)
     return logits

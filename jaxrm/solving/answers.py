@@ -107,7 +107,8 @@ def _boxes(text: str) -> list[_Span]:
             bare = (match["bare"] or "").rstrip(".,;")
             end = match.start("bare") + len(bare) if match["bare"] else len(text)
             boxes.append(_Span(match.start(), end, bare))
-            depth, content_start = (0 if match["bare"] else 1), match.end()
+            depth = 0 if match["bare"] else 1
+            content_start = match.end()
         elif depth and match[0] == "{":
             depth += 1
         elif depth and match[0] == "}":

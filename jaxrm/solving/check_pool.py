@@ -98,8 +98,7 @@ class ProcessPool:
 
 
 class ThreadRunner:
-    """This runs a Python function in a thread. One that hangs is left behind, as it can't be
-    killed."""
+    """This runs a Python function in a thread, which is left behind if it hangs."""
 
     def __init__(self, check: Callable[..., Any], timeout: float) -> None:
         self._check, self._timeout = check, timeout

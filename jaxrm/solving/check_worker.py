@@ -30,8 +30,7 @@ def verdict(check: Callable[..., Any], arguments: list[Any]) -> bool | str:
 
 
 def _from_file(name: str) -> Callable[..., Any]:
-    """Load FILE.py:FUNCTION. The file becomes a module, so `multiprocessing` finds its
-    functions."""
+    """Load FILE.py:FUNCTION as a module, so that `multiprocessing` finds its functions."""
     file, _, function = name.rpartition(":")
     path = Path(file).absolute()
     sys.path.insert(0, str(path.parent))

@@ -143,7 +143,8 @@ class Checker:
         """Return the first answer that each answer equals, and why any comparisons failed."""
         forms = [normalize(answer) for answer in answers]
         leaders: dict[Any, list[NormalizedAnswer]] = collections.defaultdict(list)
-        leader_of, failures = {}, list[str]()
+        leader_of = {}
+        failures: list[str] = []
         for form in dict.fromkeys(forms):
             rivals = leaders[None if self._check == "math" else form.key]
             verdicts = self._equal([(leader, form) for leader in rivals])

@@ -144,6 +144,8 @@ def _search_fields(problem: Problem) -> dict[str, Any]:
 def _search_problems(
     scheduler: Scheduler, settings: Searching, checks: bool, problems: Sequence[Problem]
 ) -> Iterator[ProblemResult]:
+    """Run every method with every budget on these problems, and yield their results."""
+
     def run_method(
         problem: Problem, method: str, samples: int
     ) -> Method[tuple[Node, dict[str, Any]]]:
@@ -267,7 +269,8 @@ class _Run:
         if isinstance(scheduler.sampling, Searching):
             methods, budgets = zip(*scheduler.sampling.runs, strict=True)
             fixed["end_unfinished"] = bool(scheduler.sampling.end_unfinished)
-            fixed["method"], fixed["samples"] = [*dict.fromkeys(methods)], [*dict.fromkeys(budgets)]
+            fixed["method"] = list(dict.fromkeys(methods))
+            fixed["samples"] = list(dict.fromkeys(budgets))
         tokenization = scheduler.policy.tokenization
         fixed["as_chat"] = bool(tokenization and tokenization.settings.as_chat)
         fixed["step_separator"] = scheduler.separator

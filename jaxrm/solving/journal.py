@@ -55,8 +55,7 @@ class Journal:
     def resume(
         self, settings: dict[str, Any], problems: Sequence[Problem], leading_fields: LeadingFields
     ) -> list[dict[str, Any]]:
-        """Check the stored problems, and return their metadata. Remove one that a kill cut
-        short."""
+        """Check the stored problems, drop one that a kill cut short, and return their metadata."""
         self._header = _line({"format_version": FORMAT_VERSION} | settings)
         self._finish_replacing()
         if not self._path.stat().st_size:
@@ -81,7 +80,8 @@ class Journal:
                     break
                 raise UserError(f"{self._path} was changed after jaxrm wrote it. {_ADVICE}")
             metadata.append(entry["notes"])
-            size, entries_size = size + len(content), entries_size + len(_line(entry))
+            size += len(content)
+            entries_size += len(_line(entry))
         os.truncate(self._path, size)
         os.truncate(self._entries, entries_size)
         return metadata

@@ -121,6 +121,8 @@ class ProblemReader:
         )
 
     def _solutions(self, record: Record) -> list[list[str]]:
+        """Return the solutions that the record brings, each as a list of steps."""
+
         def present(*names: str) -> str | None:
             values = ((name, unpacked(record.raw(name))) for name in names)
             return next((name for name, v in values if not (is_blank(v) or v == [])), None)

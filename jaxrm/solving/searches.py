@@ -14,8 +14,7 @@ GOOD_ENOUGH = 0.9
 
 
 def best(nodes: Sequence[Node]) -> Node:
-    """Return the best-scored node, and a finished one if there is any. Of equals, the first
-    wins."""
+    """Return the first node with the best score, and a finished one if there is any."""
     return max(nodes, key=lambda node: (node.finished, node.score))
 
 

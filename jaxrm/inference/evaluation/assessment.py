@@ -193,6 +193,7 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
         scored[index] = Scored(example, subset, np.array(text_scores, np.float64), steps, by_turn)
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
+        """Run the model for the objective, and keep each example's scores on the way."""
         items = map(with_step_ends, items) if by_steps else items
         results = runner(map(with_turn_ends, items) if has_turns else items)
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):

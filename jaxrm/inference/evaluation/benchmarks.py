@@ -183,8 +183,7 @@ def _first_wrong(wrong: np.ndarray) -> int:
 
 
 def _f1(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-    """Return ProcessBench's F1: the harmonic mean of the accuracies on wrong and right
-    solutions."""
+    """Return ProcessBench's F1, the harmonic mean of the accuracies with and without errors."""
     faulty, sound = (
         float((labels == predictions)[inside].mean()) if inside.any() else math.nan
         for inside in (labels != ALL_RIGHT, labels == ALL_RIGHT)

@@ -40,6 +40,7 @@ def summarize(assessment: Assessment) -> dict[str, Any]:
 
 
 def _accuracies(rows: np.recarray, scored: list[Scored]) -> dict[str, Any]:
+    """Return the accuracy's interval, and each subset's accuracy."""
     prompts = np.array([item.example.prompt_key for item in scored])[rows.example]
     names, subsets = np.unique([item.subset for item in scored], return_inverse=True)
     metrics: dict[str, Any] = {
