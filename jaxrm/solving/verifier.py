@@ -67,12 +67,10 @@ class Verifier:
         """`description` is from an engine's `describe_scores`. `identity` is `scoring_identity`."""
         if len(description["outputs"]) > 1 and description["read_at"] != "steps":
             raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
-        self.name, self._description, self._score, self._settings = (
-            name,
-            description,
-            score,
-            settings,
-        )
+        self.name = name
+        self._description = description
+        self._score = score
+        self._settings = settings
         self.separator: str = settings.step_separator or description["step_separator"] or "\n"
         self._by_steps = description["read_at"] == "steps"
         self._reduce = settings.reduce or ("min" if self._by_steps else "last")

@@ -236,7 +236,7 @@ def test_a_stop_ends_nothing_inside_a_models_own_marks_of_reasoning(template):
     pieces = [opening, "Q:", closing, "4", "Q:"]
     for stops in (Stops(("Q:",)), Stops(("Q:",), reasoning=own)):
         assert read(stops, pieces) == ("".join(pieces), "stop", "Q:")
-        for start in ({"begun": opening}, {"prompt": opening}):
+        for start in ({"response_so_far": opening}, {"prompt": opening}):
             assert read(stops, pieces[1:], **start)[0] == "".join(pieces[1:])
         assert read(stops, pieces[1:], prompt=opening + closing)[0] == "Q:"
     automaton = StopAutomaton(stops, pieces)

@@ -73,7 +73,7 @@ def test_a_checker_may_use_multiprocessing(check):
 
 def test_a_checkers_processes_end_when_jaxrm_is_killed(check, tmp_path):
     call = [{"folder": str(tmp_path)}, "hang"]
-    program = f"from {check_pool.__name__} import *; Processes({check!r}, 600).map([{call}])"
+    program = f"from {check_pool.__name__} import *; ProcessPool({check!r}, 600).map([{call}])"
     with subprocess.Popen([sys.executable, "-c", program]) as jaxrm:
         wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 3)
         jaxrm.kill()
