@@ -1,4 +1,4 @@
-"""Sampling has two programs: prefill computes prompts, and decode adds a token at a time."""
+"""The sampler has two programs: prefill computes prompts, and decode adds a token at a time."""
 
 import functools
 from collections.abc import Sequence

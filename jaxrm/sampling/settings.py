@@ -61,6 +61,8 @@ class Sampling:
     @classmethod
     def checked_value(cls, name: str, value: Any) -> Any:
         """Return `value` as the type of the field `name`, and refuse one outside its bounds."""
+        if isinstance(value, np.generic):  # pydantic would round a large integer through a float.
+            value = value.item()
         try:
             return checked(cls, name, value)
         except ValueError as error:

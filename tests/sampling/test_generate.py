@@ -99,3 +99,7 @@ def test_top_k_and_top_p_keep_the_tokens_of_transformers_and_those_tied_with_the
 def test_mistakes_are_named(model, flags, message, tiny, capsys):
     status, _, err = runs.command(capsys, "generate", tiny(*model), *flags)
     assert (status, message in err) == (2, True), err
+
+
+def test_a_large_numpy_seed_is_not_rounded():
+    assert Sampling(seed=np.int64(2**60 + 1)).seed == 2**60 + 1
