@@ -68,7 +68,7 @@ class Verifier:
         if len(description["outputs"]) > 1 and description["read_at"] != "steps":
             raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
         self.name = name
-        self._description = description
+        self._about = description
         self._score = score
         self._settings = settings
         self.separator: str = settings.step_separator or description["step_separator"] or "\n"
@@ -78,7 +78,7 @@ class Verifier:
 
     def check_endings(self, problems: Sequence[Problem]) -> None:
         """Refuse to search by steps with a model that has never been read in mid-text."""
-        description, settings = self._description, self._settings
+        description, settings = self._about, self._settings
         has_ending = description["terminator"] or any(
             p.open_prompt.rendered.templated for p in problems
         )
@@ -101,7 +101,7 @@ class Verifier:
             node_lines = lines_of[problem.number, node.response, node.finished]
             if errors := [line["error"] for line in node_lines if "error" in line]:
                 raise RunError(f"{self.name}, on {problem.where}: {errors[0]}")
-            are_logits = self._description["scale"] == "logit"
+            are_logits = self._about["scale"] == "logit"
             scores = [line["score"] for line in node_lines]
             node.score = (
                 reduced(np.array(scores), self._reduce, are_logits)
