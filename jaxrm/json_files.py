@@ -1,4 +1,4 @@
-"""The JSON files that jaxrm keeps, and the format version that each is stamped with."""
+"""Read and write JSON files, including those in which jaxrm records a format version."""
 
 import json
 import math
@@ -10,16 +10,17 @@ from jaxrm.errors import UserError
 from jaxrm.storage import files
 
 FORMAT_VERSION = 1
-"""Of run folders and exports. Raising it needs a migration in `read_stamped`."""
+"""The format version of run folders and exports. A new one needs a migration in `read_stamped`."""
 LATER_VERSIONS = {"state.json": 4}
-"""Of the files whose format has changed since, by name: a checkpoint's."""
+"""The current version of each file whose format has changed since version 1, by file name."""
 
 
 class DamagedFile(UserError):
-    """A file that is missing, cut short or not what its name says."""
+    """A file is missing, is truncated, or does not hold what it should."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise `DamagedFile`."""
     try:
         content = json.loads(files.read(path))
     except (OSError, ValueError) as error:
@@ -30,7 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a text file atomically."""
     files.replace(path, text.encode())
 
 
@@ -39,19 +40,23 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_stamped(path: Path, content: dict[str, Any]) -> None:
+    """Write `content` as JSON, with the current `format_version` of this kind of file."""
     write_json(path, {"format_version": LATER_VERSIONS.get(path.name, FORMAT_VERSION)} | content)
 
 
 def read_stamped(path: Path) -> dict[str, Any]:
+    """Return the content of a file that `write_stamped` wrote, without its `format_version`."""
     return read_with_version(path)[0]
 
 
 def read_with_version(path: Path) -> tuple[dict[str, Any], int]:
+    """Return a file's content and its format version. Refuse a version that is too new."""
     content = read_json(path)
     version = content.pop("format_version", None)
     if not isinstance(version, int):
         raise DamagedFile(f"{path} was not written by jaxrm: it has no format_version.")
-    if version > (newest := LATER_VERSIONS.get(path.name, FORMAT_VERSION)):
+    newest = LATER_VERSIONS.get(path.name, FORMAT_VERSION)
+    if version > newest:
         raise UserError(
             f"{path} has format version {version}, and this jaxrm reads up to version "
             f"{newest}. Upgrade jaxrm."
@@ -60,7 +65,7 @@ def read_with_version(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def finite_or_null(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Return `value` with every NaN and infinity replaced by None, as JSON has neither."""
     if isinstance(value, Mapping):
         return {key: finite_or_null(item) for key, item in value.items()}
     if isinstance(value, list):

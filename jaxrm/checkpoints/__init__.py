@@ -1,1 +1,1 @@
-"""The run folder, and saving, opening and resharding its checkpoints."""
+"""This package manages a run's folder, and saves, opens and reshards its checkpoints."""

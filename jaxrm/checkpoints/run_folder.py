@@ -1,4 +1,4 @@
-"""The files of a run. Only process 0 writes them."""
+"""Name, lock and write the files of a run. Only process 0 writes them."""
 
 import contextlib
 import json
@@ -27,16 +27,18 @@ from jaxrm.storage.lease import Lease
 from jaxrm.storage.paths import absolute, has_scheme
 
 SYNC_SECONDS = 60
-"""Between uploads of the metrics to a bucket."""
+"""The time between uploads of the metrics to a bucket."""
 
 
 class RunFolder:
+    """A run folder holds the config, metrics, checkpoints and export of one training run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = absolute(path)
         self.in_bucket = has_scheme(self.path)
         self.lease = Lease(self.path / ".lease")
         self.local = self.path
-        """Where libraries that need a disk write their logs."""
+        """The local folder for the logs of libraries that can't write to a bucket."""
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
@@ -47,7 +49,8 @@ class RunFolder:
         self.predictions = self.path / "predictions.json"
         self.wandb_id = self.path / "wandb_id.txt"
         self._unsent: list[str] = []
-        self._sent, self._sent_at = b"", time.monotonic()
+        self._sent = b""
+        self._sent_at = time.monotonic()
 
     @property
     def profile(self) -> Path:
@@ -57,18 +60,26 @@ class RunFolder:
         return files.exists(self.checkpoints) or files.exists(self.summary)
 
     def exported_step(self) -> int | None:
-        """The step whose model a finished run stands for."""
+        """Return the step of the model that the run exported, or None if it has not finished."""
         summary = read_stamped(self.summary) if files.exists(self.summary) else {}
         if not summary.get("finished"):
             return None
         return summary.get("exported_step") or summary.get("best_step") or summary["step"]
 
     def refuse_foreign(self) -> None:
-        """A run may share its folder with the user's files, but takes the name of none."""
+        """Raise a `UserError` if a run here would overwrite files that jaxrm did not write."""
         if files.is_file(self.path):
             raise UserError(f"--output {self.path} is a file. Choose a folder.")
-        own = (self.config, self.metrics, self.summary, self.skipped, self.predictions)
-        taken = [path for path in (*own, self.wandb_id, self.reference) if files.exists(path)]
+        run_files = (
+            self.config,
+            self.metrics,
+            self.summary,
+            self.skipped,
+            self.predictions,
+            self.wandb_id,
+            self.reference,
+        )
+        taken = [path for path in run_files if files.exists(path)]
         taken += filter(files.is_occupied, (self.checkpoints, self.export))
         if taken and not self.is_a_run():
             raise UserError(
@@ -78,16 +89,17 @@ class RunFolder:
         refuse_occupied(self.export)
 
     def is_a_run(self) -> bool:
-        """Return whether jaxrm wrote its config or its checkpoints, whatever else it holds."""
+        """Return whether jaxrm wrote this folder's config or checkpoints."""
         try:
             read_json(self.config)
-        except DamagedFile:  # Its checkpoints can vouch for a run that has lost this file.
+        except DamagedFile:  # A run that has lost this file is known by its checkpoints.
             states = (self.checkpoints / str(n) / STATE_FILE for n in saved_steps(self.checkpoints))
-            return any(_has_stamp(path, "config", "progress") for path in states)
-        return _has_stamp(self.config, "model", "objective", "optim")
+            return any(_is_jaxrm_file(path, "config", "progress") for path in states)
+        return _is_jaxrm_file(self.config, "model", "objective", "optim")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock, or its lease in a bucket. Raise if another run holds it."""
         with contextlib.ExitStack() as stack:
             try:
                 if self.in_bucket:
@@ -105,6 +117,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _staging_logs(self) -> Iterator[None]:
+        """Point `local` at a temporary folder, and upload its logs on leaving."""
         with buckets.staging() as staging:
             self.local = staging / self.path.name
             self.local.mkdir()
@@ -118,7 +131,7 @@ class RunFolder:
         buckets.upload(self.local, self.path, [n for n in names if not n.startswith("wandb/")])
 
     def begin(self, config: Config, step: int, skipped: list[str]) -> None:
-        """Forget whatever was logged after the checkpoint of `step`: it will be logged again."""
+        """Prepare the folder to train on from `step`. Later metrics are dropped, as they recur."""
         write_stamped(self.config, config.to_json())
         files.remove(self.summary)
         if skipped:
@@ -128,7 +141,7 @@ class RunFolder:
         self.rewrite_metrics(self.metrics_until(step))
 
     def metrics_until(self, step: int) -> list[dict[str, Any]]:
-        """The lines that a checkpoint of `step` follows. The test set's comes after them all."""
+        """Return the metrics logged up to `step`, without those of the final test set."""
         return [
             line
             for line in self.read_metrics()
@@ -136,7 +149,7 @@ class RunFolder:
         ]
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """All but a line that a kill cut short."""
+        """Return all logged metrics, skipping any line that a killed process left incomplete."""
         lines = []
         saved = files.read(self.metrics) if files.exists(self.metrics) else b""
         for text in (saved + "".join(self._unsent).encode()).splitlines():
@@ -149,6 +162,7 @@ class RunFolder:
         files.replace(self.metrics, self._sent)
 
     def log(self, line: Mapping[str, Any]) -> None:
+        """Append a line of metrics. In a bucket, lines are uploaded every `SYNC_SECONDS`."""
         text = json.dumps(finite_or_null(line)) + "\n"
         if not self.in_bucket:
             with self.metrics.open("a", encoding="utf-8") as file:
@@ -159,21 +173,22 @@ class RunFolder:
             self.sync_metrics()
 
     def sync_metrics(self) -> None:
-        """Before each checkpoint, so that no line that it follows can be lost."""
+        """Flush the metrics. Call this before a checkpoint, so that no earlier line is lost."""
         if not self.in_bucket:
             with self.metrics.open("a") as file:
                 os.fsync(file.fileno())
             return
         self.lease.check()
         self._sent += "".join(self._unsent).encode()  # An object can't be appended to.
-        self._unsent, self._sent_at = [], time.monotonic()
+        self._unsent = []
+        self._sent_at = time.monotonic()
         files.replace(self.metrics, self._sent)
         self._upload_logs()
 
 
 @contextlib.contextmanager
 def claimed(output: str | Path) -> Iterator[RunFolder]:
-    """The folder, which process 0 has made and locked. Every process calls this."""
+    """Yield the run folder once process 0 has created and locked it. Every process calls this."""
 
     def open_folder() -> RunFolder:
         folder = RunFolder(output)
@@ -183,11 +198,12 @@ def claimed(output: str | Path) -> Iterator[RunFolder]:
         return folder
 
     with contextlib.ExitStack() as stack:
-        # No other process may look before the folder is there: NFS remembers "not found".
+        # No other process may look before the folder is there: NFS caches "not found".
         yield hosts.primary_first(open_folder)
 
 
-def _has_stamp(path: Path, *keys: str) -> bool:
+def _is_jaxrm_file(path: Path, *keys: str) -> bool:
+    """Return whether `path` is a JSON file with a format version and all of `keys`."""
     try:
         return read_stamped(path).keys() >= set(keys)
     except DamagedFile:

@@ -1,8 +1,8 @@
-"""Save in the background, and stop all processes if one fails.
+"""Save checkpoints asynchronously, and stop all processes if a save fails in one of them.
 
-On a disk, Orbax's `CheckpointManager` does it. Orbax can't write arrays to S3, and its manager
-needs a folder that every host sees. So in a bucket each process uploads its own chunks, as Orbax
-would write them, and `state.json` commits them all.
+On a disk, Orbax's `CheckpointManager` saves them. Orbax can't write arrays to S3, and its manager
+needs a folder that every host sees. So in a bucket each process uploads its own chunks in Orbax's
+format, and writing `state.json` commits the checkpoint.
 """
 
 import collections
@@ -26,11 +26,11 @@ from jax.sharding import NamedSharding
 from jaxrm.checkpoints import upkeep
 from jaxrm.checkpoints.arrays import (
     CHUNK_BYTES,
-    brief,
     chunk_shape,
     open_array,
-    write_names,
-    write_part,
+    short_message,
+    write_chunks,
+    write_tree_metadata,
 )
 from jaxrm.checkpoints.checkpoint import Checkpoint, device_checksums, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
@@ -44,84 +44,99 @@ GroupedArrays = dict[str, dict[str, jax.Array]]
 
 TIMEOUT_SECONDS = 3600
 FINALIZING_THREAD = "save_finalize"
-"""Orbax's name for it, which is no public interface."""
+"""The name of the thread in which Orbax commits a save. It is not part of Orbax's public API."""
 _UPLOADS = itertools.count()
-"""Each barrier needs a name of its own, which is the same in every process."""
+"""A counter that gives each upload's barrier a unique name, which is the same in every process."""
 
 
 class Saver:
-    """Every process calls `save` and `wait`, at the same steps."""
+    """A saver writes a run's checkpoints in the background, and deletes old ones.
+
+    Every process must call `save` and `wait` at the same steps.
+    """
 
     def __init__(self, run: RunFolder, keep: int) -> None:
-        self.run, self.folder, self.keep = run, epath.Path(run.checkpoints), keep
+        self.run = run
+        self.folder = epath.Path(run.checkpoints)
+        self.keep = keep
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: futures.Future | None = None
 
     @staticmethod
     def of(run: RunFolder, keep: int) -> "Saver":
+        """Return the saver for `run`, which keeps its latest `keep` checkpoints and its best."""
         return _BucketSaver(run, keep) if run.in_bucket else _DiskSaver(run, keep)
 
     def save(self, checkpoint: Checkpoint, arrays: GroupedArrays) -> None:
-        """Return once the arrays are on the host and summed, so they can be donated at once."""
+        """Start a save. The arrays may be donated as soon as this returns."""
         self.wait()
         self._checkpoint = checkpoint
         self._checksums: futures.Future = futures.Future()
         try:
-            with self._explaining():
+            with self._explain_errors():
                 commit = self._begin(arrays)
             self._pending = self._thread.submit(commit)
-            # Only the commit needs them, so they are compiled and summed during the writes.
+            # Only the commit needs the checksums, so they are computed during the writes.
             self._checksums.set_result(jax.device_get(device_checksums(arrays, checkpoint.groups)))
         finally:
-            self._checksums.cancel()  # If there are none, the commit fails instead of waiting.
+            self._checksums.cancel()  # After an error, the commit must fail and not wait.
 
     def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
-        """Copy the arrays. The save counts as done, or as failed, when the result has run."""
+        """Copy the arrays to the host, and return the function that completes the save."""
         raise NotImplementedError
 
     def has_failed(self) -> bool:
         return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def wait(self) -> None:
-        """Until the save in progress is committed. Raises if it has failed in any process."""
+        """Wait until the pending save is committed. Raise if it has failed in any process."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
 
-        def running() -> list[int]:
-            with self._explaining():
-                return [bool(futures.wait([pending], 0.1).not_done or pending.result())]
+        def is_running() -> list[int]:
+            with self._explain_errors():
+                if futures.wait([pending], timeout=0.1).not_done:
+                    return [True]
+                pending.result()  # This raises the save's error, if it had one.
+                return [False]
 
-        pending: Any = self._pending
-        self._pending = None
-        # In turns, since Orbax keeps the others at a barrier that a failed process never reaches.
-        while pending and any(hosts.poll(lambda: hosts.together(running))()):
+        # Poll, since Orbax holds the others at a barrier that a failed process never reaches.
+        while any(hosts.poll(lambda: hosts.together(is_running))()):
             pass
 
     def close(self) -> None:
-        """Let a save in progress end, whatever comes of it. A failing process can call it alone."""
+        """Let a pending save finish or fail. This is no collective, so one process may call it."""
         self._thread.shutdown(wait=bool(self._pending))
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
+        """Turn an I/O error into a `RunError` that names the last complete checkpoint."""
         try:
             yield
         except (OSError, ValueError) as error:
             older = saved_steps(self.folder)
             kept = f"The checkpoint of step {older[-1]} is whole, and the" if older else "The"
             raise RunError(
-                f"Saving {self._checkpoint.folder} failed: {brief(error)}. {kept} same command "
-                "continues once the cause is mended."
+                f"Saving {self._checkpoint.folder} failed: {short_message(error)}. {kept} same "
+                "command continues once the cause is fixed."
             ) from None
 
 
 class _ArrayHandler(ocp.type_handlers.ArrayHandler):
+    """This handler marks arrays so that Orbax can restore them without being given a sharding."""
+
     def typestr(self) -> str:
-        return "np.ndarray"  # What Orbax restores when it is given no sharding.
+        return "np.ndarray"
 
 
 class _DiskSaver(Saver):
+    """This saver writes to a disk through Orbax's `CheckpointManager`."""
+
     def __init__(self, run: RunFolder, keep: int) -> None:
         super().__init__(run, keep)
-        # Replicas take turns by array. Slices of every array would be copies on the devices.
-        arrays = _ArrayHandler(
+        # Each array is written by one replica. Slicing it among replicas would copy it on device.
+        array_handler = _ArrayHandler(
             use_replica_parallel=False,
             balance_arrays_across_replicas=True,
             enable_write_sharding_file=False,
@@ -132,7 +147,7 @@ class _DiskSaver(Saver):
             use_compression=False,
             enable_pinned_host_transfer=False,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-                (jax.Array, arrays)
+                (jax.Array, array_handler)
             ),
         )
         options = ocp.CheckpointManagerOptions(
@@ -163,21 +178,24 @@ class _DiskSaver(Saver):
         return self._commit
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax's `PreservationPolicy`. Only process 0 deletes."""
+        """Implement Orbax's `PreservationPolicy`. Only process 0 deletes checkpoints."""
         old = upkeep.steps_to_remove(self._checkpoint, self.keep) if hosts.is_primary() else ()
         return [checkpoint.step not in old for checkpoint in checkpoints]
 
     def _complete(self) -> None:
-        """Orbax calls this in process 0, after every process's writes and before its commit."""
+        """Trim the arrays' padding, and write `state.json` into Orbax's temporary folder.
+
+        Orbax calls this in process 0, after every process has written and before it commits.
+        """
         final = self._checkpoint.folder
-        drafts = ocp.path.atomicity_defaults.get_default_temporary_path_class(final)
-        draft = drafts.from_final(final).get()
+        path_class = ocp.path.atomicity_defaults.get_default_temporary_path_class(final)
+        temporary = path_class.from_final(final).get()
         for group, param_specs in self._checkpoint.groups.items():
-            for name, param_spec in param_specs.items():
-                # On the devices, a cut array could not be split as it is, and might not fit.
-                if self._padded[group][name] != param_spec.shape:
-                    open_array(draft / group / name).resize(None, param_spec.shape).result()
-        self._checkpoint.write_state(draft, self._checksums.result())
+            for name, spec in param_specs.items():
+                # Trimmed on the devices, it could not keep its sharding, and might not fit.
+                if self._padded[group][name] != spec.shape:
+                    open_array(temporary / group / name).resize(None, spec.shape).result()
+        self._checkpoint.write_state(temporary, self._checksums.result())
 
     def _commit(self) -> None:
         self._manager.wait_until_finished()
@@ -186,28 +204,36 @@ class _DiskSaver(Saver):
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:
-    """Orbax's own, but for the one at which a failed save would wait before it raises."""
+    """Wait at Orbax's barrier, unless this save has failed and would wait there before raising."""
     if not (sys.exception() and threading.current_thread().name == FINALIZING_THREAD):
         ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
 
 
 def _chunking(array: jax.Array) -> ocp.SaveArgs:
-    """A chunk can't be read in part, and a large stack is read a layer at a time."""
+    """Choose an array's chunks. Chunks are read whole, so a large stack is chunked by layer."""
     sides = array.sharding.shard_shape(array.shape)[-2:]
-    # Orbax cuts a side by its divisors. Past a large prime, it would write a file for each row.
-    least = max((4 * math.prod(sides) // n * _largest_prime(n) for n in sides), default=0)
+    matrix_bytes = 4 * math.prod(sides)
+    # Orbax splits an axis by its divisors. Below this size, it would write a file for each row.
+    min_bytes = max((matrix_bytes // side * _largest_prime(side) for side in sides), default=0)
     by_layer = array.ndim > 2 and 4 * array.size > STAGING_BYTES
     return ocp.SaveArgs(
-        chunk_byte_size=max(CHUNK_BYTES, least), shard_axes=(0,) if by_layer else ()
+        chunk_byte_size=max(CHUNK_BYTES, min_bytes), shard_axes=(0,) if by_layer else ()
     )
 
 
 def _largest_prime(n: int) -> int:
-    return next((_largest_prime(n // d) for d in range(2, math.isqrt(n) + 1) if n % d == 0), n)
+    """Return the largest prime factor of `n`, or 1 for 1."""
+    for divisor in range(2, math.isqrt(n) + 1):
+        if n % divisor == 0:
+            return _largest_prime(n // divisor)
+    return n
 
 
 def _mute_orbax_threads() -> Callable[[], None]:
-    """They warn of each save that it has no OCDBT files to merge. The result ends the muting."""
+    """Silence the logs of Orbax's threads, and return a function that undoes this.
+
+    On every save, they warn that there are no OCDBT files to merge.
+    """
 
     def passes(record: logging.LogRecord) -> bool:
         return record.threadName == "MainThread" or "orbax" not in record.pathname
@@ -218,46 +244,49 @@ def _mute_orbax_threads() -> Callable[[], None]:
 
 @contextlib.contextmanager
 def without_orbax_tracebacks() -> Iterator[None]:
-    """For a command, which owns its process: `Saver.wait` explains a failed save in one message.
+    """Hide Orbax's tracebacks, since `Saver.wait` explains a failed save in one message.
 
-    After an error it stays in force, since other writes go on to fail until the process ends.
+    This changes global hooks, so only the command line uses it. After an error it stays in force,
+    since other writes keep failing until the process ends.
     """
 
     def unless_a_late_write(error: Any) -> None:
         if error.object is not None or str(error.exc_value) != "Event loop is closed":
-            usual_hook(error)
+            previous_hook(error)
 
-    usual_hook, sys.unraisablehook = sys.unraisablehook, unless_a_late_write
+    previous_hook = sys.unraisablehook
+    sys.unraisablehook = unless_a_late_write
     unmute = _mute_orbax_threads()
     yield
     unmute()
-    sys.unraisablehook = usual_hook
+    sys.unraisablehook = previous_hook
 
 
 class _BucketSaver(Saver):
+    """This saver has each process upload its own shards, and process 0 commit them."""
+
     def _begin(self, arrays: GroupedArrays) -> Callable[[], None]:
-        named = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
+        keys = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
         parts = []
-        for turn, (group, name) in enumerate(named):
-            array, param_spec = arrays[group][name], self._checkpoint.groups[group][name]
-            chunk = chunk_shape(param_spec, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
+        for number, (group, name) in enumerate(keys):
+            array, spec = arrays[group][name], self._checkpoint.groups[group][name]
+            chunk = chunk_shape(spec, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
             path = self._checkpoint.folder / group / name
-            parts += [
-                (path, param_spec, chunk, *shard) for shard in _own_shards(array, param_spec, turn)
-            ]
-        # The exchange also keeps the others from uploading for a process 0 that was replaced.
+            for index, values in _shards_to_upload(array, spec, number):
+                parts.append((path, spec, chunk, index, values))
+        # All processes learn the result, so none uploads if process 0 has lost the lease.
         hosts.on_primary(self.run.lease.check)
         return functools.partial(self._upload, parts)
 
     def _upload(self, parts: list[Any]) -> None:
         checkpoint = self._checkpoint
-        buckets.each(lambda part: write_part(*part), parts)
+        buckets.each(lambda part: write_chunks(*part), parts)
         parts.clear()
         if jax.process_count() > 1:
             _barrier(key=f"jaxrm-upload-{next(_UPLOADS)}", timeout_ms=1000 * TIMEOUT_SECONDS)
         if not hosts.is_primary():
             return
-        write_names(checkpoint.folder, checkpoint.groups)
+        write_tree_metadata(checkpoint.folder, checkpoint.groups)
         checksums = self._checksums.result()
         self.run.lease.check()
         checkpoint.write_state(checkpoint.folder, checksums)
@@ -265,13 +294,16 @@ class _BucketSaver(Saver):
             upkeep.remove_from_bucket(self.folder / str(step))
 
 
-def _own_shards(
-    array: jax.Array, param_spec: ParamSpec, turn: int
+def _shards_to_upload(
+    array: jax.Array, param_spec: ParamSpec, number: int
 ) -> Iterator[tuple[Index, np.ndarray]]:
-    """Copies on the host, without their padding. Replicas take turns by array."""
-    places = array.sharding.devices_indices_map(array.shape).values()
-    replicas = max(collections.Counter(map(repr, places)).values())
+    """Yield host copies, without padding, of the shards that this process uploads.
+
+    The array's `number` picks the replica that uploads it, which spreads the work.
+    """
+    indices = array.sharding.devices_indices_map(array.shape).values()
+    replicas = max(collections.Counter(map(repr, indices)).values())
     for shard in array.addressable_shards:
         index = clip(shard.index, param_spec.shape)
-        if shard.replica_id == turn % replicas and all(extent(index)):
+        if shard.replica_id == number % replicas and all(extent(index)):
             yield index, np.array(np.asarray(shard.data)[whole(extent(index))])

@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps, and the removal of only those files that it has written."""
+"""Decide which checkpoints a run keeps, and delete the others without touching a user's files."""
 
 import contextlib
 import itertools
@@ -17,9 +17,9 @@ from jaxrm.storage.paths import has_scheme
 logger = logging.getLogger(__name__)
 
 PRUNED = ".jaxrm-pruned"
-"""Old checkpoints move here first, so that a half-deleted folder never passes for a whole one."""
-_ORBAX_DRAFT = re.compile(r"\d+\.orbax-checkpoint-tmp(-\d+)?")
-_OWN_FILE = re.compile(
+"""The folder to which old checkpoints move first, so that a half-deleted one is never loaded."""
+_ORBAX_TEMPORARY = re.compile(r"\d+\.orbax-checkpoint-tmp(-\d+)?")
+_CHECKPOINT_FILE = re.compile(
     r"""state\.json | _CHECKPOINT_METADATA | commit_success\.txt
     | (weights | optimizer | mean | mean_square) /
       (_METADATA | commit_success\.txt | [^/]+ / (\.zarray | zarr\.json | c?[\d.]+))""",
@@ -28,30 +28,37 @@ _OWN_FILE = re.compile(
 
 
 def steps_to_remove(newest: Checkpoint, keep: int) -> set[int]:
-    """All but the `keep` latest, the best that each of them names, and any with a user's file."""
-    folder, step = newest.folder.parent, newest.progress.step
+    """Return the steps whose checkpoints can be deleted once `newest` is saved.
+
+    The latest `keep` checkpoints stay. So do the best checkpoint that each of them names, and any
+    checkpoint that holds a user's file.
+    """
+    folder = newest.folder.parent
+    step = newest.progress.step
     steps = sorted({*saved_steps(folder), step})
     kept = {*steps[-keep:], step, newest.progress.best_step}
     for earlier in steps[-keep:-1]:
         with contextlib.suppress(DamagedFile):
             kept.add(Checkpoint.open(folder / str(earlier)).progress.best_step)
-    return {n for n in steps if n not in kept and _are_ours(files.names(folder / str(n)))}
+    return {
+        n for n in steps if n not in kept and _only_checkpoint_files(files.names(folder / str(n)))
+    }
 
 
-def _are_ours(names: Iterable[str]) -> bool:
-    return all(map(_OWN_FILE.fullmatch, names))
+def _only_checkpoint_files(names: Iterable[str]) -> bool:
+    return all(map(_CHECKPOINT_FILE.fullmatch, names))
 
 
 def remove_from_bucket(checkpoint: Path) -> None:
-    """Its commit goes first, so that what a kill leaves never passes for a checkpoint."""
+    """Delete a checkpoint, `state.json` first, so that a half-deleted one is never loaded."""
     buckets.delete(checkpoint / STATE_FILE)
     buckets.each(lambda name: buckets.delete(checkpoint / name), buckets.listing(checkpoint))
 
 
 def set_aside(checkpoint: Path) -> None:
-    """Give a damaged one a name that is free."""
-    places = (checkpoint.with_suffix(f".damaged{n or ''}") for n in itertools.count())
-    aside = next(place for place in places if not files.exists(place))
+    """Rename a damaged checkpoint to `STEP.damaged`, with a number if that name is taken."""
+    candidates = (checkpoint.with_suffix(f".damaged{n or ''}") for n in itertools.count())
+    aside = next(path for path in candidates if not files.exists(path))
     if not has_scheme(checkpoint):
         checkpoint.rename(aside)
         return
@@ -68,38 +75,45 @@ def clear_leftovers(folder: Path) -> None:
     if has_scheme(folder):
         steps = {name.partition("/")[0] for name in buckets.listing(folder)}
         uncommitted = set(filter(str.isdecimal, steps)) - set(map(str, saved_steps(folder)))
-        drafts = [folder / step for step in uncommitted if _are_ours(files.names(folder / step))]
+        leftovers = [
+            folder / step
+            for step in uncommitted
+            if _only_checkpoint_files(files.names(folder / step))
+        ]
     else:
         if (folder / PRUNED).exists():
             shutil.rmtree(folder / PRUNED)
-        drafts = [path for path in folder.iterdir() if _ORBAX_DRAFT.fullmatch(path.name)]
+        leftovers = [path for path in folder.iterdir() if _ORBAX_TEMPORARY.fullmatch(path.name)]
     remove = remove_from_bucket if has_scheme(folder) else shutil.rmtree
-    for draft in drafts:
-        logger.warning("The checkpoint %s was left half written, and is removed.", draft)
-        remove(draft)
+    for leftover in leftovers:
+        logger.warning("The checkpoint %s was left half written, and is removed.", leftover)
+        remove(leftover)
 
 
 def missing_space(
     folder: Path, checkpoint_bytes: int, writes: int, kept: int, export_bytes: int
 ) -> str:
-    """Say why `folder` has no room for so many `writes` and then an export, or nothing if it has.
+    """Return a message if `folder` lacks room for `writes` checkpoints and an export, else "".
 
-    Old checkpoints are removed down to `kept`, but only once a new one is whole.
+    Old checkpoints are deleted down to `kept`, but only after a new one is complete.
     """
-    room = kept - len(saved_steps(folder))
-    at_most, at_the_end = min(writes, max(room, 0) + 1), min(writes, max(room, 0))
-    need = max(at_most * checkpoint_bytes, at_the_end * checkpoint_bytes + export_bytes)
+    growth = max(kept - len(saved_steps(folder)), 0)
+    peak_count = min(writes, growth + 1)
+    final_count = min(writes, growth)
+    needed = max(peak_count * checkpoint_bytes, final_count * checkpoint_bytes + export_bytes)
     free = shutil.disk_usage(folder).free
-    if need <= free:
+    if needed <= free:
         return ""
+    noun = "checkpoint" if peak_count == 1 else "checkpoints"
     return (
-        f"{folder} has {_size(free)} free, and this run needs {_size(need)}: it holds up to "
-        f"{at_most} more checkpoint{'s' * (at_most != 1)} of {_size(checkpoint_bytes)} at once, "
+        f"{folder} has {_size(free)} free, and this run needs {_size(needed)}: it holds up to "
+        f"{peak_count} more {noun} of {_size(checkpoint_bytes)} at once, "
         f"and ends with an export of {_size(export_bytes)}. Free some space, lower "
         "--checkpoint.keep, or choose another --output."
     )
 
 
 def _size(count: int) -> str:
+    """Format a number of bytes in KiB, MiB or GiB."""
     power = min(max((count.bit_length() - 1) // 10, 1), 3)
     return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"

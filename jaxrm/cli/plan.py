@@ -1,4 +1,4 @@
-"""`jaxrm plan`"""
+"""`jaxrm plan` estimates a run's memory on each device, and lists the meshes on which it fits."""
 
 import argparse
 import collections
@@ -32,6 +32,7 @@ from jaxrm.training.inheritance import inherit
 from jaxrm.training.plan import MOST_DEVICES, Plan, temporaries, training_mesh
 
 AMPERE = 8.0
+"""The compute capability that is assumed for a GPU of which only `--memory` is known."""
 PLACES = {
     "forward": "in the forward loop",
     "backward": "in the backward loop",
@@ -43,29 +44,29 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "jaxrm plan",
         usage="jaxrm plan --config FILE_OR_RECIPE [--gpu CARD | --memory SIZE] [--devices N] ...",
-        description="Say what each device would hold, and which meshes fit. It needs only the "
-        "model's config.json. Without --gpu or --memory, it plans for this machine's devices.",
-        epilog="Every flag of `jaxrm train` is taken too. The status is 2 if the run won't fit.",
+        description="Estimate each device's memory, and list the meshes that fit. It needs only "
+        "the model's config.json. Without --gpu or --memory, it plans for this machine.",
+        epilog="It also takes every flag of `jaxrm train`. It exits with 2 if the run won't fit.",
         allow_abbrev=False,
     )
-    parser.add_argument("--devices", type=int, metavar="N", help="how many, over all hosts")
+    parser.add_argument("--devices", type=int, metavar="N", help="the device count over all hosts")
     parser.add_argument(
         "--gpu",
         choices=CARDS,
         type=str.lower,
-        help="plan for this card's memory, and compile for it; needs a CUDA extra, and no GPU",
+        help="plan and compile for this kind of GPU; needs a CUDA extra, but no GPU",
     )
-    parser.add_argument("--memory", metavar="SIZE", help="of one GPU, as in 80GB")
-    parser.add_argument("--json", action="store_true", help="print one object, with sizes in bytes")
+    parser.add_argument("--memory", metavar="SIZE", help="the memory of one GPU, such as 80GB")
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     parser.add_argument(
         "--no-compile",
         dest="compile",
         action="store_false",
-        help="stop after the verdict, which comes from shapes; --gpu then needs no CUDA extra",
+        help="estimate from shapes only, without compiling; --gpu then needs no CUDA extra",
     )
     options, rest = parser.parse_known_args(argv)
     config = inherit(parse_config(rest, "jaxrm plan"))[0]
-    # Or each mesh that is tried would announce its choice of attention.
+    # Otherwise each mesh that is tried would log its attention backend.
     logging.getLogger("jaxrm").setLevel(logging.WARNING)
 
     shape, hardware = _target(config, options)
@@ -73,7 +74,7 @@ def main(argv: list[str]) -> None:
     mesh = _mesh_to_compile_on(config, shape, options) if options.compile else None
 
     def show(lines: list[str]) -> None:
-        """At once. Beside `--json`, whose one object has to wait for the compiler, as a log."""
+        """Print lines at once. With `--json`, log them to stderr if the compiler will follow."""
         if not options.json:
             print(plain("\n".join(lines)), flush=True)
         elif options.compile:
@@ -98,7 +99,7 @@ def main(argv: list[str]) -> None:
 
 
 def _target(config: Config, options: argparse.Namespace) -> tuple[MeshShape, runtime.Hardware]:
-    """The mesh and the device to plan for."""
+    """Return the mesh and the hardware to plan for."""
     card = CARDS.get(options.gpu)
     if card is None and options.memory is None:
         if options.devices is not None:
@@ -107,13 +108,13 @@ def _target(config: Config, options: argparse.Namespace) -> tuple[MeshShape, run
             )
         with runtime.taking_most_memory():
             mesh = runtime.start(config.mesh, config.cpu_devices)
-        started, hardware = MeshShape.of(mesh), runtime.Hardware.of(mesh)
+        shape, hardware = MeshShape.of(mesh), runtime.Hardware.of(mesh)
     else:
         size = card.memory if card and options.memory is None else _read_size(options.memory)
-        taken = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
-        hardware = runtime.Hardware("gpu", taken, float(card.capability) if card else AMPERE)
-        started = _shape(config, options.devices)
-    return training_mesh(config, started, hardware), hardware
+        allocated = int(size * runtime.memory_share(runtime.TRAINING_SHARE))
+        hardware = runtime.Hardware("gpu", allocated, float(card.capability) if card else AMPERE)
+        shape = _shape(config, options.devices)
+    return training_mesh(config, shape, hardware), hardware
 
 
 def _mesh_to_compile_on(config: Config, shape: MeshShape, options: argparse.Namespace) -> Mesh:
@@ -124,14 +125,15 @@ def _mesh_to_compile_on(config: Config, shape: MeshShape, options: argparse.Name
 
 
 def _read_size(size: str) -> float:
-    """Makers say GB and mean GiB."""
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:gi?b?)?", size.strip().lower())
-    if not found or not float(found[1]):
+    """Parse a size such as `80GB` into bytes. GPU makers say GB and mean GiB."""
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:gi?b?)?", size.strip().lower())
+    if not match or not float(match[1]):
         raise UserError(f"--memory {size} is not a size in GB, such as 80GB.")
-    return float(found[1]) * memory.GIB
+    return float(match[1]) * memory.GIB
 
 
 def _shape(config: Config, devices: int | None) -> MeshShape:
+    """Return the mesh shape for `devices` devices, or for as many as the config implies."""
     if devices is None:
         named = "fsdp=1" if config.mesh == AUTO else config.mesh
         devices = config.cpu_devices or MeshShape.parse(named, None).devices
@@ -148,14 +150,15 @@ def _log(text: str) -> None:
 
 @contextlib.contextmanager
 def _announced(task: str) -> Iterator[None]:
-    """The compiler says nothing of how far it is, so this shows that it is still at work."""
-    done, start = threading.Event(), time.monotonic()
+    """Log the elapsed time of `task` regularly, as the compiler reports no progress."""
+    done = threading.Event()
+    start = time.monotonic()
 
     def tick() -> None:
         while not done.wait(SECONDS_BETWEEN_LINES):
             _log(f"{task}: {time.monotonic() - start:.0f} s so far.")
 
-    _log(f"{task}. --no-compile leaves this out.")
+    _log(f"{task}. --no-compile skips this.")
     threading.Thread(target=tick, daemon=True).start()
     try:
         yield
@@ -164,29 +167,33 @@ def _announced(task: str) -> Iterator[None]:
 
 
 def _compile(plan: Plan, mesh: Mesh, card: str | None) -> tuple[dict[str, int], Any]:
-    """The step's temporaries by the compiler; and its schedule, if that is the card's own."""
-    compiled = plan.without_cudnn() if card else plan
+    """Compile the step. Return its temporary memory and, for a `card`, its collectives."""
+    compilable = plan.without_cudnn() if card else plan
     target = card or mesh.devices.flat[0].platform
     with _announced(f"Compiling the step for the {target.upper()}"):
-        program = compiled.lower(mesh).compile()
+        program = compilable.lower(mesh).compile()
     reported = temporaries(program)
     sizes = {"compiled": reported, "compiled_corrected": plan.corrected(reported, mesh)}
-    return sizes, _schedule(card, program, plan, compiled) if card else None
+    return sizes, _schedule(card, program, plan, compilable) if card else None
 
 
-def _schedule(target: str, program: Compiled, plan: Plan, stand_in: Plan) -> dict[str, Any]:
-    found = collectives.collectives(program.as_text() or "")
+def _schedule(target: str, program: Compiled, plan: Plan, compiled_plan: Plan) -> dict[str, Any]:
+    """Describe a compiled step: its memory, and the collectives that overlap no matmul.
+
+    `compiled_plan` differs from `plan` if that uses cuDNN, which can't compile without a GPU.
+    """
+    all_collectives = collectives.collectives(program.as_text() or "")
     exposed: collections.Counter[tuple[str, str, int]] = collections.Counter()
-    for one in found:
-        if not one.overlapped:
-            exposed[one.kind, one.place, one.bytes] += one.runs
+    for op in all_collectives:
+        if not op.overlapped:
+            exposed[op.kind, op.place, op.bytes] += op.runs
     return {
         "target": target,
         "temporaries": temporaries(program),
-        "attention": stand_in.attention,
-        "stands_in_for": plan.attention if plan.attention != stand_in.attention else None,
-        "collectives": sum(one.runs for one in found),
-        "collective_bytes": sum(one.runs * one.bytes for one in found),
+        "attention": compiled_plan.attention,
+        "stands_in_for": plan.attention if plan.attention != compiled_plan.attention else None,
+        "collectives": sum(op.runs for op in all_collectives),
+        "collective_bytes": sum(op.runs * op.bytes for op in all_collectives),
         "exposed_collectives": [
             {"kind": kind, "place": place, "bytes": size, "runs": runs}
             for (kind, place, size), runs in exposed.items()
@@ -195,11 +202,10 @@ def _schedule(target: str, program: Compiled, plan: Plan, stand_in: Plan) -> dic
 
 
 def _verdict(plan: Plan) -> dict[str, Any]:
+    """Return the part of the report that says what a device holds, and whether that fits."""
     return {
         "model": plan.model.base.name,
-        "trainable_weights": sum(
-            math.prod(param_spec.shape) for param_spec in plan.model.trainable.values()
-        ),
+        "trainable_weights": sum(math.prod(spec.shape) for spec in plan.model.trainable.values()),
         "dtype": plan.execution.dtype.name,
         "devices": plan.mesh.devices,
         **_outline(plan),
@@ -218,12 +224,15 @@ def _verdict(plan: Plan) -> dict[str, Any]:
 
 
 def _advice(plan: Plan) -> dict[str, Any]:
-    meshes, alternatives = plan.meshes_that_fit(plan.mesh.devices), []
+    """Return the meshes that fit and, if the plan does not, the flags that would make it fit."""
+    meshes = plan.meshes_that_fit(plan.mesh.devices)
+    alternatives = []
     if not plan.fits:
         if larger := plan.with_more_devices():
             alternatives.append((f"--devices {larger.mesh.devices} --mesh {larger.mesh}", larger))
         for changes, other in plan.with_fewer_weights():
-            alternatives.append((" ".join(f"--{k} {v}" for k, v in changes.items()), other))
+            flags = " ".join(f"--{name} {value}" for name, value in changes.items())
+            alternatives.append((flags, other))
     return {
         "meshes": [_outline(other) for other in meshes],
         "alternatives": [{"flags": flags} | _outline(other) for flags, other in alternatives],
@@ -231,6 +240,7 @@ def _advice(plan: Plan) -> dict[str, Any]:
 
 
 def _outline(plan: Plan) -> dict[str, Any]:
+    """Return the settings and the total memory by which plans are compared."""
     return {
         "mesh": str(plan.mesh),
         "micro_batch_tokens": plan.shape.tokens,
@@ -246,18 +256,20 @@ def _row(report: dict[str, Any], label: str, key: str, note: str = "") -> str:
 
 
 def _layers(outline: dict[str, Any]) -> str:
-    return f"remat {outline['remat']}" + ", unrolled" * outline["unrolled"]
+    remat = f"remat {outline['remat']}"
+    return f"{remat}, unrolled" if outline["unrolled"] else remat
 
 
 def _verdict_as_text(report: dict[str, Any]) -> list[str]:
-    sizes, row = report["bytes"], functools.partial(_row, report)
+    sizes = report["bytes"]
+    row = functools.partial(_row, report)
     return [
-        f"{report['model']}: {report['trainable_weights'] / 1e6:,.1f}M weights train, computed in "
-        f"{report['dtype']}.",
+        f"{report['model']}: {report['trainable_weights'] / 1e6:,.1f}M trainable parameters, "
+        f"computed in {report['dtype']}.",
         f"On the mesh {report['mesh']}, each device holds:",
         row("weights", "weights"),
         row("gradient accumulator", "accumulator"),
-        row("moments", "moments"),
+        row("optimizer state", "moments"),
         row(
             "activations",
             "activations",
@@ -274,7 +286,7 @@ def _advice_as_text(report: dict[str, Any]) -> list[str]:
         tokens = f"{other['micro_batch_tokens']:,} tokens, {_layers(other)}"
         return f"  {label:<44}{_gib(other['bytes']['total']):>12}  {tokens}"
 
-    devices = f"{report['devices']} device{'s' * (report['devices'] > 1)}"
+    devices = "1 device" if report["devices"] == 1 else f"{report['devices']} devices"
     lines = ["", f"Meshes of {devices} that fit:{'' if report['meshes'] else ' none.'}"]
     lines += [choice(other["mesh"], other) for other in report["meshes"]]
     if report["alternatives"]:
@@ -284,10 +296,11 @@ def _advice_as_text(report: dict[str, Any]) -> list[str]:
 
 
 def _compiled_as_text(report: dict[str, Any]) -> list[str]:
-    sizes, row = report["bytes"], functools.partial(_row, report)
-    lines = ["", "Activations, by the compiled step:", row("as reported", "compiled")]
+    sizes = report["bytes"]
+    row = functools.partial(_row, report)
+    lines = ["", "Activation memory of the compiled step:", row("as reported", "compiled")]
     if sizes["compiled_corrected"] != sizes["compiled"]:
-        lines.append(row("corrected", "compiled_corrected", ", less what a CPU's compiler adds"))
+        lines.append(row("corrected", "compiled_corrected", ", without the CPU-only buffers"))
     if report["compiled"]:
         lines += _schedule_as_text(report["compiled"])
     return lines
@@ -297,19 +310,20 @@ def _schedule_as_text(compiled: dict[str, Any]) -> list[str]:
     lines = ["", f"The step compiles for the {compiled['target'].upper()}."]
     if compiled["stands_in_for"]:
         title = BACKENDS[compiled["attention"]].title
-        lines.append(f"cuDNN can't compile without a device, so here attention is {title}.")
+        lines.append(f"cuDNN can't compile without a device, so attention here is {title}.")
     if not compiled["collectives"]:
         return lines
     exposed = compiled["exposed_collectives"]
+    exposed_count = sum(op["runs"] for op in exposed)
+    exposed_bytes = sum(op["runs"] * op["bytes"] for op in exposed)
     lines.append(
-        f"Of a micro-batch's {compiled['collectives']} collectives, no matrix product overlaps "
-        f"{sum(one['runs'] for one in exposed)}, with "
-        f"{_gib(sum(one['runs'] * one['bytes'] for one in exposed))} of their "
-        f"{_gib(compiled['collective_bytes'])}{':' if exposed else '.'}"
+        f"A micro-batch runs {compiled['collectives']} collectives "
+        f"({_gib(compiled['collective_bytes'])}). Of these, {exposed_count} "
+        f"({_gib(exposed_bytes)}) overlap no matmul{':' if exposed else '.'}"
     )
-    for one in exposed:
-        size = f"{one['bytes'] / 2**20:.2f} MiB"
-        lines.append(f"  {one['runs']:>4} x {one['kind']:<15}{size:>12}  {PLACES[one['place']]}")
+    for op in exposed:
+        size = f"{op['bytes'] / 2**20:.2f} MiB"
+        lines.append(f"  {op['runs']:>4} x {op['kind']:<15}{size:>12}  {PLACES[op['place']]}")
     return lines
 
 

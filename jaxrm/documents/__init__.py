@@ -1,1 +1,1 @@
-"""The document encoder: it turns a passage into vectors that a frozen LM attends to."""
+"""The document encoder turns a passage into vectors that a frozen LM attends to."""

@@ -1,4 +1,4 @@
-"""Cross-entropy on an answer, from an LM that sees its document only through an encoder."""
+"""This objective trains a document encoder by the frozen LM's cross-entropy on an answer."""
 
 from typing import Self
 
@@ -17,6 +17,8 @@ TEMPERATURE = 2
 
 
 class Answer(CausalLM):
+    """The loss is the cross-entropy of an answer, for an LM that sees the passage as vectors."""
+
     kinds = ("document",)
     options = ("kl_weight", "plain_epochs")
 
@@ -35,13 +37,14 @@ class Answer(CausalLM):
         return self.given(example, best_passage(example) if example.documents else None)
 
     def visit(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
+        """Sample a passage for this epoch, or use none during the first `plain_epochs`."""
         if epoch < self.config.plain_epochs:
             return self.given(example, None)
         noise = np.random.default_rng([seed, epoch, index]).gumbel(size=len(example.documents))
         return self.given(example, best_passage(example, TEMPERATURE * noise))
 
     def given(self, example: Example, passage: Ints | None) -> Readouts:
-        """The example's answer, predicted with this passage or with none."""
+        """Return the read-outs that predict the answer with this passage, or with none."""
         answer = (tokens_from(example.texts[0].response_start, example.texts[0]),)
         if passage is None:
             return Readouts(example, predict=answer)
@@ -49,7 +52,7 @@ class Answer(CausalLM):
         return Readouts(example, predict=answer, side_input=SideInput(ids, self._room))
 
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
-        """Only training has a divergence, so a validation loss is the answer's alone."""
+        """Add the KL term to the answer's loss. Validation has no KL term."""
         assert token_loss is not None
         if "kl" not in means:
             return {"loss": token_loss}
@@ -61,6 +64,7 @@ class Answer(CausalLM):
 
 
 def best_passage(example: Example, noise: np.ndarray | float = 0.0) -> Ints:
+    """Return the token ids of the passage whose retrieval score plus `noise` is highest."""
     return example.documents[int(np.argmax(example.document_scores + noise))]
 
 

@@ -1,4 +1,4 @@
-"""BERT and RoBERTa: a bidirectional encoder, sharded like the decoder."""
+"""This is the bidirectional encoder of BERT and RoBERTa, sharded like the decoder."""
 
 import dataclasses
 
@@ -44,13 +44,13 @@ class BertLayer(nnx.Module):
         self.mlp_norm = Norm(make, spec.hidden, spec.norm)
 
     def __call__(
-        self, x: States, real: Bool[Array, "documents length"], dtype: DTypeLike
+        self, x: States, is_token: Bool[Array, "documents length"], dtype: DTypeLike
     ) -> States:
-        by_head = (*real.shape, -1, self.spec.hidden // self.spec.heads)
+        by_head = (*is_token.shape, -1, self.spec.hidden // self.spec.heads)
         q, k, v = (linear(x.astype(dtype)).reshape(by_head) for linear in (self.q, self.k, self.v))
         q, k, v = (a.astype(jnp.float32) for a in (q, k, v))
-        mixed = jax.nn.dot_product_attention(q, k, v, mask=real[:, None, None, :])
-        x = self.attention_norm(x + self.out(mixed.reshape(*real.shape, -1).astype(dtype)))
+        attended = jax.nn.dot_product_attention(q, k, v, mask=is_token[:, None, None, :])
+        x = self.attention_norm(x + self.out(attended.reshape(*is_token.shape, -1).astype(dtype)))
         inner = ACTIVATIONS[self.spec.activation](self.up(x.astype(dtype)))
         return self.mlp_norm(x + self.down(inner))
 
@@ -65,7 +65,7 @@ class Bert(nnx.Module):
         self.layers = BertLayer(dataclasses.replace(make, layers=range(spec.layers)), spec)
 
     def __call__(self, ids: Int[Array, "documents length"], execution: Execution) -> States:
-        """Padding follows the text and has the id -1. Its states mean nothing."""
+        """Return the last hidden states. Padding has the id -1, and its states are meaningless."""
         positions = self.spec.first_position + jnp.arange(ids.shape[1])
         x = (
             look_up(self.embed, ids, jnp.float32)

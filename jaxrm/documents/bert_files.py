@@ -1,4 +1,4 @@
-"""A pretrained BERT or RoBERTa, opened without its weights, and the names of its tensors."""
+"""Open a pretrained BERT or RoBERTa, and map its Hugging Face tensors to jaxrm's weights."""
 
 import functools
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrm.documents.bert import BertSpec
 from jaxrm.errors import UserError
-from jaxrm.hf.links import Link, check_strictly
+from jaxrm.hf.links import Link, check_tensors
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, load_tokenizer
@@ -37,6 +37,8 @@ _IGNORED = r"^(pooler|cls|lm_head|classifier|qa_outputs)\..*|\.(position_ids|tok
 
 
 class BertFolder:
+    """This is a pretrained encoder's config and tokenizer. Its weights are read on demand."""
+
     def __init__(self, name: str) -> None:
         from transformers import CONFIG_MAPPING
 
@@ -80,28 +82,35 @@ class BertFolder:
             )
 
     def check_tokens(self, longest: int) -> None:
-        spec, room = self.spec, self.spec.positions - self.spec.first_position
-        if longest > room:
-            raise UserError(f"{self.name} reads {room} tokens. Lower --data.max_document_length.")
+        """Raise a `UserError` unless the encoder can embed `longest` tokens of its tokenizer."""
+        spec = self.spec
+        max_tokens = spec.positions - spec.first_position
+        if longest > max_tokens:
+            raise UserError(
+                f"{self.name} reads {max_tokens} tokens. Lower --data.max_document_length."
+            )
         if len(self.tokenizer) > spec.vocab:
             raise UserError(f"The tokenizer of {self.name} has more than its {spec.vocab} ids.")
 
     def readers(self, param_specs: Mapping[str, ParamSpec]) -> dict[str, Reader]:
-        """For the slots of a `Bert`, under whatever names they have in their model."""
+        """Return a reader of the pretrained value of each weight of a `Bert` in `param_specs`."""
         tensors = {_bare(name): tensor for name, tensor in open_model_tensors(self.name).items()}
-        links = {name: link_encoder(name, param_spec) for name, param_spec in param_specs.items()}
-        wanted = {name: link.their_shape for link in links.values() for name in link.names}
-        check_strictly(wanted, tensors, self.name, _IGNORED)
-        return {name: link.reader(tensors) for name, link in links.items()}
+        mappings = {name: map_encoder_weight(name, spec) for name, spec in param_specs.items()}
+        shapes = {
+            name: mapping.their_shape for mapping in mappings.values() for name in mapping.names
+        }
+        check_tensors(shapes, tensors, self.name, _IGNORED)
+        return {name: mapping.reader(tensors) for name, mapping in mappings.items()}
 
 
 def _bare(name: str) -> str:
-    """Without the wrapper of a model with a head, and with today's names for a norm's weights."""
+    """Strip a head model's prefix from a tensor's name, and rename `gamma` and `beta`."""
     name = name.removeprefix("bert.").removeprefix("roberta.")
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def link_encoder(name: str, param_spec: ParamSpec) -> Link:
+def map_encoder_weight(name: str, param_spec: ParamSpec) -> Link:
+    """Return the mapping from a weight of a `Bert` to its Hugging Face tensors."""
     parts = name.rpartition("encoder.")[2].split(".")
     suffix = "bias" if parts[-1] == "bias" else "weight"
     if param_spec.layers is None:

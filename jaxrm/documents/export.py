@@ -1,4 +1,4 @@
-"""The export of a document encoder: all that trained, and the name of the LM that it serves."""
+"""Write and open the export of a document encoder, which has its weights and names its LM."""
 
 import dataclasses
 import shutil
@@ -41,31 +41,39 @@ echo '{"question": "Who wrote it?", "document": "..."}' | jaxrm generate THIS_FO
 def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str) -> None:
     model = trained.model
     if form != "auto":
-        raise UserError("A document encoder has one form of export. Leave --format out.")
+        raise UserError("A document encoder has only one export format. Leave --format out.")
     names = [name for name in model.param_specs if name.startswith("prefixes.")]
     config = dataclasses.replace(model.config, encoder="", warm_start="")
-    notes = trained.notes(exact=dtype == FLOAT32) | {
+    metadata = trained.notes(exact=dtype == FLOAT32) | {
         "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
         "base": _lm_files(model),
     }
-    with replacing(folder, notes) as draft:
-        write_tensors(draft / WEIGHTS_FILE, {n: Tensor.of(trained.read(n)) for n in names}, dtype)
+    with replacing(folder, metadata) as staging:
+        write_tensors(
+            staging / WEIGHTS_FILE, {name: Tensor.of(trained.read(name)) for name in names}, dtype
+        )
         source = BertFolder(model.config.encoder).folder
-        (draft / ENCODER_FOLDER).mkdir()
-        shutil.copyfile(source / "config.json", draft / ENCODER_FOLDER / "config.json")
-        copy_tokenizer(source, draft / ENCODER_FOLDER, pad=None)
-        (draft / CARD_FILE).write_text(CARD, encoding="utf-8")
+        (staging / ENCODER_FOLDER).mkdir()
+        shutil.copyfile(source / "config.json", staging / ENCODER_FOLDER / "config.json")
+        copy_tokenizer(source, staging / ENCODER_FOLDER, pad=None)
+        (staging / CARD_FILE).write_text(CARD, encoding="utf-8")
 
 
 def _lm_files(model: ModelDefinition) -> dict[str, str]:
+    """Return the fingerprints of the LM's config and tokenizer."""
     return {k: v for k, v in fingerprints.of_files(model).items() if k != "document encoder"}
 
 
-def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> TrainedModel:
-    """`base` is where its LM is now."""
-    folder, saved = fetch(name, [WEIGHTS_FILE, f"{ENCODER_FOLDER}/*"]), notes["documents"]
-    changes = {"name": base or saved["model"]["name"], "encoder": str(folder / ENCODER_FOLDER)}
-    config = ModelConfig(**saved["model"] | changes | {"warm_start": str(folder / WEIGHTS_FILE)})
+def open_export(metadata: Mapping[str, Any], name: str, base: str | None) -> TrainedModel:
+    """Open the export `name`, whose `jaxrm.json` holds `metadata`. `base` names a moved LM."""
+    folder = fetch(name, [WEIGHTS_FILE, f"{ENCODER_FOLDER}/*"])
+    saved = metadata["documents"]
+    changes = {
+        "name": base or saved["model"]["name"],
+        "encoder": str(folder / ENCODER_FOLDER),
+        "warm_start": str(folder / WEIGHTS_FILE),
+    }
+    config = ModelConfig(**saved["model"] | changes)
     try:
         lm = ModelFolder(config.name)
     except UserError as error:
@@ -73,18 +81,16 @@ def open_export(notes: Mapping[str, Any], name: str, base: str | None) -> Traine
     model = ModelDefinition(lm, config, outputs=None, logits=True, dtype=FLOAT32, training=False)
     if model.frozen_fingerprint() != saved["lm"]:
         raise UserError(f"{name} was trained for an LM with other weights than {lm.name}'s.")
-    if parts := fingerprints.changed(notes.get("base", {}), _lm_files(model)):
+    if parts := fingerprints.changed(metadata.get("base", {}), _lm_files(model)):
         raise UserError(f"{name} was trained for an LM with another {parts} than {lm.name}'s.")
-    found = {n: tensor.shape for n, tensor in open_safetensors(folder / WEIGHTS_FILE).items()}
-    wanted = {
-        n: param_spec.shape
-        for n, param_spec in model.param_specs.items()
-        if n.startswith("prefixes.")
+    stored = {key: tensor.shape for key, tensor in open_safetensors(folder / WEIGHTS_FILE).items()}
+    expected = {
+        key: spec.shape for key, spec in model.param_specs.items() if key.startswith("prefixes.")
     }
-    if wrong := sorted(dict(found.items() ^ wanted.items())):
+    if wrong := sorted(dict(stored.items() ^ expected.items())):
         raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
-    settings = TokenizationSettings(**WHEN_NOT_SAVED | notes["encoder"])
+    settings = TokenizationSettings(**WHEN_NOT_SAVED | metadata["encoder"])
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
-    readers, step = model.initial_readers(), notes.get("step")
+    readers, step = model.initial_readers(), metadata.get("step")
     score_spec = ScoreSpec(scale="log_probability", read_at="response")
-    return TrainedModel(model, readers, tokenization, score_spec, notes["objective"], step)
+    return TrainedModel(model, readers, tokenization, score_spec, metadata["objective"], step)

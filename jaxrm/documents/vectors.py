@@ -1,4 +1,4 @@
-"""Vectors that a frozen decoder attends to beside its text, as in LLaMA-Adapter."""
+"""A frozen decoder attends to these vectors in addition to its text, as in LLaMA-Adapter."""
 
 import dataclasses
 from typing import NamedTuple
@@ -22,6 +22,8 @@ Vectors = Float[Array, "rows documents vectors hidden"]
 
 @dataclasses.dataclass(frozen=True)
 class VectorSpec:
+    """This gives the encoder, the number of vectors, and the layers that attend to a document."""
+
     encoder: BertSpec
     document_vectors: int
     learned_vectors: int
@@ -30,7 +32,7 @@ class VectorSpec:
 
 
 class LayerVectors(NamedTuple):
-    """One layer's vectors and gate; stacked along a leading axis for a scan."""
+    """This holds one layer's gate and learned vectors. For a scan, the layers are stacked."""
 
     gate: Float[Array, ""]
     learned: Float[Array, "vectors hidden"]
@@ -38,16 +40,16 @@ class LayerVectors(NamedTuple):
 
 
 class VectorHook(NamedTuple):
-    """All that the decoder needs of them for one batch."""
+    """This `AttentionHook` adds attention over one batch's vectors to each decoder layer."""
 
     layers: LayerVectors
     documents: Vectors | None
-    """None in the stage that skips the encoder: the layers that read documents then add nothing."""
+    """The documents' vectors. None while the encoder is skipped: their layers then add nothing."""
     document_of: Int[Array, "rows length"] | None
-    """For each token, or for all of a row's, which of the row's documents it attends to."""
+    """The index of the row's document that each token, or the whole row, attends to."""
 
     def attend(self, q: Heads, attention: Attention, own: LayerVectors) -> Heads:
-        """A gated softmax of its own, over the layer's vectors."""
+        """Return the gated attention of `q` over the layer's vectors, with a separate softmax."""
 
         def learned(q: Heads) -> Heads:
             vectors = jnp.broadcast_to(own.learned, (len(q), 1, *own.learned.shape))
@@ -64,7 +66,10 @@ class VectorHook(NamedTuple):
 def _attend_to(
     vectors: Vectors, choice: Int[Array, "rows length"], q: Heads, attention: Attention
 ) -> Heads:
-    """The layer's own projections give keys and values, with no norm and no rotation."""
+    """Attend to the chosen document through the layer's K and V projections, without RoPE.
+
+    The layer's QK norm is not applied either.
+    """
     rows, documents, count, hidden = vectors.shape
     _, k, v = attention.project(vectors.reshape(rows, -1, hidden).astype(q.dtype))
     choice = jnp.broadcast_to(choice, q.shape[:2])
@@ -74,13 +79,13 @@ def _attend_to(
 
 
 class DocumentNetwork(nnx.Module):
-    """The weights that train beside a frozen LM."""
+    """This module holds the encoder, the pooling queries, the learned vectors and the gates."""
 
     def __init__(self, make: WeightFactory, spec: VectorSpec, layers: int, hidden: int) -> None:
         self.spec = spec
-        slower = dataclasses.replace(make, group="encoder")
-        self.encoder = Bert(slower, spec.encoder)
-        self.projection = Linear(slower, (hidden, spec.encoder.hidden), (None, "embed"), True)
+        make_encoder = dataclasses.replace(make, group="encoder")
+        self.encoder = Bert(make_encoder, spec.encoder)
+        self.projection = Linear(make_encoder, (hidden, spec.encoder.hidden), (None, "embed"), True)
         self.queries = make.matrix((spec.document_vectors, hidden), (None, "embed"))
         self.learned = make.matrix((layers, spec.learned_vectors, hidden), (None, None, "embed"))
         self.gates = make.vector(layers)
@@ -96,7 +101,7 @@ class DocumentNetwork(nnx.Module):
         return VectorHook(layers, self._pool(documents.ids, execution), documents.of_node)
 
     def _pool(self, ids: Int[Array, "rows documents length"], execution: Execution) -> Vectors:
-        """One attention head, in which each learned query averages the projected states."""
+        """Encode the documents, and pool their states by attention with learned queries."""
         flat = ids.reshape(-1, ids.shape[-1])
         states = self.projection(self.encoder(flat, execution).astype(execution.dtype))
         states = states.astype(jnp.float32)[:, :, None]

@@ -1,1 +1,1 @@
-"""Hugging Face models: their configs, their tensors in both directions, their tokenizers."""
+"""This package reads and writes Hugging Face models: their configs, tensors and tokenizers."""

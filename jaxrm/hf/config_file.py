@@ -1,4 +1,4 @@
-"""Read and write `config.json` so that `transformers` 4 and 5 understand the same thing by it."""
+"""Read and write `config.json` so that `transformers` 4 and 5 load the same model from it."""
 
 import copy
 from pathlib import Path
@@ -8,7 +8,7 @@ from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
 
 _NOT_IMPLEMENTED = ("configuration_files", "transformers_weights")
-"""They redirect to other files."""
+"""The keys that redirect `transformers` to other files."""
 _OBJECTS = (
     "quantization_config",
     "text_config",
@@ -16,10 +16,11 @@ _OBJECTS = (
     "rope_scaling",
     "per_layer_config",
 )
+"""The keys whose values must be JSON objects or null."""
 
 
-def refuse_other_maths(raw: dict[str, Any], family: Family, path: Path) -> None:
-    """What the shared code of `transformers` obeys, whatever the family."""
+def refuse_unsupported(raw: dict[str, Any], family: Family, path: Path) -> None:
+    """Raise a `UserError` for a setting that `transformers` obeys in any family and jaxrm lacks."""
     for key in _OBJECTS:
         if not isinstance(raw.get(key), dict | None):
             raise UserError(f"{path}: {key} must be an object, not {raw[key]!r}.")
@@ -28,8 +29,8 @@ def refuse_other_maths(raw: dict[str, Any], family: Family, path: Path) -> None:
             f"{path} turns is_causal off, so that a token sees those after it. jaxrm's attention "
             "is causal, which is what lets texts share a prefix."
         )
-    if found := [key for key in _NOT_IMPLEMENTED if raw.get(key)]:
-        raise UserError(f"{path} sets {found[0]}, which jaxrm does not implement.")
+    if keys := [key for key in _NOT_IMPLEMENTED if raw.get(key)]:
+        raise UserError(f"{path} sets {keys[0]}, which jaxrm does not implement.")
     for changes in (raw.get("per_layer_config") or {}).values():
         if not isinstance(changes, dict) or changes.keys() - set(family.per_layer_keys):
             raise UserError(
@@ -37,11 +38,11 @@ def refuse_other_maths(raw: dict[str, Any], family: Family, path: Path) -> None:
                 "implement."
             )
     if raw.get("text_config"):
-        refuse_other_maths(raw["text_config"], family, path)
+        refuse_unsupported(raw["text_config"], family, path)
 
 
 def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
-    """A `transformers` config. A setting that is spelt both ways must agree with itself."""
+    """Return the `transformers` config for `raw`. A setting's old and new keys must agree."""
     from transformers import CONFIG_MAPPING
 
     raw = copy.deepcopy(raw) | {"model_type": family.model_type}
@@ -59,9 +60,12 @@ def parse(raw: dict[str, Any], family: Family, path: Path) -> Any:
     return config
 
 
-def _agree(path: Path, first: str, a: Any, second: str, b: Any) -> None:
-    if a is not None and b is not None and a != b:
-        raise UserError(f"{path}: {first} is {a!r}, but {second} is {b!r}. Remove one.")
+def _agree(path: Path, key: str, value: Any, other_key: str, other_value: Any) -> None:
+    """Raise a `UserError` if two keys for one setting are both given, with different values."""
+    if value is not None and other_value is not None and value != other_value:
+        raise UserError(
+            f"{path}: {key} is {value!r}, but {other_key} is {other_value!r}. Remove one."
+        )
 
 
 def _agree_on_scaling(path: Path, name: str, rope: dict[str, Any], scaling: dict[str, Any]) -> None:
@@ -71,6 +75,7 @@ def _agree_on_scaling(path: Path, name: str, rope: dict[str, Any], scaling: dict
 
 
 def _join_rope_spellings(raw: dict[str, Any], family: Family, path: Path) -> None:
+    """Check that RoPE's old and new keys agree, and merge them into `raw["rope_parameters"]`."""
     rope = raw["rope_parameters"]
     if all(isinstance(value, dict) for value in rope.values()):
         (first, rope), *others = rope.items()
@@ -86,16 +91,19 @@ def _join_rope_spellings(raw: dict[str, Any], family: Family, path: Path) -> Non
 def _check_ropes_by_layer_type(
     raw: dict[str, Any], parsed: dict[str, Any], family: Family, path: Path
 ) -> None:
-    """Version 5 drops some old spellings without a word, where version 4 obeys them."""
-    given, scaling = raw.get("rope_parameters") or {}, raw.get("rope_scaling") or {}
+    """Refuse old RoPE keys that `transformers` 4 obeys and 5 would silently ignore."""
+    given = raw.get("rope_parameters") or {}
+    scaling = raw.get("rope_scaling") or {}
     full = given.get("full_attention") or {}
     _agree_on_scaling(path, "rope_parameters.full_attention", full, scaling)
     dropped = [f"rope_parameters.{key}" for key in given if key not in family.rope_bases]
     if scaling.get("type") not in (None, parsed["full_attention"]["rope_type"]):
         dropped.append("rope_scaling.type")
-    bases = family.rope_bases.items()
-    # In an export, a key that two types of layer share is the first one's.
-    for key, kind in _old_keys(family).items() if given else [(k, kind) for kind, k in bases]:
+    if given:  # In an export, a key that two types of layer share is the first one's.
+        theta_keys = list(_old_keys(family).items())
+    else:
+        theta_keys = [(key, kind) for kind, key in family.rope_bases.items()]
+    for key, kind in theta_keys:
         if raw.get(key) not in (None, parsed[kind]["rope_theta"]):
             dropped.append(f"{key} for {kind} layers")
     if dropped:
@@ -106,13 +114,18 @@ def _check_ropes_by_layer_type(
 
 
 def _old_keys(family: Family) -> dict[str, str]:
+    """Map each theta key of `transformers` 4 to the first type of layer that uses it."""
     return {key: kind for kind, key in reversed(list(family.rope_bases.items()))}
 
 
-def for_both_majors(config: Any, family: Family, dtype: str) -> dict[str, Any]:
-    """Version 4 ignores `rope_parameters` and `dtype` without a word, so both spellings go in."""
+def for_transformers_4_and_5(config: Any, family: Family, dtype: str) -> dict[str, Any]:
+    """Return `config` as a dict with both versions' keys.
+
+    `transformers` 4 silently ignores `rope_parameters` and `dtype`, so it needs their old names
+    too.
+    """
     raw = config.to_diff_dict() | {"dtype": dtype, "torch_dtype": dtype}
-    raw |= family.older_keys(config)
+    raw |= family.legacy_keys(config)
     raw["tie_word_embeddings"] = config.tie_word_embeddings
     if "num_local_experts" in raw:  # Version 4's Qwen3 reads only the other name.
         raw["num_experts"] = raw["num_local_experts"]

@@ -1,4 +1,4 @@
-"""Weights that train beside a frozen LM. All that is particular to them stays in their package."""
+"""An extension is a network that trains beside a frozen LM, such as the document encoder."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -18,27 +18,29 @@ from jaxrm.parallel.placement import Reader
 from jaxrm.parallel.sharding import ParamSpec
 
 _DOCUMENTS = "jaxrm.documents.extension:DocumentExtension"
-"""Found by name, like a family or a loss, so that a run without it never imports it."""
+"""The document encoder's class. It is imported by name, so that other runs never load it."""
 
 
 class Extension(Protocol):
+    """This is what the rest of jaxrm needs from a network that trains beside a frozen LM."""
+
     name: ClassVar[str]
-    """Its weights' names start with this."""
+    """The prefix of its weights' names."""
     bytes_per_token: int
-    """What it needs on a device for each token of the LM."""
+    """The device memory that it needs for each token of the LM."""
 
     def module(self, training: bool, tp: int) -> nnx.Module:
-        """Called with a batch's `SideInputs` and the `Execution`, it gives an `AttentionHook`."""
+        """Return a module that maps `SideInputs` and an `Execution` to an `AttentionHook`."""
 
     def initial_readers(
         self, param_specs: Mapping[str, ParamSpec], seed: int
     ) -> dict[str, Reader]: ...
 
     def tokenizer(self, longest: int) -> Any:
-        """For side inputs of up to `longest` tokens."""
+        """Return the tokenizer of side inputs, after checking that `longest` tokens fit."""
 
     def stand_in(self, longest: int) -> SideInput:
-        """A side input of the size that a plan should allow for."""
+        """Return a dummy side input of the size that a memory plan should allow for."""
 
     def export(self, trained: Any, folder: Path, dtype: np.dtype, form: str) -> None: ...
 
@@ -48,12 +50,14 @@ class Extension(Protocol):
 
 
 def extension_of(config: ModelConfig, lm: DecoderSpec) -> Extension | None:
+    """Return the extension that `config` asks for, or None."""
     return pkgutil.resolve_name(_DOCUMENTS)(config, lm) if config.encoder else None
 
 
 def open_extension(name: str, base: str | None) -> Any:
-    """The trained model in the export `name`; None if that is not an extension's."""
+    """Return the trained model in the export `name` if it is an extension's, or else None."""
     path = fetch(name, [NOTES_FILE]) / NOTES_FILE
-    notes = read_stamped(path) if path.exists() else {}
-    is_one = "documents" in notes
-    return pkgutil.resolve_name(_DOCUMENTS).open(notes, name, base) if is_one else None
+    metadata = read_stamped(path) if path.exists() else {}
+    if "documents" not in metadata:
+        return None
+    return pkgutil.resolve_name(_DOCUMENTS).open(metadata, name, base)

@@ -1,4 +1,4 @@
-"""Notice that a model which a checkpoint, an adapter or an output depends on has changed."""
+"""Hash a model's files, to detect a change in the base of a checkpoint, an adapter or an output."""
 
 import hashlib
 import json
@@ -18,81 +18,95 @@ from jaxrm.json_files import read_json, read_stamped
 logger = logging.getLogger(__name__)
 
 _WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "name_or_path", "use_cache")
+"""The config keys that change no score, and are left out of a hash."""
 
 
 def of_files(model: ModelDefinition) -> dict[str, str]:
-    """Of what is read again whenever the model is opened, besides weights."""
-    found = {
+    """Return hashes of the config and tokenizer files, which are read each time a model opens."""
+    hashes = {
         "config.json": _digest(model.base.folder, ["config.json"]),
         "tokenizer": _digest(model.base.tokenizer_folder, TOKENIZER_FILES),
     }
     if getattr(model.base.tokenizer, "has_processors_template", False):
-        found["chat template"] = _digest(model.base.tokenizer_folder, [PROCESSOR_TEMPLATE])
+        hashes["chat template"] = _digest(model.base.tokenizer_folder, [PROCESSOR_TEMPLATE])
     if model.config.encoder:
         files = ("config.json", *TOKENIZER_FILES)
-        found["document encoder"] = _digest(fetch(model.config.encoder, files), files)
-    return found
+        hashes["document encoder"] = _digest(fetch(model.config.encoder, files), files)
+    return hashes
 
 
 def of_base(model: ModelDefinition) -> dict[str, str]:
-    """Of what an adapter's export does not hold: the config, and a sample of each weight."""
-    digests = {"weights": hashlib.sha256(), "LM head": hashlib.sha256()}
-    parts = {n: "LM head" if n == "decoder.unembed" else "weights" for n in model.links}
-    tensors = {(theirs, parts[n]) for n, link in model.links.items() for theirs in link.names}
-    for theirs, part in sorted(tensors):
-        digests[part].update(model.original_tensors[theirs].sample().tobytes())
-    found = {part: digests[part].hexdigest() for part in sorted(set(parts.values()))}
-    return found | {"config.json": _digest(model.base.folder, ["config.json"])}
+    """Return hashes of an adapter's base model: of its config, and of a sample of each weight."""
+    part_of = {
+        hf_name: "LM head" if name == "decoder.unembed" else "weights"
+        for name, mapping in model.links.items()
+        for hf_name in mapping.names
+    }
+    digests = {part: hashlib.sha256() for part in sorted(set(part_of.values()))}
+    for hf_name, part in sorted(part_of.items()):
+        digests[part].update(model.original_tensors[hf_name].sample().tobytes())
+    hashes = {part: digest.hexdigest() for part, digest in digests.items()}
+    return hashes | {"config.json": _digest(model.base.folder, ["config.json"])}
 
 
 def of_weights(trained: TrainedModel) -> str:
-    """From a row of each weight in each layer. Four-bit kernels never train, and are left out."""
+    """Return a hash of a trained model's weights, from one row of each weight in each layer.
+
+    4-bit kernels never train, so they are left out.
+    """
     if trained.checkpoint:
         return trained.checkpoint
     digest = hashlib.sha256()
-    for name, param_spec in sorted(trained.model.param_specs.items()):
+    for name, spec in sorted(trained.model.param_specs.items()):
         if not name.endswith((".codes", ".scales")):
-            index = [slice(0, size) for size in param_spec.shape]
+            index = [slice(0, size) for size in spec.shape]
             for axis in range(1 if len(index) > 2 else 0, len(index) - 1):
-                index[axis] = slice(param_spec.shape[axis] // 2, param_spec.shape[axis] // 2 + 1)
+                middle = spec.shape[axis] // 2
+                index[axis] = slice(middle, middle + 1)
             digest.update(trained.readers[name](tuple(index)).astype("float32").tobytes())
     return digest.hexdigest()[:16]
 
 
 def of_tokenizer(tokenizer: Any) -> str:
-    """From its tokens and its chat template, wherever its files lie."""
+    """Return a hash of a tokenizer's vocabulary and chat template."""
     parts = [tokenizer.get_vocab(), tokenizer.chat_template]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """The parts that differ, in words. One that was not stored can't be compared."""
+    """Name the parts whose hashes differ, for a message. Parts that `before` lacks are skipped."""
     return " and ".join(part for part, digest in now.items() if before.get(part, digest) != digest)
 
 
 def check_adapter_base(model: ModelDefinition, named: bool) -> None:
-    """A base that the user has `named` may be another on purpose, and gets only a warning."""
+    """Raise a `UserError` if an adapter that jaxrm exported was trained on a different base.
+
+    If the user has `named` the base, it may differ on purpose, so this only warns.
+    """
     adapter = model.initial.adapter
     if not adapter or model.initial.replaces_backbone or not (adapter.folder / NOTES_FILE).exists():
         return
     before = read_stamped(adapter.folder / NOTES_FILE).get("base")
-    if before and (parts := changed(before, of_base(model))):
-        message = (
-            f"{model.base.weights} differs in its {parts} from the base on which the adapter "
-            f"{adapter.folder} was trained."
+    parts = changed(before, of_base(model)) if before else ""
+    if not parts:
+        return
+    message = (
+        f"{model.base.weights} differs in its {parts} from the base on which the adapter "
+        f"{adapter.folder} was trained."
+    )
+    if not named:
+        raise UserError(
+            f"{message} Name the original with --base; or, to train, with --model.name, and "
+            "the adapter with --model.adapter."
         )
-        if not named:
-            raise UserError(
-                f"{message} Name the original with --base; or, to train, with --model.name, and "
-                "the adapter with --model.adapter."
-            )
-        logger.warning("%s Its scores will differ too.", message)
+    logger.warning("%s Its scores will differ too.", message)
 
 
 def _digest(folder: Path, patterns: Iterable[str]) -> str:
+    """Return a hash of the names and contents of the files in `folder` that match `patterns`."""
     digest = hashlib.sha256()
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
-        if path.name.endswith("config.json"):  # Saving one again reorders it, and stamps it.
+        if path.name.endswith("config.json"):  # Saving it again changes its order and version.
             settings = {k: v for k, v in read_json(path).items() if k not in _WITHOUT_EFFECT}
             content = json.dumps(settings, sort_keys=True).encode()
         else:

@@ -1,4 +1,4 @@
-"""Match our weights with a family's tensors, in both directions."""
+"""Map jaxrm's weights to the tensors of a Hugging Face (HF) model, for import and export."""
 
 import dataclasses
 import functools
@@ -18,45 +18,50 @@ from jaxrm.parallel.sharding import ParamSpec
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Link:
-    """One weight of ours, and the tensors of theirs that hold it.
+    """This maps one jaxrm weight to the HF tensors that hold its values.
 
-    That is one tensor, one for each layer, or one for each expert of each layer in turn.
+    jaxrm stacks a weight over layers and MoE experts. So `names` has one tensor, one for each
+    layer, or one for each expert of each layer, in layer-major order.
     """
 
     param_spec: ParamSpec
     names: tuple[str, ...]
     transposed: bool = False
+    """Whether the HF tensor is (inputs, outputs). jaxrm's kernels are (outputs, inputs)."""
     rows: np.ndarray | None = None
-    """Where each of our rows stands among theirs, if they are reordered or fused with others."""
+    """The index in the HF tensor of each of the weight's rows, if they are reordered or fused."""
     fused_rows: int = 0
-    """How many rows their tensor has, if it holds other weights of ours too."""
+    """The number of rows in the HF tensor if it fuses several weights, or else 0."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one tensor, in our orientation."""
+        """Return the shape of the weight for one layer or one expert."""
         return self.param_spec.shape[self.param_spec.stacked :]
 
     @property
-    def whole_shape(self) -> tuple[int, ...]:
-        """Of one of their tensors, in our orientation."""
+    def fused_shape(self) -> tuple[int, ...]:
+        """Return `shape` with all the rows of the HF tensor, before any transposition."""
         return (self.fused_rows or self.shape[0], *self.shape[1:])
 
     @property
     def their_shape(self) -> tuple[int, ...]:
-        return self.whole_shape[::-1] if self.transposed else self.whole_shape
+        """Return the shape of one HF tensor as it is stored."""
+        return self.fused_shape[::-1] if self.transposed else self.fused_shape
 
     @property
     def modules(self) -> tuple[str, ...]:
+        """Return the HF module of each tensor."""
         return tuple(name.rpartition(".")[0] for name in self.names)
 
     def reader(self, tensors: Mapping[str, Tensor]) -> Reader:
+        """Return a reader of the jaxrm weight that takes its values from the HF `tensors`."""
         stacked = self.param_spec.stacked
-        numbers = np.arange(len(self.names)).reshape(self.param_spec.shape[:stacked])
+        name_indices = np.arange(len(self.names)).reshape(self.param_spec.shape[:stacked])
 
         def read(index: Index) -> np.ndarray:
             if not stacked:
                 return self._read_one(tensors[self.names[0]], index)
-            names = [self.names[i] for i in numbers[index[:stacked]].flat]
+            names = [self.names[i] for i in name_indices[index[:stacked]].flat]
             blocks = [self._read_one(tensors[name], index[stacked:]) for name in names]
             joined = np.stack(blocks) if len(blocks) > 1 else blocks[0]  # One needs no copy.
             return joined.reshape(*extent(index[:stacked]), *blocks[0].shape)
@@ -64,47 +69,51 @@ class Link:
         return read
 
     def _read_one(self, tensor: Tensor, index: Index) -> np.ndarray:
-        wanted = None
+        """Read the block `index` of one layer's or expert's weight from its HF tensor."""
+        hf_rows = None
         if self.rows is not None:
-            wanted = self.rows[index[0]]
-            index = (slice(int(wanted.min()), int(wanted.max()) + 1), *index[1:])
+            hf_rows = self.rows[index[0]]
+            index = (slice(int(hf_rows.min()), int(hf_rows.max()) + 1), *index[1:])
         block = tensor.read(index[::-1]).T if self.transposed else tensor.read(index)
-        return block if wanted is None else block[wanted - wanted.min()]
+        return block if hf_rows is None else block[hf_rows - hf_rows.min()]
 
     def tensors(self, read: Reader) -> Iterator[Tensor]:
-        """Yield their tensor for each name. In a fused one, the other weights' rows are zero.
+        """Yield a lazy HF tensor for each name. In a fused one, other weights' rows are zero.
 
-        A block of a checkpoint may cost as much as its layer. So a layer, or all of a small stack,
-        is read whole when it is first needed, and is kept for as long as one of its tensors is.
+        Reading a block from a checkpoint may cost as much as reading its layer. So a layer, or all
+        of a small stack, is read whole when first needed, and is kept while any of its tensors is
+        alive.
         """
         parts = [whole(self.param_spec.shape)]
         if is_read_by_layer(self.param_spec):
             parts = [(slice(i, i + 1), *parts[0][1:]) for i in range(self.param_spec.shape[0])]
         for part in parts:
             load = _once(functools.partial(read, part))
-            for place in np.ndindex(extent(part[: self.param_spec.stacked])):
-                tensor = Tensor(self.whole_shape, functools.partial(self._their_block, load, place))
+            for position in np.ndindex(extent(part[: self.param_spec.stacked])):
+                tensor = Tensor(self.fused_shape, functools.partial(self._hf_block, load, position))
                 yield tensor.transposed() if self.transposed else tensor
 
-    def _their_block(
-        self, load: Callable[[], np.ndarray], place: tuple[int, ...], index: Index
+    def _hf_block(
+        self, load: Callable[[], np.ndarray], position: tuple[int, ...], index: Index
     ) -> np.ndarray:
-        ours = load()[place]
+        """Return a block of the HF tensor at `position` in the stack that `load` gives."""
+        weight = load()[position]
         if self.rows is None:
-            return ours[index]
-        block = np.zeros(extent(index), ours.dtype)
+            return weight[index]
+        block = np.zeros(extent(index), weight.dtype)
         inside = (index[0].start <= self.rows) & (self.rows < index[0].stop)
-        block[self.rows[inside] - index[0].start] = ours[(inside, *index[1:])]
+        block[self.rows[inside] - index[0].start] = weight[(inside, *index[1:])]
         return block
 
     def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield the name and the values of each of their tensors."""
+        """Yield the name and the values of each HF tensor, given a reader of the jaxrm weight."""
         return zip(self.names, map(Tensor.whole, self.tensors(read)), strict=True)
 
 
 def _once(load: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
     """Return a function that calls `load` once, also if several threads call it together."""
-    lock, cached = threading.Lock(), functools.cache(load)
+    lock = threading.Lock()
+    cached = functools.cache(load)
 
     def loaded() -> np.ndarray:
         with lock:
@@ -113,60 +122,74 @@ def _once(load: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
     return loaded
 
 
-def link_decoder(
+def map_decoder_weights(
     family: Family, spec: DecoderSpec, param_specs: Mapping[str, ParamSpec]
 ) -> dict[str, Link]:
-    return {name: _link(family, spec, name, param_specs) for name in param_specs}
+    """Return the mapping to HF tensors of each of a decoder's weights."""
+    return {name: _map_weight(family, spec, name, param_specs) for name in param_specs}
 
 
-def _link(
+def _map_weight(
     family: Family, spec: DecoderSpec, name: str, param_specs: Mapping[str, ParamSpec]
 ) -> Link:
-    param_spec, (_, first, *inside) = param_specs[name], name.split(".")
+    """Return the mapping to HF tensors of the decoder's weight `name`."""
+    param_spec = param_specs[name]
+    _, top_module, *path = name.split(".")
     suffix = "bias" if name.endswith(".bias") else "weight"
-    if first == "unembed":
+    if top_module == "unembed":
         return Link(param_spec, (f"{family.lm_head}.weight",))
     if param_spec.layers is None:
-        module = ".".join([first, *inside])
-        theirs = family.modules.get(module) or family.modules[module.rpartition(".")[0]]
-        return Link(param_spec, (f"{family.root}.{theirs}.{suffix}",))
-    module = ".".join(part for part in inside if not part.isdecimal())
-    if module in family.layer_modules:
-        suffix = ""
+        module = ".".join([top_module, *path])
+        hf_module = family.modules.get(module) or family.modules[module.rpartition(".")[0]]
+        return Link(param_spec, (f"{family.root}.{hf_module}.{suffix}",))
+
+    module = ".".join(part for part in path if not part.isdecimal())
+    if module in family.layer_modules:  # The family gives this weight's full HF name.
+        hf_module = hf_name = family.layer_modules[module]
     else:
         module = module.rpartition(".")[0]
-    theirs = family.layer_modules[module]
-    names = tuple(f"{family.stack}.{i}.{theirs}.{suffix}".rstrip(".") for i in param_spec.layers)
+        hf_module = family.layer_modules[module]
+        hf_name = f"{hf_module}.{suffix}"
+    hf_names = tuple(f"{family.layers_path}.{i}.{hf_name}" for i in param_spec.layers)
     if "experts" in param_spec.axes:
-        names = tuple(n.replace("*", str(i)) for n in names for i in range(param_spec.shape[1]))
-    link = Link(param_spec, names, family.conv1d and inside[-1] == "kernel")
-    slices = [name.replace(module, ours) for ours in family.slices_of(theirs)]
-    sizes = {
-        part: param_specs[part].shape[param_spec.stacked] for part in slices if part in param_specs
+        experts = range(param_spec.shape[1])
+        hf_names = tuple(pattern.replace("*", str(i)) for pattern in hf_names for i in experts)
+    mapping = Link(param_spec, hf_names, transposed=family.conv1d and path[-1] == "kernel")
+
+    # These weights, this one among them, share the HF tensor.
+    fused = [name.replace(module, other) for other in family.slices_of(hf_module)]
+    row_counts = {
+        part: param_specs[part].shape[param_spec.stacked] for part in fused if part in param_specs
     }
-    fused_rows = sum(sizes.values()) if len(sizes) > 1 else 0
+    fused_rows = sum(row_counts.values()) if len(row_counts) > 1 else 0
     if module in family.rows:
         rows = family.rows[module](spec.layers[param_spec.layers[0]])
     elif fused_rows:
-        rows = np.arange(sizes[name]) + sum(sizes.get(p, 0) for p in slices[: slices.index(name)])
+        offset = sum(row_counts.get(part, 0) for part in fused[: fused.index(name)])
+        rows = offset + np.arange(row_counts[name])
     else:
-        return link
-    return dataclasses.replace(link, rows=rows, fused_rows=fused_rows)
+        return mapping
+    return dataclasses.replace(mapping, rows=rows, fused_rows=fused_rows)
 
 
-def check_strictly(
-    wanted: Mapping[str, tuple[int, ...]],
+def check_tensors(
+    shapes: Mapping[str, tuple[int, ...]],
     tensors: Mapping[str, Tensor],
     source: str,
     ignored: str = "^",
 ) -> None:
-    """Every tensor is there in the right shape, and is used or its name ends in `ignored`."""
-    if missing := [name for name in wanted if name not in tensors]:
-        raise UserError(f"{source} lacks {some(missing)}.")
-    unknown = [n for n in tensors if n not in wanted and not re.search(f"({ignored})$", n)]
-    if unknown:
-        raise UserError(f"{source} holds {some(unknown)}, which its config has no place for.")
-    for name, shape in wanted.items():
+    """Raise a `UserError` for a missing, unexpected or misshapen tensor, as a strict load does.
+
+    `shapes` has the expected tensors. Others are allowed if their names end in the regex `ignored`.
+    """
+    if missing := [name for name in shapes if name not in tensors]:
+        raise UserError(f"{source} lacks {describe_tensors(missing)}.")
+    unexpected = [n for n in tensors if n not in shapes and not re.search(f"({ignored})$", n)]
+    if unexpected:
+        raise UserError(
+            f"{source} holds {describe_tensors(unexpected)}, which its config has no place for."
+        )
+    for name, shape in shapes.items():
         if tensors[name].shape != shape:
             raise UserError(
                 f"{source}: {name} has the shape {tensors[name].shape}, not {shape} as its "
@@ -174,6 +197,8 @@ def check_strictly(
             )
 
 
-def some(names: list[str]) -> str:
+def describe_tensors(names: list[str]) -> str:
+    """Return a phrase for a message that names up to three tensors."""
+    noun = "tensors" if len(names) > 1 else "tensor"
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"the tensor{'s' if len(names) > 1 else ''} {', '.join(names[:3])}{more}"
+    return f"the {noun} {', '.join(names[:3])}{more}"

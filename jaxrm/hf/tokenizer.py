@@ -14,11 +14,16 @@ from jaxrm.json_files import read_json, write_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
-    *(*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 PROCESSOR_TEMPLATE = "chat_template.json"
-"""Some multimodal models have their template only here, where only their processor looks."""
+"""The processor's file, which is the only one with a chat template in some multimodal models."""
 NEW_PAD = "<|pad|>"
 
 
@@ -27,6 +32,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
+    """Load the tokenizer in `folder` without running remote code. Errors call it `name`."""
     from transformers import AutoTokenizer
 
     if not has_tokenizer(folder):
@@ -49,18 +55,20 @@ def load_tokenizer(folder: Path, name: str) -> Any:
 
 
 def verdict_ids(tokenizer: Any, words: Sequence[str], flag: str, spaced: bool = False) -> list[int]:
-    """Return the tokens of two words at the start of a line, or if `spaced` after another word."""
+    """Return the ids of two verdict words, at a line's start or, if `spaced`, after a word."""
     if isinstance(words, str) or len(words) != 2:
         raise UserError(f"{flag} takes two words, such as No Yes, not {words!r}.")
     ids = []
     for word in words:
-        own = _in_place(tokenizer, word, spaced and joins_space(tokenizer, words))
-        if len(own) != 1:  # It may be a token only with a space, or only without.
-            own = tokenizer.encode(word, add_special_tokens=False)
-        if len(own) != 1 or (own == [tokenizer.unk_token_id] and word != tokenizer.unk_token):
-            pieces = [tokenizer.decode([token]) for token in own]
+        word_ids = _in_place(tokenizer, word, spaced and joins_space(tokenizer, words))
+        if len(word_ids) != 1:  # It may be a token only with a space, or only without.
+            word_ids = tokenizer.encode(word, add_special_tokens=False)
+        if len(word_ids) != 1 or (
+            word_ids == [tokenizer.unk_token_id] and word != tokenizer.unk_token
+        ):
+            pieces = [tokenizer.decode([token]) for token in word_ids]
             raise UserError(f"{flag}: {word!r} should be one token, and is {pieces}.")
-        ids += own
+        ids += word_ids
     if ids[0] == ids[1]:
         raise UserError(f"{flag}: {words[0]!r} and {words[1]!r} are the same token.")
     return ids
@@ -73,43 +81,51 @@ def joins_space(tokenizer: Any, words: Sequence[str]) -> bool:
 
 def _in_place(tokenizer: Any, word: str, spaced: bool) -> list[int]:
     """Tokenize a word after other text, since some tokenizers put a space before a first word."""
-    before, word = ("a", f" {word.lstrip(' ')}") if spaced or word[:1] == " " else ("a\n", word)
-    start, whole = (tokenizer.encode(t, add_special_tokens=False) for t in (before, before + word))
-    return whole[len(start) :] if whole[: len(start)] == start else []
+    if spaced or word.startswith(" "):
+        context, word = "a", f" {word.lstrip(' ')}"
+    else:
+        context = "a\n"
+    context_ids = tokenizer.encode(context, add_special_tokens=False)
+    ids = tokenizer.encode(context + word, add_special_tokens=False)
+    return ids[len(context_ids) :] if ids[: len(context_ids)] == context_ids else []
 
 
-def choose_pad(tokenization: Tokenization, own_pad: int | None) -> tuple[str, int]:
-    """A special token that ends no text, or else a new one.
+def choose_pad(tokenization: Tokenization, trained_pad: int | None) -> tuple[str, int]:
+    """Return an export's pad token and its id: a special token that ends no text, or a new one.
 
-    Stock classifiers read the last token that is not the pad id, so with a pad id that ends a text
-    they would read too early. The unknown token can end any text. A model that trained to be read
-    before its `own_pad` keeps that.
+    The classifiers of `transformers` read the last token that is not the pad id, so they would read
+    too early if a text ended in it. Any text can end in the unknown token. A model that was trained
+    to be read before `trained_pad` keeps that token.
     """
-    tokenizer, samples = tokenization.tokenizer, _sample_ids(tokenization)
-    if own_pad is not None and own_pad in tokenizer.added_tokens_decoder:
-        return tokenizer.convert_ids_to_tokens(own_pad), own_pad
-    taken = {tokenizer.eos_token_id, tokenizer.unk_token_id}
-    taken |= {*tokenizer.encode(tokenization.terminator, add_special_tokens=False)}
-    taken |= {i for ids in samples for i in ids[-2:]}  # A line break may follow the end of a turn.
-    if tokenizer.pad_token is not None and tokenizer.pad_token_id not in taken:
+    tokenizer = tokenization.tokenizer
+    samples = _sample_ids(tokenization)
+    if trained_pad is not None and trained_pad in tokenizer.added_tokens_decoder:
+        return tokenizer.convert_ids_to_tokens(trained_pad), trained_pad
+    final_ids = {tokenizer.eos_token_id, tokenizer.unk_token_id}
+    final_ids |= {*tokenizer.encode(tokenization.terminator, add_special_tokens=False)}
+    final_ids |= {
+        i for ids in samples for i in ids[-2:]
+    }  # A line break may follow the end of a turn.
+    if tokenizer.pad_token is not None and tokenizer.pad_token_id not in final_ids:
         return tokenizer.pad_token, tokenizer.pad_token_id
-    special = tokenizer.added_tokens_decoder.items()
-    free = {token.content: i for i, token in special if token.special and i not in taken}
+    added = tokenizer.added_tokens_decoder.items()
+    free = {token.content: i for i, token in added if token.special and i not in final_ids}
     if not free:
         return NEW_PAD, len(tokenizer)
     # Some programs mask every pad id, so a token that texts don't hold at all is safer.
-    inside = {i for ids in samples for i in ids}
-    pad = min(free, key=lambda token: (free[token] in inside, "pad" not in token.lower()))
+    used_ids = {i for ids in samples for i in ids}
+    pad = min(free, key=lambda token: (free[token] in used_ids, "pad" not in token.lower()))
     return pad, free[pad]
 
 
 def _sample_ids(tokenization: Tokenization) -> list[list[int]]:
-    """Of a plain text, of a chat, and of a chat that asks for a reply."""
-    tokenizer, turns = tokenization.tokenizer, [Message("user", "Q"), Message("assistant", "A")]
+    """Return the ids of a plain text, of a chat, and of a chat with a generation prompt."""
+    tokenizer = tokenization.tokenizer
+    turns = [Message("user", "Q"), Message("assistant", "A")]
     samples = [tokenizer.encode("Any plain text")]
     with contextlib.suppress(TemplateRefusal):
-        for some, arguments in ((turns, {}), (turns[:1], OPEN_REPLY)):
-            text = tokenization.chats.template.render(some, arguments)
+        for chat, arguments in ((turns, {}), (turns[:1], OPEN_REPLY)):
+            text = tokenization.chats.template.render(chat, arguments)
             samples.append(tokenizer.encode(text, add_special_tokens=False))
     return samples
 
@@ -117,32 +133,35 @@ def _sample_ids(tokenization: Tokenization) -> list[list[int]]:
 def copy_tokenizer(
     source: Path, folder: Path, pad: str | None, tokenizer_class: str | None = None
 ) -> None:
-    """Byte for byte, but for the settings that must change, or that `transformers` 4 can't read.
+    """Copy a tokenizer's files, changing only the pad, the class and what version 4 can't read.
 
-    The pad is written unless the files name it: a class's default pad is none in `transformers` 4.
-    The class matters in a folder without a `config.json`, by which it is otherwise chosen.
+    `pad` is written unless the files already name it, since `transformers` 4 gives a class no
+    default pad. `tokenizer_class` is needed in a folder without a `config.json`, which otherwise
+    decides it.
     """
     for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
         copy = folder / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
-    settings, roles = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
-    saved = read_json(settings) if settings.exists() else {}
-    changes = {"pad_token": pad} if pad and _pads_named(settings, roles) != {pad} else {}
-    if changes and roles.exists():
-        write_json(roles, read_json(roles) | changes)
+    config_path = folder / "tokenizer_config.json"
+    map_path = folder / "special_tokens_map.json"
+    saved = read_json(config_path) if config_path.exists() else {}
+    changes = {"pad_token": pad} if pad and _pads_named(config_path, map_path) != {pad} else {}
+    if changes and map_path.exists():
+        write_json(map_path, read_json(map_path) | changes)
     if tokenizer_class:
         # `fast` is the name that `transformers` 4 knows too.
-        generic = tokenizer_class == "TokenizersBackend"
-        fast = "PreTrainedTokenizerFast" if generic else f"{tokenizer_class}Fast"
+        is_generic = tokenizer_class == "TokenizersBackend"
+        fast = "PreTrainedTokenizerFast" if is_generic else f"{tokenizer_class}Fast"
         if saved.get("tokenizer_class") not in (tokenizer_class, fast):
             changes["tokenizer_class"] = fast
-    if (written := _for_both_majors(saved | changes)) != saved:
-        write_json(settings, written)
+    written = _for_transformers_4_and_5(saved | changes)
+    if written != saved:
+        write_json(config_path, written)
 
 
-def _for_both_majors(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 fails on two things that 5 saves. Version 5 still reads the older spellings."""
+def _for_transformers_4_and_5(settings: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite two settings that `transformers` 5 saves and 4 fails on, in a form that both read."""
     settings = dict(settings)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -152,6 +171,7 @@ def _for_both_majors(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pads_named(*files: Path) -> set[str | None]:
+    """Return the pad tokens that these JSON files name."""
     contents = (read_json(file) for file in files if file.exists())
     pads = (content["pad_token"] for content in contents if "pad_token" in content)
     return {pad["content"] if isinstance(pad, dict) else pad for pad in pads}

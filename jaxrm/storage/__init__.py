@@ -1,1 +1,1 @@
-"""Files on a disk or in a bucket: naming, replacing whole, leases and local copies."""
+"""This package handles files on disks and in buckets: paths, atomic writes, locks and caches."""

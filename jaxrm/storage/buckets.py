@@ -1,4 +1,4 @@
-"""Whole objects in a bucket, with patience for a server that is gone for a while."""
+"""Read and write whole objects in S3 or GCS buckets, with retries during an outage."""
 
 import contextlib
 import logging
@@ -17,28 +17,35 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 600
+RETRY_SECONDS = 600
 TRANSFERS = 8
-"""At once, in each process."""
+"""The number of concurrent transfers in each process."""
 _answered: set[str] = set()
+"""The buckets that have replied to this process at least once."""
 
 
 def call(path: Path, action: Callable[[Any, str], T]) -> T:
-    """`action(file system, URL)`. A bucket that has never answered is a mistake, not an outage."""
-    url, deadline = str(path), time.monotonic() + PATIENCE_SECONDS
-    bucket, warned = "/".join(url.split("/")[:3]), False
+    """Return `action(file_system, url)`, retrying for up to `RETRY_SECONDS` during an outage.
+
+    A bucket that has never replied is not retried, as its name or the credentials are more likely
+    wrong.
+    """
+    url = str(path)
+    bucket = "/".join(url.split("/")[:3])
+    deadline = time.monotonic() + RETRY_SECONDS
+    warned = False
     while True:
         try:
             result = action(fsspec.filesystem(url.partition(":")[0]), url)
         except (FileNotFoundError, FileExistsError):
             _answered.add(bucket)
             raise
-        except Exception as error:  # Each client, and each client's HTTP library, has its types.
+        except Exception as error:  # Each client and HTTP library raises its own types.
             cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             if bucket not in _answered or isinstance(error, PermissionError):
                 raise UserError(f"Can't use {url}: {cause}.") from None
             if time.monotonic() > deadline:
-                raise RunError(f"Gave up on {url} after {PATIENCE_SECONDS} s: {cause}.") from None
+                raise RunError(f"Gave up on {url} after {RETRY_SECONDS} s: {cause}.") from None
             if not warned:
                 logger.warning("%s does not answer (%s). Trying again.", bucket, cause)
             warned = True
@@ -49,18 +56,19 @@ def call(path: Path, action: Callable[[Any, str], T]) -> T:
 
 
 def read(path: Path) -> bytes | None:
+    """Return an object's content, or None if it does not exist."""
     with contextlib.suppress(FileNotFoundError):
         return call(path, lambda fs, url: fs.cat_file(url))
     return None
 
 
 def write(path: Path, content: bytes, exclusive: bool = False) -> None:
-    """With `exclusive`, the server refuses if the object exists: `FileExistsError`."""
+    """Write an object. With `exclusive`, raise `FileExistsError` if it already exists."""
 
     def put(fs: Any, url: str) -> None:
         try:
             fs.pipe_file(url, content, mode="create" if exclusive else "overwrite")
-        except OSError as error:  # s3fs knows this refusal only in the words of AWS's own server.
+        except OSError as error:  # s3fs recognises this failure only by AWS's own message.
             response = getattr(error.__cause__, "response", None)
             if isinstance(response, dict) and response["Error"]["Code"] == "PreconditionFailed":
                 raise FileExistsError(url) from None
@@ -78,23 +86,24 @@ def delete(path: Path) -> None:
 
 
 def listing(folder: Path) -> dict[str, dict[str, Any]]:
-    """What the server knows of each object under `folder`, by its name from there."""
+    """Return the metadata of each object under `folder`, keyed by its relative path."""
     prefix = str(folder).partition("://")[2].rstrip("/") + "/"
-    found = {}
+    objects = {}
     with contextlib.suppress(FileNotFoundError):
-        found = call(folder, lambda fs, url: fs.find(url, detail=True))
-    files = (key for key in sorted(found) if key.startswith(prefix) and not key.endswith("/"))
-    return {key.removeprefix(prefix): found[key] for key in files if ".." not in key.split("/")}
+        objects = call(folder, lambda fs, url: fs.find(url, detail=True))
+    keys = (key for key in sorted(objects) if key.startswith(prefix) and not key.endswith("/"))
+    return {key.removeprefix(prefix): objects[key] for key in keys if ".." not in key.split("/")}
 
 
 def info(path: Path) -> dict[str, Any]:
-    """Empty if nothing is there."""
+    """Return the metadata of an object or a folder, or an empty dict if it does not exist."""
     with contextlib.suppress(FileNotFoundError):
         return call(path, lambda fs, url: fs.info(url))
     return {}
 
 
 def each(action: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Apply `action` to each item in a thread pool, and return the results in order."""
     with ThreadPoolExecutor(TRANSFERS) as threads:
         return list(threads.map(action, items))
 
@@ -105,6 +114,8 @@ def download(path: Path, local: Path) -> None:
 
 
 def upload(local: Path, folder: Path, names: Iterable[str]) -> None:
+    """Upload the files `names` from the local folder `local` to `folder` in a bucket."""
+
     def send(name: str) -> None:
         call(folder / name, lambda fs, url: fs.put_file(str(local / name), url))
 
@@ -112,10 +123,12 @@ def upload(local: Path, folder: Path, names: Iterable[str]) -> None:
 
 
 def local_names(folder: Path) -> list[str]:
+    """Return the sorted relative paths of all files under a local folder."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 @contextlib.contextmanager
 def staging() -> Iterator[Path]:
+    """Yield a temporary local folder in which to prepare an upload."""
     with tempfile.TemporaryDirectory(prefix="jaxrm-", ignore_cleanup_errors=True) as folder:
         yield Path(folder).resolve()

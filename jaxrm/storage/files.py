@@ -1,4 +1,4 @@
-"""Files on a disk and in a bucket alike, and drafts that no reader sees in part."""
+"""These file operations work alike on a disk and in a bucket. Writes are atomic."""
 
 import contextlib
 import os
@@ -21,18 +21,19 @@ def read(path: Path) -> bytes:
 
 
 def replace(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a file atomically, so that a reader sees either the old content or the new."""
     if has_scheme(path):
         return buckets.write(path, content)
-    with open(draft := beside(path, "draft"), "wb") as file:
+    temporary = beside(path, "draft")
+    with open(temporary, "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    os.replace(draft, path)
+    os.replace(temporary, path)
 
 
-def write_through(file: BinaryIO, content: memoryview) -> None:
-    """Write, and have the disk start on it now, which leaves `flush` little to wait for."""
+def write_and_start_flush(file: BinaryIO, content: memoryview) -> None:
+    """Write to `file` and start the write-back to disk, so that a later `flush` is quick."""
     start = file.tell()
     file.write(content)
     if hasattr(os, "posix_fadvise"):  # Linux starts to write the dirty pages, and keeps them.
@@ -46,7 +47,10 @@ def flush(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    buckets.delete(path) if has_scheme(path) else path.unlink(missing_ok=True)
+    if has_scheme(path):
+        buckets.delete(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def exists(path: Path) -> bool:
@@ -58,32 +62,35 @@ def is_file(path: Path) -> bool:
 
 
 def is_occupied(path: Path) -> bool:
-    """Whether it is a file, or a folder that holds anything."""
-    inside = buckets.listing(path) if has_scheme(path) else any(path.glob("*"))
-    return bool(inside) or is_file(path)
+    """Return whether `path` is a file or a folder that is not empty."""
+    contents = buckets.listing(path) if has_scheme(path) else any(path.glob("*"))
+    return bool(contents) or is_file(path)
 
 
 def names(folder: Path) -> list[str]:
-    """Of all the files under `folder`, from there."""
-    return (
-        list(buckets.listing(folder)) if has_scheme(folder) else buckets.local_names(Path(folder))
-    )
+    """Return the relative paths of all files under `folder`."""
+    if has_scheme(folder):
+        return list(buckets.listing(folder))
+    return buckets.local_names(Path(folder))
 
 
 def beside(path: Path, purpose: str) -> Path:
-    """A name that no file of the user's has."""
+    """Return a hidden path next to `path`, with a name that no user's file would have."""
     return path.with_name(f".{path.name}.jaxrm-{purpose}")
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An empty folder to rename to `folder`. Waits for any other process that drafts the same."""
-    draft = beside(folder, "draft")
+def temporary_sibling(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder next to `folder`, for the caller to fill and rename to `folder`.
+
+    It waits for any other process that is writing `folder`. If it is not renamed, it is deleted.
+    """
+    temporary = beside(folder, "draft")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(beside(folder, "lock"), wait=True):
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir()
         try:
-            yield draft
+            yield temporary
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A bucket has no lock, so a writer holds a lease: an object that it keeps rewriting."""
+"""Buckets have no locks, so a writer holds a lease: an object that it rewrites regularly."""
 
 import contextlib
 import itertools
@@ -21,16 +21,21 @@ _RELEASED = b"released"
 
 
 class Lease:
-    """Holders are numbered, and each creates the object of its number with a conditional write.
+    """A lease gives one process at a time the right to write to a folder in a bucket.
 
-    A lease has expired if its object stays the same while we watch, so no clocks are compared.
+    Each new holder takes the next number, and creates the object of that name with a conditional
+    write. A lease has expired if its object does not change for `EXPIRY_SECONDS`, so the clocks of
+    different hosts are never compared.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._token, self._number = folder, secrets.token_hex(8).encode(), 0
+        self.folder = folder
+        self._token = secrets.token_hex(8).encode()
+        self._number = 0
 
     @contextlib.contextmanager
     def held(self, wait: bool = False) -> Iterator[None]:
+        """Acquire the lease and keep renewing it. Unless `wait`, raise `Taken` if it is held."""
         while not self._take():
             if not wait:
                 raise Taken(f"Another process holds {self.folder}.")
@@ -44,21 +49,26 @@ class Lease:
             renewer.join(2 * RENEW_SECONDS)  # If the server is gone, the lease expires instead.
 
     def check(self) -> None:
-        """Call this before a write that counts: a holder that stalled may have been replaced."""
+        """Raise if another process has taken over, as it may while this one is stalled.
+
+        Call this before any write that commits something.
+        """
         if buckets.read(self.folder / str(self._number + 1)) is not None:
             raise RunError(f"Another process has taken over {self.folder.parent}. This one stops.")
 
     def _take(self) -> bool:
+        """Try to acquire the lease, and return whether that succeeded."""
         last = max(map(int, filter(str.isdecimal, buckets.listing(self.folder))), default=0)
         if last and not self._ends(self.folder / str(last)):
             return False
         self._number = last + 1
         path = self.folder / str(self._number)
-        with contextlib.suppress(FileExistsError):  # Also if our own first try did arrive.
+        with contextlib.suppress(FileExistsError):  # A retry may find this process's write.
             buckets.write(path, self._token, exclusive=True)
         return buckets.read(path) == self._token
 
     def _ends(self, path: Path) -> bool:
+        """Watch the lease at `path`, and return whether it is released or expires."""
         first = now = buckets.read(path)
         if first != _RELEASED:
             logger.info("Waiting up to %d s to see if %s is in use.", EXPIRY_SECONDS, path.parent)
@@ -70,10 +80,11 @@ class Lease:
         return now in (first, _RELEASED)
 
     def _renew(self, ended: threading.Event) -> None:
+        """Rewrite the lease's object until `ended` is set, and then mark it as released."""
         path = self.folder / str(self._number)
         for count in itertools.count():
-            last = ended.wait(RENEW_SECONDS)
+            is_last = ended.wait(RENEW_SECONDS)
             with contextlib.suppress(UserError, RunError):  # The run's own writes will say why.
-                buckets.write(path, _RELEASED if last else b"%s %d" % (self._token, count))
-            if last:
+                buckets.write(path, _RELEASED if is_last else b"%s %d" % (self._token, count))
+            if is_last:
                 return

@@ -1,4 +1,4 @@
-"""The lock for a place among the user's files on a disk. In a bucket, a `Lease` stands for it."""
+"""Lock files in the user's output folders on a disk. A bucket uses a `Lease` instead."""
 
 import contextlib
 import fcntl
@@ -12,12 +12,15 @@ from jaxrm.storage.paths import has_scheme
 
 
 class Taken(UserError):
-    """Another process holds the lock or the lease, and is alive."""
+    """Another live process holds the lock or the lease."""
 
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """It ends with its process, and unlike `filelock`'s it leaves no file behind."""
+    """Hold an exclusive lock on `path`. Unless `wait`, raise `Taken` if it is held.
+
+    The lock is released if the process dies. Unlike `filelock`, this leaves no file behind.
+    """
     while True:
         with path.open("a") as file:
             try:
@@ -27,7 +30,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
             except OSError:
                 pass  # A file system without locks can still be written.
             if not path.exists() or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                continue  # The holder before has removed this one.
+                continue  # The previous holder has deleted the file that was opened.
             try:
                 yield
             finally:
@@ -36,12 +39,15 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
 
 
 def require_locks(output: str | Path) -> None:
-    """Tries `locked`'s kind, and TensorStore's, where `output` is or will be."""
+    """Raise a `UserError` unless the file system of `output` supports file locks.
+
+    It tries both `flock`, which `locked` uses, and `lockf`, which TensorStore uses.
+    """
     if has_scheme(output):
         return
     path = Path(output).absolute()
     try:
-        folder = next(place for place in (path, *path.parents) if place.is_dir())
+        folder = next(parent for parent in (path, *path.parents) if parent.is_dir())
         probe = tempfile.NamedTemporaryFile(dir=folder, prefix=".lock-")  # noqa: SIM115
     except OSError as error:
         raise UserError(f"Can't write to --output {path}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""From a name that the user gave to a path, on a disk or in a bucket."""
+"""Turn a path or a URL that the user gave into a path object, on a disk or in a bucket."""
 
 import importlib.util
 import os
@@ -9,23 +9,24 @@ from typing import cast
 from jaxrm.errors import UserError
 
 CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
-"""Each scheme is also the name of the extra that installs its client."""
+"""The fsspec package for each URL scheme. The extra that installs it is named after the scheme."""
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 def has_scheme(name: str | os.PathLike) -> bool:
+    """Return whether `name` is a URL, such as `s3://bucket/key`, and not a local path."""
     return bool(_SCHEME.match(os.fspath(name)))
 
 
 def cache_folder() -> Path:
-    """Return the folder in which jaxrm keeps what it can make again."""
+    """Return jaxrm's cache folder, which holds only files that can be recreated."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "jaxrm"
 
 
 def with_home(name: str | os.PathLike) -> str:
-    """Return `name` with the home folder in the place of a leading `~`.
+    """Return `name` with a leading `~` expanded to the home folder.
 
-    A run that lies in a folder named `~` is still found under its name.
+    If a folder exists under the unexpanded name and is not empty, `name` is returned as it is.
     """
     text = os.fspath(name)
     if not text.startswith("~") or (text.strip("~/") and any(Path(text).glob("*"))):
@@ -34,13 +35,17 @@ def with_home(name: str | os.PathLike) -> str:
 
 
 def locate(name: str | os.PathLike) -> Path:
-    """In a bucket it is etils' path, which has only some of the methods of `Path`."""
+    """Return the path for `name`, after checking a URL's scheme and that its client is installed.
+
+    For a bucket this is an `etils.epath.Path`, which has only some of the methods of `Path`.
+    """
     text = os.fspath(name)
-    if not (found := _SCHEME.match(text)):
+    if not (match := _SCHEME.match(text)):
         return Path(with_home(text))
-    if (scheme := found[1]) not in CLIENTS:
+    scheme = match[1]
+    if scheme not in CLIENTS:
         raise UserError(f"{text} has the scheme {scheme}://. Give a local path, gs:// or s3://.")
-    if not text.removeprefix(found[0]).partition("/")[0]:
+    if not text.removeprefix(match[0]).partition("/")[0]:
         raise UserError(f"{text} names no bucket.")
     if importlib.util.find_spec(CLIENTS[scheme]) is None:
         raise UserError(f"{text} needs {CLIENTS[scheme]}: pip install 'jaxrm[{scheme}]'.")
@@ -49,7 +54,7 @@ def locate(name: str | os.PathLike) -> Path:
 
     os.environ.setdefault("EPATH_USE_TF", "0")  # Or etils prefers TensorFlow's client to fsspec's.
     for protocol in {"gs": ("gs", "gcs"), "s3": ("s3",)}[scheme]:
-        # Other hosts write there too, so no listing may be remembered.
+        # Other hosts write there too, so listings must not be cached.
         fsspec.config.conf.setdefault(protocol, {})["use_listings_cache"] = False
     return cast(Path, epath.Path(text))
 
@@ -59,6 +64,7 @@ def absolute(name: str | os.PathLike) -> Path:
 
 
 def on_disk(name: str, flag: str) -> Path:
+    """Return the local path for `name`. Raise a `UserError` about `flag` if it is a URL."""
     if has_scheme(name):
         raise UserError(f"{flag} must be on a disk, not {name}.")
     return locate(name)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.documents.answer import Answer
 from jaxrm.documents.bert import Bert
-from jaxrm.documents.bert_files import BertFolder, link_encoder
+from jaxrm.documents.bert_files import BertFolder, map_encoder_weight
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32, WeightFactory, bind, param_specs_of
 from jaxrm.objectives.config import ObjectiveConfig
@@ -97,7 +97,7 @@ def test_losses_and_gradients_equal_peft(configure, lm, bert, plain_lm, tmp_path
         if name in expected:
             np.testing.assert_allclose(ours, expected[name], atol=1e-5, err_msg=name)
             continue
-        for theirs, part in link_encoder(name, job.model.param_specs[name]).their_tensors(
+        for theirs, part in map_encoder_weight(name, job.model.param_specs[name]).their_tensors(
             ours.__getitem__
         ):
             grad = reference.bert.get_parameter(theirs).grad

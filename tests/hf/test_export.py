@@ -222,7 +222,7 @@ def test_a_failed_export_leaves_the_one_before(tiny, tmp_path, monkeypatch, caps
 
     export(open_trained(tiny("llama")), folder := tmp_path / "export")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(files, "write_through", full_disk)
+    monkeypatch.setattr(files, "write_and_start_flush", full_disk)
     status, _, err = runs.command(capsys, "export", tiny("gpt2"), "--output", folder)
     assert status == 2 and "No space left" in err
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path != folder} == before

@@ -15,33 +15,33 @@ from transformers import AutoTokenizer
 
 import jaxrm
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.reading.hub import Place, fetch, locate
+from jaxrm.hf.reading.hub import ModelLocation, fetch, parse_model_name
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.loading import open_trained
 from jaxrm.models.config import ModelConfig
 from tests.hf import folders, scores
-from tests.hf.test_small_floats import in_fp8
+from tests.hf.test_fp8_mxfp4 import in_fp8
 
 
 @pytest.mark.parametrize(
     ("name", "place"),
     [
-        ("gpt2", Place("gpt2")),
-        ("gpt2@refs%2Fpr%2F3", Place("gpt2", "refs/pr/3")),
-        ("a/b@v1.0", Place("a/b", "v1.0")),
-        ("a/b/c/d", Place("a/b", None, "c/d")),
-        ("a/b@refs/pr/3/c", Place("a/b", "refs/pr/3", "c")),
-        ("/no/such@folder/here", Place("/no/such@folder/here")),
+        ("gpt2", ModelLocation("gpt2")),
+        ("gpt2@refs%2Fpr%2F3", ModelLocation("gpt2", "refs/pr/3")),
+        ("a/b@v1.0", ModelLocation("a/b", "v1.0")),
+        ("a/b/c/d", ModelLocation("a/b", None, "c/d")),
+        ("a/b@refs/pr/3/c", ModelLocation("a/b", "refs/pr/3", "c")),
+        ("/no/such@folder/here", ModelLocation("/no/such@folder/here")),
     ],
 )
 def test_a_name_is_read_and_written_back(name, place):
-    assert locate(name) == place == locate(str(place))
+    assert parse_model_name(name) == place == parse_model_name(str(place))
 
 
 def test_a_malformed_name_is_explained():
     with pytest.raises(jaxrm.UserError, match="owner/model@revision/subfolder"):
-        locate("a/b@")
+        parse_model_name("a/b@")
 
 
 COMMITS = {"main": "0" * 40, "v1": "1" * 40}

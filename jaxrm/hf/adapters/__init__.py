@@ -1,1 +1,1 @@
-"""LoRA terms, as PEFT holds them and as our stacks do."""
+"""This package converts LoRA weights between PEFT's layout and jaxrm's stacked layers."""

@@ -1,9 +1,11 @@
-"""Move low-rank terms between our stacked slots and PEFT's one pair of factors a projection."""
+"""Convert LoRA weights between PEFT's A and B for each projection and jaxrm's stacked layers."""
 
 import collections
 import functools
+import itertools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,12 +16,12 @@ from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel.placement import Index, Reader
 from jaxrm.parallel.sharding import ParamSpec
 
-TERMS = ("adapter", "lora")
-"""The names of a `Linear`'s low-rank terms: the frozen one, and the one that trains."""
+ADAPTER_NAMES = ("adapter", "lora")
+"""The attributes for a `Linear`'s two LoRA adapters: the frozen one, and the one that trains."""
 
 
 def choose_targets(modules: Sequence[str], targets: Sequence[str]) -> list[str]:
-    """Those of a layer's projections that `--model.lora_targets` names."""
+    """Return those of a layer's projections that `--model.lora_targets` names."""
     names = [name.strip() for target in targets for name in target.split(",")]
     if not names or "all-linear" in names:
         return list(modules)
@@ -33,7 +35,7 @@ def choose_targets(modules: Sequence[str], targets: Sequence[str]) -> list[str]:
 
 
 def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, seed: int) -> Factors:
-    """As in PEFT: `a` is uniform within 1 / sqrt(inputs), and `b` is zero."""
+    """Initialize LoRA weights as PEFT does: `a` uniform within 1 / sqrt(inputs), and `b` zero."""
     outputs, inputs = shape
 
     def read_a(index: Index) -> np.ndarray:
@@ -44,36 +46,43 @@ def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, se
     return Factors(Tensor((rank, inputs), read_a), b, alpha / rank)
 
 
-def _term_links(
-    term: str, links: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
+def _lora_mappings(
+    adapter: str, mappings: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
 ) -> Iterable[dict[str, Link]]:
-    """For each stacked term, the links of `a`, `b` and `scale`, named by their modules.
+    """For each stacked projection, map an adapter's `a`, `b` and `scale` to their HF modules.
 
-    The term of a fused tensor has one `a`, and a `b` and a `scale` for each slice.
+    A fused HF tensor has one `a`, and a `b` and a `scale` for each of its slices.
     """
-    terms: dict[tuple[str, ...], dict[str, Link]] = {}
-    for name, link in links.items():
+    by_modules: dict[tuple[str, ...], dict[str, Link]] = {}
+    for name, kernel in mappings.items():
         for part in ("a", "b", "scale"):
-            if (path := f"{name.removesuffix('.kernel')}.{term}.{part}") in param_specs:
-                rows = (link.rows, link.fused_rows) if part == "b" else (None, 0)
-                own = Link(param_specs[path], link.modules, rows=rows[0], fused_rows=rows[1])
-                terms.setdefault(link.modules, {})[path] = own
-    return terms.values()
+            path = f"{name.removesuffix('.kernel')}.{adapter}.{part}"
+            if path not in param_specs:
+                continue
+            mapping = Link(param_specs[path], kernel.modules)
+            if part == "b":  # It has the kernel's rows.
+                mapping = replace(mapping, rows=kernel.rows, fused_rows=kernel.fused_rows)
+            by_modules.setdefault(kernel.modules, {})[path] = mapping
+    return by_modules.values()
 
 
 def term_readers(
-    term: str,
+    adapter: str,
     factors: Mapping[str, Factors],
-    links: Mapping[str, Link],
+    mappings: Mapping[str, Link],
     param_specs: Mapping[str, ParamSpec],
 ) -> dict[str, Reader]:
+    """Return readers of the stacked weights of `adapter`, from each HF module's `factors`."""
     readers = {}
-    for parts in _term_links(term, links, param_specs):
-        for name, link in parts.items():
-            shape = link.whole_shape
+    for parts in _lora_mappings(adapter, mappings, param_specs):
+        for name, mapping in parts.items():
+            shape = mapping.fused_shape
             read = functools.partial(_read_padded, name.rpartition(".")[2], shape)
-            readers[name] = link.reader(
-                {m: Tensor(shape, functools.partial(read, factors.get(m))) for m in link.names}
+            readers[name] = mapping.reader(
+                {
+                    module: Tensor(shape, functools.partial(read, factors.get(module)))
+                    for module in mapping.names
+                }
             )
     return readers
 
@@ -81,33 +90,43 @@ def term_readers(
 def _read_padded(
     part: str, shape: tuple[int, ...], factors: Factors | None, index: Index
 ) -> np.ndarray:
+    """Read a block of `a`, `b` or `scale`, padded with zeros to the stack's largest rank."""
     padded = np.zeros(shape, np.float32)
     if factors is not None and part == "scale":
         padded[:] = factors.scale
     elif factors is not None:
-        found = getattr(factors, part).whole()
-        padded[: found.shape[0], : found.shape[1]] = found
+        values = getattr(factors, part).whole()
+        padded[: values.shape[0], : values.shape[1]] = values
     return padded[index]
 
 
 def joined_factors(
-    readers: Mapping[str, Reader], links: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
+    readers: Mapping[str, Reader],
+    mappings: Mapping[str, Link],
+    param_specs: Mapping[str, ParamSpec],
 ) -> dict[str, Factors]:
-    """Each projection's terms as one, without the ranks that only pad a stack."""
+    """Return each HF module's LoRA weights, with the frozen and the trained adapter joined.
+
+    Ranks that only pad a stack are dropped.
+    """
     joined: dict[str, Factors] = {}
-    for parts in (parts for term in TERMS for parts in _term_links(term, links, param_specs)):
-        by_part = (link.their_tensors(readers[name]) for name, link in parts.items())
+    projections = (_lora_mappings(adapter, mappings, param_specs) for adapter in ADAPTER_NAMES)
+    for parts in itertools.chain.from_iterable(projections):
+        by_part = (mapping.their_tensors(readers[name]) for name, mapping in parts.items())
         for layer in zip(*by_part, strict=True):
-            module, found = layer[0][0], collections.defaultdict(list)
+            module = layer[0][0]
+            arrays = collections.defaultdict(list)
             for name, (_, array) in zip(parts, layer, strict=True):
-                found[name.rpartition(".")[2]].append(array)
-            a, b = found["a"][0], functools.reduce(np.add, found["b"])
-            used, scale = a.any(1) | b.any(0), float(found["scale"][0][0])
+                arrays[name.rpartition(".")[2]].append(array)
+            a = arrays["a"][0]
+            b = functools.reduce(np.add, arrays["b"])  # Each slice is zero in the others' rows.
+            scale = float(arrays["scale"][0][0])
+            used = a.any(1) | b.any(0)
             if not used.any() or not scale:
                 continue
             a, b = a[used], b[:, used]
-            if other := joined.get(module):
-                a = np.concatenate([other.a.whole(), a])
-                b = np.concatenate([other.b.whole() * (other.scale / scale), b], axis=1)
+            if frozen := joined.get(module):
+                a = np.concatenate([frozen.a.whole(), a])
+                b = np.concatenate([frozen.b.whole() * (frozen.scale / scale), b], axis=1)
             joined[module] = Factors(Tensor.of(a), Tensor.of(b), scale)
     return joined

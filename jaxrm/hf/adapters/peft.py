@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, opened for a model."""
+"""Open a PEFT LoRA adapter, and check it against its base model."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.adapters import stacked
 from jaxrm.hf.family import Family
-from jaxrm.hf.links import check_strictly
+from jaxrm.hf.links import check_tensors
 from jaxrm.hf.multimodal import TEXT_ROOTS
 from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
 from jaxrm.hf.reading.hub import NOTES_FILE, fetch
@@ -26,17 +26,35 @@ logger = logging.getLogger(__name__)
 CONFIG_FILE = "adapter_config.json"
 PREFIX = "base_model.model."
 HEAD_MODULES = ("score", "classifier", "pre_classifier")
-"""PEFT lists them all in `modules_to_save`, whichever the model has."""
+"""The head's possible names. PEFT lists them all in `modules_to_save`, whichever the model has."""
 _SERIAL_MATMUL = 1 << 18
 """OpenBLAS computes up to this many multiplications in the calling thread."""
 
 _UNDERSTOOD = {
-    *("peft_type", "task_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("rank_pattern", "alpha_pattern", "lora_dropout", "revision"),
-    # These leave the maths of a loaded adapter as it is.
-    *("auto_mapping", "peft_version", "inference_mode", "fan_in_fan_out"),
-    *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "ensure_weight_tying"),
+    "peft_type",
+    "task_type",
+    "base_model_name_or_path",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_dropout",
+    "revision",
+    # These don't change what a loaded adapter computes.
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "fan_in_fan_out",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+    "eva_config",
+    "ensure_weight_tying",
     "merge_weights",
 }
 _HARMLESS_VALUES = {
@@ -48,7 +66,7 @@ _HARMLESS_VALUES = {
 
 @dataclasses.dataclass(frozen=True)
 class Factors:
-    """The term `scale * b @ a` of one projection, in PEFT's orientation."""
+    """These are one projection's LoRA weights in PEFT's orientation. They add `scale * b @ a`."""
 
     a: Tensor
     b: Tensor
@@ -59,12 +77,13 @@ class Factors:
         return self.a.shape[0]
 
     def added_to(self, kernel: Tensor, transposed: bool) -> Tensor:
+        """Return `kernel` with these weights merged in, as a lazy float32 tensor."""
         ranks = slice(0, self.rank)
 
         def read(index: Index) -> np.ndarray:
             rows, columns = index[::-1] if transposed else index
-            b, a = self.b.read((rows, ranks)), self.a.read((ranks, columns))
-            b, a = b.astype(np.float32) * np.float32(self.scale), a.astype(np.float32)
+            b = self.b.read((rows, ranks)).astype(np.float32) * np.float32(self.scale)
+            a = self.a.read((ranks, columns)).astype(np.float32)
             merged = _matmul_in_one_thread(a.T, b.T) if transposed else _matmul_in_one_thread(b, a)
             merged += kernel.read(index).astype(np.float32, copy=False)
             return merged
@@ -77,25 +96,26 @@ def _matmul_in_one_thread(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
     Several blocks are merged at once, and those threads would spin on the cores that they need.
     """
-    (rows, rank), columns = left.shape, right.shape[1]
-    side = max(math.isqrt(_SERIAL_MATMUL // max(rank, 1)) // 16 * 16, 16)
-    down, across = -(-rows // side), -(-columns // side)
-    left = np.pad(left, ((0, -rows % side), (0, 0))).reshape(down, 1, side, rank)
-    right = np.pad(right, ((0, 0), (0, -columns % side))).reshape(rank, across, side)
-    result = np.empty((down, side, across, side), np.float32)
+    rows, rank = left.shape
+    columns = right.shape[1]
+    tile = max(math.isqrt(_SERIAL_MATMUL // max(rank, 1)) // 16 * 16, 16)
+    row_tiles, column_tiles = -(-rows // tile), -(-columns // tile)
+    left = np.pad(left, ((0, -rows % tile), (0, 0))).reshape(row_tiles, 1, tile, rank)
+    right = np.pad(right, ((0, 0), (0, -columns % tile))).reshape(rank, column_tiles, tile)
+    result = np.empty((row_tiles, tile, column_tiles, tile), np.float32)
     np.matmul(left, right.swapaxes(0, 1), out=result.swapaxes(1, 2))
-    return result.reshape(down * side, across * side)[:rows, :columns]
+    return result.reshape(row_tiles * tile, column_tiles * tile)[:rows, :columns]
 
 
 def is_named(module: str, names: str | Iterable[str]) -> bool:
-    """As in PEFT: a string is a pattern for the whole name, and a list holds ends of names."""
+    """Match `module` as PEFT does: a string is a full-name regex, and a list has suffixes."""
     if isinstance(names, str):
         return names == "all-linear" or bool(re.fullmatch(names, module))
     return any(f".{module}".endswith(f".{name}") for name in names)
 
 
 def _root(family: Family, tensors: Collection[str]) -> str:
-    """What the backbone's names start with, if it was bare or in a multimodal model too."""
+    """Return the backbone's prefix in an adapter, whose base may have been bare or multimodal."""
     for root in ("", *(f"{root}." for root in TEXT_ROOTS)):
         if any(name.startswith(f"{PREFIX}{root}{family.modules['layers']}.") for name in tensors):
             return root
@@ -103,57 +123,81 @@ def _root(family: Family, tensors: Collection[str]) -> str:
 
 
 class Adapter:
-    """`shapes` has the (outputs, inputs) of each of the model's projections, by its name."""
+    """This is a PEFT LoRA adapter, with its weights keyed by the base model's HF modules.
+
+    `shapes` has the (outputs, inputs) of each of the model's projections, by its HF name.
+    """
 
     def __init__(
         self, name: str, family: Family, spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
-        self.name, self.folder = name, fetch(name, [CONFIG_FILE, NOTES_FILE, *SIDE_FILES])
+        self.name = name
+        self.folder = fetch(name, [CONFIG_FILE, NOTES_FILE, *SIDE_FILES])
         if not (self.folder / CONFIG_FILE).exists():
             raise UserError(f"{name} is not a PEFT adapter: it has no {CONFIG_FILE}.")
         self.settings = read_json(self.folder / CONFIG_FILE)
-        self._refuse_other_maths(spec)
+        self._refuse_unsupported(spec)
         tensors = open_model_tensors(name, stems=("adapter_model", "adapter_model"))
         self.head = self._head(family, tensors)
 
         if family.multimodal:
             towers = family.multimodal.tower_pattern
             tensors = {n: t for n, t in tensors.items() if not re.fullmatch(towers, n)}
+        self.factors = self._read_factors(tensors, family, spec, shapes)
+
+    def _read_factors(
+        self,
+        tensors: Mapping[str, Tensor],
+        family: Family,
+        spec: DecoderSpec,
+        shapes: Mapping[str, tuple[int, ...]],
+    ) -> dict[str, Factors]:
+        """Return each target's LoRA weights, after checking `tensors` against the config."""
         root = _root(family, tensors)
-        by_parameter = self.settings.get("target_parameters") or []
+        target_parameters = self.settings.get("target_parameters") or []
         stacks = {p.name: p for p in stacked.parameters(family, spec)}
-        theirs = {m: root + m.removeprefix(f"{family.root}.") for m in (*shapes, *stacks)}
+        peft_names = {m: root + m.removeprefix(f"{family.root}.") for m in (*shapes, *stacks)}
         modules = set(shapes)
-        if by_parameter or not family.lora_on_experts:
+        if target_parameters or not family.lora_on_experts:
             modules -= stacked.routed_modules(family, spec)
         try:
-            stacks = {n: p for n, p in stacks.items() if is_named(theirs[n], by_parameter)}
-            targets = [m for m in shapes if m in modules and self._is_target(theirs[m])]
-            sizes = {m: self._rank_and_scale(theirs[m]) for m in (*targets, *stacks)}
+            stacks = {n: p for n, p in stacks.items() if is_named(peft_names[n], target_parameters)}
+            targets = [m for m in shapes if m in modules and self._is_target(peft_names[m])]
+            rank_and_scale = {m: self._rank_and_scale(peft_names[m]) for m in (*targets, *stacks)}
         except (re.error, AttributeError, TypeError, ValueError) as error:
             raise UserError(f"{self.folder / CONFIG_FILE} is not valid: {error}.") from None
-        theirs |= zip(stacks, stacked.holders([theirs[name] for name in stacks]), strict=True)
-        names = {m: [f"{PREFIX}{theirs[m]}.lora_{x}.weight" for x in "AB"] for m in sizes}
-        wanted: dict[str, tuple[int, ...]] = {}
-        for module, (rank, _) in sizes.items():
-            a, b = names[module]
-            held = stacks[module].modules if module in stacks else [[module]]
-            (outputs, inputs), ranks = shapes[held[0][0]], rank * len(held)
-            wanted |= {a: (ranks, inputs), b: (outputs * len(held[0]), ranks)}
-        self._refuse_tables(family, tensors)
+        peft_names |= zip(
+            stacks, stacked.holders([peft_names[name] for name in stacks]), strict=True
+        )
+        tensor_names = {
+            m: [f"{PREFIX}{peft_names[m]}.lora_{letter}.weight" for letter in "AB"]
+            for m in rank_and_scale
+        }
+        expected: dict[str, tuple[int, ...]] = {}
+        for module, (rank, _) in rank_and_scale.items():
+            a, b = tensor_names[module]
+            by_expert = stacks[module].modules if module in stacks else [[module]]
+            outputs, inputs = shapes[by_expert[0][0]]
+            ranks = rank * len(by_expert)
+            expected |= {a: (ranks, inputs), b: (outputs * len(by_expert[0]), ranks)}
+        self._refuse_embeddings(family, tensors)
         heads = self.head.names.values() if self.head else ()
-        check_strictly(wanted, {n: t for n, t in tensors.items() if n not in heads}, name)
-        terms = {m: (tensors[a], tensors[b], sizes[m][1]) for m, (a, b) in names.items()}
+        check_tensors(expected, {n: t for n, t in tensors.items() if n not in heads}, self.name)
+        loras = {
+            m: (tensors[a], tensors[b], rank_and_scale[m][1]) for m, (a, b) in tensor_names.items()
+        }
         for module, parameter in stacks.items():
-            terms |= stacked.split(parameter, *terms.pop(module))
-        self.factors = {module: Factors(*term) for module, term in terms.items()}
+            loras |= stacked.split(parameter, *loras.pop(module))
+        return {module: Factors(*lora) for module, lora in loras.items()}
 
     def log_dropout(self) -> None:
         if rate := self.settings.get("lora_dropout"):
             logger.info("The adapter's lora_dropout of %g is ignored: LoRA has none here.", rate)
 
-    def _refuse_other_maths(self, spec: DecoderSpec) -> None:
-        if (kind := self.settings.get("peft_type", "LORA")) != "LORA":
+    def _refuse_unsupported(self, spec: DecoderSpec) -> None:
+        """Raise a `UserError` for a setting that changes the result and is not implemented."""
+        kind = self.settings.get("peft_type", "LORA")
+        if kind != "LORA":
             raise UserError(f"{self.name} has the peft_type {kind}. jaxrm reads only LORA.")
         for key, value in self.settings.items():
             if key == "modules_to_save":
@@ -166,13 +210,14 @@ class Adapter:
                     "implement. Merge it with PEFT (merge_and_unload), and name the merged model."
                 )
 
-    def _refuse_tables(self, family: Family, tensors: Iterable[str]) -> None:
-        tables = {family.modules["embed"], family.lm_head, "lm_head"}
-        if found := next((n for n in tensors if tables & set(n.split("."))), None):
+    def _refuse_embeddings(self, family: Family, tensors: Iterable[str]) -> None:
+        """Raise a `UserError` if the adapter changes the embeddings or the LM head."""
+        modules = {family.modules["embed"], family.lm_head, "lm_head"}
+        if tensor_name := next((n for n in tensors if modules & set(n.split("."))), None):
             raise UserError(
-                f"The adapter {self.name} holds {found}. jaxrm does not implement added tokens or "
-                "adapted embeddings. Merge it with PEFT (merge_and_unload), and name the merged "
-                "model."
+                f"The adapter {self.name} holds {tensor_name}. jaxrm does not implement added "
+                "tokens or adapted embeddings. Merge it with PEFT (merge_and_unload), and name the "
+                "merged model."
             )
 
     def _head(self, family: Family, tensors: Mapping[str, Tensor]) -> StoredHead | None:
@@ -187,7 +232,9 @@ class Adapter:
         return None
 
     def _is_target(self, module: str) -> bool:
-        targets, layers = (self.settings.get(k) for k in ("target_modules", "layers_to_transform"))
+        """Return whether PEFT would adapt `module` under this adapter's config."""
+        targets = self.settings.get("target_modules")
+        layers = self.settings.get("layers_to_transform")
         if is_named(module, self.settings.get("exclude_modules") or ()):
             return False
         if not targets and self.settings.get("target_parameters"):
@@ -200,9 +247,13 @@ class Adapter:
         return is_named(module, targets)
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
+        """Return a module's rank and scaling, with `rank_pattern` and `alpha_pattern` applied."""
+
         def setting(key: str, patterns: str) -> Any:
-            special = (self.settings.get(patterns) or {}).items()
-            matching = (v for end, v in special if re.fullmatch(rf"(.*\.)?({end})", module))
+            overrides = (self.settings.get(patterns) or {}).items()
+            matching = (
+                v for pattern, v in overrides if re.fullmatch(rf"(.*\.)?({pattern})", module)
+            )
             value = next(matching, self.settings.get(key, 8))
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ValueError(f"{key} must be a number above 0, not {value!r}")

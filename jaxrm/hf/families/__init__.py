@@ -1,4 +1,4 @@
-"""The supported architectures. Each file here lists related ones in its `FAMILIES`."""
+"""This package has the supported architectures. Each file lists related ones in `FAMILIES`."""
 
 import importlib
 import pkgutil
@@ -15,19 +15,20 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(raw: dict[str, Any], source: str) -> Family:
-    """By the content of a `config.json`. That of a multimodal model is its text model's."""
-    kind, families = str(raw.get("model_type")), FAMILIES.values()
-    inside = [f for f in families if f.multimodal and f.multimodal.model_type == kind]
-    if len(inside) > 1 and isinstance(raw.get("text_config"), dict):  # That says which it is.
-        text_kind = raw["text_config"].get("model_type", inside[0].model_type)
-        inside = [family for family in inside if family.model_type == text_kind]
-        kind = f"{kind} around {text_kind}"
-    claiming = [family for family in families if family.claims(raw)]
-    named = [family for family in families if family.model_type == kind]
-    if found := claiming + inside + named:
-        return found[0]
+    """Return the family for the content of a `config.json`, or that of its text model."""
+    model_type = str(raw.get("model_type"))
+    families = FAMILIES.values()
+    text_models = [f for f in families if f.multimodal and f.multimodal.model_type == model_type]
+    if len(text_models) > 1 and isinstance(raw.get("text_config"), dict):
+        text_type = raw["text_config"].get("model_type", text_models[0].model_type)
+        text_models = [family for family in text_models if family.model_type == text_type]
+        model_type = f"{model_type} around {text_type}"
+    by_config = [family for family in families if family.matches_config(raw)]
+    by_type = [family for family in families if family.model_type == model_type]
+    if candidates := by_config + text_models + by_type:
+        return candidates[0]
     supported = {*FAMILIES, *(f.multimodal.model_type for f in families if f.multimodal)}
     raise UserError(
-        f"{source} has the architecture {kind!r}, which is not supported. "
+        f"{source} has the architecture {model_type!r}, which is not supported. "
         f"These are: {', '.join(sorted(supported))}."
     )

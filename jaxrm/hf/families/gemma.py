@@ -1,4 +1,4 @@
-"""Gemma: a norm on each side of each block, and windows in most layers."""
+"""Gemma 2 and 3 have a norm before and after each block, and sliding windows in many layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -34,7 +34,7 @@ def _gemma2(config: Any) -> DecoderSpec:
 
 
 def _gemma3(config: Any) -> DecoderSpec:
-    """Its config has `attn_logit_softcapping`, which its attention does not apply."""
+    """Build Gemma 3. Its config has `attn_logit_softcapping`, which its attention ignores."""
     return _gemma(config, qk_norm=True)
 
 
@@ -48,7 +48,7 @@ _GEMMA3 = LLAMA.variant(
         "gemma3",
         "Gemma3",
         ("vision_tower", "multi_modal_projector"),
-        unread=("final_logit_softcapping",),
+        ignored_keys=("final_logit_softcapping",),
     ),
 )
 FAMILIES = (LLAMA.variant("gemma2", "Gemma2", _gemma2, NORMS), _GEMMA3)

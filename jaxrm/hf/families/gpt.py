@@ -1,4 +1,4 @@
-"""GPT-2, GPT-Neo and GPT-NeoX (Pythia): layer norms, biases, and an MLP without a gate."""
+"""GPT-2, GPT-Neo and GPT-NeoX (Pythia) have LayerNorm, biases, and an MLP without a gate."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -39,7 +39,7 @@ def _gpt2(config: Any) -> DecoderSpec:
 
 
 def _by_part(layer: Any) -> np.ndarray:
-    """GPT-2's rows are all the queries, then the keys, then the values."""
+    """Return each row's index in GPT-2's tensor, which has all queries, then keys, then values."""
     heads, head_dim = layer.mixer.heads, layer.mixer.head_dim
     return np.arange(3 * heads * head_dim).reshape(3, heads, -1).swapaxes(0, 1).ravel()
 

@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, and experts with biases and a clamped gate."""
+"""gpt-oss has attention sinks, and MoE layers with biases and a clamped SwiGLU."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from jaxrm.hf.families import llama
 from jaxrm.hf.families.llama import LLAMA
-from jaxrm.hf.family import Stacking, decoder
+from jaxrm.hf.family import MoELayout, decoder
 from jaxrm.models.spec import Clamp, DecoderSpec, MlpSpec, MoESpec
 
 
 def _gpt_oss(config: Any) -> DecoderSpec:
-    """Its config has `hidden_act`, which its experts do not apply."""
+    """Build gpt-oss. Its config has `hidden_act`, which its experts ignore."""
     clamp = Clamp(limit=config.swiglu_limit, slope=config.swiglu_alpha)
     width = config.intermediate_size
     mlp = MoESpec(
@@ -42,7 +42,7 @@ _GPT_OSS = LLAMA.variant(
         "mlp.down_bias": "mlp.experts.*.down_proj.bias",
     },
     rows={"mlp.experts.gate": _even_rows, "mlp.experts.up": lambda layer: _even_rows(layer) + 1},
-    stacking=Stacking(router="mlp.router", transposed=True, always=True),
+    moe_layout=MoELayout(router="mlp.router", transposed=True, always_stacked=True),
     lora_on_experts=False,
 )
 FAMILIES = (_GPT_OSS,)

@@ -1,4 +1,4 @@
-"""Families with gated delta nets in most layers, and attention in the others."""
+"""These hybrid families use Gated DeltaNet in most layers, and full attention in the others."""
 
 import functools
 from dataclasses import replace
@@ -16,8 +16,11 @@ from jaxrm.models.spec import DecoderSpec, DeltaNetSpec, LayerSpec, MlpSpec, MoE
 from jaxrm.nn.norm import NormSpec
 
 _SIZES = (
-    *("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"),
-    *("linear_key_head_dim", "linear_value_head_dim"),
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
 )
 _DELTA_NET = {
     "delta.qkv": "linear_attn.in_proj_qkv",
@@ -42,8 +45,8 @@ _OLMO_DELTA_NET = {
     "delta.out": "linear_attn.o_proj",
     "delta.norm": "linear_attn.o_norm",
 }
-_EXPERTS = {
-    **qwen.EXPERTS,
+_MOE_MODULES = {
+    **qwen.MOE_MODULES,
     **{f"mlp.shared.{part}": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "mlp.shared_gate": "mlp.shared_expert_gate",
 }
@@ -71,7 +74,7 @@ def _delta_net(config: Any) -> DeltaNetSpec:
 
 
 def _by_part(layer: Any) -> np.ndarray:
-    """Their channels are all the queries, then the keys, then the values."""
+    """Return each channel's index in the HF tensor: all queries, then keys, then values."""
     net = layer.mixer
     keys = net.key_heads * net.key_dim
     qkv = np.split(np.arange(net.channels), [keys, 2 * keys])
@@ -79,7 +82,7 @@ def _by_part(layer: Any) -> np.ndarray:
 
 
 def _qwen_layers(config: Any, mlp: MoESpec | None = None) -> list[LayerSpec]:
-    """For text, the three sections of a multimodal RoPE have one position, so they are plain."""
+    """Return the layers of Qwen3.5 or Qwen3-Next. On text alone, M-RoPE equals plain RoPE."""
     bias = config.attention_bias
     full = llama.layer(config, bias, partial_rope=True, mlp=mlp, qk_norm=True, gated=True)
     full = replace(full, norm=NormSpec(config.rms_norm_eps, scale_offset=1.0))
@@ -92,7 +95,7 @@ def _qwen3_5(config: Any) -> DecoderSpec:
 
 
 def _qwen3_5_moe(config: Any) -> DecoderSpec:
-    routed = llama.experts(config, config.num_experts, config.moe_intermediate_size)
+    routed = llama.moe(config, config.num_experts, config.moe_intermediate_size)
     shared = replace(routed.each, width=config.shared_expert_intermediate_size)
     return decoder(config, _qwen_layers(config, replace(routed, shared=shared)))
 
@@ -100,25 +103,25 @@ def _qwen3_5_moe(config: Any) -> DecoderSpec:
 def _qwen3_next(config: Any) -> DecoderSpec:
     width = config.shared_expert_intermediate_size
     shared = MlpSpec(width=width, activation=config.hidden_act, gated=True)
-    return decoder(config, qwen.with_experts(config, _qwen_layers(config), shared=shared))
+    return decoder(config, qwen.with_moe(config, _qwen_layers(config), shared=shared))
 
 
-def _by_key_head(ours: str, layer: Any) -> np.ndarray:
-    """Qwen3-Next's fused tensors have each key head's rows of both our projections together."""
+def _by_key_head(module: str, layer: Any) -> np.ndarray:
+    """Return the rows of `module` in Qwen3-Next's fused tensor, which is grouped by key head."""
     net = layer.mixer
-    if ours in ("delta.qkv", "delta.gate"):
+    if module in ("delta.qkv", "delta.gate"):
         first, second = net.channels, net.heads * net.value_dim
     else:
         first = second = net.heads
     by_head = np.arange(first + second).reshape(net.key_heads, -1)
-    of_first, of_second = np.split(by_head, [first // net.key_heads], axis=1)
-    return (of_first if ours in ("delta.qkv", "delta.rate") else of_second).ravel()
+    first_rows, second_rows = np.split(by_head, [first // net.key_heads], axis=1)
+    return (first_rows if module in ("delta.qkv", "delta.rate") else second_rows).ravel()
 
 
 def _olmo_hybrid(config: Any) -> DecoderSpec:
-    """Only the layers with attention are OLMo 2's. The others have their norms as Llama does."""
-    max_rate = 2.0 if config.linear_allow_neg_eigval else 1.0
-    net = replace(_delta_net(config), norm=NormSpec(1e-5), separate_qkv=True, max_rate=max_rate)
+    """Build OLMo Hybrid. Its attention layers have OLMo 2's norms, and the others Llama's."""
+    max_beta = 2.0 if config.linear_allow_neg_eigval else 1.0
+    net = replace(_delta_net(config), norm=NormSpec(1e-5), separate_qkv=True, max_rate=max_beta)
     full = olmo.layer(config, has_rope=config.rope_parameters.get("rope_theta") is not None)
     linear = replace(full, mixer=net, pre_norms=True, post_norms=False, rope=None)
     return decoder(
@@ -126,16 +129,18 @@ def _olmo_hybrid(config: Any) -> DecoderSpec:
     )
 
 
-def _olmo_respelt(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Published files have other names for two norms, and a convolution in three parts."""
+def _convert_olmo_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename two norms, and join the three parts of each convolution, as in published files."""
     result = {}
     for name, tensor in tensors.items():
         name = name.replace("attention_layer_norm", "input_layernorm")
         result[name.replace("feedforward_layer_norm", "post_attention_layernorm")] = tensor
-    for net in [n.removesuffix("q_conv1d.weight") for n in result if n.endswith("q_conv1d.weight")]:
-        parts = [f"{net}{part}_conv1d.weight" for part in "qkv"]
+    suffix = "q_conv1d.weight"
+    prefixes = [name.removesuffix(suffix) for name in result if name.endswith(suffix)]
+    for prefix in prefixes:
+        parts = [f"{prefix}{part}_conv1d.weight" for part in "qkv"]
         if all(part in result for part in parts):
-            result[f"{net}conv1d.weight"] = Tensor.joined([result.pop(part) for part in parts])
+            result[f"{prefix}conv1d.weight"] = Tensor.joined([result.pop(part) for part in parts])
     return result
 
 
@@ -152,7 +157,7 @@ _QWEN3_5_MOE = _QWEN3_5.variant(
     "qwen3_5_moe_text",
     "Qwen3_5Moe",
     _qwen3_5_moe,
-    _EXPERTS,
+    _MOE_MODULES,
     multimodal=Multimodal("qwen3_5_moe", "Qwen3_5Moe", ("visual",)),
     lora_on_experts=False,
 )
@@ -160,8 +165,8 @@ _QWEN3_NEXT = _QWEN3_5.variant(
     "qwen3_next",
     "Qwen3Next",
     _qwen3_next,
-    _FUSED_DELTA_NET | _EXPERTS,
-    rows={ours: functools.partial(_by_key_head, ours) for ours in _FUSED_DELTA_NET}
+    _FUSED_DELTA_NET | _MOE_MODULES,
+    rows={module: functools.partial(_by_key_head, module) for module in _FUSED_DELTA_NET}
     | {"delta.convolution": _by_part},
 )
 _OLMO_HYBRID = LLAMA.variant(
@@ -170,6 +175,6 @@ _OLMO_HYBRID = LLAMA.variant(
     _olmo_hybrid,
     olmo.NORMS | _DELTA_NET | _OLMO_DELTA_NET,
     rows={"delta.convolution": _by_part},
-    respelt=_olmo_respelt,
+    convert_tensors=_convert_olmo_tensors,
 )
 FAMILIES = (_QWEN3_5, _QWEN3_5_MOE, _QWEN3_NEXT, _OLMO_HYBRID)

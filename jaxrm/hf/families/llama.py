@@ -1,4 +1,4 @@
-"""Llama and its nearest variants, and the layer from which most other families start."""
+"""This defines Llama and its closest variants, and the layer that most other families adapt."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,13 +22,13 @@ def layer(
     has_rope: bool = True,
     **attention: Any,
 ) -> LayerSpec:
-    """Llama's, with a `bias` on each of attention's projections and other `attention` features."""
+    """Return Llama's layer. `bias` is for attention, and `attention` overrides `AttentionSpec`."""
     head_dim = _head_dim(config)
-    usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "out_bias": bias}
+    defaults = {"scale": head_dim**-0.5, "qkv_bias": bias, "out_bias": bias}
     heads = {"heads": config.num_attention_heads, "kv_heads": config.num_key_value_heads}
     activation = activation or config.hidden_act
     return LayerSpec(
-        mixer=AttentionSpec(head_dim=head_dim, **heads | usual | attention),
+        mixer=AttentionSpec(head_dim=head_dim, **heads | defaults | attention),
         mlp=mlp or MlpSpec(width=config.intermediate_size, activation=activation, gated=True),
         norm=NormSpec(config.rms_norm_eps),
         rope=rope_of(config, head_dim, partial_rope) if has_rope else None,
@@ -39,10 +39,11 @@ def _head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def experts(config: Any, count: int, width: int, normalized: bool = True) -> MoESpec:
-    each = MlpSpec(width=width, activation=config.hidden_act, gated=True)
-    chosen = config.num_experts_per_tok
-    return MoESpec(each=each, count=count, chosen=chosen, normalized=normalized)
+def moe(config: Any, count: int, width: int, normalized: bool = True) -> MoESpec:
+    """Return an MoE block of `count` gated MLPs. `normalized` is HF's `norm_topk_prob`."""
+    expert = MlpSpec(width=width, activation=config.hidden_act, gated=True)
+    top_k = config.num_experts_per_tok
+    return MoESpec(each=expert, count=count, chosen=top_k, normalized=normalized)
 
 
 def check_layer_types(config: Any, kinds: Collection[str]) -> None:
@@ -54,11 +55,13 @@ def check_layer_types(config: Any, kinds: Collection[str]) -> None:
 
 
 def by_layer_type(config: Any, **kinds: LayerSpec) -> list[LayerSpec]:
+    """Return one of the given layers for each entry of the config's `layer_types`."""
     check_layer_types(config, kinds)
     return [kinds[kind] for kind in config.layer_types]
 
 
 def some_windowed(config: Any, full: LayerSpec) -> list[LayerSpec]:
+    """Return layers like `full`, with a sliding window where `layer_types` asks for one."""
     sliding = replace(full, window=config.sliding_window)
     if "sliding_attention" in config.rope_parameters:
         rope = rope_of(config, _head_dim(config), layer_type="sliding_attention")
@@ -67,6 +70,7 @@ def some_windowed(config: Any, full: LayerSpec) -> list[LayerSpec]:
 
 
 def all_windowed(config: Any, full: LayerSpec) -> list[LayerSpec]:
+    """Return layers like `full` that all have the config's sliding window."""
     return [replace(full, window=config.sliding_window)] * config.num_hidden_layers
 
 
@@ -80,9 +84,12 @@ def _llama(config: Any) -> DecoderSpec:
 
 
 def _smollm3(config: Any) -> DecoderSpec:
-    """Some layers have no RoPE. Despite its name, `no_rope_layers` has 1 for the others."""
-    both = zip(some_windowed(config, _biased_layer(config)), config.no_rope_layers, strict=False)
-    return decoder(config, (one if turns else replace(one, rope=None) for one, turns in both))
+    """Build SmolLM3. Despite its name, `no_rope_layers` has 1 for the layers that use RoPE."""
+    layers = some_windowed(config, _biased_layer(config))
+    pairs = zip(layers, config.no_rope_layers, strict=False)
+    return decoder(
+        config, (spec if has_rope else replace(spec, rope=None) for spec, has_rope in pairs)
+    )
 
 
 def _granite(config: Any) -> DecoderSpec:

@@ -1,4 +1,4 @@
-"""OLMo 2 and 3: norms after the blocks only, and a QK norm over all heads together."""
+"""OLMo 2 and 3 have norms only after the blocks, and a QK norm over all heads together."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ def _olmo2(config: Any) -> DecoderSpec:
 
 
 def _olmo3(config: Any) -> DecoderSpec:
-    """Only the layers without a window scale their RoPE."""
+    """Build OLMo 3, in which only the full-attention layers use RoPE scaling."""
     return decoder(config, llama.some_windowed(config, layer(config)))
 
 

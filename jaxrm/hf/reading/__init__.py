@@ -1,1 +1,1 @@
-"""Open a model's files, and read any block of its tensors."""
+"""This package opens a model's files, and reads any block of its tensors."""

@@ -1,7 +1,7 @@
-"""The two spellings of experts' tensors.
+"""Convert between the two layouts of an MoE layer's tensors.
 
-A family's table has a tensor for each projection of each expert, as `transformers` 4 has. Version 5
-holds a layer's experts in two stacked tensors, and some files do too.
+A family's `layer_modules` name a tensor for each projection of each expert, as `transformers` 4
+does. Version 5 stacks a layer's experts into two tensors, and so do some files.
 """
 
 import functools
@@ -18,51 +18,53 @@ from jaxrm.models.spec import DecoderSpec, MoESpec
 from jaxrm.parallel.placement import Index
 
 _ENDS = {".weight": "", ".bias": "_bias"}
-"""From how the name of one expert's tensor ends to how that of the stack does."""
+"""A map from the suffix of a per-expert tensor's name to that of the stacked tensor's."""
 
 
-class Stack(NamedTuple):
+class StackedTensor(NamedTuple):
+    """This describes a tensor of `transformers` 5 that holds a projection of all experts."""
+
     name: str
     modules: list[list[str]]
-    """For each expert, the projections whose rows it holds. A router is a stack of one."""
+    """For each expert, the projections whose rows it holds. A router counts as one expert."""
     shape: tuple[int, int, int]
-    """Experts, outputs and inputs."""
+    """The numbers of experts, outputs and inputs."""
 
 
-def stacks(family: Family, spec: DecoderSpec) -> Iterator[Stack]:
-    """Of the experts, in the order of the model's own parameters."""
-    for layer, experts in _routed_layers(family, spec):
-        count, width = experts.count, experts.each.width
+def stacks(family: Family, spec: DecoderSpec) -> Iterator[StackedTensor]:
+    """Yield the stacked expert tensors, in the order of the HF model's parameters."""
+    for prefix, moe in _moe_layers(family, spec):
+        count, width = moe.count, moe.each.width
         for name, parts, shape in (
             ("gate_up_proj", ("gate", "up"), (count, 2 * width, spec.hidden)),
             ("down_proj", ("down",), (count, spec.hidden, width)),
         ):
             paths = dict.fromkeys(family.layer_modules[f"mlp.experts.{part}"] for part in parts)
-            modules = [[layer + p.replace("*", str(i)) for p in paths] for i in range(count)]
-            yield Stack(f"{layer}{family.stacking.experts}.{name}", modules, shape)
+            modules = [[prefix + path.replace("*", str(i)) for path in paths] for i in range(count)]
+            yield StackedTensor(f"{prefix}{family.moe_layout.experts}.{name}", modules, shape)
 
 
-def routers(family: Family, spec: DecoderSpec) -> Iterator[Stack]:
-    """Those that version 5 holds as bare parameters."""
-    if family.stacking.router:
-        for layer, experts in _routed_layers(family, spec):
-            name, module = family.stacking.router, family.layer_modules["mlp.router"]
-            yield Stack(
-                f"{layer}{name}.weight", [[layer + module]], (1, experts.count, spec.hidden)
+def routers(family: Family, spec: DecoderSpec) -> Iterator[StackedTensor]:
+    """Yield the MoE routers that `transformers` 5 holds as bare parameters."""
+    if family.moe_layout.router:
+        for prefix, moe in _moe_layers(family, spec):
+            name, module = family.moe_layout.router, family.layer_modules["mlp.router"]
+            yield StackedTensor(
+                f"{prefix}{name}.weight", [[prefix + module]], (1, moe.count, spec.hidden)
             )
 
 
-def _routed_layers(family: Family, spec: DecoderSpec) -> Iterator[tuple[str, MoESpec]]:
-    """With how their tensors' names start."""
+def _moe_layers(family: Family, spec: DecoderSpec) -> Iterator[tuple[str, MoESpec]]:
+    """Yield the prefix of each MoE layer's tensor names, and the layer's spec."""
     for i, layer in enumerate(spec.layers):
         if isinstance(layer.mlp, MoESpec):
-            yield f"{family.stack}.{i}.", layer.mlp
+            yield f"{family.layers_path}.{i}.", layer.mlp
 
 
 def split(
     tensors: Mapping[str, Tensor], family: Family, spec: DecoderSpec, source: str
 ) -> dict[str, Tensor]:
-    """`tensors` in the spelling of the family's table. Nothing is read."""
+    """Return `tensors` with the stacked experts split into per-expert tensors. Nothing is read."""
     result = dict(tensors)
 
     def add(name: str, tensor: Tensor, origin: str) -> None:
@@ -72,49 +74,58 @@ def split(
     for router in routers(family, spec):
         if router.name in result:
             add(f"{router.modules[0][0]}.weight", result.pop(router.name), router.name)
-    for stack, end in itertools.product(stacks(family, spec), _ENDS):
-        name = stack.name + _ENDS[end]
+    for stack, suffix in itertools.product(stacks(family, spec), _ENDS):
+        name = stack.name + _ENDS[suffix]
         if name not in result:
             continue
-        shape = stack.shape if end == ".weight" else stack.shape[:2]
-        flipped = family.stacking.transposed
-        stored = (shape[0], *reversed(shape[1:])) if flipped else shape
-        found = result.pop(name)
-        if found.shape != stored:
+        shape = stack.shape if suffix == ".weight" else stack.shape[:2]
+        transposed = family.moe_layout.transposed
+        stored = (shape[0], *reversed(shape[1:])) if transposed else shape
+        stacked = result.pop(name)
+        if stacked.shape != stored:
             raise UserError(
-                f"{source}: {name} has the shape {found.shape}, not {stored} as its config says."
+                f"{source}: {name} has the shape {stacked.shape}, not {stored} as its config says."
             )
         for expert, modules in enumerate(stack.modules):
             rows = shape[1] // len(modules)
             for i, module in enumerate(modules):
-                read = functools.partial(_read, found, flipped, expert, i * rows)
-                add(module + end, Tensor((rows, *shape[2:]), read), name)
+                read = functools.partial(_read, stacked, transposed, expert, i * rows)
+                add(module + suffix, Tensor((rows, *shape[2:]), read), name)
     return result
 
 
-def _read(stack: Tensor, flipped: bool, expert: int, top: int, index: Index) -> np.ndarray:
-    index = (slice(top + index[0].start, top + index[0].stop), *index[1:])
-    one = slice(expert, expert + 1)
-    return stack.read((one, *index[::-1]))[0].T if flipped else stack.read((one, *index))[0]
+def _read(stack: Tensor, transposed: bool, expert: int, first_row: int, index: Index) -> np.ndarray:
+    """Read a block of one expert's projection, which starts at `first_row` of the stack."""
+    index = (slice(first_row + index[0].start, first_row + index[0].stop), *index[1:])
+    experts = slice(expert, expert + 1)
+    return (
+        stack.read((experts, *index[::-1]))[0].T if transposed else stack.read((experts, *index))[0]
+    )
 
 
 def join(
     tensors: Iterable[tuple[str, Tensor]], family: Family, spec: DecoderSpec
 ) -> Iterator[tuple[str, Tensor]]:
-    """`tensors` in a spelling that `transformers` reads. A stack's experts must come in a row."""
+    """Yield `tensors`, with the experts stacked if `transformers` needs that.
+
+    The experts of one stacked tensor must be adjacent in `tensors`.
+    """
     stack_of = {
-        module + end: stack.name + stack_end
-        for stack in (stacks(family, spec) if family.stacking.always else ())
+        module + suffix: stack.name + stack_suffix
+        for stack in (stacks(family, spec) if family.moe_layout.always_stacked else ())
         for (module,) in stack.modules
-        for end, stack_end in _ENDS.items()
+        for suffix, stack_suffix in _ENDS.items()
     }
     for stack_name, group in itertools.groupby(tensors, lambda named: stack_of.get(named[0])):
         if stack_name is None:
             yield from group
         else:
-            each = [t.transposed() if family.stacking.transposed else t for _, t in group]
-            read = functools.partial(_read_stacked, each)
-            yield stack_name, Tensor((len(each), *each[0].shape), read)
+            experts = [
+                tensor.transposed() if family.moe_layout.transposed else tensor
+                for _, tensor in group
+            ]
+            read = functools.partial(_read_stacked, experts)
+            yield stack_name, Tensor((len(experts), *experts[0].shape), read)
 
 
 def _read_stacked(experts: list[Tensor], index: Index) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A head's first weights: those in a file, or new ones."""
+"""Give a head its initial weights, from a file or newly initialized."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrm.data.score_spec import ReadAt, ScoreSpec
 from jaxrm.errors import UserError
-from jaxrm.hf.links import check_strictly, some
+from jaxrm.hf.links import check_tensors, describe_tensors
 from jaxrm.hf.reading.hub import VALUE_HEAD_FILES
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.heads import HeadKind
@@ -17,18 +17,20 @@ from jaxrm.parallel.sharding import ParamSpec
 
 VERIFIER_FILE = "verifier.pth"
 SIDE_FILES = (*VALUE_HEAD_FILES, VERIFIER_FILE)
-"""Files that hold the head of the causal LM or adapter in whose folder they lie."""
+"""The files that can hold a head beside a causal LM or an adapter."""
 
 _ROWS_AT_ONCE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredHead:
+    """This describes a head in a model's files, whose tensors are read on demand."""
+
     source: str
     names: Mapping[str, str]
-    """From our weights to the file's tensors."""
+    """A map from the weights of jaxrm's head to the file's tensors."""
     tensors: Callable[[], Mapping[str, Tensor]]
-    """Called late, so that a classifier can be planned for without its weights."""
+    """A function that opens the file. It is called late, so that planning needs no weights."""
     labels: tuple[str, ...]
     kind: HeadKind = "hidden"
     per_token: bool = False
@@ -42,33 +44,35 @@ class StoredHead:
         kind: HeadKind = "hidden",
         per_token: bool = False,
     ) -> "StoredHead":
+        """Return the head made of the tensors `names`. Raise a `UserError` if one is missing."""
         if missing := [name for name in names.values() if name not in tensors]:
-            raise UserError(f"{source} lacks {some(missing)}, of its head.")
+            raise UserError(f"{source} lacks {describe_tensors(missing)}, of its head.")
         shape = tensors[names["head.kernel"]].shape
         labels = tuple(f"LABEL_{i}" for i in range(shape[0] if len(shape) == 2 else 1))
         return cls(source, names, lambda: tensors, labels, kind, per_token)
 
     def score_spec(self, outputs: tuple[str, ...]) -> ScoreSpec:
-        """All that its shape tells. A token classifier with two outputs rates steps."""
+        """Infer a `ScoreSpec` from the head's shape. A two-label token classifier is a PRM."""
         if self.per_token and len(outputs) == 2:
             return ScoreSpec.of_steps(outputs, tokens_known=False)
         read_at: ReadAt = "tokens" if self.per_token else "end"
         return ScoreSpec(outputs, read_at=read_at, tokens_known=False)
 
     def readers(self, param_specs: Mapping[str, ParamSpec]) -> dict[str, Reader]:
-        found = {
+        tensors = {
             name: tensor if tensor.shape else Tensor.of(tensor.whole().reshape(1))
             for name, tensor in self.tensors().items()
             if name in self.names.values()
         }
-        wanted = {theirs: param_specs[ours].shape for ours, theirs in self.names.items()}
-        check_strictly(wanted, found, self.source)
-        return {ours: found[theirs].read for ours, theirs in self.names.items()}
+        shapes = {hf_name: param_specs[weight].shape for weight, hf_name in self.names.items()}
+        check_tensors(shapes, tensors, self.source)
+        return {weight: tensors[hf_name].read for weight, hf_name in self.names.items()}
 
 
 def new_head(
     param_specs: Mapping[str, ParamSpec], init: str, seed: int, output_table: Callable[[], Tensor]
 ) -> dict[str, Reader]:
+    """Return readers of a new head's weights. `init` is the value of `--model.head_init`."""
     shape = param_specs["head.kernel"].shape
     kernels: dict[str, Callable[[], np.ndarray]] = {
         "zero": lambda: np.zeros(shape),
@@ -86,6 +90,7 @@ def new_head(
 
 
 def table_rows(table: Tensor, ids: Sequence[int]) -> np.ndarray:
+    """Return the rows `ids` of an embedding matrix, in float64."""
     columns = slice(0, table.shape[1])
     return np.concatenate([table.read((slice(i, i + 1), columns)) for i in ids]).astype(float)
 
@@ -96,9 +101,9 @@ def _mean_row(table: Tensor) -> np.ndarray:
 
 
 def weigh_rows(weights: np.ndarray, table: Tensor) -> np.ndarray:
-    """`weights @ table` in float64, without holding the table."""
+    """Return `weights @ table` in float64, without loading the whole table."""
     rows, width = table.shape
     parts = [slice(i, min(i + _ROWS_AT_ONCE, rows)) for i in range(0, rows, _ROWS_AT_ONCE)]
     return np.sum(
-        [weights[:, p] @ table.read((p, slice(0, width))).astype(float) for p in parts], 0
+        [weights[:, part] @ table.read((part, slice(0, width))).astype(float) for part in parts], 0
     )

@@ -20,14 +20,17 @@ from jaxrm.storage.copies import copy_of_folder
 from jaxrm.storage.paths import has_scheme
 
 NOTES_FILE = "jaxrm.json"
+"""The file with an export's metadata: its tokenization, its score and a list of its files."""
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 _DOWNLOADS_AT_ONCE = 8
 _PAUSES = (1, 2, 4)
-"""The seconds before each further try, while the hub's API is busy."""
+"""The seconds to wait before each retry while the hub's API is busy."""
 _BUSY = (429, 500, 502, 503, 504)
 
 
-class Place(NamedTuple):
+class ModelLocation(NamedTuple):
+    """This holds the arguments by which `from_pretrained` finds a model."""
+
     name: str
     """A folder, or a repository on the hub."""
     revision: str | None = None
@@ -35,17 +38,18 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
-        return f"{self.name}{revision}{'/' * bool(self.subfolder)}{self.subfolder}"
+        subfolder = f"/{self.subfolder}" if self.subfolder else ""
+        return f"{self.name}{revision}{subfolder}"
 
 
-def locate(name: str) -> Place:
-    """Read `owner/model@revision/subfolder`, of which the last two parts are optional."""
-    plain = "@" not in name and name.count("/") < 2
-    if plain or has_scheme(name) or name.startswith(("/", ".", "~")) or Path(name).exists():
-        return Place(name)
+def parse_model_name(name: str) -> ModelLocation:
+    """Parse `owner/model@revision/subfolder`, of which the last two parts are optional."""
+    is_simple = "@" not in name and name.count("/") < 2
+    if is_simple or has_scheme(name) or name.startswith(("/", ".", "~")) or Path(name).exists():
+        return ModelLocation(name)
     if "/" not in name:  # An id from before models had owners, such as gpt2.
         repository, _, revision = name.partition("@")
-        return Place(repository, unquote(revision) or None)
+        return ModelLocation(repository, unquote(revision) or None)
     import huggingface_hub
 
     try:
@@ -55,11 +59,14 @@ def locate(name: str) -> Place:
             f"The model {name!r} is neither a folder nor of the form "
             f"owner/model@revision/subfolder. The hub client said: {error}"
         ) from None
-    return Place(uri.id, uri.revision, uri.path_in_repo)
+    return ModelLocation(uri.id, uri.revision, uri.path_in_repo)
 
 
 def fetch(name: str, files: Sequence[str]) -> Path:
-    """The folder `name`, or a cached copy with those of `files` that exist. They may hold a `*`."""
+    """Return a local folder for the model `name`, with those of `files` that it has.
+
+    A model on the hub or in a bucket is downloaded to a cache. `files` may be glob patterns.
+    """
     if has_scheme(name):
         return _from_bucket(name, files)
     if Path(name).is_dir():
@@ -72,51 +79,54 @@ def fetch(name: str, files: Sequence[str]) -> Path:
             "a state dict, pass it as --model.warm_start."
         )
     try:
-        return _from_hub(locate(name), files)
+        return _from_hub(parse_model_name(name), files)
     except UserError:
         raise
-    except Exception as error:  # Its HTTP client, its cache and its validators each have types.
+    except Exception as error:  # The hub client raises many unrelated types.
         raise UserError(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not serve it. "
             f"{_advice(error)}The hub client said: {_reason(error)}"
         ) from None
 
 
-def _from_hub(place: Place, files: Sequence[str]) -> Path:
-    """Files are asked for by name, all at one commit: some mirrors can't list a commit's tree."""
-    cached = Snapshot.cached(*place)
+def _from_hub(location: ModelLocation, files: Sequence[str]) -> Path:
+    """Download `files` from one commit, or fall back on the cache if the hub does not answer.
+
+    Files are requested by name, since some mirrors can't list a commit's tree.
+    """
+    cached = Snapshot.cached(*location)
     names = [file for file in files if "*" not in file]
     try:
-        info = _model_info(place, patient=not cached or bool(cached.unknown(names)))
-    except Exception as refusal:
+        info = _model_info(location, retry=not cached or bool(cached.unknown(names)))
+    except Exception as error:
         if cached is None:
             raise
-        if _status(refusal) == HTTPStatus.TOO_MANY_REQUESTS:  # Files have a limit of their own.
+        if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:  # Downloads have their own quota.
             with contextlib.suppress(Exception):
                 _download(cached, names)
-        _require_known(place, cached, names, refusal)
+        _require_known(location, cached, names, error)
         return cached.folder
     if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
         raise ValueError(f"{info.sha!r} is no commit's hash.")
-    snapshot = Snapshot(place.name, info.sha, place.subfolder)
+    snapshot = Snapshot(location.name, info.sha, location.subfolder)
     listed = [entry.rfilename for entry in info.siblings or ()]
     for pattern in (file for file in files if "*" in file):
-        paths = fnmatch.filter(listed, posixpath.join(glob.escape(place.subfolder), pattern))
-        names += [path.removeprefix(place.subfolder).lstrip("/") for path in paths]
+        paths = fnmatch.filter(listed, posixpath.join(glob.escape(location.subfolder), pattern))
+        names += [path.removeprefix(location.subfolder).lstrip("/") for path in paths]
     _download(snapshot, names)
-    snapshot.record_as(place.revision)
+    snapshot.record_as(location.revision)
     return snapshot.folder
 
 
-def _model_info(place: Place, patient: bool) -> Any:
-    """Ask the hub's API for a model's commit and files, and again if `patient` and it is busy."""
+def _model_info(location: ModelLocation, retry: bool) -> Any:
+    """Ask the hub's API for a model's commit and files. With `retry`, wait while it is busy."""
     import huggingface_hub as hub
 
-    pauses = list(_PAUSES) if patient else []
+    pauses = list(_PAUSES) if retry else []
     while True:
         try:
             timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-            return hub.model_info(place.name, revision=place.revision, timeout=timeout)
+            return hub.model_info(location.name, revision=location.revision, timeout=timeout)
         except hub.errors.HfHubHTTPError as error:
             if not pauses or _status(error) not in _BUSY:
                 raise
@@ -128,7 +138,7 @@ def _download(snapshot: Snapshot, files: Sequence[str]) -> None:
     import huggingface_hub as hub
 
     class LateBar(hub.utils.tqdm):
-        """Small files get no progress bar."""
+        """This progress bar appears after two seconds, so small files get none."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
@@ -147,19 +157,22 @@ def _download(snapshot: Snapshot, files: Sequence[str]) -> None:
         list(pool.map(download, snapshot.unknown(files)))
 
 
-def _require_known(place: Place, cached: Snapshot, files: Sequence[str], why: Exception) -> None:
-    """Refuse a cached model that may have a file which `transformers` never fetches.
+def _require_known(
+    location: ModelLocation, cached: Snapshot, files: Sequence[str], error: Exception
+) -> None:
+    """Refuse a cached model if it may lack a file that `transformers` never downloads.
 
-    Our exports have their notes, and LLaMA-Factory's reward models a value head.
+    jaxrm's exports have a `jaxrm.json`, and LLaMA-Factory's reward models have a value head.
     """
-    possible = [] if cached.is_from_elsewhere else ["config.json", NOTES_FILE]
-    possible += VALUE_HEAD_FILES if cached.may_have_value_head else ()
+    possible = [] if cached.is_not_jaxrm_export else ["config.json", NOTES_FILE]
+    if cached.may_have_value_head:
+        possible += VALUE_HEAD_FILES
     if unknown := cached.unknown(file for file in possible if file in files):
         raise UserError(
-            f"The hub did not serve {place}, and the cache can't tell whether it has a "
+            f"The hub did not serve {location}, and the cache can't tell whether it has a "
             f"{' or a '.join(unknown)}, on which its scores depend. Load it with jaxrm once while "
             f"the hub answers. If it has none, name the cached folder instead: {cached.folder} . "
-            f"{_advice(why)}The hub client said: {_reason(why)}"
+            f"{_advice(error)}The hub client said: {_reason(error)}"
         )
 
 
@@ -172,13 +185,15 @@ def remote_tensor_names(name: str, file: str) -> Collection[str] | None:
         return None
     import huggingface_hub as hub
 
-    place = locate(name)
-    path = posixpath.join(place.subfolder, file)
+    location = parse_model_name(name)
+    path = posixpath.join(location.subfolder, file)
     try:
-        found = hub.parse_safetensors_file_metadata(place.name, path, revision=place.revision)
+        header = hub.parse_safetensors_file_metadata(
+            location.name, path, revision=location.revision
+        )
     except Exception:  # The download that follows says what is wrong, if anything is.
         return None
-    return found.tensors
+    return header.tensors
 
 
 def _reason(error: Exception) -> str:
@@ -186,12 +201,13 @@ def _reason(error: Exception) -> str:
 
 
 def _status(error: BaseException) -> int | None:
-    """Of the reply behind an error. The client wraps those that lack the hub's own headers."""
+    """Return an error's HTTP status. The client wraps replies that lack the hub's headers."""
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     return None if response is None else response.status_code
 
 
 def _advice(error: Exception) -> str:
+    """Return a sentence on how to get access if the model is gated or private, or else ""."""
     from huggingface_hub.errors import GatedRepoError
 
     if _status(error) == HTTPStatus.UNAUTHORIZED:

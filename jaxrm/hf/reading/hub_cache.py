@@ -1,6 +1,6 @@
-"""What the hub client's cache knows of a model: the files it holds, and those known not to exist.
+"""Ask the `huggingface_hub` cache which files of a model it holds, and which don't exist.
 
-A file that nobody has asked the hub for is neither, and must not pass for absent.
+A file that was never requested is in neither group, and must not be treated as absent.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from jaxrm.json_files import read_json
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """One commit of a repository in the cache. File names are relative to `subfolder`."""
+    """A snapshot is one commit of a cached repository. File names are relative to `subfolder`."""
 
     repository: str
     commit: str
@@ -21,14 +21,14 @@ class Snapshot:
 
     @classmethod
     def cached(cls, repository: str, revision: str | None, subfolder: str) -> "Snapshot | None":
-        """Return the commit that `revision` last stood for, if the cache knows it."""
+        """Return the commit that `revision` last resolved to, if the cache has it."""
         import huggingface_hub as hub
 
         try:
-            found = hub.resolve_revision(repository, revision=revision, local_files_only=True)
+            resolution = hub.resolve_revision(repository, revision=revision, local_files_only=True)
         except hub.errors.RevisionResolutionError:
             return None
-        snapshot = cls(repository, found.resolved, subfolder)
+        snapshot = cls(repository, resolution.resolved, subfolder)
         return snapshot if snapshot.folder.is_dir() else None
 
     @property
@@ -51,10 +51,10 @@ class Snapshot:
         """Return those of `files` that the cache lacks, and that may exist."""
         import huggingface_hub as hub
 
+        all_paths = {file: self.path_of(file) for file in files}
         paths = {
             file: path
-            for file in files
-            for path in [self.path_of(file)]
+            for file, path in all_paths.items()
             if hub.try_to_load_from_cache(self.repository, path, revision=self.commit) is None
         }
         try:  # `hf download` leaves a list of all files.
@@ -65,14 +65,17 @@ class Snapshot:
         return [file for file, path in paths.items() if path in listed]
 
     def record_absent(self, file: str) -> None:
-        """The client does this itself only if the reply names a commit, as a mirror's may not."""
+        """Record in the cache that `file` does not exist at this commit.
+
+        The client does this itself only if the reply names a commit, which a mirror's may not.
+        """
         mark = self._root / ".no_exist" / self.commit / self.path_of(file)
         with contextlib.suppress(OSError):  # The cache may be read-only.
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 
     def record_as(self, revision: str | None) -> None:
-        """Make this the commit that `revision` stands for when the hub is away."""
+        """Make `revision` resolve to this commit when the hub can't be reached."""
         from huggingface_hub.file_download import _cache_commit_hash_for_specific_revision
 
         with contextlib.suppress(OSError):
@@ -81,14 +84,14 @@ class Snapshot:
             )
 
     @property
-    def is_from_elsewhere(self) -> bool:
-        """Whether its config shows that jaxrm did not write it: ours spell the type both ways."""
+    def is_not_jaxrm_export(self) -> bool:
+        """Return whether the config lacks `dtype` or `torch_dtype`. jaxrm's exports have both."""
         config = self.folder / "config.json"
         return config.exists() and not read_json(config).keys() >= {"dtype", "torch_dtype"}
 
     @property
     def may_have_value_head(self) -> bool:
-        """Whether it is a causal LM that LLaMA-Factory saved, which keeps a head in its own file.
+        """Return whether this is a causal LM from LLaMA-Factory, which saves a head separately.
 
         That trainer loads every tokenizer with these two settings, so they are saved with it.
         """

@@ -1,4 +1,4 @@
-"""The files that a model starts from: a pretrained one, an adapter, and an old state dict."""
+"""Open the files that a model starts from: a pretrained model, an adapter and a state dict."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrm.errors import UserError
 from jaxrm.hf.adapters.peft import Adapter, Factors
-from jaxrm.hf.links import Link, check_strictly, link_decoder
+from jaxrm.hf.links import Link, check_tensors, map_decoder_weights
 from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder, has_weights
 from jaxrm.hf.reading.heads import StoredHead
 from jaxrm.hf.reading.published import refuse_unknown_head
@@ -24,10 +24,17 @@ from jaxrm.storage.copies import copy_of
 
 
 class InitialWeights:
+    """This finds a model's initial backbone, head and LoRA weights among its files."""
+
     def __init__(self, base: ModelFolder, config: ModelConfig) -> None:
-        self.base, family = base, base.family
-        kernels = (link for n, link in plain_links(base, 0, False).items() if n.endswith(".kernel"))
-        self.projections = {module: link.whole_shape for link in kernels for module in link.modules}
+        self.base = base
+        family = base.family
+        self.projections = {
+            module: mapping.fused_shape
+            for name, mapping in plain_links(base, frozen_layers=0, with_logits=False).items()
+            if name.endswith(".kernel")
+            for module in mapping.modules
+        }
         """The (outputs, inputs) of every projection, by its Hugging Face name."""
         if config.adapter and base.is_adapter:
             raise UserError(
@@ -41,11 +48,12 @@ class InitialWeights:
 
     @property
     def factors(self) -> Mapping[str, Factors]:
+        """Return the adapter's LoRA weights by HF module, or nothing if there is no adapter."""
         return self.adapter.factors if self.adapter else {}
 
     @functools.cached_property
     def notes(self) -> dict[str, Any]:
-        """Return what jaxrm noted of these weights, if it exported them."""
+        """Return the metadata in the `jaxrm.json` of these weights, if jaxrm exported them."""
         if self.head_file:
             return {}
         if self.adapter and (path := self.adapter.folder / NOTES_FILE).exists():
@@ -54,19 +62,28 @@ class InitialWeights:
 
     @property
     def replaces_backbone(self) -> bool:
+        """Return whether the backbone comes from the state dict, and not the base model."""
         return self.state_dict is not None and self.state_dict.has_backbone
 
     @functools.cached_property
     def head_file(self) -> StateDict | None:
-        """The state dict whose head is used: the one named, or one beside a model without one."""
+        """Return the state dict that supplies the head, if one does.
+
+        That is the one that the user named, or else one in the folder of a model that has no head.
+        """
         if self.state_dict or (self.adapter and self.adapter.head):
             return self.state_dict
         folders = [self.adapter.folder] if self.adapter else []
-        folders += [self.base.folder] if self.base.task == "causal" else []
-        return next(filter(None, (StateDict.beside(f, self.base.family) for f in folders)), None)
+        if self.base.task == "causal":
+            folders.append(self.base.folder)
+        for folder in folders:
+            if state_dict := StateDict.beside(folder, self.base.family):
+                return state_dict
+        return None
 
     @functools.cached_property
     def head(self) -> StoredHead | None:
+        """Return the head that the files hold, or None for a plain language model."""
         base = self.base
         if self.head_file:
             return self.head_file.head
@@ -87,7 +104,10 @@ class InitialWeights:
 
     @functools.cached_property
     def _value_head_inside(self) -> StoredHead | None:
-        """Older TRL saved it among the LM's tensors. Hub models aren't downloaded just to look."""
+        """Return the value head that older TRL saved among the LM's tensors, if there is one.
+
+        Only local files are checked, so that a hub model is not downloaded just for this.
+        """
         base = self.base
         if has_weights(Path(base.weights)) and base.tensors.keys() & VALUE_HEAD.head.values():
             return StoredHead.among(base.tensors, VALUE_HEAD.head, base.weights)
@@ -99,19 +119,19 @@ class InitialWeights:
 
     @property
     def _classifier_has_bias(self) -> bool:
-        """Stock sequence classifiers have none, but some are saved with one under a stock name."""
+        """Return whether the classifier has a bias, as some sequence classifiers' files do."""
         if self.base.task == "token":
             return getattr(self.base.config, "token_classification_bias", True)
         return "score.bias" in self.base.tensor_names()
 
-    def backbone(self, wanted: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-        """The `wanted` tensors, strictly, with no adapter merged in."""
+    def backbone(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """Return the backbone's tensors, checked against `shapes`, with no adapter merged in."""
         base, family = self.base, self.base.family
         lm_head = f"{family.lm_head}.weight"
         if self.state_dict and self.replaces_backbone:
-            tensors = self.state_dict.backbone(wanted)
-            if lm_head in wanted and lm_head not in tensors:
-                tensors[lm_head] = self.lm_head(wanted[lm_head])
+            tensors = self.state_dict.backbone(shapes)
+            if lm_head in shapes and lm_head not in tensors:
+                tensors[lm_head] = self.lm_head(shapes[lm_head])
             return tensors
         ignored = [family.unused(base.spec), f"^{re.escape(lm_head)}"]
         if base.published:
@@ -120,20 +140,24 @@ class InitialWeights:
             ignored.append(rf"^{self._classifier}\.(weight|bias)")
         elif self._value_head_inside:
             ignored += [f"^{re.escape(name)}" for name in VALUE_HEAD.head.values()]
-        check_strictly(wanted, base.tensors, base.weights, "|".join(ignored))
+        check_tensors(shapes, base.tensors, base.weights, "|".join(ignored))
         return base.tensors
 
     def lm_head(self, shape: tuple[int, ...]) -> Tensor:
         name = f"{self.base.family.lm_head}.weight"
-        check_strictly({name: shape}, self.base.tensors, self.base.weights, ignored="")
+        check_tensors({name: shape}, self.base.tensors, self.base.weights, ignored="")
         return self.base.tensors[name]
 
     def check_tie(self, tensors: Mapping[str, Tensor]) -> None:
-        """A file may hold a tied table twice. If the two differ, the config is wrong."""
+        """Raise a `UserError` if the embeddings and the LM head are tied, but differ."""
         family = self.base.family
-        embed, lm_head = f"{family.root}.{family.modules['embed']}", family.lm_head
-        first, second = tensors[f"{embed}.weight"], tensors.get(f"{lm_head}.weight")
-        if second is not None and not np.allclose(first.sample(), second.sample(), 1e-2, 1e-6):
+        embed = f"{family.root}.{family.modules['embed']}"
+        lm_head = family.lm_head
+        embedding = tensors[f"{embed}.weight"]
+        output = tensors.get(f"{lm_head}.weight")
+        if output is None:
+            return
+        if not np.allclose(embedding.sample(), output.sample(), rtol=1e-2, atol=1e-6):
             raise UserError(
                 f"{self.base.weights} sets tie_word_embeddings, but {lm_head}.weight differs from "
                 f"{embed}.weight. Set it to false in config.json."
@@ -141,10 +165,8 @@ class InitialWeights:
 
 
 def plain_links(base: ModelFolder, frozen_layers: int, with_logits: bool) -> dict[str, Link]:
-    """The links of a decoder whose kernels are dense and have no low-rank terms."""
+    """Return the weight mappings of the decoder as it is without quantization and LoRA."""
     make = WeightFactory(trainable=False)
     decoder = Decoder(make, base.spec, tp=1, frozen_layers=frozen_layers, with_logits=with_logits)
-    param_specs = {
-        f"decoder.{name}": param_spec for name, param_spec in param_specs_of(decoder).items()
-    }
-    return link_decoder(base.family, base.spec, param_specs)
+    param_specs = {f"decoder.{name}": spec for name, spec in param_specs_of(decoder).items()}
+    return map_decoder_weights(base.family, base.spec, param_specs)

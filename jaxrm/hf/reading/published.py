@@ -1,4 +1,4 @@
-"""Reward models that were published with classes of their own. None of their code is run."""
+"""Recognise reward models that need `trust_remote_code`, and read them without running it."""
 
 import dataclasses
 import math
@@ -20,21 +20,24 @@ TWO_LAYERS = {
     "head.kernel": "score.2.weight",
     "head.bias": "score.2.bias",
 }
+"""A map from jaxrm's weights to the tensors of Qwen's two-layer head."""
 QWEN_CLASSES = {1: "Qwen2ForRewardModel", 2: "Qwen2ForProcessRewardModel"}
-"""Those with that head, by their number of outputs."""
+"""The classes that have Qwen's two-layer head, by their number of outputs."""
 OPENRLHF_KEYS = ("value_head_prefix", "normalize_reward", "mean", "std")
 _OPENRLHF_CLASSES = ("RewardModel", "CriticModel", "LLMForSequenceRegression")
 _HAS_HEAD = r"Reward|Critic|Regression|[a-z\d]For(?!CausalLM|ConditionalGeneration)[A-Z]"
 
 
 @dataclasses.dataclass(frozen=True)
-class Published:
+class RemoteCodeModel:
+    """This describes the head and the input format of a model that has a custom class."""
+
     names: Mapping[str, str]
-    """From our head's weights to its tensors."""
+    """A map from the weights of jaxrm's head to the model's tensors."""
     labels: tuple[str, ...] = ("score",)
     rates_steps: bool = False
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The `--data` settings that give the tokens of its model card."""
+    """The `--data` settings that tokenize a text as the model's card does."""
     starts_with_bos: bool = False
     mean: float = 0.0
     deviation: float = 1.0
@@ -54,16 +57,17 @@ class Published:
         return {**self.settings, **bos}
 
     def head(self, source: str, tensors: Callable[[], Mapping[str, Tensor]]) -> StoredHead:
-        """The mean and deviation become part of it, so that training and exports keep them."""
+        """Return the head with the reward's mean and deviation folded in, so exports keep them."""
         if (self.mean, self.deviation) == (0, 1):
             return StoredHead(source, self.names, tensors, self.labels, per_token=self.rates_steps)
         kernel = self.names["head.kernel"]
 
         def normalized() -> dict[str, Tensor]:
-            if kernel not in (found := tensors()):
+            stored = tensors()
+            if kernel not in stored:
                 raise UserError(f"{source} lacks the tensor {kernel}, of its head.")
             return {
-                kernel: Tensor.of(found[kernel].whole().astype(float) / self.deviation),
+                kernel: Tensor.of(stored[kernel].whole().astype(float) / self.deviation),
                 "mean": Tensor.of(np.array([-self.mean / self.deviation])),
             }
 
@@ -71,14 +75,14 @@ class Published:
         return StoredHead(source, names, normalized, self.labels)
 
 
-_QWEN_RM = Published(TWO_LAYERS, settings={"as_chat": True})
-_QWEN_PRM = Published(
+_QWEN_RM = RemoteCodeModel(TWO_LAYERS, settings={"as_chat": True})
+_QWEN_PRM = RemoteCodeModel(
     TWO_LAYERS,
-    ("wrong", "right"),
-    True,
-    {"as_chat": True, "step_separator": "<extra_0>", "step_break": "\n\n"},
+    labels=("wrong", "right"),
+    rates_steps=True,
+    settings={"as_chat": True, "step_separator": "<extra_0>", "step_break": "\n\n"},
 )
-_SKYWORK_PRM = Published(
+_SKYWORK_PRM = RemoteCodeModel(
     VALUE_HEAD.head,
     rates_steps=True,
     settings={"as_chat": False, "step_separator": "\n", "steps_apart": True, "blank_steps": True},
@@ -88,8 +92,11 @@ _SKYWORK_PRM = Published(
 
 def recognize(
     config: Mapping[str, Any], source: str, tensor_names: Callable[[], Collection[str]]
-) -> Published | None:
-    """The tensors are asked for only where one class name has stood for two heads."""
+) -> RemoteCodeModel | None:
+    """Return the description of a known custom class, or None.
+
+    `tensor_names` is called only if the class name alone does not identify the head.
+    """
     name = class_name(config)
     if name == QWEN_CLASSES[2]:
         return _QWEN_PRM
@@ -103,27 +110,34 @@ def recognize(
         "value_head" if "value_head.weight" in tensor_names() else "score"
     )
     mean, deviation = config.get("mean", 0), config.get("std", 1)
-    numbers = all(type(n) in (int, float) and math.isfinite(n) for n in (mean, deviation))
-    if not (numbers and deviation > 0):
+    are_numbers = all(type(n) in (int, float) and math.isfinite(n) for n in (mean, deviation))
+    if not (are_numbers and deviation > 0):
         raise UserError(
             f"The config.json of {source} has mean {mean!r} and std {deviation!r}. Both must be "
             "numbers, and std above 0. For raw scores, remove the two."
         )
-    ending: Ending = "whole" if name == "CriticModel" else "eos"  # A critic saw rollouts as drawn.
+    ending: Ending = "whole" if name == "CriticModel" else "eos"  # A critic got no added EOS.
     names = {"head.kernel": f"{prefix}.weight"}
-    return Published(names, mean=mean, deviation=deviation, ending=ending)
+    return RemoteCodeModel(names, mean=mean, deviation=deviation, ending=ending)
 
 
 def trl_step_settings(tokenizer: Any) -> dict[str, Any]:
-    """TRL's `PRMTrainer` joins the ids of BOS, the prompt, each step and each separator."""
+    """Return the tokenization settings that match TRL's `PRMTrainer`.
+
+    It tokenizes the prompt, each step and each separator separately, and joins their ids after BOS.
+    """
     adds_bos = tokenizer.bos_token_id in tokenizer.encode("")
     bos = "" if adds_bos else tokenizer.bos_token or ""
     return {"prefix": bos, "steps_apart": True, "prompt_ends_line": False}
 
 
 def refuse_unknown_head(config: Mapping[str, Any], source: str) -> None:
-    """For a model in which no head was found, and which would pass for a language model."""
-    if re.search(_HAS_HEAD, name := class_name(config)):
+    """Raise a `UserError` if the class name suggests a head, though none was found.
+
+    The model would otherwise be loaded as a language model.
+    """
+    name = class_name(config)
+    if re.search(_HAS_HEAD, name):
         raise UserError(
             f"{source} is a {name}, whose head jaxrm doesn't know, and it runs no code from a "
             "model's files. It reads transformers' sequence and token classifiers, TRL's value "

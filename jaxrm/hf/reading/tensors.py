@@ -1,4 +1,4 @@
-"""A model's tensors on disk, read a block at a time."""
+"""Open safetensors files and PyTorch pickles as lazy tensors, which are read block by block."""
 
 import dataclasses
 import functools
@@ -28,17 +28,19 @@ _TYPES: dict[str, Any] = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
-"""NumPy's type for each name in a safetensors header. The last is for scales alone."""
+"""The NumPy dtype for each name in a safetensors header. `F8_E8M0` is used only for scales."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
+    """A lazy tensor is a shape, and a function that reads any block as a NumPy array."""
+
     shape: tuple[int, ...]
     read: Reader
     parts: "tuple[Tensor, Tensor] | None" = None
-    """The codes and scales that it is expanded from, if it is stored in four bits."""
+    """The 4-bit codes and the scales from which it is dequantized, if it is stored so."""
     is_float8: bool = False
-    """In its file. It is read as float32."""
+    """Whether its file stores it in FP8. It is read as float32."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -46,7 +48,7 @@ class Tensor:
 
     @classmethod
     def joined(cls, parts: Sequence["Tensor"]) -> "Tensor":
-        """The rows of each in turn. They must be small, as each read takes all."""
+        """Concatenate tensors along axis 0. They must be small, as every read loads them all."""
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         return cls(shape, lambda index: np.concatenate([part.whole() for part in parts])[index])
 
@@ -54,7 +56,7 @@ class Tensor:
         return self.read(whole(self.shape))
 
     def sample(self) -> np.ndarray:
-        """A vector, or two rows of a matrix."""
+        """Return all of a vector, or two middle rows of a matrix, for a hash or a comparison."""
         if len(self.shape) == 1:
             return self.whole().astype(np.float32)
         rows = slice(self.shape[0] // 2, min(self.shape[0] // 2 + 2, self.shape[0]))
@@ -67,12 +69,12 @@ class Tensor:
 def open_model_tensors(
     name: str, stems: tuple[str, str] = ("model", "pytorch_model")
 ) -> dict[str, Tensor]:
-    """Safetensors if the model has them, else pickles; in one file or in shards."""
-    kinds: list[tuple[str, str, Callable[[Path], dict[str, Tensor]]]] = [
+    """Open a model's weights, sharded or not. Safetensors files are preferred to pickles."""
+    formats: list[tuple[str, str, Callable[[Path], dict[str, Tensor]]]] = [
         (stems[0], "safetensors", open_safetensors),
         (stems[1], "bin", open_pickle),
     ]
-    for stem, suffix, open_file in kinds:
+    for stem, suffix, open_file in formats:
         single, index = f"{stem}.{suffix}", f"{stem}.{suffix}.index.json"
         folder = fetch(name, [single, index])
         if (folder / single).exists():
@@ -88,7 +90,7 @@ def open_model_tensors(
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:
     try:
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # The first checks it.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # safe_open validates.
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
     except (OSError, safetensors.SafetensorError) as error:
@@ -96,15 +98,15 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in sorted(header.items()):
-        shape, kind = tuple(entry["shape"]), entry["dtype"]
+        shape, dtype = tuple(entry["shape"]), entry["dtype"]
         start = data_start + entry["data_offsets"][0]
-        read = functools.partial(_read_safetensor, path, name, _Stored(start, shape, kind))
-        tensors[name] = Tensor(shape, read, is_float8=kind in ("F8_E4M3", "F8_E5M2"))
+        read = functools.partial(_read_safetensor, path, name, _Stored(start, shape, dtype))
+        tensors[name] = Tensor(shape, read, is_float8=dtype in ("F8_E4M3", "F8_E5M2"))
     return tensors
 
 
 class _Stored(NamedTuple):
-    """Where a safetensors file holds a tensor, in row-major order."""
+    """This says where a safetensors file holds a tensor, in row-major order."""
 
     start: int
     shape: tuple[int, ...]
@@ -115,14 +117,17 @@ def _read_safetensor(path: Path, name: str, stored: _Stored, index: Index) -> np
     """Read a block with one copy, during which other threads can run."""
     if stored.kind not in _TYPES:
         raise UserError(f"{path} holds {name} as {stored.kind}, which jaxrm can't read.")
-    shape, dtype = stored.shape, np.dtype(_TYPES[stored.kind])
+    shape = stored.shape
+    dtype = np.dtype(_TYPES[stored.kind])
     index = clip(index, shape)
     bits = np.empty(extent(index), f"u{dtype.itemsize}")
-    cut = [axis for axis, size in enumerate(shape) if bits.shape[axis] < size]
-    if math.prod(bits.shape[: max(cut, default=0)]) == 1:  # It is one run of the file's bytes.
-        skipped = sum(part.start * math.prod(shape[i + 1 :]) for i, part in enumerate(index))
+    partial_axes = [axis for axis, size in enumerate(shape) if bits.shape[axis] < size]
+    if (
+        math.prod(bits.shape[: max(partial_axes, default=0)]) == 1
+    ):  # The block is contiguous in the file.
+        offset = sum(part.start * math.prod(shape[i + 1 :]) for i, part in enumerate(index))
         with path.open("rb") as file:
-            file.seek(stored.start + skipped * dtype.itemsize)
+            file.seek(stored.start + offset * dtype.itemsize)
             if file.readinto(bits.reshape(-1).data) < bits.nbytes:
                 raise DamagedFile(f"{path} ends within {name}. Has it been changed?")
     elif bits.size:
@@ -145,7 +150,7 @@ def require_torch(action: str) -> None:
 
 
 def open_pickle(path: Path) -> dict[str, Tensor]:
-    """A torch state dict, memory-mapped. Nothing but tensors is unpickled."""
+    """Open a PyTorch state dict, memory-mapped. Nothing but tensors is unpickled."""
     require_torch(f"Reading the pickle {path}")
     import torch
 
@@ -168,6 +173,7 @@ def open_pickle(path: Path) -> dict[str, Tensor]:
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested dicts with their dotted names."""
     if not isinstance(value, Mapping):
         yield name, value
         return

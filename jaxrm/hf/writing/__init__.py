@@ -1,1 +1,1 @@
-"""Write a model that stock `transformers` or PEFT loads."""
+"""This package exports a model in a form that unmodified `transformers` or PEFT loads."""

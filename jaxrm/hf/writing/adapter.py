@@ -1,4 +1,4 @@
-"""Write a model's low-rank terms and its head as an adapter that PEFT loads."""
+"""Export a model's LoRA weights and its head as a PEFT adapter."""
 
 import collections
 import re
@@ -12,7 +12,7 @@ from jaxrm.hf.adapters import stacked
 from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, Factors, is_named
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
-from jaxrm.hf.reading.hub import locate
+from jaxrm.hf.reading.hub import parse_model_name
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.classes import base_name, loading_class
 from jaxrm.hf.writing.shards import write_tensors
@@ -22,6 +22,7 @@ _TASK_TYPES = {"causal": "CAUSAL_LM", "sequence": "SEQ_CLS", "token": "TOKEN_CLS
 
 
 def why_not_adapter(model: ModelDefinition) -> str | None:
+    """Return why the model can't be exported as a PEFT adapter, or None if it can."""
     if model.config.tune == "all":
         return "its backbone's own weights were trained"
     if not any(name.endswith(".a") for name in model.param_specs):
@@ -34,33 +35,38 @@ def why_not_adapter(model: ModelDefinition) -> str | None:
 
 
 def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
-    model, base = trained.model, trained.model.base
-    inside = base.multimodal if loading_class(base, trained.task, True).multimodal else None
-    adapted, place = trained.factors(), locate(base_name(model))
+    """Write `adapter_model.safetensors` and `adapter_config.json` into `folder`."""
+    model = trained.model
+    base = model.base
+    model_class = loading_class(base, trained.task, as_adapter=True)
+    multimodal = base.multimodal if model_class.multimodal else None
+    location = parse_model_name(base_name(model))
+    adapted = trained.factors()
     stacks, stack_ranks = _stack_experts(model, adapted)
-    names = {m: as_multimodal(m, base.family.root) if inside else m for m in adapted | stacks}
-    modules, parameters = ([names[m] for m in some] for some in (adapted, stacks))
-    factors = {names[m]: terms for m, terms in (adapted | stacks).items()}
-    ranks = {names[m]: stack_ranks.get(m, terms.rank) for m, terms in (adapted | stacks).items()}
+    names = {m: as_multimodal(m, base.family.root) if multimodal else m for m in adapted | stacks}
+    modules = [names[module] for module in adapted]
+    parameters = [names[parameter] for parameter in stacks]
+    factors = {names[m]: lora for m, lora in (adapted | stacks).items()}
+    ranks = {names[m]: stack_ranks.get(m, lora.rank) for m, lora in (adapted | stacks).items()}
     holders = dict(zip(parameters, stacked.holders(parameters), strict=True))
     head = dict(trained.head_tensors())
     tensors = head | {
         f"{holders.get(module, module)}.lora_{letter}.weight": factor
-        for module, terms in factors.items()
-        for letter, factor in (("A", terms.a), ("B", terms.b))
+        for module, lora in factors.items()
+        for letter, factor in (("A", lora.a), ("B", lora.b))
     }
     stored = {PREFIX + name: tensor for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", stored, dtype)
 
-    rank, rank_pattern = _usual_and_others(ranks)
-    alpha, alpha_pattern = _usual_and_others(
-        {m: _tidy(f.scale * ranks[m]) for m, f in factors.items()}
+    rank, rank_pattern = _default_and_pattern(ranks)
+    alpha, alpha_pattern = _default_and_pattern(
+        {module: _tidy(lora.scale * ranks[module]) for module, lora in factors.items()}
     )
     settings = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES[trained.task],
-        "base_model_name_or_path": str(place._replace(revision=None)),
-        "revision": place.revision,
+        "base_model_name_or_path": str(location._replace(revision=None)),
+        "revision": location.revision,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": rank_pattern,
@@ -74,40 +80,47 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
     }
     if parameters:
         settings["target_parameters"] = parameters
-    if inside:
-        settings["exclude_modules"] = inside.tower_pattern
+    if multimodal:
+        settings["exclude_modules"] = multimodal.tower_pattern
     write_json(folder / CONFIG_FILE, settings)
 
 
 def _stack_experts(
     model: ModelDefinition, adapted: dict[str, Factors]
 ) -> tuple[dict[str, Factors], dict[str, int]]:
-    """Take the terms of experts and routers out of `adapted`, and join them as PEFT does.
+    """Remove the LoRA weights of MoE experts and routers from `adapted`, and stack them for PEFT.
 
-    Also returns their ranks for one expert.
+    Return the stacked weights, and the rank of one expert in each.
     """
-    family, stacks, ranks = model.base.family, {}, {}
-    routed = stacked.routed_modules(family, model.spec) & adapted.keys()
-    terms = {m: (f.a, f.b, f.scale) for m in routed for f in [adapted.pop(m)]}
+    family = model.base.family
+    loras = {}
+    for module in stacked.routed_modules(family, model.spec) & adapted.keys():
+        lora = adapted.pop(module)
+        loras[module] = (lora.a, lora.b, lora.scale)
+    stacks, ranks = {}, {}
     for parameter in stacked.parameters(family, model.spec):
-        if joined := stacked.join(parameter, terms):
-            stacks[parameter.name], ranks[parameter.name] = Factors(*joined[0]), joined[1]
+        if joined := stacked.join(parameter, loras):
+            weights, ranks[parameter.name] = joined
+            stacks[parameter.name] = Factors(*weights)
     return stacks, ranks
 
 
 def _tidy(alpha: float) -> float:
-    """Without the rounding of a float32 scale."""
+    """Round `alpha` to float32's precision, since it is recovered from a float32 scale."""
     alpha = float(f"{alpha:.7g}")
     return int(alpha) if alpha.is_integer() else alpha
 
 
-def _usual_and_others(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    ((usual, _),) = collections.Counter(values.values()).most_common(1)
-    return usual, {re.escape(module): v for module, v in values.items() if v != usual}
+def _default_and_pattern(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the most common value, and the others in the form of PEFT's `rank_pattern`."""
+    ((default, _),) = collections.Counter(values.values()).most_common(1)
+    return default, {
+        re.escape(module): value for module, value in values.items() if value != default
+    }
 
 
 def _shortest_names(model: ModelDefinition, modules: Collection[str]) -> list[str]:
-    """Ends of names by which PEFT finds `modules` and no others, if there are any."""
+    """Return short `target_modules` that match exactly `modules`, or [] if there are none."""
     in_layer = {model.base.family.in_layer(module)[1] for module in modules}
     for names in ({path.rpartition(".")[2] for path in in_layer}, in_layer):
         if {m for m in model.initial.projections if is_named(m, names)} == set(modules):

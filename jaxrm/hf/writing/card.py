@@ -1,4 +1,4 @@
-"""The model card of an export, with a program that scores as training did."""
+"""Write an export's model card, with a program that scores texts as training did."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.template import TurnMarks, fixed_clock, prints_date
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
-from jaxrm.hf.reading.hub import locate
+from jaxrm.hf.reading.hub import parse_model_name
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.classes import loading_class, loading_program, why_verl_fails
 from jaxrm.storage.paths import has_scheme
@@ -26,13 +26,8 @@ _PIPELINES = {
 _SCORE = '''
 
 def encode(text):
-    """The ids of a string or of a list of chat messages."""
-    {as_chat}is_plain = isinstance(text, str)
-    if is_plain:
-        {plain}
-    else:
-        {chat}
-    {ids}
+    """Return the token ids of a string, or of a list of chat messages."""
+{body}
 
 
 @torch.no_grad()
@@ -49,8 +44,9 @@ _STEP_SCORES = '''
 
 @torch.no_grad()
 def step_scores(prompt, steps):
-    """The outputs that it was trained for. `prompt` is a string, or a list of chat messages."""
-    is_plain, ends = isinstance(prompt, str), []
+    """Return the outputs at each step's end. `prompt` is a string, or a list of chat messages."""
+    is_plain = isinstance(prompt, str)
+    ends = []
     if is_plain:
         text = {prefix!r} + prompt.removeprefix({prefix!r}) + ("\\n" if prompt[-1:].strip() else "")
     else:
@@ -68,65 +64,71 @@ def step_scores(prompt, steps):
     return outputs[0, [batch.char_to_token(end) for end in ends]]
 '''
 
-_LAST_TURN = """while text[-1]["role"] != "assistant":  # A chat is read at the model's last turn.
+_LAST_TURN = """while text[-1]["role"] != "assistant":  # Score the last assistant turn.
     text = text[:-1]
 text = copy.deepcopy(text)
 for call in (call["function"] for turn in text for call in turn.get("tool_calls") or ()):
-    if isinstance(call["arguments"], str):  # OpenAI's API spells them as JSON.
+    if isinstance(call["arguments"], str):  # OpenAI's API gives them as a JSON string.
         call["arguments"] = json.loads(call["arguments"])"""
-_SAMPLED = """# A reply follows the generation prompt just as it was sampled, reasoning and all.
-asked = tokenizer.apply_chat_template(
+_SAMPLED_REPLY = """# Append the reply to the generation prompt as it was sampled.
+prompt = tokenizer.apply_chat_template(
     text[:-1], tokenize=False, add_generation_prompt=True{template}
 )
 reply = text[-1]["content"]
-if reply.lstrip().startswith("<think>") and asked.rstrip().endswith("<think>"):
-    asked = asked.rstrip().removesuffix("<think>")
-text = asked + {gap} + reply + {ending!r}"""
+if reply.lstrip().startswith("<think>") and prompt.rstrip().endswith("<think>"):
+    prompt = prompt.rstrip().removesuffix("<think>")
+text = prompt + {gap} + reply + {ending!r}"""
 _POLICY = """\
-# The last reply follows the generation prompt, as the model saw that when it wrote the reply.
-def render(turns, **more):
-    return tokenizer.apply_chat_template({turns}, tokenize=False{template}, **more)
+# The last reply must follow the generation prompt that the model saw when it wrote the reply.
+def render(turns, **options):
+    return tokenizer.apply_chat_template({turns}, tokenize=False{template}, **options)
 
-*before, reply = text
-asked, text = render(before, add_generation_prompt=True), render(text)
-if not text.startswith(asked):
-    alone = render([{{"role": "user", "content": "Q"}}, reply])
-    own = alone.partition("Q" + {opening!r})[2]
-    has_thought = own.lstrip().startswith({thoughts!r})
-    text = (asked.removesuffix({thought!r}) if {drops} else asked) + own"""
+*history, reply = text
+prompt = render(history, add_generation_prompt=True)
+text = render(text)
+if not text.startswith(prompt):
+    short_chat = render([{{"role": "user", "content": "Q"}}, reply])
+    reply_text = short_chat.partition("Q" + {opening!r})[2]
+{join}"""
+_JOIN_REPLY = "    text = prompt{trim} + reply_text"
+_JOIN_REASONING_REPLY = """\
+    if reply_text.lstrip().startswith({thoughts!r}):  # The reply opens its own reasoning.
+        prompt = prompt{trim}
+    text = prompt + reply_text"""
 _WORDS_APART = '''
 
 def adapted(turns):
-    """The template would lose or move the words before a call, so they get a turn of their own."""
-    found = []
+    """Give the text before a tool call its own turn, as the template would drop or move it."""
+    result = []
     for number, turn in enumerate(turns):
         calls = turn.get("tool_calls") or []
 {refusal}        if calls and turn.get("content"){answered}:
-            found.append({{key: value for key, value in turn.items() if key != "tool_calls"}})
+            result.append({{key: value for key, value in turn.items() if key != "tool_calls"}})
             turn = {{"role": "assistant", "content": "", "tool_calls": calls}}
-        found.append(turn)
-    return found
+        result.append(turn)
+    return result
 '''
 _REFUSAL = """\
         if {}:
-            raise ValueError("This chat needs more adapting. See the text above this program.")
+            raise ValueError("This program can't adapt this chat. See the note on chats above it.")
 """
 _ANSWERED = """ and any(
             later["role"] == "assistant" and not later.get("tool_calls") for later in turns[number:]
         )"""
 _HAS_MORE = 'if any(map(text[-1].get, ("tool_calls", "reasoning_content", "thinking"))):'
-_AS_QUESTION = """if isinstance(text, str):
-        text = [{"role": "user", "content": text}]
-    """
+_AS_QUESTION = """\
+if isinstance(text, str):
+    text = [{"role": "user", "content": text}]"""
 _ADAPTED = (
-    "jaxrm also adapts a chat that the template would refuse or print only in part, as with a "
-    "`developer` turn, a greeting, parallel calls, results out of order, or reasoning before a "
-    "verdict's question. And it keeps control tokens in a message as text. The program does "
-    "neither, so for such chats take the ids from `jaxrm score --ids`. "
+    "jaxrm adapts chats that the chat template would reject or render only in part, such as those "
+    "with a `developer` turn, an opening assistant turn, parallel tool calls, tool results out of "
+    "order, or reasoning before a verdict's question. It also escapes special tokens inside "
+    "messages. The program below does not do all of this, so get the token ids of such chats from "
+    "`jaxrm score --ids`."
 )
 _IDS_OF = {
     "before_pad": """ids = tokenizer(text, add_special_tokens=is_plain)["input_ids"]
-while len(ids) > 1 and ids[-1] == {pad_id}:  # It was trained to be read before this token.
+while len(ids) > 1 and ids[-1] == {pad_id}:  # The score is read before this token.
     ids.pop()
 return ids""",
     "eos": """text = text.rstrip("\\n")  # OpenRLHF ends every text in EOS.
@@ -134,6 +136,7 @@ if not text.endswith(tokenizer.eos_token):
     text += " " + tokenizer.eos_token
 return tokenizer(text, add_special_tokens=False)["input_ids"]""",
 }
+_IMPORTS = {"last_turn": "import copy\nimport json\n", "reply_start": "import re\n"}
 _PLAIN_IDS = 'return tokenizer(text, add_special_tokens=is_plain)["input_ids"]'
 
 _RESULTS = {
@@ -148,27 +151,29 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))
 """
 
 _WHY_TOKEN = (
-    "The head has a bias or is read at many tokens, which a stock sequence classifier can't do, so "
-    "the model is a token classifier. A text's score is the output at its last token. "
+    "The model is a token classifier, because its head has a bias or is read at many tokens, which "
+    "the sequence classifiers of `transformers` don't support. A text's score is the output at its "
+    "last token."
 )
 _STEPS = (
-    "It rates steps: the output at a step's last token is the logit of the step being right. With "
-    "two outputs, that logit is the second less the first. A solution's score is its lowest "
-    "step's, and not that of `score`, which reads a text's last token. "
+    "This is a process reward model: the output at a step's last token is the logit that the step "
+    "is correct. With two outputs, that logit is the second minus the first. A solution's score is "
+    "that of its lowest step, whereas `score` below reads only a text's last token."
 )
-_TURNS = "It rates a chat at the model's last turn. "
+_TURNS = "A chat is scored at its last assistant turn."
 _OTHER_BASE = (
-    "It was trained on NF4 kernels, not all of which `transformers` can make from this base, so "
-    "the program's scores differ from those in training. A merged export has the exact ones. "
+    "The adapter was trained on NF4 weights, and `transformers` can't quantize all of this base in "
+    "the same way. So the program's scores differ from those in training. A merged export gives "
+    "the exact scores."
 )
-_CRITIC = "It is a critic: the output at a token is the value of the next one. "
+_CRITIC = "This is a critic: the output at a token is the value for the next token."
 _VERL = "verl loads it as a token classifier, and OpenRLHF with its own class."
 _BIAS_OF_A_CRITIC = (
     "This critic's head has a bias. OpenRLHF would drop it, which shifts every value."
 )
 _APART = (
-    "Tokenize the prompt, each step and each separator apart, and join the ids: `encode` below "
-    "takes a text in one piece, which gives other ids. "
+    "Tokenize the prompt, each step and each separator separately, and concatenate the ids. "
+    "`encode` below tokenizes a text in one piece, which gives different ids."
 )
 
 _SGLANG_CLASSIFIERS = [
@@ -177,103 +182,139 @@ _SGLANG_CLASSIFIERS = [
 _VLLM = "vllm serve . --dtype bfloat16"
 _SGLANG = "python -m sglang.launch_server --model-path . --dtype bfloat16"
 _TYPE = (
-    "Name the type: left alone, both can run float32 weights in float16, which may overflow. "
-    "Scores round more in bfloat16 than in the program above."
+    "Always pass `--dtype`: by default, both servers may run float32 weights in float16, which can "
+    "overflow. Scores in bfloat16 are less precise than those of the program above."
 )
 _IDS = (
-    "Neither adds a prefix or a terminator to a text, so send the ids that `encode` gives. "
-    'To vLLM, post `{{"input": [ids], "use_activation": false}}` at `{route}`; without that '
-    "setting it returns probabilities."
+    "Neither server adds the training prefix or terminator to a text, so send the ids from "
+    '`encode`. With vLLM, post `{{"input": [ids], "use_activation": false}}` to `{route}`. Without '
+    "`use_activation`, it returns probabilities."
 )
 
 
 def model_card(trained: TrainedModel, as_adapter: bool) -> str:
-    base, task, tokenization = trained.model.base.weights, trained.task, trained.tokenization
+    """Return the text of an export's `README.md`."""
+    model = trained.model
+    base = model.base.weights
     on_hub = not (Path(base).is_dir() or has_scheme(base))
-    source = base if on_hub else Path(base).name
+    title = re.sub(r"[^A-Za-z0-9./-]+", " ", base if on_hub else Path(base).name)
     library = "peft" if as_adapter else "transformers"
-    header = [f"library_name: {library}", f"pipeline_tag: {_PIPELINES[task]}", "tags: [jaxrm]"]
-    header += [f"base_model: {json.dumps(locate(base).name)}"] if on_hub else []
-    program = loading_program(trained, as_adapter)
-    has_stock_class = loading_class(trained.model.base, task, as_adapter).stock
-    if trained.score_spec.ending == "last_turn":
-        program = "import copy\nimport json\n" + program
-    if trained.score_spec.ending == "reply_start":
-        program = "import re\n" + program
-    if task == "causal":
-        program += _GENERATE
-    else:
-        program += _scoring(task if has_stock_class else "token", tokenization, trained.score_spec)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
-    needs, remarks = f"`{library}`", _remarks(trained, as_adapter)
-    if as_adapter and (model := trained.model).code_book:
-        if not model.base.small_floats:
-            needs = "`peft` and `bitsandbytes`"
-        if model.base.small_floats or model.spec.moe:
-            remarks += _OTHER_BASE
-    return "\n".join(
-        [
-            *("---", *header, "---", ""),
-            f"# {re.sub(r'[^A-Za-z0-9./-]+', ' ', source)}, trained with jaxrm",
-            "",
-            f"{remarks}Using it takes only {needs}:",
-            *("", f"{fence}python", program + fence, ""),
-            *("## In vLLM and SGLang", "", *_serving(trained, as_adapter), ""),
-        ]
-    )
+    front_matter = [
+        f"library_name: {library}",
+        f"pipeline_tag: {_PIPELINES[trained.task]}",
+        "tags: [jaxrm]",
+    ]
+    if on_hub:
+        front_matter.append(f"base_model: {json.dumps(parse_model_name(base).name)}")
+    packages = f"`{library}`"
+    if as_adapter and model.code_book and not model.base.small_floats:
+        packages += " and `bitsandbytes`"
+    program = _program(trained, as_adapter)
+    fence = _backticks_around(program, at_least=3)
+    paragraphs = [
+        "\n".join(["---", *front_matter, "---"]),
+        f"# {title}, trained with jaxrm",
+        *_description(trained, as_adapter),
+        f"You need only {packages} to use the model:",
+        f"{fence}python\n{program}{fence}",
+        "## In vLLM and SGLang",
+        *_serving(trained, as_adapter),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _backticks_around(text: str, at_least: int) -> str:
+    """Return a Markdown code delimiter that is longer than any run of backticks in `text`."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(at_least, longest + 1)
+
+
+def _inline_code(text: str) -> str:
+    """Return Markdown that shows any `text` literally, on one line."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    delimiter = _backticks_around(text, at_least=1)
+    padding = " " if "`" in text else ""
+    return f"{delimiter}{padding}{text}{padding}{delimiter}"
 
 
 def critic_warnings(trained: TrainedModel, as_adapter: bool) -> list[str]:
-    """Return what an RL trainer would lose of this export, if it is a critic."""
-    found = [why_verl_fails(trained, as_adapter), trained.has_bias and _BIAS_OF_A_CRITIC]
-    return [warning for warning in found if warning] if trained.score_spec.is_critic else []
+    """Return warnings about what an RL trainer would fail to load, if the export is a critic."""
+    if not trained.score_spec.is_critic:
+        return []
+    warnings = []
+    if reason := why_verl_fails(trained, as_adapter):
+        warnings.append(reason)
+    if trained.has_bias:
+        warnings.append(_BIAS_OF_A_CRITIC)
+    return warnings
 
 
-def _remarks(trained: TrainedModel, as_adapter: bool) -> str:
-    settings, remarks = trained.tokenization.settings, ""
+def _description(trained: TrainedModel, as_adapter: bool) -> list[str]:
+    """Return the paragraphs that say how the model was trained, and what its outputs mean."""
+    model = trained.model
+    settings = trained.tokenization.settings
+    score_spec = trained.score_spec
+    paragraphs = []
     if trained.objective:
-        remarks += (
-            f"The objective was `{trained.objective['name']}`, on texts of at most "
-            f"{settings.max_length} tokens. "
+        name = _inline_code(str(trained.objective["name"]))  # A user's loss may have any name.
+        paragraphs.append(
+            f"The model was trained with the objective {name}, on texts of at most "
+            f"{settings.max_length} tokens."
         )
     if prints_date(trained.tokenization.tokenizer):
-        remarks += f"The chat template prints a date, which the program fixes at {settings.date}. "
+        paragraphs.append(
+            f"The chat template prints the date, which the program below sets to {settings.date}."
+        )
     if settings.as_chat:
-        remarks += "A prompt and its response were rendered as a chat, so pass them as messages. "
-    if settings.as_chat and not settings.is_first_revision:
-        remarks += _ADAPTED
+        paragraphs.append("Prompts and responses were rendered as chats, so pass them as messages.")
+    # Without `as_chat` the data may still have held chats, and nothing saved says whether it did.
+    if not settings.is_first_revision:
+        paragraphs.append(_ADAPTED)
     if trained.task == "token":
-        remarks += _WHY_TOKEN
-    if trained.score_spec.is_critic:
-        claim = [] if why_verl_fails(trained, as_adapter) else [_VERL]
-        remarks += f"{_CRITIC}{' '.join(claim + critic_warnings(trained, as_adapter))} "
-    if trained.score_spec.ending == "last_turn":
-        remarks += _TURNS
-    elif trained.score_spec.rates_steps:
-        separator = re.sub(r"[^\w ]", lambda c: f"&#{ord(c[0])};", repr(settings.step_separator))
-        remarks += f"{_STEPS}Each step ends in {separator}. "
-        remarks += _APART if settings.steps_apart else ""
-    return remarks
+        paragraphs.append(_WHY_TOKEN)
+    if score_spec.is_critic:
+        sentences = [_CRITIC]
+        if not why_verl_fails(trained, as_adapter):
+            sentences.append(_VERL)
+        paragraphs.append(" ".join(sentences + critic_warnings(trained, as_adapter)))
+    if score_spec.ending == "last_turn":
+        paragraphs.append(_TURNS)
+    elif score_spec.rates_steps:
+        separator = _inline_code(repr(settings.step_separator))
+        paragraphs.append(f"{_STEPS} Each step ends in {separator}.")
+        if settings.steps_apart:
+            paragraphs.append(_APART)
+    if as_adapter and model.code_book and (model.base.small_floats or model.spec.moe):
+        paragraphs.append(_OTHER_BASE)
+    return paragraphs
+
+
+def _program(trained: TrainedModel, as_adapter: bool) -> str:
+    """Return the card's Python program, which loads the model and scores or generates text."""
+    imports = _IMPORTS.get(trained.score_spec.ending, "")
+    loading = imports + loading_program(trained, as_adapter)
+    if trained.task == "causal":
+        return loading + _GENERATE
+    # A class that the card defines gives its outputs at every token.
+    is_stock = loading_class(trained.model.base, trained.task, as_adapter).stock
+    task = trained.task if is_stock else "token"
+    return loading + _scoring(task, trained.tokenization, trained.score_spec)
 
 
 def _scoring(task: Task, tokenization: Tokenization, score_spec: ScoreSpec) -> str:
-    ids = _IDS_OF.get(score_spec.ending, _PLAIN_IDS).format(pad_id=score_spec.pad_id)
-    is_asked = tokenization.settings.as_chat and score_spec.ending == "reply_start"
-    program = _adapting(tokenization) + _SCORE.format(
-        as_chat=_AS_QUESTION * is_asked,
-        plain=textwrap.indent(_plain_text(tokenization, score_spec), 8 * " ").lstrip(),
-        chat=textwrap.indent(_chat_text(tokenization, score_spec), 8 * " ").lstrip(),
-        ids=textwrap.indent(ids, 4 * " ").lstrip(),
-        result=_RESULTS[task],
-    )
+    """Return the code that defines `encode`, `score` and, if it applies, `step_scores`."""
+    body = _indent(_encode_body(tokenization, score_spec))
+    program = _adapting(tokenization) + _SCORE.format(body=body, result=_RESULTS[task])
     settings = tokenization.settings
-    # A separator that ends in a space shares its token with the next step's first word.
-    is_simple = settings.replies == "sampled" and not settings.step_separator.endswith(" ")
-    if (
+    has_step_scores = (
         score_spec.rates_steps
-        and is_simple
-        and not (score_spec.rates_turns or settings.steps_apart)
-    ):
+        and not score_spec.rates_turns
+        and not settings.steps_apart
+        and settings.replies == "sampled"
+        # A separator that ends in a space shares its token with the next step's first word.
+        and not settings.step_separator.endswith(" ")
+    )
+    if has_step_scores:
         program += _STEP_SCORES.format(
             prefix=settings.prefix,
             template=_template_argument(tokenization),
@@ -283,7 +324,27 @@ def _scoring(task: Task, tokenization: Tokenization, score_spec: ScoreSpec) -> s
     return program
 
 
+def _encode_body(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
+    """Return the body of the card's function `encode`."""
+    lines = []
+    if tokenization.settings.as_chat and score_spec.ending == "reply_start":
+        lines.append(_AS_QUESTION)
+    lines.append("is_plain = isinstance(text, str)")
+    if plain := _plain_text(tokenization, score_spec):
+        lines += ["if is_plain:", _indent(plain), "else:"]
+    else:
+        lines.append("if not is_plain:")
+    lines.append(_indent(_chat_text(tokenization, score_spec)))
+    lines.append(_IDS_OF.get(score_spec.ending, _PLAIN_IDS).format(pad_id=score_spec.pad_id))
+    return "\n".join(lines)
+
+
+def _indent(code: str) -> str:
+    return textwrap.indent(code, "    ")
+
+
 def _template_argument(tokenization: Tokenization) -> str:
+    """Return the `chat_template` argument that the card's code needs, with a comma, or ""."""
     if prints_date(tokenization.tokenizer):
         clock = fixed_clock(tokenization.settings.date)
         return f", chat_template={clock!r} + tokenizer.get_chat_template()"
@@ -292,8 +353,10 @@ def _template_argument(tokenization: Tokenization) -> str:
 
 
 def _plain_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
-    """The lines that give a string all that training gave it."""
-    prefix, terminator, lines = tokenization.settings.prefix, tokenization.terminator, []
+    """Return the code, if any, that adds training's prefix and ending to a string."""
+    prefix = tokenization.settings.prefix
+    terminator = tokenization.terminator
+    lines = []
     if prefix:
         lines.append(f"text = {prefix!r} + text.removeprefix({prefix!r})")
     if score_spec.question[:1].strip():
@@ -303,40 +366,38 @@ def _plain_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     elif terminator and score_spec.ending != "reply_start":
         lines.append(f"text = text.removesuffix({terminator!r}) + {terminator!r}")
     if score_spec.ending == "reply_start" and not tokenization.settings.is_first_revision:
-        space = ' + " "' * tokenization.settings.space_before_answer
+        space = ' + " "' if tokenization.settings.space_before_answer else ""
         lines.append(f"if re.match({BEFORE_A_SPACE.pattern!r}, text[-1:]):  # Before the answer.")
         lines.append(f'    text = text.rstrip(" "){space}')
-    return "\n".join(lines) or "pass"
+    return "\n".join(lines)
 
 
 def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
-    """The lines that make a string of messages."""
-    template, lines = _template_argument(tokenization), []
+    """Return the code that renders a list of messages as a string."""
+    template = _template_argument(tokenization)
+    lines = []
     if score_spec.ending == "last_turn":
         lines.append(_LAST_TURN)
-    is_whole = tokenization.settings.replies not in ("policy", "sampled")
-    if _adapting(tokenization) and (is_whole or score_spec.ending == "reply_start"):
+    renders_whole_chat = tokenization.settings.replies not in ("policy", "sampled")
+    if _adapting(tokenization) and (renders_whole_chat or score_spec.ending == "reply_start"):
         lines.append("text = adapted(text)")
     if score_spec.question:
         lines.append(f'text = [*text, {{"role": "user", "content": {score_spec.question!r}}}]')
     settings, marks = tokenization.settings, tokenization.marks
     if score_spec.ending == "reply_start":
-        asking = f"tokenize=False, add_generation_prompt=True{template}"
+        arguments = f"tokenize=False, add_generation_prompt=True{template}"
         lines += [
-            f"text = tokenizer.apply_chat_template(text, {asking})",
+            f"text = tokenizer.apply_chat_template(text, {arguments})",
             *_to_answer(tokenization),
         ]
     elif settings.replies == "sampled":
-        sampled = _SAMPLED.format(template=template, gap=_gap(marks, "reply"), ending=marks.ending)
-        other = _as_policy(tokenization, template)
+        sampled = _SAMPLED_REPLY.format(
+            template=template, gap=_gap(marks, "reply"), ending=marks.ending
+        )
+        templated = _as_policy(tokenization, template)
         if _adapting(tokenization):
             sampled = "text = [*adapted(text[:-1]), text[-1]]\n" + sampled
-        lines += [
-            _HAS_MORE,
-            textwrap.indent(other, "    "),
-            "else:",
-            textwrap.indent(sampled, "    "),
-        ]
+        lines += [_HAS_MORE, _indent(templated), "else:", _indent(sampled)]
     elif settings.replies == "policy":
         lines.append(_as_policy(tokenization, template))
     else:
@@ -345,70 +406,79 @@ def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
 
 
 def _adapting(tokenization: Tokenization) -> str:
-    """Return the function `adapted`, if the template needs it. It refuses what it can't follow."""
+    """Return the code of the card's function `adapted`, or "" if the template needs none.
+
+    That function raises for a chat that it can't adapt as jaxrm does.
+    """
     if tokenization.settings.is_first_revision:
         return ""
     changes = tokenization.chats.template.dialects[0].changes_to_calls
     if "words apart" not in changes:
         return ""
-    refused = ["len(calls) > 1"] * ("in sequence" in changes)
-    refused += ['(calls and turn.get("content"))'] * ("mended" in changes)
-    answered = _ANSWERED * ("words as reasoning" in changes)
+    refused = []
+    if "in sequence" in changes:
+        refused.append("len(calls) > 1")
+    if "mended" in changes:
+        refused.append('(calls and turn.get("content"))')
+    answered = _ANSWERED if "words as reasoning" in changes else ""
     refusal = _REFUSAL.format(" or ".join(refused)) if refused else ""
     return _WORDS_APART.format(refusal=refusal, answered=answered)
 
 
 def _as_policy(tokenization: Tokenization, template: str) -> str:
-    """Return the lines for a last reply that the template prints."""
+    """Return the code that renders a chat's last reply with the template, after its prompt."""
     if tokenization.settings.is_first_revision:
         return f"text = tokenizer.apply_chat_template(text, tokenize=False{template})"
-    asked = tokenization.chats.verdicts.answer_opening({})[0]
-    thought = last_thought(asked)
+    generation_prompt = tokenization.chats.verdicts.answer_opening({})[0]
+    thought = last_thought(generation_prompt)
+    trim = f".removesuffix({thought!r})" if thought else ""
+    join = _JOIN_REASONING_REPLY if THOUGHT in with_think_tags(thought) else _JOIN_REPLY
     return _POLICY.format(
         turns="adapted(turns)" if _adapting(tokenization) else "turns",
         template=template,
-        opening=asked.removesuffix(thought),
-        thought=thought,
-        thoughts=(*REASONING.opens, THOUGHT),
-        drops="has_thought" if THOUGHT in with_think_tags(thought) else "True",
+        opening=generation_prompt.removesuffix(thought),
+        join=join.format(trim=trim, thoughts=(*REASONING.opens, THOUGHT)),
     )
 
 
 def _gap(marks: TurnMarks, reply: str) -> str:
-    """Return an expression for what comes before the words of the variable `reply`."""
+    """Return code for the text between the generation prompt and the expression `reply`."""
     if not marks.channel:
         return repr(marks.gap)
-    names_its_own = f'{reply}.startswith("<|") or {marks.channel_end!r} in {reply}'
-    return f'("" if {names_its_own} else {marks.channel!r})'
+    has_channel = f'{reply}.startswith("<|") or {marks.channel_end!r} in {reply}'
+    return f'("" if {has_channel} else {marks.channel!r})'
 
 
 def _to_answer(tokenization: Tokenization) -> list[str]:
-    """Return the line that goes on from the generation prompt to where a verdict is read."""
-    asked, opening = tokenization.chats.verdicts.answer_opening({})
+    """Return the code, if any, that extends the generation prompt to where a verdict is read."""
+    generation_prompt, opening = tokenization.chats.verdicts.answer_opening({})
     if not tokenization.settings.is_first_revision:
         opening = at_answer(Rendered(opening, True), tokenization.settings.space_before_answer).text
-    return [f"text = text.removesuffix({asked!r}) + {opening!r}"] * (asked != opening)
+    if generation_prompt == opening:
+        return []
+    return [f"text = text.removesuffix({generation_prompt!r}) + {opening!r}"]
 
 
 def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:
-    """How vLLM and SGLang serve the export."""
+    """Return the paragraphs on how to serve the export with vLLM and SGLang."""
     base, task = trained.model.base, trained.task
     if as_adapter:
-        return ["Merge it first, with `jaxrm export . --format merged --output FOLDER`."]
-    if task == "causal":
-        return ["```sh", _VLLM, _SGLANG, "```", "", _TYPE]
-    found = loading_class(base, task, as_adapter)
+        return ["Merge the adapter first, with `jaxrm export . --format merged --output FOLDER`."]
     if task == "token" and base.family.token_head != "score":
-        return ["Neither has a place for this head. Use `jaxrm serve .`, which has vLLM's routes."]
-    commands = [f"{_VLLM} --runner pooling"]
-    remarks = [_TYPE, _IDS.format(route="/classify" if task == "sequence" else "/pooling")]
-    if task == "token":
-        remarks.append("That route gives the outputs at many tokens, and not only the last.")
-    if found.name in _SGLANG_CLASSIFIERS:
-        commands.append(f"{_SGLANG} --is-embedding")
-        remarks.append(
-            'To SGLang, post `{"input_ids": [ids]}` at `/classify`; the scores are in `embedding`.'
-        )
-    else:
-        remarks.append("For SGLang, no command is known that gives these scores.")
-    return ["```sh", *commands, "```", "", " ".join(remarks)]
+        return ["Neither server can load this head. Use `jaxrm serve .`, which has vLLM's routes."]
+    commands = [_VLLM, _SGLANG]
+    sentences = [_TYPE]
+    if task != "causal":
+        commands = [f"{_VLLM} --runner pooling"]
+        sentences.append(_IDS.format(route="/classify" if task == "sequence" else "/pooling"))
+        if task == "token":
+            sentences.append("That route returns the outputs at many tokens, not only the last.")
+        if loading_class(base, task, as_adapter).name in _SGLANG_CLASSIFIERS:
+            commands.append(f"{_SGLANG} --is-embedding")
+            sentences.append(
+                'With SGLang, post `{"input_ids": [ids]}` to `/classify`. The scores are in '
+                "`embedding`."
+            )
+        else:
+            sentences.append("No SGLang command is known to give these scores.")
+    return ["\n".join(["```sh", *commands, "```"]), " ".join(sentences)]

@@ -1,4 +1,4 @@
-"""Which class of `transformers` loads an export, and the program that does so."""
+"""Choose the `transformers` class that loads an export, and write the code that loads it."""
 
 import dataclasses
 import importlib
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading.folder import CLASSIFIERS, ModelFolder, Task
-from jaxrm.hf.reading.hub import locate
+from jaxrm.hf.reading.hub import parse_model_name
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.hf.writing.expanding import expanding_program, needs_expanding
+from jaxrm.hf.writing.base_conversion import conversion_program, needs_conversion
 
 _FLOAT32 = "dtype=torch.float32,  # Or bfloat16, for half the memory and less exact scores."
 _NF4 = """\
@@ -19,18 +19,18 @@ quantization_config=BitsAndBytesConfig(
     ),"""
 _MXFP4 = "quantization_config=Mxfp4Config(dequantize=True),"
 _WIDEN_MXFP4 = """\
-for weight in model.parameters():  # Some versions expand MXFP4 to bfloat16, whatever the dtype.
+for weight in model.parameters():  # Some versions dequantize MXFP4 to bfloat16 in any case.
     if weight.dtype == torch.bfloat16:
         weight.data = weight.data.to(model.dtype)
 """
-"""Without it, `transformers` on a GPU would round the activations too."""
+"""Code that upcasts MXFP4 weights. Otherwise a GPU would round the activations to bfloat16 too."""
 
-_OWN_CLASS = '''\
+_CUSTOM_CLASS = '''\
 from transformers.modeling_outputs import TokenClassifierOutput
 
 
 class {name}({prefix}PreTrainedModel):
-    """`transformers` has no such class. This one gives the outputs at every token."""
+    """`transformers` has no such class. This one returns the head's outputs at every token."""
 
     config_class = {config}
 
@@ -42,15 +42,15 @@ class {name}({prefix}PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids, attention_mask=None, **_):
-        found = self.model(input_ids=input_ids, attention_mask=attention_mask)
-        return TokenClassifierOutput(logits=self.score(found.last_hidden_state))
+        outputs = self.model(input_ids=input_ids, attention_mask=attention_mask)
+        return TokenClassifierOutput(logits=self.score(outputs.last_hidden_state))
 
 '''
 
 _TWO_LAYERS = '''\
 
 class RewardModel(Qwen2ForTokenClassification):
-    """The Auto classes would put a new, random layer in place of this head."""
+    """This class has the two-layer head, which the Auto classes would initialize at random."""
 
     def __init__(self, config):
         super().__init__(config)
@@ -64,24 +64,30 @@ class RewardModel(Qwen2ForTokenClassification):
 
 @dataclasses.dataclass(frozen=True)
 class LoadingClass:
+    """This describes the `transformers` class that loads an export."""
+
     name: str
     multimodal: bool
     """Whether it holds the text model inside a multimodal one."""
     stock: bool = True
-    """If not, the export's card defines it."""
+    """Whether `transformers` has this class. If not, the model card defines it."""
     auto: bool = True
     """Whether the Auto class of its task finds it."""
 
 
 def base_name(model: ModelDefinition) -> str:
-    """A hub id, or a path that holds from any working directory."""
+    """Return the base model's hub id, URL or absolute path."""
     folder = Path(model.base.weights)
     return str(folder.resolve()) if folder.is_dir() else model.base.weights
 
 
 def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingClass:
-    """An adapter is loaded onto its base. A merged model leaves the towers out, if it can."""
-    # Without torch, the package's attribute of this name is a stand-in that raises.
+    """Return the class that loads an export of `base` for `task`.
+
+    An adapter needs a class that fits its base. A merged model drops a multimodal base's towers, if
+    a text-only class exists.
+    """
+    # Without torch, the package's attribute of this name is a placeholder that raises.
     modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
 
     classes = {
@@ -89,17 +95,17 @@ def loading_class(base: ModelFolder, task: Task, as_adapter: bool) -> LoadingCla
         "sequence": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
         "token": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     }[task]
-    text = classes.get(base.family.model_type)
-    whole = classes.get(base.multimodal.model_type) if base.multimodal else None
-    needs_whole = as_adapter and base.multimodal is not None
-    if text and not needs_whole:
-        return LoadingClass(text, multimodal=False)
-    if whole:
-        return LoadingClass(whole, multimodal=whole != text)
-    prefix = class_prefix(base, needs_whole)
+    text_class = classes.get(base.family.model_type)
+    multimodal_class = classes.get(base.multimodal.model_type) if base.multimodal else None
+    needs_multimodal = as_adapter and base.multimodal is not None
+    if text_class and not needs_multimodal:
+        return LoadingClass(text_class, multimodal=False)
+    if multimodal_class:
+        return LoadingClass(multimodal_class, multimodal=multimodal_class != text_class)
+    prefix = class_prefix(base, needs_multimodal)
     if task == "causal":
         return LoadingClass(f"{prefix}ForConditionalGeneration", multimodal=True, auto=False)
-    return LoadingClass(prefix + CLASSIFIERS[task], needs_whole, stock=False, auto=False)
+    return LoadingClass(prefix + CLASSIFIERS[task], needs_multimodal, stock=False, auto=False)
 
 
 def class_prefix(base: ModelFolder, multimodal: bool) -> str:
@@ -107,31 +113,33 @@ def class_prefix(base: ModelFolder, multimodal: bool) -> str:
 
 
 def why_no_stock_class(base: ModelFolder, task: Task, as_adapter: bool) -> str | None:
-    if (found := loading_class(base, task, as_adapter)).stock:
+    """Return a warning if `transformers` has no class for this export, or else None."""
+    model_class = loading_class(base, task, as_adapter)
+    if model_class.stock:
         return None
     advice = ""
     if task == "token" and loading_class(base, "sequence", as_adapter).stock:
         advice = " A head without a bias that is read only at the last token has a stock class."
     return (
-        f"transformers has no {found.name}, so its Auto classes won't load this run's export. "
-        "`jaxrm score` and `jaxrm serve` will, and so will the program in the export's README.md, "
-        f"which defines that class and needs no jaxrm.{advice}"
+        f"transformers has no {model_class.name}, so its Auto classes won't load this run's "
+        "export. `jaxrm score` and `jaxrm serve` will, and so will the program in the export's "
+        f"README.md, which defines that class and needs no jaxrm.{advice}"
     )
 
 
 def why_verl_fails(trained: TrainedModel, as_adapter: bool) -> str | None:
-    """Say why verl would not load this critic's head, which it seeks only by the Auto class."""
-    found = loading_class(trained.model.base, "token", as_adapter=False)
+    """Return why verl, which uses the Auto class, would not load this critic's head, or None."""
+    model_class = loading_class(trained.model.base, "token", as_adapter=False)
     if trained.two_layers:
-        return "verl would put a random head in the place of this critic's, which has two layers."
-    if not found.stock:
+        return "verl would replace this critic's two-layer head with a random head."
+    if not model_class.stock:
         return (
             f"transformers has no token classifier for {trained.model.base.family.model_type}, so "
             "verl would give this critic a random head."
         )
-    if found.multimodal:
+    if model_class.multimodal:
         return (
-            f"verl gives this critic a random head unless its transformers has {found.name}. "
+            f"verl gives this critic a random head unless its transformers has {model_class.name}. "
             "verl 0.9 allows versions that lack it, such as 5.5."
         )
     if as_adapter:
@@ -140,70 +148,86 @@ def why_verl_fails(trained: TrainedModel, as_adapter: bool) -> str | None:
 
 
 def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
-    """The start of a model card's program, which defines `model` and `tokenizer`."""
-    model, base = trained.model, trained.model.base
-    found = loading_class(base, trained.task, as_adapter)
+    """Return the start of a model card's program, which defines `model` and `tokenizer`."""
+    base = trained.model.base
+    model_class = loading_class(base, trained.task, as_adapter)
     suffix = CLASSIFIERS.get(trained.task, "ForCausalLM")
-    expands = as_adapter and needs_expanding(base)
-    # An Auto class takes no weights but a folder's.
-    loader = f"AutoModel{suffix}" if found.auto and not expands else found.name
-    place = locate(base_name(model))
-    # PEFT's Auto classes know only stock classes, and no base in a subfolder.
-    in_two_steps = as_adapter and (expands or not found.auto or bool(place.subfolder))
-    of_peft = "PeftModel" if in_two_steps else f"AutoPeftModel{suffix}"
-    imports, definition, arguments = ["AutoTokenizer"], "", ['attn_implementation="eager",']
+    converts_base = as_adapter and needs_conversion(base)
+    # An Auto class takes no `state_dict` argument.
+    loader = f"AutoModel{suffix}" if model_class.auto and not converts_base else model_class.name
+    location = parse_model_name(base_name(trained.model))
+    # PEFT's Auto classes need a base that has an Auto class, and is not in a subfolder.
+    loads_base_first = as_adapter and (
+        converts_base or not model_class.auto or bool(location.subfolder)
+    )
+
+    imports = ["AutoTokenizer"]
+    definition = ""
     if trained.two_layers:
         loader, definition = "RewardModel", _TWO_LAYERS
         imports.append("Qwen2ForTokenClassification")
-    elif not found.stock:
-        prefix = class_prefix(base, found.multimodal)
-        config = f"{prefix}Config" if found.multimodal else type(base.config).__name__
+    elif not model_class.stock:
+        prefix = class_prefix(base, model_class.multimodal)
+        config = f"{prefix}Config" if model_class.multimodal else type(base.config).__name__
         imports += ["AutoModel", config, f"{prefix}PreTrainedModel"]
         bias = trained.task == "token"
-        definition = _OWN_CLASS.format(name=loader, prefix=prefix, config=config, bias=bias)
-    elif in_two_steps or not as_adapter:
+        definition = _CUSTOM_CLASS.format(name=loader, prefix=prefix, config=config, bias=bias)
+    elif loads_base_first or not as_adapter:
         imports.append(loader)
-    if as_adapter:
-        arguments.append(_FLOAT32)
-        if model.head and not expands:
-            arguments.append(f"num_labels={model.head.outputs},")
-        if base.task != "causal" and len(base.config.id2label) != len(trained.score_spec.outputs):
-            arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
-        if base.small_floats == "MXFP4":
-            imports.append("Mxfp4Config")
-            arguments.append(_MXFP4)
-        elif model.code_book and not base.quantization:
-            imports.append("BitsAndBytesConfig")
-            arguments.append(_NF4)
 
-    other_imports = loading = ""
+    other_imports = "import torch\n"
     if not as_adapter:
         loading = f'model = {loader}.from_pretrained(folder, attn_implementation="eager").eval()\n'
-    elif in_two_steps:
-        where = {"revision": place.revision, "subfolder": place.subfolder}
-        first = [f"{place.name!r},", *(f"{k}={v!r}," for k, v in where.items() if v)]
-        if expands:
-            labels = model.head.outputs if model.head else None
-            other_imports, loading = expanding_program(base, place, labels)
-            imports.append("AutoConfig")
-            first = ["None,", "config=config,", "state_dict=state,"]
-        loading += f"base = {_call(loader, first + arguments)}\n"
-        loading += "model = PeftModel.from_pretrained(base, folder).eval()\n"
     else:
-        loading = f"model = {_call(of_peft, ['folder,', *arguments])}.eval()\n"
-    if as_adapter:
-        text_config = "config.get_text_config()" if found.multimodal else "config"
+        arguments, argument_imports = _base_arguments(trained, converts_base)
+        imports += argument_imports
+        peft_class = "PeftModel" if loads_base_first else f"AutoPeftModel{suffix}"
+        other_imports += f"from peft import {peft_class}\n"
+        if converts_base:
+            labels = trained.model.head.outputs if trained.model.head else None
+            conversion_imports, loading = conversion_program(base, location, labels)
+            other_imports = conversion_imports + other_imports
+            imports.append("AutoConfig")
+            source = ["None,", "config=config,", "state_dict=state,"]
+        else:
+            loading = ""
+            options = {"revision": location.revision, "subfolder": location.subfolder}
+            source = [f"{location.name!r},"]
+            source += [f"{key}={value!r}," for key, value in options.items() if value]
+        if loads_base_first:
+            loading += f"base = {_call(loader, source + arguments)}\n"
+            loading += "model = PeftModel.from_pretrained(base, folder).eval()\n"
+        else:
+            loading += f"model = {_call(peft_class, ['folder,', *arguments])}.eval()\n"
+        text_config = "config.get_text_config()" if model_class.multimodal else "config"
         loading += f"model.{text_config}.pad_token_id = tokenizer.pad_token_id\n"
-        loading += _WIDEN_MXFP4 if base.small_floats == "MXFP4" else ""
+        if base.small_floats == "MXFP4":
+            loading += _WIDEN_MXFP4
     return (
-        f"{other_imports}import torch\n"
-        + (f"from peft import {of_peft}\n" if as_adapter else "")
+        other_imports
         + f"from transformers import {', '.join(sorted(imports))}\n{definition}\n"
-        + f'folder = "."  # Where this {"adapter" if as_adapter else "model"} is.\n'
+        + f'folder = "."  # The folder of this {"adapter" if as_adapter else "model"}.\n'
         + 'tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right")\n'
         + loading
     )
 
 
+def _base_arguments(trained: TrainedModel, converts_base: bool) -> tuple[list[str], list[str]]:
+    """Return the keyword arguments that load an adapter's base, and the imports that they need."""
+    model = trained.model
+    base = model.base
+    arguments = ['attn_implementation="eager",', _FLOAT32]
+    if model.head and not converts_base:
+        arguments.append(f"num_labels={model.head.outputs},")
+    if base.task != "causal" and len(base.config.id2label) != len(trained.score_spec.outputs):
+        arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
+    if base.small_floats == "MXFP4":
+        return [*arguments, _MXFP4], ["Mxfp4Config"]
+    if model.code_book and not base.quantization:
+        return [*arguments, _NF4], ["BitsAndBytesConfig"]
+    return arguments, []
+
+
 def _call(loader: str, arguments: list[str]) -> str:
+    """Return the code of a `from_pretrained` call with one argument on each line."""
     return f"{loader}.from_pretrained(\n" + "".join(f"    {line}\n" for line in arguments) + ")"

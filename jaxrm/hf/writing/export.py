@@ -1,4 +1,4 @@
-"""Write a model as a folder that stock `transformers` or PEFT loads. It runs on the host alone."""
+"""Export a model as a folder that `transformers` or PEFT loads. This uses no accelerator."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrm.errors import UserError
 from jaxrm.hf import fingerprints
-from jaxrm.hf.config_file import for_both_majors
+from jaxrm.hf.config_file import for_transformers_4_and_5
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading import experts
@@ -28,7 +28,7 @@ from jaxrm.hf.writing.shards import write_shards
 from jaxrm.hf.writing.torch_files import write_value_model, write_verifier
 from jaxrm.json_files import write_json
 from jaxrm.parallel.placement import Index, clip, extent
-from jaxrm.storage.copies import place_of
+from jaxrm.storage.copies import cache_path_of
 from jaxrm.storage.paths import has_scheme
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,13 @@ Format = Literal["auto", "adapter", "merged", "merged_unquantized", "state_dict"
 def export(
     trained: TrainedModel, folder: Path, dtype: str = "float32", form: Format = "auto"
 ) -> None:
-    """`auto` is an adapter where that can hold the model. A state dict is a file, not a folder."""
-    model, tokenizer = trained.model, trained.tokenization.tokenizer
+    """Write `trained` to `folder` in the format `form`, with weights of `dtype`.
+
+    `auto` writes a PEFT adapter if the model can be one, and otherwise a merged model. `state_dict`
+    writes a single file at `folder`.
+    """
+    model = trained.model
+    tokenizer = trained.tokenization.tokenizer
     if model.extension:
         return model.extension.export(trained, folder, jnp.dtype(dtype), form)
     if form == "state_dict":
@@ -49,11 +54,10 @@ def export(
     if form == "adapter" and reason:
         raise UserError(f"The model can't be written as an adapter: {reason}. Use --format merged.")
     as_adapter = form in ("auto", "adapter") and not reason
-    sources = [
-        model.base.folder,
-        *([model.initial.adapter.folder] if model.initial.adapter else []),
-    ]
-    local = place_of(folder) if has_scheme(folder) else folder
+    sources = [model.base.folder]
+    if model.initial.adapter:
+        sources.append(model.initial.adapter.folder)
+    local = cache_path_of(folder) if has_scheme(folder) else folder
     if local.resolve() in [source.resolve() for source in sources]:
         raise UserError(f"The model is read from {folder}. Choose another folder to write to.")
     pad, pad_id = None, tokenizer.pad_token_id
@@ -62,53 +66,48 @@ def export(
 
     for warning in critic_warnings(trained, as_adapter):
         logger.warning("%s", warning)
-    notes = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
+    metadata = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
-        notes |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
-    with replacing(folder, notes) as draft, trained.checked_afterwards() as trained:
+        metadata |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
+    with replacing(folder, metadata) as staging, trained.checked_afterwards() as trained:
         if as_adapter:
-            write_adapter(trained, draft, jnp.dtype(dtype))
+            write_adapter(trained, staging, jnp.dtype(dtype))
         else:
-            _write_merged(trained, draft, dtype, pad_id, form == "merged_unquantized")
-        write_verifier(trained, draft)
+            _write_merged(trained, staging, dtype, pad_id, form == "merged_unquantized")
+        write_verifier(trained, staging)
         tokenizer_class = type(tokenizer).__name__ if as_adapter else None
-        copy_tokenizer(model.base.tokenizer_folder, draft, pad, tokenizer_class)
+        copy_tokenizer(model.base.tokenizer_folder, staging, pad, tokenizer_class)
         if getattr(tokenizer, "has_processors_template", False) and tokenizer.chat_template:
-            (draft / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
-        (draft / CARD_FILE).write_text(model_card(trained, as_adapter), encoding="utf-8")
+            (staging / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+        (staging / CARD_FILE).write_text(model_card(trained, as_adapter), encoding="utf-8")
 
 
 def export_bytes(model: ModelDefinition) -> int:
-    """The size of the default export, at most."""
+    """Return an upper bound on the size of the weights in the default export."""
+    specs = model.param_specs.items()
     if model.extension:
-        param_specs = [
-            param_spec
-            for name, param_spec in model.param_specs.items()
-            if not name.startswith("decoder.")
-        ]
+        exported = [spec for name, spec in specs if not name.startswith("decoder.")]
     elif why_not_adapter(model) is None:
-        param_specs = [
-            param_spec
-            for name, param_spec in model.param_specs.items()
-            if name.endswith((".a", ".b"))
-        ]
+        exported = [spec for name, spec in specs if name.endswith((".a", ".b"))]
     else:
-        param_specs = [link.param_spec for link in model.links.values()]
-    param_specs += [
-        param_spec for name, param_spec in model.param_specs.items() if name.startswith("head.")
-    ]
-    return 4 * sum(math.prod(param_spec.shape) for param_spec in param_specs)
+        exported = [mapping.param_spec for mapping in model.links.values()]
+    exported += [spec for name, spec in specs if name.startswith("head.")]
+    return 4 * sum(math.prod(spec.shape) for spec in exported)
 
 
 def _write_merged(
     trained: TrainedModel, folder: Path, dtype: str, pad_id: int, unquantized: bool
 ) -> None:
+    """Write the config and the weights of a full model, with any LoRA weights merged in."""
     base, task = trained.model.base, trained.task
-    family, found = base.family, loading_class(base, task, as_adapter=False)
-    config = for_both_majors(base.config, family, dtype)
-    own = QWEN_CLASSES[len(trained.score_spec.outputs)] if trained.two_layers else found.name
-    config["architectures"] = [own]
-    for key in ("auto_map", *OPENRLHF_KEYS):  # A mean and deviation are in the head by now.
+    family = base.family
+    model_class = loading_class(base, task, as_adapter=False)
+    config = for_transformers_4_and_5(base.config, family, dtype)
+    if trained.two_layers:
+        config["architectures"] = [QWEN_CLASSES[len(trained.score_spec.outputs)]]
+    else:
+        config["architectures"] = [model_class.name]
+    for key in ("auto_map", *OPENRLHF_KEYS):  # Any mean and std are folded into the head.
         config.pop(key, None)
     if task != "causal":
         config |= _labels(trained.score_spec.outputs) | {"pad_token_id": pad_id}
@@ -122,22 +121,24 @@ def _write_merged(
     if unquantized:
         _report_drift(trained)
     tensors = _tensors(trained, config["vocab_size"], unquantized)
-    # Other classes have a bias whatever the config says, and get zeros, which jaxrm passes over.
-    if config.get("token_classification_bias") is False and found.stock:
+    # A class that the card defines always has a bias. It gets zeros, which jaxrm ignores.
+    if config.get("token_classification_bias") is False and model_class.stock:
         tensors = ((name, tensor) for name, tensor in tensors if name != "score.bias")
-    if found.multimodal and base.multimodal:
-        config = base.multimodal.whole_config(base.raw_config, config)
+    if model_class.multimodal and base.multimodal:
+        config = base.multimodal.multimodal_config(base.raw_config, config)
         tensors = _with_towers(tensors, base)
     write_json(folder / "config.json", config)
     write_shards(folder, tensors, jnp.dtype(dtype))
 
 
 def _with_towers(tensors: Named, base: ModelFolder) -> Named:
+    """Yield the text model's tensors under their multimodal names, and then the towers'."""
     yield from ((as_multimodal(name, base.family.root), tensor) for name, tensor in tensors)
     yield from base.towers.items()
 
 
 def _report_drift(trained: TrainedModel) -> None:
+    """Warn of how far the unquantized weights are from the 4-bit ones used in training."""
     base = trained.model.base
     if base.code_book:
         raise UserError(
@@ -157,6 +158,7 @@ def _labels(names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
+    """Yield all tensors of a merged text model, with its embeddings padded to `vocab` rows."""
     (embed,) = trained.model.links["decoder.embed"].names
     lm_head = trained.task == "causal"
     tensors = trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized)
@@ -166,7 +168,7 @@ def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
 
 
 def _with_rows(table: Tensor, rows: int) -> Tensor:
-    """Return `table` with zeros below it, if it has fewer than `rows`."""
+    """Return `table` padded with rows of zeros, if it has fewer than `rows`."""
 
     def read(index: Index) -> np.ndarray:
         block = table.read(clip(index, table.shape))

@@ -1,4 +1,4 @@
-"""Write the torch files that the PyTorch scripts of the value model and the verifier load."""
+"""Write the PyTorch state dicts that the value model's and the verifier's scripts load."""
 
 import logging
 import tempfile
@@ -18,11 +18,11 @@ from jaxrm.storage.paths import has_scheme
 logger = logging.getLogger(__name__)
 
 _LM_HEAD = "lm_head.weight"
-"""In a model of `transformers` 5, also where the family's files call it something else."""
+"""The LM head's key in `transformers` 5, whatever the family's files call it."""
 
 
 def write_verifier(trained: TrainedModel, folder: Path) -> None:
-    """The head before it was folded, if it is a verifier's."""
+    """Write a verifier's head, with its separate gain and bias, to `verifier.pth`."""
     head = trained.model.head
     if head is None or head.kind != "verifier":
         return
@@ -37,12 +37,13 @@ def write_verifier(trained: TrainedModel, folder: Path) -> None:
     else:
         import torch
 
-        arrays = {theirs: trained.read(ours) for ours, theirs in VERIFIER.head.items()}
-        state = {name: torch.tensor(a.astype(np.float32)) for name, a in arrays.items()}
+        arrays = {key: trained.read(weight) for weight, key in VERIFIER.head.items()}
+        state = {name: torch.tensor(array.astype(np.float32)) for name, array in arrays.items()}
         torch.save(state, folder / VERIFIER_FILE)
 
 
 def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> None:
+    """Write a model with a head on its logits as the state dict that ReST-MCTS loads."""
     head = trained.model.head
     if head is None or head.kind != "vocabulary":
         raise UserError(
@@ -69,8 +70,9 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
         if trained.model.spec.tied:
             (embed,) = trained.model.links["decoder.embed"].names
             state[VALUE_MODEL.prefix + _LM_HEAD] = state[VALUE_MODEL.prefix + embed]
-        torch.save(state, draft := Path(scratch) / path.name)
-        draft.replace(path)
+        temporary = Path(scratch) / path.name
+        torch.save(state, temporary)
+        temporary.replace(path)
 
 
 def _value_model(trained: TrainedModel) -> Named:

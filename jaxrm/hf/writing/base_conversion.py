@@ -1,15 +1,15 @@
-"""The part of an adapter's card that reads a base which `transformers` would load otherwise.
+"""Write the code in an adapter's card that converts a base which `transformers` would misread.
 
-That library has no loader for some FP8 formats, and rounds the activations with others. It also
-passes over the tensors of single experts where its class holds only stacks.
+`transformers` can't load some FP8 formats, and quantizes the activations with others. It also
+ignores per-expert tensors if its MoE class holds only stacked ones.
 """
 
 import re
 from pathlib import Path
 
-from jaxrm.hf.reading import small_floats
+from jaxrm.hf.reading import fp8_mxfp4
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.reading.hub import Place
+from jaxrm.hf.reading.hub import ModelLocation
 
 _READ = """\
 files = {folder}
@@ -19,7 +19,7 @@ for file in files.glob("model*.safetensors"):
 config = AutoConfig.from_pretrained(files{labels})
 """
 _FP8 = """\
-# Training multiplied the FP8 weights by their scales, and rounded no activations.
+# Dequantize the FP8 weights as training did. Activations are not quantized.
 for part in (config, config.get_text_config()):
     vars(part).pop("quantization_config", None)
 state = {{name: t for name, t in state.items() if not re.search(r"{unused}", name)}}
@@ -36,7 +36,7 @@ for name in [n for n, t in state.items() if t.dtype in (torch.float8_e4m3fn, tor
     state[name] = codes * scales
 """
 _STACK = """\
-# `transformers` reads a layer's experts only as two stacks.
+# `transformers` reads an MoE layer's experts only as two stacked tensors.
 for name in [n for n in state if n.endswith(".experts.0.down_proj.weight")]:
     experts = name.removesuffix(".0.down_proj.weight")
     gate, up, down = (
@@ -49,31 +49,34 @@ for name in [n for n in state if n.endswith(".experts.0.down_proj.weight")]:
 """
 
 
-def needs_expanding(base: ModelFolder) -> bool:
-    return base.small_floats == "FP8" or _has_single_experts(base)
+def needs_conversion(base: ModelFolder) -> bool:
+    """Return whether the card must convert this base's tensors before it loads them."""
+    return base.small_floats == "FP8" or _has_per_expert_tensors(base)
 
 
-def _has_single_experts(base: ModelFolder) -> bool:
-    if not (base.spec.moe and base.family.stacking.always):
+def _has_per_expert_tensors(base: ModelFolder) -> bool:
+    if not (base.spec.moe and base.family.moe_layout.always_stacked):
         return False
     return any(re.search(r"\.experts\.0\.down_proj\.", name) for name in base.tensor_names())
 
 
-def expanding_program(base: ModelFolder, place: Place, labels: int | None) -> tuple[str, str]:
-    """Return the imports and the lines that define the base's `config` and its dense `state`."""
+def conversion_program(
+    base: ModelFolder, location: ModelLocation, labels: int | None
+) -> tuple[str, str]:
+    """Return the imports and the code that define the base's `config` and dequantized `state`."""
     imports = "from safetensors.torch import load_file\n"
-    folder = repr(place.name)
-    if not Path(place.name).is_dir():
+    folder = repr(location.name)
+    if not Path(location.name).is_dir():
         imports = "from huggingface_hub import snapshot_download\n" + imports
-        patterns = [Path(place.subfolder, f).as_posix() for f in ("config.json", "model*")]
-        arguments = f"{folder}, revision={place.revision!r}, allow_patterns={patterns}"
-        folder = f"snapshot_download({arguments}), {place.subfolder!r}"
+        patterns = [Path(location.subfolder, f).as_posix() for f in ("config.json", "model*")]
+        arguments = f"{folder}, revision={location.revision!r}, allow_patterns={patterns}"
+        folder = f"snapshot_download({arguments}), {location.subfolder!r}"
     lines = _READ.format(
         folder=f"Path({folder})", labels=f", num_labels={labels}" if labels else ""
     )
     if base.small_floats == "FP8":
-        rows, columns = small_floats.block_of(base.quantization, base.weights)
-        lines += _FP8.format(unused=small_floats.OF_ACTIVATIONS, rows=rows, columns=columns)
-    if base.spec.moe and _has_single_experts(base):
+        rows, columns = fp8_mxfp4.block_size(base.quantization, base.weights)
+        lines += _FP8.format(unused=fp8_mxfp4.ACTIVATION_SCALES, rows=rows, columns=columns)
+    if base.spec.moe and _has_per_expert_tensors(base):
         lines += _STACK.format(count=base.spec.moe.count)
     return "import re\nfrom pathlib import Path\n" + imports, lines
