@@ -13,9 +13,9 @@ from etils import epath
 from jaxrm.checkpoints.arrays import (
     STATE_FILE,
     blocks,
+    brief,
     checksum,
     chunk_shape,
-    short_message,
     write_chunks,
     write_tree_metadata,
 )
@@ -96,7 +96,7 @@ def _staged_run(output: Path) -> Iterator[RunFolder]:
             else:
                 folder.rename(output)
         except (OSError, ValueError) as error:
-            raise RunError(f"Writing {output} failed: {short_message(error)}.") from None
+            raise RunError(f"Writing {output} failed: {brief(error)}.") from None
 
 
 def _refuse_occupied(output: Path) -> None:

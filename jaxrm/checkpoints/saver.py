@@ -26,9 +26,9 @@ from jax.sharding import NamedSharding
 from jaxrm.checkpoints import upkeep
 from jaxrm.checkpoints.arrays import (
     CHUNK_BYTES,
+    brief,
     chunk_shape,
     open_array,
-    short_message,
     write_chunks,
     write_tree_metadata,
 )
@@ -118,7 +118,7 @@ class Saver:
             older = saved_steps(self.folder)
             kept = f"The checkpoint of step {older[-1]} is whole, and the" if older else "The"
             raise RunError(
-                f"Saving {self._checkpoint.folder} failed: {short_message(error)}. {kept} same "
+                f"Saving {self._checkpoint.folder} failed: {brief(error)}. {kept} same "
                 "command continues once the cause is fixed."
             ) from None
 
@@ -269,7 +269,8 @@ class _BucketSaver(Saver):
         keys = [(group, name) for group in sorted(arrays) for name in sorted(arrays[group])]
         parts = []
         for number, (group, name) in enumerate(keys):
-            array, spec = arrays[group][name], self._checkpoint.groups[group][name]
+            array = arrays[group][name]
+            spec = self._checkpoint.groups[group][name]
             chunk = chunk_shape(spec, MeshShape.of(cast(NamedSharding, array.sharding).mesh))
             path = self._checkpoint.folder / group / name
             for index, values in _shards_to_upload(array, spec, number):
@@ -279,6 +280,7 @@ class _BucketSaver(Saver):
         return functools.partial(self._upload, parts)
 
     def _upload(self, parts: list[Any]) -> None:
+        """Upload this process's shards. Once all have, process 0 commits and deletes old steps."""
         checkpoint = self._checkpoint
         buckets.each(lambda part: write_chunks(*part), parts)
         parts.clear()

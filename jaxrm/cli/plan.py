@@ -41,6 +41,7 @@ PLACES = {
 
 
 def main(argv: list[str]) -> None:
+    """Run `jaxrm plan` with the arguments `argv`."""
     parser = argparse.ArgumentParser(
         "jaxrm plan",
         usage="jaxrm plan --config FILE_OR_RECIPE [--gpu CARD | --memory SIZE] [--devices N] ...",

@@ -20,6 +20,8 @@ States = Float[Array, "documents length hidden"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertSpec:
+    """This gives an encoder's sizes. RoBERTa's positions start at `first_position`, not 0."""
+
     vocab: int
     hidden: int
     layers: int
@@ -33,6 +35,8 @@ class BertSpec:
 
 
 class BertLayer(nnx.Module):
+    """This is a post-norm transformer layer with bidirectional attention."""
+
     def __init__(self, make: WeightFactory, spec: BertSpec) -> None:
         self.spec = spec
         square = (spec.hidden, spec.hidden)
@@ -56,6 +60,8 @@ class BertLayer(nnx.Module):
 
 
 class Bert(nnx.Module):
+    """This is BERT's embeddings and layers, without its pooler."""
+
     def __init__(self, make: WeightFactory, spec: BertSpec) -> None:
         self.spec = spec
         self.embed = make.matrix((spec.vocab, spec.hidden), ("vocab", "embed"))

@@ -39,6 +39,7 @@ echo '{"question": "Who wrote it?", "document": "..."}' | jaxrm generate THIS_FO
 
 
 def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str) -> None:
+    """Write the trained weights, the encoder's config and tokenizer, and a model card."""
     model = trained.model
     if form != "auto":
         raise UserError("A document encoder has only one export format. Leave --format out.")
@@ -91,6 +92,7 @@ def open_export(metadata: Mapping[str, Any], name: str, base: str | None) -> Tra
         raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
     settings = TokenizationSettings(**WHEN_NOT_SAVED | metadata["encoder"])
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
-    readers, step = model.initial_readers(), metadata.get("step")
+    readers = model.initial_readers()
+    step = metadata.get("step")
     score_spec = ScoreSpec(scale="log_probability", read_at="response")
     return TrainedModel(model, readers, tokenization, score_spec, metadata["objective"], step)

@@ -54,7 +54,8 @@ class DocumentExtension:
         )
         encoder_bytes = bert.layers * 4 * bert.hidden + 16 * (bert.hidden + bert.mlp)
         self.bytes_per_token = DOCUMENT_TOKENS * (encoder_bytes + 8 * lm.hidden)
-        self._lm, self._warm_start = lm, config.warm_start
+        self._lm = lm
+        self._warm_start = config.warm_start
         self._reported = False
 
     def module(self, training: bool, tp: int) -> DocumentNetwork:
@@ -94,7 +95,8 @@ class DocumentExtension:
         }
         if not loaded:
             raise UserError(f"{path} has no weight with a name and a shape that this model has.")
-        missing, unused = param_specs.keys() - loaded.keys(), tensors.keys() - loaded.keys()
+        missing = param_specs.keys() - loaded.keys()
+        unused = tensors.keys() - loaded.keys()
         if not self._reported:
             self._reported = True
             logger.log(

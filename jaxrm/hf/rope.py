@@ -89,6 +89,8 @@ def _llama3(inv_freq: np.ndarray, params: Parameters) -> Scaled:
 
 
 def _yarn(inv_freq: np.ndarray, params: Parameters) -> Scaled:
+    """Apply YaRN, which interpolates the low frequencies and keeps the high ones."""
+
     def pair_with(rotations: float) -> float:
         """Return the index of the pair that makes so many rotations in the original context."""
         return len(inv_freq) * math.log(

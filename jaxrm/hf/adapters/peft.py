@@ -166,9 +166,8 @@ class Adapter:
             rank_and_scale = {m: self._rank_and_scale(peft_names[m]) for m in (*targets, *stacks)}
         except (re.error, AttributeError, TypeError, ValueError) as error:
             raise UserError(f"{self.folder / CONFIG_FILE} is not valid: {error}.") from None
-        peft_names |= zip(
-            stacks, stacked.holders([peft_names[name] for name in stacks]), strict=True
-        )
+        holders = stacked.holders([peft_names[name] for name in stacks])
+        peft_names |= zip(stacks, holders, strict=True)
         tensor_names = {
             m: [f"{PREFIX}{peft_names[m]}.lora_{letter}.weight" for letter in "AB"]
             for m in rank_and_scale

@@ -58,6 +58,7 @@ def _kv_source_layer(config: Any, number: int) -> int | None:
 
 
 def _layer(config: Any, number: int) -> LayerSpec:
+    """Return the layer at index `number`, with a dense MLP."""
     layer_config = config.per_layer_config[number]
     layer_type = config.layer_types[number]
     kv_source = _kv_source_layer(config, number)

@@ -16,6 +16,7 @@ from jaxrm.nn.norm import NormSpec
 def _with_learned_positions(
     config: Any, mlp: int | None, windows: Iterable[int | None], **attention: Any
 ) -> DecoderSpec:
+    """Return a GPT-2-style decoder, with a layer for each entry of `windows`."""
     heads, hidden = config.num_attention_heads, config.hidden_size
     layer = LayerSpec(
         mixer=AttentionSpec(

@@ -64,10 +64,10 @@ class ModelFolder:
         stated = raw.pop("quantization_config", None) or text_quantization
         self.quantization = quantization = stated or fp8_mxfp4.modelopt_settings(self.folder)
         self.small_floats = fp8_mxfp4.format_of(quantization)
-        """"FP8" or "MXFP4" if the weights are stored so, or else "". `tensors` dequantizes them."""
+        """The weights' format if it is FP8 or MXFP4, or else empty. `tensors` dequantizes them."""
         is_4bit = quantization and not self.small_floats
         self.code_book = four_bit.stored_quant_type(quantization, self.weights) if is_4bit else ""
-        """The `bnb_4bit_quant_type` if bitsandbytes saved the weights, or else ""."""
+        """The `bnb_4bit_quant_type` if bitsandbytes saved the weights, or else empty."""
         skipped = quantization.get("llm_int8_skip_modules") or []
         self.unquantized = [as_text_model(module, self.family.root) for module in skipped]
         outer = self.family.multimodal
@@ -81,9 +81,8 @@ class ModelFolder:
         """The description of a reward model's custom class, if it has one."""
         if self.published:
             self.config.id2label = dict(enumerate(self.published.labels))
-        self.notes = (
-            read_stamped(named_folder / NOTES_FILE) if (named_folder / NOTES_FILE).exists() else {}
-        )
+        metadata_path = named_folder / NOTES_FILE
+        self.notes = read_stamped(metadata_path) if metadata_path.exists() else {}
         """The metadata in `jaxrm.json`, such as the tokenization, if jaxrm exported the model."""
         if not self.notes and _has_jaxrm_card(named_folder):
             raise UserError(

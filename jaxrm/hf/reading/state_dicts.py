@@ -60,7 +60,8 @@ class StateDict:
     def __init__(self, path: Path, family: Family) -> None:
         if not path.is_file():
             raise UserError(f"There is no file {path}. A state dict is one file, such as model.pt.")
-        self.source, self.family = str(path), family
+        self.source = str(path)
+        self.family = family
         tensors = open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
         tensors = {re.sub(_WRAPPERS, "", name): tensor for name, tensor in tensors.items()}
         self.convention = file_format = _detect_format(tensors, self.source)

@@ -89,6 +89,7 @@ def open_model_tensors(
 
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:
+    """Validate a safetensors file, and return its tensors without reading their values."""
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # safe_open validates.
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

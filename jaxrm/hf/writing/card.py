@@ -383,7 +383,8 @@ def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
         lines.append("text = adapted(text)")
     if score_spec.question:
         lines.append(f'text = [*text, {{"role": "user", "content": {score_spec.question!r}}}]')
-    settings, marks = tokenization.settings, tokenization.marks
+    settings = tokenization.settings
+    marks = tokenization.marks
     if score_spec.ending == "reply_start":
         arguments = f"tokenize=False, add_generation_prompt=True{template}"
         lines += [
