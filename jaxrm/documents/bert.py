@@ -1,4 +1,4 @@
-"""BERT and RoBERTa: a bidirectional encoder, sharded like the decoder."""
+"""This is the bidirectional encoder of BERT and RoBERTa, sharded like the decoder."""
 
 import dataclasses
 
@@ -20,6 +20,8 @@ States = Float[Array, "documents length hidden"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertSpec:
+    """This gives an encoder's sizes. RoBERTa's positions start at `first_position`, not 0."""
+
     vocab: int
     hidden: int
     layers: int
@@ -33,6 +35,8 @@ class BertSpec:
 
 
 class BertLayer(nnx.Module):
+    """This is a post-norm transformer layer with bidirectional attention."""
+
     def __init__(self, make: WeightFactory, spec: BertSpec) -> None:
         self.spec = spec
         square = (spec.hidden, spec.hidden)
@@ -44,18 +48,20 @@ class BertLayer(nnx.Module):
         self.mlp_norm = Norm(make, spec.hidden, spec.norm)
 
     def __call__(
-        self, x: States, real: Bool[Array, "documents length"], dtype: DTypeLike
+        self, x: States, is_token: Bool[Array, "documents length"], dtype: DTypeLike
     ) -> States:
-        by_head = (*real.shape, -1, self.spec.hidden // self.spec.heads)
+        by_head = (*is_token.shape, -1, self.spec.hidden // self.spec.heads)
         q, k, v = (linear(x.astype(dtype)).reshape(by_head) for linear in (self.q, self.k, self.v))
         q, k, v = (a.astype(jnp.float32) for a in (q, k, v))
-        mixed = jax.nn.dot_product_attention(q, k, v, mask=real[:, None, None, :])
-        x = self.attention_norm(x + self.out(mixed.reshape(*real.shape, -1).astype(dtype)))
+        attended = jax.nn.dot_product_attention(q, k, v, mask=is_token[:, None, None, :])
+        x = self.attention_norm(x + self.out(attended.reshape(*is_token.shape, -1).astype(dtype)))
         inner = ACTIVATIONS[self.spec.activation](self.up(x.astype(dtype)))
         return self.mlp_norm(x + self.down(inner))
 
 
 class Bert(nnx.Module):
+    """This is BERT's embeddings and layers, without its pooler."""
+
     def __init__(self, make: WeightFactory, spec: BertSpec) -> None:
         self.spec = spec
         self.embed = make.matrix((spec.vocab, spec.hidden), ("vocab", "embed"))
@@ -65,7 +71,7 @@ class Bert(nnx.Module):
         self.layers = BertLayer(dataclasses.replace(make, layers=range(spec.layers)), spec)
 
     def __call__(self, ids: Int[Array, "documents length"], execution: Execution) -> States:
-        """Padding follows the text and has the id -1. Its states mean nothing."""
+        """Return the last hidden states. Padding has the id -1, and its states are meaningless."""
         positions = self.spec.first_position + jnp.arange(ids.shape[1])
         x = (
             look_up(self.embed, ids, jnp.float32)

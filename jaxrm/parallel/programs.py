@@ -13,7 +13,8 @@ from jaxrm.parallel.sharding import WEIGHT_AXES
 
 _GPU_OPTIONS: dict[str, Any] = {
     # What autotuning picks depends on timings, so two runs would round differently. It also
-    # takes most of the compile time, and cuBLAS's own choices are nearly as fast.
+    # takes most of the compile time, and cuBLAS's own choices were 1 to 6% slower on an H100.
+    # `xla_gpu_deterministic_ops` is not set, as it slowed a step by a third.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
     # In a scan, this fusion runs a kernel twice if its result is both stacked and used.
