@@ -62,6 +62,7 @@ class Reader(contextlib.ExitStack):
     def __init__(self, capsys):
         super().__init__()
         self.capsys, self.printed, self.replies, self._url = capsys, "", [], ""
+        self.names = {}
 
     def shell(self, block):
         """Run a block, and compare what it prints with what the page shows."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 import yaml
 
@@ -132,6 +133,16 @@ def updates_a_critic(reader, block):
     assert tiny_models.load("critic-hf").config.num_labels == 1
 
 
+def continues_the_program(reader, block):
+    """The page's Python blocks are one program. One that starts with a file's name is that file."""
+    if file := re.match(r"# (\w+\.py)\n", block.text):
+        return Path(file[1]).write_text(block.text)
+    devices = 8 if "fsdp=8" in block.text else 1
+    with mock.patch.object(runtime, "start", lambda mesh, _: START(mesh, devices)):
+        reader.names, printed = reader.python(block.text, **reader.names)
+    assert np.isfinite(list(map(float, printed.split()))).all() and printed
+
+
 START = runtime.start
 SPECIAL = {
     ("api.md", "jaxrm.Scorer("): prints_scores,
@@ -164,6 +175,8 @@ def runner_of(name, block, folder):
     for (page, words), runner in SPECIAL.items():
         if page == name and words in block.text:
             return runner
+    if (name, block.language) == ("extending.md", "python"):
+        return continues_the_program
     if block.language in ("python", "py"):
         return lambda reader, block: reader.python(block.text)
     assert block.language in pages.SHELLS, f"Nothing runs this block. Add it to SPECIAL:\n{block}"
