@@ -1,1 +1,1 @@
-"""What trains: a decoder built from layer specs, its heads, and its forward pass on a mesh."""
+"""This package holds the model: a decoder built from layer specs, its heads, its forward pass."""

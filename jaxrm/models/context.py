@@ -1,4 +1,4 @@
-"""What a layer is told besides its input: of the whole batch, and of its own place in the model."""
+"""Define what a layer is told besides its input, about the batch and its place in the model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,59 +15,62 @@ Heads = Float[Array, "rows length heads head_dim"]
 
 
 class AttentionHook(Protocol):
-    """Lets weights beside the decoder add to the result of each layer's attention."""
+    """A hook lets weights outside the decoder add to the result of each layer's attention."""
 
     @property
     def layers(self) -> Any:
-        """A tree of arrays, each with a leading axis over the decoder's layers."""
+        """Return a tree of arrays, each with a leading axis over the decoder's layers."""
 
     def attend(self, q: Heads, attention: Any, own: Any) -> Heads:
-        """`attention` is the layer's module, and `own` its entry of `layers`."""
+        """Return what to add, given the layer's module and its `own` entry of `layers`."""
 
 
 class Context(NamedTuple):
-    """In a layer, `rotations` and `texts` are of the device's own tokens, as the layer's input is.
+    """The context describes the batch to every layer.
 
-    `positions`, `subtree_end` and `parents` are of whole rows. See `jaxrm.nn.exchange`.
+    In a layer, `rotations` and `texts` cover the device's own tokens, as the layer's input does.
+    `positions`, `subtree_end` and `parents` cover whole rows. See `jaxrm.nn.exchange`.
     """
 
     execution: Execution
     positions: Tokens
     subtree_end: Tokens | None
-    """None where rows continue a cache: by one new token each, or by many with `ages`."""
+    """The trees, or None where rows continue a cache: by one token each, or by many with `ages`."""
     capacity: int = 0
-    """If above 0, layers return what a cache keeps, and no text is longer than this."""
+    """If above 0, the length of the longest text, and layers return what a cache keeps."""
     hook: AttentionHook | None = None
     rotations: Sequence[Rotation | None] = ()
-    """For each RoPE that the layer's stack has. The decoder fills this in."""
+    """A rotation for each RoPE that the layer's stack has. The decoder fills this in."""
     parents: Tokens | None = None
     """The slot of each token's parent, or -1. The decoder fills this in if a layer needs it."""
     texts: Tokens | None = None
-    """How many texts each slot is in, which is 0 for padding. None stands for one everywhere."""
+    """The number of texts that each slot is in, which is 0 for padding. None means 1 everywhere."""
     prompt_lengths: Int[Array, "rows 1"] | None = None
-    """Where a row continues the cache: how many of its tokens are in the shared part."""
+    """Where rows continue a `KVCache`, the number of tokens that each has in the shared part."""
     ages: Int[Array, "rows length keys"] | None = None
-    """Where rows continue a `Past`: how far before a token each key lies in its text, or -1."""
-    lends: bool = False
-    """Whether the layer returns its keys and values for later layers. The decoder fills this in."""
-    lent: Mapping[int, tuple[Any, Any]] = {}
-    """By such a layer's number: its keys and values for these tokens, and its cache, if any."""
+    """Where rows continue a `Past`, how far each key lies before a token in its text, or -1."""
+    shares_kv: bool = False
+    """Whether later layers reuse this layer's keys and values. The decoder fills this in."""
+    shared_kv: Mapping[int, tuple[Any, Any]] = {}
+    """By the number of such a layer: its keys and values for these tokens, and its cache, if any.
+    """
 
 
 class LayerInputs(NamedTuple):
-    """What differs between the layers of a stack besides their weights. It is scanned over."""
+    """These inputs differ between the layers of a stack, and are scanned over with the weights."""
 
     window: Int[Array, ""] | None
     rope: Int[Array, ""] | None
-    """A place in `Context.rotations`; None if that has only one."""
+    """An index into `Context.rotations`, or None if that has only one entry."""
     hook: Any
     cache: Any
     embedding: Float[Array, "rows length width"] | None
-    place: Int[Array, ""] | None = None
-    """In its stack. Only a layer that continues a cache is told."""
+    stack_index: Int[Array, ""] | None = None
+    """The layer's index in its stack, given only where a MoE continues a cache."""
     stack: Any = None
-    """With `place`: the `Layer` that holds the whole stack's weights. This is not scanned over."""
+    """With `stack_index`, the `Layer` that holds the whole stack. It is not scanned over."""
 
     def rotate(self, x: Heads, context: Context) -> Heads:
-        turned = [x if rotation is None else rotation(x) for rotation in context.rotations]
-        return turned[0] if self.rope is None else lax.select_n(self.rope, *turned)
+        """Apply this layer's RoPE, if it has one."""
+        rotated = [x if rotation is None else rotation(x) for rotation in context.rotations]
+        return rotated[0] if self.rope is None else lax.select_n(self.rope, *rotated)

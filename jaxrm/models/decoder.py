@@ -1,4 +1,4 @@
-"""The decoder: from rows of token trees to hidden states, in training, scoring and generation."""
+"""Define the decoder, which turns rows of token trees into hidden states."""
 
 import dataclasses
 import functools
@@ -28,16 +28,19 @@ NO_WINDOW = np.iinfo(np.int32).max
 
 
 class Decoded(NamedTuple):
+    """This is the result of a pass through the decoder."""
+
     hidden: Hidden
     cache: Any
     expert_load: Int[Array, "layers experts"] | None
-    """A row for each layer that has experts, from the bottom up."""
+    """The tokens that chose each expert, with a row for each MoE layer from the bottom up."""
 
 
 class Decoder(nnx.Module):
-    """The bottom `frozen_layers` are scanned apart, so no backward pass enters them.
+    """This is a decoder-only transformer without a head, whose layers are held in stacks.
 
-    `frozen` makes their weights and the embeddings under them, and `make` all the others.
+    The bottom `frozen_layers` are scanned apart, so no backward pass enters them. `frozen` makes
+    their weights and the embeddings under them, and `make` all the others.
     """
 
     def __init__(
@@ -66,21 +69,26 @@ class Decoder(nnx.Module):
 
     @property
     def output_table(self) -> Weight:
+        """Return the LM head's weight, which is the embedding table if the two are tied."""
         return self.embed if self.spec.tied else self.unembed
 
     def gathered_table(self, dtype: np.dtype) -> OutputTable:
-        spec, shard = self.spec, self.output_table.gathered(dtype)
+        """Return the LM head, gathered and ready to compute logits."""
+        spec = self.spec
+        shard = self.output_table.gathered(dtype)
         return OutputTable(shard, spec.vocab, spec.logit_cap, spec.logit_scale)
 
     def __call__(
         self, ids: Tokens, context: Context, cache: Any = None, reads: Tokens | None = None
     ) -> Decoded:
-        """Takes whole rows, and gives the hidden states of this device's `own_part` of them.
+        """Take whole rows, and return the hidden states of this device's `own_part` of them.
 
         The cache has an entry for each stack that keeps one, under the number of its first layer.
-        Given `reads`, it gives only the states at those slots, as `states_at` does.
+        Given `reads`, only the states at those slots are returned, as by `states_at`.
         """
-        spec, dtype, length = self.spec, context.execution.dtype, ids.shape[1]
+        spec = self.spec
+        dtype = context.execution.dtype
+        length = ids.shape[1]
         ids, positions, texts = jax.tree.map(own_part, (ids, context.positions, context.texts))
         context = context._replace(texts=texts)
         x = look_up(self.embed, ids, dtype).astype(jnp.float32) * spec.embed_scale
@@ -89,65 +97,72 @@ class Decoder(nnx.Module):
         embeddings = self.layer_embeddings(ids, x, dtype) if spec.layer_embedding_width else None
         every_layer = range(len(spec.layers))
         rotations = {r: r.at(positions) if r else None for r in _ropes(spec, every_layer)}
-        lenders = {layer.lender for layer in spec.layers if layer.lender is not None}
-        lent: dict[int, tuple[Any, Any]] = {}
+        kv_sources = {layer.lender for layer in spec.layers if layer.lender is not None}
+        shared_kv: dict[int, tuple[Any, Any]] = {}
         if spec.has_delta_net and context.subtree_end is not None:
             context = context._replace(parents=parents_of(context.positions, context.subtree_end))
 
         def inputs(numbers: range) -> LayerInputs:
             windows = [spec.layers[i].window or NO_WINDOW for i in numbers]
-            matters = min(windows) < (context.capacity or length)
+            window_matters = min(windows) < (context.capacity or length)
             ropes = _ropes(spec, numbers)
-            which = [ropes.index(spec.layers[i].rope) for i in numbers]
-            of_hook = context.hook.layers if context.hook else None
-            own = slice(numbers.start, numbers.stop, numbers.step)
+            rope_indices = [ropes.index(spec.layers[i].rope) for i in numbers]
+            hook_arrays = context.hook.layers if context.hook else None
+            layer_slice = slice(numbers.start, numbers.stop, numbers.step)
             return LayerInputs(
-                jnp.asarray(windows, jnp.int32) if matters else None,
-                jnp.asarray(which, jnp.int32) if len(ropes) > 1 else None,
-                _at(of_hook, own),
-                cache.get(numbers.start) if cache else None,
-                _at(embeddings, own),
-                jnp.arange(len(numbers)) if cache and spec.moe else None,
+                window=jnp.asarray(windows, jnp.int32) if window_matters else None,
+                rope=jnp.asarray(rope_indices, jnp.int32) if len(ropes) > 1 else None,
+                hook=_at(hook_arrays, layer_slice),
+                cache=cache.get(numbers.start) if cache else None,
+                embedding=_at(embeddings, layer_slice),
+                stack_index=jnp.arange(len(numbers)) if cache and spec.moe else None,
             )
 
         def apply(
-            x: Hidden, layer: Layer, own: LayerInputs, reads: Tokens | None = None
+            x: Hidden, layer: Layer, layer_inputs: LayerInputs, reads: Tokens | None = None
         ) -> tuple[Hidden, Any]:
-            if own.place is not None:
-                whole = next(stack for stack in stacks if stack.numbers == layer.numbers)
-                own = own._replace(stack=with_shared_factors(whole))
-            told = context._replace(
+            if layer_inputs.stack_index is not None:
+                whole_stack = next(stack for stack in stacks if stack.numbers == layer.numbers)
+                layer_inputs = layer_inputs._replace(stack=with_shared_factors(whole_stack))
+            layer_context = context._replace(
                 rotations=[rotations[rope] for rope in _ropes(spec, layer.numbers)],
-                lends=not lenders.isdisjoint(layer.numbers),
-                lent=lent,
+                shares_kv=not kv_sources.isdisjoint(layer.numbers),
+                shared_kv=shared_kv,
             )
-            return with_shared_factors(layer)(x, told, own, reads)
+            return with_shared_factors(layer)(x, layer_context, layer_inputs, reads)
 
         stacks = jax.tree.leaves([self.lower, self.layers], lambda node: isinstance(node, Layer))
         stacks.sort(key=lambda stack: stack.numbers.start)
-        filled: dict[int, Any] = {}
+        new_cache: dict[int, Any] = {}
         loads = []
         ends_at_reads = reads is not None and context.execution.unrolled and reads.shape[1] < length
         for _, group in itertools.groupby(stacks, lambda stack: stack.numbers.stop):
             pattern = list(group)
-            owns = [inputs(stack.numbers) for stack in pattern]
+            pattern_inputs = [inputs(stack.numbers) for stack in pattern]
             last = None
             if ends_at_reads and pattern[0].numbers.stop == len(spec.layers):
                 last = functools.partial(apply, reads=reads)
-            x, results = run_stack(apply, x, pattern, owns, context.execution, last)
-            for stack, own, (kept, _) in zip(pattern, owns, results, strict=True):
-                if context.capacity and kept is not None:
-                    filled[stack.numbers.start] = kept
-                for number in sorted(lenders.intersection(stack.numbers)):
-                    lent[number] = _at((kept, own.cache), stack.numbers.index(number))
-            if routed := [load for _, load in results if load is not None]:
-                loads.append(jnp.stack(routed, axis=1).reshape(-1, routed[0].shape[-1]))
+            x, results = run_stack(apply, x, pattern, pattern_inputs, context.execution, last)
+            for stack, layer_inputs, (layer_cache, _) in zip(
+                pattern, pattern_inputs, results, strict=True
+            ):
+                if context.capacity and layer_cache is not None:
+                    new_cache[stack.numbers.start] = layer_cache
+                for number in sorted(kv_sources.intersection(stack.numbers)):
+                    shared_kv[number] = _at(
+                        (layer_cache, layer_inputs.cache), stack.numbers.index(number)
+                    )
+            if pattern_loads := [load for _, load in results if load is not None]:
+                loads.append(
+                    jnp.stack(pattern_loads, axis=1).reshape(-1, pattern_loads[0].shape[-1])
+                )
         if reads is not None and not ends_at_reads:
             x = states_at(x, reads)
-        return Decoded(self.norm(x), filled, jnp.concatenate(loads) if loads else None)
+        return Decoded(self.norm(x), new_cache, jnp.concatenate(loads) if loads else None)
 
 
 def _ropes(spec: DecoderSpec, numbers: range) -> list[Rope | None]:
+    """Return the distinct RoPEs of these layers, in order."""
     return list(dict.fromkeys(spec.layers[i].rope for i in numbers))
 
 
@@ -156,18 +171,19 @@ def _at(by_layer: Any, index: int | slice) -> Any:
 
 
 def _stacks(make: WeightFactory, spec: DecoderSpec, layers: range, tp: int) -> Any:
-    """One `Layer` for each place in a pattern. If there is only one, its weights have no number.
+    """Build a stacked `Layer` for each place in the repeating patterns of `layers`.
 
-    Layers that borrow keys and values are scanned after all their lenders.
+    A single stack is returned by itself, so that its weights' names have no number. Layers that
+    reuse keys and values are scanned after all the layers that compute them.
     """
-    borrowing = next((i for i in layers if spec.layers[i].lender is not None), layers.stop)
+    first_sharing = next((i for i in layers if spec.layers[i].lender is not None), layers.stop)
     stacks = []
-    for start, stop in itertools.pairwise([layers.start, borrowing, layers.stop]):
+    for start, stop in itertools.pairwise([layers.start, first_sharing, layers.stop]):
         structures = tuple(layer.structure for layer in spec.layers[start:stop])
         for part in repeating_patterns(structures):
             for i in range(part.start, part.start + part.step):
-                own = dataclasses.replace(
+                factory = dataclasses.replace(
                     make, layers=range(start + i, start + part.stop, part.step)
                 )
-                stacks.append(Layer(own, structures[i], spec.hidden, tp))
+                stacks.append(Layer(factory, structures[i], spec.hidden, tp))
     return nnx.List(stacks) if len(stacks) > 1 else next(iter(stacks), None)

@@ -1,4 +1,4 @@
-"""One decoder layer. It branches on the spec's features, never on a family."""
+"""Define one decoder layer. It branches on the spec's features, never on a model family."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from jaxtyping import Array
 
 from jaxrm.models.context import Context, Heads, Hidden, LayerInputs, Tokens
 from jaxrm.models.delta_net import DeltaNet
-from jaxrm.models.experts import Load, MoE
 from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.layer_embeddings import EmbeddingBlock
+from jaxrm.models.moe import Load, MoE
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec, MoESpec
 from jaxrm.nn.exchange import own_part, split_attention, states_at
 from jaxrm.nn.linear import Linear
@@ -24,7 +24,8 @@ from jaxrm.nn.weight import FLOAT32, WeightFactory
 from jaxrm.parallel.sharding import HEAD_AXES
 
 
-def _kept(x: Array) -> Array:
+def _saved(x: Array) -> Array:
+    """Mark `x` as a value that the remat policy `projections` saves."""
     return checkpoint_name(x, "projection")
 
 
@@ -33,6 +34,8 @@ def _linear_factory(make: WeightFactory, block: str) -> Callable[..., Linear]:
 
 
 class Attention(nnx.Module):
+    """This is a layer's self-attention. Over trees it calls a backend, and otherwise the cache."""
+
     def __init__(
         self, make: WeightFactory, spec: AttentionSpec, hidden: int, norm: NormSpec, tp: int
     ) -> None:
@@ -45,7 +48,7 @@ class Attention(nnx.Module):
         if spec.fused_qkv:
             self.qkv = linear("qkv", (3 * width, hidden), ("heads", "embed"), spec.qkv_bias)
         else:
-            q_shape = ((1 + spec.gated) * width, hidden)
+            q_shape = (2 * width if spec.gated else width, hidden)
             self.q = linear("q", q_shape, ("heads", "embed"), spec.qkv_bias)
             if spec.lender is None:
                 self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
@@ -61,55 +64,66 @@ class Attention(nnx.Module):
         self.q_norm = qk_norm(width) if spec.qk_norm else None
         self.k_norm = qk_norm(kv_width) if spec.qk_norm and spec.lender is None else None
         self.v_norm = Norm(make, None, norm) if spec.value_norm else None
-        exact = dataclasses.replace(make, frozen_type=FLOAT32)
-        self.sinks = exact.vector(spec.heads, "heads") if spec.sinks else None
+        in_float32 = dataclasses.replace(make, frozen_type=FLOAT32)
+        self.sinks = in_float32.vector(spec.heads, "heads") if spec.sinks else None
 
-    def __call__(self, x: Hidden, context: Context, own: LayerInputs) -> tuple[Hidden, Any]:
+    def __call__(
+        self, x: Hidden, context: Context, layer_inputs: LayerInputs
+    ) -> tuple[Hidden, Any]:
+        """Return the output, and the new keys and values if a cache or a later layer needs them."""
         spec, positions = self.spec, context.positions
         if spec.lender is None:
             q, k, v = self.project(x)
-            k, v = own.rotate(_heads_normed(self.k_norm, k), context), _heads_normed(self.v_norm, v)
-            new = KeysAndValues(_kept_once(self.k_norm, k), _kept_once(self.v_norm, v))
-            past = own.cache
+            k = layer_inputs.rotate(_heads_normed(self.k_norm, k), context)
+            v = _heads_normed(self.v_norm, v)
+            new = KeysAndValues(
+                _saved_unless_normed(self.k_norm, k), _saved_unless_normed(self.v_norm, v)
+            )
+            past = layer_inputs.cache
         else:
             q = self._heads(self.q, x)
-            new, past = context.lent[spec.lender]
+            new, past = context.shared_kv[spec.lender]
         if spec.gated:
             q, gate = jnp.unstack(q.reshape(*x.shape[:-1], -1, 2, spec.head_dim), axis=-2)
-        q = own.rotate(_heads_normed(self.q_norm, q), context)
+        q = layer_inputs.rotate(_heads_normed(self.q_norm, q), context)
         if spec.query_growth:
             spans = own_part(positions)[..., None, None] // spec.query_growth.span
             q = (q * (1 + spec.query_growth.rate * jnp.log1p(spans))).astype(q.dtype)
-        q = _kept_once(self.q_norm, q)
+        q = _saved_unless_normed(self.q_norm, q)
         sinks = None if self.sinks is None else own_part(self.sinks.local(jnp.float32), axis=0)
         if context.subtree_end is None:
-            mixed = past.attend(q, new, context, own.window, spec, sinks)
+            out = past.attend(q, new, context, layer_inputs.window, spec, sinks)
         else:
-            mixed = split_attention(
-                *(q, *new, positions, context.subtree_end),
+            out = split_attention(
+                q,
+                new.keys,
+                new.values,
+                positions,
+                context.subtree_end,
                 scale=spec.scale,
-                window=own.window,
+                window=layer_inputs.window,
                 soft_cap=spec.soft_cap,
                 sinks=sinks,
                 path=context.execution.attention_backend(positions.shape[1], spec.requirements),
             )
         if context.hook:
-            mixed = (mixed + context.hook.attend(q, self, own.hook)).astype(q.dtype)
+            out = (out + context.hook.attend(q, self, layer_inputs.hook)).astype(q.dtype)
         if spec.gated:
-            mixed = (mixed * jax.nn.sigmoid(_kept(gate).astype(jnp.float32))).astype(q.dtype)
-        if context.capacity:  # Or XLA computes the values twice: for attention, and for the cache.
+            out = (out * jax.nn.sigmoid(_saved(gate).astype(jnp.float32))).astype(q.dtype)
+        if context.capacity:  # Without the barrier, XLA computes the values again for the cache.
             new = lax.optimization_barrier(new)
-        is_wanted = spec.lender is None and (context.capacity or context.lends)
-        return _kept(self.out(mixed.reshape(*x.shape[:-1], -1))), new if is_wanted else None
+        returns_kv = spec.lender is None and (context.capacity or context.shares_kv)
+        return _saved(self.out(out.reshape(*x.shape[:-1], -1))), new if returns_kv else None
 
     def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
-        """This device's queries, keys and values, before any norm or rotation.
+        """Return this device's queries, keys and values, before any norm or rotation.
 
         If attention is gated, each query is followed by its gate.
         """
-        lead, head_dim = x.shape[:-1], self.spec.head_dim
+        batch_shape = x.shape[:-1]
+        head_dim = self.spec.head_dim
         if self.spec.fused_qkv:
-            q, k, v = jnp.unstack(self.qkv(x).reshape(*lead, -1, 3, head_dim), axis=-2)
+            q, k, v = jnp.unstack(self.qkv(x).reshape(*batch_shape, -1, 3, head_dim), axis=-2)
             return q, k, v
         q, k = self._heads(self.q, x), self._heads(self.k, x)
         v = k if self.spec.keys_as_values else self._heads(self.v, x)
@@ -123,15 +137,17 @@ class Attention(nnx.Module):
 
 
 def _heads_normed(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
-    return x if norm is None else norm(_kept(x)).astype(x.dtype)
+    return x if norm is None else norm(_saved(x)).astype(x.dtype)
 
 
-def _kept_once(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
-    """Keep `x`, unless it can be made again from its norm's input, which is kept."""
-    return _kept(x) if norm is None else x
+def _saved_unless_normed(norm: Norm | NormOfHeads | None, x: Heads) -> Heads:
+    """Save `x` for the backward pass, unless its norm's input is saved and can give it again."""
+    return _saved(x) if norm is None else x
 
 
 class Mlp(nnx.Module):
+    """This is a dense MLP, which may be gated."""
+
     def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int, block: str = "mlp") -> None:
         self.spec = spec
         linear = _linear_factory(make, block)
@@ -141,16 +157,16 @@ class Mlp(nnx.Module):
         self.down = linear("down", (hidden, spec.width), ("embed", "mlp"), spec.bias)
 
     def __call__(self, x: Hidden) -> Hidden:
-        up = _kept(self.up(x))
+        up = _saved(self.up(x))
         if self.spec.gated:
-            inner = self.spec.gating(_kept(self.gate(x)), up)
+            inner = self.spec.gating(_saved(self.gate(x)), up)
         else:
             inner = ACTIVATIONS[self.spec.activation](up.astype(jnp.float32))
-        return _kept(self.down(inner.astype(x.dtype)))
+        return _saved(self.down(inner.astype(x.dtype)))
 
 
-class Beside(nnx.Module):
-    """A dense MLP beside a layer's experts, and the norms that each of the two has for itself."""
+class ParallelDenseMlp(nnx.Module):
+    """This runs a dense MLP beside a layer's MoE, with norms of its own for each of the two."""
 
     def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int, norm: NormSpec) -> None:
         self.dense = Mlp(make, spec, hidden)  # LoRA knows its projections as a plain MLP's.
@@ -159,10 +175,17 @@ class Beside(nnx.Module):
         self.post_experts_norm = Norm(make, hidden, norm)
 
     def __call__(
-        self, stream: Hidden, normed: Hidden, experts: MoE, context: Context, own: LayerInputs
+        self,
+        residual_stream: Hidden,
+        normed: Hidden,
+        experts: MoE,
+        context: Context,
+        layer_inputs: LayerInputs,
     ) -> tuple[Hidden, Load]:
-        routed_by = self.router_norm(stream) * stream.shape[-1] ** -0.5
-        routed, load = experts(self.experts_norm(stream), context, own, routed_by)
+        router_input = self.router_norm(residual_stream) * residual_stream.shape[-1] ** -0.5
+        routed, load = experts(
+            self.experts_norm(residual_stream), context, layer_inputs, router_input
+        )
         dense = self.dense(normed.astype(context.execution.dtype))
         return self.post_dense_norm(dense) + self.post_experts_norm(routed), load
 
@@ -175,69 +198,83 @@ def _mlp(make: WeightFactory, spec: MlpSpec | MoESpec, hidden: int) -> Mlp | MoE
 
 
 class Layer(nnx.Module):
-    """The layers `make.layers`, which have one structure, with their weights stacked."""
+    """This is a stack of the layers `make.layers`, which have one structure.
+
+    Its weights have a leading axis over those layers. `run_stack` slices it, and calls one layer.
+    """
 
     def __init__(self, make: WeightFactory, spec: LayerSpec, hidden: int, tp: int) -> None:
         assert make.layers is not None
-        self.spec, self.numbers = spec, make.layers
+        self.spec = spec
+        self.numbers = make.layers
         if isinstance(spec.mixer, AttentionSpec):
             self.attention = Attention(make, spec.mixer, hidden, spec.norm, tp)
         else:
             self.delta = DeltaNet(make, spec.mixer, hidden)
         self.mlp = _mlp(make, spec.mlp, hidden)
-        self.attention_norm, self.mlp_norm, self.post_attention_norm, self.post_mlp_norm = (
-            Norm(make, hidden, spec.norm) if present else None
-            for present in (spec.pre_norms, spec.pre_norms, spec.post_norms, spec.post_norms)
-        )
+
+        def norm(present: bool) -> Norm | None:
+            return Norm(make, hidden, spec.norm) if present else None
+
+        self.attention_norm = norm(spec.pre_norms)
+        self.mlp_norm = norm(spec.pre_norms)
+        self.post_attention_norm = norm(spec.post_norms)
+        self.post_mlp_norm = norm(spec.post_norms)
         beside = spec.mlp.beside if isinstance(spec.mlp, MoESpec) else None
-        self.beside = Beside(make, beside, hidden, spec.norm) if beside else None
+        self.beside = ParallelDenseMlp(make, beside, hidden, spec.norm) if beside else None
         block = spec.embedding
         self.embedding = EmbeddingBlock(make, block, hidden, spec.norm) if block else None
-        fixed = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32)
-        self.output_scale = fixed.vector(1) if spec.scaled_output else None
+        frozen = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32)
+        self.output_scale = frozen.vector(1) if spec.scaled_output else None
 
     def __call__(
-        self, x: Hidden, context: Context, own: LayerInputs, reads: Tokens | None = None
+        self, x: Hidden, context: Context, layer_inputs: LayerInputs, reads: Tokens | None = None
     ) -> tuple[Hidden, Any]:
-        """The residual stream `x` stays in float32; the blocks compute in the execution's type.
+        """Return the new residual stream, with the layer's cache and its experts' load, or None.
 
-        Also returns the layer's cache and the load on its experts, each of which may be None.
-        Given `reads`, all that follows the mixer is computed only at those slots.
+        The stream `x` stays in float32, while the blocks compute in the execution's type. Given
+        `reads`, all that follows the mixer is computed only at those slots.
         """
         dtype = context.execution.dtype
         name = "attention" if isinstance(self.spec.mixer, AttentionSpec) else "delta"
         with jax.named_scope(name):
             mixer_input = _normed(self.attention_norm, x).astype(dtype)
-            mixed, cache = getattr(self, name)(mixer_input, context, own)
-            mixed = self._added(self.post_attention_norm, mixed)
+            mixer_out, cache = getattr(self, name)(mixer_input, context, layer_inputs)
+            mixer_out = self._residual(self.post_attention_norm, mixer_out)
         with jax.named_scope("mlp"):
-            transformed, load = self._transform(x, mixed, context, own)
-            if reads is not None:  # Of the line above, only the router's load is then computed.
-                x, mixed = states_at(x, reads), states_at(mixed, reads)
-                if own.embedding is not None:
-                    own = own._replace(embedding=states_at(own.embedding, reads))
-                transformed, _ = self._transform(x, mixed, context._replace(texts=None), own)
-        x = x + mixed + self._added(self.post_mlp_norm, transformed)
-        if self.embedding is not None and own.embedding is not None:
-            x += self.embedding(x.astype(dtype), own.embedding)
+            mlp_out, load = self._apply_mlp(x, mixer_out, context, layer_inputs)
+            if reads is not None:
+                # Only `load` is then used of the call above, so XLA drops the rest of it.
+                x, mixer_out = states_at(x, reads), states_at(mixer_out, reads)
+                if layer_inputs.embedding is not None:
+                    layer_inputs = layer_inputs._replace(
+                        embedding=states_at(layer_inputs.embedding, reads)
+                    )
+                mlp_out, _ = self._apply_mlp(
+                    x, mixer_out, context._replace(texts=None), layer_inputs
+                )
+        x = x + mixer_out + self._residual(self.post_mlp_norm, mlp_out)
+        if self.embedding is not None and layer_inputs.embedding is not None:
+            x += self.embedding(x.astype(dtype), layer_inputs.embedding)
         if self.output_scale is not None:
             x *= self.output_scale.local(jnp.float32)
         return x, (cache, load)
 
-    def _transform(
-        self, x: Hidden, mixed: Hidden, context: Context, own: LayerInputs
+    def _apply_mlp(
+        self, x: Hidden, mixer_out: Hidden, context: Context, layer_inputs: LayerInputs
     ) -> tuple[Hidden, Load | None]:
-        x = x if self.spec.parallel_residual else x + mixed
+        x = x if self.spec.parallel_residual else x + mixer_out
         normed = _normed(self.mlp_norm, x)
         if isinstance(self.mlp, Mlp):
             return self.mlp(normed.astype(context.execution.dtype)), None
         if self.beside is not None:
-            return self.beside(x, normed, self.mlp, context, own)
-        return self.mlp(normed, context, own)
+            return self.beside(x, normed, self.mlp, context, layer_inputs)
+        return self.mlp(normed, context, layer_inputs)
 
-    def _added(self, norm: Norm | None, result: Hidden) -> Hidden:
-        """What a block's result adds to the stream."""
-        result, scale = _normed(norm, result), self.spec.residual_scale
+    def _residual(self, norm: Norm | None, result: Hidden) -> Hidden:
+        """Return what a block's result adds to the residual stream."""
+        result = _normed(norm, result)
+        scale = self.spec.residual_scale
         return result if scale == 1 else result.astype(jnp.float32) * scale
 
 

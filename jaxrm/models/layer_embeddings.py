@@ -1,4 +1,4 @@
-"""A narrow embedding of each token for each layer, and the block that adds it to the stream."""
+"""Define Gemma's per-layer embeddings, and the block that adds one to the residual stream."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,11 +17,15 @@ from jaxrm.parallel.sharding import HEAD_AXES
 
 
 class LayerEmbeddings(nnx.Module):
-    """Each is the sum of a row of a table and a projection of the token's usual embedding."""
+    """This gives each token a narrow embedding for each layer.
+
+    Each is the sum of a row of a table and a projection of the token's usual embedding.
+    """
 
     def __init__(self, make: WeightFactory, spec: DecoderSpec) -> None:
         self.width = spec.layer_embedding_width
-        features, name = len(spec.layers) * self.width, "layer_embeddings.projection"
+        features = len(spec.layers) * self.width
+        name = "layer_embeddings.projection"
         self.table = make.matrix((spec.vocab, features), ("vocab", "embed"))
         self.projection = Linear(make, (features, spec.hidden), (None, "embed"), False, name)
         self.norm = Norm(make, self.width, spec.norm)
@@ -37,7 +41,7 @@ class LayerEmbeddings(nnx.Module):
 
 
 class EmbeddingBlock(nnx.Module):
-    """A gated MLP whose gate opens the layer's embedding."""
+    """This is a gated MLP in which the layer's embedding takes the place of the up projection."""
 
     def __init__(self, make: WeightFactory, spec: MlpSpec, hidden: int, norm: NormSpec) -> None:
         self.spec = spec
@@ -47,8 +51,10 @@ class EmbeddingBlock(nnx.Module):
 
     def __call__(self, x: Hidden, embedding: Float[Array, "rows length width"]) -> Hidden:
         gate = ACTIVATIONS[self.spec.activation](self.gate(x).astype(jnp.float32))
-        share = gate.shape[-1]
-        padding = share * lax.axis_size(HEAD_AXES) - self.spec.width
+        local_width = gate.shape[-1]
+        padding = local_width * lax.axis_size(HEAD_AXES) - self.spec.width
         padded = jnp.pad(embedding, ((0, 0), (0, 0), (0, padding)))
-        own = lax.dynamic_slice_in_dim(padded, lax.axis_index(HEAD_AXES) * share, share, axis=2)
-        return self.norm(self.down((gate * own).astype(x.dtype)))
+        local = lax.dynamic_slice_in_dim(
+            padded, lax.axis_index(HEAD_AXES) * local_width, local_width, axis=2
+        )
+        return self.norm(self.down((gate * local).astype(x.dtype)))

@@ -1,4 +1,4 @@
-"""A decoder, described layer by layer. A family fills this in from a `transformers` config."""
+"""Describe a decoder, layer by layer. A family fills these specs from a `transformers` config."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_fast": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
-"""By their names in `transformers`. Each maps 0 to 0, so a padded MLP stays exact."""
+"""The activations by their names in `transformers`. Each maps 0 to 0, so padding stays exact."""
 
 
 class QueryGrowth(NamedTuple):
@@ -35,7 +35,10 @@ class QueryGrowth(NamedTuple):
 
 
 class Clamp(NamedTuple):
-    """A gated unit of `gate * sigmoid(slope * gate) * (up + 1)`, whose inputs stop at `limit`."""
+    """This is gpt-oss's clamped SwiGLU: `gate * sigmoid(slope * gate) * (up + 1)`.
+
+    Before that, `gate` is capped at `limit`, and `up` is clipped to within `limit` of zero.
+    """
 
     limit: float
     slope: float
@@ -43,28 +46,31 @@ class Clamp(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """This describes a layer's attention, apart from its RoPE and window."""
+
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False
+    """Whether the norms of queries and keys take all heads together, and not each by itself."""
     fused_qkv: bool = False
-    """One projection whose outputs are ordered (head, q|k|v, feature)."""
+    """Whether there is one projection, whose outputs are ordered (head, q|k|v, feature)."""
     qkv_bias: bool = False
     out_bias: bool = False
     soft_cap: float | None = None
     gated: bool = False
-    """The queries' projection is ordered (head, query|gate, feature). Gates scale the result."""
+    """Whether gates scale the result. The queries' projection is then (head, q|gate, feature)."""
     sinks: bool = False
-    """Each head has a logit of its own, whose share of the softmax goes to no token."""
+    """Whether each head has an attention sink: a logit whose share goes to no token."""
     query_growth: QueryGrowth | None = None
     value_norm: bool = False
-    """An RMS norm without a scale."""
+    """Whether the values pass an RMSNorm without a scale."""
     keys_as_values: bool = False
-    """The keys' projection gives the values too."""
+    """Whether the keys' projection gives the values too."""
     lender: int | None = None
-    """The earlier layer whose keys and values are used, if this one makes none."""
+    """With KV sharing, the earlier layer whose keys and values this one reuses."""
 
     @property
     def requirements(self) -> Requirements:
@@ -72,12 +78,14 @@ class AttentionSpec:
 
     @property
     def weights(self) -> int:
-        """The entries of its matrices, for each feature of the hidden state."""
-        kv_projections = 0 if self.lender is not None else 1 if self.keys_as_values else 2
-        return ((2 + self.gated) * self.heads + kv_projections * self.kv_heads) * self.head_dim
+        """Return the number of entries in its matrices, divided by the hidden size."""
+        heads = (3 if self.gated else 2) * self.heads  # The queries, the output and any gates.
+        if self.lender is None:
+            heads += (1 if self.keys_as_values else 2) * self.kv_heads
+        return heads * self.head_dim
 
     def splits_over(self, tp: int) -> bool:
-        """Whether each device gets whole heads, which share whole KV heads or a single one."""
+        """Return whether each device gets whole heads, and whole KV heads or a single one."""
         return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
 
     def describe_heads(self) -> str:
@@ -86,28 +94,34 @@ class AttentionSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec:
+    """This describes a Gated DeltaNet layer."""
+
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
     taps: int
-    """How many tokens the convolution reads."""
+    """The convolution's kernel size."""
     activation: str
-    """After the convolution."""
+    """The activation after the convolution."""
     norm: NormSpec
-    """Of each head's result."""
+    """The norm of each head's output."""
     separate_qkv: bool = False
-    """Queries, keys and values have a projection each, and so LoRA terms of their own."""
+    """Whether queries, keys and values have a projection each, and so their own LoRA terms."""
     max_rate: float = 1.0
-    """Above 1, a token can flip the sign of what the state holds for its key."""
+    """The upper bound of beta. Above 1, a token can flip the sign of what the state holds."""
 
     @property
     def channels(self) -> int:
-        """Of the queries, keys and values, ordered (key head, q|k|v, feature)."""
+        """Return the width of the queries, keys and values together.
+
+        The channels are ordered (key head, q|k|v, feature).
+        """
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
     @property
     def weights(self) -> int:
+        """Return the number of entries in its projections, divided by the hidden size."""
         return self.channels + 2 * self.heads * (self.value_dim + 1)
 
     def splits_over(self, tp: int) -> bool:
@@ -119,12 +133,14 @@ class DeltaNetSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlpSpec:
+    """This describes a dense MLP, or one expert."""
+
     width: int
     activation: str
     gated: bool = False
     bias: bool = False
     clamp: Clamp | None = None
-    """Takes the place of the activation."""
+    """A clamped SwiGLU, which takes the place of the activation."""
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -134,7 +150,7 @@ class MlpSpec:
             )
 
     def gating(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        """The inside of a gated MLP, in float32."""
+        """Return a gated MLP's inner activations, in float32."""
         gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
         if self.clamp is None:
             return ACTIVATIONS[self.activation](gate) * up
@@ -144,7 +160,8 @@ class MlpSpec:
 
     @property
     def weights(self) -> int:
-        return (2 + self.gated) * self.width
+        """Return the number of entries in its matrices, divided by the hidden size."""
+        return (3 if self.gated else 2) * self.width
 
     @property
     def idle_weights(self) -> int:
@@ -153,20 +170,23 @@ class MlpSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoESpec:
+    """This describes a mixture-of-experts layer."""
+
     each: MlpSpec
-    """Gated."""
+    """The gated MLP that each routed expert is."""
     count: int
+    """The number of routed experts."""
     chosen: int
-    """For each token."""
+    """The number of experts that each token chooses: the k of top-k."""
     normalized: bool
-    """Whether the shares of the chosen experts are scaled to add up to 1."""
+    """Whether the gates of the chosen experts are scaled to add up to 1."""
     shared: MlpSpec | None = None
-    """An expert for every token, whose share is a sigmoid of the token."""
+    """A shared expert, which every token passes, with a sigmoid gate."""
     beside: MlpSpec | None = None
     """A dense MLP for every token. It, the router and the experts then have norms of their own."""
     router_bias: bool = False
     scaled: bool = False
-    """Each expert's share is multiplied by a weight of its own."""
+    """Whether each expert's gate is multiplied by a weight of its own."""
 
     def __post_init__(self) -> None:
         if not 0 < self.chosen <= self.count:
@@ -177,39 +197,45 @@ class MoESpec:
 
     @property
     def weights(self) -> int:
+        """Return the number of entries that are active for a token, divided by the hidden size."""
         shared = self.shared.weights + 1 if self.shared else 0
         beside = self.beside.weights if self.beside else 0
         return self.count + self.chosen * self.each.weights + shared + beside
 
     @property
     def idle_weights(self) -> int:
-        """As `weights`, of the experts that a token does not choose."""
+        """Return what `weights` leaves out: the experts that a token does not choose."""
         return (self.count - self.chosen) * self.each.weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """Two blocks, the mixer and the MLP, each of which adds to the residual stream."""
+    """This describes a layer of two blocks, each of which adds to the residual stream.
+
+    The first is the token **mixer**, which is attention or a delta net. The second is the MLP.
+    """
 
     mixer: AttentionSpec | DeltaNetSpec
     mlp: MlpSpec | MoESpec
     norm: NormSpec
     pre_norms: bool = True
-    """A norm on the input of each block."""
+    """Whether each block has a norm on its input."""
     post_norms: bool = False
-    """A norm on the result of each block."""
+    """Whether each block has a norm on its result."""
     parallel_residual: bool = False
+    """Whether the MLP reads the layer's input, without what the mixer adds."""
     residual_scale: float = 1.0
-    """Multiplies what each block adds."""
+    """A factor on what each block adds."""
     embedding: MlpSpec | None = None
     """A third block, which adds an embedding of the token that is made for this layer."""
     scaled_output: bool = False
-    """The stream is then multiplied by a stored number, which never trains."""
+    """Whether the layer's output is multiplied by a stored number, which never trains."""
     rope: Rope | None = None
     window: int | None = None
 
     @property
     def lender(self) -> int | None:
+        """Return the layer whose keys and values this one reuses, if any."""
         return self.mixer.lender if isinstance(self.mixer, AttentionSpec) else None
 
     @property
@@ -218,21 +244,27 @@ class LayerSpec:
 
     @property
     def structure(self) -> "LayerSpec":
-        """Layers of one structure share a stack. Their RoPEs and windows are data to its scan."""
+        """Return the spec without its RoPE and window, which are data to a stack's scan.
+
+        Layers of one structure share a stack.
+        """
         return dataclasses.replace(self, rope=None, window=None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
+    """This describes a whole decoder."""
+
     vocab: int
     hidden: int
     layers: tuple[LayerSpec, ...]
     norm: NormSpec
     tied: bool
+    """Whether the LM head is the embedding table."""
     context: int
     """The length that the model was made for."""
     context_is_hard: str = ""
-    """Why a longer text can't be computed; empty if it can."""
+    """The reason why a longer text can't be computed, or "" if it can."""
     learned_positions: bool = False
     """Whether a table of `context` rows is added to the embeddings."""
     embed_scale: float = 1.0
@@ -241,7 +273,7 @@ class DecoderSpec:
 
     @property
     def mixers(self) -> list[AttentionSpec | DeltaNetSpec]:
-        """Each kind that the layers have, once."""
+        """Return the distinct specs of the layers' attention and delta nets."""
         return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property
@@ -258,24 +290,25 @@ class DecoderSpec:
 
     @property
     def moe(self) -> MoESpec | None:
-        """Of the layers that have them, which are alike in this."""
-        return next((one.mlp for one in self.layers if isinstance(one.mlp, MoESpec)), None)
+        """Return the spec that all MoE layers have, or None for a dense model."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, MoESpec)), None)
 
     @property
     def layer_embedding_width(self) -> int:
-        """0 if the layers have no embeddings of their own. Either all have, or none."""
+        """Return the width of the per-layer embeddings, or 0. All layers have them, or none."""
         embedding = self.layers[0].embedding
         return embedding.width if embedding else 0
 
     @property
     def tp_sizes(self) -> list[int]:
+        """Return the sizes of `tp` that split every layer's heads."""
         mixers = self.mixers
         sizes = range(1, mixers[0].heads + 1)
         return [tp for tp in sizes if all(mixer.splits_over(tp) for mixer in mixers)]
 
     @property
     def layer_weights(self) -> int:
-        """The entries of the layers' matrices: what each token is multiplied by."""
+        """Return the number of entries in the layers' matrices that are active for a token."""
         return self.hidden * sum(layer.weights for layer in self.layers)
 
     def check_tp(self, tp: int) -> None:
@@ -287,7 +320,7 @@ class DecoderSpec:
             )
 
     def check_tokens(self, longest: int, max_id: int) -> None:
-        """Refuse what JAX would compute wrongly without a word."""
+        """Refuse ids and lengths for which JAX would silently compute a wrong result."""
         if max_id >= self.vocab:
             raise UserError(
                 f"The tokenizer gave the id {max_id}, but the model's embedding table has only "

@@ -1,7 +1,10 @@
-"""Layers, written for one device's share of the work inside `shard_map`.
+"""This package holds layers that compute one device's share of the work inside `shard_map`.
 
-Axes in signatures: `rows` and `length` are one device's token slots, `reads` its read-outs,
-`hidden` the model's whole width, and `heads`, `kv_heads` and `vocab` the device's share along
-`tp`. Along `tp`, hidden states are replicated and their cotangents are partial sums. Along `cp`, a
-device has only a stretch of each row, except inside a mixer: see `exchange`.
+A row is a packed sequence of token trees, and a **slot** is one place in it, which holds a token or
+padding. In signatures, the axes `rows` and `length` are one device's slots, `reads` its read-outs,
+and `hidden` the model's whole width. `heads`, `kv_heads` and `vocab` are the device's share along
+`tp`.
+
+Along `tp`, hidden states are replicated and their cotangents are partial sums. Along `cp`, a device
+has only a part of each row, except inside attention or a delta net: see `exchange`.
 """

@@ -1,4 +1,4 @@
-"""A token's parent in a row of trees, and a convolution along the path to the token."""
+"""Find each token's parent in a row of trees, and run a causal convolution over its ancestors."""
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,15 @@ from jaxrm.nn.repeats import merge_repeats
 Tokens = Int[Array, "rows length"]
 """An integer for each slot of a device's rows."""
 Flat = Float[Array, "slots channels"]
-"""One row after another: with three axes, XLA's CPU backend is slow to sum over tokens."""
+"""All rows, concatenated. With three axes, XLA's CPU backend is slow to sum over tokens."""
 
 
 @jax.vmap
 def parents_of(positions: Tokens, subtree_end: Tokens) -> Tokens:
-    """-1 for a root.
+    """Return the slot of each token's parent, or -1 for a root.
 
-    A first child follows its parent. Any other has the parent of the last token at its depth.
+    A first child follows its parent. Any other child has the same parent as the previous token at
+    its depth.
     """
     slots = jnp.arange(len(positions))
     by_depth = jnp.argsort(positions, stable=True)
@@ -31,64 +32,80 @@ def parents_of(positions: Tokens, subtree_end: Tokens) -> Tokens:
 def path_ends(
     x: Flat, parents: Tokens, tokens: Int[Array, "rows tokens"], count: int
 ) -> list[Flat]:
-    """`x` at the last `count` tokens of the paths to `tokens`, oldest first; 0 above a root."""
+    """Return `x` at the last `count` tokens on the way from the root to each of `tokens`.
+
+    The oldest comes first, and the token itself last. Places above the root are zero.
+    """
     return [_at(x, slots) for slots in _last_slots(parents, tokens, count)]
 
 
 def _last_slots(parents: Tokens, tokens: Array, count: int) -> list[Array]:
     """Return the slots that `path_ends` reads, counted through all rows, or -1 above a root."""
     rows, length = parents.shape
-    found = []
+    slots = []
     for _ in range(count):
-        there, at = tokens >= 0, jnp.maximum(tokens, 0)
-        found.append(jnp.where(there, at + length * jnp.arange(rows)[:, None], -1).ravel())
-        tokens = jnp.where(there, jnp.take_along_axis(parents, at, axis=1), -1)
-    return found[::-1]
+        exists = tokens >= 0
+        index = jnp.maximum(tokens, 0)
+        slots.append(jnp.where(exists, index + length * jnp.arange(rows)[:, None], -1).ravel())
+        tokens = jnp.where(exists, jnp.take_along_axis(parents, index, axis=1), -1)
+    return slots[::-1]
 
 
 def _at(x: Flat, slots: Array) -> Flat:
+    """Gather `x` at `slots`, with zeros for -1."""
     values = x.at[jnp.maximum(slots, 0)].get(mode="promise_in_bounds")
     return jnp.where(slots[:, None] >= 0, values, 0)
 
 
 def weighted_sum(taps: Float[Array, "taps channels"], window: list[Flat]) -> Flat:
+    """Return the convolution's output, from its inputs at each tap."""
     first, *others = map(jnp.multiply, taps, window)
     return sum(others, first)
 
 
 @jax.custom_vjp
 def convolve(x: Flat, taps: Float[Array, "taps channels"], parents: Tokens) -> Flat:
-    """Weigh each token's last ancestors and itself by `taps`, oldest first, in the taps' type."""
+    """Apply a depthwise causal convolution that reads a token's ancestors, not its neighbours.
+
+    `taps` weigh the oldest ancestor first and the token itself last. The result has their type.
+    """
     return weighted_sum(taps, [*path_ends(x, parents, parents, len(taps) - 1), x])
 
 
-def _convolve_back(saved: tuple[Flat, Array, Tokens], dy: Flat) -> tuple[Flat, Array, None]:
-    """Nearly every token's ancestors are its neighbours, so their gradient is a shifted row.
+def _convolve_bwd(saved: tuple[Flat, Array, Tokens], dy: Flat) -> tuple[Flat, Array, None]:
+    """Compute the gradients of `convolve`.
 
-    Only the tokens just after a branch scatter theirs, some at a time.
+    Nearly every token's ancestors are its neighbours, so their gradient is a shifted row. Only the
+    tokens just after a branch scatter theirs, in batches.
     """
     x, taps, parents = saved
-    ancestors, count = _last_slots(parents, parents, len(taps) - 1), len(x)
-    d_taps = jnp.stack([(dy * one).sum(0) for one in (*(_at(x, at) for at in ancestors), x)])
+    count = len(x)
+    ancestors = _last_slots(parents, parents, len(taps) - 1)
+    window = [*(_at(x, slots) for slots in ancestors), x]
+    d_taps = jnp.stack([(dy * tap_input).sum(0) for tap_input in window])
     shifted, far = [], []
-    for distance, at in zip(range(len(ancestors), 0, -1), ancestors, strict=True):
-        is_near = at == jnp.arange(count) - distance
+    for distance, slots in zip(range(len(ancestors), 0, -1), ancestors, strict=True):
+        is_near = slots == jnp.arange(count) - distance
         near = jnp.where(is_near[:, None], dy, 0)
         shifted.append(jnp.pad(near, ((0, distance), (0, 0)))[distance:])
-        far.append(jnp.where(is_near, -1, at))
+        far.append(jnp.where(is_near, -1, slots))
     dx = weighted_sum(taps, [*shifted, dy]).astype(x.dtype)
     if not far:
         return dx, d_taps, None
-    targets, together = jnp.concatenate(far), min(16 if target.on_cpu() else 512, count)
-    places = jnp.flatnonzero(targets >= 0, size=targets.size + together, fill_value=-1)
+    targets = jnp.concatenate(far)
+    batch_size = min(16 if target.on_cpu() else 512, count)
+    pending = jnp.flatnonzero(targets >= 0, size=targets.size + batch_size, fill_value=-1)
 
     def scatter(n: Array, dx: Flat) -> Flat:
-        own = lax.dynamic_slice_in_dim(places, n * together, together)
-        (tap, slots), to = jnp.divmod(jnp.maximum(own, 0), count), jnp.maximum(targets[own], 0)
-        values = jnp.where(own[:, None] >= 0, taps[tap] * dy[slots], 0)
-        return dx.at[to].add(merge_repeats(values, to).astype(dx.dtype), mode="promise_in_bounds")
+        batch = lax.dynamic_slice_in_dim(pending, n * batch_size, batch_size)
+        tap, slots = jnp.divmod(jnp.maximum(batch, 0), count)
+        destinations = jnp.maximum(targets[batch], 0)
+        values = jnp.where(batch[:, None] >= 0, taps[tap] * dy[slots], 0)
+        merged = merge_repeats(values, destinations).astype(dx.dtype)
+        return dx.at[destinations].add(merged, mode="promise_in_bounds")
 
-    return lax.fori_loop(0, -(-(targets >= 0).sum() // together), scatter, dx), d_taps, None
+    batches = -(-(targets >= 0).sum() // batch_size)
+    return lax.fori_loop(0, batches, scatter, dx), d_taps, None
 
 
-convolve.defvjp(lambda *inputs: (convolve(*inputs), inputs), _convolve_back)
+convolve.defvjp(lambda *inputs: (convolve(*inputs), inputs), _convolve_bwd)

@@ -1,4 +1,4 @@
-"""Judge a kernel's results against those of the portable code that it replaces."""
+"""Compare a kernel's results with those of the portable code that it replaces."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,15 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
-"""Several times what rounding to the type explains. TF32 in place of float32 is beyond it."""
+"""The largest relative errors, which are several times what rounding to the type explains.
+
+TF32 in place of float32 exceeds them.
+"""
 
 Results = Mapping[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """This says how far a kernel's results are from the reference, and whether it passed."""
+
     errors: dict[str, float]
-    """Of the values and the gradients: the norm of the difference over the portable one's."""
+    """The relative error, in the L2 norm, of the values and of each gradient."""
     tolerance: float
     failure: str | None = None
     """Why the kernel fails whatever its errors: it did not run, or gave two different results."""
@@ -26,8 +31,8 @@ class Comparison:
         return not self.failure and all(error <= self.tolerance for error in self.errors.values())
 
     def __str__(self) -> str:
-        found = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
-        return self.failure or f"relative errors: {found}; the limit is {self.tolerance:.0e}"
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
+        return self.failure or f"relative errors: {errors}; the limit is {self.tolerance:.0e}"
 
 
 def compare(
@@ -41,21 +46,22 @@ def compare(
     """
     tolerance = TOLERANCES[dtype.name]
     try:
-        errors, repeats = jax.device_get(_measure(kernel(), kernel(), expected))
+        errors, is_repeatable = jax.device_get(_measure(kernel(), kernel(), expected))
     except Exception as error:  # JAX, XLA, Triton and cuDNN each refuse in their own way.
         reason = str(error).strip().partition("\n")[0][:300]
         return Comparison({}, tolerance, f"{type(error).__name__}: {reason}")
-    varying = ", ".join(name for name in expected if not repeats[name] and name != may_vary)
+    varying = ", ".join(name for name in expected if not is_repeatable[name] and name != may_vary)
     failure = f"two runs on the same inputs differ in {varying}" if varying else None
     return Comparison({name: float(errors[name]) for name in expected}, tolerance, failure)
 
 
 @jax.jit
 def _measure(first: Results, second: Results, expected: Results) -> tuple[Results, Results]:
-    errors, repeats = {}, {}
+    """Return each result's relative error, and whether both runs gave it the same bits."""
+    errors, is_repeatable = {}, {}
     for name, reference in expected.items():
         copies = first[name].astype(jnp.float32).reshape(-1, reference.size)
         worst = jnp.linalg.norm(copies - reference.ravel(), axis=1).max()
         errors[name] = worst / jnp.linalg.norm(reference.ravel())
-        repeats[name] = jnp.array_equal(first[name], second[name], equal_nan=True)
-    return errors, repeats
+        is_repeatable[name] = jnp.array_equal(first[name], second[name], equal_nan=True)
+    return errors, is_repeatable

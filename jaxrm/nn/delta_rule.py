@@ -1,19 +1,21 @@
-"""The gated delta rule over rows of token trees, in chunks.
+"""Compute the chunked gated delta rule over rows of token trees, in plain JAX.
 
 A token takes its parent's state `S`, lets it decay, and corrects what it holds for one key:
 
-    S = decay * S;  update = rate * (v - k @ S);  S += outer(k, update);  result = q @ S
+    S = decay * S;  u = beta * (v - k @ S);  S += outer(k, u);  out = q @ S
 
-Inside a chunk, the updates solve a triangular system in which a token sees only its ancestors.
-The rest of its past is the state of its **anchor**: its nearest ancestor in an earlier chunk.
+Inside a chunk, the `u` of all tokens solve a triangular system in which a token sees only its
+ancestors. The rest of its past is the state at its **anchor**, which is its nearest ancestor in an
+earlier chunk. As in the WY representation, that state changes a token's `u` by `-w @ S`.
 
-Rows are in depth-first order, so later chunks hang only from the path to a chunk's last token.
-That path has one anchor, whose state is the chunk's **base**. Any state that is needed later is
-a base plus some of its chunk's updates, so one state is stored for each chunk, whatever the trees.
+Rows are in depth-first order, so later chunks descend only from a chunk's last token and its
+ancestors. These have one anchor, whose state is the chunk's **initial state**. Any state that is
+needed later follows from an initial state and that chunk's `k` and `u`. So one state is stored for
+each chunk, whatever the trees.
 
-Only the bases follow from each other, in a loop of one turn for each chunk. Tokens that hang from
-another anchor than their chunk's last token are a **twig**. No state depends on a twig, so twigs
-are computed afterwards, many at once.
+Only the initial states depend on each other, in a scan with one iteration for each chunk. Tokens
+that have another anchor than their chunk's last token form a **side branch**. No initial state
+depends on a side branch, so those are computed afterwards, many at once.
 """
 
 import dataclasses
@@ -31,12 +33,12 @@ from jaxrm.nn.repeats import merge_repeats, taken_at
 
 CHUNK = 64
 ACCELERATOR_CHUNK = 128
-"""There, a turn of the loop costs its kernels' launches, whatever their size."""
-ACCELERATOR_TWIGS = 32
-"""So many twigs are computed at once. A CPU takes one at a time."""
+"""The chunk size on an accelerator, where an iteration costs its kernel launches at any size."""
+ACCELERATOR_SIDE_BRANCHES = 32
+"""The number of side branches that are computed at once. A CPU takes one at a time."""
 _SMALLEST_BLOCK = 16
-_LEAST_LOG_DECAY = -200.0
-"""Its exponential is 0 in float32 already. An infinite one, times a mask's 0, would be NaN."""
+_MIN_LOG_DECAY = -200.0
+"""A floor whose exponential is 0 in float32 already. -inf, times a mask's 0, would be NaN."""
 _GRID = 2.0**-8
 """Float32 holds any sum of a chunk's log-decays exactly, if each is a multiple of this."""
 
@@ -51,12 +53,12 @@ def tree_delta_rule(
     k: Keys,
     v: Values,
     log_decay: Gates,
-    rate: Gates,
+    beta: Gates,
     parents: Int[Array, "rows length"],
     subtree_end: Int[Array, "rows length"],
     chunk: int | None = None,
 ) -> tuple[Values, State]:
-    """Each token's result, and the state at the last token of each row's first tree.
+    """Return each token's output, and the state at the last token of each row's first tree.
 
     Each key head serves a group of consecutive heads.
     """
@@ -65,54 +67,60 @@ def tree_delta_rule(
     padding = -length % size
 
     def chunks(x: Array, fill: int = 0) -> Array:
-        """(chunks, heads, chunk, ...): the first chunk of each row, then the second, and so on."""
+        """Reshape to (chunks, heads, chunk, ...): each row's first chunk, then its second, etc."""
         x = jnp.pad(x, [(0, 0), (0, padding), *[(0, 0)] * (x.ndim - 2)], constant_values=fill)
         x = x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1).reshape(-1, size, *x.shape[2:])
         return x if x.ndim == 2 else x.swapaxes(1, 2)
 
-    q, k, v, log_decay, rate = map(chunks, (q, k, v, log_decay, rate))
+    q, k, v, log_decay, beta = map(chunks, (q, k, v, log_decay, beta))
     slots = chunks(jnp.tile(jnp.arange(length), (rows, 1)), length)[..., None]
     earlier = jnp.tri(size, k=-1, dtype=bool)
     seen = (earlier & (slots < chunks(subtree_end)[:, None])) | jnp.eye(size, dtype=bool)
     trees = _Trees(lax.cummin(chunks(parents, -1), axis=1), seen, rows)
-    paths = _Paths(k, *_path_sums(log_decay, seen))
-    between, rate = paths.between(seen), rate[..., None]
+    decayed = _DecayedKeys(k, *_cumulative_log_decay(log_decay, seen))
+    pair_decays = decayed.between(seen)
+    beta = beta[..., None]
 
-    overlaps = jnp.where(earlier, _for_each_head(k @ k.mT, heads) * between * rate, 0)
-    updates, recalled, bases = _solve(trees, overlaps, v * rate, rate, q, paths)
-    result = recalled + (_for_each_head(q @ k.mT, heads) * between) @ updates
-    result = result.reshape(-1, rows, *result.shape[1:]).transpose(1, 0, 3, 2, 4)
+    overlaps = jnp.where(earlier, _repeat_heads(k @ k.mT, heads) * pair_decays * beta, 0)
+    u, inter, states = _solve(trees, overlaps, v * beta, beta, q, decayed)
+    # The part from earlier chunks, plus the part from ancestors in the token's own chunk.
+    out = inter + (_repeat_heads(q @ k.mT, heads) * pair_decays) @ u
+    out = out.reshape(-1, rows, *out.shape[1:]).transpose(1, 0, 3, 2, 4)
 
-    last = trees.place(subtree_end[:, 0] - 1, jnp.arange(rows))
-    anchor = trees.anchor_of(last.chunk, last.offset)  # Its chunk's base may be another tree's.
-    base = _state(*_way_to(anchor, paths, trees), updates[anchor.chunk], bases[anchor.chunk])
-    state = _state(*_way_to(last, paths, trees), updates[last.chunk], base)
-    return result.reshape(rows, length + padding, heads, -1)[:, :length], state
+    last = trees.locate(subtree_end[:, 0] - 1, jnp.arange(rows))
+    # The initial state that is stored for this chunk may belong to another tree.
+    anchor = trees.anchor_of(last.chunk, last.offset)
+    initial_state = _advance(
+        *_transition_to(anchor, decayed, trees), u[anchor.chunk], states[anchor.chunk]
+    )
+    state = _advance(*_transition_to(last, decayed, trees), u[last.chunk], initial_state)
+    return out.reshape(rows, length + padding, heads, -1)[:, :length], state
 
 
 def next_token(
-    q: Keys, k: Keys, v: Values, log_decay: Gates, rate: Gates, state: State
+    q: Keys, k: Keys, v: Values, log_decay: Gates, beta: Gates, state: State
 ) -> tuple[Values, State]:
-    """The rule itself, for rows of one token that continue `state`."""
+    """Apply one step of the recurrent rule, for rows of one token that continue `state`."""
     q, k = (jnp.repeat(x[:, 0], v.shape[2] // x.shape[2], axis=1)[..., None] for x in (q, k))
     state *= jnp.exp(log_decay[:, 0, :, None, None])
-    update = rate[:, 0, :, None] * (v[:, 0] - (k * state).sum(-2))
-    state += k * update[..., None, :]
+    u = beta[:, 0, :, None] * (v[:, 0] - (k * state).sum(-2))
+    state += k * u[..., None, :]
     return (q * state).sum(-2)[:, None], state
 
 
-def _for_each_head(x: Array, heads: int) -> Array:
+def _repeat_heads(x: Array, heads: int) -> Array:
+    """Repeat each key head for the heads of its group."""
     return jnp.repeat(x, heads // x.shape[1], axis=1)
 
 
-def _path_sums(
+def _cumulative_log_decay(
     log_decay: Float[Array, "chunks heads chunk"], seen: Bool[Array, "chunks chunk chunk"]
 ) -> list[Float[Array, "chunks heads chunk"]]:
-    """Of the log-decays from each token's anchor to the token, in a coarse part and a fine one.
+    """Sum the log-decays from each token's anchor to the token, as a coarse part and a fine one.
 
-    The coarse part is exact. In one number, a small decay would be lost after a large one.
+    The coarse part is exact. In a single float32, a small decay would be lost after a large one.
     """
-    log_decay = jnp.maximum(log_decay, _LEAST_LOG_DECAY)
+    log_decay = jnp.maximum(log_decay, _MIN_LOG_DECAY)
     coarse = jnp.round(log_decay / _GRID) * _GRID
     return [
         jnp.where(seen[:, None], x[:, :, None], 0).sum(-1) for x in (coarse, log_decay - coarse)
@@ -120,10 +128,10 @@ def _path_sums(
 
 
 def _inverse(lower: Array) -> Array:
-    """Of `1 + lower`, from those of its diagonal blocks, which double in size.
+    """Invert `I + lower`, from the inverses of its diagonal blocks, which double in size.
 
-    A series of its powers overflows where keys repeat. And LAPACK's solver, which JAX would call
-    on a CPU, can hang when several emulated devices share the threads.
+    A Neumann series overflows where keys repeat. And LAPACK's solver, which JAX would call on a
+    CPU, can hang when several emulated devices share the threads.
     """
     size = lower.shape[-1]
     if size > _SMALLEST_BLOCK:
@@ -132,7 +140,7 @@ def _inverse(lower: Array) -> Array:
         with jax.default_matmul_precision("highest"):
             corner = -second @ lower[..., half:, :half] @ first
         return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
-    # Products of smaller blocks are slow, so these are masked out of the whole.
+    # Matmuls of smaller blocks are slow, so these are masked out of the whole.
     slots = jnp.arange(size)
     apart = slots[:, None] ^ slots
 
@@ -145,77 +153,90 @@ def _inverse(lower: Array) -> Array:
     return lax.fori_loop(1, (size - 1).bit_length(), double, pairs)
 
 
-class _Paths(NamedTuple):
-    """With a chunk's base and updates, these give the state at a token on its last path."""
+class _DecayedKeys(NamedTuple):
+    """These keys and decays carry a chunk's initial state to a token on the chunk's main branch.
+
+    The main branch is the tokens that have the same anchor as the chunk's last token.
+    """
 
     keys: Float[Array, "chunks key_heads chunk key_dim"]
     coarse: Float[Array, "chunks heads chunk"]
     fine: Float[Array, "chunks heads chunk"]
-    """See `_path_sums`."""
+    """With `coarse`, the log-decay since the anchor. See `_cumulative_log_decay`."""
 
     def from_anchor(self) -> Float[Array, "chunks heads chunk 1"]:
-        """What is left at each token of its anchor's state."""
+        """Return the decay from each token's anchor to the token."""
         return jnp.exp(self.coarse + self.fine)[..., None]
 
     def between(
-        self, seen: Bool[Array, "chunks tokens chunk"], at: "_Paths | None" = None
+        self, seen: Bool[Array, "chunks tokens chunk"], at: "_DecayedKeys | None" = None
     ) -> Float[Array, "chunks heads tokens chunk"]:
-        """What is left of each update in a chunk at each of its tokens, or at those of `at`."""
+        """Return the decay from each token of a chunk to each other one, or to those of `at`.
+
+        It is 0 where the first is not `seen` by the second.
+        """
         at = at or self
         coarse = at.coarse[..., None] - self.coarse[:, :, None]
         fine = at.fine[..., None] - self.fine[:, :, None]
         return jnp.exp(jnp.where(seen[:, None], coarse + fine, -jnp.inf))
 
-    def way_to(self, place: "_Place", trees: "_Trees") -> tuple[Array, Array]:
-        """What is left at one token of each chunk: of its anchor's state, and of each key."""
-        offsets = place.offset[:, None, None]
-        coarse, fine = (jnp.take_along_axis(x, offsets, 2, mode="clip") for x in self[1:])
+    def transition_to(self, location: "_Location", trees: "_Trees") -> tuple[Array, Array]:
+        """Return the decay of the anchor's state, and the decayed keys, at one token per chunk."""
+        offsets = location.offset[:, None, None]
+        coarse, fine = (
+            jnp.take_along_axis(x, offsets, 2, mode="clip") for x in (self.coarse, self.fine)
+        )
         at = self._replace(coarse=coarse, fine=fine)
-        seen = trees.seen[place.chunk, place.offset] & place.exists[:, None]
-        left = jnp.where(place.exists[:, None, None, None], at.from_anchor(), 0)
-        keys = _for_each_head(self.keys, left.shape[1])
-        return left, keys * self.between(seen[:, None], at).mT
+        seen = trees.seen[location.chunk, location.offset] & location.exists[:, None]
+        decay = jnp.where(location.exists[:, None, None, None], at.from_anchor(), 0)
+        keys = _repeat_heads(self.keys, decay.shape[1])
+        return decay, keys * self.between(seen[:, None], at).mT
 
 
-class _Place(NamedTuple):
-    """Of some tokens."""
+class _Location(NamedTuple):
+    """A location names some tokens by their chunks and their offsets in those."""
 
     chunk: Int[Array, " tokens"]
     offset: Int[Array, " tokens"]
     exists: Bool[Array, " tokens"]
-    """Where a root's anchor is asked for, there is none. Its state is zero."""
+    """False for the anchor of a root, which has none. Its state is zero."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Trees:
+    """This is the structure of a row's trees, cut into chunks."""
+
     anchors: Int[Array, "chunks chunk"]
-    """Each token's, as a slot of its row; -1 if its tree starts in its own chunk."""
+    """Each token's anchor, as a slot of its row, or -1 if its tree starts in its own chunk."""
     seen: Bool[Array, "chunks chunk chunk"]
-    """For each token: itself, and its ancestors in its chunk."""
+    """A mask of each token itself, and of its ancestors in its chunk."""
     rows: int = dataclasses.field(metadata={"static": True})
 
-    def place(self, slots: Array, rows: Array) -> _Place:
+    def locate(self, slots: Array, rows: Array) -> _Location:
         number, offset = jnp.divmod(jnp.maximum(slots, 0), self.anchors.shape[1])
-        return _Place(number * self.rows + rows, offset, slots >= 0)
+        return _Location(number * self.rows + rows, offset, slots >= 0)
 
-    def anchor_of(self, chunks: Array, offsets: Any) -> _Place:
-        return self.place(self.anchors[chunks, offsets], chunks % self.rows)
+    def anchor_of(self, chunks: Array, offsets: Any) -> _Location:
+        return self.locate(self.anchors[chunks, offsets], chunks % self.rows)
 
     def members(self, chunks: Array, offsets: Any) -> Bool[Array, "tokens 1 chunk 1"]:
-        """The tokens of each chunk that hang from the same anchor as the one at its offset."""
+        """Mark the tokens of each chunk that have the same anchor as the one at its offset."""
         return (self.anchors[chunks] == self.anchors[chunks, offsets][:, None])[:, None, :, None]
 
-    def twigs(self) -> tuple[Int[Array, "turns together"], Int[Array, ""]]:
-        """Each twig's first token, counted through all chunks, then -1; and the turns in use."""
+    def side_branches(self) -> tuple[Int[Array, "batches batch_size"], Int[Array, ""]]:
+        """Return each side branch's first token, in batches, and the number of batches in use.
+
+        Tokens are counted through all chunks, and -1 fills the rest.
+        """
         has_own_anchor = (self.anchors >= 0) & (self.anchors != self.anchors[:, -1:])
         is_first = has_own_anchor & (jnp.diff(self.anchors, prepend=-1) != 0)
-        together = 1 if target.on_cpu() else min(ACCELERATOR_TWIGS, self.anchors.shape[1])
+        batch_size = 1 if target.on_cpu() else min(ACCELERATOR_SIDE_BRANCHES, self.anchors.shape[1])
         firsts = jnp.flatnonzero(is_first, size=is_first.size, fill_value=-1)
-        return firsts.reshape(-1, together), -(-is_first.sum() // together)
+        return firsts.reshape(-1, batch_size), -(-is_first.sum() // batch_size)
 
 
-def _take(arrays: Any, index: Array) -> Any:
+def _gather(arrays: Any, index: Array) -> Any:
     def take(array: Array) -> Array:
         values = array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return taken_at(values, index)
@@ -223,96 +244,110 @@ def _take(arrays: Any, index: Array) -> Any:
     return jax.tree.map(take, arrays)
 
 
-def _add(arrays: Any, index: Array, values: Any, unique: bool = False) -> Any:
-    def add(array: Array, own: Array) -> Array:
-        own = own if unique else merge_repeats(own, index)
+def _scatter_add(arrays: Any, index: Array, values: Any, unique: bool = False) -> Any:
+    def add(array: Array, summands: Array) -> Array:
+        summands = summands if unique else merge_repeats(summands, index)
         return array.at[index].add(
-            own, unique_indices=unique, mode="promise_in_bounds", wrap_negative_indices=False
+            summands, unique_indices=unique, mode="promise_in_bounds", wrap_negative_indices=False
         )
 
     return jax.tree.map(add, arrays, values)
 
 
-def _way_to(place: _Place, paths: _Paths, trees: _Trees) -> tuple[Array, Array]:
-    return _take(paths, place.chunk).way_to(place, trees)
+def _transition_to(
+    location: _Location, decayed: _DecayedKeys, trees: _Trees
+) -> tuple[Array, Array]:
+    return _gather(decayed, location.chunk).transition_to(location, trees)
 
 
-def _state(left: Array, keys: Array, updates: Array, base: Array) -> State:
-    return left * base + keys.mT @ updates
+def _advance(decay: Array, keys: Array, u: Array, initial_state: Array) -> State:
+    """Return the state at a token, from `transition_to` it and its chunk's initial state."""
+    return decay * initial_state + keys.mT @ u
 
 
-def _with_inverse(
-    trees: _Trees, inverse: Array, targets: Array, rate: Array, q: Array, paths: _Paths
+def _solve_with_inverse(
+    trees: _Trees, inverse: Array, targets: Array, beta: Array, q: Array, decayed: _DecayedKeys
 ) -> tuple[Array, Array, Array]:
-    heads, from_anchor = targets.shape[1], paths.from_anchor()
-    erasers = inverse @ (_for_each_head(paths.keys, heads) * from_anchor * rate)
-    every, last = jnp.arange(len(q)), q.shape[2] - 1
-    on_base, base_anchors = trees.members(every, last), trees.anchor_of(every, last)
-    chain = _Chain(base_anchors.chunk, on_base, erasers, *_way_to(base_anchors, paths, trees))
-    updates, bases = _follow_bases(trees.rows, chain, inverse @ targets)
-    recalled = (_for_each_head(q, heads) * jnp.where(on_base, from_anchor, 0)) @ bases
-    of_twigs = _OfTwigs(erasers, q, paths.coarse + paths.fine)
-    return *_add_twigs(trees, recalled, of_twigs, _OfAnchors(paths, updates, bases)), bases
+    """Compute what `_solve` does, from the inverse of `I + overlaps`."""
+    heads = targets.shape[1]
+    from_anchor = decayed.from_anchor()
+    w = inverse @ (_repeat_heads(decayed.keys, heads) * from_anchor * beta)
+    all_chunks = jnp.arange(len(q))
+    last = q.shape[2] - 1
+    on_main_branch = trees.members(all_chunks, last)
+    main_anchors = trees.anchor_of(all_chunks, last)
+    inputs = _ScanInputs(
+        main_anchors.chunk, on_main_branch, w, *_transition_to(main_anchors, decayed, trees)
+    )
+    u, states = _scan_states(trees.rows, inputs, inverse @ targets)
+    inter = (_repeat_heads(q, heads) * jnp.where(on_main_branch, from_anchor, 0)) @ states
+    branch_inputs = _BranchInputs(w, q, decayed.coarse + decayed.fine)
+    u, inter = _add_side_branches(trees, inter, branch_inputs, _AnchorInputs(decayed, u, states))
+    return u, inter, states
 
 
 @jax.custom_vjp
 def _solve(trees: _Trees, overlaps: Array, *inputs: Any) -> tuple[Array, Array, Array]:
-    """The updates, what `q` recalls from the anchors' states, and the bases.
+    """Return `u`, the inter-chunk part of the outputs, and each chunk's initial state.
 
-    `(1 + overlaps) @ updates` is the targets, less what the keys recall from those states.
+    The inter-chunk part is what `q` reads from its anchor's state. `(I + overlaps) @ u` equals the
+    targets, `beta * v`, less what the keys read from those states.
     """
-    return _with_inverse(trees, _inverse(overlaps), *inputs)
+    return _solve_with_inverse(trees, _inverse(overlaps), *inputs)
 
 
-def _solve_and_save(trees: _Trees, overlaps: Array, *inputs: Any) -> tuple[Any, Any]:
+def _solve_fwd(trees: _Trees, overlaps: Array, *inputs: Any) -> tuple[Any, Any]:
     results, backward = jax.vjp(
-        functools.partial(_with_inverse, trees, _inverse(overlaps)), *inputs
+        functools.partial(_solve_with_inverse, trees, _inverse(overlaps)), *inputs
     )
     return results, (backward, results[0])
 
 
-def _solve_back(saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    """To add to the overlaps is to take their product with the updates from the targets."""
-    backward, updates = saved
-    of_targets, *of_others = backward(cotangents)
-    return None, -of_targets @ updates.mT, of_targets, *of_others
+def _solve_bwd(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    """Compute the gradients. Adding `x` to the overlaps is like taking `x @ u` from the targets."""
+    backward, u = saved
+    d_targets, *d_others = backward(cotangents)
+    return None, -d_targets @ u.mT, d_targets, *d_others
 
 
-_solve.defvjp(_solve_and_save, _solve_back)
+_solve.defvjp(_solve_fwd, _solve_bwd)
 
 
-class _Chain(NamedTuple):
-    """For each chunk, all that its turn needs and no state changes."""
+class _ScanInputs(NamedTuple):
+    """These are the inputs of each chunk's iteration, none of which depends on a state."""
 
     source: Int[Array, " chunks"]
-    """The chunk of its base's anchor."""
+    """The chunk that holds the anchor of this chunk's last token."""
     members: Bool[Array, "chunks 1 chunk 1"]
-    erasers: Float[Array, "chunks heads chunk key_dim"]
-    left: Float[Array, "chunks heads 1 1"]
+    """A mask of the chunk's main branch."""
+    w: Float[Array, "chunks heads chunk key_dim"]
+    decay: Float[Array, "chunks heads 1 1"]
     keys: Float[Array, "chunks heads chunk key_dim"]
-    """With `left`, the way from the source's base to that anchor."""
+    """With `decay`, the transition from the source's initial state to that anchor."""
 
 
-def _over_chunks(
-    turn: Callable[..., Any],
-    updates: Array,
-    bases: Array,
-    chain: _Chain,
-    reads: Int[Array, "turns rows"],
+def _scan_chunks(
+    iteration: Callable[..., Any],
+    u: Array,
+    states: Array,
+    inputs: _ScanInputs,
+    reads: Int[Array, "iterations rows"],
     reverse: bool = False,
 ) -> tuple[Array, Array]:
-    """A loop of known length, for which no device asks the host. Rows take their turns together.
+    """Call `iteration` for each chunk of all rows together, and return `u` and the states.
 
-    A turn is given the bases at its `reads`. A CPU reads them in the turn before, once that has
-    written its own: to read first and then write, it would copy all the bases.
+    The trip count is static, so no device waits for the host. An iteration is given the states at
+    its `reads`. A CPU reads them at the end of the iteration before, once that has written its own:
+    to read first and then write, it would copy all the states.
     """
-    turns, rows = reads.shape
+    iterations, rows = reads.shape
 
-    def step(carried: Any, indices: tuple[Array, ...]) -> tuple[Any, None]:
-        (updates, bases, read_ahead), (start, own_reads, next_reads) = carried, indices
-        read = read_ahead if target.on_cpu() else _take(bases, own_reads)
+    def step(carry: Any, indices: tuple[Array, ...]) -> tuple[Any, None]:
+        u, states, read_ahead = carry
+        start, current_reads, next_reads = indices
+        read = read_ahead if target.on_cpu() else _gather(states, current_reads)
 
-        def own(array: Array) -> Array:
+        def get(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(array, start, rows, allow_negative_indices=False)
 
         def put(array: Array, values: Array) -> Array:
@@ -320,133 +355,143 @@ def _over_chunks(
                 array, values, start, 0, allow_negative_indices=False
             )
 
-        updates, bases = turn(updates, bases, read, jax.tree.map(own, chain), own, put)
-        return (updates, bases, _take(bases, next_reads)), None
+        u, states = iteration(u, states, read, jax.tree.map(get, inputs), get, put)
+        return (u, states, _gather(states, next_reads)), None
 
-    carried = updates, bases, _take(bases, reads[-1 if reverse else 0])
-    indices = rows * jnp.arange(turns), reads, jnp.roll(reads, 1 if reverse else -1, axis=0)
-    return lax.scan(step, carried, indices, reverse=reverse)[0][:2]
+    carry = u, states, _gather(states, reads[-1 if reverse else 0])
+    indices = rows * jnp.arange(iterations), reads, jnp.roll(reads, 1 if reverse else -1, axis=0)
+    (u, states, _), _ = lax.scan(step, carry, indices, reverse=reverse)
+    return u, states
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _follow_bases(rows: int, chain: _Chain, updates: Array) -> tuple[Array, Array]:
-    """The updates, of which those that hang from a base are corrected for it; and the bases."""
+def _scan_states(rows: int, inputs: _ScanInputs, u: Array) -> tuple[Array, Array]:
+    """Compute each chunk's initial state, and correct the `u` of its main branch for it."""
 
-    def turn(updates: Array, bases: Array, above: Array, link: _Chain, own: Any, put: Any) -> Any:
-        base = _state(link.left, link.keys, _take(updates, link.source), above)
-        erased = jnp.where(link.members, link.erasers @ base, 0)
-        return put(updates, own(updates) - erased), put(bases, base)
-
-    bases = jnp.zeros((*updates.shape[:2], chain.keys.shape[-1], updates.shape[-1]), updates.dtype)
-    return _over_chunks(turn, updates, bases, chain, chain.source.reshape(-1, rows))
-
-
-def _follow_and_save(rows: int, chain: _Chain, updates: Array) -> tuple[Any, Any]:
-    results = _follow_bases(rows, chain, updates)
-    return results, (chain, *results)
-
-
-def _follow_back(rows: int, saved: Any, cotangents: tuple[Array, Array]) -> tuple[_Chain, Array]:
-    """The turns in reverse. Each adds its share to its source, so children sum up.
-
-    JAX's own gradient would copy all the bases in every turn.
-    """
-    chain, updates, bases = saved
-
-    def turn(
-        of_updates: Array, of_bases: Array, of_base: Array, link: _Chain, own: Any, put: Any
+    def iteration(
+        u: Array, states: Array, source_state: Array, chunk: _ScanInputs, get: Any, put: Any
     ) -> Any:
-        of_base -= link.erasers.mT @ jnp.where(link.members, own(of_updates), 0)
+        state = _advance(chunk.decay, chunk.keys, _gather(u, chunk.source), source_state)
+        correction = jnp.where(chunk.members, chunk.w @ state, 0)
+        return put(u, get(u) - correction), put(states, state)
+
+    states = jnp.zeros((*u.shape[:2], inputs.keys.shape[-1], u.shape[-1]), u.dtype)
+    return _scan_chunks(iteration, u, states, inputs, inputs.source.reshape(-1, rows))
+
+
+def _scan_states_fwd(rows: int, inputs: _ScanInputs, u: Array) -> tuple[Any, Any]:
+    results = _scan_states(rows, inputs, u)
+    return results, (inputs, *results)
+
+
+def _scan_states_bwd(
+    rows: int, saved: Any, cotangents: tuple[Array, Array]
+) -> tuple[_ScanInputs, Array]:
+    """Run the scan in reverse. Each chunk adds its gradient to its source's, so children sum up.
+
+    JAX's own gradient would copy all the states in every iteration.
+    """
+    inputs, u, states = saved
+
+    def iteration(
+        du: Array, d_states: Array, d_state: Array, chunk: _ScanInputs, get: Any, put: Any
+    ) -> Any:
+        d_state -= chunk.w.mT @ jnp.where(chunk.members, get(du), 0)
         return (
-            _add(of_updates, link.source, link.keys @ of_base, unique=True),
-            _add(put(of_bases, of_base), link.source, link.left * of_base, unique=True),
+            _scatter_add(du, chunk.source, chunk.keys @ d_state, unique=True),
+            _scatter_add(put(d_states, d_state), chunk.source, chunk.decay * d_state, unique=True),
         )
 
-    every = jnp.arange(len(bases)).reshape(-1, rows)
-    of_updates, of_bases = _over_chunks(turn, *cotangents, chain, every, reverse=True)
-    of_erasers = jnp.where(chain.members, -of_updates, 0) @ bases.mT
-    of_left = (of_bases * _take(bases, chain.source)).sum((-2, -1), keepdims=True)
-    of_keys = _take(updates, chain.source) @ of_bases.mT
-    return _Chain(None, None, of_erasers, of_left, of_keys), of_updates  # type: ignore[arg-type]
+    all_chunks = jnp.arange(len(states)).reshape(-1, rows)
+    du, d_states = _scan_chunks(iteration, *cotangents, inputs, all_chunks, reverse=True)
+    dw = jnp.where(inputs.members, -du, 0) @ states.mT
+    d_decay = (d_states * _gather(states, inputs.source)).sum((-2, -1), keepdims=True)
+    d_keys = _gather(u, inputs.source) @ d_states.mT
+    d_inputs = _ScanInputs(None, None, dw, d_decay, d_keys)  # type: ignore[arg-type]
+    return d_inputs, du
 
 
-_follow_bases.defvjp(_follow_and_save, _follow_back)
+_scan_states.defvjp(_scan_states_fwd, _scan_states_bwd)
 
 
-class _OfTwigs(NamedTuple):
-    """What a twig needs of its own chunk."""
+class _BranchInputs(NamedTuple):
+    """A side branch needs these arrays of its own chunk."""
 
-    erasers: Float[Array, "chunks heads chunk key_dim"]
+    w: Float[Array, "chunks heads chunk key_dim"]
     q: Float[Array, "chunks key_heads chunk key_dim"]
     log_from_anchor: Float[Array, "chunks heads chunk"]
 
 
-class _OfAnchors(NamedTuple):
-    """What a twig needs of its anchor's chunk."""
+class _AnchorInputs(NamedTuple):
+    """A side branch needs these arrays of its anchor's chunk."""
 
-    paths: _Paths
-    updates: Float[Array, "chunks heads chunk value_dim"]
-    bases: Float[Array, "chunks heads key_dim value_dim"]
+    decayed: _DecayedKeys
+    u: Float[Array, "chunks heads chunk value_dim"]
+    states: Float[Array, "chunks heads key_dim value_dim"]
 
 
-def _twig_turn(trees: _Trees, firsts: Array) -> tuple[Array, Array, Callable[..., Any]]:
-    """The chunks of some twigs, those of their anchors, and a function of what both hold.
+def _branch_batch(trees: _Trees, firsts: Array) -> tuple[Array, Array, Callable[..., Any]]:
+    """Return the chunks of some side branches, the chunks of their anchors, and a function.
 
-    That gives what to add to the updates of the twigs' chunks, and to what they recall.
+    From the inputs at both, it computes what to add to `u` and to the inter-chunk outputs.
     """
     chunks, offsets = jnp.divmod(jnp.maximum(firsts, 0), trees.anchors.shape[1])
     members = trees.members(chunks, offsets) & (firsts >= 0)[:, None, None, None]
     anchor = trees.anchor_of(chunks, offsets)
 
-    def additions(own: _OfTwigs, above: _OfAnchors) -> tuple[Array, Array]:
-        state = _state(*above.paths.way_to(anchor, trees), above.updates, above.bases)
-        q = _for_each_head(own.q, state.shape[1]) * jnp.exp(own.log_from_anchor)[..., None]
-        return jnp.where(members, -(own.erasers @ state), 0), jnp.where(members, q @ state, 0)
+    def additions(branch: _BranchInputs, source: _AnchorInputs) -> tuple[Array, Array]:
+        state = _advance(*source.decayed.transition_to(anchor, trees), source.u, source.states)
+        q = _repeat_heads(branch.q, state.shape[1]) * jnp.exp(branch.log_from_anchor)[..., None]
+        return jnp.where(members, -(branch.w @ state), 0), jnp.where(members, q @ state, 0)
 
     return chunks, anchor.chunk, additions
 
 
 @jax.custom_vjp
-def _add_twigs(
-    trees: _Trees, recalled: Array, own: _OfTwigs, above: _OfAnchors
+def _add_side_branches(
+    trees: _Trees, inter: Array, branches: _BranchInputs, anchors: _AnchorInputs
 ) -> tuple[Array, Array]:
-    """The updates, corrected for the twigs' anchors too; and what `q` recalls from all anchors."""
-    firsts, turns = trees.twigs()
+    """Add the side branches' part to `u` and to the inter-chunk outputs, and return both."""
+    firsts, iterations = trees.side_branches()
 
-    def turn(i: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
-        updates, recalled = carried
-        chunks, sources, additions = _twig_turn(trees, firsts[i])
-        erased, read = additions(
-            _take(own, chunks), _take(above._replace(updates=updates), sources)
+    def iteration(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        u, inter = carry
+        chunks, sources, additions = _branch_batch(trees, firsts[i])
+        correction, read = additions(
+            _gather(branches, chunks), _gather(anchors._replace(u=u), sources)
         )
-        return _add(updates, chunks, erased), _add(recalled, chunks, read)
+        return _scatter_add(u, chunks, correction), _scatter_add(inter, chunks, read)
 
-    return lax.fori_loop(0, turns, turn, (above.updates, recalled))
+    return lax.fori_loop(0, iterations, iteration, (anchors.u, inter))
 
 
-def _add_twigs_and_save(
-    trees: _Trees, recalled: Array, own: _OfTwigs, above: _OfAnchors
+def _add_side_branches_fwd(
+    trees: _Trees, inter: Array, branches: _BranchInputs, anchors: _AnchorInputs
 ) -> tuple[Any, Any]:
-    updates, recalled = _add_twigs(trees, recalled, own, above)
-    return (updates, recalled), (trees, own, above._replace(updates=updates))
+    u, inter = _add_side_branches(trees, inter, branches, anchors)
+    return (u, inter), (trees, branches, anchors._replace(u=u))
 
 
-def _twigs_back(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    """JAX can't reverse a loop whose length is data."""
-    trees, own, above = saved
-    of_updates, of_recalled = cotangents
-    firsts, turns = trees.twigs()
+def _add_side_branches_bwd(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    """Compute the gradients by hand, as JAX can't reverse a loop with a dynamic trip count."""
+    trees, branches, anchors = saved
+    du, d_inter = cotangents
+    firsts, iterations = trees.side_branches()
 
-    def turn(i: Array, sums: tuple[_OfTwigs, _OfAnchors]) -> tuple[_OfTwigs, _OfAnchors]:
-        of_own, of_above = sums
-        chunks, sources, additions = _twig_turn(trees, firsts[i])
-        _, backward = jax.vjp(additions, _take(own, chunks), _take(above, sources))
-        to_own, to_above = backward(_take((of_above.updates, of_recalled), chunks))
-        return _add(of_own, chunks, to_own), _add(of_above, sources, to_above)
+    def iteration(
+        i: Array, sums: tuple[_BranchInputs, _AnchorInputs]
+    ) -> tuple[_BranchInputs, _AnchorInputs]:
+        d_branches, d_anchors = sums
+        chunks, sources, additions = _branch_batch(trees, firsts[i])
+        _, backward = jax.vjp(additions, _gather(branches, chunks), _gather(anchors, sources))
+        d_branch, d_anchor = backward(_gather((d_anchors.u, d_inter), chunks))
+        return _scatter_add(d_branches, chunks, d_branch), _scatter_add(
+            d_anchors, sources, d_anchor
+        )
 
-    of_own, of_above = jax.tree.map(jnp.zeros_like, (own, above))
-    sums = lax.fori_loop(0, turns, turn, (of_own, of_above._replace(updates=of_updates)))
-    return None, of_recalled, *sums
+    d_branches, d_anchors = jax.tree.map(jnp.zeros_like, (branches, anchors))
+    sums = lax.fori_loop(0, iterations, iteration, (d_branches, d_anchors._replace(u=du)))
+    return None, d_inter, *sums
 
 
-_add_twigs.defvjp(_add_twigs_and_save, _twigs_back)
+_add_side_branches.defvjp(_add_side_branches_fwd, _add_side_branches_bwd)

@@ -1,8 +1,8 @@
-"""Grouped GEMMs for Hopper, as Mosaic GPU kernels.
+"""Compute grouped GEMMs on Hopper, with Mosaic GPU kernels.
 
 Each expert's rows are padded to whole tiles. So no tile spans two experts, no kernel needs a mask,
-and no operand is transposed in memory. One program computes one tile of the result, in float32
-and in a fixed order. Every side of a matrix must be a multiple of `DEPTH`.
+and no operand is transposed in memory. One program computes one tile of the result, in float32 and
+in a fixed order. Every side of a matrix must be a multiple of `DEPTH`.
 """
 
 import math
@@ -18,9 +18,9 @@ from jaxtyping import Array, Float, Int
 TILE = 128
 """The rows and columns of a tile. A side that this does not divide gets tiles of `DEPTH`."""
 DEPTH = 64
-"""How much of the contracted axis is copied to shared memory at once."""
+"""The length of the contracted axis that is copied to shared memory at once."""
 _STAGES = 3
-"""The blocks in shared memory, which leave room for two programs on a core."""
+"""The number of pipeline stages in shared memory, which leaves room for two programs on an SM."""
 _SWIZZLED = plgpu.TilingTransform((8, DEPTH)), plgpu.SwizzleTransform(128)
 
 Ref = Any
@@ -29,7 +29,7 @@ Kernels = Float[Array, "experts outputs inputs"]
 
 
 class Tiles(NamedTuple):
-    """Which tiles of rows belong to which expert."""
+    """This says which tiles of rows belong to which expert."""
 
     experts: Int[Array, " tiles"]
     starts: Int[Array, " experts+1"]
@@ -41,27 +41,31 @@ def grouped_gemm(terms: Sequence[tuple[Rows, Kernels]], tiles: Tiles, transposed
 
     The rows of tiles that are not in use are left unwritten, and may hold anything.
     """
-    (rows, kernels), *_ = terms
+    rows, kernels = terms[0]
     columns = kernels.shape[1 if transposed else 2]
     width = math.gcd(columns, TILE)
 
     def body(experts: Ref, starts: Ref, *refs: Ref) -> None:
-        i, j, (*factors, out) = lax.axis_index("rows"), lax.axis_index("columns"), refs
+        *operands, out = refs
+        i, j = lax.axis_index("rows"), lax.axis_index("columns")
         expert = experts[i]
+
+        def weights(kernels: Ref) -> _Operand:
+            if transposed:
+                return _Operand(kernels.at[expert], (width, DEPTH), lambda k: (j, k), True)
+            return _Operand(kernels.at[expert], (DEPTH, width), lambda k: (k, j))
 
         @pl.when(i < starts[len(kernels)])
         def _() -> None:
-            products = [
-                _Product(
-                    _Factor(left, (TILE, DEPTH), lambda k: (i, k)),
-                    _Factor(right.at[expert], (width, DEPTH), lambda k: (j, k), transposed=True)
-                    if transposed
-                    else _Factor(right.at[expert], (DEPTH, width), lambda k: (k, j)),
+            matmuls = [
+                _Matmul(
+                    _Operand(left, (TILE, DEPTH), lambda k: (i, k)),
+                    weights(right),
                     steps=left.shape[1] // DEPTH,
                 )
-                for left, right in zip(factors[::2], factors[1::2], strict=True)
+                for left, right in zip(operands[::2], operands[1::2], strict=True)
             ]
-            _write_sum(products, out.at[pl.ds(i * TILE, TILE), pl.ds(j * width, width)])
+            _write_sum(matmuls, out.at[pl.ds(i * TILE, TILE), pl.ds(j * width, width)])
 
     return plgpu.kernel(
         body,
@@ -69,7 +73,7 @@ def grouped_gemm(terms: Sequence[tuple[Rows, Kernels]], tiles: Tiles, transposed
         grid=(len(rows) // TILE, columns // width),
         grid_names=("rows", "columns"),
         kernel_name="grouped_gemm",
-    )(*tiles, *(factor for term in terms for factor in term))
+    )(*tiles, *(operand for term in terms for operand in term))
 
 
 def grouped_weight_gradient(dy: Rows, x: Rows, tiles: Tiles) -> Kernels:
@@ -80,12 +84,12 @@ def grouped_weight_gradient(dy: Rows, x: Rows, tiles: Tiles) -> Kernels:
     def body(starts: Ref, dy: Ref, x: Ref, out: Ref) -> None:
         expert, i, j = map(lax.axis_index, ("experts", "rows", "columns"))
         first, last = (starts[expert + n] * (TILE // DEPTH) for n in (0, 1))
-        product = _Product(
-            _Factor(dy, (DEPTH, height), lambda k: (first + k, i), transposed=True),
-            _Factor(x, (DEPTH, width), lambda k: (first + k, j)),
+        matmul = _Matmul(
+            _Operand(dy, (DEPTH, height), lambda k: (first + k, i), transposed=True),
+            _Operand(x, (DEPTH, width), lambda k: (first + k, j)),
             steps=last - first,
         )
-        _write_sum([product], out.at[expert, pl.ds(i * height, height), pl.ds(j * width, width)])
+        _write_sum([matmul], out.at[expert, pl.ds(i * height, height), pl.ds(j * width, width)])
 
     return plgpu.kernel(
         body,
@@ -96,8 +100,8 @@ def grouped_weight_gradient(dy: Rows, x: Rows, tiles: Tiles) -> Kernels:
     )(tiles.starts, dy, x)
 
 
-class _Factor(NamedTuple):
-    """A matrix in global memory, and the block of it that each step multiplies."""
+class _Operand(NamedTuple):
+    """An operand is a matrix in global memory, with the block of it that each step multiplies."""
 
     matrix: Ref
     block: tuple[int, int]
@@ -105,22 +109,24 @@ class _Factor(NamedTuple):
     transposed: bool = False
 
 
-class _Product(NamedTuple):
-    left: _Factor
-    right: _Factor
+class _Matmul(NamedTuple):
+    """This is one tile's matmul, pipelined over `steps` blocks of the contracted axis."""
+
+    left: _Operand
+    right: _Operand
     steps: int | Array
 
     def add_to(self, total: Ref) -> None:
-        factors = self.left, self.right
+        operands = self.left, self.right
 
         def step(_: Any, *blocks: Ref) -> None:
-            pairs = zip(blocks, factors, strict=True)
+            pairs = zip(blocks, operands, strict=True)
             plgpu.wgmma(total, *(b.transpose((1, 0)) if f.transposed else b for b, f in pairs))
-            plgpu.wgmma_wait(1)  # This step's product goes on, so its blocks are released late.
+            plgpu.wgmma_wait(1)  # This step's matmul goes on, so its blocks are released late.
 
         specs = [
             plgpu.BlockSpec(f.block, f.at_step, transforms=_SWIZZLED, delay_release=1)
-            for f in factors
+            for f in operands
         ]
         pipeline = plgpu.emit_pipeline(
             step, grid=(self.steps,), in_specs=specs, max_concurrent_steps=_STAGES
@@ -131,10 +137,12 @@ class _Product(NamedTuple):
         plgpu.commit_smem()
 
 
-def _write_sum(products: Sequence[_Product], tile: Ref) -> None:
+def _write_sum(matmuls: Sequence[_Matmul], tile: Ref) -> None:
+    """Accumulate the matmuls in registers, and write their sum to `tile` in global memory."""
+
     def add_up(total: Ref) -> Array:
-        for product in products:
-            product.add_to(total)
+        for matmul in matmuls:
+            matmul.add_to(total)
         return total[...]
 
     def write(staging: Ref) -> None:

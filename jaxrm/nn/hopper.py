@@ -1,4 +1,4 @@
-"""The few of Hopper's instructions that the Mosaic kernels use, and their stand-ins on a CPU.
+"""Wrap the few Hopper instructions that the Mosaic kernels use, and emulate them on a CPU.
 
 JAX's own interpreter for Mosaic GPU is private, calls Python for each instruction, and runs neither
 under remat nor on a mesh. So tests use it to look for races, and a CPU uses Pallas's plain one.
@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 Ref = Any
-Factors = Sequence[tuple[Array | Ref, Ref]]
-"""Pairs of matrices. The left ones are in registers or shared memory, the right in the latter."""
+Operands = Sequence[tuple[Array | Ref, Ref]]
+"""Pairs of matrices. The right one is in shared memory, and the left may also be in registers."""
 
 _GRID_NAMES = ("x", "y", "z")
 _TILE = plgpu.Layout.WGMMA
@@ -28,22 +28,24 @@ def _layout(shape: tuple[int, ...]) -> Any:
 
 
 class Buffer(NamedTuple):
-    """In shared memory."""
+    """A buffer is an array in shared memory."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike
     panel: int = 0
-    """For a factor of products: how many columns lie together."""
+    """The width of a swizzled tile in columns for an operand of a matmul, and otherwise 0."""
 
 
 class Barriers(NamedTuple):
+    """These barriers signal that copies to shared memory have arrived."""
+
     number: int
     copies: int
-    """That each waits for at a time."""
+    """The number of copies that each barrier waits for at a time."""
 
 
 class Launch(NamedTuple):
-    """`body(place, inputs, outputs, scratch)` runs at each place of the grid, on references."""
+    """A launch runs `body(program_ids, inputs, outputs, scratch)` on references, over a grid."""
 
     name: str
     body: Callable[..., None]
@@ -53,10 +55,12 @@ class Launch(NamedTuple):
     scratch: Any
     """A tree of `Buffer`s and `Barriers`."""
     infers_layouts: bool = True
-    """If not, each array in registers keeps the layout in which it was loaded or made."""
+    """Whether Mosaic infers layouts. If not, an array in registers keeps its first layout."""
 
-    def flat(self, place: Callable[[], list[Array]]) -> tuple[Callable[..., None], list, list]:
-        """The body as a function of references alone, the inputs, and the scratch."""
+    def flat(
+        self, program_ids: Callable[[], list[Array]]
+    ) -> tuple[Callable[..., None], list, list]:
+        """Return the body as a function of flat references, with the flat inputs and scratch."""
         inputs, input_tree = jax.tree.flatten(self.inputs)
         scratch, scratch_tree = jax.tree.flatten(
             self.scratch, lambda node: isinstance(node, Buffer | Barriers)
@@ -65,7 +69,7 @@ class Launch(NamedTuple):
 
         def body(*refs: Ref) -> None:
             self.body(
-                place(),
+                program_ids(),
                 jax.tree.unflatten(input_tree, refs[:first_output]),
                 refs[first_output:first_scratch],
                 jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
@@ -75,17 +79,22 @@ class Launch(NamedTuple):
 
 
 class Hopper:
-    """A program is one warpgroup, which starts its own copies. No other can keep it waiting."""
+    """This class emits Hopper's instructions.
+
+    A program is one warpgroup, which starts its own copies. So no other can keep it waiting.
+    """
 
     def run(self, launch: Launch, approximate: bool) -> Sequence[Array]:
-        def allocate(wanted: Buffer | Barriers) -> Any:
-            if isinstance(wanted, Barriers):
-                return plgpu.Barrier(num_arrivals=wanted.copies, num_barriers=wanted.number)
-            if not wanted.panel:
-                return plgpu.SMEM(wanted.shape, wanted.dtype)
-            swizzle = plgpu.SwizzleTransform(wanted.panel * jnp.dtype(wanted.dtype).itemsize)
-            transforms = plgpu.TilingTransform((8, wanted.panel)), swizzle
-            return plgpu.SMEM(wanted.shape, wanted.dtype, transforms=transforms)
+        """Launch a kernel and return its outputs. `approximate` allows fast exp and tanh."""
+
+        def allocate(spec: Buffer | Barriers) -> Any:
+            if isinstance(spec, Barriers):
+                return plgpu.Barrier(num_arrivals=spec.copies, num_barriers=spec.number)
+            if not spec.panel:
+                return plgpu.SMEM(spec.shape, spec.dtype)
+            swizzle = plgpu.SwizzleTransform(spec.panel * jnp.dtype(spec.dtype).itemsize)
+            transforms = plgpu.TilingTransform((8, spec.panel)), swizzle
+            return plgpu.SMEM(spec.shape, spec.dtype, transforms=transforms)
 
         body, inputs, scratch = launch.flat(lambda: list(map(lax.axis_index, _GRID_NAMES)))
         semantics = plgpu.LoweringSemantics["Warpgroup" if launch.infers_layouts else "Lane"]
@@ -108,30 +117,33 @@ class Hopper:
         plgpu.barrier_wait(barrier)
 
     def finish_reading(self) -> None:
-        """After this, a copy may overwrite shared memory that any of the four warps has read."""
+        """Synchronize the four warps, so that a copy may overwrite shared memory that they read."""
         plgpu.commit_smem()
 
     def stage(self, block: Array, buffer: Ref) -> Ref:
-        """Write `block` to shared memory, where products and copies can then read it."""
+        """Write `block` to shared memory, where matmuls and copies can then read it."""
         buffer[...] = block.astype(buffer.dtype)
         self.finish_reading()
         return buffer
 
-    def send(self, *copies: tuple[Ref, Ref]) -> None:
+    def copy_out(self, *copies: tuple[Ref, Ref]) -> None:
         """Copy each staged buffer to its place in global memory, and wait for them all."""
         for buffer, target in copies:
             plgpu.copy_smem_to_gmem(buffer, target)
         plgpu.wait_smem_to_gmem(0)
 
     def store(self, block: Array, target: Ref, staging: Ref) -> None:
-        """Registers hold 16-bit numbers in runs that are too short for global memory."""
+        """Write `block` to global memory.
+
+        A 16-bit block goes through `staging`, as registers hold it in runs that are too short.
+        """
         if block.dtype == jnp.float32:
             target[...] = block
         else:
-            self.send((self.stage(block, staging), target))
+            self.copy_out((self.stage(block, staging), target))
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
-        """A tile, or a figure for each of its rows."""
+        """Return a float32 tile that is filled with `value`, or a vector along a tile's rows."""
         return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), _layout(shape))
 
     def iota(self, shape: tuple[int, ...], axis: int) -> Array:
@@ -143,27 +155,27 @@ class Hopper:
         layout = _TILE if axis is None else _TILE.reduce(1 - axis)
         return load(source, layout=layout, optimized=False)
 
-    def add_products(
-        self, sums: Array, factors: Factors, transposed: bool, left_transposed: bool = False
+    def add_matmuls(
+        self, sums: Array, operands: Operands, transposed: bool, left_transposed: bool = False
     ) -> Array:
-        """Return `sums` plus each `left @ right`. `transposed` applies to the right factors."""
+        """Return `sums` plus each `left @ right`. `transposed` applies to the right operands."""
 
         def multiply(accumulator: Ref) -> None:
-            for left, right in factors:
+            for left, right in operands:
                 left = left.transpose((1, 0)) if left_transposed else left
                 plgpu.wgmma(accumulator, left, right.transpose((1, 0)) if transposed else right)
 
         return pl.run_state(multiply)(plgpu.ACC.init(sums))
 
 
-class StandIn(Hopper):
-    """Programs run one after another, and a copy is done as it starts."""
+class Emulator(Hopper):
+    """This class runs kernels on a CPU: programs run one by one, and copies finish at once."""
 
     def run(self, launch: Launch, approximate: bool) -> Sequence[Array]:
-        def allocate(wanted: Buffer | Barriers) -> Any:
-            if isinstance(wanted, Barriers):
-                return pl.ANY((wanted.number,), jnp.int32)
-            return pl.ANY(wanted.shape, jnp.dtype(wanted.dtype))
+        def allocate(spec: Buffer | Barriers) -> Any:
+            if isinstance(spec, Barriers):
+                return pl.ANY((spec.number,), jnp.int32)
+            return pl.ANY(spec.shape, jnp.dtype(spec.dtype))
 
         body, inputs, scratch = launch.flat(lambda: [pl.program_id(axis) for axis in range(3)])
         return pl.pallas_call(
@@ -184,7 +196,7 @@ class StandIn(Hopper):
     def finish_reading(self) -> None:
         pass
 
-    def send(self, *copies: tuple[Ref, Ref]) -> None:
+    def copy_out(self, *copies: tuple[Ref, Ref]) -> None:
         for buffer, target in copies:
             target[...] = buffer[...]
 
@@ -197,11 +209,14 @@ class StandIn(Hopper):
     def load(self, source: Ref, axis: int | None = None) -> Array:
         return source[...]
 
-    def add_products(
-        self, sums: Array, factors: Factors, transposed: bool, left_transposed: bool = False
+    def add_matmuls(
+        self, sums: Array, operands: Operands, transposed: bool, left_transposed: bool = False
     ) -> Array:
-        for pair in factors:
+        for pair in operands:
             left, right = (matrix[...].astype(jnp.float32) for matrix in pair)
-            left, right = left.T if left_transposed else left, right.T if transposed else right
+            if left_transposed:
+                left = left.T
+            if transposed:
+                right = right.T
             sums += jnp.matmul(left, right, precision="highest")
         return sums

@@ -1,4 +1,4 @@
-"""RMS and layer normalization, computed in float32."""
+"""Compute RMSNorm and LayerNorm, in float32."""
 
 import dataclasses
 
@@ -13,15 +13,17 @@ from jaxrm.parallel.sharding import HEAD_AXES
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
+    """A norm spec describes a model's RMSNorm or LayerNorm."""
+
     eps: float
     centred: bool = False
-    """Layer normalization, with a bias, rather than RMS."""
+    """Whether it is a LayerNorm, with a bias, and not an RMSNorm."""
     scale_offset: float = 0.0
-    """Added to the stored scale."""
+    """A number that is added to the stored scale, which is 1 in Gemma."""
 
 
 class Norm(nnx.Module):
-    """Without a `size`, it has no weights."""
+    """This layer normalizes the last axis. Without a `size`, it has no weights."""
 
     def __init__(self, make: WeightFactory, size: int | None, spec: NormSpec) -> None:
         self.spec = spec
@@ -30,7 +32,8 @@ class Norm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         # Given more than two axes, XLA's CPU backend takes eight times as long for the gradient.
-        shape, x = x.shape, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        shape = x.shape
+        x = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         if self.spec.centred:
             x -= x.mean(-1, keepdims=True)
         x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.spec.eps)
@@ -42,9 +45,9 @@ class Norm(nnx.Module):
 
 
 class NormOfHeads(nnx.Module):
-    """RMS normalization over all heads together, though a device of `tp` has only some of them.
+    """This RMSNorm spans all heads together, though a device along `tp` has only some of them.
 
-    Several devices may have the same head, if as many have each of the others.
+    Several devices may hold the same head, as long as every head has equally many copies.
     """
 
     def __init__(self, make: WeightFactory, size: int, spec: NormSpec) -> None:
@@ -52,9 +55,9 @@ class NormOfHeads(nnx.Module):
         self.scale = make.vector(size)
 
     def __call__(self, x: Float[Array, "... heads head_dim"]) -> Float[Array, "... heads head_dim"]:
-        own = x.shape[-2] * x.shape[-1]
-        flat = x.reshape(-1, own).astype(jnp.float32)
+        local_width = x.shape[-2] * x.shape[-1]
+        flat = x.reshape(-1, local_width).astype(jnp.float32)
         mean_square = lax.pmean(jnp.square(flat).mean(-1, keepdims=True), HEAD_AXES)
-        scales = self.scale.local(jnp.float32).reshape(-1, own) + self.spec.scale_offset
+        scales = self.scale.local(jnp.float32).reshape(-1, local_width) + self.spec.scale_offset
         scale = scales[lax.axis_index(HEAD_AXES) * len(scales) // lax.axis_size(HEAD_AXES)]
         return (flat * lax.rsqrt(mean_square + self.spec.eps) * scale).reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Run a stack of layers, keeping only some of their results for the backward pass."""
+"""Run a stack of layers under remat, either scanned or unrolled."""
 
 import dataclasses
 import functools
@@ -16,41 +16,41 @@ from jaxrm.nn.attention.cudnn import MAX_ROW_LENGTH
 from jaxrm.nn.weight import Weight
 
 Remat = Literal["projections", "attention", "full"]
-"""What a layer keeps besides its input, from fastest to leanest.
+"""What a layer saves for the backward pass besides its input, from fastest to leanest.
 
-`projections` keeps the results of its matrix products and of attention, `attention` keeps only
-the latter, and `full` keeps nothing. None of them keeps a gathered weight, and all keep a router's
-choices.
+`projections` saves the results of its matmuls and of attention, `attention` saves only the latter,
+and `full` saves nothing. None of them saves a gathered weight, and all save a router's choices.
 """
 
 Layer = Callable[[jax.Array, Any, Any], tuple[jax.Array, Any]]
 Policy = Callable[..., bool]
 
-_KEPT = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
+_SAVED = {"projections": ("projection", "attention"), "attention": ("attention",), "full": ()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """How a model is computed. Only `dtype` changes its results by more than rounding."""
+    """This says how a model is computed. Only `dtype` changes results by more than rounding."""
 
     dtype: np.dtype
     attention: BackendName = "portable"
     remat: Remat = "full"
     fallbacks: tuple[tuple[Requirements, BackendName], ...] = ()
-    """Each kind of layer that `attention` can't take, with the path that takes it."""
+    """Each kind of layer that the backend `attention` doesn't support, with its fallback."""
     grouped_experts: bool = False
-    """Whether experts are computed by the grouped GEMM, and not by the portable loop."""
+    """Whether MoE layers use the grouped GEMM, and not the portable loop."""
     fused_delta_rule: bool = False
-    """Whether delta nets take the Mosaic kernels wherever no cache keeps their state."""
+    """Whether delta nets use the Mosaic kernels wherever no cache keeps their state."""
     unrolled: bool = False
     """Whether each layer is compiled by itself, which spares the copies that a scan makes."""
 
     def attention_backend(
         self, row_length: int, requirements: Requirements | None = None
     ) -> BackendName:
-        """Return the backend of a layer with those `requirements`, or else the usual one."""
-        path = next((path for kind, path in self.fallbacks if kind == requirements), self.attention)
-        return "portable" if path == "cudnn" and row_length > MAX_ROW_LENGTH else path
+        """Return the backend for a layer with these `requirements`, on rows of this length."""
+        fallbacks = (name for kind, name in self.fallbacks if kind == requirements)
+        backend = next(fallbacks, self.attention)
+        return "portable" if backend == "cudnn" and row_length > MAX_ROW_LENGTH else backend
 
 
 def repeating_patterns(layers: Sequence[object]) -> list[range]:
@@ -78,11 +78,12 @@ def run_stack(
     execution: Execution,
     last: Layer | None = None,
 ) -> tuple[jax.Array, list[Any]]:
-    """Go along the leading axis of the weights in `pattern`, applying `layer` to each in turn.
+    """Apply `layer(x, weights, layer_inputs)` along the leading axis of the stacks in `pattern`.
 
-    Each has an entry of `inputs`, with the same leading axis. Also returns the second results of
-    `layer`, stacked for each place in the pattern. Unrolled layers may end with another function,
-    `last`, whose first result may have another shape.
+    Each iteration applies one layer of each stack. `inputs` has an entry for each stack, with the
+    same leading axis. The results are the final `x` and, for each stack, the stacked second results
+    of `layer`. If the layers are unrolled, the function `last` replaces `layer` for the final one,
+    and may change the shape of `x`.
     """
     policy = _policy(execution.remat)
     with jax.named_scope("layers"):
@@ -94,10 +95,10 @@ def run_stack(
 def _scan(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy) -> Any:
     layer = jax.checkpoint(layer, policy=policy, prevent_cse=len(pattern) > 1)
 
-    def iteration(x: jax.Array, ones: tuple[Any, Any]) -> tuple[jax.Array, list[Any]]:
+    def iteration(x: jax.Array, slices: tuple[Any, Any]) -> tuple[jax.Array, list[Any]]:
         results = []
-        for weights, own in zip(*ones, strict=True):
-            x, result = layer(x, weights, own)
+        for weights, layer_inputs in zip(*slices, strict=True):
+            x, result = layer(x, weights, layer_inputs)
             results.append(result)
         return x, results
 
@@ -109,41 +110,43 @@ def _scan(layer: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy)
 def _unroll(
     layer: Layer, last: Layer, x: jax.Array, pattern: Any, inputs: Any, policy: Policy
 ) -> Any:
-    """Compute what `_scan` does, with each layer's own copy of the program.
+    """Compute what `_scan` does, with a copy of the program for each layer.
 
-    The backward pass reuses the weights that the forward pass cast or gathered. The others are
-    frozen and whole. It takes those from their stack again, since `index` passes a barrier with
-    `x`, or it would hold a second copy of them all.
+    The backward pass reuses the weights that the forward pass cast or gathered. The other weights
+    are frozen and unsharded, and it slices those from their stack again, or it would hold a second
+    copy of them all. To that end, `index` passes an optimization barrier together with `x`.
     """
 
     @functools.cache
     def traced_once(layer: Layer) -> Callable[..., Any]:
-        def one_layer(x: jax.Array, index: jax.Array, weights: Any, own: Any) -> Any:
-            return layer(x, _layer_of(weights, index, reused=False), own)
+        def one_layer(x: jax.Array, index: jax.Array, weights: Any, layer_inputs: Any) -> Any:
+            return layer(x, _layer_of(weights, index, reused=False), layer_inputs)
 
         barrier = True, True, False, False
         return jax.jit(jax.checkpoint(one_layer, policy=policy, prevent_cse=barrier))
 
     indices = np.arange(len(jax.tree.leaves(pattern)[0]), dtype=np.uint32)
-    places = [(index, place) for index in indices for place in range(len(pattern))]
+    order = [(index, place) for index in indices for place in range(len(pattern))]
     # Only at an index that it doesn't know does XLA add to the accumulator in one kernel.
-    weights = [_layer_of(pattern[p], lax.optimization_barrier(i), reused=True) for i, p in places]
+    weights = [_layer_of(pattern[p], lax.optimization_barrier(i), reused=True) for i, p in order]
     results: list[list[Any]] = [[] for _ in pattern]
-    for n, (index, place) in enumerate(places):
-        is_last = n + 1 == len(places)
-        own = jax.tree.map(itemgetter(index), inputs[place])
+    for n, (index, place) in enumerate(order):
+        is_last = n + 1 == len(order)
+        layer_inputs = jax.tree.map(itemgetter(index), inputs[place])
         if not is_last:
-            x, weights[n + 1] = _scattered_by(x, weights[n + 1])
+            x, weights[n + 1] = _finish_scatters_by(x, weights[n + 1])
         if any(array.dtype == jnp.uint8 for array in jax.tree.leaves(pattern[place])):
             # Otherwise XLA expands the four-bit kernels of all layers before the first one runs.
             x, index = lax.optimization_barrier((x, index))
-        x, result = traced_once(last if is_last else layer)(x, index, weights[n], own)
+        x, result = traced_once(last if is_last else layer)(x, index, weights[n], layer_inputs)
         results[place].append(result)
-    return x, [jax.tree.map(lambda *each: jnp.stack(each), *found) for found in results]
+    return x, [
+        jax.tree.map(lambda *arrays: jnp.stack(arrays), *stack_results) for stack_results in results
+    ]
 
 
 def _layer_of(stack: Any, index: jax.Array, reused: bool) -> Any:
-    """Take one layer of the weights that the backward pass reuses, or of the rest."""
+    """Slice one layer from the weights that the backward pass reuses, or else from the others."""
 
     def take(weight: Weight) -> Weight:
         if (weight.param_spec.trainable or weight.is_split) != reused:
@@ -153,36 +156,39 @@ def _layer_of(stack: Any, index: jax.Array, reused: bool) -> Any:
     return jax.tree.map(take, stack, is_leaf=lambda node: isinstance(node, Weight))
 
 
-def _scattered_by(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+def _finish_scatters_by(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
     """Have the backward pass finish the reduce-scatters of `weights` by the time it reaches `x`.
 
     So a layer's gradients travel while the layer below it computes. XLA would leave them all to
     the end, and wait there.
     """
     leaves, structure = jax.tree.flatten(weights, lambda node: isinstance(node, Weight))
-    split = {i: one for i, one in enumerate(leaves) if one.param_spec.trainable and one.is_split}
+    split = {
+        i: leaf for i, leaf in enumerate(leaves) if leaf.param_spec.trainable and leaf.is_split
+    }
     if split:
-        x, split = _gradients_together((x, split))
-    return x, jax.tree.unflatten(structure, (split.get(i, one) for i, one in enumerate(leaves)))
+        x, split = _gradient_barrier((x, split))
+    return x, jax.tree.unflatten(structure, (split.get(i, leaf) for i, leaf in enumerate(leaves)))
 
 
 @jax.custom_vjp
-def _gradients_together(values: Any) -> Any:
+def _gradient_barrier(values: Any) -> Any:
+    """Return `values`, and put their cotangents through one optimization barrier."""
     return values
 
 
-_gradients_together.defvjp(
+_gradient_barrier.defvjp(
     lambda values: (values, None), lambda _, cotangents: (lax.optimization_barrier(cotangents),)
 )
 
 
 def _policy(remat: Remat) -> Policy:
-    named = jax.checkpoint_policies.save_only_these_names("choices", *_KEPT[remat])
+    named = jax.checkpoint_policies.save_only_these_names("choices", *_SAVED[remat])
 
     def keep(primitive: Any, *args: Any, **params: Any) -> bool:
         # cuDNN's softmax statistics arise inside JAX, where they can't be given a name.
         if primitive.name.startswith("dot_product_attention_fwd"):
-            return "attention" in _KEPT[remat]
+            return "attention" in _SAVED[remat]
         return named(primitive, *args, **params)
 
     return keep

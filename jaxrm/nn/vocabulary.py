@@ -1,4 +1,7 @@
-"""Both ends of a language model, with the table split by rows over `tp`, columns over `fsdp`."""
+"""Compute a language model's embedding look-up, logits and losses with a sharded vocabulary.
+
+The table is split by rows over `tp`, and by columns over `fsdp` and `cp`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,31 +25,35 @@ CHUNK = 512
 def look_up(
     table: Weight, ids: Int[Array, "rows length"], dtype: DTypeLike
 ) -> Float[Array, "rows length hidden"]:
-    """The table stays where it is: ids travel to its shards, and vectors travel back."""
+    """Embed `ids` without gathering the table: ids go to its shards, and vectors come back."""
     shard = table.get_value()
     ids = lax.all_gather(ids, WEIGHT_AXES, tiled=True)
     if HEAD_AXES in table.param_spec.mesh_axes:
         ids -= lax.axis_index(HEAD_AXES) * len(shard)
-    held = (ids >= 0) & (ids < len(shard))
+    is_local = (ids >= 0) & (ids < len(shard))
     vectors = taken_at(jnp.take(shard, ids, axis=0, mode="clip"), ids)
-    vectors = jnp.where(held[..., None], vectors, 0)
+    vectors = jnp.where(is_local[..., None], vectors, 0)
     vectors = lax.all_to_all(vectors.astype(dtype), WEIGHT_AXES, 0, 2, tiled=True)
     vectors = vectors[..., : table.param_spec.shape[1]]
     return lax.psum(vectors, HEAD_AXES) if HEAD_AXES in table.param_spec.mesh_axes else vectors
 
 
 class OutputTable(NamedTuple):
+    """This is the LM head's matrix, of which a device along `tp` holds some rows."""
+
     shard: Float[Array, "vocab hidden"]
     size: int
+    """The size of the whole vocabulary, without padding."""
     soft_cap: float | None
     scale: float = 1.0
 
     @property
     def ids(self) -> Int[Array, " vocab"]:
+        """Return the token ids of this device's rows."""
         return jnp.arange(len(self.shard)) + lax.axis_index(HEAD_AXES) * len(self.shard)
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
-        """This device's share, in float32. Rows that pad the table get -inf."""
+        """Return this device's logits, in float32. Rows that pad the table get -inf."""
         logits = project(hidden, self.shard, jnp.float32) * self.scale
         if self.soft_cap is not None:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
@@ -56,12 +63,13 @@ class OutputTable(NamedTuple):
 
 
 def log_normalizer(logits: Float[Array, "... vocab"]) -> Float[Array, "..."]:
+    """Return the log-sum-exp over the whole vocabulary."""
     top = lax.pmax(lax.stop_gradient(logits).max(-1), HEAD_AXES)
     return top + jnp.log(lax.psum(jnp.exp(logits - top[..., None]).sum(-1), HEAD_AXES))
 
 
 def likeliest(logits: Float[Array, "... vocab"]) -> Int[Array, "..."]:
-    """The argmax over the whole vocabulary; the lowest id wins a tie."""
+    """Return the argmax over the whole vocabulary. The lowest id wins a tie."""
     logits = lax.stop_gradient(logits)
     top = logits.max(-1)
     ids = logits.argmax(-1) + lax.axis_index(HEAD_AXES) * logits.shape[-1]
@@ -75,7 +83,7 @@ def cross_entropy(
     used: Bool[Array, "rows reads"],
     table: OutputTable,
 ) -> tuple[Float[Array, "rows reads"], Int[Array, "rows reads"]]:
-    """Each target's negative log-likelihood, and the likeliest token in its place."""
+    """Return each target's negative log-likelihood, and the likeliest token in its place."""
 
     def compute(hidden: Array, targets: Array) -> tuple[Array, Array]:
         logits = table.logits(hidden)
@@ -92,7 +100,7 @@ def divergence(
     used: Bool[Array, "rows reads"],
     table: OutputTable,
 ) -> Float[Array, "rows reads"]:
-    """KL(p || q) of the next token, where p is the `reference`'s and q is `hidden`'s."""
+    """Return KL(p || q) of the next token, where `reference` gives p and `hidden` gives q."""
 
     def log_probabilities(states: Array) -> Array:
         logits = table.logits(states)
@@ -107,7 +115,10 @@ def divergence(
 
 
 def _in_chunks(compute: Callable[..., Any], used: Bool[Array, "rows reads"], *inputs: Array) -> Any:
-    """Logits exist a chunk at a time, in both passes, and not at all where nothing is `used`."""
+    """Apply `compute` to chunks of read-outs, so that neither pass holds all logits at once.
+
+    A chunk in which nothing is `used` is skipped, and gives zeros.
+    """
 
     def skip(*chunk: Array) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute, *chunk))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from hlo_cost import Program
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.nn.experts import Blocking, Expert, mix_experts
 from jaxrm.nn.linear.matmul import project
+from jaxrm.nn.moe import Blocking, Expert, mix_experts
 from jaxrm.parallel.programs import program
 from jaxrm.parallel.sharding import MeshShape
 
@@ -37,7 +37,7 @@ def share_of_chosen(device, count=counted):
     mesh, dtype, turns = MeshShape().build([device]), jnp.dtype("bfloat16"), []
 
     def both_passes(weights, x, chosen, shares):
-        turns.append(Blocking.of(chosen.size, EXPERTS).turns)
+        turns.append(Blocking.of(chosen.size, EXPERTS).iterations)
         y, backward = jax.vjp(
             lambda w, x: mix_experts(EXPERT, w, {}, x, chosen, shares), weights, x
         )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.nn import experts, target
+from jaxrm.nn import moe, target
 from tests.nn import expert_cost
 
 TOKENS, EXPERTS, HIDDEN, WIDTH = 150, 9, 6, 5
@@ -18,7 +18,7 @@ def every_expert(weights, x, chosen, shares):
 
 
 def in_blocks(weights, x, chosen, shares):
-    return experts.mix_experts(expert_cost.EXPERT, weights, {}, x, chosen, shares)
+    return moe.mix_experts(expert_cost.EXPERT, weights, {}, x, chosen, shares)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -62,17 +62,17 @@ def test_a_few_tokens_read_their_own_layer_of_a_stack(on_cpu, tokens, monkeypatc
     x, shares = (rng.standard_normal((tokens, size), np.float32) for size in (HIDDEN, 2))
     chosen = rng.integers(0, EXPERTS, (tokens, 2))
     chosen[0] = EXPERTS - 1, EXPERTS
-    mix = jax.jit(experts.mix_from_stack, static_argnums=0)
+    mix = jax.jit(moe.mix_from_stack, static_argnums=0)
     expected = every_expert({name: all_[1] for name, all_ in stack.items()}, x, chosen, shares)
     found = mix(expert_cost.EXPERT, stack, 1, x, chosen, shares)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_padding_takes_no_turn():
-    blocking = experts.Blocking(size=4, together=1, turns=20)
+    blocking = moe.Blocking(size=4, per_iteration=1, iterations=20)
     chosen = np.full((32, 2), EXPERTS)
     chosen[:5] = 0, 7
-    assert jax.jit(lambda c: experts.Routes.of(c, EXPERTS, blocking).turns)(chosen) == 4
+    assert jax.jit(lambda c: moe.Routes.of(c, EXPERTS, blocking).iterations)(chosen) == 4
 
 
 def test_the_compiler_counts_the_chosen_experts():

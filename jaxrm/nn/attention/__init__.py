@@ -1,4 +1,4 @@
-"""Attention over a row of token trees: one function, on any path of `backends.BACKENDS`."""
+"""Compute attention over a row of token trees, with any backend of `backends.BACKENDS`."""
 
 from jaxtyping import Array, Float, Int
 
@@ -20,9 +20,9 @@ def tree_attention(
     path: BackendName,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
-    """Each token attends to itself and its ancestors. `Execution` says by which path.
+    """Attend from each token to itself and its ancestors, with the backend that `path` names.
 
-    A sink is one more logit in each softmax of its head. It has no value, scale or cap.
+    An attention sink is one more logit in each softmax of its head. It has no value, scale or cap.
     """
     return BACKENDS[path].load()(
         q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks

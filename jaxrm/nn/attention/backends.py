@@ -1,4 +1,4 @@
-"""The paths of attention, and what each can take. One is imported only when it is chosen."""
+"""List the attention backends and what each supports. One is imported only when it is chosen."""
 
 import importlib
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from jaxrm.parallel.runtime import Hardware
 
 BackendName = Literal["cudnn", "pallas", "mosaic", "portable"]
 AttentionChoice = Literal["auto", "portable", "pallas", "mosaic"]
-"""What a user may ask for."""
+"""The backends that a user may ask for."""
 
-_WIDEST_IN_KERNELS = 256
+_MAX_HEAD_DIM = 256
 
 
 class Requirements(NamedTuple):
-    """What a layer asks of a path."""
+    """These are the features that a layer needs of an attention backend."""
 
     head_dim: int
     soft_cap: bool = False
@@ -34,18 +34,22 @@ class Requirements(NamedTuple):
 
 
 class Backend(NamedTuple):
+    """A backend is one implementation of `tree_attention`."""
+
     title: str
-    """Follows "Attention is"."""
+    """Its name in messages, where it follows "Attention is"."""
     module: str
-    """In this package. Its `attend` takes the arguments of `tree_attention`, but for `path`."""
-    limit: Callable[[Hardware, np.dtype, Requirements], str]
-    """Why it can't take a layer on that hardware, or nothing. A CPU interprets the kernels."""
+    """A module of this package, whose `attend` is `tree_attention` without the choice of backend.
+    """
+    check_support: Callable[[Hardware, np.dtype, Requirements], str]
+    """Returns why it doesn't support a layer on that hardware, or "". A CPU interprets kernels."""
 
     def load(self) -> Callable[..., jax.Array]:
+        """Import the backend and return its `attend`."""
         return importlib.import_module(f"{__package__}.{self.module}").attend
 
-    def absence(self) -> str:
-        """Why it can't be imported, or nothing."""
+    def import_error(self) -> str:
+        """Return why the backend can't be imported, or "" if it can."""
         try:
             self.load()
         except ImportError as error:
@@ -55,10 +59,11 @@ class Backend(NamedTuple):
     def unsupported_reason(
         self, hardware: Hardware, dtype: np.dtype, requirements: Requirements
     ) -> str:
-        return self.limit(hardware, dtype, requirements) or self.absence()
+        """Return why the backend can't compute such a layer here, or "" if it can."""
+        return self.check_support(hardware, dtype, requirements) or self.import_error()
 
 
-def _cudnn_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
+def _why_no_cudnn(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
     if hardware.capability < 8:
         return "cuDNN needs an NVIDIA GPU, Ampere or later"
     if dtype != jnp.bfloat16:
@@ -67,24 +72,26 @@ def _cudnn_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements
     if requirements.soft_cap:
         return "cuDNN has no soft cap"
     if requirements.sinks:
-        # They need a gradient for the log-sum-exp, which `jax.nn` stops without a word.
+        # They need a gradient for the log-sum-exp, which `jax.nn` silently stops.
         return "cuDNN has no sinks"
-    widest = 256 if hardware.capability >= 9 else 128
-    if requirements.head_dim % 8 or requirements.head_dim > widest:
-        return f"cuDNN needs a head size that is a multiple of 8 up to {widest}"
+    max_head_dim = 256 if hardware.capability >= 9 else 128
+    if requirements.head_dim % 8 or requirements.head_dim > max_head_dim:
+        return f"cuDNN needs a head size that is a multiple of 8 up to {max_head_dim}"
     return ""
 
 
-def _triton_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
+def _why_no_triton_attention(
+    hardware: Hardware, dtype: np.dtype, requirements: Requirements
+) -> str:
     if hardware.platform != "cpu" and hardware.capability < 8:
         return "the Pallas kernel needs an NVIDIA GPU, Ampere or later"
-    if requirements.head_dim > _WIDEST_IN_KERNELS:
-        return f"the Pallas kernel needs a head size of up to {_WIDEST_IN_KERNELS}"
+    if requirements.head_dim > _MAX_HEAD_DIM:
+        return f"the Pallas kernel needs a head size of up to {_MAX_HEAD_DIM}"
     return ""
 
 
 def why_no_mosaic(hardware: Hardware, kernel: str) -> str:
-    """Return why `kernel`, which is written in Mosaic GPU, can't run on `hardware`, or nothing."""
+    """Return why `kernel`, which is written in Mosaic GPU, can't run on `hardware`, or ""."""
     if int(hardware.capability) != 9:
         return f"{kernel} needs a Hopper GPU, such as an H100"
     if jax.__version_info__ < (0, 11, 2):
@@ -92,20 +99,22 @@ def why_no_mosaic(hardware: Hardware, kernel: str) -> str:
     return ""
 
 
-def _mosaic_limit(hardware: Hardware, dtype: np.dtype, requirements: Requirements) -> str:
+def _why_no_mosaic_attention(
+    hardware: Hardware, dtype: np.dtype, requirements: Requirements
+) -> str:
     if hardware.platform != "cpu" and (reason := why_no_mosaic(hardware, "the Mosaic kernel")):
         return reason
     # Float32 is held as three 16-bit terms, and wider blocks of those outgrow shared memory.
-    widest = _WIDEST_IN_KERNELS // 2 if dtype == jnp.float32 else _WIDEST_IN_KERNELS
-    if requirements.head_dim > widest:
-        return f"the Mosaic kernel needs a head size of up to {widest} in {dtype.name}"
+    max_head_dim = _MAX_HEAD_DIM // 2 if dtype == jnp.float32 else _MAX_HEAD_DIM
+    if requirements.head_dim > max_head_dim:
+        return f"the Mosaic kernel needs a head size of up to {max_head_dim} in {dtype.name}"
     return ""
 
 
 BACKENDS: dict[BackendName, Backend] = {
-    "mosaic": Backend("the Mosaic kernel", "mosaic", _mosaic_limit),
-    "pallas": Backend("the Pallas kernel", "triton", _triton_limit),
-    "cudnn": Backend("fused by cuDNN", "cudnn", _cudnn_limit),
+    "mosaic": Backend("the Mosaic kernel", "mosaic", _why_no_mosaic_attention),
+    "pallas": Backend("the Pallas kernel", "triton", _why_no_triton_attention),
+    "cudnn": Backend("fused by cuDNN", "cudnn", _why_no_cudnn),
     "portable": Backend("portable", "portable", lambda *_: ""),
 }
-"""In the order in which `auto` tries them, which is that of their speed on an H100."""
+"""The backends in the order in which `auto` tries them, which is fastest first on an H100."""

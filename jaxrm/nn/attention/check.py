@@ -1,4 +1,4 @@
-"""Compare a fast attention path with the portable one, on random trees and on a real device."""
+"""Compare a fast attention backend with the portable one, on random trees and a real device."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _ROWS = (((200, (70, 41)), (9, (30, 5, 17))), ((33, (150, 2, 90)), (80, ())))
 GPU_STRETCH, GPU_COPIES = 5, 16
 """On a GPU the trees are this much longer, and the kernel gets this many copies of the rows.
 
-Its smallest grid then has 1,920 programs of 64 tokens, for an H100's 132 cores.
+Its smallest grid then has 1,920 programs of 64 tokens, for an H100's 132 SMs.
 """
 
 
@@ -36,17 +36,21 @@ def compare_with_portable(
     soft_cap: float | None = None,
     sinks: bool = False,
 ) -> Comparison:
-    """`path` in `dtype` against the portable path in float32, with `group` heads to a KV head."""
-    dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
+    """Compare both passes of the backend `path` in `dtype` with the portable one in float32.
+
+    `group` is the number of query heads for each KV head.
+    """
+    dtype = jnp.dtype(dtype)
+    rng = np.random.default_rng(0)
     stretch, copies = (1, 1) if device.platform == "cpu" else (GPU_STRETCH, GPU_COPIES)
     length = stretch * _LENGTH
     shapes = [(len(_ROWS), length, _KV_HEADS * count, head_dim) for count in (group, 1, 1, group)]
     inputs = [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
     window = np.int32(length // 2) if windowed else None
-    # About the size of a log-sum-exp, so that they take a good share of each softmax.
+    # The sinks are about as large as a log-sum-exp, so that they take a good share of each softmax.
     sink_logits = np.linspace(2, 5, _KV_HEADS * group, dtype=np.float32) if sinks else None
 
-    def runner(path: BackendName, dtype: np.dtype, copies: int) -> Callable[[], Results]:
+    def runner(backend: BackendName, dtype: np.dtype, copies: int) -> Callable[[], Results]:
         def both_passes(rows: list[jax.Array], window: jax.Array | None) -> Results:
             *qkv, d_out, positions, subtree_end = (jnp.concatenate([x] * copies) for x in rows)
             attend = functools.partial(
@@ -57,7 +61,7 @@ def compare_with_portable(
                 window=window,
                 soft_cap=soft_cap,
                 sinks=None if sink_logits is None else jnp.asarray(sink_logits),
-                path=path,
+                path=backend,
             )
             out, pull_back = jax.vjp(attend, *qkv)
             return dict(zip(("values", "dq", "dk", "dv"), (out, *pull_back(d_out)), strict=True))
@@ -68,18 +72,20 @@ def compare_with_portable(
 
     expected = runner("portable", np.dtype("float32"), 1)()
     # cuDNN adds the queries' gradient up with atomics.
-    return compare(runner(path, dtype, copies), expected, dtype, "dq" if path == "cudnn" else "")
+    may_vary = "dq" if path == "cudnn" else ""
+    return compare(runner(path, dtype, copies), expected, dtype, may_vary)
 
 
 def _trees(stretch: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and subtree ends of `_ROWS`, with all lengths times `stretch`."""
     positions = np.zeros((len(_ROWS), stretch * _LENGTH), np.int32)
     subtree_end = positions + np.arange(1, stretch * _LENGTH + 1, dtype=np.int32)
     for row, trees in enumerate(_ROWS):
-        at = 0
+        start = 0
         for trunk, branches in trees:
             chains = [(0, trunk, trunk + sum(branches)), *((trunk, n, n) for n in branches)]
             for depth, count, reach in stretch * np.array(chains):
-                positions[row, at : at + count] = depth + np.arange(count)
-                subtree_end[row, at : at + count] = at + reach
-                at += count
+                positions[row, start : start + count] = depth + np.arange(count)
+                subtree_end[row, start : start + count] = start + reach
+                start += count
     return positions, subtree_end

@@ -1,4 +1,4 @@
-"""Tree attention through cuDNN, which takes the tree as a dense mask."""
+"""Compute tree attention with cuDNN, which takes the trees as a dense mask."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from jaxrm.nn.attention.portable import visible
 
 MAX_ROW_LENGTH = 4096
-"""cuDNN skips only what lies after a query, so its cost is quadratic in the row."""
+"""The longest row for cuDNN. It skips only what lies after a query, so its cost is quadratic."""
 
 TILE = 128
 

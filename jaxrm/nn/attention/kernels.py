@@ -1,9 +1,9 @@
-"""What the Triton and the Mosaic kernels share: their softmax, their padding and their gradient.
+"""Define the softmax, padding and custom gradient that the Triton and Mosaic kernels share.
 
-Each back end has three kernels: the forward pass, the queries' gradient, and the rest. A program
-holds one block of a row, and streams past it the blocks that meet it: keys past queries in the
-first two kernels, and queries past keys in the third. So no two programs write to one place, and
-no result depends on their order.
+As in FlashAttention, each backend has three kernels: the forward pass, `dq`, and `dk` with `dv`. A
+program **holds** one block of a row, and **streams** past it the blocks that the mask joins to it:
+keys past queries in the first two kernels, and queries past keys in the third. So no two programs
+write to one place, and no result depends on their order.
 """
 
 import functools
@@ -17,11 +17,11 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from jaxrm.nn.attention.portable import drain
+from jaxrm.nn.attention.portable import apply_sinks
 from jaxrm.nn.attention.visits import Trees
 
-NO_PEAK = -1e30
-"""Finite, because a query may see nothing in the first blocks that it visits."""
+INITIAL_MAX = -1e30
+"""The running maximum's start. It is finite, as a query may see nothing in its first blocks."""
 
 Queries = Float[Array, "rows length heads head_dim"]
 Keys = Float[Array, "rows length kv_heads head_dim"]
@@ -29,9 +29,9 @@ PerQuery = Float[Array, "rows heads length"]
 
 
 class Softmax(NamedTuple):
-    """A logit is a score times a constant, which is applied after the peak is taken off.
+    """A logit is a score times `unit`, which is applied after the maximum is subtracted.
 
-    The difference is then exact, even where logits reach 100,000, as pythia's do.
+    The difference is then exact, even where logits reach 100,000, as Pythia's do.
     """
 
     scale: float
@@ -39,40 +39,44 @@ class Softmax(NamedTuple):
 
     @property
     def unit(self) -> float:
-        """The logit of a score of 1."""
+        """Return the logit that a score of 1 stands for."""
         return self.soft_cap or self.scale
 
-    def scores(self, products: Array) -> Array:
+    def scores(self, qk: Array) -> Array:
+        """Return the scores for the dot products `qk`, which differ only under a soft cap."""
         if self.soft_cap is None:
-            return products
-        return jnp.tanh(products * (self.scale / self.soft_cap))
+            return qk
+        return jnp.tanh(qk * (self.scale / self.soft_cap))
 
-    def exp(self, below_peak: Array) -> Array:
-        return jnp.exp2(below_peak * (self.unit * math.log2(math.e)))
+    def exp(self, shifted_scores: Array) -> Array:
+        """Return the exponential of the logits, from scores less their maximum."""
+        return jnp.exp2(shifted_scores * (self.unit * math.log2(math.e)))
 
-    def d_products(self, d_logits: Array, scores: Array) -> Array:
-        d_products = d_logits * self.scale
-        return d_products if self.soft_cap is None else d_products * (1 - scores * scores)
+    def d_qk(self, d_logits: Array, scores: Array) -> Array:
+        """Return the gradient of the dot products, from that of the logits."""
+        d_qk = d_logits * self.scale
+        return d_qk if self.soft_cap is None else d_qk * (1 - scores * scores)
 
 
 class RowStats(NamedTuple):
-    """What the backward pass needs to know of each query."""
+    """These are the softmax statistics that the backward pass needs for each query."""
 
-    peak: PerQuery
-    """Its largest score. As on the portable path, the log-sum-exp is kept as two terms."""
-    norm: PerQuery
-    """1 / the sum of its exponentials below the peak."""
-    mean: PerQuery
-    """What is taken off each weight's cotangent."""
+    row_max: PerQuery
+    """Its largest score. As in the portable backend, the log-sum-exp is kept as two terms."""
+    inv_sum: PerQuery
+    """The reciprocal of the sum of its exponentials, after subtracting `row_max`."""
+    delta: PerQuery
+    """FlashAttention's `D`, which is `sum(d_out * out)`, less the log-sum-exp's cotangent."""
 
 
 class Kernels(NamedTuple):
-    """One back end."""
+    """These are one backend's kernels, which `attend` joins into a differentiable function."""
 
     sizes: Callable[[int, np.dtype], tuple[int, int]]
-    """For a head size and a type: the multiple that rows are padded to, and the padded head."""
+    """Returns the multiple that rows are padded to and the padded head size, for a head and type.
+    """
     forward: Callable[[Queries, Keys, Keys, Trees, Softmax], tuple[Queries, PerQuery, PerQuery]]
-    """Gives the result, the peaks and the norms."""
+    """Returns the output, `row_max` and `inv_sum`."""
     backward: Callable[
         [Queries, Keys, Keys, Trees, Softmax, Queries, RowStats], tuple[Queries, Keys, Keys]
     ]
@@ -98,11 +102,11 @@ class Kernels(NamedTuple):
         block, width = self.sizes(head_dim, q.dtype)
         window = None if window is None else jnp.reshape(window, 1)
         trees = Trees(positions, subtree_end, window).padded(block)
-        room = (0, 0), (0, -length % block), (0, 0), (0, width - head_dim)
-        padded = (jnp.pad(x.astype(q.dtype), room) for x in (q, k, v))
-        out, log_sum = _attend(*padded, trees, Softmax(scale, soft_cap), self)
+        padding = (0, 0), (0, -length % block), (0, 0), (0, width - head_dim)
+        padded = (jnp.pad(x.astype(q.dtype), padding) for x in (q, k, v))
+        out, lse = _attend(*padded, trees, Softmax(scale, soft_cap), self)
         if sinks is not None:
-            out = drain(out, log_sum.mT, sinks)
+            out = apply_sinks(out, lse.mT, sinks)
         return out[:, :length, :, :head_dim]
 
 
@@ -110,7 +114,7 @@ class Kernels(NamedTuple):
 def _attend(
     q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax, kernels: Kernels
 ) -> tuple[Queries, PerQuery]:
-    """Also gives the log-sum-exp of each query's logits."""
+    """Return the output and the log-sum-exp of each query's logits."""
     return _forward(q, k, v, trees, softmax, kernels)[0]
 
 
@@ -121,17 +125,19 @@ def _forward(
     q: Queries, k: Keys, v: Keys, trees: Trees, softmax: Softmax, kernels: Kernels
 ) -> tuple[tuple[Queries, PerQuery], Residuals]:
     results = kernels.forward(q, k, v, trees, softmax)
-    out, peak, norm = (checkpoint_name(x, "attention") for x in results)
-    return (out, peak * softmax.unit - jnp.log(norm)), (q, k, v, trees, out, peak, norm)
+    out, row_max, inv_sum = (checkpoint_name(x, "attention") for x in results)
+    return (out, row_max * softmax.unit - jnp.log(inv_sum)), (q, k, v, trees, out, row_max, inv_sum)
 
 
 def _backward(
     softmax: Softmax, kernels: Kernels, residuals: Residuals, cotangents: tuple[Queries, PerQuery]
 ) -> tuple[Queries, Keys, Keys, None]:
-    q, k, v, trees, out, peak, norm = residuals
-    d_out, d_log_sum = cotangents
-    mean = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT - d_log_sum
-    return *kernels.backward(q, k, v, trees, softmax, d_out, RowStats(peak, norm, mean)), None
+    q, k, v, trees, out, row_max, inv_sum = residuals
+    d_out, d_lse = cotangents
+    delta = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).mT - d_lse
+    return *kernels.backward(
+        q, k, v, trees, softmax, d_out, RowStats(row_max, inv_sum, delta)
+    ), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""Tree attention as Pallas kernels that go through Triton. A CPU interprets them."""
+"""Compute tree attention with Pallas kernels that go through Triton. A CPU interprets them."""
 
 import functools
 import warnings
@@ -14,25 +14,35 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from jaxrm.nn import target
-from jaxrm.nn.attention.kernels import NO_PEAK, Kernels, Keys, PerQuery, Queries, RowStats, Softmax
+from jaxrm.nn.attention.kernels import (
+    INITIAL_MAX,
+    Kernels,
+    Keys,
+    PerQuery,
+    Queries,
+    RowStats,
+    Softmax,
+)
 from jaxrm.nn.attention.portable import visible
 from jaxrm.nn.attention.visits import Trees, Visits, key_visits, query_visits, visited
 
 _SMALLEST_SIDE = 16
-"""Of a matrix that Triton multiplies. Each side is also a power of two."""
+"""The smallest side of a matrix that Triton multiplies. Each side is also a power of two."""
 
 Ref = Any
 Carry = TypeVar("Carry")
 
 
 class _Tiling(NamedTuple):
+    """A tiling gives the sizes of the held and the streamed blocks, and a program's warps."""
+
     held: int
     streamed: int
     warps: int
 
 
 def _tilings(head_dim: int, dtype: np.dtype) -> tuple[_Tiling, _Tiling]:
-    """For the forward and the backward pass. Wider heads leave less room in shared memory."""
+    """Return the tilings of both passes. Wider heads leave less room in shared memory."""
     if dtype == jnp.float32:
         tiling = _Tiling(64, 32, 8) if head_dim <= 128 else _Tiling(32, 16, 8)
         return tiling, tiling
@@ -54,7 +64,7 @@ def _forward(
     tiling = _tilings(width, q.dtype)[0]
     block, per_block, row = _specs_by_query(q, k, tiling)
     per_query = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
-    out, peak, norm = _launch(
+    out, row_max, inv_sum = _launch(
         _forward_kernel,
         softmax,
         tiling,
@@ -63,7 +73,7 @@ def _forward(
         inputs=[(q, block), (k, row), (v, row)],
         outputs=[(q, block), (per_query, per_block), (per_query, per_block)],
     )
-    return out, peak, norm
+    return out, row_max, inv_sum
 
 
 def _backward(
@@ -76,7 +86,8 @@ def _backward(
     row_stats: RowStats,
 ) -> tuple[Queries, Keys, Keys]:
     _, length, heads, width = q.shape
-    tiling, group = _tilings(width, q.dtype)[1], heads // k.shape[2]
+    tiling = _tilings(width, q.dtype)[1]
+    group = heads // k.shape[2]
 
     block, per_block, row = _specs_by_query(q, k, tiling)
     (d_q,) = _launch(
@@ -114,7 +125,7 @@ attend = Kernels(_sizes, _forward, _backward).attend
 
 
 def _specs_by_query(q: Queries, k: Keys, tiling: _Tiling) -> tuple[pl.BlockSpec, ...]:
-    """A head's block, a figure for each slot of it, and the whole row of its key head."""
+    """Return the specs of a head's block, of its per-query statistics, and of its KV head's row."""
     _, length, heads, width = q.shape
     group = heads // k.shape[2]
     return (
@@ -138,20 +149,20 @@ def _launch(
     rows, length, heads, _ = outputs[0][0].shape
     row = pl.BlockSpec((None, length), lambda i, _, r: (r, 0))
     window = None if trees.window is None else pl.BlockSpec((1,), lambda *_: (0,))
-    own = Visits(
+    visit_specs = Visits(
         *(pl.BlockSpec((None, None, x.shape[2]), lambda i, _, r: (r, i, 0)) for x in visits)
     )
 
     def program(trees: Trees, visits: Visits, *refs: Ref) -> None:
         kernel(softmax, _Sweep(tiling, trees, visits, pl.program_id(0) * tiling.held), *refs)
 
-    # It is the only back end that covers Ampere, and its successor is nothing a user can choose.
+    # It is the only backend that covers Ampere, and its successor is nothing a user can choose.
     # JAX warns as it lowers the caller's program, so the filter can't be kept to a block of ours.
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
     return pl.pallas_call(
         program,
         grid=(length // tiling.held, heads, rows),
-        in_specs=[Trees(row, row, window), own, *(spec for _, spec in inputs)],
+        in_specs=[Trees(row, row, window), visit_specs, *(spec for _, spec in inputs)],
         out_specs=[spec for _, spec in outputs],
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in outputs],
         compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=2),
@@ -161,7 +172,7 @@ def _launch(
 
 
 class _Sweep(NamedTuple):
-    """Inside a program: its row's trees, and the blocks that it streams past its own."""
+    """A sweep is one program's loop over the blocks that it streams past its held one."""
 
     tiling: _Tiling
     trees: Any
@@ -175,40 +186,45 @@ class _Sweep(NamedTuple):
         *,
         holds_keys: bool = False,
     ) -> Carry:
-        """Call `step(slots, hide, carry)` for each block. `hide` masks a tile of scores."""
-        size, length = self.tiling.streamed, self.trees.positions.shape[0]
+        """Call `step(slots, mask, carry)` for each block. `mask` masks a tile of scores."""
+        size = self.tiling.streamed
+        length = self.trees.positions.shape[0]
 
         def visit(masked: bool, n: Array, carry: Carry) -> Carry:
             start, read = visited(self.visits.spans, n, length, size)
-            at = pl.ds(pl.multiple_of(read, size), size)
+            slots = pl.ds(pl.multiple_of(read, size), size)
 
-            def hide(tile: Array) -> Array:
+            def mask(tile: Array) -> Array:
                 if not masked:
                     return tile
-                return jnp.where(self._seen(start, at, holds_keys), tile, -jnp.inf)
+                return jnp.where(self._seen(start, slots, holds_keys), tile, -jnp.inf)
 
-            return step(at, hide, carry)
+            return step(slots, mask, carry)
 
-        partly, all_live = self.visits.ends[0], self.visits.ends[1]
-        carry = lax.fori_loop(0, partly, functools.partial(visit, True), carry)
-        return lax.fori_loop(partly, all_live, functools.partial(visit, False), carry)
+        partial_end, full_end = self.visits.ends[0], self.visits.ends[1]
+        carry = lax.fori_loop(0, partial_end, functools.partial(visit, True), carry)
+        return lax.fori_loop(partial_end, full_end, functools.partial(visit, False), carry)
 
-    def _seen(self, start: Array, at: Any, holds_keys: bool) -> Array:
-        def slots(start: Array, at: Any, axis: int) -> list[Array]:
-            index = start + jnp.arange(at.size)
-            found = index, self.trees.positions[at], self.trees.subtree_end[at]
-            return [jnp.expand_dims(x, 1 - axis) for x in found]
+    def _seen(self, start: Array, slots: Any, holds_keys: bool) -> Array:
+        def mask_inputs(start: Array, slots: Any, axis: int) -> list[Array]:
+            index = start + jnp.arange(slots.size)
+            arrays = index, self.trees.positions[slots], self.trees.subtree_end[slots]
+            return [jnp.expand_dims(x, 1 - axis) for x in arrays]
 
-        held = slots(self.start, pl.ds(self.start, self.tiling.held), 0)
-        streamed = slots(start, at, 1)
+        held = mask_inputs(self.start, pl.ds(self.start, self.tiling.held), 0)
+        streamed = mask_inputs(start, slots, 1)
         queries, keys = (streamed, held) if holds_keys else (held, streamed)
-        (query, query_positions, _), (key, key_positions, end) = queries, keys
+        query, query_positions, _ = queries
+        key, key_positions, end = keys
         window = None if self.trees.window is None else self.trees.window[0]
         return visible(query, key, end, query_positions, key_positions, window)
 
 
 def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
-    """In the type of `b`, summed in float32. Left alone, Triton rounds float32 factors to TF32."""
+    """Multiply in the type of `b`, and sum in float32.
+
+    The precision is explicit, as Triton would round float32 operands to TF32.
+    """
     return lax.dot_general(
         a.astype(b.dtype),
         b,
@@ -219,52 +235,55 @@ def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
 
 
 def _forward_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
-    q, k, v, out, peaks, norms = refs
+    q, k, v, out, max_ref, inv_sum_ref = refs
     queries = q[...]
 
-    def step(at: Any, hide: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        mixed, peak, total = carry
-        scores = hide(softmax.scores(_dot(queries, k[at, :], b_axis=1)))
-        new_peak = jnp.maximum(peak, scores.max(1))
-        weights, decay = softmax.exp(scores - new_peak[:, None]), softmax.exp(peak - new_peak)
-        mixed = mixed * decay[:, None] + _dot(weights, v[at, :])
-        return mixed, new_peak, total * decay + weights.sum(1)
+    def step(
+        slots: Any, mask: Any, carry: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        acc, row_max, row_sum = carry
+        scores = mask(softmax.scores(_dot(queries, k[slots, :], b_axis=1)))
+        new_max = jnp.maximum(row_max, scores.max(1))
+        probs = softmax.exp(scores - new_max[:, None])
+        rescale = softmax.exp(row_max - new_max)
+        acc = acc * rescale[:, None] + _dot(probs, v[slots, :])
+        return acc, new_max, row_sum * rescale + probs.sum(1)
 
-    zeros = jnp.zeros(peaks.shape, jnp.float32)
-    start = jnp.zeros(q.shape, jnp.float32), zeros + NO_PEAK, zeros
-    mixed, peak, total = sweep.fold(step, start)
-    out[...] = (mixed / total[:, None]).astype(out.dtype)
-    peaks[...], norms[...] = peak, 1 / total
+    zeros = jnp.zeros(max_ref.shape, jnp.float32)
+    start = jnp.zeros(q.shape, jnp.float32), zeros + INITIAL_MAX, zeros
+    acc, row_max, row_sum = sweep.fold(step, start)
+    out[...] = (acc / row_sum[:, None]).astype(out.dtype)
+    max_ref[...], inv_sum_ref[...] = row_max, 1 / row_sum
 
 
 def _d_queries_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
     q, k, v, d_out, *row_stats, d_q = refs
-    queries, d_mixed = q[...], d_out[...]
-    peak, norm, mean = (x[...][:, None] for x in row_stats)
+    queries, d_block = q[...], d_out[...]
+    row_max, inv_sum, delta = (x[...][:, None] for x in row_stats)
 
-    def step(at: Any, hide: Any, d_queries: Array) -> Array:
-        keys = k[at, :]
+    def step(slots: Any, mask: Any, d_queries: Array) -> Array:
+        keys = k[slots, :]
         scores = softmax.scores(_dot(queries, keys, b_axis=1))
-        weights = softmax.exp(hide(scores) - peak) * norm
-        d_logits = weights * (_dot(d_mixed, v[at, :], b_axis=1) - mean)
-        return d_queries + _dot(softmax.d_products(d_logits, scores), keys)
+        probs = softmax.exp(mask(scores) - row_max) * inv_sum
+        d_logits = probs * (_dot(d_block, v[slots, :], b_axis=1) - delta)
+        return d_queries + _dot(softmax.d_qk(d_logits, scores), keys)
 
     d_q[...] = sweep.fold(step, jnp.zeros(q.shape, jnp.float32)).astype(d_q.dtype)
 
 
 def _d_keys_and_values_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
-    """Its tiles are keys by queries, so that none has to be transposed."""
+    """Compute `dk` and `dv`. Tiles are keys by queries, so that none has to be transposed."""
     q, k, v, d_out, *row_stats, d_k, d_v = refs
     keys, values = k[...], v[...]
 
-    def step(head: Array, at: Any, hide: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        queries, d_mixed = q[at, head, :], d_out[at, head, :]
-        peak, norm, mean = (x[head, at][None] for x in row_stats)
+    def step(head: Array, slots: Any, mask: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        queries, d_block = q[slots, head, :], d_out[slots, head, :]
+        row_max, inv_sum, delta = (x[head, slots][None] for x in row_stats)
         scores = softmax.scores(_dot(keys, queries, b_axis=1))
-        weights = softmax.exp(hide(scores) - peak) * norm
-        d_logits = weights * (_dot(values, d_mixed, b_axis=1) - mean)
-        d_products = softmax.d_products(d_logits, scores)
-        return sums[0] + _dot(d_products, queries), sums[1] + _dot(weights, d_mixed)
+        probs = softmax.exp(mask(scores) - row_max) * inv_sum
+        d_logits = probs * (_dot(values, d_block, b_axis=1) - delta)
+        d_qk = softmax.d_qk(d_logits, scores)
+        return sums[0] + _dot(d_qk, queries), sums[1] + _dot(probs, d_block)
 
     def one_head(head: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         return sweep.fold(functools.partial(step, head), sums, holds_keys=True)

@@ -1,4 +1,8 @@
-"""Which blocks of a row each of a kernel's programs visits, and which of them need the mask."""
+"""List the blocks that each of a kernel's programs visits, and which of them need the mask.
+
+As in FlexAttention's block mask, a pair of blocks is partial, full or empty. Empty pairs are
+skipped, and only partial ones are masked.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,15 +13,16 @@ from jaxtyping import Array, Bool
 from jaxrm.nn.attention.portable import visible
 
 MOST_SPANS = 512
-"""A list names **spans** of neighbouring blocks, so that all lists together are linear in the row.
+"""The longest list of visits, so that all lists together are linear in the row's length.
 
-Up to this many blocks, a span is one block. The last span may reach past the row's end. Its
-programs then read the row's last block, and the mask hides it.
+A list names **spans** of neighbouring blocks. Up to this many blocks, a span is one block. The last
+span may reach past the row's end. Its programs then read the row's last block, and the mask hides
+it.
 """
 
 
 class Trees(NamedTuple):
-    """Arrays outside a kernel and references inside it, like `Visits`."""
+    """These inputs of the mask are arrays outside a kernel, and references inside it."""
 
     positions: Any
     """[rows, length]"""
@@ -27,37 +32,39 @@ class Trees(NamedTuple):
     """[1], or None."""
 
     def padded(self, multiple: int) -> "Trees":
-        """A slot that fills the last block sees only itself."""
+        """Pad the rows to a multiple of `multiple`. A padding slot sees only itself."""
         length = self.positions.shape[1]
-        room = (0, 0), (0, -length % multiple)
-        subtree_end = jnp.pad(self.subtree_end, room)
+        padding = (0, 0), (0, -length % multiple)
+        subtree_end = jnp.pad(self.subtree_end, padding)
         subtree_end = subtree_end.clip(jnp.arange(subtree_end.shape[1]) + 1)
-        return Trees(jnp.pad(self.positions, room), subtree_end, self.window)
+        return Trees(jnp.pad(self.positions, padding), subtree_end, self.window)
 
 
 class Visits(NamedTuple):
+    """For each held block, this lists the streamed blocks that it visits."""
+
     spans: Any
-    """[rows, own blocks, spans]: those partly seen, those wholly seen, then the dead."""
+    """[rows, held blocks, spans]: the partial spans, then the full ones, then the empty ones."""
     ends: Any
-    """[rows, own blocks, 2]: after how many blocks the first two kinds end."""
+    """[rows, held blocks, 2]: the numbers of blocks after which the partial and full spans end."""
 
 
 def key_visits(trees: Trees, queries: int, keys: int) -> Visits:
-    """For each block of `queries` slots, the blocks of `keys` slots that it sees."""
+    """For each block of `queries` slots, list the blocks of `keys` slots that it sees."""
     blocks = _blocks_in_span(trees.positions.shape[1], keys)
-    live, whole = _meetings(trees, trees.padded(keys * blocks), queries, keys * blocks)
-    return _list(live, whole, blocks)
+    nonempty, full = _block_mask(trees, trees.padded(keys * blocks), queries, keys * blocks)
+    return _sorted_visits(nonempty, full, blocks)
 
 
 def query_visits(trees: Trees, queries: int, keys: int) -> Visits:
-    """For each block of `keys` slots, the blocks of `queries` slots that see it."""
+    """For each block of `keys` slots, list the blocks of `queries` slots that see it."""
     blocks = _blocks_in_span(trees.positions.shape[1], queries)
-    live, whole = _meetings(trees.padded(queries * blocks), trees, queries * blocks, keys)
-    return _list(live.mT, whole.mT, blocks)
+    nonempty, full = _block_mask(trees.padded(queries * blocks), trees, queries * blocks, keys)
+    return _sorted_visits(nonempty.mT, full.mT, blocks)
 
 
 def visited(spans: Any, n: Array, length: int, size: int) -> tuple[Array, Array]:
-    """Where visit `n` of one list starts: the slot that the mask takes, and the slot to read."""
+    """Return the first slot of visit `n`, once for the mask and once clipped for reading."""
     blocks = _blocks_in_span(length, size)
     if blocks == 1:
         start = spans[n] * size
@@ -70,28 +77,30 @@ def _blocks_in_span(length: int, size: int) -> int:
     return -(-length // (size * MOST_SPANS))
 
 
-def _meetings(
-    asking: Trees, asked: Trees, queries: int, keys: int
+def _block_mask(
+    query_trees: Trees, key_trees: Trees, queries: int, keys: int
 ) -> tuple[Bool[Array, "rows query_blocks key_blocks"], ...]:
-    """Whether the most favourable query and key of two blocks would meet, and whether all do.
+    """Return for each pair of blocks whether any query may see a key, and whether all do.
 
     The queries' trees and the keys' differ only in their padding.
     """
-    rows, window = len(asking.positions), asking.window
-    first_query = jnp.arange(0, asking.positions.shape[1], queries)[:, None]
-    first_key = jnp.arange(0, asked.positions.shape[1], keys)
+    rows = len(query_trees.positions)
+    window = query_trees.window
+    first_query = jnp.arange(0, query_trees.positions.shape[1], queries)[:, None]
+    first_key = jnp.arange(0, key_trees.positions.shape[1], keys)
     last_query, last_key = first_query + queries - 1, first_key + keys - 1
-    of_queries = asking.positions.reshape(rows, -1, 1, queries)
-    of_keys, ends = (x.reshape(rows, 1, -1, keys) for x in (asked.positions, asked.subtree_end))
-    nearest = of_queries.min(-1), of_keys.max(-1), window
-    farthest = of_queries.max(-1), of_keys.min(-1), window
+    query_positions = query_trees.positions.reshape(rows, -1, 1, queries)
+    key_positions = key_trees.positions.reshape(rows, 1, -1, keys)
+    ends = key_trees.subtree_end.reshape(rows, 1, -1, keys)
+    nearest = query_positions.min(-1), key_positions.max(-1), window
+    farthest = query_positions.max(-1), key_positions.min(-1), window
     query = jnp.clip(first_key, first_query, last_query)
-    live = visible(query, first_key, ends.max(-1), *nearest)
-    whole = (last_key <= first_query) & visible(last_query, last_key, ends.min(-1), *farthest)
-    return live, whole
+    nonempty = visible(query, first_key, ends.max(-1), *nearest)
+    full = (last_key <= first_query) & visible(last_query, last_key, ends.min(-1), *farthest)
+    return nonempty, full
 
 
-def _list(live: Array, whole: Array, blocks_in_span: int) -> Visits:
-    kind = jnp.where(live, whole.astype(jnp.int32), 2)
-    ends = jnp.stack([(kind == 0).sum(-1), live.sum(-1)], -1) * blocks_in_span
+def _sorted_visits(nonempty: Array, full: Array, blocks_in_span: int) -> Visits:
+    kind = jnp.where(nonempty, full.astype(jnp.int32), 2)  # 0 is partial, 1 full and 2 empty.
+    ends = jnp.stack([(kind == 0).sum(-1), nonempty.sum(-1)], -1) * blocks_in_span
     return Visits(jnp.argsort(kind, -1).astype(jnp.int32), ends.astype(jnp.int32))

@@ -1,1 +1,1 @@
-"""The gated delta rule as Mosaic GPU kernels. `nn/delta_rule.py` is the portable reference."""
+"""These Mosaic GPU kernels compute the gated delta rule. `nn/delta_rule.py` is the reference."""

@@ -1,7 +1,7 @@
-"""The gated delta rule over rows of trees, as four Mosaic GPU kernels for Hopper.
+"""Compute the gated delta rule over rows of trees, with four Mosaic GPU kernels for Hopper.
 
-Each pass has one kernel that goes through a row's chunks in turn, and one that takes them all at
-once. Matmuls have 16-bit factors. States stay in float32, and no two programs write to one place.
+Each pass has one kernel that goes through a row's chunks in order, and one that takes them all at
+once. Matmuls have 16-bit operands. States stay in float32, and no two programs write to one place.
 """
 
 from typing import Any
@@ -19,16 +19,16 @@ from jaxrm.nn.delta_rule import Gates, Keys, Values
 from jaxrm.nn.hopper import Buffer
 from jaxrm.parallel.runtime import Hardware
 
-_WIDEST_KEYS = 128
+_MAX_KEY_DIM = 128
 """A wider state doesn't fit the registers."""
-_LEAST_LOG_DECAY = -30.0
-"""This forgets all that 16 bits could show, and keeps a chunk's sums precise in float32."""
+_MIN_LOG_DECAY = -30.0
+"""A floor that forgets all that 16 bits could show, and keeps a chunk's float32 sums precise."""
 
 
 def why_not_fused(hardware: Hardware, dtype: np.dtype, key_dim: int) -> str:
-    """Return why the kernels can't take a delta net, or nothing. A CPU interprets them."""
-    if key_dim > _WIDEST_KEYS:
-        return f"the delta rule's kernels need a key size of up to {_WIDEST_KEYS}"
+    """Return why the kernels don't support a delta net, or "" if they do. A CPU emulates them."""
+    if key_dim > _MAX_KEY_DIM:
+        return f"the delta rule's kernels need a key size of up to {_MAX_KEY_DIM}"
     if hardware.platform == "cpu":
         return ""
     if dtype != jnp.bfloat16:
@@ -39,17 +39,17 @@ def why_not_fused(hardware: Hardware, dtype: np.dtype, key_dim: int) -> str:
 def fused_delta_rule(
     q: Keys, k: Keys, v: Values, log_decay: Gates, beta: Gates, parents: Tokens, subtree_end: Tokens
 ) -> Values:
-    """Return each token's result, computed with factors of the type of `q`, `k` and `v`."""
+    """Return each token's output. Matmuls take operands of the type of `q`, `k` and `v`."""
     rows, length, heads, value_dim = v.shape
 
     def padded(x: Array, fill: int = 0) -> Array:
-        room = [(0, 0), (0, -length % CHUNK), (0, 0), (0, -x.shape[-1] % WIDTH)]
-        return jnp.pad(x, room[: x.ndim], constant_values=fill)
+        padding = [(0, 0), (0, -length % CHUNK), (0, 0), (0, -x.shape[-1] % WIDTH)]
+        return jnp.pad(x, padding[: x.ndim], constant_values=fill)
 
     q, k, v, log_decay, beta, subtree_end = map(padded, (q, k, v, log_decay, beta, subtree_end))
     slots = jnp.arange(v.shape[1]).reshape(-1, CHUNK, 1)
     seen = jnp.tri(CHUNK, dtype=bool) & (slots < subtree_end.reshape(rows, -1, 1, CHUNK))
-    log_decay = jnp.maximum(log_decay, _LEAST_LOG_DECAY).reshape(rows, -1, CHUNK, heads)
+    log_decay = jnp.maximum(log_decay, _MIN_LOG_DECAY).reshape(rows, -1, CHUNK, heads)
     from_anchor = jnp.matmul(seen.astype(jnp.float32), log_decay, precision="highest")
     gates = from_anchor.reshape(beta.shape).mT, beta.mT
     trees = Trees.of(padded(parents, -1), subtree_end)
@@ -59,57 +59,61 @@ def fused_delta_rule(
 
 @jax.custom_vjp
 def _rule(*inputs: Any) -> Values:
-    """Here a token's log-decay is the sum from its anchor to it, and each head is `WIDTH` wide."""
-    return _rule_and_save(*inputs)[0]
+    """Run the kernels on heads that are `WIDTH` wide, with log-decays summed from each anchor."""
+    return _rule_fwd(*inputs)[0]
 
 
-def _rule_and_save(
+def _rule_fwd(
     q: Keys, k: Keys, v: Values, log_decay: Array, beta: Array, trees: Trees
 ) -> tuple[Values, Any]:
-    (rows, length, heads, _), key_dim = v.shape, k.shape[-1]
-    known = {"q": q, "k": k, "log_decay": log_decay, "beta": beta}
+    rows, length, heads, _ = v.shape
+    key_dim = k.shape[-1]
+    arrays = {"q": q, "k": k, "log_decay": log_decay, "beta": beta}
     square = jax.ShapeDtypeStruct((rows, length, beta.shape[1], CHUNK), v.dtype)
     # Float16 has three more bits than bfloat16, and no entry of the inverse is large.
-    fine = Buffer(SQUARE, jnp.float16 if v.dtype.itemsize == 2 else v.dtype, WIDTH)
-    buffers = _buffers(k, "T", "P") | {"overlaps": fine, "inverse": fine}
+    precise = Buffer(SQUARE, jnp.float16 if v.dtype.itemsize == 2 else v.dtype, WIDTH)
+    buffers = _buffers(k, "T", "P") | {"overlaps": precise, "inverse": precise}
     outputs = {"T": square, "P": square}
-    known |= launch(
-        kernels.prepare, trees, known, outputs, beta.shape[1], streamed=("q", "k"), buffers=buffers
+    arrays |= launch(
+        kernels.prepare, trees, arrays, outputs, beta.shape[1], streamed=("q", "k"), buffers=buffers
     )
-    bases = jax.ShapeDtypeStruct((rows, length // CHUNK, heads, key_dim, WIDTH), jnp.float32)
-    known |= launch(
+    initial_states = jax.ShapeDtypeStruct(
+        (rows, length // CHUNK, heads, key_dim, WIDTH), jnp.float32
+    )
+    arrays |= launch(
         kernels.forward,
         trees,
-        known | {"v": v},
-        {"out": v, "u": v, "bases": bases},
+        arrays | {"v": v},
+        {"out": v, "u": v, "at_start": initial_states},
         heads,
         streamed=("q", "k", "v", "T", "P"),
         buffers=_buffers(k, "u", "out", states=True),
-        in_sequence=True,
+        sequential=True,
     )
-    return known.pop("out"), (known, trees)
+    return arrays.pop("out"), (arrays, trees)
 
 
-def _rule_back(saved: Any, d_out: Values) -> tuple[Any, ...]:
-    known, trees = saved
-    (rows, length, heads, _), k, beta = d_out.shape, known["k"], known["beta"]
-    known = known | {"d_out": d_out}
-    known |= launch(
+def _rule_bwd(saved: Any, d_out: Values) -> tuple[Any, ...]:
+    arrays, trees = saved
+    rows, length, heads, _ = d_out.shape
+    k, beta = arrays["k"], arrays["beta"]
+    arrays = arrays | {"d_out": d_out}
+    arrays |= launch(
         kernels.backward,
         trees,
-        known,
-        {"dv": d_out, "d_bases": known["bases"]},
+        arrays,
+        {"dv": d_out, "d_at_start": arrays["at_start"]},
         heads,
         streamed=("k", "d_out", "T", "P"),
         buffers=_buffers(k, "dv", states=True),
-        in_sequence=True,
+        sequential=True,
     )
     keys = jax.ShapeDtypeStruct((rows, length, heads, k.shape[-1]), k.dtype)
     vector = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
     parts = launch(
         kernels.gradients,
         trees,
-        known,
+        arrays,
         {"dq": keys, "dk": keys, "as_reader": vector, "to_own": vector, "to_later": vector},
         heads,
         streamed=("q", "k", "u", "d_out", "dv"),
@@ -120,10 +124,10 @@ def _rule_back(saved: Any, d_out: Values) -> tuple[Any, ...]:
         x.reshape(*beta.shape[:2], -1, length).sum(2)
         for x in (parts["as_reader"], parts["to_own"] + parts["to_later"])
     )
-    return dq, dk, known["dv"], as_reader - beta * d_beta, d_beta, None
+    return dq, dk, arrays["dv"], as_reader - beta * d_beta, d_beta, None
 
 
-_rule.defvjp(_rule_and_save, _rule_back)
+_rule.defvjp(_rule_fwd, _rule_bwd)
 
 
 def _buffers(k: Keys, *squares: str, states: bool = False) -> dict[str, Buffer]:

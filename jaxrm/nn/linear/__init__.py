@@ -1,6 +1,7 @@
-"""A projection, split over `tp` by its outputs or by its inputs."""
+"""Define the linear layer, which `tp` splits by its outputs or by its inputs."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 from flax import nnx
@@ -16,10 +17,11 @@ from jaxrm.parallel.sharding import HEAD_AXES, RULES
 
 
 class Linear(nnx.Module):
-    """`shape` and `axes` are (outputs, inputs). The result has the input's type.
+    """This is a linear layer, with an optional bias, LoRA terms and four-bit kernel.
 
-    `name` is its path in a layer. By that, `make` may give it two low-rank terms: `adapter`, which
-    is frozen, and `lora`, which trains.
+    `shape` and `axes` are (outputs, inputs), and the result has the input's type. `name` is its
+    dotted path in a decoder layer. By that name, `make` may give it two low-rank terms: `adapter`,
+    which is frozen, and `lora`, which trains.
     """
 
     def __init__(
@@ -34,14 +36,17 @@ class Linear(nnx.Module):
             FourBitKernel(make, shape, axes) if make.code_book else make.matrix(shape, axes)
         )
         self.bias: Weight | None = make.vector(shape[0], axes[0]) if bias else None
-        self.name, self.first_slice = name, make.first_slices.get(name, name)
-        borrows = self.first_slice != name
-        self.adapter, self.lora = (
-            LowRank(dataclasses.replace(make, trainable=trains), shape, axes, ranks[name], borrows)
-            if name in ranks
-            else None
-            for ranks, trains in ((make.adapter_ranks, False), (make.lora_ranks, make.lora_trains))
-        )
+        self.name = name
+        self.first_slice = make.first_slices.get(name, name)
+
+        def low_rank(ranks: Mapping[str, int], trainable: bool) -> LowRank | None:
+            if name not in ranks:
+                return None
+            factory = dataclasses.replace(make, trainable=trainable)
+            return LowRank(factory, shape, axes, ranks[name], shares_a=self.first_slice != name)
+
+        self.adapter = low_rank(make.adapter_ranks, trainable=False)
+        self.lora = low_rank(make.lora_ranks, trainable=make.lora_trains)
         self.inputs_are_split = RULES.get(axes[1] or "") == HEAD_AXES
 
     @property
@@ -66,14 +71,19 @@ class Linear(nnx.Module):
 
 
 def with_shared_factors(layer: Module) -> Module:
-    """A copy in which all slices of a fused tensor have the first one's `a`, as LoRA on it has."""
+    """Return a copy in which all slices of a fused projection use the first one's LoRA `a`.
+
+    That is what LoRA on the fused tensor computes.
+    """
     layer = jax.tree.map(lambda array: array, layer)
     nodes = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, Linear))
     linears = [node for node in nodes if isinstance(node, Linear)]
     by_name = {linear.name: linear for linear in linears}
-    for linear in (linear for linear in linears if linear.first_slice != linear.name):
+    for linear in linears:
+        if linear.first_slice == linear.name:
+            continue
         first = by_name[linear.first_slice]
-        for term, lender in ((linear.adapter, first.adapter), (linear.lora, first.lora)):
-            if term is not None and lender is not None:
-                term.a = lender.a
+        for term, first_term in ((linear.adapter, first.adapter), (linear.lora, first.lora)):
+            if term is not None and first_term is not None:
+                term.a = first_term.a
     return layer

@@ -1,4 +1,4 @@
-"""A low-rank term beside a projection, split over the mesh as the projection is."""
+"""Compute a projection's LoRA term, which is sharded over the mesh as the projection is."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,9 +21,10 @@ Factors = tuple[Float[Array, "*experts rank inputs"], Float[Array, "*experts out
 
 
 class LowRank(nnx.Module):
-    """`scale * b @ a`. The scale is a frozen weight, because it may differ between layers.
+    """This is the term `scale * b @ a`. The scale is a frozen weight, as layers may differ in it.
 
-    A layer of lower rank than its stack is padded with zeros, which get no gradient.
+    A layer of lower rank than its stack is padded with zeros, which get no gradient. With
+    `shares_a` it has no `a` of its own: see `with_shared_factors`.
     """
 
     def __init__(
@@ -32,9 +33,9 @@ class LowRank(nnx.Module):
         shape: tuple[int, int],
         axes: tuple[str | None, str | None],
         rank: int,
-        borrows_a: bool = False,
+        shares_a: bool = False,
     ) -> None:
-        if not borrows_a:
+        if not shares_a:
             self.a = make.matrix((rank, shape[1]), (None, axes[1]))
         self.b = make.matrix((shape[0], rank), (axes[0], None))
         self.scale = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32).vector(1)
@@ -52,7 +53,8 @@ def project_with_factors(
 
     Where the inputs are split over `tp`, this is a partial sum, as a plain projection's is.
     """
-    a, b = (jnp.concatenate(side, axis) for axis, side in enumerate(zip(*terms, strict=True)))
+    a = jnp.concatenate([a for a, _ in terms], axis=0)
+    b = jnp.concatenate([b for _, b in terms], axis=1)
     if target.on_cpu():
         return project(x, kernel) + project(project(x, a), b)
     return _in_one_gemm(x.reshape(-1, x.shape[-1]), kernel, a, b).reshape(*x.shape[:-1], -1)
@@ -60,35 +62,35 @@ def project_with_factors(
 
 @jax.custom_vjp
 def _in_one_gemm(x: Array, kernel: Array, a: Array, b: Array) -> Array:
-    """On an accelerator, a term's cost is the memory that it moves, and not its arithmetic.
+    """Compute the projection with its LoRA term inside the main GEMM, where that is cheaper.
 
-    To add it afterwards takes another pass over the result. So each pass moves it into the main
-    GEMM wherever the copies that this needs are smaller than that result.
+    On an accelerator, the term's cost is the memory that it moves, and not its arithmetic. To add
+    it afterwards takes another pass over the result. So each pass moves it into the main GEMM
+    wherever the copies that this needs are smaller than that result.
     """
     return _forward(x, kernel, a, b)[0]
 
 
 def _forward(x: Array, kernel: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
-    narrow = checkpoint_name(project(x, a), "projection")
+    xa = checkpoint_name(project(x, a), "projection")
     if x.size + kernel.size < len(x) * len(kernel):
-        room = (0, 0), (0, -len(a) % _ALIGNMENT)
-        longer = (
-            jnp.hstack([own, jnp.pad(more, room)]) for own, more in ((x, narrow), (kernel, b))
-        )
-        y = project(*longer)
+        padding = (0, 0), (0, -len(a) % _ALIGNMENT)
+        wide_x = jnp.hstack([x, jnp.pad(xa, padding)])
+        wide_kernel = jnp.hstack([kernel, jnp.pad(b, padding)])
+        y = project(wide_x, wide_kernel)
     else:
-        y = project(x, kernel) + project(narrow, b)
-    return y, (x, kernel, a, b, narrow)
+        y = project(x, kernel) + project(xa, b)
+    return y, (x, kernel, a, b, xa)
 
 
 def _backward(saved: tuple[Array, ...], dy: Array) -> tuple[Array, ...]:
-    x, kernel, a, b, narrow = saved
-    d_narrow = project(dy, b.T)
+    x, kernel, a, b, xa = saved
+    d_xa = project(dy, b.T)
     if kernel.size < x.size:
         dx = project(dy, (kernel + project(b, a.T)).T)
     else:
-        dx = project(dy, kernel.T) + project(d_narrow, a.T)
-    return dx, project(dy.T, x.T), project(d_narrow.T, x.T), project(dy.T, narrow.T)
+        dx = project(dy, kernel.T) + project(d_xa, a.T)
+    return dx, project(dy.T, x.T), project(d_xa.T, x.T), project(dy.T, xa.T)
 
 
 _in_one_gemm.defvjp(_forward, _backward)
