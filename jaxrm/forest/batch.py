@@ -1,34 +1,39 @@
-"""The arrays of one micro-batch. Each has a row for every row, and a slot for every node."""
+"""Define the arrays of one micro-batch. Unless stated, each has the shape [rows, length]."""
 
 from typing import Any, NamedTuple
 
 Array = Any
-"""NumPy on the host, JAX on the devices."""
+"""A NumPy array on the host, or a JAX array on the devices."""
 
 
 class Reads(NamedTuple):
-    """Where the head is read. A row may have far fewer of these than slots: see `read_rooms`."""
+    """These are the slots at which the head is read.
+
+    A row may list far fewer of these than it has slots: see `read_rooms`.
+    """
 
     nodes: Array
     dropout_keys: Array | None
 
 
 class Targets(NamedTuple):
-    """Next tokens. A node where texts part has one for each branch."""
+    """These are the next tokens to predict. A node where texts fork has one for each branch."""
 
     nodes: Array
     ids: Array
     weights: Array
     used: Array
     reads: Array
-    """Its text's first read. With no head, that reads the sum of its targets' log-probabilities."""
+    """The index of the text's first read. With no head, that sums its targets' log-probabilities.
+    """
 
 
 class TermRows(NamedTuple):
-    """Loss terms, with the whole step's denominator already in their weights.
+    """These are the loss terms, whose weights are already divided by the whole step's mass.
 
-    A term whose members lie in several micro-batches appears in each of them. There, the other
-    members' scores are constants from an earlier forward pass, so the gradients add up exactly.
+    A term's **members** are the reads that it takes. If they lie in several micro-batches, the term
+    appears in each. There, the other members' scores are constants from an earlier forward pass, so
+    the gradients add up exactly.
     """
 
     members: Array
@@ -38,18 +43,24 @@ class TermRows(NamedTuple):
     targets: Array
     weights: Array
     counted: Array
-    """True in just one of a term's appearances."""
+    """A mask that is true in just one of a term's appearances."""
 
 
 class SideInputs(NamedTuple):
+    """These are the ids that the tokens of a row depend on besides their ancestors."""
+
     ids: Array
     """[rows, side inputs, length], padded with -1."""
     of_node: Array
-    """Which of its row's side inputs each node depends on."""
+    """The index of the side input that each node depends on, among those of its row."""
 
 
 class Batch(NamedTuple):
-    """A padding slot is a tree of one node, and a read-out of weight zero."""
+    """A batch is one micro-batch of packed rows.
+
+    Slot `i` attends to slot `j` when `j <= i < subtree_end[j]`. A padding slot is a tree of one
+    node, and a read-out of weight zero.
+    """
 
     ids: Array
     positions: Array

@@ -16,15 +16,17 @@ from jaxrm.forest.terms import Scores, StepTerms
 from jaxrm.forest.trees import grow_trees, merge
 
 MOST_SIDE_INPUTS = 256
-"""In a row. Each token is compared with all of them, so their number must not grow with the row."""
+"""The limit for one row. Each token is compared with all, so it must not grow with the row."""
 
 
 def read_rooms(length: int, fewest: int) -> list[int]:
-    """Return the lengths that a row's list of reads may have: from `fewest`, or only the row's own.
+    """Return the lengths that a row's list of reads may be padded to, shortest first.
 
-    Each compiles a program, so they are far apart.
+    They start at `fewest`, unless that is 0, and end at the row's `length`. Each compiles a
+    program, so they are far apart.
     """
-    rooms, room = [], fewest
+    rooms = []
+    room = fewest
     while 0 < room < length:
         rooms.append(room)
         room *= 16
@@ -32,7 +34,7 @@ def read_rooms(length: int, fewest: int) -> list[int]:
 
 
 class Place(NamedTuple):
-    """Where a text's read-outs are."""
+    """A place says in which micro-batch and row, and where in its lists, a text's read-outs are."""
 
     batch: int
     row: int
@@ -41,7 +43,10 @@ class Place(NamedTuple):
 
 
 class Packing:
-    """Every process computes the same packing, and fills only the rows of its own data shards."""
+    """A packing assigns one step's texts to trees, and the trees to rows of micro-batches.
+
+    Every process computes the same packing, and fills only the rows of its own data shards.
+    """
 
     def __init__(
         self,
@@ -51,11 +56,17 @@ class Packing:
         share: bool = True,
         fewest_reads: int = 0,
     ) -> None:
-        """With `fewest_reads`, a row lists as few reads as it can, but at least so many."""
+        """Pack `items` into micro-batches of `shapes`, for so many data `shards`.
+
+        Without `share`, each text is computed in full. With `fewest_reads`, a row lists as few
+        reads as it can, but at least so many.
+        """
         longest = max(shape.length for shape in shapes)
         if items[0].side_input:
             items = [_with_room(item, longest // MOST_SIDE_INPUTS) for item in items]
-        self.items, self.shards, self.fewest_reads = items, shards, fewest_reads
+        self.items = items
+        self.shards = shards
+        self.fewest_reads = fewest_reads
         trees = grow_trees(items, shapes[0].length, share, longest)
         self.batches = pack(trees, shapes, shards)
         self.tokens = sum(tree.trie.nodes for tree in trees)
@@ -64,20 +75,24 @@ class Packing:
 
     @functools.cached_property
     def places(self) -> dict[tuple[int, int], Place]:
-        """By (example, text)."""
+        """Return each text's place, by the indices of its example and of the text in that."""
         rows = ((b, r) for b, batch in enumerate(self.batches) for r in range(len(batch.rows)))
         return {member: place for b, r in rows for member, place in self._places_in(b, r)}
 
     def _places_in(self, b: int, row: int) -> Iterator[tuple[tuple[int, int], Place]]:
         reads = targets = 0
-        for member in (member for tree in self.batches[b].rows[row] for member in tree.members):
-            item, text = self.items[member[0]], member[1]
-            own_reads = slice(reads, reads := reads + item.read(text))
-            own_targets = slice(targets, targets := targets + item.predicted(text))
-            yield member, Place(b, row, own_reads, own_targets)
+        for tree in self.batches[b].rows[row]:
+            for member in tree.members:
+                example, text = member
+                item = self.items[example]
+                reads_end = reads + item.read(text)
+                targets_end = targets + item.predicted(text)
+                yield member, Place(b, row, slice(reads, reads_end), slice(targets, targets_end))
+                reads, targets = reads_end, targets_end
 
     @functools.cached_property
     def _token_mass(self) -> float:
+        """Return the weighted number of tokens to predict, by which the token loss is divided."""
         texts = ((item, t) for item in self.items for t in range(len(item.texts)))
         return sum(item.example.weight * item.predicted(t) for item, t in texts)
 
@@ -93,6 +108,7 @@ class Packing:
         )
 
     def _read_room(self, b: int) -> int:
+        """Return the length to which each row of micro-batch `b` pads its list of reads."""
         rooms = read_rooms(self.batches[b].shape.length, self.fewest_reads)
         return next((room for room in rooms[:-1] if room >= self._most_reads), rooms[-1])
 
@@ -114,11 +130,12 @@ class Packing:
         return batch._replace(texts=np.zeros_like(batch.ids))
 
     def fill(self, b: int, own_shards: Sequence[int]) -> Batch:
-        """Micro-batch `b`, without its loss terms."""
+        """Return the rows of micro-batch `b` for `own_shards`, without its loss terms."""
         batch = self.blank(b, len(own_shards))
         assert batch.texts is not None
         for out, row in enumerate(self._own_rows(b, own_shards)):
-            start, places = 0, dict(self._places_in(b, row))
+            start = 0
+            places = dict(self._places_in(b, row))
             for number, tree in enumerate(self.batches[b].rows[row]):
                 texts = [self.items[i].texts[t].ids for i, t in tree.members]
                 wanted = [self.items[i].positions(t) for i, t in tree.members]
@@ -131,16 +148,17 @@ class Packing:
                 if batch.side_inputs and tree.side_input:
                     batch.side_inputs.ids[out, number] = tree.side_input.ids
                     batch.side_inputs.of_node[out, nodes] = number
-                for member, found in zip(tree.members, forest.paths, strict=True):
-                    self._fill_readouts(batch, out, member, places[member], found + start)
+                for member, path in zip(tree.members, forest.paths, strict=True):
+                    self._fill_readouts(batch, out, member, places[member], path + start)
                 start = nodes.stop
         return batch
 
     def _fill_readouts(
         self, batch: Batch, row: int, member: tuple[int, int], place: Place, nodes: Ints
     ) -> None:
-        """`nodes` are those of the text's `Readouts.positions`."""
-        item, text = self.items[member[0]], member[1]
+        """Write one text's read-outs. `nodes` are the slots of its `Readouts.positions`."""
+        example, text = member
+        item = self.items[example]
         if batch.reads and item.reads:
             batch.reads.nodes[row, place.reads] = nodes[: item.read(text)]
             if batch.reads.dropout_keys is not None and item.dropout_seed:
@@ -148,25 +166,27 @@ class Packing:
                 keys[:] = np.random.SeedSequence([*item.dropout_seed, text]).generate_state(2)
                 keys[:, 1] ^= item.reads[text].astype(np.uint32)
         if batch.targets and item.predict:
-            predicted, at = item.predict[text], (row, place.targets)
+            at = row, place.targets
             batch.targets.nodes[at] = nodes[item.read(text) :]
-            batch.targets.ids[at] = item.texts[text].ids[predicted]
+            batch.targets.ids[at] = item.texts[text].ids[item.predict[text]]
             batch.targets.weights[at] = item.example.weight / (self._token_mass or 1)
-            batch.targets.used[at], batch.targets.reads[at] = True, place.reads.start
+            batch.targets.used[at] = True
+            batch.targets.reads[at] = place.reads.start
 
     @property
     def compares_reads(self) -> bool:
-        """Whether a term takes several reads, which could lie in different micro-batches."""
-        return (terms := self.items[0].terms) is not None and terms.reads.shape[1] > 1
+        """Return whether a term takes several reads, which could lie in different micro-batches."""
+        terms = self.items[0].terms
+        return terms is not None and terms.reads.shape[1] > 1
 
     def needing_scores(self) -> list[int]:
-        """The micro-batches that hold part of a term whose other part is elsewhere."""
+        """Return the micro-batches that hold only part of a term, and so must be scored first."""
         return self._terms.straddled() if self._terms else []
 
     def fill_terms(
         self, b: int, own_shards: Sequence[int], outputs: int, scores: Scores | None
     ) -> TermRows | None:
-        """The terms of micro-batch `b`. `scores` has the results of those `needing_scores`."""
+        """Return the terms of micro-batch `b`. `scores` has the results of `needing_scores`."""
         if self._terms is None:
             return None
         rows = self._terms.rows(
@@ -176,12 +196,15 @@ class Packing:
 
 
 def _with_room(item: Readouts, least: int) -> Readouts:
+    """Return `item` with a side input that takes at least `least` slots."""
     if item.side_input is None or item.side_input.room >= least:
         return item
     return dataclasses.replace(item, side_input=item.side_input._replace(room=least))
 
 
 def _padding(shape: tuple[int, int], read_room: int, like: Readouts) -> Batch:
+    """Return a batch of only padding, with the arrays that read-outs such as `like` need."""
+
     def slots() -> Ints:
         return np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
 
@@ -194,5 +217,5 @@ def _padding(shape: tuple[int, int], read_room: int, like: Readouts) -> Batch:
     batch = Batch(zeros(), zeros(), slots() + 1, reads, targets if like.predict else None)
     if like.side_input is None:
         return batch
-    room = (shape[0], max(shape[1] // like.side_input.room, 1), len(like.side_input.ids))
-    return batch._replace(side_inputs=SideInputs(np.full(room, -1, np.int32), zeros()))
+    side_shape = (shape[0], max(shape[1] // like.side_input.room, 1), len(like.side_input.ids))
+    return batch._replace(side_inputs=SideInputs(np.full(side_shape, -1, np.int32), zeros()))

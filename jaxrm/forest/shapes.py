@@ -1,4 +1,4 @@
-"""Choose few shapes of micro-batch that hold a run's steps with little padding."""
+"""Choose a few micro-batch shapes that hold a run's steps with little padding."""
 
 import heapq
 import itertools
@@ -9,12 +9,15 @@ import numpy as np
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, fewest_rows, round_up
 
 MOST_SHAPES = 3
-"""So many compile side by side."""
+"""The largest number of shapes, which is as many as compile in parallel."""
 SHAPE_COST = 0.005
 """One more shape to compile must save this share of the steps' cost."""
 BATCH_COST = 400
-"""What a micro-batch costs besides its slots, in slots. It reads the weights and adds a gradient,
-12 bytes for each weight, in which time an H100 computes about this many tokens."""
+"""The fixed cost of a micro-batch, in slots.
+
+It reads the weights and adds a gradient, which is 12 bytes for each weight. In that time an H100
+computes about this many tokens.
+"""
 _LEVELS = 48
 _SHORTLIST = 3
 
@@ -34,13 +37,15 @@ def fitted_shapes(
     if shapes[0].rows == 1:  # Rows get shorter, and must still hold these trees whole.
         least = max(least, *(sizes[0] for sizes in steps))
     levels = _levels(shapes[0])
-    requirements = np.array([_busiest_share(sizes, shards) for sizes in steps])
+    slots_needed = np.array([_busiest_share(sizes, shards) for sizes in steps])
     # Where a step is a few large trees, each does best in one micro-batch that just holds it.
-    held = np.quantile(requirements, [0.75, 0.4])
-    just_enough = (min((s for s in levels if s.tokens >= need), default=levels[0]) for need in held)
+    typical = np.quantile(slots_needed, [0.75, 0.4])
+    just_enough = (
+        min((s for s in levels if s.tokens >= need), default=levels[0]) for need in typical
+    )
     choices = [usual, list(dict.fromkeys([levels[0], *just_enough]))]
     for count in range(1, MOST_SHAPES + 1):
-        choices += _shortlist(levels, count, requirements, min(least, shapes[0].tokens))
+        choices += _shortlist(levels, count, slots_needed, min(least, shapes[0].tokens))
 
     def cost(choice: list[BatchShape]) -> float:
         used = (shape for sizes in steps for shape in fewest_rows(sizes, choice, shards).shapes)
@@ -53,10 +58,12 @@ def _levels(largest: BatchShape) -> list[BatchShape]:
     """Return the shapes to choose from, largest first: fewer rows, or else one shorter row."""
     parts = np.arange(_LEVELS, 0, -1) / _LEVELS
     if largest.rows > 1:
-        found = (largest._replace(rows=round_up(largest.rows * part, 1)) for part in parts)
+        candidates = (largest._replace(rows=round_up(largest.rows * part, 1)) for part in parts)
     else:
-        found = (BatchShape(1, round_up(largest.length * part, ROW_MULTIPLE)) for part in parts)
-    return list(dict.fromkeys(found))
+        candidates = (
+            BatchShape(1, round_up(largest.length * part, ROW_MULTIPLE)) for part in parts
+        )
+    return list(dict.fromkeys(candidates))
 
 
 def _busiest_share(sizes: Sequence[int], shards: int) -> int:
@@ -68,7 +75,7 @@ def _busiest_share(sizes: Sequence[int], shards: int) -> int:
 
 
 def _shortlist(
-    levels: Sequence[BatchShape], count: int, requirements: np.ndarray, least: int
+    levels: Sequence[BatchShape], count: int, slots_needed: np.ndarray, least: int
 ) -> list[list[BatchShape]]:
     """Return the cheapest choices of `count` shapes, as if a tree could span micro-batches.
 
@@ -80,14 +87,14 @@ def _shortlist(
     choices = choices[tokens[choices[:, 0]] >= max(least, tokens[0] // 2)]
     first, others = tokens[choices[:, :1]], tokens[choices[:, 1:]]
     # The run's other steps differ a little from these, so no choice should fit only these.
-    shift = np.ptp(np.quantile(requirements, [0.25, 0.75])) / 4
-    requirements = np.concatenate([requirements - shift, requirements + shift])
-    fewest = np.maximum(np.ceil(requirements / first) - 2, 0)
+    shift = np.ptp(np.quantile(slots_needed, [0.25, 0.75])) / 4
+    slots_needed = np.concatenate([slots_needed - shift, slots_needed + shift])
+    fewest = np.maximum(np.ceil(slots_needed / first) - 2, 0)
     slots, batches = np.full(fewest.shape, np.inf), np.zeros(fewest.shape)
     for length in range(4):
         for tail in itertools.combinations_with_replacement(range(count - 1), length):
             held = others[:, tail].sum(1, keepdims=True)
-            whole = np.maximum(np.ceil((requirements - held) / first), fewest)
+            whole = np.maximum(np.ceil((slots_needed - held) / first), fewest)
             is_tighter = whole * first + held < slots
             slots = np.where(is_tighter, whole * first + held, slots)
             batches = np.where(is_tighter, whole + length, batches)

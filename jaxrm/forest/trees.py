@@ -17,7 +17,10 @@ MIN_SHARED = 16
 
 
 class Forest(NamedTuple):
-    """Node `i` attends to node `j` when `j <= i < subtree_end[j]`."""
+    """A forest is some sequences, merged into tries and laid out depth first.
+
+    Node `i` attends to node `j` when `j <= i < subtree_end[j]`.
+    """
 
     ids: Ints
     positions: Ints
@@ -31,9 +34,11 @@ class Forest(NamedTuple):
 def merge(
     sequences: Sequence[Ints], share: bool = True, wanted: Sequence[Ints] | None = None
 ) -> Forest:
-    """In sorted order each sequence leaves the one before at one node, and adds a single branch.
+    """Merge sequences into a forest in which, with `share`, common prefixes appear once.
 
-    `wanted` has some positions for each sequence. With it, the work is linear in the nodes.
+    In sorted order, each sequence leaves the one before at one node, and adds a single branch. If
+    `wanted` gives some positions for each sequence, `paths` holds only the nodes at those, and the
+    work is linear in the nodes.
     """
     order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
     forks = [0] * len(order)
@@ -43,42 +48,50 @@ def merge(
     ids, positions, subtree_end, texts = np.empty((4, sum(lengths) - sum(forks)), np.int32)
     counting = np.arange(len(ids), dtype=np.int32)
     path = np.empty(max(lengths), np.int32)
-    paths, end = [path] * len(order), 0
+    paths = [path] * len(order)
+    end = 0
     for rank, (i, length) in enumerate(zip(order, lengths, strict=True)):
         fork, start = forks[rank], end
         end += length - fork
-        ids[start:end], positions[start:end] = sequences[i][fork:], counting[fork:length]
-        path[fork:length], texts[start:end] = counting[start:end], -rank
+        ids[start:end] = sequences[i][fork:]
+        positions[start:end] = counting[fork:length]
+        path[fork:length] = counting[start:end]
+        texts[start:end] = -rank  # Adding the rank after a node's last sequence gives its count.
         paths[i] = path[:length].copy() if wanted is None else path[wanted[i]]
         # No later sequence passes through the nodes that the next one does not.
-        finished = path[forks[rank + 1] if rank + 1 < len(order) else 0 : length]
+        next_fork = forks[rank + 1] if rank + 1 < len(order) else 0
+        finished = path[next_fork:length]
         subtree_end[finished] = end
         texts[finished] += rank + 1
     return Forest(ids, positions, subtree_end, texts, paths)
 
 
 class TrieSize:
-    """Counts the nodes that `merge` would make, as sequences are added in any order."""
+    """This counts the nodes that `merge` would make, as sequences are added in any order."""
 
     def __init__(self, share: bool = True) -> None:
-        self.nodes, self.share = 0, share
+        self.nodes = 0
+        self.share = share
         self.attended = 0
-        """The pairs of a query and a key that it sees."""
+        """The number of (query, key) pairs that attention computes."""
         self._keys: list[Any] = []
         self._sorted: list[Ints] = []
 
     def shared(self, sequence: Ints) -> int:
-        """How many of the sequence's tokens are nodes already."""
+        """Return how many of the sequence's tokens are nodes already."""
         if len(self._sorted) == 1:
             return common_length(sequence, self._sorted[0])
-        at, most = bisect.bisect(self._keys, sort_key(sequence)), 0
+        at = bisect.bisect(self._keys, sort_key(sequence))
+        most = 0
         for neighbour in self._sorted[max(at - 1, 0) : at + 1]:
             most = max(most, common_length(sequence, neighbour))
         return most
 
     def add(self, sequence: Ints, shared: int | None = None) -> None:
-        """A caller that has asked for `shared` already can pass it on."""
-        length, shared = len(sequence), self.shared(sequence) if shared is None else shared
+        """Add a sequence. A caller that has the result of `shared` already can pass it on."""
+        if shared is None:
+            shared = self.shared(sequence)
+        length = len(sequence)
         self.nodes += length - shared
         self.attended += (length * (length + 1) - shared * (shared + 1)) // 2
         if self.share:
@@ -90,44 +103,54 @@ class TrieSize:
 
 @dataclasses.dataclass(slots=True)
 class Tree:
+    """A tree is a group of texts that are merged and packed into a row together."""
+
     trie: TrieSize
     side_input: SideInput | None
     members: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """Its texts, as (example in the step, text in the example)."""
     load: int = 0
+    """The length that its texts need in a row's lists of reads and of targets."""
 
     @property
     def size(self) -> int:
-        """The slots that it takes: a row has as many for each sort of read-out as for nodes."""
+        """Return the slots that it takes. A row has no more reads or targets than it has nodes."""
         return max(self.trie.nodes, self.load, self.side_input.room if self.side_input else 0)
 
 
 def grow_trees(
     items: Sequence[Readouts], limit: int, share: bool, long_limit: int = 0
 ) -> list[Tree]:
-    """Trees of at most `limit` slots. One that would be larger is split, repeating its trunk.
+    """Group texts into trees of at most `limit` slots.
 
-    An example with a text that exceeds `limit` by itself may take `long_limit` slots. Without
-    `share`, an example's texts still travel together, but each is computed in full.
+    A tree that would be larger is split, and its parts repeat their common prefix. An example with
+    a text that exceeds `limit` by itself may take `long_limit` slots. Without `share`, an example's
+    texts still travel together, but each is computed in full.
     """
     trees: list[Tree] = []
     keys = [[sort_key(text.ids) for text in item.texts] for item in items]
     previous = None
-    for side_key, _, i in sorted((items[i].side_key, own[0], i) for i, own in enumerate(keys)):
+    order = sorted((items[i].side_key, text_keys[0], i) for i, text_keys in enumerate(keys))
+    for side_key, _, i in order:
         item = items[i]
         texts = item.texts
         is_long = long_limit > limit and any(len(text.ids) > limit for text in texts)
-        most = long_limit if is_long else limit
+        max_size = long_limit if is_long else limit
         # In sorted order, only an example that starts as the one before it can share a tree.
         start = side_key or texts[0].ids[:MIN_SHARED].tobytes()
-        if start != previous or not _welcomes(trees[-1], item, most):
+        if start != previous or not _can_join(trees[-1], item, max_size):
             trees.append(Tree(TrieSize(share), item.side_input))
-        tree, previous = trees[-1], start
+        tree = trees[-1]
+        previous = start
         for t in sorted(range(len(texts)), key=keys[i].__getitem__):
             ids, load = texts[t].ids, item.load(t)
             shared = tree.trie.shared(ids) if tree.members else 0
-            if tree.members and max(tree.trie.nodes + len(ids) - shared, tree.load + load) > most:
-                tree, shared = Tree(TrieSize(share), item.side_input), 0
+            if (
+                tree.members
+                and max(tree.trie.nodes + len(ids) - shared, tree.load + load) > max_size
+            ):
+                tree = Tree(TrieSize(share), item.side_input)
+                shared = 0
                 trees.append(tree)
             tree.members.append((i, t))
             tree.trie.add(ids, shared)
@@ -135,8 +158,8 @@ def grow_trees(
     return trees
 
 
-def _welcomes(tree: Tree, item: Readouts, limit: int) -> bool:
-    """Whether the whole example fits in the tree, and shares enough tokens or its side input."""
+def _can_join(tree: Tree, item: Readouts, limit: int) -> bool:
+    """Return whether all of an example fits the tree, and shares enough tokens or a side input."""
     texts = item.texts
     shared = min(tree.trie.shared(text.ids) for text in texts)
     if shared < MIN_SHARED and not item.side_input:
