@@ -1,1 +1,1 @@
-"""The mesh and its hosts: devices, slots and their placement, launchers, the one `shard_map`."""
+"""This package holds the mesh and its hosts: devices, sharding, launchers and the `shard_map`."""

@@ -11,10 +11,17 @@ from jaxrm.parallel.placement import Index, Reader, clip, extent, whole
 
 
 def cells(index: Index, cell: Sequence[int], shape: Sequence[int]) -> Iterator[Index]:
-    """Yield the cells of an array's grid that `index` overlaps, in row-major order."""
-    starts = (range(s.start // n * n, s.stop, n) for s, n in zip(index, cell, strict=True))
+    """Cut an array into a grid of blocks of the shape `cell`, and yield those that `index` meets.
+
+    They come in row-major order.
+    """
+    starts = (
+        range(part.start // size * size, part.stop, size)
+        for part, size in zip(index, cell, strict=True)
+    )
     for corner in itertools.product(*starts):
-        yield clip(tuple(slice(a, a + n) for a, n in zip(corner, cell, strict=True)), tuple(shape))
+        block = tuple(slice(start, start + size) for start, size in zip(corner, cell, strict=True))
+        yield clip(block, tuple(shape))
 
 
 def tiles(shape: Sequence[int], values: int, grain: Sequence[int] = ()) -> Iterator[Index]:
@@ -30,7 +37,10 @@ def tiles(shape: Sequence[int], values: int, grain: Sequence[int] = ()) -> Itera
 
 
 def copy_overlap(source: np.ndarray, held: Index, target: np.ndarray, wanted: Index) -> None:
-    """Copy what two blocks of one array share. `source` lies at `held`, `target` at `wanted`."""
+    """Copy the part that two blocks of one array share.
+
+    `source` holds the block at the index `held`, and `target` the one at `wanted`.
+    """
     target[_inside(wanted, held)] = source[_inside(held, wanted)]
 
 
@@ -41,7 +51,7 @@ def _inside(block: Index, other: Index) -> Index:
 
 
 def shard_reader(array: jax.Array) -> Reader:
-    """Read an array that this process holds whole. No program runs on the devices.
+    """Return a reader of an array that this process holds whole. It runs no device program.
 
     JAX copies a shard to the host once, and keeps that copy for as long as the array.
     """

@@ -1,4 +1,4 @@
-"""NVIDIA's cards, described well enough that XLA compiles for them where there is none."""
+"""Describe NVIDIA's GPUs well enough that XLA can compile for them on a machine without one."""
 
 import dataclasses
 from typing import Any
@@ -9,30 +9,32 @@ from jax.experimental import topologies
 from jaxrm.errors import UserError
 
 HOST = 8
-"""The cards in one host."""
+"""The number of GPUs in one host."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """The SXM model, with the figures of XLA's `backends/gpu/target_config/specs`."""
+    """This describes a GPU's SXM model, with the numbers in XLA's `target_config/specs`."""
 
     kind: str
     capability: int
     memory: int
     bandwidth: int
-    """Of the memory, in bytes a second."""
+    """The memory bandwidth, in bytes a second."""
     cores: int
+    """The number of SMs."""
     lanes: int
-    """Float32 units in a core."""
+    """The number of float32 units in an SM."""
     gigahertz: float
     cache: int
+    """The size of the L2 cache, in bytes."""
     shared_memory: int
-    """Of a core. A block may have all but 1 KiB."""
+    """An SM's shared memory, in bytes. A block may have all but 1 KiB of it."""
     links: int
-    """NVLink's."""
+    """The number of NVLink links."""
 
     def devices(self, count: int) -> list[Any]:
-        """Devices that a mesh can be built on and a program compiled for. They run nothing.
+        """Return devices that a mesh can be built on and a program compiled for, but not run on.
 
         Where there is no GPU, JAX must be held to the CPU, or its CUDA plugin fails to start.
         """
@@ -40,7 +42,7 @@ class Card:
         topology = f"1x{hosts}x{min(count, HOST)}"
         jax.devices()  # JAX looks for its plugins as it starts.
         try:
-            found = topologies.get_topology_desc(
+            description = topologies.get_topology_desc(
                 platform="cuda", topology=topology, target_config=self._description()
             )
         except NotImplementedError:
@@ -48,10 +50,10 @@ class Card:
                 f"Compiling for the {self.kind} needs JAX's CUDA plugin, though no GPU: "
                 "pip install 'jaxrm[cuda12]'."
             ) from None
-        return list(found.devices)[:count]
+        return list(description.devices)[:count]
 
     def _description(self) -> str:
-        """XLA's `GpuTargetConfigProto`, as text."""
+        """Return XLA's `GpuTargetConfigProto` for this GPU, as text."""
         features = "ACCELERATED_FEATURES" if self.capability >= 9 else "NONE"
         capability = f"{{major: {self.capability} feature_extension: {features}}}"
         device = {

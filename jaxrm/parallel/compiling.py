@@ -11,15 +11,15 @@ from jaxrm.errors import UserError
 
 THREADS_VARIABLE = "JAXRM_COMPILE_THREADS"
 MOST_THREADS = 3
-"""Enough for a step's shapes side by side. Ten threads that compiled at once have hung on a GPU."""
+"""A limit that is enough for a step's shapes. Ten threads compiling at once have hung on a GPU."""
 
 
 class BackgroundCompiler:
-    """Compiles lowered programs, which later calls of their jitted functions then reuse.
+    """This compiles lowered programs, which later calls of their jitted functions then reuse.
 
     One thread at a time takes the next program, so tracing is serial and every process starts its
-    programs in the same order. Only XLA's part, which needs no GIL, runs side by side. No program
-    is run.
+    programs in the same order. Only XLA's part, which needs no GIL, runs in parallel. No program is
+    run.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class BackgroundCompiler:
         self._workers += [self._threads.submit(self._work) for _ in range(self._count)]
 
     def wait(self, give_up: Callable[[], object] = bool) -> None:
-        """Return when all are compiled, or soon after `give_up` is true. Raises their errors."""
+        """Return when all are compiled, or soon after `give_up()` is true. Raise any errors."""
         while not give_up():
             done, running = futures.wait(self._workers, 0.1, futures.FIRST_EXCEPTION)
             for worker in done:
@@ -56,7 +56,7 @@ class BackgroundCompiler:
             pass
 
     def _compile_next(self) -> bool:
-        """Return whether there was a program left."""
+        """Compile the next program, and return whether there was one."""
         with self._tracing:
             program = next(self._programs, None)
         if program is not None:
@@ -65,10 +65,10 @@ class BackgroundCompiler:
 
 
 def _thread_count() -> int:
-    asked = os.environ.get(THREADS_VARIABLE, "")
-    if asked and not asked.isdecimal():
-        raise UserError(f"{THREADS_VARIABLE} must be a whole number, not {asked!r}.")
-    if asked:
-        return int(asked)
+    setting = os.environ.get(THREADS_VARIABLE, "")
+    if setting and not setting.isdecimal():
+        raise UserError(f"{THREADS_VARIABLE} must be a whole number, not {setting!r}.")
+    if setting:
+        return int(setting)
     # The CPU's compiler uses every core itself, and two compiles at once take longer than in turn.
     return 1 if jax.default_backend() == "cpu" else min(os.cpu_count() or 1, MOST_THREADS)

@@ -1,4 +1,4 @@
-"""The few things that the processes of a run must do together.
+"""Coordinate the processes of a run: exchange small messages, and fail together.
 
 Every process calls these functions, in the same order.
 """
@@ -22,7 +22,7 @@ from jaxrm.sections import Count, Section
 T = TypeVar("T")
 
 _FAILURES = (DamagedFile, UserError, RunError)
-"""From the mildest. Where processes fail in different ways, the gravest counts for all."""
+"""The kinds of failure, mildest first. If processes fail differently, the worst counts for all."""
 _MESSAGE_WORDS = 256
 """Every exchange has this many 32-bit words, so that one program serves them all."""
 
@@ -39,26 +39,30 @@ class HostsConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.coordinator is not None:
-            found = re.fullmatch(r"\S+:(\d{1,5})", self.coordinator)
-            if not found or not 0 < int(found[1]) < 1 << 16:
+            match = re.fullmatch(r"\S+:(\d{1,5})", self.coordinator)
+            if not match or not 0 < int(match[1]) < 1 << 16:
                 raise UserError(f"--hosts.coordinator must be HOST:PORT, not {self.coordinator!r}.")
         if self.index is not None and not 0 <= self.index < (self.count or self.index + 1):
             raise UserError(f"--hosts.index counts from 0 to --hosts.count - 1, not {self.index}.")
 
 
 def is_primary() -> bool:
+    """Return whether this is process 0."""
     return jax.process_index() == 0
 
 
 def gather_later(words: Sequence[int] | np.ndarray) -> Callable[[], np.ndarray]:
-    """Queue an exchange behind the devices' work. The result gives a row for each process."""
-    own = np.zeros((jax.local_device_count(), _MESSAGE_WORDS), np.uint32)
-    own[:, : len(words)] = words
+    """Queue an all-gather of `words` behind the devices' work, without waiting for it.
+
+    The returned function waits, and gives a row for each process.
+    """
+    local = np.zeros((jax.local_device_count(), _MESSAGE_WORDS), np.uint32)
+    local[:, : len(words)] = words
     rows, gather = _gatherer()
-    gathered = gather(jax.make_array_from_process_local_data(rows, own))
+    gathered = gather(jax.make_array_from_process_local_data(rows, local))
     gathered.copy_to_host_async()
-    firsts = np.unique([d.process_index for d in rows.mesh.devices], return_index=True)[1]
-    return lambda: np.asarray(gathered)[firsts, : len(words)]
+    first_devices = np.unique([d.process_index for d in rows.mesh.devices], return_index=True)[1]
+    return lambda: np.asarray(gathered)[first_devices, : len(words)]
 
 
 @functools.cache
@@ -69,9 +73,9 @@ def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
 
 
 def poll(ask: Callable[[], Sequence[int]]) -> Callable[[], Sequence[int]]:
-    """Ask every process now, without waiting. The result gives the largest of each answer.
+    """Call `ask` in every process now, and return a function that gives each answer's maximum.
 
-    A process that is alone is asked only when the result is called, which is fresher.
+    Only that function waits. A process that is alone calls `ask` only then, which is fresher.
     """
     if jax.process_count() == 1:
         return ask
@@ -80,27 +84,29 @@ def poll(ask: Callable[[], Sequence[int]]) -> Callable[[], Sequence[int]]:
 
 
 def together(action: Callable[[], T]) -> T:
-    """Run `action` in every process. If it fails in one, it fails in all, and none is left."""
+    """Run `action` in every process. If it fails in one, raise in all, so that none hangs."""
     if jax.process_count() == 1:
         return action()
     try:
         result = action()
     except Exception as error:
-        _raise_gravest(error)
+        _raise_worst(error)
         raise
-    _raise_gravest(None)
+    _raise_worst(None)
     return result
 
 
-def _raise_gravest(own: Exception | None) -> None:
-    """Of the other processes' failures, if it is graver than this one's."""
-    kinds = (i for i, kind in enumerate(_FAILURES, 1) if isinstance(own, kind))
-    gravity = 0 if own is None else next(kinds, len(_FAILURES))
+def _raise_worst(error: Exception | None) -> None:
+    """Share this process's `error`, if any, and raise another's if that is more severe."""
+    severity = 0
+    if error is not None:
+        ranks = (rank for rank, kind in enumerate(_FAILURES, 1) if isinstance(error, kind))
+        severity = next(ranks, len(_FAILURES))
     size = 4 * (_MESSAGE_WORDS - 1)
-    text = str(own or "").encode(errors="replace")[:size].ljust(size)
-    rows = gather_later([gravity, *np.frombuffer(text, np.uint32)])()
+    text = str(error or "").encode(errors="replace")[:size].ljust(size)
+    rows = gather_later([severity, *np.frombuffer(text, np.uint32)])()
     worst = int(rows[:, 0].argmax())
-    if rows[worst, 0] > gravity:
+    if rows[worst, 0] > severity:
         message = rows[worst, 1:].tobytes().decode(errors="ignore").rstrip()
         raise _FAILURES[rows[worst, 0] - 1](f"In process {worst}: {message}")
 
@@ -111,7 +117,7 @@ def on_primary(action: Callable[[], T]) -> T | None:
 
 
 def primary_says(ask: Callable[[], str]) -> str:
-    """The short text that `ask` gives in process 0, in every process."""
+    """Return, in every process, the short text that `ask` gives in process 0."""
     text = (on_primary(ask) or "").encode().ljust(4 * _MESSAGE_WORDS)
     return gather_later(np.frombuffer(text, np.uint32))()[0].tobytes().decode().rstrip()
 
@@ -124,9 +130,14 @@ def primary_first(action: Callable[[], T]) -> T:
 
 
 def require_same(facts: Mapping[str, object], advice: str) -> None:
-    """Processes that differ in one of these would hang, or train on a mixture."""
+    """Raise a `UserError` with `advice` if the processes differ in any of `facts`.
+
+    They would otherwise hang, or train on a mixture.
+    """
     if jax.process_count() == 1:
         return
     rows = gather_later([zlib.crc32(repr(value).encode()) for value in facts.values()])()
-    for process, fact in np.argwhere(rows != rows[0])[:1]:
+    differences = np.argwhere(rows != rows[0])
+    if len(differences):
+        process, fact = differences[0]
         raise UserError(f"Processes 0 and {process} differ in {list(facts)[fact]}. {advice}")

@@ -20,19 +20,22 @@ Environment = Mapping[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """What a launcher has told this process."""
+    """This is what a launcher has told this process."""
 
     method: str = "deactivate"
     """JAX's name for the launcher, if JAX can work out the coordinator from it."""
     count: int | None = None
     index: int | None = None
     gpus: Sequence[int] = ()
-    """Which of the GPUs that it sees are this process's. If none is named, all are."""
+    """The indices of this process's GPUs, among those that it sees. If empty, it takes all."""
     coordinator: str | None = None
 
 
 def join(config: HostsConfig, emulated: bool) -> None:
-    """Does nothing for a process that is alone, or whose program has joined the others itself."""
+    """Start `jax.distributed` with the run's other processes.
+
+    This does nothing if the process is alone, or if its program has joined the others itself.
+    """
     arguments = None if jax.distributed.is_initialized() else _arguments(config, emulated)
     if arguments is None:
         return
@@ -49,22 +52,28 @@ def join(config: HostsConfig, emulated: bool) -> None:
 
 
 def take_own_gpu() -> None:
-    """For one rank of another library's trainer. It has no effect once JAX has started."""
+    """Limit JAX to this process's GPU, where the process is a rank of another library's trainer.
+
+    This has no effect once JAX has started.
+    """
     env = os.environ
     if jax.config.values["jax_cuda_visible_devices"] != "all":
         return
     launch = _open_mpi(env) or _slurm(env) or Launch()
     rank = env.get("LOCAL_RANK", "")  # Accelerate and DeepSpeed set it too, and -1 means none.
-    own = _one_gpu(int(rank), env) if rank.isdecimal() else launch.gpus
-    if ids := env.get("JAX_LOCAL_DEVICE_IDS") or ",".join(map(str, own)):
-        for maker in ("cuda", "rocm"):
-            jax.config.update(f"jax_{maker}_visible_devices", ids)
+    gpus = _one_gpu(int(rank), env) if rank.isdecimal() else launch.gpus
+    ids = env.get("JAX_LOCAL_DEVICE_IDS") or ",".join(map(str, gpus))
+    if ids:
+        for platform in ("cuda", "rocm"):
+            jax.config.update(f"jax_{platform}_visible_devices", ids)
 
 
 def _arguments(config: HostsConfig, emulated: bool) -> dict[str, Any] | None:
+    """Return the arguments of `jax.distributed.initialize`, or None if this process is alone."""
     env = os.environ
     launch = _torchrun(env) or _open_mpi(env) or _slurm(env)
-    launch = launch or (None if emulated else _tpu_pod(env))
+    if launch is None and not emulated:
+        launch = _tpu_pod(env)
     if config.count == 1 or (launch is None and config == HostsConfig()):
         return None
     launch = launch or _indexed_job(env)
@@ -91,7 +100,7 @@ def _arguments(config: HostsConfig, emulated: bool) -> dict[str, Any] | None:
         arguments["local_device_ids"] = list(launch.gpus)
     named = coordinator if coordinator == launch.coordinator else config.coordinator
     if (named or "").startswith(("localhost:", "127.0.0.1:")):
-        arguments["coordinator_bind_address"] = named  # Else on every interface.
+        arguments["coordinator_bind_address"] = named  # JAX's default is every interface.
     return arguments
 
 
@@ -101,14 +110,20 @@ def _visible_gpus(env: Environment) -> int | None:
 
 
 def _one_gpu(rank: int, env: Environment) -> Sequence[int]:
-    """The one with this process's rank on its host, unless it was given its own."""
-    seen = _visible_gpus(env)
-    return [rank] if seen is None or seen > max(rank, 1) else ()
+    """Return the GPU with this process's rank on its host, or none if it was given its own."""
+    visible = _visible_gpus(env)
+    return [rank] if visible is None or visible > max(rank, 1) else ()
 
 
 def _torchrun(env: Environment) -> Launch | None:
-    """Before the launchers that may have started it. Scripts export `RANK` too, but no run id."""
-    if "TORCHELASTIC_RUN_ID" not in env or (count := int(env.get("WORLD_SIZE", 1))) <= 1:
+    """Detect torchrun, which comes before the launchers that may have started it.
+
+    Other scripts export `RANK` too, but no run id.
+    """
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    count = int(env.get("WORLD_SIZE", 1))
+    if count <= 1:
         return None
     on_host = int(env["LOCAL_WORLD_SIZE"])
     host = "127.0.0.1" if on_host == count else env["MASTER_ADDR"]
@@ -123,8 +138,9 @@ def _torchrun(env: Environment) -> Launch | None:
 
 
 def _open_mpi(env: Environment) -> Launch | None:
-    """Before Slurm, whose variables `mpirun` passes on from its own daemons."""
-    if (count := int(env.get("OMPI_COMM_WORLD_SIZE", 1))) <= 1:
+    """Detect Open MPI. It comes before Slurm, whose variables `mpirun` passes on too."""
+    count = int(env.get("OMPI_COMM_WORLD_SIZE", 1))
+    if count <= 1:
         return None
     method = "ompi" if "OMPI_MCA_orte_hnp_uri" in env else "deactivate"  # Version 5 has no ORTE.
     rank = int(env.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
@@ -133,37 +149,48 @@ def _open_mpi(env: Environment) -> Launch | None:
 
 
 def _slurm(env: Environment) -> Launch | None:
-    """By the step's tasks: a batch script that runs no `srun` has the job's variables too."""
-    if (count := int(env.get("SLURM_STEP_NUM_TASKS", 1))) <= 1:
+    """Detect Slurm by its step's tasks, since a script without `srun` has the job's variables."""
+    count = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if count <= 1:
         return None
     return Launch("slurm", count, int(env["SLURM_PROCID"]), _gpus_of_task(count, env))
 
 
 def _gpus_of_task(tasks: int, env: Environment) -> Sequence[int]:
-    """All that it sees, if Slurm has bound GPUs to tasks. Else its share of the node's."""
+    """Return this task's share of the node's GPUs, or none if Slurm has bound GPUs to tasks."""
     by_node = re.findall(r"(?:^|,)(\d+)", env.get("SLURM_STEP_TASKS_PER_NODE", ""))  # As 4(x2),3
     evenly = math.ceil(tasks / int(env.get("SLURM_STEP_NUM_NODES", 1)))
     on_node = max(map(int, by_node), default=evenly)
-    seen = _visible_gpus(env) or on_node
-    asked = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As a100:2
-    is_bound = str(seen) == asked or seen < max(on_node, int(env.get("SLURM_GPUS_ON_NODE", 0)))
+    visible = _visible_gpus(env) or on_node
+    per_task = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As a100:2
+    is_bound = str(visible) == per_task or visible < max(
+        on_node, int(env.get("SLURM_GPUS_ON_NODE", 0))
+    )
     if on_node == 1 or is_bound:
         return ()
-    rank, each = int(env.get("SLURM_LOCALID", 0)), seen // on_node
-    return range(rank * each, (rank + 1) * each)
+    rank = int(env.get("SLURM_LOCALID", 0))
+    share = visible // on_node
+    return range(rank * share, (rank + 1) * share)
 
 
 def _indexed_job(env: Environment) -> Launch:
-    """Kubernetes numbers the pods of a sweep too, so only flags ask for this."""
+    """Read the index of a Kubernetes indexed job.
+
+    Kubernetes numbers the pods of a sweep too, so this is used only if a `--hosts` flag is given.
+    """
     index = env.get("JOB_COMPLETION_INDEX")
     return Launch(index=int(index) if index else None)
 
 
 def _tpu_pod(env: Environment) -> Launch | None:
-    """JAX sets `TPU_ML_PLATFORM` on import where it finds TPU chips. No server is asked here."""
+    """Detect a TPU pod, without asking any server.
+
+    JAX sets `TPU_ML_PLATFORM` on import where it finds TPU chips.
+    """
     if "TPU_ML_PLATFORM" not in env:
         return None
-    if workers := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):
+    workers = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+    if workers:
         several = "," in workers or int(env.get("MEGASCALE_NUM_SLICES", 1)) > 1
         return Launch("gketpu") if several else None
     return None if "TPU_SKIP_MDS_QUERY" in env else Launch("gcetpu")

@@ -21,7 +21,7 @@ Index = tuple[slice, ...]
 """One slice for each axis, each with a start and a stop."""
 
 Reader = Callable[[Index], np.ndarray]
-"""Gives any block of one array: a pretrained tensor, a checkpoint's, or a new weight's.
+"""A function that gives any block of one array: a pretrained, saved or newly drawn weight.
 
 Several threads may call it at once.
 """
@@ -34,20 +34,22 @@ READ_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def whole(shape: tuple[int, ...]) -> Index:
+    """Return the index that covers an array of this shape."""
     return tuple(slice(0, size) for size in shape)
 
 
 def extent(index: Index) -> tuple[int, ...]:
+    """Return the shape of the block at `index`."""
     return tuple(part.stop - part.start for part in index)
 
 
 def clip(index: Index, shape: tuple[int, ...]) -> Index:
-    """The part of a shard's index that lies inside the unpadded array."""
+    """Return the part of a shard's index that lies inside the unpadded array."""
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
 
 
 def row_major(array: jax.Array) -> jax.Array:
-    """Inside a program, keeps the compiler from holding `array` transposed."""
+    """Inside a program, keep the compiler from holding `array` transposed."""
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
@@ -65,26 +67,25 @@ def abstract_all(
 def place_all(
     param_specs: Mapping[str, ParamSpec], readers: Mapping[str, Reader], mesh: Mesh
 ) -> dict[str, jax.Array]:
-    """Read each slot's array into its shards on this process's devices.
+    """Read each weight into its shards on this process's devices.
 
     Threads read pieces and copy them to the devices. Only the calling thread runs programs, in an
     order that is the same in every process.
     """
-    stacks = {n: s for n, s in param_specs.items() if is_read_by_layer(s)}
+    stacks = {name: spec for name, spec in param_specs.items() if is_read_by_layer(spec)}
     pieces = [
-        _Piece(n, None, param_spec, readers[n])
-        for n, param_spec in param_specs.items()
-        if n not in stacks
+        _Piece(name, None, spec, readers[name])
+        for name, spec in param_specs.items()
+        if name not in stacks
     ]
-    for name, param_spec in stacks.items():
-        pieces += (
-            _Piece(name, layer, param_spec, readers[name]) for layer in range(param_spec.shape[0])
-        )
+    for name, spec in stacks.items():
+        pieces += (_Piece(name, layer, spec, readers[name]) for layer in range(spec.shape[0]))
     arrays: dict[str, jax.Array] = {}
     with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
         for (name, layer, *_), array in zip(pieces, placed, strict=True):
             if layer is not None:
-                if name not in arrays:  # Only now, so that a CPU reuses what the tables staged.
+                # Stacks are allocated late, so a CPU reuses the memory that staged the tables.
+                if name not in arrays:
                     arrays |= zeros(abstract_all(stacks, mesh))
                 # Without the wait, layers could pile up on the devices.
                 array = _set_layer(arrays[name], array, layer).block_until_ready()
@@ -93,7 +94,7 @@ def place_all(
 
 
 def zeros(like: Any) -> Any:
-    """Arrays for a tree of `ShapeDtypeStruct`s, made on their devices."""
+    """Return zeros for a tree of `ShapeDtypeStruct`s, made directly on their devices."""
     leaves, structure = jax.tree.flatten(like)
     return jax.tree.unflatten(structure, _zeros_maker(tuple(leaves))())
 
@@ -105,7 +106,7 @@ def _zeros_maker(like: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[], list[ja
 
 
 class _Piece(NamedTuple):
-    """A whole array, or one layer of a stack."""
+    """A piece is read at once: it is a whole array, or one layer of a stack."""
 
     name: str
     layer: int | None
@@ -114,12 +115,9 @@ class _Piece(NamedTuple):
 
     @property
     def param_spec(self) -> ParamSpec:
-        param_spec = self.whole_spec
-        return (
-            param_spec
-            if self.layer is None
-            else dataclasses.replace(param_spec, shape=(1, *param_spec.shape[1:]))
-        )
+        if self.layer is None:
+            return self.whole_spec
+        return dataclasses.replace(self.whole_spec, shape=(1, *self.whole_spec.shape[1:]))
 
     def read(self, index: Index) -> np.ndarray:
         if self.layer is not None:
@@ -144,24 +142,24 @@ def _set_layer(stack: jax.Array, layer: jax.Array, i: int) -> jax.Array:
 
 def _place(piece: _Piece, mesh: Mesh) -> jax.Array:
     """Copy a piece to the devices. The host holds one of its shards at a time."""
-    param_spec = piece.param_spec
-    target = param_spec.abstract(mesh)
+    spec = piece.param_spec
+    target = spec.abstract(mesh)
     sharding = target.sharding
     replicas: dict[tuple[range, ...], list[jax.Device]] = {}
     for device, index in sharding.addressable_devices_indices_map(target.shape).items():
-        inside = tuple(range(part.start, part.stop) for part in clip(index, param_spec.shape))
+        inside = tuple(range(part.start, part.stop) for part in clip(index, spec.shape))
         replicas.setdefault(inside, []).append(device)
 
     shards = []
     for inside, devices in replicas.items():
         index = tuple(slice(part.start, part.stop) for part in inside)
-        if target.shape == param_spec.shape:
+        if target.shape == spec.shape:
             block = np.asarray(piece.read(index)).reshape(extent(index))
             # A layer is widened by `_set_layer`, which halves what the host writes and sends.
-            if piece.layer is None or block.itemsize >= param_spec.dtype.itemsize:
-                block = block.astype(param_spec.dtype, copy=False)
+            if piece.layer is None or block.itemsize >= spec.dtype.itemsize:
+                block = block.astype(spec.dtype, copy=False)
         else:
-            block = _padded(piece.read, index, sharding.shard_shape(target.shape), param_spec.dtype)
+            block = _padded(piece.read, index, sharding.shard_shape(target.shape), spec.dtype)
         # A copy for each device: on a CPU, replicas would otherwise share one buffer.
         shards += [jax.device_put(block, device, may_alias=False) for device in devices]
         jax.block_until_ready(shards)
@@ -170,6 +168,7 @@ def _place(piece: _Piece, mesh: Mesh) -> jax.Array:
 
 
 def _padded(read: Reader, index: Index, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Read the block at `index`, and pad it with zeros to `shape`."""
     if extent(index) == shape:
         return np.asarray(read(index), dtype).reshape(shape)
     block = np.zeros(shape, dtype)

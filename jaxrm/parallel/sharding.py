@@ -1,4 +1,4 @@
-"""The mesh, and how a weight is laid over it.
+"""Define the mesh, and how a weight is sharded over it.
 
 Every computation runs inside one `shard_map` over the whole mesh, so the collectives in the
 compiled program are the ones written in `jaxrm.nn` and their transposes, and no others.
@@ -21,25 +21,27 @@ from jaxrm.errors import UserError
 Axes = tuple[str, ...]
 
 AXES: Axes = ("dp", "fsdp", "cp", "tp")
-"""From the slowest to vary to the fastest. Other modules name an axis only by a role, below."""
+"""The mesh axes, slowest-varying first. Other modules name an axis only by a role, below."""
 BATCH_AXES: Axes = ("dp", "fsdp")
-"""Split the rows of a micro-batch."""
+"""The axes that split the rows of a micro-batch."""
 TOKEN_AXES: Axes = ("cp",)
-"""Split the tokens of a row."""
+"""The axes that split the tokens of a row."""
 WEIGHT_AXES: Axes = ("fsdp", "cp")
-"""Split a weight while it is stored. It is gathered along these to be used."""
+"""The axes that split a weight while it is stored. It is gathered along them to be used."""
 HEAD_AXES: Axes = ("tp",)
-"""Split the heads, the inside of an MLP and the vocabulary, also while they are used."""
+"""The axes that split the heads, an MLP's width and the vocabulary, also while they are used."""
 
 AUTO = "auto"
 """The mesh of a command that names none."""
 
 RULES = {"embed": WEIGHT_AXES, "heads": HEAD_AXES, "mlp": HEAD_AXES, "vocab": HEAD_AXES}
-"""From a weight's logical axes to mesh axes. Any other logical axis is replicated."""
+"""The mesh axes for each logical axis of a weight. Any other logical axis is replicated."""
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshShape:
+    """A mesh shape gives the sizes of data, fully sharded, tensor and context parallelism."""
+
     dp: int = 1
     fsdp: int = 1
     tp: int = 1
@@ -47,9 +49,10 @@ class MeshShape:
 
     @classmethod
     def parse(cls, text: str, devices: int | None) -> "MeshShape":
-        """Read `dp=2,fsdp=-1`. With `devices` None, any size will do and -1 is refused.
+        """Read a mesh such as `dp=2,fsdp=-1`, in which -1 stands for all remaining `devices`.
 
-        For want of hosts and a model to go by, `auto` puts every device on `fsdp`.
+        With `devices` None, any size will do and -1 is refused. As no hosts or model are known
+        here, `auto` puts every device on `fsdp`.
         """
         sizes = _read_sizes("fsdp=-1" if text == AUTO else text)
         fixed = math.prod(size for size in sizes.values() if size > 0)
@@ -61,10 +64,11 @@ class MeshShape:
                 raise UserError(f"--mesh {text}: give {free[0]} a size, or a device count.")
             return cls(**sizes)
         if devices % fixed or (not free and fixed != devices):
+            needed = f"a multiple of {fixed}" if free else fixed
+            available = "is 1" if devices == 1 else f"are {devices}"
             raise UserError(
-                f"--mesh {text} needs {'a multiple of ' if free else ''}{fixed} devices, but there "
-                f"{'is 1' if devices == 1 else f'are {devices}'}. Change the mesh (one axis may be "
-                f"-1), or emulate devices with --cpu-devices {fixed}."
+                f"--mesh {text} needs {needed} devices, but there {available}. Change the mesh "
+                f"(one axis may be -1), or emulate devices with --cpu-devices {fixed}."
             )
         return cls(**sizes | dict.fromkeys(free, devices // fixed))
 
@@ -74,7 +78,10 @@ class MeshShape:
 
     @classmethod
     def spreading(cls, devices: int, least: int = 1, cp: int = 1) -> list["MeshShape"]:
-        """The meshes without `tp` whose `weight_shards` are a multiple of `least`, fewest first."""
+        """List the meshes without `tp` whose `weight_shards` are a multiple of `least`.
+
+        Those with the fewest weight shards come first.
+        """
         step = math.lcm(least, cp)
         sizes = [size for size in range(step, devices + 1, step) if devices % size == 0]
         return [cls(devices // size, size // cp, cp=cp) for size in sizes or [devices]]
@@ -85,21 +92,24 @@ class MeshShape:
 
     @property
     def data_shards(self) -> int:
+        """Return the number of parts into which a micro-batch's rows are split."""
         return self.size(*BATCH_AXES)
 
     @property
     def shard_devices(self) -> int:
-        """The devices that compute one data shard together. Each takes that share of its loss."""
+        """Return how many devices compute one data shard. Each takes an equal share of its loss."""
         return self.size(*TOKEN_AXES, *HEAD_AXES)
 
     @property
     def weight_shards(self) -> int:
+        """Return the number of parts into which a stored weight's hidden axis is split."""
         return self.size(*WEIGHT_AXES)
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
     def check_cp(self, tp_sizes: Sequence[int]) -> None:
+        """Raise a `UserError` unless `cp` can split the heads of a model with these `tp_sizes`."""
         sizes = cp_sizes(tp_sizes, self.tp)
         if self.cp not in sizes:
             beside = f" beside tp={self.tp}" if self.tp > 1 else ""
@@ -112,7 +122,7 @@ class MeshShape:
         return Mesh(self.arrange(devices), AXES)
 
     def arrange(self, devices: Sequence[Any]) -> np.ndarray:
-        """`tp` varies fastest and `dp` slowest, so the busiest axes stay inside a host.
+        """Arrange devices so that `tp` varies fastest, and the busiest axes stay inside a host.
 
         A TPU's fast links join neighbouring chips, whatever their hosts, so JAX places those.
         """
@@ -137,7 +147,10 @@ class MeshShape:
 
 
 def cp_sizes(tp_sizes: Sequence[int], tp: int) -> list[int]:
-    """`cp` splits the heads that `tp` leaves a device. The largest `tp` divides every layer's."""
+    """Return the valid sizes of `cp`, which splits the heads that `tp` leaves to a device.
+
+    The largest of `tp_sizes` divides the heads of every layer.
+    """
     most = max(tp_sizes)
     return [cp for cp in range(1, most + 1) if cp == 1 or most % (tp * cp) == 0]
 
@@ -160,14 +173,15 @@ def _read_sizes(text: str) -> dict[str, int]:
 
 @dataclasses.dataclass(frozen=True)
 class ParamSpec:
-    """The place of one array of a model.
+    """This describes one weight of a model: its shape, logical axes, type and role in training.
 
-    `shape` is the same on every mesh, and is what files hold. On the devices, an axis that the
-    mesh does not divide is padded with zeros, which get no gradient and so stay zero.
+    `shape` is the same on every mesh, and is what files hold. On the devices, an axis that the mesh
+    does not divide is padded with zeros, which get no gradient and so stay zero.
     """
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
+    """The logical name of each axis, which `RULES` maps to mesh axes."""
     dtype: np.dtype
     trainable: bool = False
     decays: bool = False
@@ -175,31 +189,34 @@ class ParamSpec:
     layers: range | None = None
     """The layers that are stacked along the first axis."""
     group: str = ""
-    """Names weights that may have a learning rate of their own."""
+    """The name of a group of weights that may have a learning rate of their own."""
     over_dp: bool = False
     """Whether `dp` splits it too, as it does an optimizer's copy of a matrix."""
 
     @property
     def stacked(self) -> int:
-        """How many leading axes run over layers and experts, and so over separate tensors."""
+        """Return how many leading axes run over layers and experts, and so over whole tensors."""
         return ("layers" in self.axes) + ("experts" in self.axes)
 
     @property
     def splits(self) -> list[Axes]:
-        """For each axis, the mesh axes that split it."""
+        """Return the mesh axes that split each axis, including `dp` if `over_dp` is set."""
         splits = list(self.mesh_axes)
-        if self.over_dp and len(own := range(self.stacked, len(self.shape))) > 1:
-            splits[max(own, key=lambda i: (self.axes[i] == "embed", self.shape[i]))] += ("dp",)
+        matrix_axes = range(self.stacked, len(self.shape))
+        if self.over_dp and len(matrix_axes) > 1:
+            # The hidden axis is preferred, and then the longest.
+            axis = max(matrix_axes, key=lambda i: (self.axes[i] == "embed", self.shape[i]))
+            splits[axis] += ("dp",)
         return splits
 
     @property
     def mesh_axes(self) -> tuple[Axes, ...]:
-        """For each axis, the role that splits it in the model, or `()`."""
+        """Return the mesh axes that split each axis in the model, or `()` if none does."""
         return tuple(RULES.get(axis or "", ()) for axis in self.axes)
 
     @property
     def replica_axes(self) -> Axes:
-        """The mesh axes along which devices hold the same piece."""
+        """Return the mesh axes along which devices hold the same shard."""
         return tuple(axis for axis in AXES if not any(axis in split for split in self.splits))
 
     @property
@@ -219,6 +236,7 @@ class ParamSpec:
         return tuple(size * mesh.size(*axes) for size, axes in pairs)
 
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
+        """Return the padded shape, type and sharding that the array has on `mesh`."""
         shape = self.padded_shape(MeshShape.of(mesh))
         return jax.ShapeDtypeStruct(
             shape, self.dtype, sharding=NamedSharding(mesh, self.partition_spec)
@@ -226,7 +244,7 @@ class ParamSpec:
 
 
 def devices_in_host(devices: Sequence[Any]) -> int:
-    """If the hosts have unequal numbers, the greatest that divides them all."""
+    """Return the number of devices in a host. If hosts differ, it is the GCD of their numbers."""
 
     def host(device: Any) -> int:
         # A host may run a process for each of its GPUs, and JAX then knows them for one slice.
@@ -237,7 +255,7 @@ def devices_in_host(devices: Sequence[Any]) -> int:
 
 
 def own_data_shards(mesh: Mesh) -> list[int]:
-    """The data shards that have a device in this process."""
+    """Return the data shards that have a device in this process."""
     by_shard = mesh.devices.reshape(MeshShape.of(mesh).data_shards, -1)
-    me = jax.process_index()
-    return [i for i, group in enumerate(by_shard) if any(d.process_index == me for d in group)]
+    process = jax.process_index()
+    return [i for i, group in enumerate(by_shard) if any(d.process_index == process for d in group)]

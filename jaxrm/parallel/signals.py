@@ -12,15 +12,18 @@ from jaxrm.errors import RunError
 
 @dataclasses.dataclass
 class StopRequest:
+    """This holds the number of the signal that asked for a stop, or 0."""
+
     signal: int = 0
 
 
-_of_the_process = StopRequest()
+_process_request = StopRequest()
 """SIGTERM is meant for the whole process, while Ctrl-C stops only what is running."""
 
 
 def refuse_after_sigterm() -> None:
-    if _of_the_process.signal:
+    """Raise a `RunError` if this process has received SIGTERM during an earlier run."""
+    if _process_request.signal:
         raise RunError(
             "This process has been asked to end, by SIGTERM, so it starts no further run. Start "
             "the program again: its runs then resume."
@@ -29,7 +32,10 @@ def refuse_after_sigterm() -> None:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """A second Ctrl-C interrupts at once. Only the main thread can receive signals."""
+    """Catch SIGTERM and Ctrl-C inside the block, and note them in the request that it yields.
+
+    A second Ctrl-C interrupts at once. Only the main thread can receive signals.
+    """
     request = StopRequest()
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -37,7 +43,7 @@ def stop_requests() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.signal = number
         if number == signal.SIGTERM:
-            _of_the_process.signal = number
+            _process_request.signal = number
 
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()

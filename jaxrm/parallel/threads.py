@@ -21,7 +21,7 @@ def run_ahead(
     try:
         for job, size in jobs:
             while pending and (
-                len(pending) >= 2 * threads or size + sum(n for _, n in pending) > most_bytes
+                len(pending) >= 2 * threads or size + sum(held for _, held in pending) > most_bytes
             ):
                 yield pending.popleft()[0].result()
             pending.append((pool.submit(job), size))
