@@ -9,10 +9,8 @@ import logging
 import math
 import os
 import platform
-import re
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +25,18 @@ from jaxrm.storage.paths import cache_folder
 logger = logging.getLogger(__name__)
 
 JAX_SHARE = 0.75
-"""Of a card's memory: what JAX takes when it is left alone."""
+"""The share of a GPU's memory that JAX takes by default."""
 TRAINING_SHARE = 0.9
-"""The rest is for the driver and for NCCL, which allocate outside JAX's pool."""
+"""The share for training. The rest is for the driver and NCCL, which allocate outside JAX."""
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _ASSUMED_MEMORY = 16 << 30
 PROGRAM_CACHE_BYTES = 1 << 30
 
 
 def start(mesh: str, cpu_devices: int | None) -> Mesh:
-    """The mesh over every device, or over `cpu_devices` emulated ones in each process.
+    """Start JAX, and return a mesh of all devices, or of `cpu_devices` emulated ones per process.
 
-    `auto` gives `fsdp` within a host and `dp` across hosts.
+    The mesh `auto` has `fsdp` within a host and `dp` across hosts.
     """
     emulate(cpu_devices)
     if _only_cpu() and platform.libc_ver()[0] == "glibc":
@@ -57,10 +55,11 @@ def start(mesh: str, cpu_devices: int | None) -> Mesh:
 
 
 def memory_share(default: float) -> float:
-    """The share of a card that the user has told JAX to take, or else `default`."""
+    """Return the share of a GPU's memory that the user has told JAX to take, or else `default`."""
     for name in filter(os.getenv, _SHARE_VARIABLES):
         with contextlib.suppress(ValueError):
-            if 0 < (share := float(os.environ[name])) < math.inf:
+            share = float(os.environ[name])
+            if 0 < share < math.inf:
                 return share
         raise UserError(f"{name} must be a share such as 0.9, not {os.environ[name]!r}.")
     return default
@@ -68,9 +67,9 @@ def memory_share(default: float) -> float:
 
 @contextlib.contextmanager
 def taking_most_memory() -> Iterator[None]:
-    """If JAX starts inside, it takes `TRAINING_SHARE` of a card unless the user has set a share.
+    """Have JAX take `TRAINING_SHARE` of a GPU if it starts inside, unless the user set a share.
 
-    The variable goes again afterwards: JAX refuses to start in a child that has both spellings.
+    The variable is removed afterwards, as JAX refuses to start in a child that has both spellings.
     """
     if memory_share(default=0):
         yield
@@ -83,6 +82,7 @@ def taking_most_memory() -> Iterator[None]:
 
 
 def emulate(cpu_devices: int | None) -> None:
+    """Have JAX use so many emulated CPU devices, unless that is None."""
     if cpu_devices is None:
         return
     if cpu_devices < 1:
@@ -91,33 +91,41 @@ def emulate(cpu_devices: int | None) -> None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
         jax.config.update("jax_platforms", "cpu")
     except RuntimeError:  # JAX has started already, and its devices are fixed.
-        have = jax.local_device_count("cpu")
-        if have < cpu_devices:
+        available = jax.local_device_count("cpu")
+        if available < cpu_devices:
             raise UserError(
-                f"cpu_devices is {cpu_devices}, but JAX has already started with {have}. Set the "
-                f"environment variable JAX_NUM_CPU_DEVICES={cpu_devices} before Python starts."
+                f"cpu_devices is {cpu_devices}, but JAX has already started with {available}. "
+                f"Set the environment variable JAX_NUM_CPU_DEVICES={cpu_devices} before Python "
+                "starts."
             ) from None
 
 
 def _only_cpu() -> bool:
-    """Known without starting JAX: its threads pick their allocator's arenas as they start."""
+    """Return whether JAX will have only CPUs, without starting it.
+
+    Its threads pick their allocator's arenas as they start, so `_keep_freed_memory` comes first.
+    """
     plugins = map(importlib.util.find_spec, ("jax_plugins", "libtpu"))
     return jax.config.values["jax_platforms"] == "cpu" or not any(plugins)
 
 
 def _keep_freed_memory() -> None:
-    """XLA frees its buffers after each program. Mapping them anew can take a third of a step."""
+    """Have glibc keep the memory that XLA frees after each program.
+
+    Mapping it anew can take a third of a step.
+    """
     trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
     for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
         ctypes.CDLL(None).mallopt(option, value)
 
 
 def _choose_compilation_cache() -> None:
-    """Several processes keep none by default, so that they all compile each program.
+    """Turn on JAX's persistent compilation cache, with a cap, for a process that is alone.
 
-    Only process 0 writes to a cache. On GPUs, XLA shares a program's autotuning out among the
-    processes, and one that compiles waits a day for one that had a hit. A shared folder doesn't
-    rule that out: another run may add the program between two processes' look-ups.
+    Several processes keep none by default, so that they all compile each program. Only process 0
+    writes to a cache. On GPUs, XLA shares a program's autotuning out among the processes, and one
+    that compiles waits a day for one that had a hit. A shared folder doesn't rule that out: another
+    run may add the program between two processes' look-ups.
     """
     folder = jax.config.values["jax_compilation_cache_dir"]
     if jax.process_count() > 1:
@@ -127,38 +135,30 @@ def _choose_compilation_cache() -> None:
             jax.config.update("jax_enable_compilation_cache", False)
             compilation_cache.reset_cache()  # JAX reads that setting once.
     elif folder is None:
-        folder = cache_folder() / "compiled"
+        # JAX 0.10 saves nothing under a cap in a folder that was ever filled without one.
+        folder = cache_folder() / "programs"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
             jax.config.update("jax_compilation_cache_max_size", PROGRAM_CACHE_BYTES)
-            _date_programs(folder)
-
-
-def _date_programs(folder: Path) -> None:
-    """Under a cap, JAX saves nothing while any program lacks the file that says when it was used.
-
-    Programs that were saved without a cap have none. An empty one counts as the oldest.
-    """
-    with contextlib.suppress(OSError):
-        names = set(os.listdir(folder))
-        for name in {re.sub("-cache$", "-atime", name) for name in names} - names:
-            (folder / name).touch()
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """What the choices of type, attention and micro-batch need to know about one device."""
+    """This describes one device, for the choices of compute type, backends and micro-batch."""
 
     platform: str
     memory: int
-    """Bytes that one device may use."""
+    """The number of bytes that one device may use."""
     capability: float = 0.0
     """An NVIDIA GPU's compute capability."""
 
     @classmethod
     def of(cls, mesh: Mesh) -> "Hardware":
-        """The same answer in every process, which is why a CPU's free memory is not used."""
+        """Describe the mesh's devices.
+
+        Every process must get the same answer, which is why a CPU's free memory is not used.
+        """
         device = mesh.local_devices[0]
         if device.platform == "cpu":
             total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -169,6 +169,7 @@ class Hardware:
         return cls(device.platform, limit or _unreported_memory(), capability)
 
     def compute_type(self, name: str) -> np.dtype:
+        """Return the type called `name`. `auto` is bfloat16 where an accelerator supports it."""
         if name == "auto":
             has_bfloat16 = self.platform != "cpu" and not 0 < self.capability < 8
             name = "bfloat16" if has_bfloat16 else "float32"
@@ -177,7 +178,10 @@ class Hardware:
 
 @functools.cache
 def _unreported_memory() -> int:
-    """Some allocators report no limit, as with `XLA_PYTHON_CLIENT_ALLOCATOR=platform`."""
+    """Estimate a GPU's usable memory, where the allocator reports no limit.
+
+    That is so with `XLA_PYTHON_CLIENT_ALLOCATOR=platform`.
+    """
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
