@@ -47,7 +47,7 @@ class Terms:
 
 
 class SideInput(NamedTuple):
-    """A side input is ids that all of an example's tokens depend on, besides earlier tokens."""
+    """A side input holds ids that all of an example's tokens depend on, such as a document's."""
 
     ids: Ints
     """The ids, padded with -1 to one length for a whole data set."""

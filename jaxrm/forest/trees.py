@@ -17,7 +17,7 @@ MIN_SHARED = 16
 
 
 class Forest(NamedTuple):
-    """A forest is some sequences, merged into tries and laid out depth first.
+    """A forest holds some sequences, merged into tries and laid out depth first.
 
     Node `i` attends to node `j` when `j <= i < subtree_end[j]`.
     """

@@ -103,6 +103,7 @@ class Decoder(nnx.Module):
             context = context._replace(parents=parents_of(context.positions, context.subtree_end))
 
         def inputs(numbers: range) -> LayerInputs:
+            """Collect the inputs of the layers with these `numbers`, which are one stack."""
             windows = [spec.layers[i].window or NO_WINDOW for i in numbers]
             window_matters = min(windows) < (context.capacity or length)
             ropes = _ropes(spec, numbers)

@@ -63,6 +63,7 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: Hidden, context: Context, layer_inputs: LayerInputs
     ) -> tuple[Hidden, DeltaCache | None]:
+        """Return the layer's output, and its cache if the context asks for one."""
         qkv, gate, beta, dt = (
             checkpoint_name(linear(x), "projection")
             for linear in (self._qkv, self.gate, self.rate, self.step)

@@ -12,6 +12,8 @@ from jaxrm.nn import target
 
 
 class KeysAndValues(NamedTuple):
+    """These are a layer's keys and values, which have the same shape."""
+
     keys: Float[Array, "..."]
     values: Float[Array, "..."]
 

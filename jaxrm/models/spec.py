@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class QueryGrowth(NamedTuple):
-    """A query is multiplied by `1 + rate * log(1 + position // span)`."""
+    """This scales each query by `1 + rate * log(1 + position // span)`, as Ministral 3 does."""
 
     rate: float
     span: int

@@ -13,9 +13,9 @@ ancestors. These have one anchor, whose state is the chunk's **initial state**. 
 needed later follows from an initial state and that chunk's `k` and `u`. So one state is stored for
 each chunk, whatever the trees.
 
-Only the initial states depend on each other, in a scan with one iteration for each chunk. Tokens
-that have another anchor than their chunk's last token form a **side branch**. No initial state
-depends on a side branch, so those are computed afterwards, many at once.
+A chunk's tokens that have this anchor are its **main branch**, and those with any other anchor form
+a **side branch**. Only the initial states depend on each other, in a scan with one iteration for
+each chunk. None depends on a side branch, so those are computed afterwards, many at once.
 """
 
 import dataclasses
@@ -90,9 +90,8 @@ def tree_delta_rule(
     last = trees.locate(subtree_end[:, 0] - 1, jnp.arange(rows))
     # The initial state that is stored for this chunk may belong to another tree.
     anchor = trees.anchor_of(last.chunk, last.offset)
-    initial_state = _advance(
-        *_transition_to(anchor, decayed, trees), u[anchor.chunk], states[anchor.chunk]
-    )
+    to_anchor = _transition_to(anchor, decayed, trees)
+    initial_state = _advance(*to_anchor, u[anchor.chunk], states[anchor.chunk])
     state = _advance(*_transition_to(last, decayed, trees), u[last.chunk], initial_state)
     return out.reshape(rows, length + padding, heads, -1)[:, :length], state
 
@@ -154,10 +153,7 @@ def _inverse(lower: Array) -> Array:
 
 
 class _DecayedKeys(NamedTuple):
-    """These keys and decays carry a chunk's initial state to a token on the chunk's main branch.
-
-    The main branch is the tokens that have the same anchor as the chunk's last token.
-    """
+    """These keys and decays carry a chunk's initial state to a token on its main branch."""
 
     keys: Float[Array, "chunks key_heads chunk key_dim"]
     coarse: Float[Array, "chunks heads chunk"]
@@ -237,6 +233,8 @@ class _Trees:
 
 
 def _gather(arrays: Any, index: Array) -> Any:
+    """Index each of `arrays` along its first axis, with a deterministic gradient."""
+
     def take(array: Array) -> Array:
         values = array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return taken_at(values, index)
@@ -245,6 +243,8 @@ def _gather(arrays: Any, index: Array) -> Any:
 
 
 def _scatter_add(arrays: Any, index: Array, values: Any, unique: bool = False) -> Any:
+    """Add `values` to each of `arrays` at `index`, deterministically."""
+
     def add(array: Array, summands: Array) -> Array:
         summands = summands if unique else merge_repeats(summands, index)
         return array.at[index].add(
@@ -276,9 +276,8 @@ def _solve_with_inverse(
     last = q.shape[2] - 1
     on_main_branch = trees.members(all_chunks, last)
     main_anchors = trees.anchor_of(all_chunks, last)
-    inputs = _ScanInputs(
-        main_anchors.chunk, on_main_branch, w, *_transition_to(main_anchors, decayed, trees)
-    )
+    decay, keys = _transition_to(main_anchors, decayed, trees)
+    inputs = _ScanInputs(main_anchors.chunk, on_main_branch, w, decay, keys)
     u, states = _scan_states(trees.rows, inputs, inverse @ targets)
     inter = (_repeat_heads(q, heads) * jnp.where(on_main_branch, from_anchor, 0)) @ states
     branch_inputs = _BranchInputs(w, q, decayed.coarse + decayed.fine)

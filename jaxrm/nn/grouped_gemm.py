@@ -117,6 +117,7 @@ class _Matmul(NamedTuple):
     steps: int | Array
 
     def add_to(self, total: Ref) -> None:
+        """Add this matmul's result to the accumulator `total`."""
         operands = self.left, self.right
 
         def step(_: Any, *blocks: Ref) -> None:

@@ -222,6 +222,8 @@ def _forward(
     frozen: Arrays,
     routes: Routes,
 ) -> tuple[Array, Any]:
+    """Compute the blocks in use, and return the output with what the backward pass needs."""
+
     @blocking.over_blocks
     def compute(weights: Arrays, x: Array, gates: Array) -> tuple[Array, Any]:
         inner = expert.up(weights, x)
@@ -238,6 +240,7 @@ def _forward(
 
 
 def _backward(expert: Expert, blocking: Blocking, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+    """Compute the gradients block by block, from the saved inner activations."""
     trained, x, gates, frozen, routes, inner = saved
 
     @blocking.over_blocks

@@ -38,6 +38,8 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class _Instruction:
+    """This is one line of HLO text: `name = shape operation(rest`."""
+
     name: str
     shape: str
     operation: str

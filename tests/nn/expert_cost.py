@@ -30,7 +30,7 @@ def of_products(compiled):
 
 
 def share_of_chosen(device, count=counted):
-    """A forward and backward pass at the worst routing, over the products of the chosen experts.
+    """A forward and backward pass at the worst routing, over the matmuls of the chosen experts.
 
     The compiler counts a loop's body once. So a turn costs what a second copy of the body adds.
     """

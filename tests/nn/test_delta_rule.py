@@ -59,13 +59,13 @@ def random_inputs(rng, case):
 
     q, k = unit(rng.normal(size=(2, ROWS, LENGTH, KEY_HEADS, KEY_DIM)))
     v = rng.normal(size=(ROWS, LENGTH, HEADS, VALUE_DIM))
-    log_decay, rate = rng.uniform(size=(2, ROWS, LENGTH, HEADS))
+    log_decay, beta = rng.uniform(size=(2, ROWS, LENGTH, HEADS))
     log_decay *= -np.logspace(-3, 0, HEADS)
     if case == "one key":
-        k, log_decay, rate = k[:, :1].repeat(LENGTH, 1), 0 * log_decay, 1 - rate / 100
+        k, log_decay, beta = k[:, :1].repeat(LENGTH, 1), 0 * log_decay, 1 - beta / 100
     if case == "underflow":
         log_decay -= rng.choice([0, 90, 1e6, np.inf], log_decay.shape, p=[0.88, 0.04, 0.04, 0.04])
-    return [x.astype(np.float32) for x in (q, k, v, log_decay, rate)]
+    return [x.astype(np.float32) for x in (q, k, v, log_decay, beta)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -24,6 +24,7 @@ def attend(
     soft_cap: float | None,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
+    """Attend from each token to its ancestors, through `jax.nn.dot_product_attention`."""
     if soft_cap is not None or sinks is not None:
         raise ValueError("cuDNN has no soft cap and no sinks.")
     index = jnp.arange(q.shape[1])

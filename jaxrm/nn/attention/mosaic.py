@@ -327,6 +327,7 @@ def _by_row(stat: Array, like: Array) -> Array:
 def _forward_kernel(
     softmax: Softmax, program: _Program, out: Ref, max_ref: Ref, inv_sum_ref: Ref
 ) -> None:
+    """Compute the output of a block of queries with an online softmax."""
     (queries,) = program.scratch.held
 
     def step(visit: _Visit, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -348,6 +349,7 @@ def _forward_kernel(
 
 
 def _d_queries_kernel(softmax: Softmax, program: _Program, d_q: Ref) -> None:
+    """Compute `dq` for a block of queries."""
     queries, d_out = program.scratch.held
     at = program.row, program.head, program.slots
     row_stats = [program.machine.load(x.at[at], axis=0) for x in program.inputs.row_stats]
@@ -366,6 +368,7 @@ def _d_queries_kernel(softmax: Softmax, program: _Program, d_q: Ref) -> None:
 def _d_keys_and_values_kernel(
     wanted: Sequence[str], softmax: Softmax, program: _Program, *outputs: Ref
 ) -> None:
+    """Compute `dk`, `dv` or both for a block of keys, as `wanted` says."""
     keys, values = program.scratch.held
 
     def by_query(stat: Ref) -> Array:

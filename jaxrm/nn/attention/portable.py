@@ -170,6 +170,8 @@ Residuals = tuple[Queries, Keys, Keys, _BlockMask, Queries, PerQuery, PerQuery]
 def _forward(
     q: Queries, k: Keys, v: Keys, block_mask: _BlockMask, scale: float, soft_cap: float | None
 ) -> tuple[tuple[Queries, PerQuery], Residuals]:
+    """Compute the output with an online softmax, and save what the backward pass needs."""
+
     def query_block(i: Array) -> tuple[Array, Array, Array]:
         # Without the barrier, JAX hoists the lists out of the layers' scan, and keeps them all.
         i, queries = lax.optimization_barrier((i, q[i]))
@@ -201,6 +203,7 @@ def _forward(
 def _backward(
     scale: float, soft_cap: float | None, residuals: Residuals, cotangents: tuple[Queries, PerQuery]
 ) -> tuple[Queries, Keys, Keys, None]:
+    """Compute `dq`, `dk` and `dv`, recomputing each tile of probabilities."""
     q, k, v, block_mask, out, row_max, row_sum = residuals
     d_out, d_lse = cotangents
     deltas = (d_out.astype(jnp.float32) * out).sum(-1) - d_lse

@@ -235,6 +235,7 @@ def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
 
 
 def _forward_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
+    """Compute the output of a block of queries with an online softmax."""
     q, k, v, out, max_ref, inv_sum_ref = refs
     queries = q[...]
 
@@ -257,6 +258,7 @@ def _forward_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
 
 
 def _d_queries_kernel(softmax: Softmax, sweep: _Sweep, *refs: Ref) -> None:
+    """Compute `dq` for a block of queries."""
     q, k, v, d_out, *row_stats, d_q = refs
     queries, d_block = q[...], d_out[...]
     row_max, inv_sum, delta = (x[...][:, None] for x in row_stats)

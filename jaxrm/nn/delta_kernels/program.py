@@ -66,6 +66,8 @@ class Trees(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """A segment is known by the chunk that it lies in, and by the slot of its anchor."""
+
     chunk: Array
     anchor: Array
 

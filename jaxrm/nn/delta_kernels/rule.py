@@ -66,6 +66,7 @@ def _rule(*inputs: Any) -> Values:
 def _rule_fwd(
     q: Keys, k: Keys, v: Values, log_decay: Array, beta: Array, trees: Trees
 ) -> tuple[Values, Any]:
+    """Launch the two kernels of the forward pass, and save their results for the backward pass."""
     rows, length, heads, _ = v.shape
     key_dim = k.shape[-1]
     arrays = {"q": q, "k": k, "log_decay": log_decay, "beta": beta}
@@ -94,6 +95,7 @@ def _rule_fwd(
 
 
 def _rule_bwd(saved: Any, d_out: Values) -> tuple[Any, ...]:
+    """Launch the two kernels of the backward pass, and sum their results over blocks of heads."""
     arrays, trees = saved
     rows, length, heads, _ = d_out.shape
     k, beta = arrays["k"], arrays["beta"]
