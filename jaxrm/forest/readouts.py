@@ -128,7 +128,7 @@ def branches_of(example: Example) -> list[tuple[int, Branch]]:
 
 
 def with_turn_ends(item: Readouts) -> Readouts:
-    """Return `item` with a read at the end of each turn too. `part_turns` separates those."""
+    """Return `item` with a read at the end of each turn too. See also `part_turns`."""
     branches = [branch for _, branch in branches_of(item.example)]
     return dataclasses.replace(
         item,
