@@ -312,7 +312,9 @@ def _time_attention(path: Any, trees: list[jax.Array], arrays: list[jax.Array]) 
     def both_passes(trees: list[jax.Array], arrays: list[jax.Array]) -> list[jax.Array]:
         def attend(*qkv: jax.Array) -> jax.Array:
             scale = qkv[0].shape[-1] ** -0.5
-            return tree_attention(*qkv, *trees, scale=scale, window=None, soft_cap=None, path=path)
+            return tree_attention(
+                *qkv, *trees, scale=scale, window=None, soft_cap=None, backend=path
+            )
 
         out, pull_back = jax.vjp(attend, *arrays[:3])
         return [out, *pull_back(arrays[3])]

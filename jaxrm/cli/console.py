@@ -1,4 +1,4 @@
-"""Logs and errors on stderr. Whatever text they quote stays text."""
+"""Print logs and errors to stderr. Whatever text they quote stays text."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    """With the characters that a terminal would act on spelt out."""
+    """Return `text` with the characters that a terminal would act on escaped."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
 
 

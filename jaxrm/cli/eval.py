@@ -68,11 +68,11 @@ def main(argv: list[str]) -> None:
         encoding = sys.stdout.encoding or "utf-8"
         print(shown.encode(encoding, "backslashreplace").decode(encoding))
     if failed := metrics.get("failed") or metrics.get("against", {}).get("failed"):
-        raise RunError(f"Examples without a score: {failed:,}. The figures leave them out.")
+        raise RunError(f"Examples without a score: {failed:,}. The metrics leave them out.")
 
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
-    """--reference, or a verdict's flags, are for each model that has no head."""
+    """Open the model and its rival. --reference and a verdict's flags are for any without a head."""
     loading = ScoreOptions.among(options) | {"reference": None}
     each = [(options.model, loading)]
     if options.against:

@@ -8,7 +8,7 @@ YOUNG_OBJECTS = 20_000
 
 
 def collect_garbage_less_often() -> None:
-    """Imports and tracing make a million lasting objects, and every full collection walks them."""
+    """Collect less often, as every full collection walks a million objects that imports make."""
     gc.set_threshold(max(gc.get_threshold()[0], YOUNG_OBJECTS))
 
 

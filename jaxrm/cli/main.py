@@ -35,7 +35,7 @@ USAGE = "usage: jaxrm COMMAND [--help] ...\n\n" + "\n".join(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Exits with 2 for a user's mistake, 1 for a failed run, and 128 + N when signal N stops it."""
+    """Run a command. Exit with 2 for a user's mistake, 1 for a failure, and 128 + N on signal N."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     try:
         with _flushing(), console.logging_to_stderr():
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def _flushing() -> Iterator[None]:
-    """So that a result which can't be written is a failure of the command."""
+    """Flush stdout on leaving, so that a result which can't be written fails the command."""
     try:
         yield
     finally:

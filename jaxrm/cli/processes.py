@@ -1,4 +1,4 @@
-"""What a command needs when it is one of several processes."""
+"""Let a command print and exit cleanly when it is one of several processes."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ EXIT_SECONDS = 5
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[int]:
-    """Gloo announces each connection on stdout, which is kept for the result. Yields stdout."""
+    """Send stdout to stderr, since Gloo logs there. Yield the real stdout, for the result."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -26,15 +26,16 @@ def stdout_to_stderr() -> Iterator[int]:
 
 @contextlib.contextmanager
 def leaving_on_failure() -> Iterator[None]:
-    """A normal exit waits for the other processes, which may be waiting for this one in a step.
+    """After a failure, exit within seconds.
 
+    A normal exit waits for the other processes, which may be waiting for this one in a step.
     Process 0 goes last, because JAX aborts the others when it loses its coordinator.
     """
     try:
         yield
     except BaseException as error:
         if jax.distributed.is_initialized():
-            seconds = EXIT_SECONDS * (1 + (jax.process_index() == 0))
+            seconds = 2 * EXIT_SECONDS if jax.process_index() == 0 else EXIT_SECONDS
             timer = threading.Timer(seconds, os._exit, [_status(error)])
             timer.daemon = True
             timer.start()

@@ -18,6 +18,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressDisplay:
+    """A run's watcher, which shows its loss, its speed and the time that is left."""
+
     def __init__(self, bar: Progress) -> None:
         self._bar, self._task = bar, bar.add_task("")
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=20)
@@ -41,7 +43,7 @@ class ProgressDisplay:
         self._show(text, line["step"], steps)
 
     def problems(self, done: int, total: int) -> None:
-        """Of `label` and `search`."""
+        """Show the progress of `label` or `search`."""
         self._first = first, since = self._first or (done, time.monotonic())
         text = f"{done:,}/{total:,} problems"
         if first < done < total:

@@ -8,8 +8,8 @@ import tyro
 from jaxrm.checkpoints.reshard import Target, reshard
 from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.console import plain
-from jaxrm.errors import UserError
 from jaxrm.parallel.sharding import MeshShape
+from jaxrm.sections import Count, checked_argument
 from jaxrm.storage.paths import locate
 
 
@@ -26,7 +26,7 @@ class Options:
     """Sizes of dp, fsdp, cp and tp, as in fsdp=2,tp=2."""
     output: str
     """The new run folder."""
-    cpu_devices: int | None = None
+    cpu_devices: Count | None = None
     """The number of devices, if an axis of the mesh is -1."""
     weights_only: bool = False
     """Leave the optimizer's state out: with AdamW, two thirds of the size. It starts anew."""
@@ -36,9 +36,8 @@ class Options:
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, "jaxrm reshard")
-    if options.cpu_devices is not None and options.cpu_devices < 1:
-        raise UserError(f"--cpu-devices must be at least 1, not {options.cpu_devices}.")
-    mesh = MeshShape.parse(options.mesh, options.cpu_devices)
+    devices = checked_argument("--cpu-devices", options.cpu_devices, Count | None)
+    mesh = MeshShape.parse(options.mesh, devices)
     source, output = locate(options.source), locate(options.output)
     reshard(source, output, Target(mesh, options.weights_only, options.dtype))
     print(plain(str(output)))

@@ -1,4 +1,4 @@
-"""`jaxrm score` and `serve`, and the flags that they share with `eval`"""
+"""The commands `jaxrm score` and `serve`, and the flags that they share with `eval`."""
 
 import dataclasses
 import importlib.util

@@ -39,7 +39,7 @@ class Terms:
     so on. With one read for each text, these are the indices of the texts.
     """
     targets: Floats
-    """[terms, values], float32: whatever else `Objective.term_values` needs, such as a label."""
+    """[terms, values], float32: whatever else `Objective.loss` needs, such as a label."""
     weights: Floats
     """[terms], float32: each term's weight. `example.weight` counts only if it is included here."""
     mass: float

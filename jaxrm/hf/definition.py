@@ -30,11 +30,11 @@ from jaxrm.parallel.placement import Reader
 logger = logging.getLogger(__name__)
 
 _ROUTER_TRAINING = {"output_router_logits": "a balancing loss", "router_jitter_noise": "that noise"}
-"""Settings that change no score."""
+"""The MoE settings that only change training, and that jaxrm does not obey."""
 
 
 class ModelDefinition:
-    """A network with empty slots. Making one reads and allocates no weights.
+    """Says which weights a model has, and which train. Making one reads and allocates none.
 
     `outputs` is the width of the head, or all of its spec, or None for no head. `logits` asks for
     the LM's own.
@@ -59,11 +59,11 @@ class ModelDefinition:
         self.initial = initial or InitialWeights(base, of_lm)
         self.head = self._head_spec(outputs) if isinstance(outputs, int) else outputs
         self.code_book = self._code_book()
-        """Of the frozen layers' kernels. Empty if they are dense."""
+        """The 4-bit type of the frozen layers' kernels, or empty if they are dense."""
         lowest = self._frozen_layers()
         with_logits = logits or (self.head is not None and self.head.kind == "vocabulary")
         self.links = plain_links(base, lowest, with_logits)
-        """Of the decoder as it would be with dense kernels and without low-rank terms."""
+        """The decoder's names in `transformers`, as if it had dense kernels and no LoRA weights."""
         make, frozen = self._factories(dtype, training)
         decoder = Decoder(
             make, self.spec, tp=tp, frozen_layers=lowest, with_logits=with_logits, frozen=frozen
@@ -109,7 +109,7 @@ class ModelDefinition:
         )
 
     def task(self, per_token: bool) -> Task:
-        """Stock sequence classifiers have no bias, so a head with one is a token classifier."""
+        """Return the task of its export. Only a stock token classifier can have a bias."""
         if (head := self.head) is None:
             return "causal"
         return "token" if per_token or head.bias or head.kind == "verifier" else "sequence"
@@ -128,7 +128,7 @@ class ModelDefinition:
 
     @property
     def flops_per_token(self) -> float:
-        """The layers' matrix products in a step, without attention and without recomputation.
+        """The FLOPs of the layers' matmuls in a step, without attention and without recomputation.
 
         A matrix costs 2 for each entry, 2 more if the backward pass runs through it, and 2 more
         for its own gradient. Of the experts, only those that a token chooses count.
@@ -147,7 +147,7 @@ class ModelDefinition:
         return total
 
     def frozen_fingerprint(self) -> str:
-        """Of the weights that no checkpoint holds: a sample of the rows of each. Empty if none."""
+        """Return a hash of some rows of each frozen weight, or nothing if all weights train."""
         if not self.frozen:
             return ""
         digest = hashlib.sha256()
@@ -219,7 +219,7 @@ class ModelDefinition:
         return self.config.tune == "lora" and self.config.adapter_mode == "continue"
 
     def _lora_factors(self, seed: int) -> Mapping[str, Factors]:
-        """The terms that train, as they start."""
+        """Return the LoRA weights that train, as they start."""
         config, family = self.config, self.base.family
         if config.tune != "lora":
             return {}
@@ -238,7 +238,7 @@ class ModelDefinition:
         }
 
     def _factories(self, dtype: np.dtype, training: bool) -> tuple[WeightFactory, WeightFactory]:
-        """For the layers above `freeze_layers` and the model's ends, and for the layers below."""
+        """Return the factory of the upper layers and the model's ends, and that of frozen layers."""
         lowest, family = self._frozen_layers(), self.base.family
         lower, upper = range(lowest), range(lowest, len(self.spec.layers))
 
@@ -312,7 +312,7 @@ class ModelDefinition:
         }
 
     def initial_readers(self, seed: int = 0) -> dict[str, Reader]:
-        """Every weight as it is before training: pretrained, or new from `seed`."""
+        """Return a reader of every weight as it is before training: pretrained, or from `seed`."""
         readers = {}
         for name, link in self.links.items():
             if name in self.param_specs:
@@ -336,7 +336,7 @@ class ModelDefinition:
         return readers
 
     def _verdict_kernel(self) -> np.ndarray:
-        """It gives the logit of the verdict's second token less that of its first."""
+        """Return a head that gives the logit of the verdict's second token less its first's."""
         if self.config.head == "vocabulary":
             rows = np.equal.outer(self._verdict_ids, np.arange(self.spec.vocab)).astype(float)
         else:
@@ -344,7 +344,7 @@ class ModelDefinition:
         return rows[1:] - rows[:1]
 
     def _dense_tensors(self, name: str, link: Link) -> dict[str, Tensor]:
-        """Where the kernel itself trains, an adapter is merged into it."""
+        """Return a kernel's tensors. Where the kernel itself trains, an adapter is merged in."""
         tensors = {theirs: self.original_tensors[theirs] for theirs in link.names}
         if (
             self.config.tune == "all"

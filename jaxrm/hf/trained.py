@@ -50,7 +50,7 @@ class TrainedModel:
     objective: dict[str, Any]
     """The settings of the loss that trained it. Empty for a model from elsewhere."""
     step: int | None = None
-    """Of the run that trained it, if that is known."""
+    """The step of the run that trained it, if that is known."""
     checkpoint: str | None = None
     """A fingerprint of the checkpoint that it is read from."""
 
@@ -60,7 +60,7 @@ class TrainedModel:
 
     @property
     def two_layers(self) -> bool:
-        """No stock class has such a head, so it is exported in the class that it came in."""
+        """Whether its head has two layers. No stock class does, so it keeps the one it came in."""
         return self.model.head is not None and self.model.head.two_layers
 
     @property
@@ -70,7 +70,7 @@ class TrainedModel:
         return head is not None and (head.bias or head.kind == "verifier")
 
     def notes(self, exact: bool) -> dict[str, Any]:
-        """What an export says of it. Only an `exact` one may stand in for its checkpoint."""
+        """Return an export's `jaxrm.json`. Only an `exact` one may stand in for its checkpoint."""
         return {
             "encoder": dataclasses.asdict(self.tokenization.settings),
             "score": self.score_spec.to_json(),
@@ -82,7 +82,7 @@ class TrainedModel:
     def with_head(
         self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec, **spec: Any
     ) -> "TrainedModel":
-        """With this last layer on the hidden state. `spec` has further fields of a `HeadSpec`."""
+        """Return the model with this head on the hidden state. `spec` has more of its `HeadSpec`."""
         model = self.model
         head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers, **spec)
         model = ModelDefinition(
@@ -147,7 +147,7 @@ class TrainedModel:
         return {n: k.transposed() if link.transposed else k for n, k in kernels.items()}
 
     def quantization_error(self) -> float:
-        """The norm of what quantization changed in the kernels, as a share of their norm."""
+        """Return the norm of what quantization changed in the kernels, as a share of their norm."""
         changed = total = 0.0
         links = self.model.links
         for name in {
@@ -172,7 +172,7 @@ class TrainedModel:
             yield from zip((f"{module}.weight", f"{module}.bias"), self.folded_head(), strict=True)
 
     def folded_head(self) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel and bias of the same head, written as one on the hidden state."""
+        """Return the kernel and bias of the same head, written as one on the hidden state."""
         head, spec = self.model.head, self.model.spec
         assert head is not None
         kernel = self.read("head.kernel").astype(np.float64)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def normalized(engine: InferenceEngine, records: Any, **reading: Any) -> TrainedModel:
-    """Over all texts of the records. Each output is treated alone, unless weights join them."""
+    """Return the model, normalized over all texts of `records`, and for each output alone."""
     score_spec = engine.score_spec
     if not engine.has_head or score_spec.rates_steps:
         raise UserError(

@@ -1,4 +1,4 @@
-"""From read-outs to their results: by one model, or as log-ratios to a reference."""
+"""Compute the results of read-outs: with one model, or as log-ratios to a reference."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ def is_finite(result: Result) -> bool:
 
 
 def with_own_spacing(example: Example, result: Result, score_spec: ScoreSpec) -> Result:
-    """A language model's verdict has its words without a space and then with one. Keep one pair."""
+    """Keep the logits of a verdict's words that suit the text: those with a space, or without."""
     width = len(score_spec.outputs)
     if not result.scores or result.scores[0].shape[1] == width:
         return result
@@ -37,7 +37,7 @@ def with_own_spacing(example: Example, result: Result, score_spec: ScoreSpec) ->
 
 
 def by_text(item: Readouts) -> list[Readouts]:
-    """An item for each text. `joined` puts their results together again."""
+    """Return an item for each text. `joined` puts their results together again."""
     return [
         Readouts(
             Example((text,)),
@@ -59,7 +59,7 @@ def joined(results: Sequence[Result]) -> Result:
 def run_apart(
     forward: ShardedForward, weights: Weights, items: Iterable[Readouts]
 ) -> Iterator[Result]:
-    """`forward.run`, in which only a text that overflows by itself is not finite.
+    """Run `forward`, so that only a text that overflows by itself is not finite.
 
     Attention spreads an infinity along its row, so the texts that it reached run again alone.
     """
@@ -72,7 +72,7 @@ def run_apart(
 
 
 def check_reference(model: TrainedModel, reference: TrainedModel, name: str) -> None:
-    """Both are given the model's tokens, so an id must mean the same to both."""
+    """Refuse a reference that is no causal LM, or to which the model's ids mean other tokens."""
     if reference.model.head is not None or reference.model.extension:
         raise UserError(f"--reference {name} has a head or an encoder. It should be a causal LM.")
     if model.tokenization.tokenizer.get_vocab() != reference.tokenization.tokenizer.get_vocab():
@@ -85,7 +85,7 @@ def check_reference(model: TrainedModel, reference: TrainedModel, name: str) -> 
 def log_ratios(
     beta: float, model: Runner, reference: Runner, items: Iterable[Readouts]
 ) -> Iterator[Result]:
-    """A token's loss is beta times its excess over the reference's. A score is minus the sum."""
+    """Yield DPO's rewards: beta times each text's log-probability less the reference's."""
     asked, *copies = itertools.tee((responses(item.example) for item in items), 3)
     for_model, for_reference = ((item for item, _ in copy) for copy in copies)
     results = zip(asked, model(for_model), reference(for_reference), strict=True)

@@ -25,7 +25,7 @@ from jaxrm.parallel.sharding import BATCH_AXES, TOKEN_AXES, MeshShape, own_data_
 
 Weights = Mapping[str, jax.Array]
 ROWS = P(BATCH_AXES)
-"""For the arrays of a batch. They are small, so each device that shares a row has all of it."""
+"""How a batch's arrays are split. They are small, so each device that shares a row has it all."""
 _BATCHES_AT_ONCE = 16
 SPLIT_READS = 256
 """The shortest list of reads in a row that devices share. Every device gets all their scores."""
@@ -38,13 +38,13 @@ class Result:
     """An example's results. Each list has an entry for each text, or is empty if not asked for."""
 
     scores: list[Floats]
-    """[reads, outputs]"""
+    """Each text's scores, with the shape [reads, outputs]."""
     token_losses: list[Floats]
     predictions: list[Ints]
 
 
 class ShardedForward:
-    """A network, a mesh, and the shapes in which examples are packed for it."""
+    """A network's forward pass, compiled for a mesh and for the shapes of its micro-batches."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class ShardedForward:
             name: param_spec.partition_spec for name, param_spec in param_specs_of(network).items()
         }
         self.compute = self.compile(self._on_device, (self.specs, ROWS), P(), forward_only=True)
-        """From weights and a batch to its `Outputs`, whole in every process."""
+        """The program from weights and a batch to its `Outputs`, whole in every process."""
 
     @functools.cached_property
     def own_shards(self) -> list[int]:
@@ -83,7 +83,7 @@ class ShardedForward:
         return Packing(items, self.shapes, self.shards, self.share, self.fewest_reads)
 
     def every_kind_of_packing(self, sample: Readouts) -> Iterator[Packing]:
-        """One for each program that `compute` may need for texts that are read as `sample` is."""
+        """Yield a packing for each program that `compute` may need for texts like `sample`."""
         for shape in self.shapes:
             items = [sample]
             if sample.reads:
@@ -110,7 +110,7 @@ class ShardedForward:
         return self.compute.lower(abstract_all(param_specs_of(self.network), self.mesh), batch)
 
     def send(self, rows: Any) -> Any:
-        """A tree of this process's rows, as arrays over the whole mesh."""
+        """Return a tree of this process's rows as arrays over the whole mesh."""
         sharding = NamedSharding(self.mesh, ROWS)
 
         def send_one(local: np.ndarray) -> jax.Array:
@@ -129,7 +129,7 @@ class ShardedForward:
         return map(self.pack, _chunks(items, limit))
 
     def run(self, weights: Weights, items: Iterable[Readouts]) -> Iterator[Result]:
-        """Results in the order of `items`. Only items that are near each other share tokens."""
+        """Yield the results in the order of `items`. Only nearby items share tokens."""
         for packing in self.packings(items):
             pending = [
                 self.launch(weights, packing.fill(b, self.own_shards))

@@ -1,4 +1,4 @@
-"""Heads: from the hidden state at a read-out to its scores, always in float32.
+"""A head maps the hidden state at a read-out to its scores, always in float32.
 
 Every new head is affine in the hidden state, which is what lets each be exported as a stock one.
 """
@@ -21,7 +21,8 @@ HeadKind = Literal["hidden", "vocabulary", "verifier"]
 
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
-    """
+    """The form of a head, which by its `kind` computes one of these.
+
     - `hidden`: `kernel @ h + bias`.
     - `vocabulary`: `kernel @ logits(h) + bias`.
     - `verifier`: `kernel @ (gain * h + shift) + bias`, with scalar `gain` and `shift`.
@@ -34,12 +35,14 @@ class HeadSpec:
     bias: bool = False
     dropout: float = 0.0
     two_layers: bool = False
-    """`h` first goes through a square layer and a ReLU, as in some published models."""
+    """Whether `h` first goes through a square layer and a ReLU, as in some published models."""
     cap: float | None = None
     """The soft cap on the logits of a language model, for a head that stands for some of them."""
 
 
 class Head(nnx.Module):
+    """The weights of a `HeadSpec`, which always train."""
+
     def __init__(self, spec: HeadSpec, hidden: int, vocab: int) -> None:
         self.spec = spec
         make = WeightFactory(trainable=True)

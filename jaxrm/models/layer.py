@@ -104,7 +104,7 @@ class Attention(nnx.Module):
                 window=layer_inputs.window,
                 soft_cap=spec.soft_cap,
                 sinks=sinks,
-                path=context.execution.attention_backend(positions.shape[1], spec.requirements),
+                backend=context.execution.attention_backend(positions.shape[1], spec.requirements),
             )
         if context.hook:
             out = (out + context.hook.attend(q, self, layer_inputs.hook)).astype(q.dtype)

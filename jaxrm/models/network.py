@@ -21,19 +21,21 @@ from jaxrm.parallel.sharding import TOKEN_AXES
 
 
 class Outputs(NamedTuple):
-    """Each is None where the batch has no read-outs of that sort."""
+    """What a network computes. A field is None if the batch has no read-outs of its sort."""
 
     scores: Float[Array, "rows reads outputs"] | None = None
     token_losses: Float[Array, "rows reads"] | None = None
     predictions: Int[Array, "rows reads"] | None = None
     divergences: Float[Array, "rows reads"] | None = None
     expert_load: Int[Array, "layers experts"] | None = None
-    """Of all the rows. None where the model has no experts."""
+    """The tokens of all rows that chose each expert, or None for a model without MoE layers."""
 
 
 class Network(nnx.Module):
+    """A decoder with its head. It is called inside a `shard_map`, with a device's shards."""
+
     def __init__(self, decoder: Decoder, head: Head | None, **extensions: nnx.Module) -> None:
-        """An extension's weights are named after its keyword. There is one at most."""
+        """Take at most one extension, whose weights are named after its keyword."""
         self.decoder, self.head, self._extension = decoder, head, next(iter(extensions), "")
         for name, module in extensions.items():
             setattr(self, name, module)
@@ -42,7 +44,7 @@ class Network(nnx.Module):
         return getattr(self, self._extension)(side_inputs, execution) if self._extension else None
 
     def __call__(self, batch: Batch, execution: Execution, compare: bool = False) -> Outputs:
-        """`compare` asks for the divergences too, from a second pass without the extension.
+        """Compute a batch. `compare` adds the divergences from a pass without the extension.
 
         The devices that share a row, by its tokens or by heads, all get the same outputs.
         """
@@ -82,7 +84,7 @@ class Network(nnx.Module):
 
 
 def _log_probabilities(losses: Any, targets: Targets, reads: Reads) -> Float[Array, "rows reads 1"]:
-    """Of each text's targets together, at the text's read."""
+    """Return the summed log-probability of each text's targets, at the text's read."""
     rows, own = jnp.arange(len(losses))[:, None], jnp.where(targets.used, -losses, 0)
     own = jax.vmap(merge_repeats)(own, targets.reads)
     return jnp.zeros(reads.nodes.shape).at[rows, targets.reads].add(own)[..., None]

@@ -1,4 +1,4 @@
-"""Choose how attention, experts and delta nets are computed, and try the fast paths first."""
+"""Choose the backends of attention, MoE layers and delta nets, and check the fast ones."""
 
 import dataclasses
 import functools
@@ -33,14 +33,14 @@ _TIGHT_CAP = 2.0
 """A real model's soft cap would leave the check's small logits as they are."""
 
 UnsupportedReason = Callable[[BackendName, Requirements], str]
-"""Why a path can't take a kind of layer, or nothing."""
+"""A function that says why a backend can't take a kind of layer, or returns nothing."""
 
 
 def choose_backends(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Execution:
-    """The paths that suit `hardware`. No device is touched, so none has been checked."""
+    """Return the backends that suit `hardware`. No device is touched, so none has been checked."""
 
-    def unsupported_reason(path: BackendName, requirements: Requirements) -> str:
-        return BACKENDS[path].unsupported_reason(hardware, dtype, requirements)
+    def unsupported_reason(backend: BackendName, requirements: Requirements) -> str:
+        return BACKENDS[backend].unsupported_reason(hardware, dtype, requirements)
 
     flags: dict[str, Any] = {k.flag: not k.unsupported for k in _kernels(model, hardware, dtype)}
     return dataclasses.replace(_choose(model, hardware, dtype, unsupported_reason), **flags)
@@ -49,23 +49,23 @@ def choose_backends(model: ModelDefinition, hardware: Hardware, dtype: np.dtype)
 def checked_backends(
     model: ModelDefinition, mesh: Mesh, hardware: Hardware, dtype: np.dtype
 ) -> Execution:
-    """As `choose_backends`, but a path that fails its check gives way to the next.
+    """Return the fastest backends that pass their checks on a device.
 
     Only this process's device is tried, so no other process need take part.
     """
     order = _order(model.config.attention, hardware)
 
     @functools.cache
-    def unsupported_reason(path: BackendName, requirements: Requirements) -> str:
-        if reason := BACKENDS[path].unsupported_reason(hardware, dtype, requirements):
+    def unsupported_reason(backend: BackendName, requirements: Requirements) -> str:
+        if reason := BACKENDS[backend].unsupported_reason(hardware, dtype, requirements):
             return reason
-        failure = _failure(path, requirements, model, mesh, dtype)
+        failure = _failure(backend, requirements, model, mesh, dtype)
         if not failure:
             return ""
-        problem = f"The {path} attention path failed its check ({failure})."
-        if model.config.attention != "auto" and path == order[0]:
+        problem = f"The {backend} attention backend failed its check ({failure})."
+        if model.config.attention != "auto" and backend == order[0]:
             raise UserError(f"{problem} Set --model.attention to auto or portable.")
-        logger.warning("%s The next path takes its place, and may be slower.", problem)
+        logger.warning("%s The next backend takes its place, and may be slower.", problem)
         return "a check failed"
 
     execution = _choose(model, hardware, dtype, unsupported_reason)
@@ -85,20 +85,20 @@ def checked_backends(
 
 
 def agreed_backends(own: Execution) -> Execution:
-    """Less the paths that failed in another process. Every process calls this."""
-    paths = list(BACKENDS)
+    """Return `own` without the backends that failed in another process. All processes call this."""
+    names = list(BACKENDS)
     fallbacks = zlib.crc32(repr(own.fallbacks).encode()) % 2**16
-    # A poll gives the largest answers. So these are the last path, and the checksums' range.
+    # A poll gives the largest answers. So these are the last backend, and the checksums' range.
     lost = int(not own.grouped_experts), int(not own.fused_delta_rule)
-    answers = paths.index(own.attention), fallbacks, 2**16 - fallbacks, *lost
+    answers = names.index(own.attention), fallbacks, 2**16 - fallbacks, *lost
     last, highest, below_lowest, loops, unfused = hosts.poll(lambda: answers)()
     agreed = dataclasses.replace(
-        own, attention=paths[last], grouped_experts=not loops, fused_delta_rule=not unfused
+        own, attention=names[last], grouped_experts=not loops, fused_delta_rule=not unfused
     )
     if highest + below_lowest != 2**16:
         agreed = dataclasses.replace(agreed, attention="portable", fallbacks=())
     if agreed != own:
-        logger.warning("Another process has lost a fast path, so this one gives it up.")
+        logger.warning("Another process has lost a fast backend, so this one gives it up.")
     return agreed
 
 
@@ -111,7 +111,7 @@ class _Kernel(NamedTuple):
     title: str
     fallback: str
     unsupported: str
-    """Why it can't be used, or nothing."""
+    """The reason why it can't be used, or nothing."""
     check: Callable[..., Comparison]
     cases: list[dict[str, Any]]
 
@@ -122,7 +122,7 @@ def _kernels(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Ite
     refused = "--model.attention asks for it" if asked == "portable" else ""
     if model.spec.moe:
         reason = refused or why_not_grouped(hardware, dtype)
-        words = "Experts", "the grouped GEMM", "the portable loop"
+        words = "MoE layers", "the grouped GEMM", "the portable loop"
         yield _Kernel("grouped_experts", *words, reason, compare_with_loop, [{}])
     if (nets := model.spec.delta_nets) and (hardware.platform != "cpu" or asked == "mosaic"):
         reason = refused or why_not_fused(hardware, dtype, max(net.key_dim for net in nets))
@@ -154,13 +154,13 @@ def _passes(kernel: _Kernel, mesh: Mesh, hardware: Hardware, dtype: np.dtype) ->
 
 
 def _order(asked: AttentionChoice, hardware: Hardware) -> list[BackendName]:
-    """The paths to try. A CPU would only interpret a kernel, so it gets one only if asked."""
+    """Return the backends to try. A CPU only interprets a kernel, so it gets one only if asked."""
     usual: list[BackendName] = list(BACKENDS) if hardware.platform == "gpu" else ["portable"]
     if asked == "auto":
         return usual
     if asked == "portable":
         return [asked]
-    return [asked, *(path for path in usual if path not in (asked, "cudnn"))]
+    return [asked, *(backend for backend in usual if backend not in (asked, "cudnn"))]
 
 
 def _choose(
@@ -169,7 +169,7 @@ def _choose(
     dtype: np.dtype,
     unsupported_reason: UnsupportedReason,
 ) -> Execution:
-    """Each kind of layer gets the first path that can take it."""
+    """Give each kind of layer the first backend that can take it."""
     asked, kinds = model.config.attention, _kinds(model)
     if not kinds:
         return Execution(dtype)
@@ -183,11 +183,15 @@ def _choose(
             "Set it to auto or portable."
         )
     taken = {
-        requirements: next(path for path in order if not unsupported_reason(path, requirements))
+        requirements: next(
+            backend for backend in order if not unsupported_reason(backend, requirements)
+        )
         for requirements in kinds
     }
     main = min(taken.values(), key=order.index)
-    fallbacks = tuple((requirements, path) for requirements, path in taken.items() if path != main)
+    fallbacks = tuple(
+        (requirements, backend) for requirements, backend in taken.items() if backend != main
+    )
     return Execution(dtype, main, fallbacks=fallbacks)
 
 
@@ -196,21 +200,21 @@ def _kinds(model: ModelDefinition) -> list[Requirements]:
 
 
 def _failure(
-    path: BackendName,
+    backend: BackendName,
     requirements: Requirements,
     model: ModelDefinition,
     mesh: Mesh,
     dtype: np.dtype,
 ) -> str:
-    """How `path` differs from the portable one in layers with those needs, or nothing."""
-    if path == "portable":
+    """Return how `backend` differs from the portable one in such layers, or nothing."""
+    if backend == "portable":
         return ""
     spec, devices = model.spec, MeshShape.of(mesh).shard_devices
     failures = (
         failure_of(
             compare_with_portable,
             mesh.local_devices[0],
-            path=path,
+            backend=backend,
             dtype=dtype,
             head_dim=requirements.head_dim,
             group=attention.heads // math.lcm(attention.kv_heads, devices),
@@ -225,7 +229,7 @@ def _failure(
 
 
 def _explanation(
-    path: BackendName,
+    backend: BackendName,
     model: ModelDefinition,
     order: list[BackendName],
     unsupported_reason: UnsupportedReason,
@@ -233,11 +237,11 @@ def _explanation(
     if model.config.attention != "auto":
         reason = "--model.attention asks for it"
     elif order == ["portable"]:
-        reason = "the fast paths need an NVIDIA GPU, Ampere or later"
-    elif path == order[0]:
+        reason = "the fast backends need an NVIDIA GPU, Ampere or later"
+    elif backend == order[0]:
         reason = "that is the fastest on this GPU"
     else:
-        passed_over = order[: order.index(path)]
+        passed_over = order[: order.index(backend)]
         reasons = (unsupported_reason(earlier, _kinds(model)[0]) for earlier in passed_over)
         reason = ", and ".join(dict.fromkeys(reasons))
-    return f"Attention is {BACKENDS[path].title}, because {reason}."
+    return f"Attention is {BACKENDS[backend].title}, because {reason}."

@@ -38,7 +38,7 @@ def failure_of(check: Callable[..., Comparison], device: jax.Device, **case: Any
 
 @functools.cache
 def _software() -> tuple[list[str], str]:
-    """The versions of JAX's and NVIDIA's packages, and a hash of the code that is checked."""
+    """Return the versions of JAX's and NVIDIA's packages, and a hash of the code under check."""
     packages = ((one.name or "", one) for one in importlib.metadata.distributions())
     versions = [f"{n} {one.version}" for n, one in packages if n.startswith(("jax", "nvidia"))]
     root = Path(jaxrm.__file__).parent

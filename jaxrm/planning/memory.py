@@ -1,4 +1,4 @@
-"""What a device holds for a forward pass, and the mesh on which a model scores."""
+"""Estimate what a device holds in a forward pass, and choose the mesh on which a model scores."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from jaxrm.planning.sizes import most_tokens
 USABLE = 0.9
 """The share of memory that is planned with. The rest is for fragmentation and workspaces."""
 BLOCK_ROWS = 1.25
-"""The rows that experts' blocks have room for, for each choice of an expert."""
+"""The rows that an MoE layer allocates for each token and chosen expert."""
 
 
 def shard_bytes(param_specs: Iterable[ParamSpec], mesh: MeshShape) -> int:
@@ -49,7 +49,7 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
 
 
 def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
-    """Of attention's result, the mixer's projections, and the inside of the MLP, on one device."""
+    """Return one device's widths of attention's output, the projections, and the MLP's inside."""
     mixer, inner = layer.mixer, _inner_width(layer.mlp, tp)
     if isinstance(mixer, DeltaNetSpec):
         return 0, (mixer.weights - mixer.heads * mixer.value_dim) // tp, inner
@@ -59,7 +59,7 @@ def widths(layer: LayerSpec, tp: int) -> tuple[int, int, int]:
 
 
 def delta_net_bytes(layer: LayerSpec, tp: int) -> int:
-    """For each token, in a forward pass: its float32 vectors, and its share of a chunk's state."""
+    """Return a token's bytes in a forward pass: its vectors, and its share of a chunk's state."""
     mixer, chunk = layer.mixer, delta_rule.CHUNK
     if not isinstance(mixer, DeltaNetSpec):
         return 0
@@ -76,7 +76,7 @@ def _inner_width(mlp: MlpSpec | MoESpec, tp: int) -> int:
 
 
 def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> int:
-    """What the largest layer needs for each token while it runs."""
+    """Return the bytes that the largest layer needs for each token while it runs."""
     each = (widths(layer, mesh.tp) for layer in model.spec.layers)
     layer = max(16 * queries + 3 * dtype.itemsize * inner for queries, _, inner in each)
     layer = max(layer, *(delta_net_bytes(one, mesh.tp) for one in model.spec.layers))
@@ -91,8 +91,7 @@ def working_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> i
 def scoring_mesh(
     model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype, longest: int = 0
 ) -> MeshShape:
-    """Whole replicas if the model fits a device, so that no weight moves."""
-
+    """Return a mesh of whole replicas if the model fits a device, so that no weight moves."""
     fits = functools.partial(_has_room, model, hardware, dtype)
     return narrowest_mesh(model, devices, fits, longest, most_tokens(model, hardware))
 
@@ -100,7 +99,7 @@ def scoring_mesh(
 def generating_mesh(
     model: ModelDefinition, devices: int, hardware: Hardware, dtype: np.dtype
 ) -> MeshShape:
-    """The least `tp` with room. `fsdp` gathers all weights for each token, so it comes last."""
+    """Return the least `tp` with room. `fsdp` comes last, as it gathers weights for each token."""
     sizes = [tp for tp in model.spec.tp_sizes if devices % tp == 0]
     meshes = [MeshShape(dp=devices // tp, tp=tp) for tp in sizes[:-1]]
     meshes += [
@@ -130,7 +129,7 @@ def narrowest_mesh(
     tokens: int,
     least: int = 1,
 ) -> MeshShape:
-    """The least `cp` that the longest text needs, and then the least `fsdp` with room for `tokens`.
+    """Return the least `cp` for the longest text, and then the least `fsdp` that fits `tokens`.
 
     `fits` says whether a mesh has room for a data shard of so many tokens. Weights are split over
     a multiple of `least` devices. If nothing fits, this is the mesh that comes closest.

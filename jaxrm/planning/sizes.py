@@ -1,4 +1,4 @@
-"""How many tokens a device computes at once, and in rows of which lengths."""
+"""Choose how many tokens a device computes at once, and in rows of which lengths."""
 
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ from jaxrm.nn.stack import Execution
 from jaxrm.parallel.runtime import Hardware
 
 STEP_FRACTIONS = (1, 3 / 4, 5 / 8, 3 / 8)
-"""Of the largest micro-batch. Two or three of them can end any step within 1/8 of full."""
+"""Micro-batch sizes, as shares of the largest. Two or three end any step within 1/8 of full."""
 ACCELERATOR_FRACTIONS = (1, 5 / 8, 1 / 4)
-"""Where each shape takes seconds to compile. They pad as little, in a few more micro-batches."""
+"""Fewer sizes, for where each takes seconds to compile. They pad as little, in more batches."""
 CPU_TOKENS = 1536
 ACCELERATOR_TOKENS = 16384
 """Larger micro-batches than these are no faster."""
@@ -25,7 +25,7 @@ class Ladder(NamedTuple):
     """The sizes of micro-batch for requests, which may be anything from one short text up."""
 
     fractions: tuple[float, ...]
-    """Of the largest micro-batch."""
+    """The sizes, as shares of the largest micro-batch."""
     short_rows: tuple[int, ...]
     """The lengths of single rows that an accelerator also gets, however long a text may be."""
 
@@ -37,21 +37,21 @@ SERVING = Ladder((1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32), (4096, 2048, 1024, 512
 
 
 class LengthStats(NamedTuple):
-    """What the data asks of a row, in slots."""
+    """The lengths of the data, in tokens, from which batch shapes are chosen."""
 
     longest_text: int
     usual_example: int
     """The size that nearly all examples stay within."""
     step: int
-    """A usual step, over all devices."""
+    """The tokens of a usual step, over all devices."""
     short_example: int = 0
-    """As `usual_example`, of those that fit cuDNN's rows. 0 if the others have most tokens."""
+    """The usual size of the examples that fit cuDNN's rows, or 0 if the others have most tokens."""
     steps: float = 0
     """How many steps are sure to follow, and to repay a longer compile."""
 
 
 def most_tokens(model: ModelDefinition, hardware: Hardware) -> int:
-    """An extension keeps a micro-batch small: each token is compared with all side inputs."""
+    """Return the largest useful micro-batch. An extension compares each token with all inputs."""
     return CPU_TOKENS if hardware.platform == "cpu" or model.extension else ACCELERATOR_TOKENS
 
 
@@ -61,7 +61,7 @@ def step_fractions(hardware: Hardware) -> tuple[float, ...]:
 
 
 def short_example(sizes: np.ndarray) -> int:
-    """`LengthStats.short_example`, from the sizes of all the examples."""
+    """Return `LengthStats.short_example`, from the sizes of all the examples."""
     short = sizes[sizes <= cudnn.MAX_ROW_LENGTH]
     if 2 * short.sum() <= sizes.sum():
         return 0
@@ -75,7 +75,7 @@ def shapes_for(
     fractions: tuple[float, ...],
     usual_tokens: int | None = None,
 ) -> list[BatchShape]:
-    """Shapes of up to about `tokens` slots. The first is the usual one.
+    """Return shapes of up to about `tokens` slots. The first is the usual one.
 
     cuDNN pays for every pair of slots in a row, so its rows are as short as most examples allow,
     and the few texts that are far longer get one more shape.
@@ -106,12 +106,12 @@ def with_short_rows(shapes: list[BatchShape], ladder: Ladder) -> list[BatchShape
 
 
 def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[BatchShape]:
-    """Many rows of one length, for attention that pays for every pair of slots in a row."""
+    """Return shapes with rows of one length, for attention that pays for every pair of slots in a row."""
     counts = {max(round(tokens // length * part), 1) for part in fractions}
     return [BatchShape(rows, length) for rows in sorted(counts, reverse=True)]
 
 
 def row_class(length: int) -> int:
-    """The next power of two, or three quarters of it: 1,024, 1,536, 2,048, 3,072 and so on."""
+    """Round up to a power of two, or to three quarters of one: 1,024, 1,536, 2,048 and so on."""
     power = 1 << (length - 1).bit_length()
     return power * 3 // 4 if length <= power * 3 // 4 else power

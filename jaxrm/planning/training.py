@@ -1,4 +1,4 @@
-"""What a device holds in training, and the micro-batch and remat policy that fit beside it."""
+"""Estimate what a device holds in training, and choose a micro-batch and remat policy to fit."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ ParamSpecs = Mapping[str, ParamSpec]
 
 GIB = 1 << 30
 UNROLLED_FLOPS = 1.5e16
-"""What a device must compute in each layer, over a run, for unrolling to pay.
+"""The FLOPs that a device must compute in each layer, over a run, for unrolling to pay.
 
 That is 25 s of an H100, of which unrolling saves about 1.5 s. A layer takes as long to compile.
 """
@@ -46,7 +46,7 @@ MEMORY_ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """Bytes on one device. The first three are exact; `activations` is an estimate."""
+    """The bytes on one device. The first three are exact; `activations` is an estimate."""
 
     weights: int
     accumulator: int
@@ -91,9 +91,9 @@ def _reused_weights(model: ModelDefinition, mesh: MeshShape) -> int:
 
 
 def _token_bytes(model: ModelDefinition, mesh: MeshShape, execution: Execution) -> int:
-    """What the layers keep for the backward pass, and what one of them needs while it runs.
+    """Return a device's bytes for each token of its data shard.
 
-    It is a device's share, for each token of its data shard.
+    They are what the layers keep for the backward pass, and what one of them needs while it runs.
     """
     spec, size = model.spec, execution.dtype.itemsize
     total = working_bytes(model, mesh, execution.dtype)

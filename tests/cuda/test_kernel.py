@@ -28,7 +28,7 @@ def lower(path, card, head_dim, dtype, *, length=4096, heads=6, soft_cap=50.0, w
             scale=head_dim**-0.5,
             window=window,
             soft_cap=soft_cap,
-            path=path,
+            backend=path,
         )
         out, pull_back = jax.vjp(wrap(attend), q, k, v)
         return out, pull_back(out)

@@ -53,7 +53,7 @@ def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
 
     def no_gradient_for_keys(q, k, *rest, path, **settings):
         k = k if path == "portable" else jax.lax.stop_gradient(k)
-        return attend(q, k, *rest, path="portable", **settings)
+        return attend(q, k, *rest, backend="portable", **settings)
 
     monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)
     uncached = check.compare_with_portable.__wrapped__

@@ -56,7 +56,7 @@ def test_values_and_gradients_equal_the_portable_path(path, kv_heads, head_dim, 
             scale=head_dim**-0.5,
             window=window and jnp.int32(window),
             soft_cap=None,
-            path=path,
+            backend=path,
         )
         with jax.default_matmul_precision("highest"):
             out, backward = jax.vjp(attend, *(a.astype(dtype) for a in (q, k, v)))

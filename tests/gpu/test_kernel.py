@@ -129,7 +129,7 @@ def test_long_rows_and_huge_logits(kernel, length, shift):
             scale=dense.SCALE,
             window=jnp.int32(length // 4),
             soft_cap=None,
-            path=path,
+            backend=path,
         )
         inputs = [jnp.asarray(x.astype(jnp.bfloat16), dtype) for x in (q, k, v, cotangent)]
         return [np.float32(x)[..., 1:] for x in dense.value_and_gradients(attend, inputs)]

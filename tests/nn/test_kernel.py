@@ -16,7 +16,7 @@ both_kernels = pytest.mark.parametrize("path", ["pallas", "mosaic"])
 def attention(path, positions, subtree_end, window=None, soft_cap=None):
     return functools.partial(
         tree_attention,
-        path=path,
+        backend=path,
         positions=positions,
         subtree_end=subtree_end,
         scale=dense.SCALE,

@@ -174,7 +174,7 @@ def test_a_check_fails_on_one_wrong_copy_and_on_two_runs_that_differ_in_one_bit(
 
 def test_a_kernel_that_was_asked_for_must_pass(monkeypatch):
     break_paths(monkeypatch, "pallas")
-    with pytest.raises(UserError, match=r"pallas attention path failed.*dq nan"):
+    with pytest.raises(UserError, match=r"pallas attention backend failed.*dq nan"):
         checked_paths(model("pallas"))
 
 

@@ -18,6 +18,8 @@ from jaxrm.inference.evaluation.assessment import Scored
 
 logger = logging.getLogger(__name__)
 
+# The weights follow the code of allenai/reward-bench, where `math-prm` counts as 984. An early
+# revision of it swaps the two counts of `xstest`.
 SECTIONS = {
     "Chat": {"alpacaeval-easy": 100, "alpacaeval-length": 95, "alpacaeval-hard": 95}
     | {"mt-bench-easy": 28, "mt-bench-med": 40},

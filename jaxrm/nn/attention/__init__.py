@@ -17,13 +17,13 @@ def tree_attention(
     scale: float,
     window: Int[Array, ""] | None,
     soft_cap: float | None,
-    path: BackendName,
+    backend: BackendName,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows length heads head_dim"]:
-    """Attend from each token to itself and its ancestors, with the backend that `path` names.
+    """Attend from each token to itself and its ancestors, with the backend that `backend` names.
 
     An attention sink is one more logit in each softmax of its head. It has no value, scale or cap.
     """
-    return BACKENDS[path].load()(
+    return BACKENDS[backend].load()(
         q, k, v, positions, subtree_end, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks
     )

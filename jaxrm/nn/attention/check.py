@@ -26,7 +26,7 @@ Its smallest grid then has 1,920 programs of 64 tokens, for an H100's 132 SMs.
 
 @functools.cache
 def compare_with_portable(
-    path: BackendName,
+    backend: BackendName,
     device: jax.Device,
     dtype: DTypeLike,
     *,
@@ -36,7 +36,7 @@ def compare_with_portable(
     soft_cap: float | None = None,
     sinks: bool = False,
 ) -> Comparison:
-    """Compare both passes of the backend `path` in `dtype` with the portable one in float32.
+    """Compare both passes of the backend `backend` in `dtype` with the portable one in float32.
 
     `group` is the number of query heads for each KV head.
     """
@@ -61,7 +61,7 @@ def compare_with_portable(
                 window=window,
                 soft_cap=soft_cap,
                 sinks=None if sink_logits is None else jnp.asarray(sink_logits),
-                path=backend,
+                backend=backend,
             )
             out, pull_back = jax.vjp(attend, *qkv)
             return dict(zip(("values", "dq", "dk", "dv"), (out, *pull_back(d_out)), strict=True))
@@ -72,8 +72,8 @@ def compare_with_portable(
 
     expected = runner("portable", np.dtype("float32"), 1)()
     # cuDNN adds the queries' gradient up with atomics.
-    may_vary = "dq" if path == "cudnn" else ""
-    return compare(runner(path, dtype, copies), expected, dtype, may_vary)
+    may_vary = "dq" if backend == "cudnn" else ""
+    return compare(runner(backend, dtype, copies), expected, dtype, may_vary)
 
 
 def _trees(stretch: int) -> tuple[np.ndarray, np.ndarray]:
