@@ -15,9 +15,6 @@ import pytest
 if "JAXRM_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxrm-tests-")
     os.environ["JAXRM_TEST_CACHE"] = _cache.name
-if "PYTEST_XDIST_WORKER" not in os.environ:  # Never kept, since its keys don't cover the source.
-    _programs = tempfile.TemporaryDirectory(prefix="jaxrm-programs-")
-    os.environ["JAXRM_TEST_PROGRAMS"] = _programs.name
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = os.environ["JAXRM_TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = "-1"  # Under a cap, each save lists the folder.
@@ -52,12 +49,6 @@ gc.set_threshold(100_000, 20, 100)
 # For `local_runs`. Child processes are given this path too.
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
-SHARING_PROGRAMS = (
-    *("tests/documents/test_runs", "tests/inference/", "tests/manual/", "tests/objectives/"),
-    *("tests/resume/", "tests/sampling/", "tests/solving/", "tests/training/test_optimizer"),
-)
-"""The tests that run the same models again and again: see `shared_programs.py`."""
-
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
@@ -67,29 +58,16 @@ def pytest_xdist_make_scheduler(config, log):
     return WorkStealingScheduling(config, log) if config.getvalue("dist") == "load" else None
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leave out the slow tests, unless the command chooses tests by a path, `-k` or `-m`."""
+    if any(map(config.getoption, ("file_or_dir", "keyword", "markexpr"))):
+        return
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_collection_finish():
     gc.freeze()  # The imports are done, and no collection need walk them again.
-
-
-@functools.cache
-def _program_store():
-    from tests import shared_programs
-
-    return shared_programs.Store(Path(os.environ["JAXRM_TEST_PROGRAMS"]))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item, nextitem):
-    """Unlike a fixture, this covers the setting up of the session's fixtures too."""
-    if not item.nodeid.startswith(SHARING_PROGRAMS):
-        return (yield)
-    from tests import shared_programs
-
-    with shared_programs.sharing(_program_store()):
-        result = yield
-    if nextitem is None or nextitem.path != item.path:
-        _program_store().forget()
-    return result
 
 
 @pytest.fixture(scope="session")
