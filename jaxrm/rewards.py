@@ -1,4 +1,10 @@
-"""Reward functions for TRL and verl. Against a server they import neither JAX nor a model."""
+"""This module provides reward functions for TRL and verl.
+
+As a client of `jaxrm serve` it needs only the standard library of Python 3.10, so it works after
+`pip install --no-deps` beside any trainer. Every module that it imports must keep to that.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import hashlib
@@ -8,7 +14,7 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from jaxrm.data.columns import COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
@@ -17,24 +23,64 @@ from jaxrm.remote import Remote, is_url
 from jaxrm.storage.paths import with_home
 
 if TYPE_CHECKING:
+    from jaxrm.data.config import SpecialTokens
     from jaxrm.inference.engine import InferenceEngine
+    from jaxrm.inference.lines import Reduce
+    from jaxrm.inference.options import ComputeType, Quantize, Side
+    from jaxrm.nn.attention import AttentionChoice
 
 __all__ = ["Reward", "compute_score"]
 
-_in_process = threading.Lock()
-"""verl calls from many threads, and a tokenizer takes one."""
-_rewards: dict[str, tuple[list[int], "Reward"]] = {}
+_lock = threading.Lock()
+"""Guards `_cached_rewards` and the models in this process, as verl calls from many threads."""
+_cached_rewards: dict[str, tuple[list[int], Reward]] = {}
+"""The `Reward` for each model and options of `compute_score`, with the times of its files."""
 
 
 class Reward:
-    """A reward function for TRL's `GRPOTrainer`.
+    """A reward function for TRL's `GRPOTrainer`, which asks a server or runs a model itself.
 
-    `model` is the URL of a `jaxrm serve`, or a model to load here, with `Scorer`'s `options`.
-    A server takes only `truncate`, `as_chat` and `special_tokens` of those. If it is busy or not up
-    yet, it is asked again for `timeout` seconds. `reduce` is as in `Scorer.score`. A model is
-    loaded at the first call, and kept by this `Reward` alone. TRL logs its metrics under `name`,
-    which by default is made of the model's name and the options. A causal LM without a verdict is
-    refused, unless `log_probability` asks for that of the completion.
+    A model in this process is loaded at the first call, and belongs to this `Reward` alone.
+
+    The arguments from `truncate` on are `Scorer`'s, and None leaves each at its default. With a
+    server, those from `max_length` on are refused: they are flags of `jaxrm serve`.
+
+    Args:
+        model: The URL of a `jaxrm serve`, or a model to load in this process: an export, a run
+            folder, a checkpoint or a hub id.
+        name: The name under which TRL logs the reward. By default it is the model's name, with a
+            short hash of `reduce` and `Scorer`'s options if any are given.
+        api_key: The server's key. By default it is `$JAXRM_API_KEY`.
+        timeout: The seconds for which a request is retried while the server is busy or down.
+        reduce: How a solution's step scores become one reward: "min", "product" or "last".
+        log_probability: Whether a causal LM may give the completion's log-probability as its
+            reward. Otherwise it needs `verdict_tokens` or a `reference`.
+        truncate: The part that a text loses if it is too long: "left", "right" or "middle". By
+            default it is as in training.
+        as_chat: Whether a plain prompt and its completion are rendered as the turns of a chat. By
+            default it is as in training.
+        special_tokens: Whether a control token that a text spells is read as that token ("parse"),
+            stays text ("text"), or stays text where it could forge a chat's turn ("auto"). By
+            default it is as in training.
+        max_length: The most tokens in a text. By default it is as in training.
+        mesh: The sizes of the mesh's axes, as in "fsdp=2,tp=2". By default a model that fits is
+            replicated, and under a launcher such as `torchrun` each rank uses only its own GPU.
+        cpu_devices: The number of devices to emulate on the CPU.
+        dtype: The compute type: "auto", "float32", "bfloat16" or "float16".
+        attention: The attention backend, as `--model.attention` names it.
+        base: The model that a state dict belongs to, or the place where an adapter's base is now.
+        quantize: How the base was stored while an adapter from elsewhere trained: "none" or "nf4".
+        allow_omissions: Whether to score a record although a part of it can't reach the model. By
+            default it is as in training.
+        reference: The model that a causal LM was tuned from. The reward is then their
+            log-probability ratio, as in DPO.
+        weights: The weights that join several outputs into one reward, as a mapping or as in
+            "helpfulness=1,verbosity=-0.2".
+        step_separator: The text that follows each step of a solution. By default it is as in
+            training, or a line break for a process model from elsewhere.
+        verdict_tokens: Two words, such as ("No", "Yes"). A causal LM's reward is then the logit of
+            the second minus that of the first.
+        verdict_prompt: The question that those words answer, which follows the completion.
     """
 
     def __init__(
@@ -44,58 +90,112 @@ class Reward:
         name: str = "",
         api_key: str = "",
         timeout: float = 600,
-        reduce: Literal["min", "product", "last"] | None = None,
+        reduce: Reduce | None = None,
         log_probability: bool = False,
-        **options: Any,
+        truncate: Side | None = None,
+        as_chat: bool | None = None,
+        special_tokens: SpecialTokens | None = None,
+        max_length: int | None = None,
+        mesh: str | None = None,
+        cpu_devices: int | None = None,
+        dtype: ComputeType | None = None,
+        attention: AttentionChoice | None = None,
+        base: str | None = None,
+        quantize: Quantize | None = None,
+        allow_omissions: bool | None = None,
+        reference: str | Path | None = None,
+        weights: str | Mapping[str, float] | None = None,
+        step_separator: str | None = None,
+        verdict_tokens: tuple[str, str] | None = None,
+        verdict_prompt: str | None = None,
     ) -> None:
-        self._model, self._options, self._log_probability = str(model), options, log_probability
-        self.__name__ = name or _default_name(self._model, reduce, options)
-        api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
-        self._server = Remote(self._model, api_key, timeout, "reward") if is_url(model) else None
-        if self._server and (own := [key for key in options if key not in IN_REQUESTS]):
-            raise UserError(f"A server has its own {', '.join(own)}. Set that in jaxrm serve.")
+        options = {
+            "truncate": truncate,
+            "as_chat": as_chat,
+            "special_tokens": special_tokens,
+            "max_length": max_length,
+            "mesh": mesh,
+            "cpu_devices": cpu_devices,
+            "dtype": dtype,
+            "attention": attention,
+            "base": base,
+            "quantize": quantize,
+            "allow_omissions": allow_omissions,
+            "reference": reference,
+            "weights": weights,
+            "step_separator": step_separator,
+            "verdict_tokens": verdict_tokens,
+            "verdict_prompt": verdict_prompt,
+        }
+        self._options = {key: value for key, value in options.items() if value is not None}
+        self._model = str(model)
         self._reduce = reduce
+        self._log_probability = log_probability
+        self.__name__ = name or _default_name(self._model, reduce, self._options)
         self._tally: Tally | None = None
         self._engine: InferenceEngine | None = None
+        self._server: Remote | None = None
+        if is_url(model):
+            refused = [key for key in self._options if key not in IN_REQUESTS]
+            if refused:
+                raise UserError(
+                    f"A server has its own {', '.join(refused)}. Set that in jaxrm serve."
+                )
+            api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
+            self._server = Remote(self._model, api_key, timeout, "reward")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy loads the model again, in the process that calls it."""
+        """Leave the model out of a pickle, so that a copy loads it in its own process."""
         return self.__dict__ | {"_engine": None}
 
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
     ) -> list[float]:
-        """Return a reward for each prompt and completion. Both are plain text, or both messages.
+        """Return a reward for each prompt and its completion.
 
-        Of the data set's other `columns`, those that `Scorer` gives to the model are used.
+        Args:
+            prompts: Plain texts, or lists of messages.
+            completions: One for each prompt, in the same form.
+            **columns: The data set's other columns, as TRL passes them. `system`, `history`,
+                `tools`, `functions` and `chat_template_kwargs` reach the model, and no other does.
         """
-        records = [{"prompt": p, "response": c} for p, c in zip(prompts, completions, strict=True)]
-        for name, values in _context(columns).items():
+        records = [
+            {"prompt": prompt, "response": completion}
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        for name, values in _model_columns(columns).items():
             if not isinstance(values, list) or len(values) != len(records):
                 raise UserError(f"{name} should be a list with one item for each completion.")
             for record, value in zip(records, values, strict=True):
                 record[name] = value
         if self._server:
-            lines = self._server.score(records, {"reduce": self._reduce, **self._options})
-            self._tally = self._tally or Tally()
-            for line in lines:
-                self._tally.add(line)
-            self._tally.warn()
+            results = self._score_on_server(self._server, records)
         else:
-            with _in_process:
-                loading = self._model, self._options, self._log_probability
-                engine = self._engine = self._engine or _load(*loading)
-                self._tally = self._tally or engine.tally()
-                lines = list(engine.score_records(records, reduce=self._reduce, tally=self._tally))
-        for number, line in enumerate(lines, 1):
-            if "error" in line:
-                raise RunError(f"{self._model}, completion {number}: {line['error']}")
-        if lines and isinstance(lines[0]["score"], list):
+            results = self._score_in_process(records)
+        for number, result in enumerate(results, 1):
+            if "error" in result:
+                raise RunError(f"{self._model}, completion {number}: {result['error']}")
+        if results and isinstance(results[0]["score"], list):
             raise UserError(
                 f"A reward is one number, and {self._model} gives several. Join them with "
                 "`weights`, or on a server with --weights."
             )
-        return [line["score"] for line in lines]
+        return [result["score"] for result in results]
+
+    def _score_on_server(self, server: Remote, records: list[Any]) -> list[dict[str, Any]]:
+        results = server.score(records, {"reduce": self._reduce, **self._options})
+        self._tally = self._tally or Tally()
+        for result in results:
+            self._tally.add(result)
+        self._tally.warn()
+        return results
+
+    def _score_in_process(self, records: list[Any]) -> list[dict[str, Any]]:
+        with _lock:
+            if self._engine is None:
+                self._engine = _load_engine(self._model, self._options, self._log_probability)
+            self._tally = self._tally or self._engine.tally()
+            return list(self._engine.score_records(records, reduce=self._reduce, tally=self._tally))
 
 
 def compute_score(
@@ -110,12 +210,24 @@ def compute_score(
     options: Mapping[str, Any] | None = None,
     **_: Any,
 ) -> float:
-    """A custom reward function for verl, whose `reward_kwargs` are the arguments after the star.
+    """Return one rollout's reward, as verl's custom reward function.
 
-    verl passes no prompt, so it is read from `extra_info[prompt_key]`. With `chat`, a plain prompt
-    is a user's turn. `extra_info` may also hold columns such as `tools`. `options` go to `Reward`.
+    verl passes the first four arguments. Give the others as its `reward_kwargs`.
+
+    Args:
+        data_source: The data set's name, which is not used.
+        solution_str: The response to score.
+        ground_truth: The right answer, which is not used.
+        extra_info: The row's `extra_info`. It must hold the prompt, which verl does not pass
+            otherwise, and may hold columns such as `tools`.
+        model: The URL of a `jaxrm serve`, or a model to load in this process.
+        prompt_key: The prompt's key in `extra_info`. The prompt is a text or a list of messages.
+        chat: Whether a plain prompt and the response are rendered as the turns of a chat.
+        options: The keyword arguments of `Reward`.
     """
-    if (prompt := (extra_info or {}).get(prompt_key)) is None:
+    extra_info = extra_info or {}
+    prompt = extra_info.get(prompt_key)
+    if prompt is None:
         raise UserError(
             f"extra_info has no {prompt_key!r}. Put the prompt there, or name its key with "
             f"prompt_key. It has: {', '.join(extra_info or ['nothing'])}."
@@ -124,48 +236,67 @@ def compute_score(
         prompt = list(prompt)  # Parquet gives messages as an array.
     elif chat:
         prompt = [{"role": "user", "content": prompt}]
-    options = options or {}
-    with _in_process:  # One `Reward` for all of verl's calls, so that it loads and warns once.
-        key, version = repr((model, options)), _version(model)
-        if key not in _rewards or _rewards[key][0] != version:
-            _rewards[key] = version, Reward(model, **options)
-        reward = _rewards[key][1]
-    columns = {name: [value] for name, value in _context(extra_info or {}).items()}
+    reward = _cached_reward(model, options or {})
+    columns = {name: [value] for name, value in _model_columns(extra_info).items()}
     return reward([prompt], [solution_str], **columns)[0]
 
 
-def _context(columns: Mapping[str, Any]) -> dict[str, Any]:
+def _cached_reward(model: str, options: Mapping[str, Any]) -> Reward:
+    """Return the same `Reward` until its model's files change, so that it loads and warns once."""
+    key = repr((model, options))
+    with _lock:
+        times = [] if is_url(model) else _modification_times(model)
+        if key not in _cached_rewards or _cached_rewards[key][0] != times:
+            _cached_rewards[key] = times, Reward(model, **options)
+        return _cached_rewards[key][1]
+
+
+def _modification_times(model: str) -> list[int]:
+    """Return the times of the files that change when a model is saved or trained into a folder."""
+    path = Path(with_home(model))
+    if path.is_file():
+        return [path.stat().st_mtime_ns]
+    patterns = ("*.safetensors", "*.bin", "export/jaxrm.json")
+    return sorted(file.stat().st_mtime_ns for pattern in patterns for file in path.glob(pattern))
+
+
+def _model_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Return the columns that reach the model, in JSON's types, as a server needs them."""
 
-    def plain(value: Any) -> Any:
+    def array_to_list(value: Any) -> Any:
         if not hasattr(value, "tolist"):
             raise UserError(f"A column for the model holds {value!r}, which is not JSON.")
         return value.tolist()
 
-    kept = {k: v for k, v in columns.items() if column_name(k) in COLUMNS and v is not None}
-    return json.loads(json.dumps(kept, default=plain))
+    kept = {
+        name: value
+        for name, value in columns.items()
+        if column_name(name) in COLUMNS and value is not None
+    }
+    return json.loads(json.dumps(kept, default=array_to_list))
 
 
 def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) -> str:
     """Return a name that differs between rewards, and is the same in every process of a trainer."""
-    name = re.sub(r"[^\w.-]+", "_", re.sub(r"^\w+://([^/]*@)?", "", model)).strip("_")
+    without_scheme_and_login = re.sub(r"^\w+://([^/]*@)?", "", model)
+    name = re.sub(r"[^\w.-]+", "_", without_scheme_and_login).strip("_")
     if not (reduce or options):
         return name
     settings = json.dumps([reduce, options], sort_keys=True, default=str)
     return f"{name}_{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
 
 
-def _version(model: str) -> list[int]:
-    """Changes when another model is saved in a local folder, or trained into it."""
-    patterns = ("*.safetensors", "*.bin", "export/jaxrm.json")
-    folder = Path(with_home(model))
-    files = [folder] if folder.is_file() else (f for p in patterns for f in folder.glob(p))
-    return sorted(file.stat().st_mtime_ns for file in files)
-
-
-def _load(model: str, options: dict[str, Any], log_probability: bool) -> "InferenceEngine":
-    from jaxrm.inference.engine import InferenceEngine
-    from jaxrm.parallel.launchers import take_own_gpu
+def _load_engine(model: str, options: dict[str, Any], log_probability: bool) -> InferenceEngine:
+    """Load a model into a trainer's process, and refuse one whose scores are no rewards."""
+    try:
+        from jaxrm.inference.engine import InferenceEngine
+        from jaxrm.parallel.launchers import take_own_gpu
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{model} is no URL, and loading a model in this process needs {error.name}. Start "
+            "`jaxrm serve` in an environment of its own and pass its URL, with http://, or install "
+            "jaxrm here with its dependencies."
+        ) from error
 
     # JAX would otherwise take three quarters of the GPU, which the policy needs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -179,7 +310,6 @@ def _load(model: str, options: dict[str, Any], log_probability: bool) -> "Infere
                 'which favours short ones. For its verdict, pass verdict_tokens=("No", "Yes") and '
                 "verdict_prompt. For the log-probability, pass log_probability=True."
             )
-        engine.score_spec = dataclasses.replace(
-            engine.score_spec, tokens_known=True
-        )  # Or it is refused.
+        # The engine refuses to score with a causal LM from elsewhere, unless this is set.
+        engine.score_spec = dataclasses.replace(engine.score_spec, tokens_known=True)
     return engine

@@ -3,11 +3,16 @@
 import concurrent.futures
 import dataclasses
 import functools
+import inspect
+import json
 import pickle
+import pkgutil
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -16,6 +21,7 @@ import trl
 from trl.trainer.utils import get_callable_name
 
 import jaxrm
+from jaxrm.inference.options import ScoreOptions
 from jaxrm.rewards import Reward, compute_score
 from tests.inference.references import CHAT, some_texts, stock_scores
 from tests.inference.servers import engine_of, metric, serving, wait_until
@@ -84,6 +90,20 @@ def test_trl_finds_a_name_for_each_reward():
     names = list(map(get_callable_name, rewards))
     assert names[:3] == ["a_export", "b_export", "127.0.0.1_1"]
     assert len(set(names)) == 5 and names[4] == names[5]
+    # Users' dashboards depend on these names.
+    assert Reward("rm", mesh="auto", as_chat=False).__name__ == "rm_a85d50"
+    assert Reward("rm", reduce="min", verdict_tokens=("No", "Yes")).__name__ == "rm_305ef2"
+
+
+def test_a_reward_takes_documents_and_passes_on_each_option_of_a_scorer():
+    keywords = inspect.signature(Reward).parameters.keys()
+    options = {field.name: f"its {field.name}" for field in dataclasses.fields(ScoreOptions)}
+    others = {"model", "name", "api_key", "timeout", "reduce", "log_probability"}
+    assert keywords - others == options.keys()
+    assert [name for name in keywords if f" {name}: " not in Reward.__doc__] == []
+    with mock.patch("jaxrm.inference.engine.InferenceEngine") as engine:
+        Reward("rm", **options)([], [])
+    engine.assert_called_once_with("rm", **options)
 
 
 def test_the_columns_that_a_template_reads_reach_the_model(stranger, tmp_path):
@@ -153,6 +173,33 @@ def test_a_failure_is_an_error_and_never_a_reward(client):
             Reward(f"http://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.2)(["a"], ["b"])
 
 
-def test_a_client_imports_no_jax():
-    code = "import sys, jaxrm.rewards; sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+BARE_CLIENT = """
+import json, sys
+root, url, folder = sys.argv[1:]
+sys.path.append(root)
+from jaxrm import UserError
+from jaxrm.rewards import Reward, compute_score
+
+(plain,) = Reward(url, api_key="sesame")(["Hi"], [" you"])
+chat = compute_score("", "Hello", "", {"question": "Hi"}, model=url, options={"api_key": "sesame"})
+try:
+    Reward(folder)(["Hi"], [" you"])
+except UserError as error:
+    print(json.dumps([[plain, chat], str(error)]))
+"""
+
+
+def test_the_client_needs_only_the_standard_library(client, stranger):
+    """`-I -S` hides every installed package."""
+    root = Path(jaxrm.__file__).parents[1]
+    command = [sys.executable, "-I", "-S", "-c", BARE_CLIENT, root, client.server.url, stranger]
+    scores, refusal = json.loads(subprocess.check_output(command))
+    np.testing.assert_allclose(scores, stock_scores(stranger, ["Hi you", CHAT]), atol=1e-5)
+    assert f"{stranger} is no URL" in refusal and "with its dependencies" in refusal
+
+
+def test_each_public_name_loads_and_no_submodule_can_hide_it():
+    """Python sets an imported submodule as an attribute, which would win over the lazy name."""
+    assert {module.name for module in pkgutil.iter_modules(jaxrm.__path__)}.isdisjoint(dir(jaxrm))
+    assert "Scorer" in dir(jaxrm) and all(callable(getattr(jaxrm, name)) for name in dir(jaxrm))
+    assert not hasattr(jaxrm, "Nothing")
