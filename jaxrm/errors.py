@@ -1,9 +1,9 @@
-"""Failures that are reported as one message, without a traceback."""
+"""This module defines the errors that a command reports as one message, without a traceback."""
 
 
 class UserError(Exception):
-    """A mistake that the user can mend: a bad flag, file, record, model or mesh."""
+    """Reports a mistake that the user can mend: a bad flag, file, record, model or mesh."""
 
 
 class RunError(Exception):
-    """A run that was set up correctly and cannot go on: a full disk, a diverged loss."""
+    """Reports that a run was set up correctly and can't go on, as when the disk is full."""

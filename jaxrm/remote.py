@@ -1,4 +1,7 @@
-"""Ask a server over HTTP, and ask again while it is busy or away. This imports nothing heavy."""
+"""Send HTTP requests to a server, and retry them while it is busy or down.
+
+`jaxrm.rewards` uses this module, so it imports only the standard library.
+"""
 
 import dataclasses
 import http.client
@@ -12,7 +15,7 @@ from typing import Any
 
 from jaxrm.errors import RunError, UserError
 
-_RECORDS_AT_ONCE = 256
+_MAX_RECORDS_PER_REQUEST = 256
 
 
 def is_url(name: object) -> bool:
@@ -20,24 +23,30 @@ def is_url(name: object) -> bool:
 
 
 class Refused(UserError):
-    """The server found fault with the request."""
+    """Reports that the server rejected a request, with the 4xx code in `status`."""
 
     status = 400
 
 
 class ServerFault(RunError):
-    """The server answered, with a fault of its own that asking again won't mend."""
+    """Reports a 5xx status or a malformed reply, which a retry would not mend."""
 
 
 class Reply:
-    """A body that fails after `timeout` seconds without progress, whatever else still arrives."""
+    """Reads the body of a response, as JSON or as server-sent events.
+
+    Reading fails once `timeout` seconds have passed since `note_progress` was last called, even if
+    the server still sends bytes to keep the connection alive.
+    """
 
     def __init__(self, timeout: float, cancelled: threading.Event) -> None:
-        self._timeout, self._cancelled = timeout, cancelled
+        self._timeout = timeout
+        self._cancelled = cancelled
         self.response: Any = None
         self.note_progress()
 
     def note_progress(self) -> None:
+        """Start the timeout again."""
         self.deadline = time.monotonic() + self._timeout
 
     @property
@@ -45,13 +54,14 @@ class Reply:
         return self.response.headers.get_content_type() == "text/event-stream"
 
     def json(self) -> Any:
+        """Return the whole body, parsed as JSON."""
         content = b"".join(self._chunks())
-        if self.response.length:
+        if self.response.length:  # The bytes that Content-Length promised and that did not come.
             raise http.client.IncompleteRead(content, self.response.length)
         return json.loads(content)
 
     def events(self) -> Iterator[Any]:
-        """The data of server-sent events, up to OpenAI's mark of their end."""
+        """Yield the JSON of each server-sent event, until OpenAI's `[DONE]`."""
         rest = b""
         for chunk in self._chunks():
             *lines, rest = (rest + chunk).split(b"\n")
@@ -71,13 +81,16 @@ class Reply:
 
 @dataclasses.dataclass(frozen=True)
 class Remote:
+    """Sends JSON requests to one server, and retries them with exponential backoff."""
+
     url: str
     api_key: str
     timeout: float
-    """Seconds for which a request is tried again, and for which a try may make no progress."""
+    """The seconds for which a request is retried, and for which an attempt may make no progress."""
     gives: str
-    """What a message says that it did not give."""
+    """What an error message calls the result that did not come, such as "reward"."""
     retried: Collection[int] = (429, 503)
+    """The HTTP statuses after which a request is retried."""
 
     def ask(
         self,
@@ -86,17 +99,26 @@ class Remote:
         read: Callable[[Reply], Any] = Reply.json,
         cancelled: threading.Event | None = None,
     ) -> Any:
-        """A GET without a body. If `read` raises an `OSError`, the request is tried again."""
+        """Send a request, and return what `read` makes of the reply.
+
+        Args:
+            path: The route, which is appended to the server's URL.
+            body: The JSON to POST. Without it the request is a GET.
+            read: A function of the reply. If it raises an `OSError`, the request is retried.
+            cancelled: An event that another thread may set, to stop the reading and the retries.
+        """
         content = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url.rstrip("/") + path, content, headers)
         if self.api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-        cancelled, deadline, pause = cancelled or threading.Event(), None, 0.05
+        cancelled = cancelled or threading.Event()
+        deadline = None
+        pause = 0.05
         while True:
             reply = Reply(self.timeout, cancelled)
             try:
-                return self._try(request, reply, read)
+                return self._attempt(request, reply, read)
             except http.client.InvalidURL as error:
                 raise UserError(f"{self.url} is no URL: {error}.") from None
             except (OSError, http.client.HTTPException) as error:
@@ -104,13 +126,14 @@ class Remote:
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 message = f"{self.url} answered {path} in an unknown form: {error!r}"
                 raise ServerFault(message) from None
-            # Later tries don't put it off, or a reply that always breaks would be tried for ever.
+            # The first attempt sets the deadline, or a reply that always breaks off after some
+            # progress would be retried for ever.
             deadline = deadline or reply.deadline
             if time.monotonic() + pause > deadline or cancelled.wait(pause):
                 raise RunError(f"{self.url} gave no {self.gives} in {self.timeout:g} s: {cause}")
             pause = min(2 * pause, 2)
 
-    def _try(
+    def _attempt(
         self, request: urllib.request.Request, reply: Reply, read: Callable[[Reply], Any]
     ) -> Any:
         try:
@@ -121,7 +144,7 @@ class Remote:
                 raise self.fault(error.code, error.read(1000).decode(errors="replace")) from None
 
     def fault(self, status: int, message: str) -> Exception:
-        """What to raise for a status, which may also have come within a stream."""
+        """Return the exception for an error status, from a response or from inside a stream."""
         if status in self.retried:
             return ConnectionError(f"{status} {message}")
         if status >= 500:
@@ -131,10 +154,10 @@ class Remote:
         return refusal
 
     def score(self, records: Sequence[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        """The lines that a `jaxrm serve` gives, in requests as large as it takes."""
+        """Return each record's result from a `jaxrm serve`, halving a request that is too large."""
         if not records:
             return []
-        if len(records) <= _RECORDS_AT_ONCE:
+        if len(records) <= _MAX_RECORDS_PER_REQUEST:
             try:
                 return self.ask("/score", {"records": records, **options})["results"]
             except Refused as refusal:

@@ -1,6 +1,6 @@
-"""Counts of what happened to records on their way to a score, and one warning for each kind.
+"""Count the records that were truncated or look misformatted, and warn once of each kind.
 
-It imports nothing heavy, since a client of the server counts too.
+The server's client uses this module too, so it imports only the standard library.
 """
 
 import collections
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
 """The options of a scorer that one request to a server may change."""
 IN_LINES = ("tokens_cut", "responses_lost", "steps_lost", "control_tokens")
-"""A record's line has these counts, unless they are 0."""
+"""The counts that a record's result includes, unless they are 0."""
 
 _WARNINGS = {
     "tokens_cut": "were cut to {limit}. --max-length raises the limit, and --truncate chooses "
@@ -34,20 +34,29 @@ _WARNINGS = {
 
 
 class Tally:
+    """Counts the scored records to which each warning applies, and logs each warning once.
+
+    Args:
+        max_length: The length to which texts are truncated, if it is known.
+        unit: What the warnings call the records, in the plural.
+    """
+
     def __init__(self, max_length: int | None = None, unit: str = "records") -> None:
-        self._limit, self._unit = f"{max_length} tokens" if max_length else "length", unit
-        self.total, self.counts = 0, collections.Counter[str]()
-        self._said: set[str] = set()
+        self._limit = f"{max_length} tokens" if max_length else "length"
+        self._unit = unit
+        self._logged: set[str] = set()
+        self.total = 0
+        self.counts = collections.Counter[str]()
 
     def add(self, metadata: Mapping[str, Any]) -> None:
-        """Of one record."""
+        """Count one record, and each warning that is a key of its metadata."""
         self.total += 1
         self.counts.update(kind for kind in metadata if kind in _WARNINGS)
 
     def warn(self) -> None:
-        """Of each kind that it has not warned of yet."""
+        """Log each warning that applies to some record and has not been logged yet."""
         for kind, message in _WARNINGS.items():
-            if self.counts[kind] and kind not in self._said:
-                self._said.add(kind)
+            if self.counts[kind] and kind not in self._logged:
+                self._logged.add(kind)
                 share = f"{self.counts[kind]:,} of {self.total:,} {self._unit}"
                 logger.warning("%s %s", share, message.format(limit=self._limit))

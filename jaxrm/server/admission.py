@@ -1,4 +1,4 @@
-"""Let a request in, or turn it away: the key, the size of its body, and room in the queue."""
+"""Admit or reject a request, by its API key, the size of its body and the room in the queue."""
 
 import asyncio
 import contextlib
@@ -8,101 +8,126 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
-from jaxrm.server.config import Refusal, ServerConfig
-from jaxrm.server.monitor import Monitor
+from jaxrm.server.config import HttpError, ServerConfig
+from jaxrm.server.metrics import Metrics
 
 BODY_SECONDS = 60
-"""A client that stalls must not keep its place, or hold up a shutdown, for ever."""
-_DISCARDED_BYTES = 64_000_000
+"""The timeout for a body, so that a stalled client can't stay in the queue or delay a shutdown."""
+_MAX_DISCARDED_BYTES = 64_000_000
 
 T = TypeVar("T")
-Hold = Callable[[int], None]
-"""Counts so many more bytes against the queue, until the request is answered."""
+Reserve = Callable[[int], None]
+"""A function that counts more bytes against the queue's limit, until the request is answered."""
 
 
 class Admission:
-    """It lives in the event loop's thread, so it needs no lock."""
+    """Enforces the API key, and the limits on open requests and their bytes.
 
-    def __init__(self, config: ServerConfig, monitor: Monitor) -> None:
-        self._config, self._requests, self._bytes = config, 0, 0
-        monitor.open_requests.set_function(lambda: self._requests)
-        monitor.open_bytes.set_function(lambda: self._bytes)
+    Only the event loop's thread uses it, so it needs no lock.
+    """
+
+    def __init__(self, config: ServerConfig, metrics: Metrics) -> None:
+        self._config = config
+        self._open_requests = 0
+        self._open_bytes = 0
+        metrics.open_requests.set_function(lambda: self._open_requests)
+        metrics.open_bytes.set_function(lambda: self._open_bytes)
 
     def check_key(self, request: Request) -> None:
+        """Raise a 401 error if the server has an API key and the request lacks it."""
+        expected = self._config.api_key.encode()
+        if not expected:
+            return
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        wanted = self._config.api_key.encode()
-        is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), wanted)
-        if wanted and not is_right:
-            raise Refusal(401, "This server needs the header `Authorization: Bearer KEY`.")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), expected):
+            raise HttpError(401, "This server needs the header `Authorization: Bearer KEY`.")
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Hold]:
-        held = 0
+    def admit(self) -> Iterator[Reserve]:
+        """Count a request as open inside the block, or raise a 429 error if the queue is full."""
+        reserved = 0
 
-        def hold(size: int) -> None:
-            nonlocal held
+        def reserve(size: int) -> None:
+            nonlocal reserved
             # A request that is alone always fits, or no retry could ever succeed.
-            if self._bytes > held and self._bytes + size > self._config.max_queue_bytes:
-                raise Refusal(429, "The queue holds as many bytes as it may. Try again shortly.")
-            held += size
-            self._bytes += size
+            is_alone = self._open_bytes == reserved
+            if not is_alone and self._open_bytes + size > self._config.max_queue_bytes:
+                raise HttpError(429, "The queue holds as many bytes as it may. Try again shortly.")
+            reserved += size
+            self._open_bytes += size
 
-        if self._requests >= self._config.max_queue:
-            raise Refusal(429, f"{self._requests:,} requests are open. Try again shortly.")
-        self._requests += 1
+        if self._open_requests >= self._config.max_queue:
+            raise HttpError(429, f"{self._open_requests:,} requests are open. Try again shortly.")
+        self._open_requests += 1
         try:
-            yield hold
+            yield reserve
         finally:
-            self._requests -= 1
-            self._bytes -= held
+            self._open_requests -= 1
+            self._open_bytes -= reserved
 
-    async def body(self, request: Request, hold: Hold) -> bytearray:
-        limit, body = self._config.max_request_bytes, bytearray()
-        too_large = Refusal(413, f"The body is larger than the limit of {limit:,} bytes.")
+    async def read_body(self, request: Request, reserve: Reserve) -> bytearray:
+        """Return a request's body, and reserve its bytes as they arrive."""
+        limit = self._config.max_request_bytes
+        too_large = HttpError(413, f"The body is larger than the limit of {limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
+        body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (chunk := await _next_chunk(request)) is not None:
                     if len(body) + len(chunk) > limit:
                         raise too_large
-                    hold(len(chunk))
+                    reserve(len(chunk))
                     body += chunk
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive in {BODY_SECONDS} seconds.") from None
+            raise HttpError(408, f"The body did not arrive in {BODY_SECONDS} seconds.") from None
         return body
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels the work if the client leaves first. The body must have been read."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    """Return the result of `work`, or cancel it if the client disconnects first.
+
+    The request's body must have been read, so that its next message can only be a disconnect.
+    """
+    task = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise Refusal(499, "The client closed the connection.")
-        return working.result()
+        await asyncio.wait((task, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise HttpError(499, "The client closed the connection.")
+        return task.result()
     finally:
-        working.cancel()
-        leaving.cancel()
+        task.cancel()
+        disconnect.cancel()
 
 
 async def discard_body(request: Request) -> None:
-    """Most clients read no reply until they have sent all, and would see a broken pipe instead."""
-    left = _DISCARDED_BYTES
-    if "expect" in request.headers or int(request.headers.get("content-length", 0)) > left:
+    """Read and drop the rest of a rejected request's body, for up to a second.
+
+    Most clients read no reply until they have sent the whole body, so they would otherwise see a
+    broken pipe instead of the error.
+    """
+    remaining = _MAX_DISCARDED_BYTES
+    if "expect" in request.headers or int(request.headers.get("content-length", 0)) > remaining:
         return
-    with contextlib.suppress(TimeoutError, Refusal):
+    with contextlib.suppress(TimeoutError, HttpError):
         async with asyncio.timeout(1):
-            while left > 0 and (chunk := await _next_chunk(request)) is not None:
-                left -= len(chunk)
+            while remaining > 0:
+                chunk = await _next_chunk(request)
+                if chunk is None:
+                    return
+                remaining -= len(chunk)
 
 
 async def _next_chunk(request: Request) -> bytes | None:
-    """Unlike `Request.stream`, this can be taken up again after a refusal."""
+    """Return the next chunk of a request's body, or None at its end.
+
+    Unlike `Request.stream`, this can go on reading after an error has interrupted it.
+    """
     if getattr(request.state, "body_ended", False):
         return None
     message = await request.receive()
     request.state.body_ended = not message.get("more_body", False)
     if message["type"] == "http.disconnect":
-        raise Refusal(400, "The connection closed before the body ended.")
+        raise HttpError(400, "The connection closed before the body ended.")
     return message.get("body", b"")

@@ -1,14 +1,17 @@
-"""Where the server listens, and how much it takes on."""
+"""This module holds the server's options: its address, its limits and how it forms batches."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from jaxrm.errors import UserError
 from jaxrm.inference.lines import Reduce
+from jaxrm.sections import Count, checked
 
 
-class Refusal(Exception):
-    """A request that gets this HTTP status and one message, and harms no other."""
+class HttpError(Exception):
+    """Ends one request with an HTTP status and a message, and affects no other request."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -17,37 +20,41 @@ class Refusal(Exception):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerConfig:
+    """Holds the flags of `jaxrm serve`, apart from those that say how the model is loaded."""
+
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 lets other machines in."""
-    port: int = 8000
-    """0 takes a free one, which the log names."""
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    """The port to listen on. 0 takes a free one, which the log names."""
     api_key: str = ""
     """Ask for `Authorization: Bearer KEY` on all routes but /health. By default $JAXRM_API_KEY."""
-    max_request_bytes: int = 4_000_000
-    """The largest body, and the most characters in its texts with their prompts. Past it: 413."""
-    max_texts: int = 1024
-    """The most texts in a request, and the most steps or messages in a text. Past it: 413."""
-    max_queue: int = 65_536
-    """The most requests that are open at once. Past it: 429."""
-    max_queue_bytes: int = 1_000_000_000
-    """The most that open requests may hold, in bodies and tokens. Past it: 429."""
-    wait_ms: float = 0.0
-    """How long a request to an idle server waits for others to share its batch."""
-    row_tokens: int = 3072
-    """The least tokens in a device's longest row. A group too large for that repeats its prompt."""
+    max_request_bytes: Count = 4_000_000
+    """The most bytes in a body, and the most characters in its texts with their prompts. A larger
+    request gets status 413."""
+    max_texts: Count = 1024
+    """The most texts in a request, and the most steps or messages in a text. A larger request gets
+    status 413."""
+    max_queue: Count = 65_536
+    """The most requests that are open at once. Further ones get status 429."""
+    max_queue_bytes: Count = 1_000_000_000
+    """The most bytes that open requests hold in bodies and tokens. Further ones get status 429."""
+    wait_ms: Annotated[float, Field(ge=0, le=60_000)] = 0.0
+    """The milliseconds for which a request to an idle server waits for others to batch with."""
+    row_tokens: Count = 3072
+    """The least length of a device's longest packed row. A group of responses that does not fit
+    one row computes its prompt again in the next."""
     reduce: Reduce | None = None
-    """How step scores become one, unless a request says. By default `min` for a process model."""
+    """How step scores become one score, unless a request chooses. By default `min` for a process
+    reward model."""
     pooling_task: Literal["token_classify", "classify", "auto"] = "token_classify"
     """What /pooling does without a `task`. `auto` is vLLM's rule: `classify`, unless the model is
     a token classifier."""
 
     def __post_init__(self) -> None:
-        for name in ("max_request_bytes", "max_texts", "max_queue", "row_tokens"):
-            if (value := getattr(self, name)) < 1:
-                raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+        for field in dataclasses.fields(ServerConfig):
+            try:
+                checked(ServerConfig, field.name, getattr(self, field.name))
+            except ValueError as error:
+                raise UserError(f"--{field.name.replace('_', '-')} {error}.") from None
         if self.max_queue_bytes < self.max_request_bytes:
             raise UserError("--max-queue-bytes must be at least --max-request-bytes.")
-        if not 0 <= self.wait_ms <= 60_000:
-            raise UserError(f"--wait-ms must be from 0 to 60000, not {self.wait_ms}.")
-        if not 0 <= self.port < 2**16:
-            raise UserError(f"--port must be from 0 to 65535, not {self.port}.")

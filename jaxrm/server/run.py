@@ -1,4 +1,4 @@
-"""Listen, load the model meanwhile, and serve until told to stop."""
+"""Run the HTTP server, which listens while the model loads and serves until it is stopped."""
 
 import concurrent.futures
 import contextlib
@@ -18,11 +18,15 @@ from jaxrm.server.config import ServerConfig
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 16_384
-"""An RL trainer opens a connection for each rollout, all at once. The system may allow fewer."""
+"""The most connections that wait to be accepted, if the system allows as many. An RL trainer opens
+one for each rollout, all at once."""
 
 
 class Server:
-    """Making one takes the port, so that a taken one is reported before any weights load."""
+    """Serves a model with uvicorn.
+
+    The constructor binds the port, so that a port in use is reported before any weights load.
+    """
 
     def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         self.service = Service(engine, config)
@@ -48,30 +52,31 @@ class Server:
         )
 
     def run(self) -> None:
-        """Until `stop`, SIGTERM or Ctrl-C, and then until every accepted request is answered."""
+        """Serve until `stop`, SIGTERM or Ctrl-C, and then answer the requests that are open."""
         batcher = self.service.batcher
         logger.info("Listening on %s. Loading the model and compiling its shapes.", self.url)
         with self._socket, concurrent.futures.ThreadPoolExecutor(1, "model") as thread:
-            working = thread.submit(batcher.run, self._when_ready)
-            working.add_done_callback(lambda _: self.stop())
+            batching = thread.submit(batcher.run, self._when_ready)
+            batching.add_done_callback(lambda _: self.stop())
             try:
                 self._http.run([self._socket])
             finally:
                 batcher.close()
                 gc.unfreeze()
-            working.result()
+            batching.result()
 
     def _when_ready(self) -> None:
-        # A full collection would walk all of JAX and `transformers`, and stop every thread for it.
+        # A full garbage collection would stop every thread to walk all of JAX and `transformers`.
         gc.freeze()
         logger.info("Ready on %s", self.url)
 
     def stop(self) -> None:
+        """Make `run` stop listening and return. Any thread may call this."""
         self._http.should_exit = True
 
 
 def _allow_connections(count: int) -> None:
-    """Each is an open file, and a shell usually allows 1,024 of those."""
+    """Raise the limit of open files, which is usually 1,024, to fit `count` connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
     if 0 <= soft < wanted:

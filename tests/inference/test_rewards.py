@@ -156,7 +156,7 @@ def test_a_busy_server_is_asked_again(client, stranger, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         with monkeypatch.context() as patch:
             patch.setattr(admission, "_config", dataclasses.replace(admission._config, max_queue=1))
-            with admission.place():
+            with admission.admit():
                 asked = thread.submit(Reward(client.server.url, api_key="sesame"), ["a"], ["b"])
                 wait_until(lambda: metric(client, "jaxrm_requests_total", status="429") >= 2)
         np.testing.assert_allclose(asked.result(), stock_scores(stranger, ["ab"]), atol=1e-5)

@@ -94,7 +94,7 @@ def test_a_process_model_on_a_mesh_gives_steps_and_tokens(step_rater):
 
         close(pooled(), logits.softmax(-1))
         close(pooled(task="token_classify", use_activation=False), logits)
-        close(pooled(task="classify", softmax=False), logits[-1])
+        close(pooled(task="classify", use_activation=False), logits[-1])
         packed = base64.b64decode(pooled(encoding_format="base64", use_activation=False))
         close(np.frombuffer(packed, "<f4"), logits.ravel())
         (entry,) = post(client, "/classify", {"input": "Hi you"})["data"]
@@ -127,6 +127,8 @@ MISTAKES = [
     ("/classify", {"input": [1] * 129}, 413, "limit of 128"),
     ("/classify", {"input": "abc", "truncate_prompt_tokens": 2}, 400, "--max-length"),
     ("/classify", {"messages": CHAT, "chat_template": "{{ 1 }}"}, 400, "'chat_template'"),
+    ("/classify", {"input": "a", "activation": False}, 400, "'use_activation'"),
+    ("/pooling", {"input": "a", "softmax": False}, 400, "'use_activation'"),
     ("/pooling", {"input": "a", "task": "embed"}, 400, "'task'"),
 ]
 

@@ -100,8 +100,8 @@ def test_rollouts_in_separate_requests_compute_their_prompt_once(client, strange
 def test_a_full_batch_still_takes_the_rest_of_its_groups():
     def job(prompt, reply):
         ids = np.int32([prompt] * 90 + [reply] * 10)
-        portion = batcher.Portion([Readouts(Example((Text(ids),)))], len(ids))
-        return batcher._Job(portion, concurrent.futures.Future())
+        chunk = batcher.Chunk([Readouts(Example((Text(ids),)))], len(ids))
+        return batcher._Job(chunk, concurrent.futures.Future())
 
     waiting = [job(prompt, reply) for reply in (7, 8, 9) for prompt in range(4)]
     assert batcher._choose(waiting, budget=200) == ([0, 1, 4, 5, 8, 9], 240)
@@ -207,6 +207,7 @@ def test_mistakes_are_named_before_serving(client, tiny, stranger, capsys):
         "no head to score with": (tiny("llama"), "--port", 0),
         "Address already in use": (stranger, "--port", client.base_url.port),
         "--max-queue must be at least 1": (stranger, "--port", 0, "--max-queue", 0),
+        "--port must be at most 65535": (stranger, "--port", 65536),
     }
     for message, argv in mistakes.items():
         status, _, err = runs.command(capsys, "serve", *argv, "--cpu-devices", 1)
