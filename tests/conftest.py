@@ -19,7 +19,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = os.environ["JAXRM_TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = "-1"  # Under a cap, each save lists the folder.
 # Named, so that runs of several processes use it too.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["JAXRM_TEST_CACHE"] + "/jaxrm/compiled"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["JAXRM_TEST_CACHE"] + "/jaxrm/programs"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -50,14 +50,11 @@ class Ending:
 class Children:
     """This context manager starts the processes, and kills any that still run when it exits."""
 
-    first_hooks: Sequence[Hook] = ()
-    """The hooks that every child calls before its own."""
     _serial = itertools.count()
 
     def __init__(
         self, commands: Sequence[Sequence[str]], logs: Path, hooks: Sequence[Hook] = ()
     ) -> None:
-        hooks = [*self.first_hooks, *hooks]
         logs.mkdir(parents=True, exist_ok=True)
         self._logs = [logs / str(next(self._serial)) for _ in commands]
         self._processes = [

@@ -72,7 +72,7 @@ def main(argv: list[str]) -> None:
 
 
 def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]:
-    """Open the model and its rival. --reference and a verdict's flags are for any without a head."""
+    """Open both models. --reference and a verdict's flags are for any without a head."""
     loading = ScoreOptions.among(options) | {"reference": None}
     each = [(options.model, loading)]
     if options.against:

@@ -238,7 +238,7 @@ class ModelDefinition:
         }
 
     def _factories(self, dtype: np.dtype, training: bool) -> tuple[WeightFactory, WeightFactory]:
-        """Return the factory of the upper layers and the model's ends, and that of frozen layers."""
+        """Return the factory of the upper layers and the model's ends, and the frozen layers'."""
         lowest, family = self._frozen_layers(), self.base.family
         lower, upper = range(lowest), range(lowest, len(self.spec.layers))
 

@@ -82,7 +82,7 @@ class TrainedModel:
     def with_head(
         self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec, **spec: Any
     ) -> "TrainedModel":
-        """Return the model with this head on the hidden state. `spec` has more of its `HeadSpec`."""
+        """Return the model with this head on the hidden state. `spec` adds to its `HeadSpec`."""
         model = self.model
         head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers, **spec)
         model = ModelDefinition(

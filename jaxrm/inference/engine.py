@@ -177,13 +177,11 @@ class InferenceEngine:
 
     def describe_scores(self) -> dict[str, Any]:
         """Return what a search must know of the scores. A server's /health says the same."""
-        score_spec, own = self.score_spec, self.tokenization
-        is_placed = score_spec.read_at in ("end", "steps") and score_spec.ending != "reply_start"
+        own = self.tokenization
         return {
             "outputs": list(self.output_names),
             "max_length": own.settings.max_length,
-            "scale": "value" if score_spec.scale == "value" or score_spec.rates_steps else "logit",
-            "read_at": score_spec.read_at if is_placed else "any token",
+            "score_spec": self.score_spec.to_json(),
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
         }

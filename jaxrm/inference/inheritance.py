@@ -25,7 +25,7 @@ from jaxrm.storage import files
 from jaxrm.storage.paths import locate
 
 _NOT_FORMAT = ("max_length", "max_document_length", "form", "keep_ending")
-"""The settings that are a run's own: its limits, which answer it learns, and what its objective needs."""
+"""A run's own settings: its limits, which answer it learns, and what its objective needs."""
 _FORMAT = [f.name for f in dataclasses.fields(TokenizationSettings) if f.name not in _NOT_FORMAT]
 _QUESTION, _QUANTIZE = "model.verdict_prompt", "model.quantize"
 

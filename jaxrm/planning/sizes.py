@@ -106,7 +106,7 @@ def with_short_rows(shapes: list[BatchShape], ladder: Ladder) -> list[BatchShape
 
 
 def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[BatchShape]:
-    """Return shapes with rows of one length, for attention that pays for every pair of slots in a row."""
+    """Return shapes with rows of one length, for attention that pays for each pair of slots."""
     counts = {max(round(tokens // length * part), 1) for part in fractions}
     return [BatchShape(rows, length) for rows in sorted(counts, reverse=True)]
 

@@ -11,6 +11,7 @@ from scipy import special
 
 from jaxrm.data.forms import steps_of
 from jaxrm.data.layouts.context import FormRules
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
@@ -65,14 +66,15 @@ class Verifier:
         identity: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         """`description` is from an engine's `describe_scores`. `identity` is `scoring_identity`."""
-        if len(description["outputs"]) > 1 and description["read_at"] != "steps":
+        self._spec = ScoreSpec.from_json(description["score_spec"])
+        if len(description["outputs"]) > 1 and not self._spec.rates_steps:
             raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
         self.name = name
         self._about = description
         self._score = score
         self._settings = settings
         self.separator: str = settings.step_separator or description["step_separator"] or "\n"
-        self._by_steps = description["read_at"] == "steps"
+        self._by_steps = self._spec.rates_steps
         self._reduce = settings.reduce or ("min" if self._by_steps else "last")
         self.identity = identity
 
@@ -82,7 +84,9 @@ class Verifier:
         has_ending = description["terminator"] or any(
             p.open_prompt.rendered.templated for p in problems
         )
-        is_unseen = description["read_at"] == "end" and has_ending
+        # A verdict's question follows a text, however that ends.
+        is_read_at_ending = self._spec.read_at == "end" and self._spec.ending != "reply_start"
+        is_unseen = is_read_at_ending and has_ending
         if is_unseen and settings.scores_steps and settings.end_unfinished is None:
             raise UserError(
                 f"{self.name} was trained only at the ending of a text, which an unfinished "
@@ -101,7 +105,8 @@ class Verifier:
             node_lines = lines_of[problem.number, node.response, node.finished]
             if errors := [line["error"] for line in node_lines if "error" in line]:
                 raise RunError(f"{self.name}, on {problem.where}: {errors[0]}")
-            are_logits = self._about["scale"] == "logit"
+            # A process model's lines hold probabilities already.
+            are_logits = self._spec.scale != "value" and not self._by_steps
             scores = [line["score"] for line in node_lines]
             node.score = (
                 reduced(np.array(scores), self._reduce, are_logits)
@@ -171,9 +176,9 @@ def _open_server(
     if unsupported := [key for key in options if key not in _ALLOWED_WITH_A_SERVER]:
         raise UserError(f"A server has its own {unsupported[0]}. Set that in jaxrm serve.")
     server = Remote(url, os.environ.get("JAXRM_API_KEY", ""), timeout, "score")
-    if "read_at" not in (description := server.ask("/health")):
+    if "score_spec" not in (description := server.ask("/health")):
         raise UserError(f"{url} is no server of this version of jaxrm.")
-    if description["reduce"] and description["read_at"] != "steps":
+    if description["reduce"] and description["score_spec"]["read_at"] != "steps":
         raise UserError(f"{url} splits every response into steps. Start it without --reduce.")
     request_options: dict[str, Any] = {
         key: options[key] for key in ("truncate", "as_chat") if key in options

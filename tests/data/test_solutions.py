@@ -86,7 +86,7 @@ def searched(tokenization, mode, separator, response, end):
         found.extend(example.texts[0] for example in to_score(model, texts))
         return [{"score": 0.0}] * len(attempts)
 
-    about = scripted.VALUE_MODEL | {"read_at": mode.read_at}
+    about = scripted.VALUE_MODEL | {"score_spec": {"read_at": mode.read_at, "scale": "value"}}
     (problem,) = ProblemReader(tokenization, separator).read([PROBLEM], "")
     verifier = Verifier("", about, score, Searching(step_separator=separator))
     verifier.rate([(problem, Node(response, end))])

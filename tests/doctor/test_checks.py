@@ -51,8 +51,8 @@ def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path
 def test_a_path_with_right_values_and_a_wrong_gradient_fails(monkeypatch):
     attend = check.tree_attention
 
-    def no_gradient_for_keys(q, k, *rest, path, **settings):
-        k = k if path == "portable" else jax.lax.stop_gradient(k)
+    def no_gradient_for_keys(q, k, *rest, backend, **settings):
+        k = k if backend == "portable" else jax.lax.stop_gradient(k)
         return attend(q, k, *rest, backend="portable", **settings)
 
     monkeypatch.setattr(check, "tree_attention", no_gradient_for_keys)

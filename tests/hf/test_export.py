@@ -1,7 +1,11 @@
 """Exports in stock `transformers`, through the program in their model card."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -249,3 +253,22 @@ def test_mistakes_are_named(flags, message, tiny, tmp_path, monkeypatch, capsys)
     status, out, err = runs.command(capsys, "export", "model", *flags.split())
     assert (status, out) == (2, "") and message in " ".join(err.split())
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_text_model_of_a_multimodal_one_keeps_its_tokenizer(tiny, tmp_path):
+    """Qwen3.5's files name Qwen2's tokenizer, which would split a word at its combining marks."""
+    base, word = shutil.copytree(tiny("qwen3_5"), tmp_path / "base"), "नमस्ते"
+    core, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
+    core.pre_tokenizer = steps.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=262,
+        initial_alphabet=steps.ByteLevel.alphabet(),
+        special_tokens=["<|endoftext|>"],
+    )
+    core.train_from_iterator([word] * 5, trainer)
+    core.save(str(base / "tokenizer.json"))
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|endoftext|>"}
+    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    export(scores.as_if_trained(base, {}), tmp_path / "export")
+    before, after = map(transformers.AutoTokenizer.from_pretrained, (base, tmp_path / "export"))
+    assert after(word).input_ids == before(word).input_ids == core.encode(word).ids

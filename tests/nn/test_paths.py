@@ -112,9 +112,9 @@ def break_paths(monkeypatch, *broken):
     """Returns the paths that get checked."""
     checked = []
 
-    def compare(path, **_):
-        checked.append(path)
-        return Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
+    def compare(backend, **_):
+        checked.append(backend)
+        return Comparison({"dq": np.nan if backend in broken else 0.0}, 1e-2)
 
     monkeypatch.setattr("jaxrm.planning.backends.compare_with_portable", compare)
     return checked

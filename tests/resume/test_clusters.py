@@ -34,7 +34,7 @@ def test_a_first_run_of_two_pods_with_their_own_homes_on_nfs(settings, run, unbr
         endings = pods.wait()
     assert [ending.status for ending in endings] == [0, 0], endings
     states.assert_same_end(run, unbroken)
-    assert not [*tmp_path.glob("cache-used-*"), *tmp_path.glob("home-*/jaxrm/compiled")]
+    assert not [*tmp_path.glob("cache-used-*"), *tmp_path.glob("home-*/jaxrm/programs")]
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,11 @@ def launch(variables, settings, *faults):
 def test_sigterm_to_one_stops_both_and_any_number_continues(
     settings, config, run, order, unbroken, tmp_path
 ):
+    primary, other = train(settings, SPLIT, order, Signal(SIGTERM, "compile", process=1))
+    assert (primary.status, other.status, json.loads(primary.out)["step"]) == (143, 143, 0)
+    assert saved_steps(run.checkpoints) == []
+
     lives = [
-        (partial(train, settings, SPLIT), Signal(SIGTERM, "compile", process=1), {2}),
         (partial(launch, SLURM, settings), Signal(SIGTERM, "validation", process=1), {4}),
         (partial(launch, OPEN_MPI, settings), Signal(SIGTERM, "step", process=0), {6}),
         (partial(train, settings, SPLIT_ROWS), Signal(SIGTERM, "save", process=1), {9, 10, 11}),

@@ -12,8 +12,7 @@ from jaxrm.solving.verifier import Verifier
 PROBLEM = {"question": "Q?", "answer": "7"}
 VALUE_MODEL = {
     "outputs": ["score"],
-    "read_at": "any token",
-    "scale": "value",
+    "score_spec": {"read_at": "tokens", "scale": "value"},
     "step_separator": None,
     "terminator": "",
 }

@@ -35,7 +35,11 @@ def test_logits_vote_as_probabilities():
     """As they are, two logits of -0.5 would add up to less than one of -0.2."""
     scores = {"a #### 5": -0.2, "b #### 7": -0.5, "c #### 7": -0.5}
     found = search(
-        {"": list(scores)}, scores, {"scale": "logit"}, method="weighted_vote", samples=3
+        {"": list(scores)},
+        scores,
+        {"score_spec": {"read_at": "tokens", "scale": "log_odds"}},
+        method="weighted_vote",
+        samples=3,
     )
     assert (found.line["answer"], found.line["score"]) == ("7", -0.5)
 
@@ -160,7 +164,7 @@ def test_without_a_right_answer_nothing_is_judged():
 
 
 def test_a_model_that_only_knows_endings_searches_by_steps_only_when_told_how():
-    about = {"read_at": "end", "terminator": "</s>"}
+    about = {"score_spec": {"read_at": "end", "scale": "value"}, "terminator": "</s>"}
     with pytest.raises(UserError, match="--end-unfinished false"):
         search(TREE, VALUES, about, method="dvts", samples=4, width=2)
     assert search(VOTERS, VOTES, about, samples=2).line == search(VOTERS, VOTES, samples=2).line

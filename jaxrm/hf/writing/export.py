@@ -75,7 +75,10 @@ def export(
         else:
             _write_merged(trained, staging, dtype, pad_id, form == "merged_unquantized")
         write_verifier(trained, staging)
-        tokenizer_class = type(tokenizer).__name__ if as_adapter else None
+        # `transformers` corrects some tokenizers' classes by the type in `config.json`. An adapter
+        # has none, and the text model of a multimodal one has another.
+        names_class = as_adapter or model.base.multimodal
+        tokenizer_class = type(tokenizer).__name__ if names_class else None
         copy_tokenizer(model.base.tokenizer_folder, staging, pad, tokenizer_class)
         if getattr(tokenizer, "has_processors_template", False) and tokenizer.chat_template:
             (staging / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
