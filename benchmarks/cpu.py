@@ -1,6 +1,16 @@
-"""Time jaxrm and its PyTorch peer in turn on the CPU. Linux only; needs the `test` extra.
+"""Time jaxrm against TRL and `transformers` on the CPU.
 
 python benchmarks/cpu.py [--rows train-hh score-hh ...] [--repeats 3] [--ours-only]
+
+The script needs Linux and the `test` extra. Both sides get SmolLM2-135M-Instruct in float32 and the
+same records, and run one after the other in fresh processes with empty caches. In training, each
+side repeats the batch whose token counts are nearest the mean over 20 epochs. The peer uses SDPA
+and fused AdamW, and needs gradient checkpointing for whole batches. In scoring, it takes batches of
+4 texts, sorted by length.
+
+The script stops if the sides' losses or scores disagree. It cannot compare them for the
+length-grouped peer, which has another batch, or in `whole-command`. The start-up time covers
+imports, loading and compilation.
 """
 
 import argparse
@@ -17,18 +27,17 @@ from typing import NamedTuple
 import numpy as np
 import transformers
 from cpu_suite.child import Measurement, Side, measure
-from cpu_suite.shapes import SHAPES
 from cpu_suite.task import Data, Task
 from cpu_suite.workloads import SMOLLM, Workloads, save_classifier
 
 PYTHIA = "EleutherAI/pythia-70m"
 WHOLE_COMMAND_PAIRS = 320
 ONE_AT_A_TIME = "peer, one record a micro-batch"
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
+TOLERANCE = 1e-3
 
 
 class Entry(NamedTuple):
-    """One line of a table. jaxrm's comes first, and is what the others are compared with."""
+    """An entry is one line of a table. jaxrm's comes first, and the others are compared with it."""
 
     name: str
     side: Side
@@ -36,7 +45,7 @@ class Entry(NamedTuple):
 
 
 class Suite:
-    """The tables. Lines that only explain a result are timed once, to keep the whole run short."""
+    """A suite builds each table's entries. Those that only explain a result are timed once."""
 
     def __init__(self, folder: Path, repeats: int, peer_repeats: int) -> None:
         self.folder, self.repeats, self.peer_repeats = folder, repeats, peer_repeats
@@ -55,29 +64,6 @@ class Suite:
             Entry("peer, default batches", "peer", slow),
             Entry("peer, length-grouped", "peer", once(records=grouped, checkpointing=True)),
             Entry("jaxrm, sharing off", "ours", once(share=False)),
-        ]
-
-    def shape(self, name: str) -> list[Entry]:
-        task = dataclasses.replace(self._training_task("hh"), model=self.model(name))
-        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
-        return [
-            Entry("jaxrm", "ours", task),
-            Entry(ONE_AT_A_TIME, "peer", dataclasses.replace(task, repeats=1, micro_batch=1)),
-            Entry("peer, default batches", "peer", slow),
-        ]
-
-    def dpo(self) -> list[Entry]:
-        for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-            auto.from_pretrained(SMOLLM).save_pretrained(self.folder / "lm")
-        task = dataclasses.replace(self._training_task("hh"), model=f"{self.folder}/lm", dpo=True)
-        slow = dataclasses.replace(task, repeats=self.peer_repeats, checkpointing=True)
-        return [Entry("jaxrm", "ours", task), Entry("peer, default batches", "peer", slow)]
-
-    def bfloat16(self) -> list[Entry]:
-        task = dataclasses.replace(self._training_task("hh"), dtype="bfloat16", repeats=1)
-        return [
-            Entry("jaxrm", "ours", task),
-            Entry(ONE_AT_A_TIME, "peer", dataclasses.replace(task, micro_batch=1)),
         ]
 
     def whole_command(self) -> list[Entry]:
@@ -103,12 +89,9 @@ class Suite:
 ROWS: dict[str, Callable[[Suite], list[Entry]]] = {
     "train-hh": lambda suite: suite.training("hh"),
     "train-value": lambda suite: suite.training("value"),
-    **{f"train-{name}": functools.partial(Suite.shape, name=name) for name in SHAPES},
-    "dpo-hh": Suite.dpo,
     "score-hh": lambda suite: suite.scoring("hh"),
     "score-value": lambda suite: suite.scoring("value"),
     "whole-command": Suite.whole_command,
-    "bfloat16": Suite.bfloat16,
 }
 COLUMNS = (
     "side",
@@ -123,12 +106,12 @@ COLUMNS = (
 
 
 def difference(entry: Entry, result: Measurement, first: Entry, ours: Measurement) -> float | None:
-    """Stops the benchmark, before a time is shown, if the two sides computed different things."""
+    """Return the largest difference from jaxrm's results, and exit if it exceeds rounding."""
     count = min(len(result.values), len(ours.values))
     if entry is first or entry.task.records != first.task.records or not count:
         return None
     worst = float(np.abs(np.subtract(result.values[:count], ours.values[:count])).max())
-    if not worst <= TOLERANCES[entry.task.dtype]:
+    if not worst <= TOLERANCE:
         sys.exit(f"{entry.name} computed {result.values}, but jaxrm {ours.values}.")
     return worst
 

@@ -1,4 +1,4 @@
-"""jaxrm's sides. Each takes the choices that jaxrm would make for a user."""
+"""Run jaxrm's side of each stage, with the settings that jaxrm would choose for a user."""
 
 import concurrent.futures
 import contextlib
@@ -163,7 +163,7 @@ def _train(work: Workload, count: int, changes: dict[str, Any]) -> tuple[float, 
 
 @contextlib.contextmanager
 def _command(work: Workload, *arguments: str) -> Iterator[Callable[[Callable[[], Any]], float]]:
-    """Run `jaxrm` with empty caches. The result waits for a condition, and gives the run's age."""
+    """Run `jaxrm` with empty caches, and yield a function that times the wait for a condition."""
     env = os.environ | {"XDG_CACHE_HOME": f"{work.scratch}/cache"}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     start = time.perf_counter()
@@ -312,7 +312,9 @@ def _time_attention(path: Any, trees: list[jax.Array], arrays: list[jax.Array]) 
     def both_passes(trees: list[jax.Array], arrays: list[jax.Array]) -> list[jax.Array]:
         def attend(*qkv: jax.Array) -> jax.Array:
             scale = qkv[0].shape[-1] ** -0.5
-            return tree_attention(*qkv, *trees, scale=scale, window=None, soft_cap=None, path=path)
+            return tree_attention(
+                *qkv, *trees, scale=scale, window=None, soft_cap=None, backend=path
+            )
 
         out, pull_back = jax.vjp(attend, *arrays[:3])
         return [out, *pull_back(arrays[3])]

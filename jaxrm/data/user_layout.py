@@ -21,7 +21,6 @@ from jaxrm.errors import UserError
 logger = logging.getLogger(__name__)
 
 _FLAG = "--data.layout"
-_FROM_PYTHON = " from Python>"
 _BYTES_IN_MEMORY = 1 << 25
 
 
@@ -68,26 +67,18 @@ def is_user_layout(layout: object) -> bool:
     """Return whether a value of `data.layout`, given or saved, stands for a user's own code."""
     if not isinstance(layout, str):
         return True
-    return user_code.names_code(layout) or layout.endswith(_FROM_PYTHON)
-
-
-def saved_name(layout: object) -> str:
-    """Return the string that a saved config has for `layout`. That of an object names no code."""
-    if isinstance(layout, str):
-        return layout
-    layout_class = layout if isinstance(layout, type) else type(layout)
-    return f"<{layout_class.__name__}{_FROM_PYTHON}"
+    return user_code.names_code(layout) or user_code.is_missing(layout)
 
 
 def load_layout(layout: Any) -> Layout:
     """Return the instance for `file.py:name`, a subclass of `Layout`, or an instance of one."""
-    name = saved_name(layout)
+    name = user_code.plain_name(layout)
     if user_code.names_code(layout):
         layout = user_code.load_object(layout, _FLAG)
     elif isinstance(layout, str):
         raise UserError(
-            f"This config was saved with the layout {layout}. Pass that layout again from Python, "
-            f"or name its file, as in {_FLAG} formats.py:MyLayout."
+            f"The run's layout is {name}, and jaxrm runs no code that a run names. Pass it again "
+            f"from Python, or name its file, as in {_FLAG} formats.py:MyLayout."
         )
     layout_class = layout if isinstance(layout, type) else type(layout)
     if not issubclass(layout_class, Layout):

@@ -1,5 +1,6 @@
-"""Cross-entropy on an answer, from an LM that sees its document only through an encoder."""
+"""This objective trains a document encoder by the frozen LM's cross-entropy on an answer."""
 
+import dataclasses
 from typing import Self
 
 import numpy as np
@@ -9,20 +10,25 @@ from jaxrm.data.example import Example, Ints
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.forest.readouts import Readouts, SideInput, tokens_from
 from jaxrm.forest.rows import round_up
-from jaxrm.objectives.causal_lm import CausalLM
+from jaxrm.objectives.causal_lm import NextToken
 from jaxrm.objectives.config import ObjectiveConfig
 
 TEMPERATURE = 2
 """A passage is drawn with the probability `softmax(score / TEMPERATURE)`."""
 
 
-class Answer(CausalLM):
-    kinds = ("document",)
-    options = ("kl_weight", "plain_epochs")
+@dataclasses.dataclass
+class Answer(NextToken):
+    """The loss is the cross-entropy of an answer, for an LM that sees the passage as vectors."""
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        super().__init__(config)
-        self.uses_divergence = config.kl_weight > 0
+    kl_weight: float = ObjectiveConfig.kl_weight
+    plain_epochs: int = ObjectiveConfig.plain_epochs
+
+    name = "answer"
+    kinds = ("document",)
+
+    def __post_init__(self) -> None:
+        self.uses_divergence = self.kl_weight > 0
         self._width = self._room = 0
 
     def for_data(self, examples: ExampleSet) -> Self:
@@ -34,14 +40,15 @@ class Answer(CausalLM):
     def readouts(self, example: Example) -> Readouts:
         return self.given(example, best_passage(example) if example.documents else None)
 
-    def visit(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
-        if epoch < self.config.plain_epochs:
+    def training_readouts(self, example: Example, seed: int, epoch: int, index: int) -> Readouts:
+        """Sample a passage for this epoch, or use none during the first `plain_epochs`."""
+        if epoch < self.plain_epochs:
             return self.given(example, None)
         noise = np.random.default_rng([seed, epoch, index]).gumbel(size=len(example.documents))
         return self.given(example, best_passage(example, TEMPERATURE * noise))
 
     def given(self, example: Example, passage: Ints | None) -> Readouts:
-        """The example's answer, predicted with this passage or with none."""
+        """Return the read-outs that predict the answer with this passage, or with none."""
         answer = (tokens_from(example.texts[0].response_start, example.texts[0]),)
         if passage is None:
             return Readouts(example, predict=answer)
@@ -49,11 +56,11 @@ class Answer(CausalLM):
         return Readouts(example, predict=answer, side_input=SideInput(ids, self._room))
 
     def combine(self, means: dict[str, Array], token_loss: Array | None) -> dict[str, Array]:
-        """Only training has a divergence, so a validation loss is the answer's alone."""
+        """Add the KL term to the answer's loss. Validation has no KL term."""
         assert token_loss is not None
         if "kl" not in means:
             return {"loss": token_loss}
-        loss = token_loss + self.config.kl_weight * means["kl"]
+        loss = token_loss + self.kl_weight * means["kl"]
         return {"loss": loss, "answer_loss": token_loss, "kl": means["kl"]}
 
     def derive(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -61,7 +68,5 @@ class Answer(CausalLM):
 
 
 def best_passage(example: Example, noise: np.ndarray | float = 0.0) -> Ints:
+    """Return the token ids of the passage whose retrieval score plus `noise` is highest."""
     return example.documents[int(np.argmax(example.document_scores + noise))]
-
-
-OBJECTIVE = Answer

@@ -1,4 +1,4 @@
-"""What a report knows of one run: its files, and its model's scores on held-out records."""
+"""This module gathers what a report shows of a run: its files, and its held-out scores."""
 
 import dataclasses
 import logging
@@ -18,7 +18,7 @@ from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.held_out import HeldOut, config_of, held_out
 from jaxrm.json_files import read_stamped
-from jaxrm.objectives.registry import make_objective
+from jaxrm.objectives.stored import stored_objective
 from jaxrm.reporting import samples
 from jaxrm.storage import files
 
@@ -27,9 +27,12 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Run:
+    """This is what a report knows of one run."""
+
     name: str
     config: Config
     lines: list[dict[str, Any]]
+    """The lines of its metrics.jsonl."""
     summary: dict[str, Any]
     note: str = ""
     """Which records were scored, or why none were."""
@@ -39,12 +42,12 @@ class Run:
     solutions: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
     decode: samples.Decode | None = None
     against: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The first run as A, and this one as B."""
+    """The metrics of its comparison, with the first run as A and this one as B."""
     disputed: list[samples.ShownRecord] = dataclasses.field(default_factory=list)
 
 
 def read_run(path: Path) -> Run:
-    """It need not have finished."""
+    """Read a run's folder. The run need not have finished."""
     folder = RunFolder(path)
     if not (files.is_file(folder.config) and files.is_file(folder.metrics)):
         raise UserError(f"{path} is not a run folder: that has a config.json and a metrics.jsonl.")
@@ -52,9 +55,13 @@ def read_run(path: Path) -> Run:
     return Run(str(path), config_of(folder), folder.read_metrics(), summary)
 
 
-def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
-    """Score a source, or a config's held-out records. The run's own may be gone by now."""
-    objective, model = make_objective(run.config.objective), run.config.model
+def add_scores(run: Run, data: Any, most: int, **loading: Any) -> None:
+    """Score at most `most` examples of a source, or of a config's held-out records.
+
+    If the run's own records are gone by now, `run.note` says so.
+    """
+    objective = stored_objective(dataclasses.asdict(run.config.objective))
+    model = run.config.model
     if objective.reference is not None and not (model.warm_start or model.adapter):
         loading["reference"] = model.name
     elif not objective.uses_head:
@@ -62,9 +69,10 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
         return
     try:
         engine = InferenceEngine(run.name, **loading)
-        given = None if data is run.config or isinstance(data, str) else data
-        tokenization = engine.trained.tokenization
-        records = data if isinstance(data, str) else held_out(run.name, tokenization, "", given)
+        records = data
+        if isinstance(data, Config):
+            given = None if data is run.config else data
+            records = held_out(run.name, engine.trained.tokenization, "", given)
         examples = read_labelled(engine, records)
     except UserError as error:
         if data is not run.config:
@@ -85,7 +93,7 @@ def add_scores(run: Run, data: str | Config, most: int, **loading: Any) -> None:
 
 
 def add_comparison(first: Run, run: Run) -> None:
-    """Over the records on which both were scored."""
+    """Compare `run` with `first`, over the records on which both were scored."""
     if not (first.assessment and first.decode and run.assessment):
         return
     try:
@@ -98,9 +106,9 @@ def add_comparison(first: Run, run: Run) -> None:
 
 
 def _sample(examples: ExampleSet, most: int) -> ExampleSet:
-    """A seeded choice that keeps each prompt's examples together.
+    """Return a seeded sample of the examples, which keeps each prompt's examples together.
 
-    It goes by record, so runs that drop different records still choose nearly the same ones.
+    It is chosen by record, so runs that drop different records still get nearly the same sample.
     """
     if len(examples) <= most:
         return examples

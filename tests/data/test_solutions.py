@@ -84,7 +84,8 @@ def searched(tokenization, mode, separator, response, end):
         found.extend(example.texts[0] for example in to_score(model, texts))
         return [{"score": 0.0}] * len(attempts)
 
-    about = scripted.VALUE_MODEL | {"read_at": "steps" if mode == STEPS else "end"}
+    read_at = "steps" if mode == STEPS else "end"
+    about = scripted.VALUE_MODEL | {"score_spec": {"read_at": read_at, "scale": "value"}}
     (problem,) = ProblemReader(tokenization, separator).read([PROBLEM], "")
     verifier = Verifier("", about, score, Searching(step_separator=separator))
     verifier.rate([(problem, Node(response, end))])

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 import jaxrm
+from jaxrm import user_code
 from jaxrm.cli.main import main
 from jaxrm.data.reader import SourceReader
-from jaxrm.data.user_layout import Layout, is_user_layout, saved_name
+from jaxrm.data.user_layout import Layout, is_user_layout
 from jaxrm.errors import UserError
 from tests import runs
 
@@ -140,7 +141,8 @@ class Gives(Layout):
         (Gives([{"good": "a"}]), "no known layout: it has the columns 'good'"),
         (Gives({"text": "a"}, "pairs"), "result of Gives: field 'chosen' is missing"),
         (Gives({"text": "a", "more": (x for x in ())}), "not plain data"),
-        (saved_name(Rated()), "saved with the layout <Rated from Python>"),
+        (user_code.stored_name(Rated()), "layout is Rated, and jaxrm runs no code"),
+        (user_code.disarmed("formats.py:Votes"), "runs no code"),
     ],
 )
 def test_a_mistake_in_a_layout_is_explained(data, layout, message):

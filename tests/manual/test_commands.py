@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 import yaml
 
@@ -132,11 +133,22 @@ def updates_a_critic(reader, block):
     assert tiny_models.load("critic-hf").config.num_labels == 1
 
 
+def continues_the_program(reader, block):
+    """The page's Python blocks are one program. One that starts with a file's name is that file."""
+    if file := re.match(r"# (\w+\.py)\n", block.text):
+        return Path(file[1]).write_text(block.text)
+    devices = 8 if "fsdp=8" in block.text else 1
+    with mock.patch.object(runtime, "start", lambda mesh, _: START(mesh, devices)):
+        reader.names, printed = reader.python(block.text, **reader.names)
+    assert np.isfinite(list(map(float, printed.split()))).all() and printed
+
+
 START = runtime.start
 SPECIAL = {
     ("api.md", "jaxrm.Scorer("): prints_scores,
     ("clusters.md", "#SBATCH"): is_requeued_after_a_stop,
     ("clusters.md", "kind: Job"): has_a_pod_that_trains,
+    ("critic.md", "jaxrm.Critic("): updates_a_critic,
     ("data.md", "{step=?}"): has_the_marks_of_inspect,
     ("game24.md", "9 - 5 = 4"): is_a_won_game,
     ("gpu.md", "jaxrm doctor --mesh"): "tests/doctor/test_command.py",
@@ -147,7 +159,6 @@ SPECIAL = {
     ("serving.md", '"reduce": "product"'): is_a_request,
     ("serving.md", "GRPOTrainer"): makes_a_trainer,
     ("serving.md", "custom_reward_function"): names_a_reward_function,
-    ("serving.md", "jaxrm.Critic("): updates_a_critic,
     ("training.md", "extends: rm_llama"): is_the_file_of_a_run,
     ("training.md", "for lr in"): sweeps,
     ("training.md", "optax.sgd"): is_an_optimizer,
@@ -164,6 +175,8 @@ def runner_of(name, block, folder):
     for (page, words), runner in SPECIAL.items():
         if page == name and words in block.text:
             return runner
+    if (name, block.language) == ("extending.md", "python"):
+        return continues_the_program
     if block.language in ("python", "py"):
         return lambda reader, block: reader.python(block.text)
     assert block.language in pages.SHELLS, f"Nothing runs this block. Add it to SPECIAL:\n{block}"

@@ -112,9 +112,9 @@ def break_paths(monkeypatch, *broken):
     """Returns the paths that get checked."""
     checked = []
 
-    def compare(path, **_):
-        checked.append(path)
-        return Comparison({"dq": np.nan if path in broken else 0.0}, 1e-2)
+    def compare(backend, **_):
+        checked.append(backend)
+        return Comparison({"dq": np.nan if backend in broken else 0.0}, 1e-2)
 
     monkeypatch.setattr("jaxrm.planning.backends.compare_with_portable", compare)
     return checked
@@ -174,7 +174,7 @@ def test_a_check_fails_on_one_wrong_copy_and_on_two_runs_that_differ_in_one_bit(
 
 def test_a_kernel_that_was_asked_for_must_pass(monkeypatch):
     break_paths(monkeypatch, "pallas")
-    with pytest.raises(UserError, match=r"pallas attention path failed.*dq nan"):
+    with pytest.raises(UserError, match=r"pallas attention backend failed.*dq nan"):
         checked_paths(model("pallas"))
 
 
