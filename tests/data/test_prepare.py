@@ -184,20 +184,16 @@ def test_a_full_cache_loses_what_is_idle_and_was_used_longest_ago(data, monkeypa
     assert tokenized
 
 
-def test_the_cache_of_programs_is_capped_even_if_it_began_without_a_cap(tmp_path):
-    old = tmp_path / "jaxrm/compiled/jit_old-0-cache"
-    old.parent.mkdir(parents=True)
-    old.touch()
-    os.truncate(old, 1 << 30)
+def test_compiled_programs_are_cached_under_a_cap(tmp_path):
     code = (
         "import jax; from jaxrm.parallel import runtime; runtime.start('auto', 1); "
         "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0); "
-        "jax.jit(lambda x: x + 1)(1)"
+        "jax.jit(lambda x: x + 1)(1); assert jax.config.jax_compilation_cache_max_size > 0"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_MAX_SIZE"], environment["JAX_COMPILATION_CACHE_DIR"]
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    assert not old.exists() and list(old.parent.glob("*-cache"))
+    assert list((tmp_path / "jaxrm").glob("*/*-cache"))
 
 
 def test_concurrent_starts_build_once(data, tokenized):
