@@ -28,3 +28,4 @@ from .solving.api import search as search
 from .training.critic import Critic as Critic
 from .training.run import train as train
 from .training.trainer import Trainer as Trainer
+from .data.user_layout import Layout as Layout

@@ -51,7 +51,7 @@ def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
 def at_models_ending(objective: Objective, model: ModelConfig, inherited: Inherited) -> Objective:
     """Have `objective` end its texts as the model expects, and return it."""
     if inherited.score_spec.ending in _ENDINGS_OF_MODELS and objective.reads_one_place:
-        shared = vars(objective.mode).keys() & vars(inherited.score_spec).keys() - {"read_at"}
+        shared = vars(objective.mode).keys() & vars(inherited.score_spec).keys()
         kept = {name: getattr(inherited.score_spec, name) for name in shared}
         objective.mode = dataclasses.replace(objective.mode, **kept)
     if not (model.verdict_tokens or model.verdict_prompt):

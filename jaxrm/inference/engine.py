@@ -22,7 +22,7 @@ from jaxrm.data.record import as_json
 from jaxrm.data.sources.datasets import is_dataset
 from jaxrm.data.sources.source import is_frame
 from jaxrm.data.tokenization.examples import to_score
-from jaxrm.data.tokenization.mode import TokenizationMode, Turns
+from jaxrm.data.tokenization.mode import Purpose, TokenizationMode, Turns
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
@@ -239,8 +239,9 @@ class InferenceEngine:
         guessed = not score_spec.tokens_known
         has_template = bool(self.tokenization.tokenizer.chat_template) and self.has_head
         may_be_plain = asked["as_chat"] is False or score_spec.rates_steps  # As TRL's steps are.
+        scores: Purpose = "score_steps" if at_steps else "score_text"
         mode = TokenizationMode(
-            read_at="response" if not self.has_head else "steps" if at_steps else "end",
+            purpose=scores if self.has_head else "predict_tokens",
             ending=score_spec.ending,
             pad_id=score_spec.pad_id,
             question=score_spec.question,
@@ -323,7 +324,7 @@ class InferenceEngine:
     ) -> Lines:
         self.require_scores()
         lines = Lines(self.score_spec, self.reduce_for(reduce), ids, turns)
-        if turns and self.tokenization_for(reduce).mode.read_at != "end":
+        if turns and self.tokenization_for(reduce).mode.purpose != "score_text":
             raise UserError(
                 "--turns needs a head that is read at the end of a chat, so it takes no language "
                 "model, no process model of steps, and no --reduce that splits a reply."

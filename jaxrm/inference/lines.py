@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.example import Example, Floats
-from jaxrm.data.layouts.base import Layout
+from jaxrm.data.layouts.base import BuiltinLayout
 from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.store import Summary
@@ -142,7 +142,7 @@ class Lines:
         return (special.expit(score) if score_spec.rates_steps else score).squeeze().tolist()
 
     def of_record(
-        self, record: Sequence[tuple[Example, Result]], layout: Layout | Summary
+        self, record: Sequence[tuple[Example, Result]], layout: BuiltinLayout | Summary
     ) -> dict[str, Any]:
         """Return the output line of a record, from its examples and their results."""
         metadata = metadata_of(example for example, _ in record)
@@ -152,7 +152,7 @@ class Lines:
         return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
 
     def _scores(
-        self, record: Sequence[tuple[Example, Result]], layout: Layout | Summary
+        self, record: Sequence[tuple[Example, Result]], layout: BuiltinLayout | Summary
     ) -> dict[str, Any]:
         texts = [text for example, result in record for text in self.of_texts(example, result)]
         if len(texts) == 1 and not layout.nested:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrm.data import sources
-from jaxrm.data.draft import Draft, DraftText
-from jaxrm.data.forms import Chat, Plain, Words
+from jaxrm.data.draft import Draft
+from jaxrm.data.forms import Chat, Plain, TextForm, raw_text
 from jaxrm.data.layouts import unused
-from jaxrm.data.layouts.context import FormRules, Surroundings
+from jaxrm.data.layouts.context import ChatContext
 from jaxrm.data.message import Content, Messages
 from jaxrm.data.record import Record, Renames, as_json, column_name, is_blank, number
 from jaxrm.data.tokenization.mode import TokenizationMode
@@ -19,7 +19,7 @@ from jaxrm.data.tokenization.texts import Rendered, Tokenization
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS = TokenizationMode(read_at="response")
+_PROMPTS = TokenizationMode(purpose="predict_tokens")
 
 
 def records_of(source: Any, columns: Sequence[str], renames: Renames = ()) -> Iterator[Record]:
@@ -45,7 +45,7 @@ def identity(record: Record) -> dict[str, Any]:
 class OpenPrompt(NamedTuple):
     """This is a prompt that is rendered up to the place where the reply starts."""
 
-    form: Words
+    form: TextForm
     rendered: Rendered
     length: int
     """The number of tokens, or 0 without a tokenizer."""
@@ -78,7 +78,7 @@ class PromptReader:
         self, tokenization: Tokenization | None, continue_final_message: bool | None
     ) -> None:
         self._tokenization = tokenization and tokenization.but(_PROMPTS, replies="sampled")
-        self._rules, self._continue = FormRules.of(tokenization), continue_final_message
+        self._continue = continue_final_message
         self._warned: set[str] = set()
 
     def warn(self, record: Record, message: str) -> None:
@@ -90,13 +90,13 @@ class PromptReader:
         self, record: Record, name: str, content: Content, ends_line: bool = False
     ) -> OpenPrompt:
         """Render `content`, the record's field `name`. `ends_line` ends a plain prompt's line."""
-        draft = DraftText(content, "", finished=False)
-        form = Surroundings(record, ends_line).form(draft, self._rules)
+        chat_context = ChatContext(record, self._tokenization, ends_line)
+        form = chat_context.apply(raw_text(content, "", finished=False))
         if isinstance(form, Chat):
             if isinstance(form.response, list):  # A transcript that ends with the user's turn.
                 form.prompt, form.response = form.messages, ""
             form.arguments = self._arguments(record, name, form.prompt, form.arguments)
-        for column in unused.columns(record, [Draft([draft], [form])], unused.PROMPT_PARTS):
+        for column in unused.columns(record, [Draft([form])], unused.PROMPT_PARTS):
             raise record.error(
                 f"the column {column!r} would not reach the model. Put its text into the prompt, "
                 f"or ignore it with --columns '{column}='"

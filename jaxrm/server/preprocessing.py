@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxrm.data import layouts
 from jaxrm.data.config import DataConfig
-from jaxrm.data.draft import Draft, DraftText
+from jaxrm.data.draft import Draft
 from jaxrm.data.example import NO_INTS, Example
-from jaxrm.data.forms import Chat, Ids
-from jaxrm.data.layouts.base import Layout, ReadOptions
+from jaxrm.data.forms import Chat, Ids, Plain
+from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions
 from jaxrm.data.reader import Pass
 from jaxrm.data.record import Record, text
 from jaxrm.data.sources.source import Objects
@@ -108,7 +108,7 @@ class Preprocessor:
         return examples
 
     def _tokenize(
-        self, records: list[tuple[Record, Layout]], tokenization: Tokenization
+        self, records: list[tuple[Record, BuiltinLayout]], tokenization: Tokenization
     ) -> list[TokenizedRecord]:
         options = _read_options(tokenization)
         self._check_size(
@@ -119,7 +119,7 @@ class Preprocessor:
             if self._cancelled.is_set():
                 raise HttpError(499, "The client closed the connection.")
             summary = Summary(record.where, layout.name, layout.kind, layout.nested, (), ())
-            batches = Pass(layout, options, tokenization, summary).batches([record])
+            batches = Pass(layout, options, summary).batches([record])
             examples = list(itertools.chain.from_iterable(batches))
             if not examples:
                 raise record.error("there is no text to score")
@@ -148,7 +148,7 @@ class Preprocessor:
         """
         limit = self.config.max_request_bytes
         characters = 0
-        for count, form in enumerate((form for draft in drafts for form in draft.forms), 1):
+        for count, form in enumerate((form for draft in drafts for form in draft.texts), 1):
             self._check_count(count)
             template_arguments = form.arguments if isinstance(form, Chat) else None
             parts = form.prompt, form.response, template_arguments
@@ -170,11 +170,12 @@ def _read_query(record: Record, options: ReadOptions) -> list[Draft]:
     whole = record.get("text", text)
     prompt = record.raw("prompt")
     if not isinstance(prompt, str) or prompt in ("", whole) or prompt not in whole:
-        return [Draft([DraftText("", whole, in_one_piece=True)])]
+        return [Draft([Plain("", whole, in_one_piece=True)])]
     # A query is decoded from tokens, so it may have a BOS that its prompt lacks.
     start = whole.index(prompt) + len(prompt)
-    split = DraftText(whole[:start], whole[start:], in_one_piece=not options.rules.as_chat)
+    as_chat = options.tokenization.settings.as_chat
+    split = Plain(whole[:start], whole[start:], in_one_piece=not as_chat)
     return [Draft([split])]
 
 
-_QUERY_LAYOUT = Layout("query", "text", (), _read_query)
+_QUERY_LAYOUT = BuiltinLayout("query", "text", (), _read_query)

@@ -6,8 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from jaxrm.data import chat
-from jaxrm.data.draft import DraftText
-from jaxrm.data.forms import Words, steps_of
+from jaxrm.data.forms import TextForm, raw_text, steps_of
 from jaxrm.data.layouts import context
 from jaxrm.data.layouts.base import PROMPTS_OR_CHATS, parse_renames, prompt_of
 from jaxrm.data.layouts.solutions import QUESTIONS
@@ -60,16 +59,17 @@ class Problem(NamedTuple):
             ends = [match.end() for end in ends if (match := _LINE_BREAKS.match(whole, end))]
         return [*(whole[:end] for end in ends), whole]
 
-    def form(self, response: str, finished: bool, rules: context.FormRules) -> Words:
-        """Return the text that a model with these `rules` gets from this prompt and `response`."""
+    def form(self, response: str, finished: bool, tokenization: Tokenization) -> TextForm:
+        """Return the text that a model with `tokenization` gets from this prompt and `response`."""
         is_prompt = "prompt" in self.prompt_fields
         step_ends = () if finished else [len(response)]
         prompt = self.prompt_fields["prompt" if is_prompt else "question"]
-        chat_context = context.Surroundings(
-            Record.of(self.where, self.prompt_fields), ends_line=not is_prompt
+        prompt = prompt if isinstance(prompt, str) else chat.messages(prompt)
+        chat_context = context.ChatContext(
+            Record.of(self.where, self.prompt_fields), tokenization, ends_line=not is_prompt
         )
-        return chat_context.form(
-            DraftText(prompt, response, (), step_ends, finished=finished), rules
+        return chat_context.apply(
+            raw_text(prompt, response, step_ends=step_ends, finished=finished)
         )
 
 

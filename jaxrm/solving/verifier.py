@@ -10,7 +10,6 @@ import numpy as np
 from scipy import special
 
 from jaxrm.data.forms import steps_of
-from jaxrm.data.layouts.context import FormRules
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
@@ -159,9 +158,10 @@ def open_verifier(
     rescorer = rescorer_for(engine)
 
     def score(candidates: list[Candidate], reduce: Reduce | None) -> Lines:
-        rules = FormRules.of(engine.tokenization_for(reduce))
+        tokenization = engine.tokenization_for(reduce)
         texts = (
-            (a.problem.where, a.problem.form(a.response, a.finished, rules)) for a in candidates
+            (a.problem.where, a.problem.form(a.response, a.finished, tokenization))
+            for a in candidates
         )
         records = [candidate.problem.number for candidate in candidates]
         rescore = functools.partial(rescorer.run, records) if rescorer else None

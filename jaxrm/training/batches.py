@@ -197,7 +197,7 @@ def _as_rows(records: Any) -> Any:
 class _FirstOfEach(logging.Filter):
     """Lets each kind of message about the data pass once, and not at every step."""
 
-    _LOGGERS = (__name__, "jaxrm.data.reader", "jaxrm.data.prepare")
+    _LOGGERS = (__name__, "jaxrm.data.reader", "jaxrm.data.prepare", "jaxrm.data.user_layout")
 
     def __init__(self) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ def asking(name, *turns, question=QUESTION, revision=2, form=None, **arguments):
     tokenizer = tiny_models.byte_tokenizer()
     tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
     mode, settings = (
-        TokenizationMode("end", "reply_start", question=question),
+        TokenizationMode("score_text", "reply_start", question=question),
         {"revision": revision},
     )
     form = form or Chat(messages(list(turns[:-1])), messages(turns[-1]), arguments=arguments)

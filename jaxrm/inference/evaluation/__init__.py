@@ -141,7 +141,7 @@ def _benchmark_metrics(
     lost = sum(examples.dropped.values()) + len(examples.skipped)
     can_be_read_again = len(examples.summaries) == 1 and not _is_pipe(records)
     if lost and can_be_read_again and not examples.skipped:
-        options |= {"layout": examples.layout}
+        options |= {"layout": options.get("layout") or examples.layout}
         all_examples = engine.read(records, scoring=True, **options)
         is_lost = ~np.isin(all_examples.column("record"), examples.column("record"))
         if is_lost.any():
