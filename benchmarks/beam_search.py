@@ -27,7 +27,7 @@ from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Request, Sample
 from jaxrm.sampling.rescoring import Rescorer
 from jaxrm.sampling.sampler import Sampler
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.solving.verifier import Verifier
 
 WORDS = "the sum of each number is then added to one half and we take what remains".split()  # noqa: SIM905
@@ -40,7 +40,7 @@ def in_even_steps(policy: LocalPolicy, tokens: int) -> None:
     policy._end_ids, policy.sampler = set(), Sampler(policy.engine, end_ids=())
     draw = policy.sample
 
-    def sample(requests: Sequence[Request], *settings: Sampling | str) -> list[list[Sample]]:
+    def sample(requests: Sequence[Request], *settings: SamplingParams | str) -> list[list[Sample]]:
         short = [request._replace(limit=min(tokens, request.limit)) for request in requests]
         return [[one._replace(end="step") for one in own] for own in draw(short, *settings)]
 

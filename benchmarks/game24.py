@@ -21,7 +21,7 @@ from typing import Any
 
 import game24_rules as rules
 
-from jaxrm.solving.summary import Figures, describe
+from jaxrm.solving.summary import SearchMetrics, describe
 
 HELD_OUT = {"dev": 100, "test": 200}
 WALKS = 128_000
@@ -106,7 +106,7 @@ def main() -> None:
         seconds[argv[argv.index("--output") + 1]] = round(time.perf_counter() - began)
     for name in ("greedy", "search", "qlora"):
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
-        figures = Figures()
+        figures = SearchMetrics()
         figures.add([json.loads(line) for line in lines])
         for row in figures.rows():
             print(f"{name}.jsonl: {describe(row)}")

@@ -29,8 +29,8 @@ def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndar
     """Compute each shard's gradient of the layers' matrices, as a reduce-scatter receives it."""
     job = TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
     job.forward.shapes = job.forward.shapes[:1]
-    slots, stepper = job.model.trainable, job.stepper
-    weights = place_all(slots, job.model.initial_readers(config.train.seed), job.mesh)
+    slots, stepper = job.definition.trainable, job.stepper
+    weights = place_all(slots, job.definition.initial_readers(config.train.seed), job.mesh)
     batches = job.prepare(0).batches[:shards]
     if len(batches) < shards:
         raise SystemExit(f"The step fills only {len(batches)} shards.")

@@ -30,7 +30,7 @@ from jaxrm.parallel.cards import CARDS
 from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sampling.programs import PER_DEVICE, Groups, cache_shapes, compile_decode
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 
 CARD = CARDS["h100"]
 HARDWARE = runtime.Hardware("gpu", int(CARD.memory * runtime.TRAINING_SHARE), CARD.capability)
@@ -52,7 +52,7 @@ def charges(name: str, scanned: bool, kept: Path | None) -> list[Charge]:
     mesh = MeshShape().build(CARD.devices(1))
     changes: dict[str, Any] = {"unrolled": False} if scanned else {}
     if name == "moe_loop":  # The path of cards that have no grouped GEMM.
-        changes["grouped_experts"] = False
+        changes["grouped_moe"] = False
     lowered = cases.lower(CASES[name], mesh, HARDWARE, **changes)
     if kept and kept.exists():
         text = kept.read_text()
@@ -83,7 +83,7 @@ def lower_decode(forward: ShardedForward, prompts: int) -> jax.stages.Lowered:
         stop_states=array("int32", prompts),
         side_inputs=None,
     )
-    sampling = Sampling(temperature=1, top_p=0.95)
+    sampling = SamplingParams(temperature=1, top_p=0.95)
     decode = compile_decode(forward, sampling, [2], with_logprobs=False, room=NEW_TOKENS)
     weights = abstract_all(param_specs_of(forward.network), forward.mesh)
     return decode.lower(weights, groups, cache, None, None)

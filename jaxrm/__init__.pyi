@@ -6,15 +6,16 @@ from .config.run import LogConfig as LogConfig
 from .config.run import OptimConfig as OptimConfig
 from .config.run import TrainConfig as TrainConfig
 from .data.config import DataConfig as DataConfig
+from .data.user_layout import Layout as Layout
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .forest.readouts import Readouts as Readouts
 from .forest.readouts import Terms as Terms
 from .inference.exporting import export as export
 from .inference.inspection import inspect as inspect
-from .inference.load_model import load_model as load_model
-from .inference.model import Model as Model
 from .inference.scorer import Scorer as Scorer
+from .loading.api import load_model as load_model
+from .loading.model import Model as Model
 from .models.config import ModelConfig as ModelConfig
 from .objectives.base import Objective as Objective
 from .objectives.config import ObjectiveConfig as ObjectiveConfig
@@ -28,4 +29,3 @@ from .solving.api import search as search
 from .training.critic import Critic as Critic
 from .training.run import train as train
 from .training.trainer import Trainer as Trainer
-from .data.user_layout import Layout as Layout

@@ -10,7 +10,7 @@ from jaxrm.errors import UserError
 from jaxrm.storage import files
 
 FORMAT_VERSION = 1
-"""The format version of run folders and exports. A new one needs a migration in `read_stamped`."""
+"""The format version of run folders and exports. A new one needs a step in `migrations.py`."""
 LATER_VERSIONS = {"state.json": 4}
 """The current version of each file whose format has changed since version 1, by file name."""
 
@@ -39,13 +39,13 @@ def write_json(path: Path, content: Any) -> None:
     replace_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def write_stamped(path: Path, content: dict[str, Any]) -> None:
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
     """Write `content` as JSON, with the current `format_version` of this kind of file."""
     write_json(path, {"format_version": LATER_VERSIONS.get(path.name, FORMAT_VERSION)} | content)
 
 
-def read_stamped(path: Path) -> dict[str, Any]:
-    """Return the content of a file that `write_stamped` wrote, without its `format_version`."""
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Return the content of a file that `write_versioned` wrote, without its `format_version`."""
     return read_with_version(path)[0]
 
 

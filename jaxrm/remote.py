@@ -80,7 +80,7 @@ class Reply:
 
 
 @dataclasses.dataclass(frozen=True)
-class Remote:
+class HttpClient:
     """Sends JSON requests to one server, and retries them with exponential backoff."""
 
     url: str

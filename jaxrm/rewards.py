@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrm.data.columns import COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
-from jaxrm.inference.notices import IN_REQUESTS, Tally
-from jaxrm.remote import Remote, is_url
+from jaxrm.inference.notices import PER_REQUEST_OPTIONS, WarningCounter
+from jaxrm.remote import HttpClient, is_url
 from jaxrm.storage.paths import with_home
 
 if TYPE_CHECKING:
     from jaxrm.data.config import SpecialTokens
     from jaxrm.inference.engine import InferenceEngine
     from jaxrm.inference.lines import Reduce
-    from jaxrm.inference.options import ComputeType, Quantize, Side
+    from jaxrm.loading.options import ComputeType, Quantize, Side
     from jaxrm.nn.attention import AttentionChoice
 
 __all__ = ["Reward", "compute_score"]
@@ -132,17 +132,17 @@ class Reward:
         self._reduce = reduce
         self._log_probability = log_probability
         self.__name__ = name or _default_name(self._model, reduce, self._options)
-        self._tally: Tally | None = None
+        self._tally: WarningCounter | None = None
         self._engine: InferenceEngine | None = None
-        self._server: Remote | None = None
+        self._server: HttpClient | None = None
         if is_url(model):
-            refused = [key for key in self._options if key not in IN_REQUESTS]
+            refused = [key for key in self._options if key not in PER_REQUEST_OPTIONS]
             if refused:
                 raise UserError(
                     f"A server has its own {', '.join(refused)}. Set that in jaxrm serve."
                 )
             api_key = api_key or os.environ.get("JAXRM_API_KEY", "")
-            self._server = Remote(self._model, api_key, timeout, "reward")
+            self._server = HttpClient(self._model, api_key, timeout, "reward")
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the model out of a pickle, so that a copy loads it in its own process."""
@@ -182,9 +182,9 @@ class Reward:
             )
         return [result["score"] for result in results]
 
-    def _score_on_server(self, server: Remote, records: list[Any]) -> list[dict[str, Any]]:
+    def _score_on_server(self, server: HttpClient, records: list[Any]) -> list[dict[str, Any]]:
         results = server.score(records, {"reduce": self._reduce, **self._options})
-        self._tally = self._tally or Tally()
+        self._tally = self._tally or WarningCounter()
         for result in results:
             self._tally.add(result)
         self._tally.warn()

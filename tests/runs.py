@@ -8,7 +8,7 @@ import numpy as np
 import jaxrm
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.cli.main import main
-from jaxrm.hf.reading import experts
+from jaxrm.hf.reading import moe_tensors
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import whole
@@ -90,7 +90,7 @@ def first_gradients(config):
     totals, sums = job.stepper.gradients(state, frozen, job.prepare(0))
     gradients = {
         name: np.asarray(totals[name]).sum(0)[whole(slot.shape)]
-        for name, slot in job.model.trainable.items()
+        for name, slot in job.definition.trainable.items()
     }
     return job, {name: sum(np.float64(s[name]) for s in sums) for name in sums[0]}, gradients
 
@@ -98,16 +98,20 @@ def first_gradients(config):
 def assert_decoder_gradients(job, gradients, torch_model, atol=1e-5):
     """Each of our trainable decoder weights has the gradient that `torch_model` holds."""
     theirs = dict(torch_model.named_parameters())
-    if not job.model.spec.tied and torch_model.get_output_embeddings() is not None:
+    if not job.definition.spec.tied and torch_model.get_output_embeddings() is not None:
         head = torch_model.get_output_embeddings().weight
-        theirs[f"{job.model.base.family.lm_head}.weight"] = head
-    links = {name: link for name, link in job.model.links.items() if name in gradients}
+        theirs[f"{job.definition.base.family.lm_head}.weight"] = head
+    links = {
+        name: link for name, link in job.definition.weight_mappings.items() if name in gradients
+    }
     assert links
     theirs = {n: Tensor.of(p.grad.numpy()) for n, p in theirs.items() if p.grad is not None}
-    theirs = experts.split(theirs, job.model.base.family, job.model.spec, "the reference")
+    theirs = moe_tensors.split(
+        theirs, job.definition.base.family, job.definition.spec, "the reference"
+    )
     joined = {}  # A fused tensor is the sum of its slices.
     for name, link in links.items():
-        for their_name, ours in link.their_tensors(gradients[name].__getitem__):
+        for their_name, ours in link.hf_tensors(gradients[name].__getitem__):
             joined[their_name] = joined.get(their_name, 0) + ours
     for name, ours in joined.items():
         expected = theirs[name].whole()

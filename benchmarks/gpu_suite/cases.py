@@ -150,7 +150,7 @@ def lower(
     with tempfile.TemporaryDirectory() as only_config:
         case.model.save_pretrained(only_config)
         plan = Plan.make(case.config(folder or only_config), MeshShape.of(mesh), hardware)
-        model, chosen = plan.model, plan.execution
+        model, chosen = plan.definition, plan.execution
         if case.forward_only:
             model = model.for_inference(chosen.dtype, plan.mesh.tp)
             chosen = choose_backends(model, hardware, chosen.dtype)

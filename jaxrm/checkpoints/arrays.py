@@ -188,7 +188,7 @@ class _StoredArray:
         try:
             yield
         except ValueError as error:
-            raise DamagedFile(f"{self._path} is damaged: {brief(error)}.") from None
+            raise DamagedFile(f"{self._path} is damaged: {short_message(error)}.") from None
 
 
 def array_reader(
@@ -267,6 +267,6 @@ def chunk_shape(param_spec: ParamSpec, mesh: MeshShape) -> list[int]:
     return chunk
 
 
-def brief(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
     """Return an error's message without the source locations and specs that TensorStore adds."""
     return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].rstrip(". ")

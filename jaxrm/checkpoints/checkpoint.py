@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
+from jaxrm import migrations
 from jaxrm.checkpoints.arrays import (
     STATE_FILE,
     VERSION,
@@ -21,7 +22,7 @@ from jaxrm.checkpoints.arrays import (
     verify_checksum,
 )
 from jaxrm.config.run import Config
-from jaxrm.json_files import DamagedFile, read_with_version, write_stamped
+from jaxrm.json_files import DamagedFile, read_with_version, write_versioned
 from jaxrm.parallel import hosts
 from jaxrm.parallel.placement import Reader, extent, place_all
 from jaxrm.parallel.programs import compiler_options
@@ -29,7 +30,6 @@ from jaxrm.parallel.sharding import ParamSpec
 from jaxrm.storage import buckets
 from jaxrm.storage.paths import has_scheme, locate
 
-_FORMAT_ONE_FOLDERS = {"mu": "mean", "nu": "mean_square"}
 _DIGEST = "sha256"
 """The key under which `state.json` holds its own checksum, since format 4."""
 _FINGERPRINTS = {"data.train", "data.valid", "model.name", "origin"}
@@ -91,7 +91,7 @@ class Checkpoint:
         if has_digest and state.pop(_DIGEST, "") != _digest(state, version):
             raise DamagedFile(f"{folder / STATE_FILE} is damaged: it fails its checksum.")
         try:
-            state = _from_format_one(state) if version == 1 else state
+            state = migrations.checkpoint_state(state, version)
             groups = {
                 group: {
                     name: ParamSpec(tuple(shape), tuple(axes), jnp.dtype(dtype), over_dp=over_dp)
@@ -134,7 +134,7 @@ class Checkpoint:
             "dtype": self.dtype,
             "checksums": jax.tree.map(int, checksums),
         }
-        write_stamped(folder / STATE_FILE, state | {_DIGEST: _digest(state, VERSION)})
+        write_versioned(folder / STATE_FILE, state | {_DIGEST: _digest(state, VERSION)})
 
     @property
     def param_specs(self) -> dict[str, ParamSpec]:
@@ -158,7 +158,8 @@ class Checkpoint:
         """Return a reader for Optax's AdamW state from the folders that format 1 used."""
         weight, _, field = name.rpartition(".0.")
         if field != "count":
-            return array_reader(self.folder / _FORMAT_ONE_FOLDERS[field] / weight, param_spec, 1)
+            moment = migrations.ADAM_FOLDERS_OF_FORMAT_1[field]
+            return array_reader(self.folder / moment / weight, param_spec, 1)
         return lambda index: np.full(
             extent(index), self.progress.counters["updates"], param_spec.dtype
         )
@@ -229,20 +230,6 @@ def _checksum(array: jax.Array, shape: tuple[int, ...], version: int) -> jax.Arr
         halves, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(bits.ndim)
     )
     return low + (high << 16)
-
-
-def _from_format_one(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert a `state.json` of format 1, giving the optimizer's arrays Optax's AdamW names."""
-    weights, optimizer = {}, {}
-    for name, array in state["arrays"].items():
-        shape, axes = array["shape"], array["axes"]
-        layers = axes.count("layers")
-        weights[name] = shape, axes, "float32", False
-        optimizer[f"{name}.0.count"] = shape[:layers], axes[:layers], "int32", False
-        for moment in _FORMAT_ONE_FOLDERS:
-            optimizer[f"{name}.0.{moment}"] = shape, axes, "float32", True
-    groups = {"weights": weights} | ({"optimizer": optimizer} if "mean" in state["groups"] else {})
-    return state | {"groups": groups, "checksums": {}}
 
 
 def saved_steps(folder: epath.PathLike) -> list[int]:

@@ -10,19 +10,20 @@ from typing import Any
 
 import jax
 
+from jaxrm import migrations
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import Inherited, at_models_ending, make_model, make_tokenization
 from jaxrm.config.run import Config
 from jaxrm.data.score_spec import ScoreSpec
-from jaxrm.data.tokenization.settings import TYPED_TEXTS, WHEN_NOT_SAVED
+from jaxrm.data.tokenization.settings import TYPED_TEXTS
 from jaxrm.data.tokenization.texts import TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf import fingerprints
-from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder
+from jaxrm.hf.reading.folder import METADATA_FILE, ModelFolder
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.json_files import DamagedFile, read_stamped
+from jaxrm.json_files import DamagedFile, read_versioned
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.stored import score_spec_of_old_file, stored_objective
 from jaxrm.parallel.blocks import shard_reader
@@ -72,9 +73,9 @@ def model_source(path: Path) -> Path | Checkpoint:
     run = RunFolder(path)
     if not is_run_or_checkpoint(path):
         parent = RunFolder(run.path.parent)
-        if run.path == parent.export and parent.exists() and not files.exists(path / NOTES_FILE):
+        if run.path == parent.export and parent.exists() and not files.exists(path / METADATA_FILE):
             raise UserError(
-                f"{path} has lost its {NOTES_FILE}, which says how the model reads a text. Move "
+                f"{path} has lost its {METADATA_FILE}, which says how the model reads a text. Move "
                 f"the folder away, and run `jaxrm export` on {parent.path}."
             )
         return path
@@ -86,19 +87,19 @@ def model_source(path: Path) -> Path | Checkpoint:
     if step not in saved_steps(run.checkpoints):
         raise UserError(
             f"The model of {path} is that of step {step}, whose checkpoint is gone, and "
-            f"{run.export} holds another or has lost its {NOTES_FILE}. Name a checkpoint instead."
+            f"{run.export} holds another or has lost its {METADATA_FILE}. Name a checkpoint."
         )
     logger.warning(
         "%s holds another model than the run's, or has lost its %s. Using the checkpoint of "
         "step %d.",
-        *(run.export, NOTES_FILE, step),
+        *(run.export, METADATA_FILE, step),
     )
     return find_checkpoint(path, step)
 
 
 def _export_holds(run: RunFolder, step: int) -> bool:
     try:
-        notes = read_stamped(run.export / NOTES_FILE)
+        notes = read_versioned(run.export / METADATA_FILE)
     except DamagedFile:
         return False
     if notes.get("incomplete"):
@@ -134,9 +135,9 @@ def load_trained(
 def saved_settings(config: Config, progress: Progress) -> dict[str, Any]:
     """Return the tokenization's settings that a checkpoint trained with, beyond its config's."""
     if progress.tokenization:
-        return vars(from_json(TokenizationSettings, WHEN_NOT_SAVED | progress.tokenization))
+        return vars(from_json(TokenizationSettings, migrations.tokenization(progress.tokenization)))
     # Releases that saved none took these texts' backslashes as they stood.
-    return WHEN_NOT_SAVED | {name: getattr(config.data, name) for name in TYPED_TEXTS}
+    return migrations.tokenization({name: getattr(config.data, name) for name in TYPED_TEXTS})
 
 
 def saved_objective(config: Config, progress: Progress | None) -> dict[str, Any]:

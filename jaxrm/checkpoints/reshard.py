@@ -13,16 +13,16 @@ from etils import epath
 from jaxrm.checkpoints.arrays import (
     STATE_FILE,
     blocks,
-    brief,
     checksum,
     chunk_shape,
+    short_message,
     write_chunks,
     write_tree_metadata,
 )
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import RunError, UserError
-from jaxrm.json_files import DamagedFile, write_stamped
+from jaxrm.json_files import DamagedFile, write_versioned
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.storage import buckets, files
 from jaxrm.storage.files import temporary_sibling
@@ -58,7 +58,7 @@ def reshard(source: Path, output: Path, target: Target) -> None:
                 if path == paths[-1] and not written:
                     raise
                 logger.warning("The checkpoint %s is left out. %s", path, error)
-        write_stamped(staged.config, written[-1].config.to_json())
+        write_versioned(staged.config, written[-1].config.to_json())
         if run:
             staged.rewrite_metrics(run.metrics_until(written[-1].progress.step))
             if files.exists(run.reference):
@@ -96,7 +96,7 @@ def _staged_run(output: Path) -> Iterator[RunFolder]:
             else:
                 folder.rename(output)
         except (OSError, ValueError) as error:
-            raise RunError(f"Writing {output} failed: {brief(error)}.") from None
+            raise RunError(f"Writing {output} failed: {short_message(error)}.") from None
 
 
 def _refuse_occupied(output: Path) -> None:

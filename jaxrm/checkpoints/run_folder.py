@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrm import migrations
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import saved_steps
 from jaxrm.config.run import Config
@@ -17,9 +18,9 @@ from jaxrm.json_files import (
     DamagedFile,
     finite_or_null,
     read_json,
-    read_stamped,
+    read_versioned,
     replace_text,
-    write_stamped,
+    write_versioned,
 )
 from jaxrm.parallel import hosts
 from jaxrm.storage import buckets, files, locks
@@ -61,10 +62,10 @@ class RunFolder:
 
     def exported_step(self) -> int | None:
         """Return the step of the model that the run exported, or None if it has not finished."""
-        summary = read_stamped(self.summary) if files.exists(self.summary) else {}
+        summary = read_versioned(self.summary) if files.exists(self.summary) else {}
         if not summary.get("finished"):
             return None
-        return summary.get("exported_step") or summary.get("best_step") or summary["step"]
+        return migrations.exported_step(summary)
 
     def refuse_foreign(self) -> None:
         """Raise a `UserError` if a run here would overwrite files that jaxrm did not write."""
@@ -108,7 +109,7 @@ class RunFolder:
                 else:
                     self.checkpoints.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locks.locked(self.path / ".lock"))
-            except locks.Taken:
+            except locks.LockHeld:
                 message = f"Another run is using {self.path}. Choose another --output."
                 raise UserError(message) from None
             except OSError as error:
@@ -132,7 +133,7 @@ class RunFolder:
 
     def begin(self, config: Config, step: int, skipped: list[str]) -> None:
         """Prepare the folder to train on from `step`. Later metrics are dropped, as they recur."""
-        write_stamped(self.config, config.to_json())
+        write_versioned(self.config, config.to_json())
         files.remove(self.summary)
         if skipped:
             replace_text(self.skipped, "\n".join(skipped) + "\n")
@@ -205,6 +206,6 @@ def claimed(output: str | Path) -> Iterator[RunFolder]:
 def _is_jaxrm_file(path: Path, *keys: str) -> bool:
     """Return whether `path` is a JSON file with a format version and all of `keys`."""
     try:
-        return read_stamped(path).keys() >= set(keys)
+        return read_versioned(path).keys() >= set(keys)
     except DamagedFile:
         return False

@@ -23,12 +23,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import NamedSharding
 
-from jaxrm.checkpoints import upkeep
+from jaxrm.checkpoints import retention
 from jaxrm.checkpoints.arrays import (
     CHUNK_BYTES,
-    brief,
     chunk_shape,
     open_array,
+    short_message,
     write_chunks,
     write_tree_metadata,
 )
@@ -118,7 +118,7 @@ class Saver:
             older = saved_steps(self.folder)
             kept = f"The checkpoint of step {older[-1]} is whole, and the" if older else "The"
             raise RunError(
-                f"Saving {self._checkpoint.folder} failed: {brief(error)}. {kept} same "
+                f"Saving {self._checkpoint.folder} failed: {short_message(error)}. {kept} same "
                 "command continues once the cause is fixed."
             ) from None
 
@@ -155,7 +155,7 @@ class _DiskSaver(Saver):
             save_root_metadata=False,
             lightweight_initialize=True,
             preservation_policy=self,
-            todelete_subdir=upkeep.PRUNED,
+            todelete_subdir=retention.PRUNED,
             async_options=ocp.AsyncOptions(TIMEOUT_SECONDS, _barrier, self._complete, False),
         )
         handlers = dict.fromkeys(("weights", "optimizer"), handler)
@@ -179,7 +179,7 @@ class _DiskSaver(Saver):
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Implement Orbax's `PreservationPolicy`. Only process 0 deletes checkpoints."""
-        old = upkeep.steps_to_remove(self._checkpoint, self.keep) if hosts.is_primary() else ()
+        old = retention.steps_to_remove(self._checkpoint, self.keep) if hosts.is_primary() else ()
         return [checkpoint.step not in old for checkpoint in checkpoints]
 
     def _complete(self) -> None:
@@ -200,7 +200,7 @@ class _DiskSaver(Saver):
     def _commit(self) -> None:
         self._manager.wait_until_finished()
         if hosts.is_primary():
-            (self.folder / upkeep.PRUNED).rmtree(missing_ok=True)
+            (self.folder / retention.PRUNED).rmtree(missing_ok=True)
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:
@@ -292,8 +292,8 @@ class _BucketSaver(Saver):
         checksums = self._checksums.result()
         self.run.lease.check()
         checkpoint.write_state(checkpoint.folder, checksums)
-        for step in upkeep.steps_to_remove(checkpoint, self.keep):
-            upkeep.remove_from_bucket(self.folder / str(step))
+        for step in retention.steps_to_remove(checkpoint, self.keep):
+            retention.remove_from_bucket(self.folder / str(step))
 
 
 def _shards_to_upload(

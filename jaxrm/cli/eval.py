@@ -15,9 +15,9 @@ from jaxrm.errors import RunError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.evaluation.tables import Table, tables
-from jaxrm.inference.loading import open_trained
-from jaxrm.inference.options import ScoreOptions
 from jaxrm.json_files import finite_or_null
+from jaxrm.loading.opening import open_trained
+from jaxrm.loading.options import ScoreOptions
 
 _OF_FIRST = ("base", "quantize", "weights", "step_separator")
 """The flags that describe the first model, and not the one that it is compared with."""
@@ -79,7 +79,7 @@ def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]
         each.append((options.against, loading | dict.fromkeys(_OF_FIRST)))
     if options.against and options.verdict_tokens:
         for name, own in each:
-            if open_trained(name, base=own["base"]).model.head:
+            if open_trained(name, base=own["base"]).definition.head:
                 own.update(verdict_tokens=None, verdict_prompt=None)
     engine, *others = (InferenceEngine(name, **own) for name, own in each)
     against = others[0] if others else None

@@ -23,7 +23,7 @@ from jaxrm.cli.console import plain
 from jaxrm.cli.progress import SECONDS_BETWEEN_LINES
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.inference.inheritance import inherit
+from jaxrm.loading.inheritance import inherit
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.parallel import collectives, runtime
 from jaxrm.parallel.cards import CARDS, HOST
@@ -205,8 +205,10 @@ def _schedule(target: str, program: Compiled, plan: Plan, compiled_plan: Plan) -
 def _verdict(plan: Plan) -> dict[str, Any]:
     """Return the part of the report that says what a device holds, and whether that fits."""
     return {
-        "model": plan.model.base.name,
-        "trainable_weights": sum(math.prod(spec.shape) for spec in plan.model.trainable.values()),
+        "model": plan.definition.base.name,
+        "trainable_weights": sum(
+            math.prod(spec.shape) for spec in plan.definition.trainable.values()
+        ),
         "dtype": plan.execution.dtype.name,
         "devices": plan.mesh.devices,
         **_outline(plan),
@@ -216,7 +218,7 @@ def _verdict(plan: Plan) -> dict[str, Any]:
             "usable": plan.usable,
             "compiled": None,
             "compiled_corrected": None,
-            "checkpoint": memory.checkpoint_bytes(plan.model, plan.optimizer_state),
+            "checkpoint": memory.checkpoint_bytes(plan.definition, plan.optimizer_state),
         },
         "estimates": ["activations", "total", "compiled", "compiled_corrected"],
         "compiled": None,

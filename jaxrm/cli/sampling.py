@@ -10,15 +10,15 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.progress import progress_display
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.errors import UserError
-from jaxrm.inference.options import LoadOptions, Quantize, Side
 from jaxrm.json_files import finite_or_null
+from jaxrm.loading.options import LoadOptions, Quantize, Side
 from jaxrm.sampling.generator import GenerateParams, generate_lines, open_policy
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy
-from jaxrm.sampling.settings import SERVER_TIMEOUT, Sampling
-from jaxrm.solving.settings import Labelling, Searching
+from jaxrm.sampling.settings import SERVER_TIMEOUT, SamplingParams
+from jaxrm.solving.settings import LabelParams, SearchParams
 
-Settings = TypeVar("Settings", bound=Sampling)
+Settings = TypeVar("Settings", bound=SamplingParams)
 
 _SHARED_FLAGS = ("mesh", "cpu_devices", "dtype", "attention", "timeout", "allow_omissions")
 _VERIFIER_FLAGS = ("truncate", "reference", "weights", "verdict_tokens", "verdict_prompt")
@@ -75,7 +75,7 @@ def generate(argv: list[str]) -> None:
     if bool(options.file) == (options.prompt is not None):
         raise UserError("Give either a file of records or --prompt.")
     settings, policy = options.settings(GenerateParams), options.policy()
-    has_encoder = isinstance(policy, LocalPolicy) and policy.engine.model.extension is not None
+    has_encoder = isinstance(policy, LocalPolicy) and policy.engine.definition.extension is not None
     if (has_encoder and not options.file) != (options.document is not None):
         raise UserError("--document goes with --prompt and a document encoder, which needs both.")
     records = options.file or [{"question": options.prompt, "document": options.document}]
@@ -84,7 +84,7 @@ def generate(argv: list[str]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelOptions(PolicyOptions, Labelling):
+class LabelOptions(PolicyOptions, LabelParams):
     """Sample solutions, check them, and print labelled records that `jaxrm train` reads."""
 
     file: tyro.conf.Positional[str]
@@ -96,7 +96,7 @@ def label(argv: list[str]) -> None:
     from jaxrm.solving import commands
 
     options = parse_options(LabelOptions, argv, "jaxrm label")
-    settings, policy = options.settings(Labelling), options.policy()
+    settings, policy = options.settings(LabelParams), options.policy()
     with progress_display() as display:
         for result in commands.label(
             policy, options.file, settings, settings.check, display.problems
@@ -106,7 +106,7 @@ def label(argv: list[str]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SearchOptions(PolicyOptions, Searching):
+class SearchOptions(PolicyOptions, SearchParams):
     """Solve problems with a policy and a verifier. Prints one JSON line for each."""
 
     verifier: tyro.conf.Positional[str]
@@ -140,7 +140,7 @@ def search(argv: list[str]) -> None:
     from jaxrm.solving.verifier import open_verifier
 
     options = parse_options(SearchOptions, argv, "jaxrm search")
-    settings, policy = options.settings(Searching), options.policy()
+    settings, policy = options.settings(SearchParams), options.policy()
     loading = {name: getattr(options, name) for name in _SHARED_FLAGS + _VERIFIER_FLAGS}
     loading |= {name: getattr(options, f"verifier_{name}") for name in _PREFIXED_FLAGS}
     verifier = open_verifier(options.verifier, settings, **loading)

@@ -13,8 +13,8 @@ from jaxrm.cli.arguments import parse_options
 from jaxrm.cli.imports import import_transformers_without_torch
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.options import ScoreOptions
 from jaxrm.json_files import finite_or_null
+from jaxrm.loading.options import ScoreOptions
 from jaxrm.parallel.signals import stop_requests
 from jaxrm.server.config import ServerConfig
 

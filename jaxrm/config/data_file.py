@@ -17,7 +17,7 @@ import yaml
 
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.json_files import read_stamped
+from jaxrm.json_files import read_versioned
 from jaxrm.sections import checked, plain_type
 
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -56,7 +56,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         except ValueError as error:
             raise UserError(f"{where}: {name} {error}.") from None
         if name == "format_version":
-            read_stamped(path)  # A run's own file, which a newer jaxrm may have written.
+            read_versioned(path)  # A run's own file, which a newer jaxrm may have written.
     settings.pop("format_version", None)
     return settings
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from jaxrm import user_code
+from jaxrm import migrations, user_code
 from jaxrm.data.config import DataConfig
 from jaxrm.errors import UserError
 from jaxrm.models.config import ModelConfig
@@ -264,10 +264,7 @@ class Config(Section):
     @classmethod
     def from_json(cls, content: Mapping[str, Any], version: int = 1) -> "Config":
         """Return a stored config. A loss or a layout that it names as a file can't be loaded."""
-        config = from_json(cls, content, version)
-        if config.data.holds_out and "split_seed" not in content["data"]:  # It had no seed apart.
-            return config.override({"data.split_seed": config.train.seed})
-        return config
+        return from_json(cls, migrations.config(content), version)
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.reading.initial import plain_links
+from jaxrm.hf.reading.initial import dense_mappings
 
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 """The special tokens, which have the first ids. Every other token is its id in digits."""
@@ -43,8 +43,8 @@ def save_model(folder: Path, settings: Mapping[str, Any], dtype: np.dtype) -> No
 def save_weights(folder: Path, dtype: np.dtype) -> None:
     """Save random weights for the causal LM or the classifier whose config is in `folder`."""
     model = ModelFolder(str(folder))
-    links = plain_links(model, 0, with_logits=model.task == "causal").values()
-    shapes = {name: link.their_shape for link in links for name in link.names}
+    links = dense_mappings(model, 0, with_logits=model.task == "causal").values()
+    shapes = {name: link.hf_shape for link in links for name in link.names}
     if model.task == "sequence":
         shapes["score.weight"] = (model.config.num_labels, model.spec.hidden)
 

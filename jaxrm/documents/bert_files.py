@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxrm.documents.bert import BertSpec
 from jaxrm.errors import UserError
-from jaxrm.hf.links import Link, check_tensors
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.reading.tensors import open_model_tensors
 from jaxrm.hf.tokenizer import TOKENIZER_FILES, load_tokenizer
+from jaxrm.hf.weight_mapping import WeightMapping, check_tensors
 from jaxrm.json_files import read_json
 from jaxrm.models.spec import ACTIVATIONS
 from jaxrm.nn.norm import NormSpec
@@ -96,9 +96,7 @@ class BertFolder:
         """Return a reader of the pretrained value of each weight of a `Bert` in `param_specs`."""
         tensors = {_bare(name): tensor for name, tensor in open_model_tensors(self.name).items()}
         mappings = {name: map_encoder_weight(name, spec) for name, spec in param_specs.items()}
-        shapes = {
-            name: mapping.their_shape for mapping in mappings.values() for name in mapping.names
-        }
+        shapes = {name: mapping.hf_shape for mapping in mappings.values() for name in mapping.names}
         check_tensors(shapes, tensors, self.name, _IGNORED)
         return {name: mapping.reader(tensors) for name, mapping in mappings.items()}
 
@@ -109,13 +107,13 @@ def _bare(name: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def map_encoder_weight(name: str, param_spec: ParamSpec) -> Link:
+def map_encoder_weight(name: str, param_spec: ParamSpec) -> WeightMapping:
     """Return the mapping from a weight of a `Bert` to its Hugging Face tensors."""
     parts = name.rpartition("encoder.")[2].split(".")
     suffix = "bias" if parts[-1] == "bias" else "weight"
     if param_spec.layers is None:
-        return Link(param_spec, (f"{_MODULES[parts[0]]}.{suffix}",))
+        return WeightMapping(param_spec, (f"{_MODULES[parts[0]]}.{suffix}",))
     module = _LAYER_MODULES[parts[1]]
-    return Link(
+    return WeightMapping(
         param_spec, tuple(f"encoder.layer.{i}.{module}.{suffix}" for i in param_spec.layers)
     )

@@ -18,7 +18,7 @@ from jaxrm.inference.evaluation.statistics import interval, mean
 from jaxrm.objectives.evaluation import measure
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Prompt, Request
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def evaluate(engine: InferenceEngine, records: Any, **options: Any) -> dict[str,
 
     longest = max(objective.readouts(example).predicted(0) for example in examples)
     policy = LocalPolicy(engine)
-    sampling = Sampling(max_new_tokens=longest, batch_size=32)
+    sampling = SamplingParams(max_new_tokens=longest, batch_size=32)
     forward = engine.forward(examples.longest_text)
     metrics: dict[str, Any] = {"count": len(examples)}
     losses = {prefix: np.zeros(len(right)) for prefix in conditions}

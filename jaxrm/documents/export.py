@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm import migrations
 from jaxrm.data.score_spec import ScoreSpec
-from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.documents.bert_files import BertFolder
 from jaxrm.errors import UserError
@@ -40,12 +40,12 @@ echo '{"question": "Who wrote it?", "document": "..."}' | jaxrm generate THIS_FO
 
 def write_export(trained: TrainedModel, folder: Path, dtype: np.dtype, form: str) -> None:
     """Write the trained weights, the encoder's config and tokenizer, and a model card."""
-    model = trained.model
+    model = trained.definition
     if form != "auto":
         raise UserError("A document encoder has only one export format. Leave --format out.")
     names = [name for name in model.param_specs if name.startswith("prefixes.")]
     config = dataclasses.replace(model.config, encoder="", warm_start="")
-    metadata = trained.notes(exact=dtype == FLOAT32) | {
+    metadata = trained.metadata(exact=dtype == FLOAT32) | {
         "documents": {"model": dataclasses.asdict(config), "lm": model.frozen_fingerprint()},
         "base": _lm_files(model),
     }
@@ -90,7 +90,7 @@ def open_export(metadata: Mapping[str, Any], name: str, base: str | None) -> Tra
     }
     if wrong := sorted(dict(stored.items() ^ expected.items())):
         raise UserError(f"{folder / WEIGHTS_FILE}: {wrong[0]} is missing, unknown or misshapen.")
-    settings = TokenizationSettings(**WHEN_NOT_SAVED | metadata["encoder"])
+    settings = TokenizationSettings(**migrations.tokenization(metadata["encoder"]))
     tokenization = Tokenization(lm.tokenizer, settings, BertFolder(config.encoder).tokenizer)
     readers = model.initial_readers()
     step = metadata.get("step")

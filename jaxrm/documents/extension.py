@@ -41,7 +41,7 @@ class DocumentExtension:
     def __init__(self, config: ModelConfig, lm: DecoderSpec) -> None:
         if lm.has_delta_net:
             raise UserError("--model.encoder needs an LM with attention in every layer.")
-        if any(layer.lender is not None for layer in lm.layers):
+        if any(layer.kv_source is not None for layer in lm.layers):
             raise UserError("--model.encoder needs an LM without KV sharing between layers.")
         self.encoder = BertFolder(config.encoder)
         bert = self.encoder.spec

@@ -9,7 +9,7 @@ Array = Any
 class Reads(NamedTuple):
     """These are the slots at which the head is read.
 
-    A row may list far fewer of these than it has slots: see `read_rooms`.
+    A row may list far fewer of these than it has slots: see `read_capacities`.
     """
 
     nodes: Array

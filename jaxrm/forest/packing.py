@@ -19,7 +19,7 @@ MOST_SIDE_INPUTS = 256
 """The limit for one row. Each token is compared with all, so it must not grow with the row."""
 
 
-def read_rooms(length: int, fewest: int) -> list[int]:
+def read_capacities(length: int, fewest: int) -> list[int]:
     """Return the lengths that a row's list of reads may be padded to, shortest first.
 
     They start at `fewest`, unless that is 0, and end at the row's `length`. Each compiles a
@@ -109,7 +109,7 @@ class Packing:
 
     def _read_room(self, b: int) -> int:
         """Return the length to which each row of micro-batch `b` pads its list of reads."""
-        rooms = read_rooms(self.batches[b].shape.length, self.fewest_reads)
+        rooms = read_capacities(self.batches[b].shape.length, self.fewest_reads)
         return next((room for room in rooms[:-1] if room >= self._most_reads), rooms[-1])
 
     def _own_rows(self, b: int, own_shards: Sequence[int]) -> list[int]:

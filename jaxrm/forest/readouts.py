@@ -128,7 +128,7 @@ def branches_of(example: Example) -> list[tuple[int, Branch]]:
 
 
 def with_turn_ends(item: Readouts) -> Readouts:
-    """Return `item` with a read at the end of each turn too. See also `part_turns`."""
+    """Return `item` with a read at the end of each turn too. See also `split_turn_scores`."""
     branches = [branch for _, branch in branches_of(item.example)]
     return dataclasses.replace(
         item,
@@ -138,7 +138,9 @@ def with_turn_ends(item: Readouts) -> Readouts:
     )
 
 
-def part_turns(example: Example, scores: Sequence[Floats]) -> tuple[list[Floats], list[Floats]]:
+def split_turn_scores(
+    example: Example, scores: Sequence[Floats]
+) -> tuple[list[Floats], list[Floats]]:
     """Split the scores of `with_turn_ends` into the original reads' and the turns'.
 
     The second result has an array for each text, with a row for each turn. The row of a turn that

@@ -10,16 +10,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.adapters import low_rank, stacked
-from jaxrm.hf.adapters.peft import Factors
+from jaxrm.hf.adapters import lora, stacked
+from jaxrm.hf.adapters.peft import LoraWeights
 from jaxrm.hf.extension import extension_of
-from jaxrm.hf.links import Link
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.folder import ModelFolder, Task
 from jaxrm.hf.reading.heads import new_head, table_rows
-from jaxrm.hf.reading.initial import InitialWeights, plain_links
+from jaxrm.hf.reading.initial import InitialWeights, dense_mappings
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.tokenizer import verdict_ids
+from jaxrm.hf.weight_mapping import WeightMapping
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head, HeadSpec
@@ -58,11 +58,11 @@ class ModelDefinition:
         of_lm = dataclasses.replace(config, warm_start="") if self.extension else config
         self.initial = initial or InitialWeights(base, of_lm)
         self.head = self._head_spec(outputs) if isinstance(outputs, int) else outputs
-        self.code_book = self._code_book()
+        self.quant_type = self._quant_type()
         """The 4-bit type of the frozen layers' kernels, or empty if they are dense."""
         lowest = self._frozen_layers()
         with_logits = logits or (self.head is not None and self.head.kind == "vocabulary")
-        self.links = plain_links(base, lowest, with_logits)
+        self.weight_mappings = dense_mappings(base, lowest, with_logits)
         """The decoder's names in `transformers`, as if it had dense kernels and no LoRA weights."""
         make, frozen = self._factories(dtype, training)
         decoder = Decoder(
@@ -134,7 +134,9 @@ class ModelDefinition:
         for its own gradient. Of the experts, only those that a token chooses count.
         """
         total = 0
-        kernels = {n: link.param_spec for n, link in self.links.items() if n.endswith(".kernel")}
+        kernels = {
+            n: link.param_spec for n, link in self.weight_mappings.items() if n.endswith(".kernel")
+        }
         factors = {
             n: param_spec for n, param_spec in self.param_specs.items() if n.endswith((".a", ".b"))
         }
@@ -151,7 +153,7 @@ class ModelDefinition:
         if not self.frozen:
             return ""
         digest = hashlib.sha256()
-        for name, link in sorted(self.links.items()):
+        for name, link in sorted(self.weight_mappings.items()):
             for theirs in link.names if name not in self.trainable else ():
                 digest.update(self.original_tensors[theirs].sample().tobytes())
         for module, factors in sorted(self.initial.factors.items()):
@@ -164,12 +166,12 @@ class ModelDefinition:
         config, adapter = self.config, self.initial.adapter
         if config.quantize != "none" and not any(n.endswith(".codes") for n in self.param_specs):
             logger.warning("Every layer trains, so --model.quantize has nothing to quantize.")
-        if stored := self.base.small_floats:
-            held = "NF4" if self.code_book else "a wider type, which takes more memory"
+        if stored := self.base.float_format:
+            held = "NF4" if self.quant_type else "a wider type, which takes more memory"
             logger.info("%s is stored in %s. It is held in %s.", self.base.weights, stored, held)
         if self.extension and not config.use_prefix:
             logger.warning("--model.use_prefix is false: this is the plain LM, and nothing learns.")
-        notes, has_head = self.initial.notes, self.initial.head is not None
+        notes, has_head = self.initial.metadata, self.initial.head is not None
         is_verdict = notes.get("score", {}).get("ending") == "reply_start"
         if config.verdict_tokens and has_head and not is_verdict:
             logger.warning("The model keeps its head, so no head starts from the verdict's tokens.")
@@ -190,7 +192,7 @@ class ModelDefinition:
                 logger.warning(
                     "The model's config sets %s, but jaxrm trains without %s.", key, what
                 )
-        if notes.get("quantize", "none") != "none" and not self.code_book:
+        if notes.get("quantize", "none") != "none" and not self.quant_type:
             logger.warning("%s was trained with --model.quantize nf4.", self.base.name)
 
     def _frozen_layers(self) -> int:
@@ -203,22 +205,24 @@ class ModelDefinition:
         adapted = (self.base.family.in_layer(module)[0] for module in self.initial.factors)
         return max(frozen, min(adapted, default=0))
 
-    def _code_book(self) -> str:
+    def _quant_type(self) -> str:
         base, asked = self.base, "" if self.config.quantize == "none" else self.config.quantize
-        if not base.code_book or self.initial.replaces_backbone:
+        if not base.quant_type or self.initial.replaces_backbone:
             return asked
-        if asked not in ("", base.code_book):
-            raise UserError(f"{base.weights} is stored in {base.code_book}. Drop --model.quantize.")
+        if asked not in ("", base.quant_type):
+            raise UserError(
+                f"{base.weights} is stored in {base.quant_type}. Drop --model.quantize."
+            )
         # Where the file leaves some kernels dense, only dense stacks can hold it exactly.
         skips = any(skip in m for skip in base.unquantized for m in self.initial.projections)
         # `transformers` 5 leaves experts dense, and its config doesn't say so.
-        return asked if skips or self.spec.moe else base.code_book
+        return asked if skips or self.spec.moe else base.quant_type
 
     @property
     def _continues(self) -> bool:
         return self.config.tune == "lora" and self.config.adapter_mode == "continue"
 
-    def _lora_factors(self, seed: int) -> Mapping[str, Factors]:
+    def _lora_factors(self, seed: int) -> Mapping[str, LoraWeights]:
         """Return the LoRA weights that train, as they start."""
         config, family = self.config, self.base.family
         if config.tune != "lora":
@@ -230,9 +234,9 @@ class ModelDefinition:
             routed = stacked.routed_modules(family, self.spec)
             shapes = {module: shape for module, shape in shapes.items() if module not in routed}
         in_layer = list(dict.fromkeys(family.in_layer(module)[1] for module in shapes))
-        targets = low_rank.choose_targets(in_layer, config.lora_targets)
+        targets = lora.choose_targets(in_layer, config.lora_targets)
         return {
-            module: low_rank.new_factors(module, shape, config.lora_rank, config.lora_alpha, seed)
+            module: lora.new_weights(module, shape, config.lora_rank, config.lora_alpha, seed)
             for module, shape in shapes.items()
             if family.in_layer(module)[1] in targets
         }
@@ -242,7 +246,7 @@ class ModelDefinition:
         lowest, family = self._frozen_layers(), self.base.family
         lower, upper = range(lowest), range(lowest, len(self.spec.layers))
 
-        def ranks(factors: Mapping[str, Factors], layers: range) -> dict[str, int]:
+        def ranks(factors: Mapping[str, LoraWeights], layers: range) -> dict[str, int]:
             largest: dict[str, int] = {}
             for module, term in factors.items():
                 layer, path = family.in_layer(module)
@@ -255,7 +259,7 @@ class ModelDefinition:
         frozen = WeightFactory(
             False,
             dtype,
-            code_book=self.code_book,
+            quant_type=self.quant_type,
             adapter_ranks=ranks(loaded, lower),
             first_slices=first,
         )
@@ -298,23 +302,25 @@ class ModelDefinition:
     @functools.cached_property
     def original_tensors(self) -> dict[str, Tensor]:
         """The backbone as its files hold it, checked strictly."""
-        wanted = {name: link.their_shape for link in self.links.values() for name in link.names}
+        wanted = {
+            name: link.hf_shape for link in self.weight_mappings.values() for name in link.names
+        }
         tensors = self.initial.backbone(wanted)
         if self.spec.tied and (self.logits or (self.head and self.head.kind == "vocabulary")):
             self.initial.check_tie(tensors)
         return tensors
 
-    def four_bit_parts(self, link: Link) -> dict[str, four_bit.Parts]:
+    def four_bit_parts(self, link: WeightMapping) -> dict[str, four_bit.Parts]:
         tensors = self.original_tensors
         return {
-            name: four_bit.kernel_parts(tensors[name], link.transposed, self.code_book)
+            name: four_bit.kernel_parts(tensors[name], link.transposed, self.quant_type)
             for name in link.names
         }
 
     def initial_readers(self, seed: int = 0) -> dict[str, Reader]:
         """Return a reader of every weight as it is before training: pretrained, or from `seed`."""
         readers = {}
-        for name, link in self.links.items():
+        for name, link in self.weight_mappings.items():
             if name in self.param_specs:
                 readers[name] = link.reader(self._dense_tensors(name, link))
             else:
@@ -323,7 +329,7 @@ class ModelDefinition:
                 )
         terms = {"adapter": self.initial.factors, "lora": self._lora_factors(seed)}
         for term, factors in terms.items():
-            readers |= low_rank.term_readers(term, factors, self.links, self.param_specs)
+            readers |= lora.adapter_readers(term, factors, self.weight_mappings, self.param_specs)
         if self.extension:
             readers |= self.extension.initial_readers(self.param_specs, seed)
         if self.head is None:
@@ -343,7 +349,7 @@ class ModelDefinition:
             rows = table_rows(self._output_table(), self._verdict_ids) * self.spec.logit_scale
         return rows[1:] - rows[:1]
 
-    def _dense_tensors(self, name: str, link: Link) -> dict[str, Tensor]:
+    def _dense_tensors(self, name: str, link: WeightMapping) -> dict[str, Tensor]:
         """Return a kernel's tensors. Where the kernel itself trains, an adapter is merged in."""
         tensors = {theirs: self.original_tensors[theirs] for theirs in link.names}
         if (
@@ -358,6 +364,6 @@ class ModelDefinition:
     def _output_table(self) -> Tensor:
         name = f"{self.base.family.lm_head}.weight"
         if self.spec.tied:
-            (name,) = self.links["decoder.embed"].names
+            (name,) = self.weight_mappings["decoder.embed"].names
         shape = (self.spec.vocab, self.spec.hidden)
         return self.original_tensors.get(name) or self.initial.lm_head(shape)

@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 from jaxrm.forest.readouts import SideInput
-from jaxrm.hf.reading.folder import NOTES_FILE
+from jaxrm.hf.reading.folder import METADATA_FILE
 from jaxrm.hf.reading.hub import fetch
-from jaxrm.json_files import read_stamped
+from jaxrm.json_files import read_versioned
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Reader
@@ -56,8 +56,8 @@ def extension_of(config: ModelConfig, lm: DecoderSpec) -> Extension | None:
 
 def open_extension(name: str, base: str | None) -> Any:
     """Return the trained model in the export `name` if it is an extension's, or else None."""
-    path = fetch(name, [NOTES_FILE]) / NOTES_FILE
-    metadata = read_stamped(path) if path.exists() else {}
+    path = fetch(name, [METADATA_FILE]) / METADATA_FILE
+    metadata = read_versioned(path) if path.exists() else {}
     if "documents" not in metadata:
         return None
     return pkgutil.resolve_name(_DOCUMENTS).open(metadata, name, base)

@@ -126,7 +126,7 @@ class Family:
         """Return the regex `ignored`, extended by the K and V weights of KV-sharing layers."""
         patterns = [self.ignored]
         for i, layer in enumerate(spec.layers):
-            if layer.lender is None:
+            if layer.kv_source is None:
                 continue
             for part in ("k", "v", "k_norm"):
                 module = f"{self.layers_path}.{i}.{self.layer_modules[f'attention.{part}']}"

@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.hf.reading.folder import NOTES_FILE
+from jaxrm.hf.reading.folder import METADATA_FILE
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.tokenizer import PROCESSOR_TEMPLATE, TOKENIZER_FILES
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.json_files import read_json, read_stamped
+from jaxrm.json_files import read_json, read_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def of_base(model: ModelDefinition) -> dict[str, str]:
     """Return hashes of an adapter's base model: of its config, and of a sample of each weight."""
     part_of = {
         hf_name: "LM head" if name == "decoder.unembed" else "weights"
-        for name, mapping in model.links.items()
+        for name, mapping in model.weight_mappings.items()
         for hf_name in mapping.names
     }
     digests = {part: hashlib.sha256() for part in sorted(set(part_of.values()))}
@@ -57,7 +57,7 @@ def of_weights(trained: TrainedModel) -> str:
     if trained.checkpoint:
         return trained.checkpoint
     digest = hashlib.sha256()
-    for name, spec in sorted(trained.model.param_specs.items()):
+    for name, spec in sorted(trained.definition.param_specs.items()):
         if not name.endswith((".codes", ".scales")):
             index = [slice(0, size) for size in spec.shape]
             for axis in range(1 if len(index) > 2 else 0, len(index) - 1):
@@ -84,9 +84,13 @@ def check_adapter_base(model: ModelDefinition, named: bool) -> None:
     If the user has `named` the base, it may differ on purpose, so this only warns.
     """
     adapter = model.initial.adapter
-    if not adapter or model.initial.replaces_backbone or not (adapter.folder / NOTES_FILE).exists():
+    if (
+        not adapter
+        or model.initial.replaces_backbone
+        or not (adapter.folder / METADATA_FILE).exists()
+    ):
         return
-    before = read_stamped(adapter.folder / NOTES_FILE).get("base")
+    before = read_versioned(adapter.folder / METADATA_FILE).get("base")
     parts = changed(before, of_base(model)) if before else ""
     if not parts:
         return

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization
-from jaxrm.hf.adapters import low_rank
-from jaxrm.hf.adapters.peft import Factors
+from jaxrm.hf.adapters import lora
+from jaxrm.hf.adapters.peft import LoraWeights
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.heads import weigh_rows
-from jaxrm.hf.reading.published import TWO_LAYERS
+from jaxrm.hf.reading.remote_code import TWO_LAYERS
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.heads import HeadSpec
 from jaxrm.nn.weight import FLOAT32
@@ -43,7 +43,7 @@ class CheckedReader(Protocol):
 class TrainedModel:
     """A model with its weights, and all that is needed to use it as it was trained."""
 
-    model: ModelDefinition
+    definition: ModelDefinition
     readers: Mapping[str, Reader]
     tokenization: Tokenization
     score_spec: ScoreSpec
@@ -56,20 +56,20 @@ class TrainedModel:
 
     @property
     def task(self) -> Task:
-        return self.model.task(self.score_spec.per_token)
+        return self.definition.task(self.score_spec.per_token)
 
     @property
     def two_layers(self) -> bool:
         """Whether its head has two layers. No stock class does, so it keeps the one it came in."""
-        return self.model.head is not None and self.model.head.two_layers
+        return self.definition.head is not None and self.definition.head.two_layers
 
     @property
     def has_bias(self) -> bool:
         """Whether its head has one, once that is written as a head on the hidden state."""
-        head = self.model.head
+        head = self.definition.head
         return head is not None and (head.bias or head.kind == "verifier")
 
-    def notes(self, exact: bool) -> dict[str, Any]:
+    def metadata(self, exact: bool) -> dict[str, Any]:
         """Return an export's `jaxrm.json`. Only an `exact` one may stand in for its checkpoint."""
         return {
             "encoder": dataclasses.asdict(self.tokenization.settings),
@@ -83,7 +83,7 @@ class TrainedModel:
         self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec, **spec: Any
     ) -> "TrainedModel":
         """Return the model with this head on the hidden state. `spec` adds to its `HeadSpec`."""
-        model = self.model
+        model = self.definition
         head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers, **spec)
         model = ModelDefinition(
             model.base,
@@ -98,7 +98,7 @@ class TrainedModel:
         if bias is not None:
             readers["head.bias"] = bias.__getitem__
         return dataclasses.replace(
-            self, model=model, readers=readers, score_spec=score_spec, checkpoint=None
+            self, definition=model, readers=readers, score_spec=score_spec, checkpoint=None
         )
 
     @contextlib.contextmanager
@@ -111,10 +111,12 @@ class TrainedModel:
             read.check()
 
     def read(self, name: str) -> np.ndarray:
-        return self.readers[name](whole(self.model.param_specs[name].shape))
+        return self.readers[name](whole(self.definition.param_specs[name].shape))
 
-    def factors(self) -> dict[str, Factors]:
-        return low_rank.joined_factors(self.readers, self.model.links, self.model.param_specs)
+    def factors(self) -> dict[str, LoraWeights]:
+        return lora.joined_weights(
+            self.readers, self.definition.weight_mappings, self.definition.param_specs
+        )
 
     def backbone_tensors(self, *, lm_head: bool, unquantized: bool = False) -> Named:
         """Yield the backbone's tensors, unread, with the low-rank terms merged in.
@@ -122,10 +124,10 @@ class TrainedModel:
         A four-bit kernel has the values that the model computes with, unless `unquantized` asks
         for those that it was quantized from.
         """
-        model = self.model
+        model = self.definition
         factors = {f"{module}.weight": terms for module, terms in self.factors().items()}
         holding: dict[tuple[str, ...], list[str]] = {}  # Several names where a tensor is fused.
-        for name, link in (links := model.links).items():
+        for name, link in (links := model.weight_mappings).items():
             if lm_head or name != "decoder.unembed":
                 holding.setdefault(link.names, []).append(name)
         for names, (name, *others) in holding.items():
@@ -141,20 +143,20 @@ class TrainedModel:
                 yield theirs, tensor
 
     def _expanded(self, name: str) -> dict[str, Tensor]:
-        link = self.model.links[name]
-        parts = self.model.four_bit_parts(link)
-        kernels = {n: four_bit.expand(p, self.model.code_book) for n, p in parts.items()}
+        link = self.definition.weight_mappings[name]
+        parts = self.definition.four_bit_parts(link)
+        kernels = {n: four_bit.dequantize(p, self.definition.quant_type) for n, p in parts.items()}
         return {n: k.transposed() if link.transposed else k for n, k in kernels.items()}
 
     def quantization_error(self) -> float:
         """Return the norm of what quantization changed in the kernels, as a share of their norm."""
         changed = total = 0.0
-        links = self.model.links
+        links = self.definition.weight_mappings
         for name in {
-            links[n].names: n for n in links.keys() - self.model.param_specs.keys()
+            links[n].names: n for n in links.keys() - self.definition.param_specs.keys()
         }.values():
             for theirs, kernel in self._expanded(name).items():
-                original = self.model.original_tensors[theirs].whole().astype(np.float32)
+                original = self.definition.original_tensors[theirs].whole().astype(np.float32)
                 changed += float(np.square(kernel.whole() - original).sum())
                 total += float(np.square(original).sum())
         return (changed / total) ** 0.5 if total else 0.0
@@ -168,12 +170,12 @@ class TrainedModel:
         elif self.task == "sequence":
             yield "score.weight", self.folded_head()[0]
         elif self.task == "token":
-            module = self.model.base.family.token_head
+            module = self.definition.base.family.token_head
             yield from zip((f"{module}.weight", f"{module}.bias"), self.folded_head(), strict=True)
 
     def folded_head(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the kernel and bias of the same head, written as one on the hidden state."""
-        head, spec = self.model.head, self.model.spec
+        head, spec = self.definition.head, self.definition.spec
         assert head is not None
         kernel = self.read("head.kernel").astype(np.float64)
         bias = self.read("head.bias").astype(np.float64) if head.bias else np.zeros(head.outputs)
@@ -185,7 +187,7 @@ class TrainedModel:
         return kernel, bias
 
     def output_table(self) -> Tensor:
-        spec = self.model.spec
+        spec = self.definition.spec
         table = self.readers["decoder.embed" if spec.tied else "decoder.unembed"]
         return Tensor((spec.vocab, spec.hidden), table)
 

@@ -30,11 +30,11 @@ from jaxrm.hf import fingerprints
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.inference.held_out import HeldOut
 from jaxrm.inference.lines import Lines, Reduce, metadata_of, usual_reduce
-from jaxrm.inference.loading import as_verdict, open_trained
-from jaxrm.inference.model import Model
-from jaxrm.inference.notices import IN_REQUESTS, Tally
-from jaxrm.inference.options import DeviceOptions, ScoreOptions
+from jaxrm.inference.notices import PER_REQUEST_OPTIONS, WarningCounter
 from jaxrm.inference.runners import NAME_A_REFERENCE, Runner, check_reference, log_ratios, run_apart
+from jaxrm.loading.model import Model
+from jaxrm.loading.opening import as_verdict, open_trained
+from jaxrm.loading.options import DeviceOptions, ScoreOptions
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.parallel import runtime
 from jaxrm.parallel.placement import place_all
@@ -68,7 +68,7 @@ class InferenceEngine:
         self.score_spec = self.trained.score_spec
         if asked.weights is not None:
             self.score_spec, self.output_names = self.score_spec.weighted(asked.weights), ("score",)
-        self._asked = {name: getattr(asked, name) for name in IN_REQUESTS}
+        self._asked = {name: getattr(asked, name) for name in PER_REQUEST_OPTIONS}
         changes = _given(
             max_length=asked.max_length,
             truncate=asked.truncate,
@@ -94,13 +94,13 @@ class InferenceEngine:
         self.output_names = self.trained.score_spec.outputs
         if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
             self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
-        definition = self.trained.model.for_inference(dtype, MeshShape.of(mesh).tp)
+        definition = self.trained.definition.for_inference(dtype, MeshShape.of(mesh).tp)
         if asked.attention:
             definition.config = dataclasses.replace(definition.config, attention=asked.attention)
         self.planner = Planner.on(mesh, definition, dtype)
 
     @property
-    def model(self) -> ModelDefinition:
+    def definition(self) -> ModelDefinition:
         return self.planner.definition
 
     @property
@@ -130,13 +130,13 @@ class InferenceEngine:
         if self._may_move:
             shape, dtype = self.planner.generating_mesh(), self.planner.dtype
             mesh = self.planner.rearranged(shape).mesh
-            self.planner = Planner.on(mesh, self.model.for_inference(dtype, shape.tp), dtype)
+            self.planner = Planner.on(mesh, self.definition.for_inference(dtype, shape.tp), dtype)
 
     def use_reference(self, name: str | Path) -> None:
         """Score by the log-ratio to another model, which is quantized if this one's base is."""
-        if self.has_head or self.model.extension:
+        if self.has_head or self.definition.extension:
             raise UserError(f"--reference is for a causal LM, and {self.name} is none.")
-        config = self.model.config
+        config = self.definition.config
         as_nf4 = config.quantize == "nf4" and not is_run_or_checkpoint(locate(name))
         devices = DeviceOptions.among(self.options)
         if self._live:
@@ -154,7 +154,7 @@ class InferenceEngine:
 
     @property
     def has_head(self) -> bool:
-        return self.model.head is not None
+        return self.definition.head is not None
 
     @property
     def gives_scores(self) -> bool:
@@ -163,7 +163,7 @@ class InferenceEngine:
 
     def require_scores(self) -> None:
         """Refuse a model without scores. A language model has them only if it was tuned here."""
-        if self.model.extension:
+        if self.definition.extension:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
         if self.gives_scores:
             return
@@ -191,7 +191,7 @@ class InferenceEngine:
         return {
             "weights": fingerprints.of_weights(self.trained),
             "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
-            "--quantize": self.model.config.quantize,
+            "--quantize": self.definition.config.quantize,
         }
 
     def scoring_identity(self) -> dict[str, Any]:
@@ -219,7 +219,9 @@ class InferenceEngine:
         """
         if self.score_spec.tokens_known or self.options.max_length is not None:
             return self.tokenization.settings.max_length
-        return min(engine.model.spec.context for engine in filter(None, (self, self.reference)))
+        return min(
+            engine.definition.spec.context for engine in filter(None, (self, self.reference))
+        )
 
     def tokenization_for(
         self,
@@ -265,14 +267,14 @@ class InferenceEngine:
     ) -> ExampleSet:
         """Tokenize records. `options` are fields of `DataConfig`, such as `layout`."""
         kinds, tokenization = options.pop("kinds", None), self.tokenization
-        if not self.model.extension:
+        if not self.definition.extension:
             tokenization = self.tokenization_for(reduce, turns=turns, max_length=self.reading_limit)
         is_held_out = isinstance(records, HeldOut)
         config = DataConfig(**(records.reading | options if is_held_out else options))
         examples = load_examples(records, tokenization, config=config, kinds=kinds, scoring=scoring)
         examples = records.among(examples) if is_held_out else examples
         for engine in filter(None, (self, self.reference)):
-            engine.model.spec.check_tokens(examples.longest_text, examples.max_id)
+            engine.definition.spec.check_tokens(examples.longest_text, examples.max_id)
         return examples
 
     def forward(
@@ -287,7 +289,7 @@ class InferenceEngine:
         if self._live:
             return self._live.weights
         if self._weights is None:
-            self._weights = place_all(self.model.param_specs, self.trained.readers, self.mesh)
+            self._weights = place_all(self.definition.param_specs, self.trained.readers, self.mesh)
         return self._weights
 
     def unload(self) -> None:
@@ -331,11 +333,11 @@ class InferenceEngine:
             )
         return lines
 
-    def tally(self, unit: str = "records") -> Tally:
-        return Tally(self.reading_limit, unit)
+    def tally(self, unit: str = "records") -> WarningCounter:
+        return WarningCounter(self.reading_limit, unit)
 
     def score(
-        self, examples: ExampleSet, lines: Lines, tally: Tally | None = None
+        self, examples: ExampleSet, lines: Lines, tally: WarningCounter | None = None
     ) -> Iterator[dict[str, Any]]:
         """Yield a line for each record, in order, as soon as it is ready. Then log the warnings."""
         tally = tally or self.tally()
@@ -353,7 +355,7 @@ class InferenceEngine:
         ids: bool = False,
         reduce: Reduce | None = None,
         turns: bool = False,
-        tally: Tally | None = None,
+        tally: WarningCounter | None = None,
         **options: Any,
     ) -> Iterator[dict[str, Any]]:
         """Read and score `records`. A string in a list of records is a `text`."""
@@ -370,7 +372,7 @@ class InferenceEngine:
         self,
         texts: Iterable[tuple[str, Form]],
         reduce: Reduce | None,
-        tally: Tally,
+        tally: WarningCounter,
         rescore: Callable[[list[Readouts], Runner], list[Result]] | None = None,
     ) -> list[dict[str, Any]]:
         """Return a line for each text, which comes with its place for messages and has no record.
@@ -382,7 +384,7 @@ class InferenceEngine:
         sequences = [example.texts[0].ids for example in examples]
         longest = max(map(len, sequences))
         for engine in filter(None, (self, self.reference)):
-            engine.model.spec.check_tokens(longest, max(int(ids.max()) for ids in sequences))
+            engine.definition.spec.check_tokens(longest, max(int(ids.max()) for ids in sequences))
 
         def anew(items: Iterable[Readouts]) -> Iterator[Result]:
             order, in_order = zip(

@@ -9,10 +9,10 @@ from jaxrm.errors import UserError
 from jaxrm.hf.writing import export as writing
 from jaxrm.hf.writing.export import Format
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.loading import open_trained
-from jaxrm.inference.model import StoredType
 from jaxrm.inference.normalizing import normalized
-from jaxrm.inference.options import AnyRecords, Name, OutputWeights, Quantize
+from jaxrm.loading.model import StoredType
+from jaxrm.loading.opening import open_trained
+from jaxrm.loading.options import AnyRecords, Name, OutputWeights, Quantize
 from jaxrm.sections import checks_arguments
 from jaxrm.storage.paths import locate
 

@@ -21,7 +21,7 @@ from jaxrm.data.prepare import READING_FIELDS, Found, load_splits, validation_so
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
-from jaxrm.json_files import read_stamped
+from jaxrm.json_files import read_versioned
 from jaxrm.objectives.stored import stored_objective
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
@@ -58,7 +58,7 @@ def run_of(model: str | Path) -> RunFolder | None:
 
 
 def config_of(run: RunFolder) -> Config:
-    return Config.from_json(read_stamped(run.config))
+    return Config.from_json(read_versioned(run.config))
 
 
 def share_training_data(first: str | Path, second: str | Path) -> bool:

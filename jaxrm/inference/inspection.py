@@ -17,8 +17,8 @@ from jaxrm.data.statistics import Survey, sharing
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, branches_of
-from jaxrm.inference.inheritance import inherit
-from jaxrm.inference.options import AnyRecords
+from jaxrm.loading.inheritance import inherit
+from jaxrm.loading.options import AnyRecords
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
 

@@ -15,8 +15,14 @@ from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.mode import Turns
-from jaxrm.forest.readouts import Readouts, branches_of, part_turns, tokens_from, with_turn_ends
-from jaxrm.inference.notices import IN_LINES
+from jaxrm.forest.readouts import (
+    Readouts,
+    branches_of,
+    split_turn_scores,
+    tokens_from,
+    with_turn_ends,
+)
+from jaxrm.inference.notices import RESULT_COUNTS
 from jaxrm.inference.runners import is_finite, with_own_spacing
 from jaxrm.models.forward import Result
 
@@ -101,7 +107,7 @@ class Lines:
             for (owner, _), losses in zip(branches_of(example), result.token_losses, strict=False):
                 lines[owner]["score"] -= float(losses.sum())
         elif self.reads_turns:
-            lines = list(map(self._with_turns, *part_turns(example, result.scores)))
+            lines = list(map(self._with_turns, *split_turn_scores(example, result.scores)))
         else:
             lines = list(map(self._with_steps, result.scores))
         if not self.ids:
@@ -148,7 +154,7 @@ class Lines:
         metadata = metadata_of(example for example, _ in record)
         line = {name: metadata[name] for name in PASSED_THROUGH if name in metadata}
         line |= self._scores(record, layout)
-        line |= {name: metadata[name] for name in IN_LINES if name in metadata}
+        line |= {name: metadata[name] for name in RESULT_COUNTS if name in metadata}
         return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
 
     def _scores(

@@ -10,9 +10,9 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-IN_REQUESTS = ("truncate", "as_chat", "special_tokens")
+PER_REQUEST_OPTIONS = ("truncate", "as_chat", "special_tokens")
 """The options of a scorer that one request to a server may change."""
-IN_LINES = ("tokens_cut", "responses_lost", "steps_lost", "control_tokens")
+RESULT_COUNTS = ("tokens_cut", "responses_lost", "steps_lost", "control_tokens")
 """The counts that a record's result includes, unless they are 0."""
 
 _WARNINGS = {
@@ -33,7 +33,7 @@ _WARNINGS = {
 }
 
 
-class Tally:
+class WarningCounter:
     """Counts the scored records to which each warning applies, and logs each warning once.
 
     Args:

@@ -73,7 +73,7 @@ def run_apart(
 
 def check_reference(model: TrainedModel, reference: TrainedModel, name: str) -> None:
     """Refuse a reference that is no causal LM, or to which the model's ids mean other tokens."""
-    if reference.model.head is not None or reference.model.extension:
+    if reference.definition.head is not None or reference.definition.extension:
         raise UserError(f"--reference {name} has a head or an encoder. It should be a causal LM.")
     if model.tokenization.tokenizer.get_vocab() != reference.tokenization.tokenizer.get_vocab():
         raise UserError(

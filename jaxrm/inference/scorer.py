@@ -9,8 +9,8 @@ from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
-from jaxrm.inference.model import Model
-from jaxrm.inference.options import ComputeType, Quantize, Side
+from jaxrm.loading.model import Model
+from jaxrm.loading.options import ComputeType, Quantize, Side
 from jaxrm.nn.attention import AttentionChoice
 
 Records = str | Path | Iterable[str | Mapping[str, Any]]

@@ -29,7 +29,7 @@ class Context(NamedTuple):
     """The context describes the batch to every layer.
 
     In a layer, `rotations` and `texts` cover the device's own tokens, as the layer's input does.
-    `positions`, `subtree_end` and `parents` cover whole rows. See `jaxrm.nn.exchange`.
+    `positions`, `subtree_end` and `parents` cover whole rows. See `jaxrm.nn.context_parallel`.
     """
 
     execution: Execution

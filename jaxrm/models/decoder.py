@@ -16,7 +16,7 @@ from jaxrm.models.layer import Layer
 from jaxrm.models.layer_embeddings import LayerEmbeddings
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.nn.ancestors import parents_of
-from jaxrm.nn.exchange import own_part, states_at
+from jaxrm.nn.context_parallel import local_part, states_at
 from jaxrm.nn.linear import with_shared_factors
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.rope import Rope
@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
     def __call__(
         self, ids: Tokens, context: Context, cache: Any = None, reads: Tokens | None = None
     ) -> Decoded:
-        """Take whole rows, and return the hidden states of this device's `own_part` of them.
+        """Take whole rows, and return the hidden states of this device's `local_part` of them.
 
         The cache has an entry for each stack that keeps one, under the number of its first layer.
         Given `reads`, only the states at those slots are returned, as by `states_at`.
@@ -89,7 +89,7 @@ class Decoder(nnx.Module):
         spec = self.spec
         dtype = context.execution.dtype
         length = ids.shape[1]
-        ids, positions, texts = jax.tree.map(own_part, (ids, context.positions, context.texts))
+        ids, positions, texts = jax.tree.map(local_part, (ids, context.positions, context.texts))
         context = context._replace(texts=texts)
         x = look_up(self.embed, ids, dtype).astype(jnp.float32) * spec.embed_scale
         if spec.learned_positions:
@@ -97,7 +97,7 @@ class Decoder(nnx.Module):
         embeddings = self.layer_embeddings(ids, x, dtype) if spec.layer_embedding_width else None
         every_layer = range(len(spec.layers))
         rotations = {r: r.at(positions) if r else None for r in _ropes(spec, every_layer)}
-        kv_sources = {layer.lender for layer in spec.layers if layer.lender is not None}
+        kv_sources = {layer.kv_source for layer in spec.layers if layer.kv_source is not None}
         shared_kv: dict[int, tuple[Any, Any]] = {}
         if spec.has_delta_net and context.subtree_end is not None:
             context = context._replace(parents=parents_of(context.positions, context.subtree_end))
@@ -177,7 +177,7 @@ def _stacks(make: WeightFactory, spec: DecoderSpec, layers: range, tp: int) -> A
     A single stack is returned by itself, so that its weights' names have no number. Layers that
     reuse keys and values are scanned after all the layers that compute them.
     """
-    first_sharing = next((i for i in layers if spec.layers[i].lender is not None), layers.stop)
+    first_sharing = next((i for i in layers if spec.layers[i].kv_source is not None), layers.stop)
     stacks = []
     for start, stop in itertools.pairwise([layers.start, first_sharing, layers.stop]):
         structures = tuple(layer.structure for layer in spec.layers[start:stop])

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float
 from jaxrm.models.context import Context, Hidden, LayerInputs
 from jaxrm.models.spec import ACTIVATIONS, DeltaNetSpec
 from jaxrm.nn.ancestors import Flat, convolve, path_ends, weighted_sum
+from jaxrm.nn.context_parallel import local_part, split_by_heads, split_by_tokens
 from jaxrm.nn.delta_kernels.rule import fused_delta_rule
 from jaxrm.nn.delta_rule import State, next_token, tree_delta_rule
-from jaxrm.nn.exchange import own_part, split_by_heads, split_by_tokens
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm
 from jaxrm.nn.weight import FLOAT32, WeightFactory
@@ -71,7 +71,7 @@ class DeltaNet(nnx.Module):
         gate, beta, dt = (a.astype(jnp.float32) for a in (gate, beta, dt))
         dt = jax.nn.softplus(dt + self.step_bias.local(jnp.float32))
         log_decay = -jnp.exp(self.log_speed.local(jnp.float32)) * dt
-        beta = self.spec.max_rate * jax.nn.sigmoid(beta)
+        beta = self.spec.max_beta * jax.nn.sigmoid(beta)
         parents, subtree_end = context.parents, context.subtree_end
         # A token's parent may be on any device, so the convolution needs whole rows too.
         qkv, log_decay, beta = (
@@ -79,7 +79,7 @@ class DeltaNet(nnx.Module):
         )
         batch_shape = qkv.shape[:2]
         qkv = qkv.reshape(-1, qkv.shape[-1])
-        taps = own_part(self.convolution.local(jnp.float32), axis=0)[:, 0].T
+        taps = local_part(self.convolution.local(jnp.float32), axis=0)[:, 0].T
         cache = None
         if parents is None or subtree_end is None:  # Each row continues the cache by one token.
             window = [*layer_inputs.cache.recent, qkv.astype(jnp.float32)]

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxrm.data.example import Floats, Ints
 from jaxrm.forest.batch import Batch
-from jaxrm.forest.packing import Packing, read_rooms
+from jaxrm.forest.packing import Packing, read_capacities
 from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import BatchShape
 from jaxrm.models.network import Network, Outputs
@@ -87,7 +87,7 @@ class ShardedForward:
         for shape in self.shapes:
             items = [sample]
             if sample.reads:
-                rooms = read_rooms(shape.length, self.fewest_reads)
+                rooms = read_capacities(shape.length, self.fewest_reads)
                 items = [dataclasses.replace(sample, reads=(np.zeros(n, np.int32),)) for n in rooms]
             for item in items:
                 yield Packing([item], [shape], self.shards, fewest_reads=self.fewest_reads)

@@ -17,7 +17,7 @@ from jaxrm.models.kv_cache import KeysAndValues
 from jaxrm.models.layer_embeddings import EmbeddingBlock
 from jaxrm.models.moe import Load, MoE
 from jaxrm.models.spec import ACTIVATIONS, AttentionSpec, LayerSpec, MlpSpec, MoESpec
-from jaxrm.nn.exchange import own_part, split_attention, states_at
+from jaxrm.nn.context_parallel import local_part, split_attention, states_at
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.norm import Norm, NormOfHeads, NormSpec
 from jaxrm.nn.weight import FLOAT32, WeightFactory
@@ -50,9 +50,9 @@ class Attention(nnx.Module):
         else:
             q_shape = (2 * width if spec.gated else width, hidden)
             self.q = linear("q", q_shape, ("heads", "embed"), spec.qkv_bias)
-            if spec.lender is None:
+            if spec.kv_source is None:
                 self.k = linear("k", (kv_width, hidden), kv_axes, spec.qkv_bias)
-            if spec.lender is None and not spec.keys_as_values:
+            if spec.kv_source is None and not spec.keys_as_values:
                 self.v = linear("v", (kv_width, hidden), kv_axes, spec.qkv_bias)
         self.out = linear("out", (hidden, width), ("embed", "heads"), spec.out_bias)
 
@@ -62,7 +62,7 @@ class Attention(nnx.Module):
             return Norm(make, spec.head_dim, norm)
 
         self.q_norm = qk_norm(width) if spec.qk_norm else None
-        self.k_norm = qk_norm(kv_width) if spec.qk_norm and spec.lender is None else None
+        self.k_norm = qk_norm(kv_width) if spec.qk_norm and spec.kv_source is None else None
         self.v_norm = Norm(make, None, norm) if spec.value_norm else None
         in_float32 = dataclasses.replace(make, frozen_type=FLOAT32)
         self.sinks = in_float32.vector(spec.heads, "heads") if spec.sinks else None
@@ -72,7 +72,7 @@ class Attention(nnx.Module):
     ) -> tuple[Hidden, Any]:
         """Return the output, and the new keys and values if a cache or a later layer needs them."""
         spec, positions = self.spec, context.positions
-        if spec.lender is None:
+        if spec.kv_source is None:
             q, k, v = self.project(x)
             k = layer_inputs.rotate(_heads_normed(self.k_norm, k), context)
             v = _heads_normed(self.v_norm, v)
@@ -82,15 +82,15 @@ class Attention(nnx.Module):
             past = layer_inputs.cache
         else:
             q = self._heads(self.q, x)
-            new, past = context.shared_kv[spec.lender]
+            new, past = context.shared_kv[spec.kv_source]
         if spec.gated:
             q, gate = jnp.unstack(q.reshape(*x.shape[:-1], -1, 2, spec.head_dim), axis=-2)
         q = layer_inputs.rotate(_heads_normed(self.q_norm, q), context)
         if spec.query_growth:
-            spans = own_part(positions)[..., None, None] // spec.query_growth.span
+            spans = local_part(positions)[..., None, None] // spec.query_growth.span
             q = (q * (1 + spec.query_growth.rate * jnp.log1p(spans))).astype(q.dtype)
         q = _saved_unless_normed(self.q_norm, q)
-        sinks = None if self.sinks is None else own_part(self.sinks.local(jnp.float32), axis=0)
+        sinks = None if self.sinks is None else local_part(self.sinks.local(jnp.float32), axis=0)
         if context.subtree_end is None:
             out = past.attend(q, new, context, layer_inputs.window, spec, sinks)
         else:
@@ -112,7 +112,7 @@ class Attention(nnx.Module):
             out = (out * jax.nn.sigmoid(_saved(gate).astype(jnp.float32))).astype(q.dtype)
         if context.capacity:  # Without the barrier, XLA computes the values again for the cache.
             new = lax.optimization_barrier(new)
-        returns_kv = spec.lender is None and (context.capacity or context.shares_kv)
+        returns_kv = spec.kv_source is None and (context.capacity or context.shares_kv)
         return _saved(self.out(out.reshape(*x.shape[:-1], -1))), new if returns_kv else None
 
     def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrm.models.context import Context, Hidden, LayerInputs
 from jaxrm.models.spec import MlpSpec, MoESpec
-from jaxrm.nn.grouped import Groups
+from jaxrm.nn.grouped_moe import Groups
 from jaxrm.nn.linear import Linear
 from jaxrm.nn.moe import FEW_TOKENS, Arrays, Expert, mix_experts, mix_from_stack
 from jaxrm.nn.repeats import taken_at
@@ -120,7 +120,7 @@ class MoE(nnx.Module):
         per_expert = dataclasses.replace(make, experts=spec.count)
         self.experts = RoutedMlps(per_expert, spec.each, hidden)
         self.down_bias = per_expert.vector(hidden) if spec.each.bias else None
-        in_float32 = dataclasses.replace(make, frozen_type=FLOAT32, code_book="")
+        in_float32 = dataclasses.replace(make, frozen_type=FLOAT32, quant_type="")
         self.router = Linear(
             in_float32, (spec.count, hidden), (None, "embed"), spec.router_bias, "mlp.router"
         )
@@ -178,6 +178,6 @@ class MoE(nnx.Module):
             return functools.partial(
                 layer_inputs.stack.mlp.experts.from_stack, layer_inputs.stack_index
             )
-        if context.execution.grouped_experts:
+        if context.execution.grouped_moe:
             return self.experts.by_grouped_gemm
         return self.experts.by_loop

@@ -13,7 +13,7 @@ from jaxrm.forest.batch import Batch, Reads, SideInputs, Targets
 from jaxrm.models.context import AttentionHook, Context, Hidden
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head
-from jaxrm.nn.exchange import joined, own_part, states_at
+from jaxrm.nn.context_parallel import joined, local_part, states_at
 from jaxrm.nn.repeats import merge_repeats
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.vocabulary import cross_entropy, divergence
@@ -50,7 +50,7 @@ class Network(nnx.Module):
         """
         decoder, reads, side_inputs = self.decoder, batch.reads, batch.side_inputs
         if side_inputs is not None:
-            side_inputs = side_inputs._replace(of_node=own_part(side_inputs.of_node))
+            side_inputs = side_inputs._replace(of_node=local_part(side_inputs.of_node))
         context = Context(execution, batch.positions, batch.subtree_end, texts=batch.texts)
         hook = self.hook(side_inputs, execution)
         only = reads.nodes if reads is not None and batch.targets is None else None
@@ -61,7 +61,7 @@ class Network(nnx.Module):
             outputs = self._predict(hidden, plain, batch.targets, execution.dtype)
         scores = None
         if reads is not None and self.head is not None:
-            keys = jax.tree.map(own_part, reads.dropout_keys)
+            keys = jax.tree.map(local_part, reads.dropout_keys)
             states = states_at(hidden, reads.nodes) if only is None else hidden
             scores = self.head(states, decoder, keys)
             scores = joined(scores, reads.nodes.shape[1])
@@ -73,8 +73,8 @@ class Network(nnx.Module):
         self, hidden: Hidden, plain: Hidden | None, targets: Targets, dtype: np.dtype
     ) -> Outputs:
         table = self.decoder.gathered_table(dtype)
-        states, used = states_at(hidden.astype(dtype), targets.nodes), own_part(targets.used)
-        losses, predictions = cross_entropy(states, own_part(targets.ids), used, table)
+        states, used = states_at(hidden.astype(dtype), targets.nodes), local_part(targets.used)
+        losses, predictions = cross_entropy(states, local_part(targets.ids), used, table)
         divergences = None
         if plain is not None:
             reference = states_at(plain.astype(dtype), targets.nodes)

@@ -13,7 +13,7 @@ from jaxrm.models.context import Context
 from jaxrm.models.forward import ROWS, Weights
 from jaxrm.models.network import Network
 from jaxrm.nn.attention import cudnn
-from jaxrm.nn.exchange import joined
+from jaxrm.nn.context_parallel import joined
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import bind, param_specs_of
 from jaxrm.parallel.programs import on_each_device

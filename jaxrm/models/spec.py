@@ -69,7 +69,7 @@ class AttentionSpec:
     """Whether the values pass an RMSNorm without a scale."""
     keys_as_values: bool = False
     """Whether the keys' projection gives the values too."""
-    lender: int | None = None
+    kv_source: int | None = None
     """With KV sharing, the earlier layer whose keys and values this one reuses."""
 
     @property
@@ -80,7 +80,7 @@ class AttentionSpec:
     def weights(self) -> int:
         """Return the number of entries in its matrices, divided by the hidden size."""
         heads = (3 if self.gated else 2) * self.heads  # The queries, the output and any gates.
-        if self.lender is None:
+        if self.kv_source is None:
             heads += (1 if self.keys_as_values else 2) * self.kv_heads
         return heads * self.head_dim
 
@@ -108,7 +108,7 @@ class DeltaNetSpec:
     """The norm of each head's output."""
     separate_qkv: bool = False
     """Whether queries, keys and values have a projection each, and so their own LoRA terms."""
-    max_rate: float = 1.0
+    max_beta: float = 1.0
     """The upper bound of beta. Above 1, a token can flip the sign of what the state holds."""
 
     @property
@@ -234,9 +234,9 @@ class LayerSpec:
     window: int | None = None
 
     @property
-    def lender(self) -> int | None:
+    def kv_source(self) -> int | None:
         """Return the layer whose keys and values this one reuses, if any."""
-        return self.mixer.lender if isinstance(self.mixer, AttentionSpec) else None
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
 
     @property
     def weights(self) -> int:

@@ -6,5 +6,5 @@ and `hidden` the model's whole width. `heads`, `kv_heads` and `vocab` are the de
 `tp`.
 
 Along `tp`, hidden states are replicated and their cotangents are partial sums. Along `cp`, a device
-has only a part of each row, except inside attention or a delta net: see `exchange`.
+has only a part of each row, except inside attention or a delta net: see `context_parallel`.
 """

@@ -37,7 +37,7 @@ class Execution:
     remat: Remat = "full"
     fallbacks: tuple[tuple[Requirements, BackendName], ...] = ()
     """Each kind of layer that the backend `attention` doesn't support, with its fallback."""
-    grouped_experts: bool = False
+    grouped_moe: bool = False
     """Whether MoE layers use the grouped GEMM, and not the portable loop."""
     fused_delta_rule: bool = False
     """Whether delta nets use the Mosaic kernels wherever no cache keeps their state."""

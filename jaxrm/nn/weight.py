@@ -94,7 +94,7 @@ class WeightFactory:
     trainable: bool
     frozen_type: np.dtype = FLOAT32
     layers: range | None = None
-    code_book: str = ""
+    quant_type: str = ""
     """If set, projections hold their kernels in four bits."""
     adapter_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The ranks of the frozen adapters, by the projection's path in a layer."""

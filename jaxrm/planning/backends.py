@@ -13,14 +13,14 @@ from jax.sharding import Mesh
 
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
-from jaxrm.models.experts_check import compare_with_loop
+from jaxrm.models.moe_check import compare_with_loop
 from jaxrm.nn.attention import AttentionChoice, BackendName, Requirements
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.nn.check import Comparison
 from jaxrm.nn.delta_kernels.check import compare_with_portable_rule
 from jaxrm.nn.delta_kernels.rule import why_not_fused
-from jaxrm.nn.grouped import why_not_grouped
+from jaxrm.nn.grouped_moe import why_not_grouped
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
@@ -89,11 +89,11 @@ def agreed_backends(own: Execution) -> Execution:
     names = list(BACKENDS)
     fallbacks = zlib.crc32(repr(own.fallbacks).encode()) % 2**16
     # A poll gives the largest answers. So these are the last backend, and the checksums' range.
-    lost = int(not own.grouped_experts), int(not own.fused_delta_rule)
+    lost = int(not own.grouped_moe), int(not own.fused_delta_rule)
     answers = names.index(own.attention), fallbacks, 2**16 - fallbacks, *lost
     last, highest, below_lowest, loops, unfused = hosts.poll(lambda: answers)()
     agreed = dataclasses.replace(
-        own, attention=names[last], grouped_experts=not loops, fused_delta_rule=not unfused
+        own, attention=names[last], grouped_moe=not loops, fused_delta_rule=not unfused
     )
     if highest + below_lowest != 2**16:
         agreed = dataclasses.replace(agreed, attention="portable", fallbacks=())
@@ -123,7 +123,7 @@ def _kernels(model: ModelDefinition, hardware: Hardware, dtype: np.dtype) -> Ite
     if model.spec.moe:
         reason = refused or why_not_grouped(hardware, dtype)
         words = "MoE layers", "the grouped GEMM", "the portable loop"
-        yield _Kernel("grouped_experts", *words, reason, compare_with_loop, [{}])
+        yield _Kernel("grouped_moe", *words, reason, compare_with_loop, [{}])
     if (nets := model.spec.delta_nets) and (hardware.platform != "cpu" or asked == "mosaic"):
         reason = refused or why_not_fused(hardware, dtype, max(net.key_dim for net in nets))
         words = "Delta nets", "the fused delta rule", "the portable rule"

@@ -39,7 +39,7 @@ def gathered_bytes(model: ModelDefinition, mesh: MeshShape, dtype: np.dtype) -> 
     )
     at_once = 2 * (max(layers.step for layers in stacks) if mesh.weight_shards > 1 else 1)
     each = 2 * dtype.itemsize + 4 if model.config.tune == "all" else dtype.itemsize
-    total = at_once * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.code_book))
+    total = at_once * spec.layer_weights // len(spec.layers) * (each + 4 * bool(model.quant_type))
     # Experts that a token doesn't choose are gathered too. The factor is fitted to the compiler.
     idle = max(layer.mlp.idle_weights for layer in spec.layers)
     total += (at_once + 2) * spec.hidden * idle * each

@@ -70,7 +70,7 @@ def footprint(
     fixed = gathered_bytes(model, mesh, execution.dtype)
     if execution.unrolled:
         fixed += _reused_weights(model, mesh) * execution.dtype.itemsize
-    if (experts := model.spec.moe) and execution.grouped_experts:
+    if (experts := model.spec.moe) and execution.grouped_moe:
         # Each expert's rows are padded by up to a tile, in every layer that keeps them.
         keeping = model.trained_layers if execution.remat == "projections" else 0
         padding = experts.count * TILE * 2 * experts.each.width // mesh.tp

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrm.config.recipes import load_config
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.inference.options import AnyRecords, ComputeType, Name
+from jaxrm.loading.options import AnyRecords, ComputeType, Name
 from jaxrm.reporting import destination
 from jaxrm.reporting.page import render_runs
 from jaxrm.reporting.runs import add_comparison, add_scores, read_run

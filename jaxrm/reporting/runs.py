@@ -17,7 +17,7 @@ from jaxrm.inference.evaluation.assessment import Assessment
 from jaxrm.inference.evaluation.comparison import compare
 from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.held_out import HeldOut, config_of, held_out
-from jaxrm.json_files import read_stamped
+from jaxrm.json_files import read_versioned
 from jaxrm.objectives.stored import stored_objective
 from jaxrm.reporting import samples
 from jaxrm.storage import files
@@ -51,7 +51,7 @@ def read_run(path: Path) -> Run:
     folder = RunFolder(path)
     if not (files.is_file(folder.config) and files.is_file(folder.metrics)):
         raise UserError(f"{path} is not a run folder: that has a config.json and a metrics.jsonl.")
-    summary = read_stamped(folder.summary) if files.exists(folder.summary) else {}
+    summary = read_versioned(folder.summary) if files.exists(folder.summary) else {}
     return Run(str(path), config_of(folder), folder.read_metrics(), summary)
 
 

@@ -11,14 +11,14 @@ from jaxrm.data.layouts.base import parse_renames
 from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.options import ComputeType, Quantize
+from jaxrm.loading.options import ComputeType, Quantize
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy, Prompt, Request, Sample
 from jaxrm.sampling.prompts import PromptReader, identity, records_of
 from jaxrm.sampling.server_policy import ServerPolicy
-from jaxrm.sampling.settings import SERVER_TIMEOUT, SampleCount, Sampling
+from jaxrm.sampling.settings import SERVER_TIMEOUT, SampleCount, SamplingParams
 from jaxrm.sections import Amount
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _SAMPLES_AT_ONCE = 8192
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateParams(Sampling):
+class GenerateParams(SamplingParams):
     """These are the parameters of `generate`."""
 
     temperature: Amount | None = None  # type: ignore[assignment]
@@ -207,7 +207,7 @@ def generate_lines(
     if not items:
         raise UserError("There is no prompt to continue.")
     if isinstance(policy, LocalPolicy):
-        spec = policy.engine.model.spec
+        spec = policy.engine.definition.spec
         longest = max(item.length for item in items)
         if spec.context_is_hard and longest + limit > spec.context:
             raise UserError(
@@ -234,7 +234,7 @@ def generate_lines(
 
 
 def _read_prompts(policy: Policy, records: Any, settings: GenerateParams) -> list[_RecordPrompt]:
-    if isinstance(policy, LocalPolicy) and (extension := policy.engine.model.extension):
+    if isinstance(policy, LocalPolicy) and (extension := policy.engine.definition.extension):
         if settings.columns:
             raise UserError("--columns does not apply to a document encoder.")
         prompts = extension.prompts(policy.engine, records)

@@ -17,7 +17,7 @@ from jaxrm.json_files import read_json
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sampling.policy import Prompt, Request, Sample
 from jaxrm.sampling.sampler import SampledTokens, Sampler
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.sampling.stops import StopAutomaton, Stops, end_of_turn
 
 
@@ -54,11 +54,11 @@ class LocalPolicy:
     def sample(
         self,
         requests: Sequence[Request],
-        sampling: Sampling,
+        sampling: SamplingParams,
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
-        spec = self.engine.model.spec
+        spec = self.engine.definition.spec
         stops = Stops(sampling.stop, separator, reasoning=self._reasoning_tags)
         automaton, table = self._automaton(stops) if stops else (None, None)
         texts = [r.prompt for r in requests if isinstance(r.prompt, Rendered)]
@@ -103,7 +103,7 @@ class LocalPolicy:
 
     @functools.cached_property
     def _token_texts(self) -> list[str]:
-        return [self._text([i], joins=True) for i in range(self.engine.model.spec.vocab)]
+        return [self._text([i], joins=True) for i in range(self.engine.definition.spec.vocab)]
 
     def _text(self, ids: list[int], joins: bool) -> str:
         """Decode `ids`. `joins` puts a dummy token first, so that a leading space is kept."""
@@ -143,7 +143,7 @@ def _end_ids(engine: InferenceEngine) -> set[int]:
     They are those at which `transformers` stops, the chat template's end of turn, and for a model
     that jaxrm trained, the EOS that ended its training texts.
     """
-    base = engine.model.base
+    base = engine.definition.base
     path = base.folder / "generation_config.json"
     configured = (read_json(path) if path.exists() else {}).get(
         "eos_token_id", base.config.eos_token_id

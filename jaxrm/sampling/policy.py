@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxrm.data.example import Ints
 from jaxrm.data.tokenization.texts import Rendered, Tokenization
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 
 End = Literal["stop", "step", "length"]
 """Why a sample ended: an end token or a stop text, a step separator, or the token limit."""
@@ -78,7 +78,7 @@ class Policy(Protocol):
     def sample(
         self,
         requests: Sequence[Request],
-        sampling: Sampling,
+        sampling: SamplingParams,
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:

@@ -17,7 +17,7 @@ from jaxrm.models.kv_cache import KeysAndValues, KVCache
 from jaxrm.models.network import Network
 from jaxrm.nn.weight import bind, param_specs_of
 from jaxrm.parallel.sharding import AXES, BATCH_AXES, HEAD_AXES
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.sampling.stops import MATCHED
 from jaxrm.sampling.tokens import pick
 
@@ -107,7 +107,7 @@ def cache_shapes(forward: ShardedForward, rows: int, length: int, side_inputs: A
 
 def compile_decode(
     forward: ShardedForward,
-    sampling: Sampling,
+    sampling: SamplingParams,
     end_ids: Sequence[int],
     with_logprobs: bool,
     room: int,

@@ -167,7 +167,7 @@ class Rescorer:
         A delta net would need a state at every token, and `fsdp` would gather all weights for every
         row.
         """
-        mesh, model = MeshShape.of(engine.mesh), engine.model
+        mesh, model = MeshShape.of(engine.mesh), engine.definition
         is_plain = engine.has_head and not model.extension and not model.spec.has_delta_net
         return is_plain and mesh.fsdp == mesh.cp == 1
 
@@ -232,7 +232,7 @@ class Rescorer:
 
     def _row_bytes(self, past: int) -> int:
         """Estimate a row's memory: its cached keys and values, and one layer's attention."""
-        heads = max(attention.heads for attention in self._engine.model.spec.attentions)
+        heads = max(attention.heads for attention in self._engine.definition.spec.attentions)
         local_heads = heads // MeshShape.of(self._engine.mesh).tp
         return past * (self._kv_pool.slot_bytes + 8 * local_heads * ROW_TOKENS)
 

@@ -36,7 +36,7 @@ from jaxrm.sampling.programs import (
     compile_decode,
     compile_prefill,
 )
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Sampler:
     def sample(
         self,
         requests: Sequence[Request],
-        sampling: Sampling,
+        sampling: SamplingParams,
         automaton: jax.Array | None = None,
         *,
         logprobs: bool = False,
@@ -146,7 +146,9 @@ class Sampler:
         self._state_pool = KVPool(forward, like.states, leading_axes=1)
         self._prefix_caches = [PrefixCache(bool(like.states)) for _ in range(forward.shards)]
 
-    def _shape_that_fits(self, unsplit: list[_Group], sampling: Sampling) -> tuple[_Shape, int]:
+    def _shape_that_fits(
+        self, unsplit: list[_Group], sampling: SamplingParams
+    ) -> tuple[_Shape, int]:
         """Return the requested batch shape, or a smaller one that fits, and the bytes left free."""
         forward = self._forward
         longest = max(len(group.ids) for group in unsplit)
@@ -174,7 +176,7 @@ class Sampler:
 
     def _bytes_needed(self, shape: _Shape, longest: int, new_tokens: int) -> int:
         """Estimate one device's peak memory. A cache is held twice while it is reshaped."""
-        model = self._engine.model
+        model = self._engine.definition
         dtype = self._forward.execution.dtype
         mesh = MeshShape.of(self._forward.mesh)
         rows = shape.groups * shape.width
@@ -236,13 +238,13 @@ class Sampler:
             prefix_cache.states.resize(self._state_pool.size)
 
     def _decode(
-        self, inputs: tuple[Any, ...], sampling: Sampling, logprobs: bool, by_steps: bool
+        self, inputs: tuple[Any, ...], sampling: SamplingParams, logprobs: bool, by_steps: bool
     ) -> tuple[Any, Cache]:
         """Return the sampled tokens with their log-probabilities, and the cache that they add.
 
         Each new token attends to the whole room of the cache, so the room starts small and grows.
         """
-        filters = Sampling(
+        filters = SamplingParams(
             temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k
         )
         limit = sampling.max_new_tokens
@@ -304,7 +306,7 @@ class Sampler:
         batch: _Batch,
         prefixes: list[list[PrefixSlots]],
         shape: _Shape,
-        sampling: Sampling,
+        sampling: SamplingParams,
     ) -> tuple[Groups, Cache]:
         """Return a batch's inputs to decode, and the cache of its prompts, on the devices."""
         limits = np.zeros((len(batch), *shape), np.int32)

@@ -11,16 +11,16 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
+from jaxrm import migrations
 from jaxrm.data.tokenization.texts import Rendered, Tokenization, TokenizationSettings
 from jaxrm.errors import RunError, UserError
 from jaxrm.hf import fingerprints
-from jaxrm.hf.reading.hub import NOTES_FILE, fetch
+from jaxrm.hf.reading.hub import METADATA_FILE, fetch
 from jaxrm.hf.tokenizer import PROCESSOR_TEMPLATE, TOKENIZER_FILES, load_tokenizer
-from jaxrm.json_files import read_stamped
-from jaxrm.remote import Refused, Remote, Reply, ServerFault
+from jaxrm.json_files import read_versioned
+from jaxrm.remote import HttpClient, Refused, Reply, ServerFault
 from jaxrm.sampling.policy import Request, Sample
-from jaxrm.sampling.settings import SERVER_TIMEOUT, Sampling
+from jaxrm.sampling.settings import SERVER_TIMEOUT, SamplingParams
 from jaxrm.sampling.stops import StopFinder, Stops, end_of_turn
 from jaxrm.sections import from_json
 
@@ -58,7 +58,7 @@ class ServerPolicy:
         allow_omissions: bool | None = None,
     ) -> None:
         root = re.sub(r"(/v1)?(/completions)?/*$", "", url) + "/v1"
-        self._server = Remote(
+        self._server = HttpClient(
             root, os.environ.get("OPENAI_API_KEY", ""), timeout, "text", _RETRY_STATUSES
         )
         self.name, self._served_model = url, served_model
@@ -96,7 +96,7 @@ class ServerPolicy:
     def sample(
         self,
         requests: Sequence[Request],
-        sampling: Sampling,
+        sampling: SamplingParams,
         separator: str = "",
         logprobs: bool = False,
     ) -> list[list[Sample]]:
@@ -239,8 +239,8 @@ def _logprobs(field: dict[str, Any]) -> list[float]:
 
 def _tokenization(name: str, overrides: dict[str, bool | None]) -> Tokenization:
     """Load a served model's tokenizer. It may be of any family, and no weights are fetched."""
-    folder = fetch(name, [*TOKENIZER_FILES, PROCESSOR_TEMPLATE, "config.json", NOTES_FILE])
-    notes = read_stamped(folder / NOTES_FILE) if (folder / NOTES_FILE).exists() else {}
-    saved = WHEN_NOT_SAVED | notes["encoder"] if "encoder" in notes else {}
+    folder = fetch(name, [*TOKENIZER_FILES, PROCESSOR_TEMPLATE, "config.json", METADATA_FILE])
+    notes = read_versioned(folder / METADATA_FILE) if (folder / METADATA_FILE).exists() else {}
+    saved = migrations.tokenization(notes["encoder"]) if "encoder" in notes else {}
     saved |= {"max_length": sys.maxsize} | {k: v for k, v in overrides.items() if v is not None}
     return Tokenization(load_tokenizer(folder, name), from_json(TokenizationSettings, saved))

@@ -18,7 +18,7 @@ MAX_STOP_CHARACTERS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """These parameters say how tokens are sampled. Each is a flag, and a keyword in Python."""
 
     max_new_tokens: Count = 64

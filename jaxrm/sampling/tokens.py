@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 
 Logits = Float[Array, " vocab"]
 
@@ -18,7 +18,9 @@ _SMALLEST_TOP_P = float(jnp.finfo(jnp.float32).tiny)
 """A lower top-p would round to 0, and keep no token."""
 
 
-def pick(sampling: Sampling, step: Any, logits: Logits, key: UInt32[Array, "2"]) -> Int[Array, ""]:
+def pick(
+    sampling: SamplingParams, step: Any, logits: Logits, key: UInt32[Array, "2"]
+) -> Int[Array, ""]:
     """Return the token that a sample with this `key` draws at this `step`."""
     if not sampling.temperature:
         return logits.argmax()
@@ -26,7 +28,7 @@ def pick(sampling: Sampling, step: Any, logits: Logits, key: UInt32[Array, "2"])
     return jax.random.categorical(key, filtered(sampling, logits))
 
 
-def filtered(sampling: Sampling, logits: Logits) -> Logits:
+def filtered(sampling: SamplingParams, logits: Logits) -> Logits:
     """Apply the temperature, top-k and top-p in turn. A token tied with a kept one is kept too."""
     logits /= sampling.temperature
     if 0 < sampling.top_k < len(logits):

@@ -17,7 +17,7 @@ from jaxrm.data.record import TypedFloat
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import NOT_FINITE
-from jaxrm.inference.notices import Tally
+from jaxrm.inference.notices import WarningCounter
 from jaxrm.inference.runners import is_finite, joined
 from jaxrm.json_files import finite_or_null
 from jaxrm.server.admission import Admission, Reserve, discard_body, while_connected
@@ -52,11 +52,11 @@ class Service:
     def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         max_length = engine.tokenization.settings.max_length
         engine.require_scores()
-        engine.model.spec.check_tokens(max_length, 0)
+        engine.definition.spec.check_tokens(max_length, 0)
         self._engine = engine
         self._config = config
         self._metrics = Metrics()
-        self._tally = Tally(max_length)
+        self._tally = WarningCounter(max_length)
         self._logged_warnings: set[str] = set()
         self._admission = Admission(config, self._metrics)
         # The first call may change the tokenizer, which is not safe once threads share it.

@@ -96,7 +96,7 @@ class Preprocessor:
         """Return an example for each sequence of token ids, which is scored exactly as it is."""
         self._check_count(len(sequences))
         limit = self.engine.tokenization.settings.max_length
-        vocab = self.engine.model.spec.vocab
+        vocab = self.engine.definition.spec.vocab
         for ids in sequences:
             if len(ids) > limit:
                 raise HttpError(413, f"A list of {len(ids):,} ids is past the limit of {limit:,}.")
@@ -133,7 +133,9 @@ class Preprocessor:
         """Refuse a text that is too long for the model, or has an id outside its vocabulary."""
         for example in examples:
             for tokenized in example.texts:
-                self.engine.model.spec.check_tokens(len(tokenized.ids), int(tokenized.ids.max()))
+                self.engine.definition.spec.check_tokens(
+                    len(tokenized.ids), int(tokenized.ids.max())
+                )
 
     def _check_count(self, count: int) -> None:
         limit = self.config.max_texts

@@ -20,9 +20,9 @@ from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, last_tokens
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce
-from jaxrm.inference.notices import IN_REQUESTS
-from jaxrm.inference.options import Side
+from jaxrm.inference.notices import PER_REQUEST_OPTIONS
 from jaxrm.inference.runners import with_own_spacing
+from jaxrm.loading.options import Side
 from jaxrm.models.forward import Result
 from jaxrm.server.preprocessing import Preprocessor
 
@@ -59,7 +59,7 @@ def score(preprocessor: Preprocessor, body: dict[str, Any]) -> Work:
     reduce = request.reduce or preprocessor.config.reduce
     lines = engine.lines(ids=request.ids, reduce=reduce, turns=request.turns)
     values = _records_in(request, body)
-    overrides = request.model_dump(include=set(IN_REQUESTS))
+    overrides = request.model_dump(include=set(PER_REQUEST_OPTIONS))
     tokenization = engine.tokenization_for(reduce, turns=lines.spans, **overrides)
     records = preprocessor.records(values, tokenization)
 
@@ -258,7 +258,7 @@ def _vllm_examples(preprocessor: Preprocessor, request: _ClassifyRequest) -> lis
 
 def _activation(engine: InferenceEngine, request: _ClassifyRequest) -> Callable[[Floats], Floats]:
     """Return the function that vLLM would apply to the logits: a sigmoid, a softmax or none."""
-    problem_type = getattr(engine.model.base.config, "problem_type", None)
+    problem_type = getattr(engine.definition.base.config, "problem_type", None)
     if request.use_activation is False or problem_type == "regression":
         return np.asarray
     if len(engine.score_spec.outputs) == 1 or problem_type == "multi_label_classification":

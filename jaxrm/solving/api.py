@@ -9,7 +9,7 @@ from jaxrm.inference.scorer import Scorer
 from jaxrm.sampling.generator import Generator
 from jaxrm.solving import commands
 from jaxrm.solving.checker import CheckChoice
-from jaxrm.solving.settings import Labelling, LabelMethod, Searching
+from jaxrm.solving.settings import LabelMethod, LabelParams, SearchParams
 from jaxrm.solving.verifier import open_verifier
 
 
@@ -83,7 +83,7 @@ def label(
         The records that `jaxrm label` prints.
     """
     # `check` may be a function, which is no setting, so it is passed on by itself.
-    settings = Labelling.from_mapping(locals() | {"check": ""})
+    settings = LabelParams.from_mapping(locals() | {"check": ""})
     results = commands.label(_generator(policy)._policy, records, settings, check)
     return [line for result in results for line in result.lines]
 
@@ -164,7 +164,7 @@ def search(
     Returns:
         The lines that `jaxrm search` prints: one for each problem, method and budget.
     """
-    settings = Searching.from_mapping(locals() | {"check": ""})
+    settings = SearchParams.from_mapping(locals() | {"check": ""})
     opened = open_verifier(verifier._engine if isinstance(verifier, Scorer) else verifier, settings)
     results = commands.search(_generator(policy)._policy, opened, records, settings, check)
     return [line for result in results for line in result.lines]

@@ -20,7 +20,7 @@ from jaxrm.solving.checker import CheckChoice, Checker
 from jaxrm.solving.journal import Journal, LeadingFields, ProblemResult, journal_of, open_journal
 from jaxrm.solving.problems import Problem, ProblemReader
 from jaxrm.solving.scheduler import Scheduler, Task
-from jaxrm.solving.settings import Labelling, Searching, SolveParams
+from jaxrm.solving.settings import LabelParams, SearchParams, SolveParams
 from jaxrm.solving.tree import Check, Method, Node
 from jaxrm.solving.verifier import Verifier
 
@@ -46,7 +46,7 @@ _SECONDS_BETWEEN_REWRITES = 60
 def label(
     policy: Policy,
     records: Any,
-    settings: Labelling,
+    settings: LabelParams,
     check: CheckChoice,
     watcher: Watcher | None = None,
 ) -> Iterator[ProblemResult]:
@@ -79,7 +79,7 @@ def _label_fields(problem: Problem) -> dict[str, Any]:
 
 
 def _label_problems(
-    scheduler: Scheduler, settings: Labelling, problems: Sequence[Problem]
+    scheduler: Scheduler, settings: LabelParams, problems: Sequence[Problem]
 ) -> Iterator[ProblemResult]:
     method = labels.METHODS[settings.method]
     tasks = [Task(p, method(p, settings)) for p in problems]
@@ -94,7 +94,7 @@ def search(
     policy: Policy,
     verifier: Verifier,
     records: Any,
-    settings: Searching,
+    settings: SearchParams,
     check: CheckChoice,
     watcher: Watcher | None = None,
 ) -> Iterator[ProblemResult]:
@@ -103,7 +103,7 @@ def search(
     reader = ProblemReader(policy.tokenization, verifier.separator)
     problems = reader.read(records, settings.columns)
     totals = summary.Totals(settings)
-    metrics = summary.Figures()
+    metrics = summary.SearchMetrics()
     trees = []
     verifier.check_endings(problems)
     checks = bool(check) or any(problem.truth is not None for problem in problems)
@@ -127,7 +127,7 @@ def search(
         destination.write(destination.checked(settings.report, "--report"), content)
 
 
-def _report_path(settings: Searching) -> Path | None:
+def _report_path(settings: SearchParams) -> Path | None:
     if not settings.report:
         return None
     if settings.output and "://" not in settings.report:
@@ -142,7 +142,7 @@ def _search_fields(problem: Problem) -> dict[str, Any]:
 
 
 def _search_problems(
-    scheduler: Scheduler, settings: Searching, checks: bool, problems: Sequence[Problem]
+    scheduler: Scheduler, settings: SearchParams, checks: bool, problems: Sequence[Problem]
 ) -> Iterator[ProblemResult]:
     """Run every method with every budget on these problems, and yield their results."""
 
@@ -266,7 +266,7 @@ class _Run:
         scheduler = self.scheduler
         settings = dataclasses.asdict(scheduler.sampling)
         fixed = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
-        if isinstance(scheduler.sampling, Searching):
+        if isinstance(scheduler.sampling, SearchParams):
             methods, budgets = zip(*scheduler.sampling.runs, strict=True)
             fixed["end_unfinished"] = bool(scheduler.sampling.end_unfinished)
             fixed["method"] = list(dict.fromkeys(methods))

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from jaxrm import migrations
 from jaxrm.errors import UserError
 from jaxrm.json_files import finite_or_null
 from jaxrm.solving.problems import Problem
-from jaxrm.storage.locks import Taken, locked
+from jaxrm.storage.locks import LockHeld, locked
 
 FORMAT_VERSION = 2
-_IMPLIED_IN_FORMAT_1 = {"only_right": False}
 _ADVICE = "Choose another --output, or remove this one."
 
 Entry = dict[str, Any]
@@ -139,7 +139,7 @@ class Journal:
         if version > FORMAT_VERSION:
             raise UserError(f"{self._path} was begun by a later jaxrm. Upgrade jaxrm.")
         self.is_old = version < FORMAT_VERSION
-        stored = _IMPLIED_IN_FORMAT_1 | stored | {"format_version": FORMAT_VERSION}
+        stored = migrations.journal_header(stored) | {"format_version": FORMAT_VERSION}
         for name, value in current.items():
             if stored.get(name, value) != value:
                 raise UserError(
@@ -166,7 +166,7 @@ def open_journal(name: str) -> Iterator[Journal]:
         try:
             stack.enter_context(locked(path.with_name(f".{path.name}.lock")))
             _append(path, b"")
-        except Taken:
+        except LockHeld:
             raise UserError(f"Another command is writing {path}.") from None
         except OSError as error:
             raise UserError(f"Can't write --output {path}: {error.strerror}.") from None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrm.data.forms import Chat, listed, steps_of
 from jaxrm.solving.problems import Problem
-from jaxrm.solving.settings import Labelling
+from jaxrm.solving.settings import LabelParams
 from jaxrm.solving.tree import Check, Expand, Method, Node, expand
 
 Lines = list[dict[str, Any]]
@@ -36,7 +36,7 @@ class Solution(NamedTuple):
         )
 
 
-def outcome(problem: Problem, settings: Labelling) -> Method[Lines]:
+def outcome(problem: Problem, settings: LabelParams) -> Method[Lines]:
     """Label each whole solution as right or wrong."""
     solutions = yield from _solutions(problem, (), settings)
     outputs = [
@@ -46,7 +46,7 @@ def outcome(problem: Problem, settings: Labelling) -> Method[Lines]:
     return [{"outputs": outputs}] if outputs else []
 
 
-def rollouts(problem: Problem, settings: Labelling) -> Method[Lines]:
+def rollouts(problem: Problem, settings: LabelParams) -> Method[Lines]:
     """Label each step by the rollouts that continue it, as Math-Shepherd does.
 
     A last step has nothing left to complete, so its label is the solution's outcome.
@@ -62,7 +62,7 @@ def rollouts(problem: Problem, settings: Labelling) -> Method[Lines]:
     return lines
 
 
-def bisect(problem: Problem, settings: Labelling) -> Method[Lines]:
+def bisect(problem: Problem, settings: LabelParams) -> Method[Lines]:
     """Find each wrong solution's first wrong step by binary search, as OmegaPRM does.
 
     The steps after it get no label. All wrong solutions are halved in the same round.
@@ -130,7 +130,7 @@ class _Step:
     """Whether the checker failed on a leaf below."""
 
 
-def rest_mcts(problem: Problem, settings: Labelling) -> Method[Lines]:
+def rest_mcts(problem: Problem, settings: LabelParams) -> Method[Lines]:
     """Give each step in a tree of solutions the value that ReST-MCTS defines."""
     given = problem.solutions
     leaves = _as_leaves(given) if given else (yield from _grow_tree(settings))
@@ -164,7 +164,7 @@ def rest_mcts(problem: Problem, settings: Labelling) -> Method[Lines]:
     return lines
 
 
-def _grow_tree(settings: Labelling) -> Method[list[Node]]:
+def _grow_tree(settings: LabelParams) -> Method[list[Node]]:
     """Return the leaves of a tree in which each node splits its samples among `width` children."""
     active = [(Node(), settings.samples)]
     lone: list[Node] = []
@@ -197,7 +197,9 @@ def _checked(problem: Problem, leaves: list[Node], given: GivenSteps) -> Method[
     return list(map(Solution, steps, map(problem.prefixes, steps), verdicts, are_cut))
 
 
-def _solutions(problem: Problem, given: GivenSteps, settings: Labelling) -> Method[list[Solution]]:
+def _solutions(
+    problem: Problem, given: GivenSteps, settings: LabelParams
+) -> Method[list[Solution]]:
     """Return the given solutions, or else sampled ones, without those whose check failed."""
     leaves = _as_leaves(given) or (yield from expand([Node()], settings.samples, whole=True))
     solutions = yield from _checked(problem, leaves, given)
@@ -205,7 +207,7 @@ def _solutions(problem: Problem, given: GivenSteps, settings: Labelling) -> Meth
     return [solution for solution in solutions if solution.right in kept]
 
 
-def _roll_out(prefixes: list[str], settings: Labelling) -> Method[dict[str, Verdicts]]:
+def _roll_out(prefixes: list[str], settings: LabelParams) -> Method[dict[str, Verdicts]]:
     """Return the verdicts of each prefix's rollouts. Equal prefixes share their rollouts."""
     starts = [Node(text) for text in dict.fromkeys(prefixes)]
     children_of_each = yield Expand(starts, settings.rollouts, whole=True)
@@ -238,6 +240,6 @@ def _cut_field(is_cut: bool) -> dict[str, bool]:
     return {"cut": True} if is_cut else {}
 
 
-METHODS: dict[str, Callable[[Problem, Labelling], Method[Lines]]] = {
+METHODS: dict[str, Callable[[Problem, LabelParams], Method[Lines]]] = {
     method.__name__: method for method in (outcome, rollouts, bisect, rest_mcts)
 }

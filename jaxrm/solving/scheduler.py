@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrm.sampling.policy import Policy, Request, Sample
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.solving.checker import Checker
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.tree import Check, Expand, GroupByAnswer, Method, Node, Score
@@ -51,7 +51,7 @@ class Scheduler:
     """This answers the queries of tasks with the policy, the verifier and the checker."""
 
     policy: Policy
-    sampling: Sampling
+    sampling: SamplingParams
     separator: str
     checker: Checker
     verifier: Verifier | None = None

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from jaxrm.errors import UserError
 from jaxrm.inference.lines import Reduce
-from jaxrm.sampling.settings import SampleCount, Sampling
+from jaxrm.sampling.settings import SampleCount, SamplingParams
 from jaxrm.sections import Amount, Count
 
 LabelMethod = Literal["outcome", "rollouts", "bisect", "rest_mcts"]
@@ -15,7 +15,7 @@ SEARCH_METHODS = ("best_of_n", "weighted_vote", "majority", "beam", "dvts", "mct
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SolveParams(Sampling):
+class SolveParams(SamplingParams):
     """These are the parameters that `label` and `search` share."""
 
     max_new_tokens: Count = 512
@@ -48,7 +48,7 @@ class SolveParams(Sampling):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Labelling(SolveParams):
+class LabelParams(SolveParams):
     """These are the parameters of `label`."""
 
     method: LabelMethod = "outcome"
@@ -74,7 +74,7 @@ class Labelling(SolveParams):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Searching(SolveParams):
+class SearchParams(SolveParams):
     """These are the parameters of `search`."""
 
     method: str = "best_of_n"
@@ -104,7 +104,7 @@ class Searching(SolveParams):
     @property
     def runs(self) -> list[tuple[str, int]]:
         """Return every pair of a method and a budget."""
-        budgets = [Labelling.checked_value("samples", n) for n in _listed(self.samples)]
+        budgets = [LabelParams.checked_value("samples", n) for n in _listed(self.samples)]
         return [(method, samples) for method in _listed(self.method) for samples in budgets]
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.evaluation import statistics
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.solving.journal import ProblemResult
 from jaxrm.solving.problems import Problem
 from jaxrm.solving.scheduler import Task
@@ -48,7 +48,7 @@ def has_failed(metadata: dict[str, Any]) -> bool:
 class Totals:
     """This adds up the counts of all problems, and warns of what went wrong."""
 
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: SamplingParams) -> None:
         self.counts = collections.Counter[str]()
         self._failures_logged = 0
         self._settings = settings
@@ -106,7 +106,7 @@ class Totals:
             raise UserError("Every prompt is too long for the policy's context.")
 
 
-class Figures:
+class SearchMetrics:
     """This gathers a search's metrics for each method and budget."""
 
     def __init__(self) -> None:

@@ -14,12 +14,12 @@ from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
-from jaxrm.inference.notices import Tally
-from jaxrm.remote import Remote, is_url
+from jaxrm.inference.notices import WarningCounter
+from jaxrm.remote import HttpClient, is_url
 from jaxrm.sampling.rescoring import rescorer_for
 from jaxrm.sampling.settings import SERVER_TIMEOUT
 from jaxrm.solving.problems import Problem
-from jaxrm.solving.settings import Searching
+from jaxrm.solving.settings import SearchParams
 from jaxrm.solving.tree import Node
 
 _ALLOWED_WITH_A_SERVER = (
@@ -61,7 +61,7 @@ class Verifier:
         name: str,
         description: dict[str, Any],
         score: ScoreFunction,
-        settings: Searching,
+        settings: SearchParams,
         identity: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         """`description` is from an engine's `describe_scores`. `identity` is `scoring_identity`."""
@@ -138,7 +138,7 @@ class Verifier:
 
 def open_verifier(
     model: str | Path | InferenceEngine,
-    settings: Searching,
+    settings: SearchParams,
     timeout: float = SERVER_TIMEOUT,
     **options: Any,
 ) -> Verifier:
@@ -154,7 +154,7 @@ def open_verifier(
     if separator_is_unknown and settings.step_separator and not isinstance(model, InferenceEngine):
         engine = InferenceEngine(model, **options, step_separator=settings.step_separator)
     engine.require_scores()
-    tally = Tally(engine.tokenization.settings.max_length, "candidates")
+    tally = WarningCounter(engine.tokenization.settings.max_length, "candidates")
     rescorer = rescorer_for(engine)
 
     def score(candidates: list[Candidate], reduce: Reduce | None) -> Lines:
@@ -171,11 +171,11 @@ def open_verifier(
 
 
 def _open_server(
-    url: str, settings: Searching, timeout: float, options: dict[str, Any]
+    url: str, settings: SearchParams, timeout: float, options: dict[str, Any]
 ) -> Verifier:
     if unsupported := [key for key in options if key not in _ALLOWED_WITH_A_SERVER]:
         raise UserError(f"A server has its own {unsupported[0]}. Set that in jaxrm serve.")
-    server = Remote(url, os.environ.get("JAXRM_API_KEY", ""), timeout, "score")
+    server = HttpClient(url, os.environ.get("JAXRM_API_KEY", ""), timeout, "score")
     if "score_spec" not in (description := server.ask("/health")):
         raise UserError(f"{url} is no server of this version of jaxrm.")
     if description["reduce"] and description["score_spec"]["read_at"] != "steps":
@@ -183,7 +183,7 @@ def _open_server(
     request_options: dict[str, Any] = {
         key: options[key] for key in ("truncate", "as_chat") if key in options
     }
-    tally = Tally(description["max_length"], "candidates")
+    tally = WarningCounter(description["max_length"], "candidates")
     flags = {f"--{name.replace('_', '-')}": value for name, value in request_options.items()}
     score = functools.partial(_score_on_server, server, request_options, tally)
     return Verifier(
@@ -192,9 +192,9 @@ def _open_server(
 
 
 def _score_on_server(
-    server: Remote,
+    server: HttpClient,
     options: dict[str, Any],
-    tally: Tally,
+    tally: WarningCounter,
     candidates: list[Candidate],
     reduce: Reduce | None,
 ) -> Lines:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxrm.errors import RunError, UserError
 from jaxrm.storage import buckets
-from jaxrm.storage.locks import Taken
+from jaxrm.storage.locks import LockHeld
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self, wait: bool = False) -> Iterator[None]:
-        """Acquire the lease and keep renewing it. Unless `wait`, raise `Taken` if it is held."""
+        """Acquire the lease and keep renewing it. Unless `wait`, raise `LockHeld` if it is held."""
         while not self._take():
             if not wait:
-                raise Taken(f"Another process holds {self.folder}.")
+                raise LockHeld(f"Another process holds {self.folder}.")
         ended = threading.Event()
         renewer = threading.Thread(target=self._renew, args=[ended], daemon=True)
         renewer.start()

@@ -11,13 +11,13 @@ from jaxrm.errors import UserError
 from jaxrm.storage.paths import has_scheme
 
 
-class Taken(UserError):
+class LockHeld(UserError):
     """Another live process holds the lock or the lease."""
 
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Hold an exclusive lock on `path`. Unless `wait`, raise `Taken` if it is held.
+    """Hold an exclusive lock on `path`. Unless `wait`, raise `LockHeld` if it is held.
 
     The lock is released if the process dies. Unlike `filelock`, this leaves no file behind.
     """
@@ -26,7 +26,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise Taken(f"Another process holds {path}.") from None
+                raise LockHeld(f"Another process holds {path}.") from None
             except OSError:
                 pass  # A file system without locks can still be written.
             if not path.exists() or not os.path.samestat(os.fstat(file.fileno()), path.stat()):

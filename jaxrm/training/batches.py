@@ -18,8 +18,8 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.prepare import load_examples, load_splits
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.inference.inheritance import inherit
-from jaxrm.inference.model import Model, ModelSetup
+from jaxrm.loading.inheritance import inherit
+from jaxrm.loading.model import Model, ModelSetup
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.stored import describe
 from jaxrm.training import compatibility

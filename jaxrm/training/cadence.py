@@ -1,8 +1,8 @@
 """At which steps a run validates and saves, and whether its disk has room for those saves."""
 
 from jaxrm.checkpoints.checkpoint import saved_steps
+from jaxrm.checkpoints.retention import missing_space
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.checkpoints.upkeep import missing_space
 from jaxrm.hf.writing.export import export_bytes
 from jaxrm.planning.training import checkpoint_bytes
 from jaxrm.training.job import TrainingJob
@@ -51,5 +51,8 @@ class Cadence:
         writes |= set() if step is None else {step}
         for steps in (self._validations, *self._saves):
             writes.update(steps[start // steps.step :][: kept + 1])
-        size, export = checkpoint_bytes(job.model, job.optimizer_state), export_bytes(job.model)
+        size, export = (
+            checkpoint_bytes(job.definition, job.optimizer_state),
+            export_bytes(job.definition),
+        )
         return missing_space(folder.checkpoints, size, len(writes), kept, export)

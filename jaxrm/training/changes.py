@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 def fingerprints(job: TrainingJob) -> dict[str, str]:
     """Return the fingerprints of the data and the model, which a run reads again at each start."""
-    return _token_fingerprints(job) | model_fingerprints(job.model)
+    return _token_fingerprints(job) | model_fingerprints(job.definition)
 
 
 def first_fingerprints(job: TrainingJob) -> dict[str, str]:
@@ -55,9 +55,9 @@ def first_fingerprints(job: TrainingJob) -> dict[str, str]:
 
 def _origin_fingerprint(job: TrainingJob) -> str:
     """Return a hash of the model's config, and of one row of each weight before it trained."""
-    digest = hashlib.sha256((job.model.base.folder / "config.json").read_bytes())
-    readers = job.model.initial_readers(job.config.train.seed)
-    for name, param_spec in sorted(job.model.trainable.items()):
+    digest = hashlib.sha256((job.definition.base.folder / "config.json").read_bytes())
+    readers = job.definition.initial_readers(job.config.train.seed)
+    for name, param_spec in sorted(job.definition.trainable.items()):
         row = (
             *(slice(n // 2, n // 2 + 1) for n in param_spec.shape[:-1]),
             slice(0, param_spec.shape[-1]),
@@ -227,7 +227,7 @@ def _changed_data(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
 def _changed_model(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
     if (outputs := checkpoint.progress.output_names) != list(job.output_names):
         return [f"the model's outputs were {outputs} and are now {list(job.output_names)}"]
-    return changed_model(job.model, job.stepper.optimizer.param_specs, checkpoint)
+    return changed_model(job.definition, job.stepper.optimizer.param_specs, checkpoint)
 
 
 def _loss_fingerprint(job: TrainingJob) -> dict[str, str]:

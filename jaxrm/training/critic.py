@@ -16,10 +16,10 @@ from jaxrm.data.record import Record
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.hf.writing.export import Format
-from jaxrm.inference.inheritance import exported
-from jaxrm.inference.load_model import new_model, saved_model
-from jaxrm.inference.model import Model, StoredType
-from jaxrm.inference.options import ComputeType, Quantize
+from jaxrm.loading.api import new_model, saved_model
+from jaxrm.loading.inheritance import exported
+from jaxrm.loading.model import Model, StoredType
+from jaxrm.loading.options import ComputeType, Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.objectives.config import ObjectiveConfig

@@ -32,8 +32,8 @@ from jaxrm.forest.rows import BatchShape
 from jaxrm.forest.trees import grow_trees
 from jaxrm.hf.writing.adapter import why_not_adapter
 from jaxrm.hf.writing.classes import why_no_stock_class
-from jaxrm.inference.inheritance import inherit
-from jaxrm.inference.model import Model, ModelSetup
+from jaxrm.loading.inheritance import inherit
+from jaxrm.loading.model import Model, ModelSetup
 from jaxrm.models.forward import Weights
 from jaxrm.objectives.evaluation import evaluate
 from jaxrm.objectives.stored import describe
@@ -97,7 +97,7 @@ class TrainingJob:
 
         self.output_names = name_outputs(objective, train.label_names, base)
         self.score_spec = self.objective.score_spec(self.output_names)
-        self.model = make_model(
+        self.definition = make_model(
             with_spaced_verdict(self.config, train),
             base,
             self.objective,
@@ -106,7 +106,7 @@ class TrainingJob:
             shape.tp,
         )
         self._fully_evaluated = self._sets_for_eval()
-        self.optimizer_state = state_specs(config.optim, self.model.trainable)
+        self.optimizer_state = state_specs(config.optim, self.definition.trainable)
         first_steps = range(min(_SAMPLED_STEPS, self.order.steps_per_epoch))
         self._lengths = lengths.of_data_set(
             train,
@@ -115,7 +115,7 @@ class TrainingJob:
             config.data.share_prefixes,
             self.steps,
         )
-        self.planner = Planner.on(mesh, self.model, self.dtype)
+        self.planner = Planner.on(mesh, self.definition, self.dtype)
         if config.mesh == AUTO:
             longest = self._lengths.longest_text
             shape = self.planner.training_mesh(config.train, longest, self.optimizer_state)
@@ -173,7 +173,7 @@ class TrainingJob:
             )
 
     def log_warnings(self) -> None:
-        model, base = self.model, self.model.base
+        model, base = self.definition, self.definition.base
         self.log_cuts()
         model.log_warnings()
         task, as_adapter = model.task(self.score_spec.per_token), not why_not_adapter(model)

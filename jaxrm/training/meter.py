@@ -32,7 +32,7 @@ class Meter:
     """Turns steps' reports into lines of metrics, in a thread, so that the loop need not wait."""
 
     def __init__(self, job: TrainingJob) -> None:
-        self._flops_per_token = job.model.flops_per_token
+        self._flops_per_token = job.definition.flops_per_token
         self._metrics = job.stepper.metrics
         self._peak = _peak_flops(job)
         self._steps_per_epoch = job.order.steps_per_epoch

@@ -38,7 +38,7 @@ class Plan:
     """The choices that training would make if every text were as long as the config allows."""
 
     config: Config
-    model: ModelDefinition
+    definition: ModelDefinition
     mesh: MeshShape
     hardware: Hardware
     execution: Execution
@@ -73,12 +73,12 @@ class Plan:
 
     @property
     def optimizer_state(self) -> ParamSpecs:
-        return state_specs(self.config.optim, self.model.trainable)
+        return state_specs(self.config.optim, self.definition.trainable)
 
     @property
     def footprint(self) -> Footprint:
         return footprint(
-            self.model, self.mesh, self.execution, self.shape.tokens, self.optimizer_state
+            self.definition, self.mesh, self.execution, self.shape.tokens, self.optimizer_state
         )
 
     @property
@@ -102,8 +102,8 @@ class Plan:
 
     def on(self, mesh: MeshShape) -> "Plan":
         if mesh.tp == self.mesh.tp:  # No other axis changes the model's specs.
-            return self._fitted(self.config, self.model, mesh, self.hardware)
-        return Plan.make(self.config, mesh, self.hardware, self.model.base)
+            return self._fitted(self.config, self.definition, mesh, self.hardware)
+        return Plan.make(self.config, mesh, self.hardware, self.definition.base)
 
     def meshes_that_fit(self, devices: int) -> list["Plan"]:
         """Return a plan for each mesh that fits, in the order of `tp` and then of `fsdp`.
@@ -111,7 +111,7 @@ class Plan:
         The first communicate least. Each has the least `cp` with which any mesh of its `tp`, or of
         a smaller one, fits.
         """
-        tp_sizes, enough_cp = self.model.spec.tp_sizes, devices
+        tp_sizes, enough_cp = self.definition.spec.tp_sizes, devices
         plans = []
         for tp in (tp for tp in tp_sizes if devices % tp == 0):
             alike = self.on(MeshShape(tp=tp))
@@ -142,7 +142,7 @@ class Plan:
         for changes in choices:
             try:
                 config = self.config.override(changes)
-                plan = Plan.make(config, self.mesh, self.hardware, self.model.base)
+                plan = Plan.make(config, self.mesh, self.hardware, self.definition.base)
             except UserError:  # They don't go with this config's other settings.
                 continue
             if plan.fits:
@@ -154,13 +154,13 @@ class Plan:
         execution, objective = self.execution, make_objective(self.config.objective)
         if _is_cpu(mesh):
             execution = Execution(execution.dtype, remat=execution.remat)
-        forward = ShardedForward(self.model.network, mesh, execution, [self.shape])
+        forward = ShardedForward(self.definition.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
-        example = _stand_in(objective, _label_names(self.config, self.model.base))
+        example = _stand_in(objective, _label_names(self.config, self.definition.base))
         item = objective.checked_readouts(example)
         if self.config.model.head_dropout:
             item = dataclasses.replace(item, dropout_seed=(0,))
-        if extension := self.model.extension:
+        if extension := self.definition.extension:
             side_input = extension.stand_in(self.config.data.max_document_length)
             item = dataclasses.replace(item, side_input=side_input)
         return stepper.lower(stepper.abstract_batch(forward.pack([item]), 0))
@@ -180,7 +180,7 @@ class Plan:
         lean = dataclasses.replace(self, execution=full_remat)
         # What remat keeps for the backward pass is kept in float32.
         total = (self.footprint.activations - lean.footprint.activations) // size * widening
-        for param_spec in self.model.param_specs.values():
+        for param_spec in self.definition.param_specs.values():
             shard = math.prod(param_spec.shard_shape(self.mesh))
             if param_spec.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
                 total += 4 * shard

@@ -30,7 +30,10 @@ def lowered_programs(job: TrainingJob, first_step: int) -> Iterator[jax.stages.L
     yield from lower_each(itertools.chain(*programs))
     if steps:
         yield from (lower() for lower in job.stepper.update_lowerings())
-        groups = {"weights": job.model.trainable, "optimizer": job.stepper.optimizer.param_specs}
+        groups = {
+            "weights": job.definition.trainable,
+            "optimizer": job.stepper.optimizer.param_specs,
+        }
         yield lower_checksums(groups, job.mesh)
 
 

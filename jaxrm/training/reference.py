@@ -12,8 +12,8 @@ from tqdm import tqdm
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.data.order import prefix_order
 from jaxrm.forest.readouts import Readouts
-from jaxrm.inference.model import Model
-from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.json_files import DamagedFile, read_versioned, write_versioned
+from jaxrm.loading.model import Model
 from jaxrm.models.forward import Result
 from jaxrm.objectives.reference import ReferenceValues
 from jaxrm.parallel import hosts
@@ -35,7 +35,7 @@ def fill_reference(job: TrainingJob, folder: RunFolder, model: Model, step: int)
     logger.info("Computing the reference's log-probabilities, which the run then keeps.")
     weights = model.weights
     if step:  # These take the room of the gradient, which does not exist yet.
-        weights |= model.initial_weights(job.model.trainable)
+        weights |= model.initial_weights(job.definition.trainable)
 
     def run(items: Iterable[Readouts]) -> Iterable[Result]:
         return tqdm(job.forward.run(weights, items), unit=" examples", leave=False, disable=None)
@@ -57,12 +57,12 @@ def needed_items(job: TrainingJob) -> Iterator[Readouts]:
 def _write(folder: RunFolder, reference: ReferenceValues) -> None:
     stored = {"keys": reference.keys.tobytes(), "values": reference.values.tobytes()}
     content = {name: base64.b64encode(data).decode() for name, data in stored.items()}
-    write_stamped(folder.reference, content | {"crc32": zlib.crc32(b"".join(stored.values()))})
+    write_versioned(folder.reference, content | {"crc32": zlib.crc32(b"".join(stored.values()))})
 
 
 def _read(folder: RunFolder, reference: ReferenceValues) -> None:
     try:
-        content = read_stamped(folder.reference)
+        content = read_versioned(folder.reference)
         keys, values = (base64.b64decode(content[name]) for name in ("keys", "values"))
         if zlib.crc32(keys + values) != content["crc32"]:
             raise ValueError("its checksum is wrong")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxrm.checkpoints import upkeep
+from jaxrm.checkpoints import retention
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, saved_steps
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.errors import UserError
@@ -42,7 +42,7 @@ def load_trainer(
             logger.warning("The checkpoint of step %d can't be used. %s", step, error)
             damaged.append(path)
             continue
-        hosts.on_primary(lambda: list(map(upkeep.set_aside, damaged)))
+        hosts.on_primary(lambda: list(map(retention.set_aside, damaged)))
         logger.log(logging.WARNING if damaged else logging.INFO, "Resuming from step %d.", step)
         return restored
     if steps or files.exists(folder.summary):

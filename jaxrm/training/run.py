@@ -11,14 +11,14 @@ import jax
 from jaxrm import user_code
 from jaxrm.checkpoints.checkpoint import Checkpoint, saved_steps
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
+from jaxrm.checkpoints.retention import clear_leftovers
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
-from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.run import Config
 from jaxrm.data.tokenization.template import today
 from jaxrm.errors import RunError, UserError
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.writing.export import export
-from jaxrm.json_files import DamagedFile, finite_or_null, write_stamped
+from jaxrm.json_files import DamagedFile, finite_or_null, write_versioned
 from jaxrm.objectives.evaluation import compile_metrics
 from jaxrm.parallel import hosts, launchers, runtime
 from jaxrm.parallel.compiling import BackgroundCompiler
@@ -99,7 +99,7 @@ def train(config: Config, watcher: loggers.Watcher | None = None) -> dict[str, A
             )
         summary = finite_or_null(summary)
         hosts.on_primary(folder.sync_metrics)
-        hosts.on_primary(lambda: write_stamped(folder.summary, summary))
+        hosts.on_primary(lambda: write_versioned(folder.summary, summary))
     return summary
 
 
@@ -138,7 +138,9 @@ def _start(
     """Load the weights while the programs compile, so that no compile stalls the loop."""
     config = job.config
     hosts.on_primary(lambda: _check_folder(job, folder))
-    hosts.together(lambda: check_adapter_base(job.model, named=not job.model.base.is_adapter))
+    hosts.together(
+        lambda: check_adapter_base(job.definition, named=not job.definition.base.is_adapter)
+    )
     _describe(job)
     trainer, progress = load_trainer(
         job, folder, lambda step: compiler.start(lowered_programs(job, step))
@@ -170,7 +172,7 @@ def _validate_best_again(loop: Loop) -> None:
     try:
         if step != loop.progress.step:  # Its weights take the room of the gradient.
             best = hosts.together(lambda: Checkpoint.open(loop.folder.checkpoints / str(step)))
-            weights |= best.place("weights", job.model.trainable, job.mesh)
+            weights |= best.place("weights", job.definition.trainable, job.mesh)
     except DamagedFile as error:
         logger.warning("The best model, of step %d, is forgotten. %s", step, error)
         loop.progress.best_step, loop.progress.since_best = None, 0
@@ -185,7 +187,7 @@ def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
 
 
 def _describe(job: TrainingJob) -> None:
-    forward, model = job.forward, job.model
+    forward, model = job.forward, job.definition
     trained = sum(param_spec.nbytes // 4 for param_spec in model.trainable.values())
     logger.info(
         "Training %.1fM weights of %s in %s on the mesh %s: %d examples, %d steps.",
@@ -214,12 +216,12 @@ def _finish(loop: Loop) -> dict[str, Any]:
         weights = {}
     tested: dict[str, Any] = {}
     if job.splits.test:
-        weights = weights or checkpoint.place("weights", job.model.trainable, job.mesh)
+        weights = weights or checkpoint.place("weights", job.definition.trainable, job.mesh)
         metrics = job.evaluate(weights | frozen, job.splits.test)
         tested = {f"test/{key}": value for key, value in metrics.items()}
         loop.log({"step": checkpoint.progress.step} | tested)
     hosts.on_primary(
-        lambda: export(load_trained(checkpoint, job.model.base, weights), folder.export)
+        lambda: export(load_trained(checkpoint, job.definition.base, weights), folder.export)
     )
     logger.info("The model of step %d is in %s.", checkpoint.progress.step, folder.export)
     step = checkpoint.progress.step

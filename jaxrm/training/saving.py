@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress, device_checksums, saved_steps
+from jaxrm.checkpoints.retention import clear_leftovers
 from jaxrm.checkpoints.run_folder import RunFolder, claimed
 from jaxrm.checkpoints.saver import Saver
-from jaxrm.checkpoints.upkeep import clear_leftovers
 from jaxrm.config.run import Config
 from jaxrm.errors import UserError
-from jaxrm.json_files import write_stamped
+from jaxrm.json_files import write_versioned
 from jaxrm.parallel import hosts
 from jaxrm.storage import files
 
@@ -67,7 +67,7 @@ def _prepare(run: RunFolder, config: Config, progress: Progress, checksums: Any,
                 "with that one, or choose another folder."
             )
     clear_leftovers(run.checkpoints)
-    write_stamped(run.config, config.to_json())
+    write_versioned(run.config, config.to_json())
     if checksums is not None:
         renewed = dataclasses.replace(earlier[-1], config=config, progress=progress)
         renewed.write_state(renewed.folder, renewed.checksums)

@@ -20,7 +20,7 @@ from jaxrm.config.run import Config, OptimConfig, TrainConfig
 from jaxrm.data.config import DataConfig, Records
 from jaxrm.errors import RunError, UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.inference.model import Model
+from jaxrm.loading.model import Model
 from jaxrm.models.forward import Result, ShardedForward
 from jaxrm.nn.weight import weights_of
 from jaxrm.objectives import evaluation

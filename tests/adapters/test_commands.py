@@ -14,7 +14,7 @@ import torch
 
 from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.cli.main import main
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jaxrm
-from jaxrm.hf.adapters import low_rank
+from jaxrm.hf.adapters import lora
 from tests import peft_models, runs, tiny_models
 from tests.hf.scores import as_if_trained
 
@@ -20,17 +20,17 @@ def backward(job, model):
 
 def assert_lora_gradients(job, gradients, model, layers):
     """Ours, in PEFT's layout, are those that `model` holds for `layers`, and nothing else."""
-    readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
+    readers = job.definition.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
     param_specs = {
         name: param_spec
-        for name, param_spec in job.model.param_specs.items()
+        for name, param_spec in job.definition.param_specs.items()
         if ".adapter." not in name
     }
-    ours = low_rank.joined_factors(readers, job.model.links, param_specs)
+    ours = lora.joined_weights(readers, job.definition.weight_mappings, param_specs)
     theirs = {
         name: module
         for name, module in model.named_modules()
-        if hasattr(module, "lora_A") and job.model.base.family.in_layer(name)[0] in layers
+        if hasattr(module, "lora_A") and job.definition.base.family.in_layer(name)[0] in layers
     }
     assert ours.keys() == theirs.keys() and ours
     for name, module in theirs.items():
@@ -131,14 +131,16 @@ def test_frozen_weights_are_in_the_compute_type_and_get_no_backward_pass(
     loops = list(scans(traced.jaxpr.jaxpr))
     assert sum(length for length, reverse in loops if not reverse) == 5
     assert [length for length, reverse in loops if reverse] == backwards
-    assert job.model.trained_layers == sum(backwards)
-    assert job.model.flops_per_token / job.model.spec.layer_weights == pytest.approx(flops, 0.03)
+    assert job.definition.trained_layers == sum(backwards)
+    assert job.definition.flops_per_token / job.definition.spec.layer_weights == pytest.approx(
+        flops, 0.03
+    )
 
 
 def test_no_backward_pass_runs_below_an_adapter_that_is_continued(tiny, tmp_path):
     upper = {"target_modules": ["q_proj"], "layers_to_transform": [3, 4]}
     peft_models.save_adapter(tmp_path, tiny("llama", num_hidden_layers=5), **upper)
-    model = as_if_trained(tmp_path, {"model.tune": "lora"}).model
+    model = as_if_trained(tmp_path, {"model.tune": "lora"}).definition
     assert model.trainable["decoder.layers.attention.q.lora.a"].layers == range(3, 5)
 
 

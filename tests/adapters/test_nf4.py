@@ -12,7 +12,7 @@ import jaxrm
 from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.nn.linear.nf4 import CODE_BOOKS
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores
@@ -39,7 +39,7 @@ def test_codes_scales_and_values_equal_bitsandbytes(shape, dtype):
 
     state.dtype = torch.float32
     expected = bnb.dequantize_4bit(packed, state).view(shape).numpy()
-    found = four_bit.expand(parts, "nf4")
+    found = four_bit.dequantize(parts, "nf4")
     np.testing.assert_array_equal(found.whole(), expected)
     rng = np.random.default_rng(0)
     for _ in range(20):  # Any shard's slice, wherever it cuts the blocks.
@@ -68,7 +68,7 @@ def test_a_model_saved_in_four_bits_scores_the_same_and_exports_dense(case, tiny
     family, settings = SAVED[case]
     model = save_in_four_bits(tmp_path / "saved", tiny(family, "sequence", **WIDE), settings)
     trained = open_trained(tmp_path / "saved")
-    assert trained.model.param_specs["decoder.layers.mlp.up.kernel.codes"].dtype == np.uint8
+    assert trained.definition.param_specs["decoder.layers.mlp.up.kernel.codes"].dtype == np.uint8
     scores.assert_close(scores.ours(trained), scores.theirs(model))
     export(trained, tmp_path / "dense")
     scores.assert_close(scores.theirs(tiny_models.load(tmp_path / "dense")), scores.theirs(model))

@@ -8,7 +8,7 @@ import torch
 
 import jaxrm
 from jaxrm.hf.writing.export import export, export_bytes
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import peft_models, tiny_models
 from tests.hf import folders, scores
 from tests.peft_models import WIDE
@@ -37,7 +37,7 @@ def test_our_adapter_scores_the_same_in_peft_merged_and_not(case, tiny, tmp_path
     trained = scores.as_if_trained(tiny(family, **WIDE), LORA | changes, names)
     export(trained, adapter := tmp_path / "adapter")
     assert sum(t.nbytes for t in folders.tensors_of(adapter).values()) <= export_bytes(
-        trained.model
+        trained.definition
     )
     model, expected = (
         scores.assert_card_scores_equal(adapter, trained)["model"],
@@ -103,7 +103,7 @@ def test_a_frozen_adapter_is_exported_together_with_the_new_one(tiny, tmp_path):
     a, b = (torch.tensor(trained.read(f"decoder.layers.attention.q.lora.{x}")[1]) for x in "ab")
     expected = old.get_delta_weight("default") + 32 / 4 * b @ a
     torch.testing.assert_close(joined.get_delta_weight("default"), expected)
-    assert not any(".adapter." in name for name in trained.model.trainable)
+    assert not any(".adapter." in name for name in trained.definition.trainable)
 
 
 @pytest.fixture(scope="module")

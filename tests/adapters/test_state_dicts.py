@@ -8,7 +8,7 @@ import torch
 
 import jaxrm
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import peft_models, runs, tiny_models
 from tests.hf import folders, scores
 

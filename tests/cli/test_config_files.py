@@ -10,7 +10,7 @@ import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.config.inputs import load_data
 from jaxrm.config.recipes import recipe_names
-from jaxrm.json_files import write_stamped
+from jaxrm.json_files import write_versioned
 from jaxrm.objectives.registry import make_objective
 
 SETTINGS = """\
@@ -52,12 +52,12 @@ def test_json_extends_a_file_beside_it_and_flags_come_last(tmp_path):
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if name != "quickstart"])
 def test_a_runs_own_file_gives_its_config(recipe, tmp_path):
     config = jaxrm.load_config(recipe)
-    write_stamped(path := tmp_path / "config.json", config.to_json())
+    write_versioned(path := tmp_path / "config.json", config.to_json())
     assert jaxrm.load_config(path) == config
 
 
 def test_a_runs_own_file_names_the_records_that_came_from_python(tmp_path):
-    write_stamped(path := tmp_path / "config.json", jaxrm.load_config("quickstart").to_json())
+    write_versioned(path := tmp_path / "config.json", jaxrm.load_config("quickstart").to_json())
     with pytest.raises(jaxrm.UserError, match=r"data\.train came from Python"):
         load_data(jaxrm.load_config(path))
 

@@ -17,7 +17,7 @@ from jaxrm.parallel.placement import abstract_all
 from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sampling.programs import PER_DEVICE, Groups, cache_shapes, compile_decode
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.training.plan import Plan
 
 CARD = CARDS["h100"]
@@ -31,7 +31,7 @@ def forward(tmp_path_factory):
     config = jaxrm.Config().override({"model.name": str(folder), "objective.name": "causal_lm"})
     plan = Plan.make(config, MeshShape(fsdp=8), Hardware("gpu", CARD.memory, CARD.capability))
     execution = Execution(plan.execution.dtype, plan.execution.attention)
-    network, mesh = plan.model.for_inference(execution.dtype, 1).network, CARD.devices(1)
+    network, mesh = plan.definition.for_inference(execution.dtype, 1).network, CARD.devices(1)
     return ShardedForward(network, MeshShape().build(mesh), execution, [])
 
 
@@ -55,7 +55,7 @@ def test_a_short_row_copies_no_weight(forward):
 
 
 def test_a_new_token_copies_no_weight_and_sorts_nothing(forward):
-    sampling = Sampling(temperature=1, top_p=0.95, top_k=50)
+    sampling = SamplingParams(temperature=1, top_p=0.95, top_k=50)
     shapes = {"cached": (), "rest": (1,), "limits": (16,), "stop_states": ()}
     fields = {name: array(forward, "int32", 1, *shape) for name, shape in shapes.items()}
     groups = Groups(**fields, keys=array(forward, "uint32", 1, 16, 2), side_inputs=None)

@@ -14,7 +14,7 @@ from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.sampling.policy import Sample
 from jaxrm.solving import commands
 from jaxrm.solving.problems import ProblemReader
-from jaxrm.solving.settings import Labelling, Searching
+from jaxrm.solving.settings import LabelParams, SearchParams
 from jaxrm.solving.tree import Node
 from jaxrm.solving.verifier import Verifier
 from tests.data.samples import assistant, user
@@ -87,7 +87,7 @@ def searched(tokenization, mode, separator, response, end):
     read_at = "steps" if mode == STEPS else "end"
     about = scripted.VALUE_MODEL | {"score_spec": {"read_at": read_at, "scale": "value"}}
     (problem,) = ProblemReader(tokenization, separator).read([PROBLEM], "")
-    verifier = Verifier("", about, score, Searching(step_separator=separator))
+    verifier = Verifier("", about, score, SearchParams(step_separator=separator))
     verifier.rate([(problem, Node(response, end))])
     return found[-1]
 
@@ -116,7 +116,7 @@ def check(data, rng, separator):
 
     def labelled(method, **options):
         policy = Reciter(base, asked, solution)
-        options = Labelling(method=method, samples=1, step_separator=separator, **options)
+        options = LabelParams(method=method, samples=1, step_separator=separator, **options)
         (done,) = commands.label(policy, [PROBLEM | {"response": solution}], options, "")
         return done.lines, policy.prompts
 

@@ -50,10 +50,10 @@ class Reference:
     """PEFT's prefixes, with those of layer 0 pooled from a `transformers` BERT."""
 
     def __init__(self, job, lm, bert):
-        readers = job.model.initial_readers(job.config.train.seed)
+        readers = job.definition.initial_readers(job.config.train.seed)
         self.own = {
             name: torch.tensor(readers[name](whole(param_spec.shape))).float().requires_grad_()
-            for name, param_spec in job.model.trainable.items()
+            for name, param_spec in job.definition.trainable.items()
             if ".encoder." not in name
         }
         self.bert = transformers.BertModel.from_pretrained(bert).eval()
@@ -96,7 +96,7 @@ def test_losses_and_gradients_equal_peft(configure, lm, bert, plain_lm, tmp_path
         if name in expected:
             np.testing.assert_allclose(ours, expected[name], atol=1e-5, err_msg=name)
             continue
-        for theirs, part in map_encoder_weight(name, job.model.param_specs[name]).their_tensors(
+        for theirs, part in map_encoder_weight(name, job.definition.param_specs[name]).hf_tensors(
             ours.__getitem__
         ):
             grad = reference.bert.get_parameter(theirs).grad

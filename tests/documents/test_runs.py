@@ -71,7 +71,7 @@ def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path
 
     # The cache must give the tokens that a whole pass over the answer finds likeliest.
     engine = InferenceEngine(export, cpu_devices=1)
-    prompts = [prompt for prompt, _ in engine.model.extension.prompts(engine, file)]
+    prompts = [prompt for prompt, _ in engine.definition.extension.prompts(engine, file)]
     named = [record | {"id": f"q{i}"} for i, record in enumerate(records)]
     lines = jaxrm.Generator(export, cpu_devices=1).generate(named, max_new_tokens=6, ids=True)
     assert [line["id"] for line in lines] == [record["id"] for record in named]

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.models.experts_check import compare_with_loop
+from jaxrm.models.moe_check import compare_with_loop
 from jaxrm.nn.attention import Requirements, tree_attention
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.nn.attention.check import compare_with_portable
 from jaxrm.nn.delta_kernels.check import compare_with_portable_rule
 from jaxrm.nn.delta_kernels.rule import why_not_fused
-from jaxrm.nn.grouped import why_not_grouped
 from jaxrm.nn.grouped_gemm import TILE, Tiles, grouped_gemm, grouped_weight_gradient
+from jaxrm.nn.grouped_moe import why_not_grouped
 from jaxrm.parallel import runtime
 from tests import runs
 from tests.nn import dense

@@ -43,14 +43,14 @@ def as_if_trained(base, changes=(), names=("score",)):
 
 
 def weights(trained):
-    return {name: np.float32(trained.read(name)) for name in trained.model.param_specs}
+    return {name: np.float32(trained.read(name)) for name in trained.definition.param_specs}
 
 
 def compute(trained, items, mesh="fsdp=1"):
     """Models of one shape share a program."""
     mesh = runtime.start(**runs.on_mesh(mesh))
-    model = trained.model.for_inference(FLOAT32, mesh.shape["tp"])
-    key = (mesh, model.spec, model.head, model.code_book, *model.param_specs.items())
+    model = trained.definition.for_inference(FLOAT32, mesh.shape["tp"])
+    key = (mesh, model.spec, model.head, model.quant_type, *model.param_specs.items())
     if key not in _forwards:
         _forwards[key] = ShardedForward(
             model.network, mesh, Execution(FLOAT32), [BatchShape(1, 128)]

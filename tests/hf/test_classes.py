@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.parallel import runtime
 from jaxrm.training.job import TrainingJob
 from tests import peft_models, runs, tiny_models
@@ -29,7 +29,7 @@ def test_a_multimodal_model_is_its_text_model(family, tiny, tmp_path):
     assert text.config.model_type == tiny_models.MULTIMODAL[family][0]
     torch.testing.assert_close(text(ids).logits, whole(ids).logits)
     again = open_trained(tmp_path)
-    assert again.model.spec == trained.model.spec
+    assert again.definition.spec == trained.definition.spec
     np.testing.assert_equal(scores.weights(again), scores.weights(trained))
 
 

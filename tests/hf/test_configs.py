@@ -9,7 +9,7 @@ import transformers
 import jaxrm
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import tiny_models
 from tests.hf import folders, scores
 
@@ -79,7 +79,7 @@ def test_an_export_means_the_same_with_only_the_keys_of_version_4(family, old_ke
 def test_both_spellings_of_an_export_give_its_ropes(family, tiny, tmp_path):
     export(source := open_trained(tiny(family)), tmp_path / "export")
     old = folders.changed(tmp_path / "export", tmp_path / "4", V4_ONLY)
-    assert ModelFolder(str(old)).spec == source.model.spec
+    assert ModelFolder(str(old)).spec == source.definition.spec
     ids = torch.tensor(scores.IDS[1:2])
     assert torch.equal(*(tiny_models.load(folder)(ids).logits for folder in (old, tiny(family))))
 

@@ -14,8 +14,8 @@ import jaxrm
 from jaxrm.config.inputs import load_data
 from jaxrm.hf.writing import shards
 from jaxrm.hf.writing.export import export, export_bytes
-from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
+from jaxrm.loading.opening import open_trained
 from jaxrm.parallel import placement
 from jaxrm.storage import files
 from tests import runs, tiny_models
@@ -45,7 +45,7 @@ def test_stock_transformers_scores_a_padded_batch_as_we_do(head, tiny, tmp_path)
     assert type(card["model"]) is type(tiny_models.load(tmp_path))
     assert type(card["model"]).__name__ == architecture
     assert sum(t.nbytes for t in folders.tensors_of(tmp_path).values()) <= export_bytes(
-        trained.model
+        trained.definition
     )
 
 

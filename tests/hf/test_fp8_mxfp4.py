@@ -8,11 +8,11 @@ import torch
 import transformers
 
 import jaxrm
-from jaxrm.hf.reading import experts
+from jaxrm.hf.reading import moe_tensors
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests.hf import folders, scores
 
 UP = "model.layers.1.mlp.up_proj"
@@ -41,7 +41,7 @@ def assert_expands_as_transformers(folder, dequantize):
     )
     base, rng = ModelFolder(str(folder)), np.random.default_rng(0)
     theirs = {name: Tensor.of(t.float().numpy()) for name, t in model.state_dict().items()}
-    theirs = experts.split(theirs, base.family, base.spec, "the reference")
+    theirs = moe_tensors.split(theirs, base.family, base.spec, "the reference")
     assert base.tensors.keys() >= theirs.keys() - {"lm_head.weight"}
     for name, tensor in base.tensors.items():
         np.testing.assert_array_equal(tensor.whole(), theirs[name].whole(), name)

@@ -18,7 +18,7 @@ from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.hub import ModelLocation, fetch, parse_model_name
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.models.config import ModelConfig
 from tests.hf import folders, scores
 from tests.hf.test_fp8_mxfp4 import in_fp8
@@ -204,7 +204,7 @@ def test_notes_are_fetched_though_the_api_stays_at_its_limit(our_export, hub):
 def test_offline_a_model_from_elsewhere_loads_from_the_cache(hub, monkeypatch):
     cache_as_transformers_does(hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_trained("a/b").model.base.family.model_type == "llama"
+    assert open_trained("a/b").definition.base.family.model_type == "llama"
 
 
 def test_offline_a_value_head_that_was_never_fetched_is_not_absent(hub, monkeypatch):

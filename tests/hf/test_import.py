@@ -11,7 +11,7 @@ import jaxrm
 from jaxrm.hf.reading import tensors
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import runs, tiny_models
 from tests.hf import folders, scores
 
@@ -153,7 +153,7 @@ def test_a_pickle_needs_the_torch_extra_and_holds_only_tensors(tiny, tmp_path, m
 
 def test_a_causal_lm_gets_a_new_head_and_a_classifier_keeps_its_own(tiny):
     def first_head(folder, names=("score",)):
-        model = scores.as_if_trained(folder, names=names).model
+        model = scores.as_if_trained(folder, names=names).definition
         return model.initial_readers()["head.kernel"](np.s_[0:1, 0:32])
 
     classifier = tiny("llama", "sequence")

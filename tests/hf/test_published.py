@@ -12,8 +12,8 @@ import transformers
 
 import jaxrm
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
+from jaxrm.loading.opening import open_trained
 from tests import runs, tiny_models
 from tests.hf import scores
 

@@ -7,7 +7,7 @@ import transformers
 from jaxrm import UserError
 from jaxrm.hf.reading.hub import fetch
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests.hf import scores
 
 TEXT = "Natalia sold 48 clips in April, and half as many in May. How many did she sell in all?"

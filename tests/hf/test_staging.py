@@ -18,7 +18,7 @@ from jaxrm.hf.reading import four_bit
 from jaxrm.hf.reading.tensors import open_safetensors
 from jaxrm.hf.writing import shards
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.parallel import placement, runtime
 from jaxrm.parallel.sharding import ParamSpec
 
@@ -61,7 +61,7 @@ def test_import_and_export_stage_a_few_tensors(quantize, tiny, tmp_path, monkeyp
     monkeypatch.setattr(shards, "BLOCK_VALUES", LARGEST // 128)
     monkeypatch.setattr(shards, "THREADS", 16)
     trained = open_trained(tiny("llama", **DEEP), quantize=quantize)
-    param_specs, mesh = trained.model.param_specs, runtime.start("fsdp=1", 1)
+    param_specs, mesh = trained.definition.param_specs, runtime.start("fsdp=1", 1)
     on_import = peak_bytes(lambda: placement.place_all(param_specs, trained.readers, mesh))
     assert LARGEST <= on_import < 6 * LARGEST
     assert LARGEST <= peak_bytes(lambda: export(trained, tmp_path)) < 6 * LARGEST

@@ -13,8 +13,8 @@ import trl
 
 import jaxrm
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
-from jaxrm.solving.settings import Searching
+from jaxrm.loading.opening import open_trained
+from jaxrm.solving.settings import SearchParams
 from jaxrm.solving.verifier import open_verifier
 from tests import runs, tiny_models
 from tests.hf import scores
@@ -98,5 +98,5 @@ def test_trls_process_model_gets_trls_tokens(tiny, tmp_path, separator):
     loss = -expected.log().mean().item()
     assert scorer.evaluate([record])["loss"] == pytest.approx(loss, abs=1e-5)
 
-    told = open_verifier(folder, Searching(step_separator=separator), cpu_devices=1)
+    told = open_verifier(folder, SearchParams(step_separator=separator), cpu_devices=1)
     assert told._about["step_separator"] == (separator or "\n")

@@ -153,7 +153,7 @@ def test_the_work_of_a_client_that_has_gone_is_dropped(client):
 def test_a_long_ranking_gets_the_figures_of_its_listed_pairs(scorer, monkeypatch):
     responses = [f" {i % 67} " + "x" * (i % 5) for i in range(400)]
     record = {"prompt": "Q", "responses": responses, "ranks": [i % 31 for i in range(400)]}
-    monkeypatch.setattr("jaxrm.objectives.bradley_terry._TILE", 128)
+    monkeypatch.setattr("jaxrm.objectives.pairwise._TILE", 128)
     found = scorer.evaluate([record])
     monkeypatch.setattr("jaxrm.objectives.bradley_terry.LONG_RANKING", 400)
     monkeypatch.setattr("jaxrm.inference.evaluation.judgements._LISTED", 400)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrm.config.run import IN_MEMORY
-from jaxrm.json_files import read_stamped, write_stamped
+from jaxrm.json_files import read_versioned, write_versioned
 from jaxrm.reporting import chart
 from tests import runs
 from tests.inference.references import solutions, stock_scores
@@ -32,8 +32,8 @@ def figure(page, title):
 def copy_of(run, folder, **data):
     """Its files, with other `data` settings."""
     shutil.copytree(run, folder, ignore=shutil.ignore_patterns("checkpoints"))
-    config = read_stamped(folder / "config.json")
-    write_stamped(folder / "config.json", config | {"data": config["data"] | data})
+    config = read_versioned(folder / "config.json")
+    write_versioned(folder / "config.json", config | {"data": config["data"] | data})
     return folder
 
 

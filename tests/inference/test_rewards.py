@@ -21,7 +21,7 @@ import trl
 from trl.trainer.utils import get_callable_name
 
 import jaxrm
-from jaxrm.inference.options import ScoreOptions
+from jaxrm.loading.options import ScoreOptions
 from jaxrm.rewards import Reward, compute_score
 from tests.inference.references import CHAT, some_texts, stock_scores
 from tests.inference.servers import engine_of, metric, serving, wait_until

@@ -8,8 +8,8 @@ import types
 import pytest
 
 import jaxrm
-from jaxrm.inference.options import ScoreOptions
 from jaxrm.json_files import read_json, write_json
+from jaxrm.loading.options import ScoreOptions
 from tests import runs
 
 LOSSES = """

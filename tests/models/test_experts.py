@@ -12,11 +12,11 @@ import torch
 
 import jaxrm
 from jaxrm.checkpoints.run_folder import RunFolder
-from jaxrm.hf.adapters import low_rank, stacked
+from jaxrm.hf.adapters import lora, stacked
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
 from jaxrm.inference.engine import InferenceEngine
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import peft_models, runs, tiny_models
 from tests.hf import scores
 
@@ -81,7 +81,7 @@ def test_lora_reaches_what_all_linear_does_and_returns_to_peft(family, tiny, tmp
     model = peft_models.save_adapter(tmp_path / "theirs", tiny(family), "CAUSAL_LM")
     trained = open_trained(tmp_path / "theirs")
     config = runs.config(tiny(family), runs.pairs(7), tmp_path, {"model.tune": "lora"})
-    new = runs.TrainingJob(config, runs.runtime.start("dp=1", 1)).model
+    new = runs.TrainingJob(config, runs.runtime.start("dp=1", 1)).definition
     assert new._lora_factors(0).keys() == trained.factors().keys()
 
     expected = model(IDS).logits
@@ -104,7 +104,7 @@ def test_a_wrong_weight_gradient_gives_way_to_the_loop(offered, tiny, caplog):
     offered(spoil=lambda tiles: tiles._replace(starts=tiles.starts - 1))  # It drops a tile.
     for attention in ("portable", "auto"):
         engine = InferenceEngine(tiny("mixtral"), cpu_devices=1, attention=attention)
-        assert not engine.forward(64).execution.grouped_experts
+        assert not engine.forward(64).execution.grouped_moe
         assert ("grouped GEMM failed its check" in caplog.text) == (attention == "auto")
 
 
@@ -127,13 +127,15 @@ def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp
 
     loss = backward(job, lambda ids: tiny_models.last_scores(model, ids))
     assert figures["loss"] == pytest.approx(loss, abs=1e-5)
-    assert job.forward.execution.grouped_experts == is_grouped
-    assert job.model.param_specs["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
-    narrow = job.model.for_inference(np.dtype("float16"), tp=1)
+    assert job.forward.execution.grouped_moe == is_grouped
+    assert (
+        job.definition.param_specs["decoder.layers.mlp.experts.up.kernel.codes"].dtype == np.uint8
+    )
+    narrow = job.definition.for_inference(np.dtype("float16"), tp=1)
     assert narrow.param_specs["decoder.layers.mlp.router.kernel"].dtype == np.float32
-    readers = job.model.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
-    ours = low_rank.joined_factors(readers, job.model.links, job.model.param_specs)
-    parameters = stacked.parameters(job.model.base.family, job.model.spec)
+    readers = job.definition.initial_readers() | {n: g.__getitem__ for n, g in gradients.items()}
+    ours = lora.joined_weights(readers, job.definition.weight_mappings, job.definition.param_specs)
+    parameters = stacked.parameters(job.definition.base.family, job.definition.spec)
     holders = stacked.holders([parameter.name for parameter in parameters])
     for (_, modules, _), holder in zip(parameters, holders, strict=True):
         theirs = model.get_submodule(holder)

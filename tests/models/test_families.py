@@ -8,7 +8,7 @@ import torch
 import jaxrm
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import peft_models, runs, tiny_models
 from tests.hf import scores
 
@@ -51,9 +51,9 @@ def checked_step(folder, model, output, changes):
     assert job.prepare(0).packing.tokens < job.prepare(0).packing.text_tokens
 
     texts = texts_of(job)
-    start = job.model.initial_readers()["head.kernel"](np.s_[:, :])
+    start = job.definition.initial_readers()["head.kernel"](np.s_[:, :])
     kernel = torch.tensor(start, dtype=torch.float32, requires_grad=True)
-    routing = {"output_router_logits": True} if job.model.spec.moe else {}
+    routing = {"output_router_logits": True} if job.definition.spec.moe else {}
     errors, surprises, choices = [], [], []
     for text in texts:
         ids, first = torch.tensor(text.ids.tolist()), text.response_start
@@ -62,14 +62,16 @@ def checked_step(folder, model, output, changes):
         logits = result.logits[0, first - 1 : -1]
         surprises.append(torch.nn.functional.cross_entropy(logits, ids[first:], reduction="none"))
         if routing:
-            choices.append(torch.stack(result.router_logits).topk(job.model.spec.moe.chosen)[1])
+            choices.append(
+                torch.stack(result.router_logits).topk(job.definition.spec.moe.chosen)[1]
+            )
     v_loss, llm_loss = torch.cat(errors).square().sum() / len(texts), torch.cat(surprises).mean()
     (v_loss + llm_loss).backward()
     assert figures["v_loss"] == pytest.approx(v_loss.item(), rel=2e-6, abs=1e-5)
     assert figures["llm_loss"] == pytest.approx(llm_loss.item(), abs=1e-5)
     np.testing.assert_allclose(gradients["head.kernel"], kernel.grad, atol=1e-5, rtol=1e-4)
     if routing:
-        chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.model.spec.moe.count)
+        chosen = torch.nn.functional.one_hot(torch.cat(choices, 1), job.definition.spec.moe.count)
         np.testing.assert_array_equal(figures["expert_load"], chosen.sum((1, 2)))
     return job, gradients
 
@@ -80,12 +82,12 @@ def assert_export_changes_nothing(source, folder):
     torch.testing.assert_close(*(model.state_dict() for model in theirs), rtol=0, atol=0)
     assert torch.equal(*(model(torch.tensor(scores.IDS[1:2])).logits for model in theirs))
     second = open_trained(folder)
-    assert (second.model.spec, second.score_spec.outputs) == (
-        first.model.spec,
+    assert (second.definition.spec, second.score_spec.outputs) == (
+        first.definition.spec,
         first.score_spec.outputs,
     )
     np.testing.assert_equal(scores.weights(second), scores.weights(first))
-    if first.model.head:
+    if first.definition.head:
         (head,) = (one for one in theirs[1].children() if isinstance(one, torch.nn.Linear))
         np.testing.assert_array_equal(first.read("head.kernel"), head.weight.detach())
 
@@ -129,7 +131,7 @@ def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path, offered)
     if family == "gpt_oss":  # The test above has its biases and its clamp on the portable path.
         offered()
     job, gradients = checked_step(tmp_path / "theirs", model, tmp_path, changes)
-    assert job.forward.execution.grouped_experts == (family == "gpt_oss")
+    assert job.forward.execution.grouped_moe == (family == "gpt_oss")
     for factor in model.parameters():  # Read as an adapter, their gradients are in our layout.
         factor.data = factor.grad if factor.requires_grad else factor.data
     model.save_pretrained(tmp_path / "gradients")
@@ -154,7 +156,7 @@ def test_value_loss_on_logits_and_its_gradient_equal_pytorch(family, tiny, tmp_p
     job, figures, gradients = runs.first_gradients(config)
 
     model = tiny_models.load(tiny(family))
-    start = job.model.initial_readers()["head.kernel"](np.s_[:, :])
+    start = job.definition.initial_readers()["head.kernel"](np.s_[:, :])
     kernel = torch.tensor(start, dtype=torch.float32, requires_grad=True)
     bias = torch.zeros(1, requires_grad=True)
     errors = [

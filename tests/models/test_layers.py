@@ -10,7 +10,7 @@ import torch
 from jaxrm.hf.families import FAMILIES
 from jaxrm.hf.family import decoder
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.nn.stack import repeating_patterns
 from tests import peft_models, runs, tiny_models
 from tests.adapters.test_gradients import assert_lora_gradients, backward

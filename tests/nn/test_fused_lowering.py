@@ -57,7 +57,7 @@ def test_the_step_lowers_for_cuda(mesh, remat, forward_calls, tiny, tmp_path, mo
     changes = runs.on_mesh(mesh) | {"train.remat": remat, "train.micro_batch_tokens": None}
     config = runs.config(tiny("mistral"), runs.pairs(7), tmp_path, changes)
     job = TrainingJob(config, runtime.start(config.mesh, config.cpu_devices))
-    weights = {name: slot.abstract(job.mesh) for name, slot in job.model.trainable.items()}
+    weights = {name: slot.abstract(job.mesh) for name, slot in job.definition.trainable.items()}
     batch = job.forward.send(job.prepare(0).batches[0])
     step = job.stepper.accumulate.trace(job.stepper.abstract_totals(), weights, {}, batch, 1.0)
     text = step.lower(lowering_platforms=("cuda",)).as_text()

@@ -27,7 +27,7 @@ from jaxrm.planning.backends import checked_backends, choose_backends
 from jaxrm.planning.sizes import STEP_FRACTIONS, LengthStats, shapes_for, short_example
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.training.job import TrainingJob
 from tests import runs
 
@@ -297,7 +297,7 @@ def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
         forward = lm.forward(64)
         assert forward.execution.attention == path
         requests = [Request(Prompt(np.arange(3, n, dtype=np.int32)), 0, 1, 4) for n in (9, 40)]
-        return scores, Sampler(lm, []).sample(requests, Sampling(max_new_tokens=4))
+        return scores, Sampler(lm, []).sample(requests, SamplingParams(max_new_tokens=4))
 
     (scores, tokens), (expected_scores, expected_tokens) = use("pallas"), use("portable")
     assert scores == pytest.approx(expected_scores, abs=1e-5) and tokens == expected_tokens

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrm.models.experts_check import compare_with_loop
+from jaxrm.models.moe_check import compare_with_loop
 from jaxrm.nn import hopper, target
 from jaxrm.nn.attention import mosaic
 from jaxrm.nn.delta_kernels.check import compare_with_portable_rule

@@ -7,8 +7,8 @@ import pytest
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import UserError
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
+from jaxrm.loading.opening import open_trained
 from jaxrm.objectives.regression import Regression
 from tests.hf.scores import as_if_trained
 

@@ -52,7 +52,8 @@ def tiny_files(step, index):
 
     before("save", limit)
     before(
-        "jaxrm.checkpoints.saver:brief", lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        "jaxrm.checkpoints.saver:short_message",
+        lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limits),
     )
 
 

@@ -23,7 +23,7 @@ from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.data import sources
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.storage import buckets, lease
 from jaxrm.storage.copies import copy_of
 from jaxrm.storage.paths import locate

@@ -11,7 +11,7 @@ from jaxrm.data.forms import Chat
 from jaxrm.data.message import Message
 from jaxrm.data.tokenization import texts
 from jaxrm.data.tokenization.template import fixed_clock
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.sampling.prompts import PromptReader, records_of
 from jaxrm.training import job
 from tests import runs

@@ -14,8 +14,8 @@ import jaxrm
 from jaxrm.checkpoints.opening import find_checkpoint, load_trained
 from jaxrm.hf.writing import replacing
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.loading import open_trained
 from jaxrm.json_files import read_json, write_json
+from jaxrm.loading.opening import open_trained
 from tests import runs
 from tests.resume import states
 

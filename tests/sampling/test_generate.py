@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.sampling.tokens import filtered, pick
 from tests import runs, tiny_models
 
@@ -57,7 +57,7 @@ def test_temperature_and_top_p_give_the_distribution_of_transformers():
     logits = np.random.default_rng(0).normal(size=12).astype(np.float32)
     scores = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(logits)[None])
     expected = transformers.TopPLogitsWarper(0.8)(None, scores).softmax(-1)[0].numpy()
-    sampling, key = Sampling(temperature=0.7, top_p=0.8), np.ones(2, np.uint32)
+    sampling, key = SamplingParams(temperature=0.7, top_p=0.8), np.ones(2, np.uint32)
     drawn = jax.vmap(lambda turn: pick(sampling, turn, jax.numpy.array(logits), key))(
         np.arange(20000)
     )
@@ -80,7 +80,7 @@ def test_top_k_and_top_p_keep_the_tokens_of_transformers_and_those_tied_with_the
         scores = transformers.TopPLogitsWarper(top_p)(None, scores)
     # Of equal logits at top-p's edge, `transformers` keeps those that its sort happens to put last.
     lowest = np.where(scores.isfinite(), scores, np.inf).min(axis=1, keepdims=True)
-    sampling = Sampling(temperature=0.5, top_k=top_k, top_p=top_p)
+    sampling = SamplingParams(temperature=0.5, top_k=top_k, top_p=top_p)
     found = jax.vmap(lambda row: filtered(sampling, row))(logits)
     np.testing.assert_array_equal(found[:32], scores[:32])
     np.testing.assert_array_equal(found, np.where(2 * logits >= lowest, 2 * logits, -np.inf))
@@ -102,4 +102,4 @@ def test_mistakes_are_named(model, flags, message, tiny, capsys):
 
 
 def test_a_large_numpy_seed_is_not_rounded():
-    assert Sampling(seed=np.int64(2**60 + 1)).seed == 2**60 + 1
+    assert SamplingParams(seed=np.int64(2**60 + 1)).seed == 2**60 + 1

@@ -20,7 +20,7 @@ from jaxrm.sampling import sampler as sampler_module
 from jaxrm.sampling.generator import GenerateParams
 from jaxrm.sampling.policy import Prompt, Request
 from jaxrm.sampling.sampler import Sampler
-from jaxrm.sampling.settings import Sampling
+from jaxrm.sampling.settings import SamplingParams
 from jaxrm.sampling.stops import MATCHED, StopAutomaton, Stops
 from tests import runs, tiny_models
 from tests.data.test_solutions import TEMPLATES
@@ -129,7 +129,10 @@ def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny,
         sampler_module, "FIRST_STEP_ROOM", 5 if family == "gpt2" else 3
     )  # 3 runs out.
     sampler = Sampler(InferenceEngine(tiny(family), **runs.on_mesh(mesh)), end_ids=())
-    model, sampling = tiny_models.load(tiny(family)), Sampling(temperature=1, max_new_tokens=5)
+    model, sampling = (
+        tiny_models.load(tiny(family)),
+        SamplingParams(temperature=1, max_new_tokens=5),
+    )
     prompts = [list(range(10, 50)), list(range(60, 90))]
     for step in range(3):
         requests = [Request(Prompt(np.int32(p)), n, 3, 5, step) for n, p in enumerate(prompts)]
@@ -145,7 +148,7 @@ def test_a_kept_step_is_continued_without_computing_it_again(family, mesh, tiny,
 def test_a_sample_gets_more_room_only_if_it_needs_that(tiny, monkeypatch):
     monkeypatch.setattr(sampler_module, "MIN_SAMPLE_ROOM", 2)
     sampler = Sampler(InferenceEngine(tiny(), cpu_devices=1), end_ids=())
-    prompt, sampling = list(range(10, 50)), Sampling(temperature=1, max_new_tokens=11)
+    prompt, sampling = list(range(10, 50)), SamplingParams(temperature=1, max_new_tokens=11)
     for limit, rooms in ((3, [3]), (11, [3, 11])):
         request = Request(Prompt(np.int32(prompt)), 0, 1, limit)
         (((ids, ours),),) = sampler.sample([request], sampling, logprobs=True)
@@ -156,7 +159,7 @@ def test_a_sample_gets_more_room_only_if_it_needs_that(tiny, monkeypatch):
 
 def test_one_problem_keeps_every_shard_busy_and_draws_the_same(generator, tiny, monkeypatch):
     def beam(sampler):
-        sampling, prompts, steps = Sampling(temperature=1, max_new_tokens=3), [[5, 6, 7]], []
+        sampling, prompts, steps = SamplingParams(temperature=1, max_new_tokens=3), [[5, 6, 7]], []
         for step, samples in enumerate((16, 4)):
             requests = [
                 Request(Prompt(np.int32(p)), 0, samples, 3, step + n) for n, p in enumerate(prompts)

@@ -6,7 +6,7 @@ import itertools
 from jaxrm.sampling.policy import Sample
 from jaxrm.sampling.stops import Stops
 from jaxrm.solving import commands
-from jaxrm.solving.settings import Labelling, Searching
+from jaxrm.solving.settings import LabelParams, SearchParams
 from jaxrm.solving.verifier import Verifier
 
 PROBLEM = {"question": "Q?", "answer": "7"}
@@ -60,7 +60,7 @@ Found = collections.namedtuple("Found", "line asked rated")
 
 def search(script, scores, about=(), record=PROBLEM, check="", **options):
     """A text has the score of its last line. `rated` has the records of each round."""
-    policy, settings, rated = Policy(script), Searching(**options), []
+    policy, settings, rated = Policy(script), SearchParams(**options), []
 
     def score(attempts, reduce):
         rated.append(records := [attempt.record() for attempt in attempts])
@@ -74,7 +74,7 @@ def search(script, scores, about=(), record=PROBLEM, check="", **options):
 
 def label(script, records=(PROBLEM,), check="", **options):
     policy = Policy(script)
-    done = commands.label(policy, list(records), Labelling(**options), check)
+    done = commands.label(policy, list(records), LabelParams(**options), check)
     return Found([line for problem in done for line in problem.lines], policy.asked, None)
 
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import jaxrm
 from jaxrm.sampling.local_policy import LocalPolicy
-from jaxrm.solving.settings import Searching
+from jaxrm.solving.settings import SearchParams
 from jaxrm.solving.verifier import open_verifier
 from tests import runs, tiny_models
 from tests.inference.servers import engine_of, serving, wait_until
@@ -103,8 +103,8 @@ def test_a_served_verifier_and_another_batch_choose_the_same(policy, verifier):
     here = jaxrm.search(policy, jaxrm.Scorer(verifier, cpu_devices=1), PROBLEMS, **options)
     with serving(engine_of(verifier)) as client:
         there = jaxrm.search(policy, client.server.url, PROBLEMS, **options | {"batch_size": 2})
-        served = open_verifier(client.server.url, Searching()).identity()
-    assert served["weights"] == open_verifier(verifier, Searching()).identity()["weights"]
+        served = open_verifier(client.server.url, SearchParams()).identity()
+    assert served["weights"] == open_verifier(verifier, SearchParams()).identity()["weights"]
     assert there == [pytest.approx(line, abs=1e-5) for line in here]
 
 

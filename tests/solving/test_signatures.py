@@ -9,7 +9,7 @@ import pytest
 import jaxrm
 from jaxrm.cli.sampling import PolicyOptions
 from jaxrm.sampling.generator import GenerateParams
-from jaxrm.solving.settings import Labelling, Searching
+from jaxrm.solving.settings import LabelParams, SearchParams
 
 
 @pytest.mark.parametrize(
@@ -17,15 +17,15 @@ from jaxrm.solving.settings import Labelling, Searching
     [
         (jaxrm.Generator, PolicyOptions, {"model", "stop"}),
         (jaxrm.Generator.generate, GenerateParams, set()),
-        (jaxrm.label, Labelling, set()),
-        (jaxrm.search, Searching, set()),
+        (jaxrm.label, LabelParams, set()),
+        (jaxrm.search, SearchParams, set()),
     ],
 )
 def test_keywords_are_the_flags_and_each_is_explained(function, options, other_fields):
     parameters = inspect.signature(function).parameters
     keywords = {name: p.default for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     flags = {f.name: f.default for f in dataclasses.fields(options) if f.name not in other_fields}
-    if options is Searching:  # Its flag is a text, since it may list several budgets.
+    if options is SearchParams:  # Its flag is a text, since it may list several budgets.
         flags["samples"] = int(flags["samples"])
     assert keywords == flags
     explained = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.MULTILINE)

@@ -13,7 +13,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import jaxrm
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from tests import runs, tiny_models
 from tests.resume import states
 
@@ -172,7 +172,7 @@ def test_lora_on_a_language_model_exports_without_a_bias(tiny, tmp_path):
 def test_a_class_that_always_has_a_bias_gets_zeros_which_do_not_come_back(tiny, tmp_path):
     jaxrm.Critic(tiny("gpt2"), tune="head", **SMALL).export(tmp_path)
     assert as_verl_loads(tmp_path).classifier.bias.item() == 0
-    assert "head.bias" not in open_trained(tmp_path).model.param_specs
+    assert "head.bias" not in open_trained(tmp_path).definition.param_specs
 
 
 def test_an_inherited_bias_is_kept_and_the_export_says_who_drops_it(tiny, tmp_path, caplog):

@@ -81,14 +81,14 @@ def test_cp_is_chosen_when_the_longest_text_needs_it_and_only_then(mistral):
 
     assert {cp for cp, _ in advised(50_000)} == {1}
     assert advised(400_000) == {(8, 1)}
-    model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).model.for_inference(BFLOAT16, tp=1)
+    model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).definition.for_inference(BFLOAT16, tp=1)
     scoring = [scoring_mesh(model, 8, gpu(60), BFLOAT16, n) for n in (100_000, 250_000)]
     assert scoring == [MeshShape(dp=8), MeshShape(dp=4, cp=2)]
 
 
 @pytest.mark.parametrize(("gib", "fsdp"), [(60, 1), (18, 2), (1, 8)])
 def test_scoring_replicates_a_model_that_fits(gib, fsdp, mistral):
-    model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).model.for_inference(BFLOAT16, tp=1)
+    model = Plan.make(mistral, MeshShape(fsdp=8), gpu(72)).definition.for_inference(BFLOAT16, tp=1)
     assert scoring_mesh(model, 8, gpu(gib), BFLOAT16) == MeshShape(8 // fsdp, fsdp)
     assert generating_mesh(model, 8, gpu(gib), BFLOAT16) == MeshShape(8 // fsdp, tp=fsdp)
     assert generating_mesh(model, 64, gpu(0.1), BFLOAT16) == MeshShape(fsdp=2, tp=32)
@@ -136,7 +136,9 @@ def test_the_estimate_counts_the_gradient_of_cudnns_mask(version, row, mistral, 
     plan = Plan.make(mistral, MeshShape(fsdp=8), gpu(72))
     monkeypatch.setattr(jax, "__version_info__", version)
     cudnn, kernel = (
-        memory.footprint(plan.model, plan.mesh, execution, 8192, plan.optimizer_state).activations
+        memory.footprint(
+            plan.definition, plan.mesh, execution, 8192, plan.optimizer_state
+        ).activations
         for execution in (dataclasses.replace(plan.execution, attention="cudnn"), plan.execution)
     )
     assert cudnn - kernel == 2 * 8192 * row

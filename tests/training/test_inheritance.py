@@ -9,8 +9,8 @@ import jaxrm
 from jaxrm.cli.arguments import parse_config
 from jaxrm.config.inputs import make_tokenization
 from jaxrm.hf.writing.export import export
-from jaxrm.inference.inheritance import inherit
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.inheritance import inherit
+from jaxrm.loading.opening import open_trained
 from tests import runs
 from tests.hf import scores
 from tests.resume import states

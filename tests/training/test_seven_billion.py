@@ -38,9 +38,11 @@ def plan_on(tmp_path):
 
 
 def lower_update(plan, mesh):
-    forward = ShardedForward(plan.model.network, mesh, plan.execution, [plan.shape])
+    forward = ShardedForward(plan.definition.network, mesh, plan.execution, [plan.shape])
     stepper = Stepper(forward, make_objective(plan.config.objective), plan.config.optim)
-    weights = {name: param_spec.abstract(mesh) for name, param_spec in plan.model.trainable.items()}
+    weights = {
+        name: param_spec.abstract(mesh) for name, param_spec in plan.definition.trainable.items()
+    }
     moments = {
         name: param_spec.abstract(mesh)
         for name, param_spec in stepper.optimizer.param_specs.items()

@@ -10,7 +10,7 @@ from jaxrm.forest.packing import Packing
 from jaxrm.forest.readouts import Readouts, with_turn_ends
 from jaxrm.forest.rows import BatchShape
 from jaxrm.forest.trees import TrieSize, merge
-from jaxrm.inference.loading import open_trained
+from jaxrm.loading.opening import open_trained
 from jaxrm.models.forward import ShardedForward
 from jaxrm.nn.stack import Execution
 from jaxrm.nn.weight import FLOAT32
@@ -70,10 +70,10 @@ def model(tiny):
     """Its window is longer than a device's part of any row, and shorter than most texts."""
     folder = tiny("mistral", "sequence", sliding_window=20)
     trained, mesh = open_trained(folder), runtime.start("fsdp=2,cp=4", 8)
-    forward = ShardedForward(trained.model.network, mesh, Execution(FLOAT32), SHAPES)
+    forward = ShardedForward(trained.definition.network, mesh, Execution(FLOAT32), SHAPES)
     return (
         forward,
-        place_all(trained.model.param_specs, trained.readers, mesh),
+        place_all(trained.definition.param_specs, trained.readers, mesh),
         tiny_models.load(folder),
     )
 

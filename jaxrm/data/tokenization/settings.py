@@ -10,8 +10,6 @@ from jaxrm.errors import UserError
 SHORT_FORM_LENGTH = 128
 TYPED_TEXTS = ("prefix", "terminator", "step_separator", "step_break")
 r"""The fields in which a config may write a line break as \n."""
-WHEN_NOT_SAVED: dict[str, Any] = {"replies": "templated", "revision": 1, "allow_omissions": True}
-"""What a stored model trained with, if its files are older than these settings."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ import numpy as np
 from jaxrm.errors import UserError
 from jaxrm.hf.adapters import stacked
 from jaxrm.hf.family import Family
-from jaxrm.hf.links import check_tensors
 from jaxrm.hf.multimodal import TEXT_ROOTS
 from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
-from jaxrm.hf.reading.hub import NOTES_FILE, fetch
+from jaxrm.hf.reading.hub import METADATA_FILE, fetch
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
+from jaxrm.hf.weight_mapping import check_tensors
 from jaxrm.json_files import read_json
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index
@@ -65,7 +65,7 @@ _HARMLESS_VALUES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Factors:
+class LoraWeights:
     """These are one projection's LoRA weights in PEFT's orientation. They add `scale * b @ a`."""
 
     a: Tensor
@@ -132,7 +132,7 @@ class Adapter:
         self, name: str, family: Family, spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
         self.name = name
-        self.folder = fetch(name, [CONFIG_FILE, NOTES_FILE, *SIDE_FILES])
+        self.folder = fetch(name, [CONFIG_FILE, METADATA_FILE, *SIDE_FILES])
         if not (self.folder / CONFIG_FILE).exists():
             raise UserError(f"{name} is not a PEFT adapter: it has no {CONFIG_FILE}.")
         self.settings = read_json(self.folder / CONFIG_FILE)
@@ -151,7 +151,7 @@ class Adapter:
         family: Family,
         spec: DecoderSpec,
         shapes: Mapping[str, tuple[int, ...]],
-    ) -> dict[str, Factors]:
+    ) -> dict[str, LoraWeights]:
         """Return each target's LoRA weights, after checking `tensors` against the config."""
         root = _root(family, tensors)
         target_parameters = self.settings.get("target_parameters") or []
@@ -187,7 +187,7 @@ class Adapter:
         }
         for module, parameter in stacks.items():
             loras |= stacked.split(parameter, *loras.pop(module))
-        return {module: Factors(*lora) for module, lora in loras.items()}
+        return {module: LoraWeights(*lora) for module, lora in loras.items()}
 
     def log_dropout(self) -> None:
         if rate := self.settings.get("lora_dropout"):

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxrm.hf.family import Family
-from jaxrm.hf.reading.experts import StackedTensor, routers, stacks
+from jaxrm.hf.reading.moe_tensors import StackedTensor, routers, stacks
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.models.spec import DecoderSpec
 from jaxrm.parallel.placement import Index

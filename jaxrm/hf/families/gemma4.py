@@ -72,7 +72,7 @@ def _layer(config: Any, number: int) -> LayerSpec:
         qk_norm=True,
         value_norm=True,
         keys_as_values=layer_config.attention_k_eq_v and not sliding,
-        lender=kv_source,
+        kv_source=kv_source,
     )
     doubled = layer_config.use_double_wide_mlp and kv_source is not None
     dense = replace(layer.mlp, width=layer_config.intermediate_size * (2 if doubled else 1))

@@ -121,7 +121,7 @@ def _by_key_head(module: str, layer: Any) -> np.ndarray:
 def _olmo_hybrid(config: Any) -> DecoderSpec:
     """Build OLMo Hybrid. Its attention layers have OLMo 2's norms, and the others Llama's."""
     max_beta = 2.0 if config.linear_allow_neg_eigval else 1.0
-    net = replace(_delta_net(config), norm=NormSpec(1e-5), separate_qkv=True, max_rate=max_beta)
+    net = replace(_delta_net(config), norm=NormSpec(1e-5), separate_qkv=True, max_beta=max_beta)
     full = olmo.layer(config, has_rope=config.rope_parameters.get("rope_theta") is not None)
     linear = replace(full, mixer=net, pre_norms=True, post_norms=False, rope=None)
     return decoder(

@@ -11,13 +11,13 @@ from jaxrm.hf import config_file
 from jaxrm.hf.adapters import peft
 from jaxrm.hf.families import family_of
 from jaxrm.hf.multimodal import as_text_model
-from jaxrm.hf.reading import experts, four_bit, fp8_mxfp4
+from jaxrm.hf.reading import four_bit, fp8_mxfp4, moe_tensors
 from jaxrm.hf.reading.heads import SIDE_FILES
-from jaxrm.hf.reading.hub import NOTES_FILE, fetch, parse_model_name, remote_tensor_names
-from jaxrm.hf.reading.published import recognize
+from jaxrm.hf.reading.hub import METADATA_FILE, fetch, parse_model_name, remote_tensor_names
+from jaxrm.hf.reading.remote_code import recognize
 from jaxrm.hf.reading.tensors import Tensor, open_model_tensors
 from jaxrm.hf.tokenizer import PROCESSOR_TEMPLATE, TOKENIZER_FILES, has_tokenizer, load_tokenizer
-from jaxrm.json_files import read_json, read_stamped
+from jaxrm.json_files import read_json, read_versioned
 
 Task = Literal["causal", "sequence", "token"]
 CLASSIFIERS: dict[Task, str] = {
@@ -27,7 +27,7 @@ CLASSIFIERS: dict[Task, str] = {
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
-    NOTES_FILE,
+    METADATA_FILE,
     peft.CONFIG_FILE,
     fp8_mxfp4.MODELOPT_FILE,
     *SIDE_FILES,
@@ -63,10 +63,10 @@ class ModelFolder:
         text_quantization = (raw.get("text_config") or {}).pop("quantization_config", None)
         stated = raw.pop("quantization_config", None) or text_quantization
         self.quantization = quantization = stated or fp8_mxfp4.modelopt_settings(self.folder)
-        self.small_floats = fp8_mxfp4.format_of(quantization)
+        self.float_format = fp8_mxfp4.format_of(quantization)
         """The weights' format if it is FP8 or MXFP4, or else empty. `tensors` dequantizes them."""
-        is_4bit = quantization and not self.small_floats
-        self.code_book = four_bit.stored_quant_type(quantization, self.weights) if is_4bit else ""
+        is_4bit = quantization and not self.float_format
+        self.quant_type = four_bit.stored_quant_type(quantization, self.weights) if is_4bit else ""
         """The `bnb_4bit_quant_type` if bitsandbytes saved the weights, or else empty."""
         skipped = quantization.get("llm_int8_skip_modules") or []
         self.unquantized = [as_text_model(module, self.family.root) for module in skipped]
@@ -77,18 +77,18 @@ class ModelFolder:
         text = self.multimodal.text_config(raw) if self.multimodal else raw
         self.config = config_file.parse(text, self.family, path)
         self.spec = self.family.spec(self.config)
-        self.published = recognize(raw, self.weights, self.tensor_names)
+        self.remote_code = recognize(raw, self.weights, self.tensor_names)
         """The description of a reward model's custom class, if it has one."""
-        if self.published:
-            self.config.id2label = dict(enumerate(self.published.labels))
-        metadata_path = named_folder / NOTES_FILE
-        self.notes = read_stamped(metadata_path) if metadata_path.exists() else {}
+        if self.remote_code:
+            self.config.id2label = dict(enumerate(self.remote_code.labels))
+        metadata_path = named_folder / METADATA_FILE
+        self.metadata = read_versioned(metadata_path) if metadata_path.exists() else {}
         """The metadata in `jaxrm.json`, such as the tokenization, if jaxrm exported the model."""
-        if not self.notes and _has_jaxrm_card(named_folder):
+        if not self.metadata and _has_jaxrm_card(named_folder):
             raise UserError(
-                f"{name} was exported by jaxrm and has lost its {NOTES_FILE}, which says how the "
-                "model reads a text. Put that back, or export the run again. To read it as a model "
-                "from elsewhere, remove the line `tags: [jaxrm]` from its README.md."
+                f"{name} was exported by jaxrm and has lost its {METADATA_FILE}, which says how "
+                "the model reads a text. Put that back, or export the run again. To read it as a "
+                "model from elsewhere, remove the line `tags: [jaxrm]` from its README.md."
             )
 
     def _fetch_base(self) -> Path:
@@ -114,8 +114,8 @@ class ModelFolder:
 
     @property
     def task(self) -> Task:
-        if self.published:
-            return "token" if self.published.has_bias else "sequence"
+        if self.remote_code:
+            return "token" if self.remote_code.has_bias else "sequence"
         architecture = (self.config.architectures or [""])[0]
         for task, suffix in CLASSIFIERS.items():
             if architecture.endswith(suffix):
@@ -130,10 +130,10 @@ class ModelFolder:
     def _stored(self) -> dict[str, Tensor]:
         """Return the dequantized tensors under the names that the files give them."""
         tensors = open_model_tensors(self.weights)
-        if self.small_floats:
+        if self.float_format:
             return fp8_mxfp4.dequantize(tensors, self.quantization, self.weights)
         return (
-            four_bit.dequantize_bitsandbytes(tensors, self.weights) if self.code_book else tensors
+            four_bit.dequantize_bitsandbytes(tensors, self.weights) if self.quant_type else tensors
         )
 
     @property
@@ -150,7 +150,7 @@ class ModelFolder:
         tensors = {name: tensor for name, tensor in self._stored.items() if name not in towers}
         if family.multimodal:
             tensors = {as_text_model(name, family.root): tensor for name, tensor in tensors.items()}
-        if self.code_book:
+        if self.quant_type:
             for name, tensor in tensors.items():
                 if family.conv1d and tensor.parts and f".{family.modules['layers']}." in f".{name}":
                     tensors[name] = tensor.transposed()
@@ -165,7 +165,7 @@ class ModelFolder:
         # Tied embeddings may be stored under either of their names.
         if self.spec.tied and (table := tensors.get(f"{family.lm_head}.weight")):
             tensors.setdefault(f"{root}{family.modules['embed']}.weight", table)
-        return experts.split(family.convert_tensors(tensors), family, self.spec, self.weights)
+        return moe_tensors.split(family.convert_tensors(tensors), family, self.spec, self.weights)
 
 
 def has_weights(folder: Path) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.links import Link, describe_tensors
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.weight_mapping import WeightMapping, describe_tensors
 from jaxrm.nn.linear.nf4 import BLOCK, CODE_BOOKS, run_length
 from jaxrm.parallel.placement import Index, Reader, whole
 from jaxrm.parallel.sharding import ParamSpec
@@ -77,7 +77,7 @@ def _nearest_codes(blocks: np.ndarray) -> np.ndarray:
     return codes
 
 
-def expand(parts: Parts, quant_type: str) -> Tensor:
+def dequantize(parts: Parts, quant_type: str) -> Tensor:
     """Return the lazily dequantized kernel. `quant_type` is "nf4" or "fp4"."""
     codes, scales = parts
     run = run_length(codes.shape[1])
@@ -103,10 +103,10 @@ def kernel_parts(tensor: Tensor, transposed: bool, quant_type: str) -> Parts:
 
 
 def kernel_readers(
-    mapping: Link, parts: Mapping[str, Parts], scales: ParamSpec
+    mapping: WeightMapping, parts: Mapping[str, Parts], scales: ParamSpec
 ) -> tuple[Reader, Reader]:
     """Return readers of the packed codes and the scales of a weight's `FourBitKernel`."""
-    unpacked = Link(mapping.param_spec, mapping.names, rows=mapping.rows)
+    unpacked = WeightMapping(mapping.param_spec, mapping.names, rows=mapping.rows)
     read_codes = unpacked.reader({name: parts[name][0] for name in mapping.names})
     axis = mapping.param_spec.axes.index("embed")
 
@@ -116,7 +116,7 @@ def kernel_readers(
         high, low = (codes[(slice(None),) * axis + (slice(i, None, 2),)] for i in (0, 1))
         return high << 4 | low
 
-    scales_mapping = Link(scales, mapping.names, rows=mapping.rows)
+    scales_mapping = WeightMapping(scales, mapping.names, rows=mapping.rows)
     return read_packed, scales_mapping.reader({name: parts[name][1] for name in mapping.names})
 
 
@@ -153,7 +153,7 @@ def dequantize_bitsandbytes(tensors: Mapping[str, Tensor], source: str) -> dict[
                     f"multiples of {BLOCK}."
                 )
             group = {suffix: result.pop(kernel + suffix) for suffix in suffixes}
-            result[kernel] = expand(_bitsandbytes_parts(group, state), quant_type)
+            result[kernel] = dequantize(_bitsandbytes_parts(group, state), quant_type)
     return result
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxrm.data.score_spec import ReadAt, ScoreSpec
 from jaxrm.errors import UserError
-from jaxrm.hf.links import check_tensors, describe_tensors
 from jaxrm.hf.reading.hub import VALUE_HEAD_FILES
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.weight_mapping import check_tensors, describe_tensors
 from jaxrm.models.heads import HeadKind
 from jaxrm.parallel.placement import Reader
 from jaxrm.parallel.sharding import ParamSpec

@@ -19,7 +19,7 @@ from jaxrm.json_files import read_json
 from jaxrm.storage.copies import copy_of_folder
 from jaxrm.storage.paths import has_scheme
 
-NOTES_FILE = "jaxrm.json"
+METADATA_FILE = "jaxrm.json"
 """The file with an export's metadata: its tokenization, its score and a list of its files."""
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 _DOWNLOADS_AT_ONCE = 8
@@ -164,7 +164,7 @@ def _require_known(
 
     jaxrm's exports have a `jaxrm.json`, and LLaMA-Factory's reward models have a value head.
     """
-    possible = [] if cached.is_not_jaxrm_export else ["config.json", NOTES_FILE]
+    possible = [] if cached.is_not_jaxrm_export else ["config.json", METADATA_FILE]
     if cached.may_have_value_head:
         possible += VALUE_HEAD_FILES
     if unknown := cached.unknown(file for file in possible if file in files):
@@ -219,9 +219,9 @@ def _advice(error: Exception) -> str:
 
 
 def _from_bucket(name: str, patterns: Sequence[str]) -> Path:
-    folder = copy_of_folder(name, [*patterns, NOTES_FILE])
+    folder = copy_of_folder(name, [*patterns, METADATA_FILE])
     if not folder.is_dir():
         raise UserError(f"There is no folder {name}.")
-    if (folder / NOTES_FILE).exists() and read_json(folder / NOTES_FILE).get("incomplete"):
+    if (folder / METADATA_FILE).exists() and read_json(folder / METADATA_FILE).get("incomplete"):
         raise UserError(f"{name} is being written, or its upload was cut short. Export it again.")
     return folder

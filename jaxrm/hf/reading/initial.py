@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.adapters.peft import Adapter, Factors
-from jaxrm.hf.links import Link, check_tensors, map_decoder_weights
-from jaxrm.hf.reading.folder import NOTES_FILE, ModelFolder, has_weights
+from jaxrm.hf.adapters.peft import Adapter, LoraWeights
+from jaxrm.hf.reading.folder import METADATA_FILE, ModelFolder, has_weights
 from jaxrm.hf.reading.heads import StoredHead
-from jaxrm.hf.reading.published import refuse_unknown_head
+from jaxrm.hf.reading.remote_code import refuse_unknown_head
 from jaxrm.hf.reading.state_dicts import VALUE_HEAD, StateDict
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.json_files import read_stamped
+from jaxrm.hf.weight_mapping import WeightMapping, check_tensors, map_decoder_weights
+from jaxrm.json_files import read_versioned
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.nn.weight import WeightFactory, param_specs_of
@@ -31,7 +31,7 @@ class InitialWeights:
         family = base.family
         self.projections = {
             module: mapping.fused_shape
-            for name, mapping in plain_links(base, frozen_layers=0, with_logits=False).items()
+            for name, mapping in dense_mappings(base, frozen_layers=0, with_logits=False).items()
             if name.endswith(".kernel")
             for module in mapping.modules
         }
@@ -47,18 +47,18 @@ class InitialWeights:
         self.state_dict = StateDict(copy_of(warm_start), family) if warm_start else None
 
     @property
-    def factors(self) -> Mapping[str, Factors]:
+    def factors(self) -> Mapping[str, LoraWeights]:
         """Return the adapter's LoRA weights by HF module, or nothing if there is no adapter."""
         return self.adapter.factors if self.adapter else {}
 
     @functools.cached_property
-    def notes(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Return the metadata in the `jaxrm.json` of these weights, if jaxrm exported them."""
         if self.head_file:
             return {}
-        if self.adapter and (path := self.adapter.folder / NOTES_FILE).exists():
-            return read_stamped(path)
-        return self.base.notes
+        if self.adapter and (path := self.adapter.folder / METADATA_FILE).exists():
+            return read_versioned(path)
+        return self.base.metadata
 
     @property
     def replaces_backbone(self) -> bool:
@@ -89,8 +89,8 @@ class InitialWeights:
             return self.head_file.head
         if self.adapter and self.adapter.head:
             return self.adapter.head
-        if base.published:
-            return base.published.head(base.weights, lambda: base.tensors)
+        if base.remote_code:
+            return base.remote_code.head(base.weights, lambda: base.tensors)
         if base.task == "causal":
             if not self._value_head_inside:
                 refuse_unknown_head(base.raw_config, base.weights)
@@ -134,8 +134,8 @@ class InitialWeights:
                 tensors[lm_head] = self.lm_head(shapes[lm_head])
             return tensors
         ignored = [family.unused(base.spec), f"^{re.escape(lm_head)}"]
-        if base.published:
-            ignored += [f"^{re.escape(name)}" for name in base.published.names.values()]
+        if base.remote_code:
+            ignored += [f"^{re.escape(name)}" for name in base.remote_code.names.values()]
         elif base.task != "causal":
             ignored.append(rf"^{self._classifier}\.(weight|bias)")
         elif self._value_head_inside:
@@ -164,7 +164,9 @@ class InitialWeights:
             )
 
 
-def plain_links(base: ModelFolder, frozen_layers: int, with_logits: bool) -> dict[str, Link]:
+def dense_mappings(
+    base: ModelFolder, frozen_layers: int, with_logits: bool
+) -> dict[str, WeightMapping]:
     """Return the weight mappings of the decoder as it is without quantization and LoRA."""
     make = WeightFactory(trainable=False)
     decoder = Decoder(make, base.spec, tp=1, frozen_layers=frozen_layers, with_logits=with_logits)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from jaxrm.errors import UserError
 from jaxrm.hf.family import Family
-from jaxrm.hf.links import check_tensors, describe_tensors
 from jaxrm.hf.reading.heads import SIDE_FILES, StoredHead
 from jaxrm.hf.reading.tensors import Tensor, open_pickle, open_safetensors
+from jaxrm.hf.weight_mapping import check_tensors, describe_tensors
 from jaxrm.models.heads import HeadKind
 
 
@@ -64,7 +64,7 @@ class StateDict:
         self.family = family
         tensors = open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
         tensors = {re.sub(_WRAPPERS, "", name): tensor for name, tensor in tensors.items()}
-        self.convention = file_format = _detect_format(tensors, self.source)
+        self.format = file_format = _detect_format(tensors, self.source)
         per_token = file_format is VERIFIER
         self.head = StoredHead.among(
             tensors, file_format.head, self.source, file_format.kind, per_token
@@ -96,7 +96,7 @@ class StateDict:
         renamed = names[lm_head].replace(lm_head, "lm_head.weight")
         if renamed in tensors:
             tensors[names[lm_head]] = tensors.pop(renamed)
-        if self.convention is PAIRWISE:
+        if self.format is PAIRWISE:
             shapes = {
                 n: shape for n, shape in shapes.items() if n != lm_head or names[n] in tensors
             }
@@ -110,7 +110,7 @@ class StateDict:
 
     def _name_of(self, name: str) -> str:
         """Return the state dict's key for an HF tensor name."""
-        if self.convention is not PAIRWISE:
+        if self.format is not PAIRWISE:
             return self._prefix + name
         root = f"{self.family.root}."
         return self._prefix + name.removeprefix(root) if name.startswith(root) else f"model.{name}"

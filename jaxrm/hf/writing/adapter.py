@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrm.hf.adapters import stacked
-from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, Factors, is_named
+from jaxrm.hf.adapters.peft import CONFIG_FILE, PREFIX, LoraWeights, is_named
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
 from jaxrm.hf.reading.hub import parse_model_name
@@ -27,7 +27,7 @@ def why_not_adapter(model: ModelDefinition) -> str | None:
         return "its backbone's own weights were trained"
     if not any(name.endswith(".a") for name in model.param_specs):
         return "it has no LoRA weights"
-    if model.base.published:
+    if model.base.remote_code:
         return "its base has a class of its own, which PEFT can't load"
     if model.initial.replaces_backbone:
         return f"its base is the state dict {model.config.warm_start}, which PEFT can't load"
@@ -36,7 +36,7 @@ def why_not_adapter(model: ModelDefinition) -> str | None:
 
 def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
     """Write `adapter_model.safetensors` and `adapter_config.json` into `folder`."""
-    model = trained.model
+    model = trained.definition
     base = model.base
     model_class = loading_class(base, trained.task, as_adapter=True)
     multimodal = base.multimodal if model_class.multimodal else None
@@ -86,8 +86,8 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: np.dtype) -> None:
 
 
 def _stack_experts(
-    model: ModelDefinition, adapted: dict[str, Factors]
-) -> tuple[dict[str, Factors], dict[str, int]]:
+    model: ModelDefinition, adapted: dict[str, LoraWeights]
+) -> tuple[dict[str, LoraWeights], dict[str, int]]:
     """Remove the LoRA weights of MoE experts and routers from `adapted`, and stack them for PEFT.
 
     Return the stacked weights, and the rank of one expert in each.
@@ -101,7 +101,7 @@ def _stack_experts(
     for parameter in stacked.parameters(family, model.spec):
         if joined := stacked.join(parameter, loras):
             weights, ranks[parameter.name] = joined
-            stacks[parameter.name] = Factors(*weights)
+            stacks[parameter.name] = LoraWeights(*weights)
     return stacks, ranks
 
 

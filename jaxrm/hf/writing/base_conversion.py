@@ -51,7 +51,7 @@ for name in [n for n in state if n.endswith(".experts.0.down_proj.weight")]:
 
 def needs_conversion(base: ModelFolder) -> bool:
     """Return whether the card must convert this base's tensors before it loads them."""
-    return base.small_floats == "FP8" or _has_per_expert_tensors(base)
+    return base.float_format == "FP8" or _has_per_expert_tensors(base)
 
 
 def _has_per_expert_tensors(base: ModelFolder) -> bool:
@@ -74,7 +74,7 @@ def conversion_program(
     lines = _READ.format(
         folder=f"Path({folder})", labels=f", num_labels={labels}" if labels else ""
     )
-    if base.small_floats == "FP8":
+    if base.float_format == "FP8":
         rows, columns = fp8_mxfp4.block_size(base.quantization, base.weights)
         lines += _FP8.format(unused=fp8_mxfp4.ACTIVATION_SCALES, rows=rows, columns=columns)
     if base.spec.moe and _has_per_expert_tensors(base):

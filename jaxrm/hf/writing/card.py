@@ -194,7 +194,7 @@ _IDS = (
 
 def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     """Return the text of an export's `README.md`."""
-    model = trained.model
+    model = trained.definition
     base = model.base.weights
     on_hub = not (Path(base).is_dir() or has_scheme(base))
     title = re.sub(r"[^A-Za-z0-9./-]+", " ", base if on_hub else Path(base).name)
@@ -207,7 +207,7 @@ def model_card(trained: TrainedModel, as_adapter: bool) -> str:
     if on_hub:
         front_matter.append(f"base_model: {json.dumps(parse_model_name(base).name)}")
     packages = f"`{library}`"
-    if as_adapter and model.code_book and not model.base.small_floats:
+    if as_adapter and model.quant_type and not model.base.float_format:
         packages += " and `bitsandbytes`"
     program = _program(trained, as_adapter)
     fence = _backticks_around(program, at_least=3)
@@ -251,7 +251,7 @@ def critic_warnings(trained: TrainedModel, as_adapter: bool) -> list[str]:
 
 def _description(trained: TrainedModel, as_adapter: bool) -> list[str]:
     """Return the paragraphs that say how the model was trained, and what its outputs mean."""
-    model = trained.model
+    model = trained.definition
     settings = trained.tokenization.settings
     score_spec = trained.score_spec
     paragraphs = []
@@ -284,7 +284,7 @@ def _description(trained: TrainedModel, as_adapter: bool) -> list[str]:
         paragraphs.append(f"{_STEPS} Each step ends in {separator}.")
         if settings.steps_apart:
             paragraphs.append(_APART)
-    if as_adapter and model.code_book and (model.base.small_floats or model.spec.moe):
+    if as_adapter and model.quant_type and (model.base.float_format or model.spec.moe):
         paragraphs.append(_OTHER_BASE)
     return paragraphs
 
@@ -296,7 +296,7 @@ def _program(trained: TrainedModel, as_adapter: bool) -> str:
     if trained.task == "causal":
         return loading + _GENERATE
     # A class that the card defines gives its outputs at every token.
-    is_stock = loading_class(trained.model.base, trained.task, as_adapter).stock
+    is_stock = loading_class(trained.definition.base, trained.task, as_adapter).stock
     task = trained.task if is_stock else "token"
     return loading + _scoring(task, trained.tokenization, trained.score_spec)
 
@@ -462,7 +462,7 @@ def _to_answer(tokenization: Tokenization) -> list[str]:
 
 def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:
     """Return the paragraphs on how to serve the export with vLLM and SGLang."""
-    base, task = trained.model.base, trained.task
+    base, task = trained.definition.base, trained.task
     if as_adapter:
         return ["Merge the adapter first, with `jaxrm export . --format merged --output FOLDER`."]
     if task == "token" and base.family.token_head != "score":

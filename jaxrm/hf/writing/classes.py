@@ -129,12 +129,13 @@ def why_no_stock_class(base: ModelFolder, task: Task, as_adapter: bool) -> str |
 
 def why_verl_fails(trained: TrainedModel, as_adapter: bool) -> str | None:
     """Return why verl, which uses the Auto class, would not load this critic's head, or None."""
-    model_class = loading_class(trained.model.base, "token", as_adapter=False)
+    model_class = loading_class(trained.definition.base, "token", as_adapter=False)
     if trained.two_layers:
         return "verl would replace this critic's two-layer head with a random head."
     if not model_class.stock:
+        model_type = trained.definition.base.family.model_type
         return (
-            f"transformers has no token classifier for {trained.model.base.family.model_type}, so "
+            f"transformers has no token classifier for {model_type}, so "
             "verl would give this critic a random head."
         )
     if model_class.multimodal:
@@ -149,13 +150,13 @@ def why_verl_fails(trained: TrainedModel, as_adapter: bool) -> str | None:
 
 def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
     """Return the start of a model card's program, which defines `model` and `tokenizer`."""
-    base = trained.model.base
+    base = trained.definition.base
     model_class = loading_class(base, trained.task, as_adapter)
     suffix = CLASSIFIERS.get(trained.task, "ForCausalLM")
     converts_base = as_adapter and needs_conversion(base)
     # An Auto class takes no `state_dict` argument.
     loader = f"AutoModel{suffix}" if model_class.auto and not converts_base else model_class.name
-    location = parse_model_name(base_name(trained.model))
+    location = parse_model_name(base_name(trained.definition))
     # PEFT's Auto classes need a base that has an Auto class, and is not in a subfolder.
     loads_base_first = as_adapter and (
         converts_base or not model_class.auto or bool(location.subfolder)
@@ -184,7 +185,7 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
         peft_class = "PeftModel" if loads_base_first else f"AutoPeftModel{suffix}"
         other_imports += f"from peft import {peft_class}\n"
         if converts_base:
-            labels = trained.model.head.outputs if trained.model.head else None
+            labels = trained.definition.head.outputs if trained.definition.head else None
             conversion_imports, loading = conversion_program(base, location, labels)
             other_imports = conversion_imports + other_imports
             imports.append("AutoConfig")
@@ -201,7 +202,7 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
             loading += f"model = {_call(peft_class, ['folder,', *arguments])}.eval()\n"
         text_config = "config.get_text_config()" if model_class.multimodal else "config"
         loading += f"model.{text_config}.pad_token_id = tokenizer.pad_token_id\n"
-        if base.small_floats == "MXFP4":
+        if base.float_format == "MXFP4":
             loading += _WIDEN_MXFP4
     return (
         other_imports
@@ -214,16 +215,16 @@ def loading_program(trained: TrainedModel, as_adapter: bool) -> str:
 
 def _base_arguments(trained: TrainedModel, converts_base: bool) -> tuple[list[str], list[str]]:
     """Return the keyword arguments that load an adapter's base, and the imports that they need."""
-    model = trained.model
+    model = trained.definition
     base = model.base
     arguments = ['attn_implementation="eager",', _FLOAT32]
     if model.head and not converts_base:
         arguments.append(f"num_labels={model.head.outputs},")
     if base.task != "causal" and len(base.config.id2label) != len(trained.score_spec.outputs):
         arguments.append("ignore_mismatched_sizes=True,  # The adapter has its own head.")
-    if base.small_floats == "MXFP4":
+    if base.float_format == "MXFP4":
         return [*arguments, _MXFP4], ["Mxfp4Config"]
-    if model.code_book and not base.quantization:
+    if model.quant_type and not base.quantization:
         return [*arguments, _NF4], ["BitsAndBytesConfig"]
     return arguments, []
 

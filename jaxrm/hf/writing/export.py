@@ -14,9 +14,9 @@ from jaxrm.hf import fingerprints
 from jaxrm.hf.config_file import for_transformers_4_and_5
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.multimodal import as_multimodal
-from jaxrm.hf.reading import experts
+from jaxrm.hf.reading import moe_tensors
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.reading.published import OPENRLHF_KEYS, QWEN_CLASSES
+from jaxrm.hf.reading.remote_code import OPENRLHF_KEYS, QWEN_CLASSES
 from jaxrm.hf.reading.tensors import Tensor
 from jaxrm.hf.tokenizer import choose_pad, copy_tokenizer
 from jaxrm.hf.trained import Named, TrainedModel
@@ -44,7 +44,7 @@ def export(
     `auto` writes a PEFT adapter if the model can be one, and otherwise a merged model. `state_dict`
     writes a single file at `folder`.
     """
-    model = trained.model
+    model = trained.definition
     tokenizer = trained.tokenization.tokenizer
     if model.extension:
         return model.extension.export(trained, folder, jnp.dtype(dtype), form)
@@ -66,7 +66,7 @@ def export(
 
     for warning in critic_warnings(trained, as_adapter):
         logger.warning("%s", warning)
-    metadata = trained.notes(exact=dtype == "float32" and form != "merged_unquantized")
+    metadata = trained.metadata(exact=dtype == "float32" and form != "merged_unquantized")
     if as_adapter:
         metadata |= {"quantize": model.config.quantize, "base": fingerprints.of_base(model)}
     with replacing(folder, metadata) as staging, trained.checked_afterwards() as trained:
@@ -93,7 +93,7 @@ def export_bytes(model: ModelDefinition) -> int:
     elif why_not_adapter(model) is None:
         exported = [spec for name, spec in specs if name.endswith((".a", ".b"))]
     else:
-        exported = [mapping.param_spec for mapping in model.links.values()]
+        exported = [mapping.param_spec for mapping in model.weight_mappings.values()]
     exported += [spec for name, spec in specs if name.startswith("head.")]
     return 4 * sum(math.prod(spec.shape) for spec in exported)
 
@@ -102,7 +102,7 @@ def _write_merged(
     trained: TrainedModel, folder: Path, dtype: str, pad_id: int, unquantized: bool
 ) -> None:
     """Write the config and the weights of a full model, with any LoRA weights merged in."""
-    base, task = trained.model.base, trained.task
+    base, task = trained.definition.base, trained.task
     family = base.family
     model_class = loading_class(base, task, as_adapter=False)
     config = for_transformers_4_and_5(base.config, family, dtype)
@@ -142,8 +142,8 @@ def _with_towers(tensors: Named, base: ModelFolder) -> Named:
 
 def _report_drift(trained: TrainedModel) -> None:
     """Warn of how far the unquantized weights are from the 4-bit ones used in training."""
-    base = trained.model.base
-    if base.code_book:
+    base = trained.definition.base
+    if base.quant_type:
         raise UserError(
             f"{base.weights} is stored in four bits, so it has no unquantized weights to merge "
             "into. Export the adapter, then export that with --base ORIGINAL_MODEL."
@@ -162,10 +162,12 @@ def _labels(names: tuple[str, ...]) -> dict[str, Any]:
 
 def _tensors(trained: TrainedModel, vocab: int, unquantized: bool) -> Named:
     """Yield all tensors of a merged text model, with its embeddings padded to `vocab` rows."""
-    (embed,) = trained.model.links["decoder.embed"].names
+    (embed,) = trained.definition.weight_mappings["decoder.embed"].names
     lm_head = trained.task == "causal"
     tensors = trained.backbone_tensors(lm_head=lm_head, unquantized=unquantized)
-    for name, tensor in experts.join(tensors, trained.model.base.family, trained.model.spec):
+    for name, tensor in moe_tensors.join(
+        tensors, trained.definition.base.family, trained.definition.spec
+    ):
         yield name, _with_rows(tensor, vocab) if name == embed else tensor
     yield from trained.head_tensors()
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from jaxrm.errors import UserError
 from jaxrm.hf.adapters import peft
-from jaxrm.hf.reading.folder import NOTES_FILE
+from jaxrm.hf.reading.folder import METADATA_FILE
 from jaxrm.hf.reading.heads import VERIFIER_FILE
 from jaxrm.hf.tokenizer import TOKENIZER_FILES
-from jaxrm.json_files import DamagedFile, read_stamped, write_stamped
+from jaxrm.json_files import DamagedFile, read_versioned, write_versioned
 from jaxrm.storage import buckets, files
 from jaxrm.storage.files import beside, temporary_sibling
 from jaxrm.storage.lease import Lease
@@ -41,11 +41,11 @@ def refuse_occupied(folder: Path) -> None:
     """Raise a `UserError` unless `folder` is missing, is empty, or is a jaxrm export."""
     if files.is_occupied(folder):
         try:
-            read_stamped(folder / NOTES_FILE)
+            read_versioned(folder / METADATA_FILE)
         except DamagedFile:
             raise UserError(
-                f"{folder} exists and is not an export of jaxrm's: it has no valid {NOTES_FILE}. "
-                "Move it away, or choose another --output."
+                f"{folder} exists and is not an export of jaxrm's: it has no valid "
+                f"{METADATA_FILE}. Move it away, or choose another --output."
             ) from None
 
 
@@ -74,24 +74,24 @@ def _in_bucket(folder: Path, metadata: dict[str, Any]) -> Iterator[Path]:
         refuse_occupied(folder)
         local = staging / "export"
         objects = buckets.listing(folder)
-        old_files = read_stamped(folder / NOTES_FILE).get("files") if objects else {}
+        old_files = read_versioned(folder / METADATA_FILE).get("files") if objects else {}
         weights = {n for n in objects if _is_weights(n) and (old_files is None or n in old_files)}
         small = {n for n in objects.keys() - weights if objects[n]["size"] < _SMALL_BYTES}
         buckets.each(lambda name: buckets.download(folder / name, local / name), small)
         old_hashes = {name: _digest(local, name) for name in small}
         with _on_disk(local, metadata) as new_export:
             yield new_export
-        new_metadata = read_stamped(local / NOTES_FILE)
+        new_metadata = read_versioned(local / METADATA_FILE)
         names = set(buckets.local_names(local))
-        changed = {n for n in names - {NOTES_FILE} if old_hashes.get(n) != _digest(local, n)}
+        changed = {n for n in names - {METADATA_FILE} if old_hashes.get(n) != _digest(local, n)}
         backups = changed - objects.keys() - new_metadata["files"].keys()
         lease.check()
         listed = new_metadata["files"] | (old_files or {})
-        write_stamped(folder / NOTES_FILE, {"incomplete": True, "files": listed})
+        write_versioned(folder / METADATA_FILE, {"incomplete": True, "files": listed})
         for stage in (backups, changed - backups):  # Backups go before what they back up.
             buckets.upload(local, folder, stage)
         buckets.each(lambda name: buckets.delete(folder / name), (weights | small) - names)
-        write_stamped(folder / NOTES_FILE, new_metadata)
+        write_versioned(folder / METADATA_FILE, new_metadata)
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def _on_disk(folder: Path, metadata: dict[str, Any]) -> Iterator[Path]:
         hashes = {name: _digest(staging, name) for name in buckets.local_names(staging)}
         for name in hashes:  # Otherwise a power cut could leave neither export complete.
             files.flush(staging / name)
-        write_stamped(staging / NOTES_FILE, metadata | {"files": hashes})
+        write_versioned(staging / METADATA_FILE, metadata | {"files": hashes})
         if folder.exists():
             folder.rename(old)
         staging.rename(folder)
@@ -119,7 +119,9 @@ def _on_disk(folder: Path, metadata: dict[str, Any]) -> Iterator[Path]:
 
 def _salvage(old: Path, folder: Path) -> None:
     """Move what the user added to `old` or edited there into `folder`, and remove the rest."""
-    listed = read_stamped(old / NOTES_FILE).get("files") if (old / NOTES_FILE).exists() else {}
+    listed = (
+        read_versioned(old / METADATA_FILE).get("files") if (old / METADATA_FILE).exists() else {}
+    )
     written = _guess_written(old) if listed is None else listed
     for name in _entries(old, written):
         source, target = old / name, folder / name
@@ -141,9 +143,9 @@ def _salvage(old: Path, folder: Path) -> None:
 
 def _list_spare_card(folder: Path) -> None:
     """Add the spare card to the files in `jaxrm.json`, so that the next export replaces it."""
-    metadata = read_stamped(folder / NOTES_FILE)
+    metadata = read_versioned(folder / METADATA_FILE)
     metadata["files"][SPARE_CARD_FILE] = metadata["files"][CARD_FILE]
-    write_stamped(folder / NOTES_FILE, metadata)
+    write_versioned(folder / METADATA_FILE, metadata)
 
 
 def _entries(old: Path, written: Mapping[str, str], prefix: str = "") -> Iterator[str]:
@@ -151,7 +153,7 @@ def _entries(old: Path, written: Mapping[str, str], prefix: str = "") -> Iterato
     for name in sorted(prefix + path.name for path in (old / prefix).iterdir()):
         if (old / name).is_dir() and any(other.startswith(f"{name}/") for other in written):
             yield from _entries(old, written, f"{name}/")
-        elif name != NOTES_FILE:
+        elif name != METADATA_FILE:
             yield name
 
 

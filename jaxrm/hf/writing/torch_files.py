@@ -23,7 +23,7 @@ _LM_HEAD = "lm_head.weight"
 
 def write_verifier(trained: TrainedModel, folder: Path) -> None:
     """Write a verifier's head, with its separate gain and bias, to `verifier.pth`."""
-    head = trained.model.head
+    head = trained.definition.head
     if head is None or head.kind != "verifier":
         return
     if head.bias:
@@ -44,7 +44,7 @@ def write_verifier(trained: TrainedModel, folder: Path) -> None:
 
 def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> None:
     """Write a model with a head on its logits as the state dict that ReST-MCTS loads."""
-    head = trained.model.head
+    head = trained.definition.head
     if head is None or head.kind != "vocabulary":
         raise UserError(
             "The value model's state dict has a head on the vocabulary logits. Export it from "
@@ -67,8 +67,8 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
             write_shards(Path(scratch), _value_model(unchecked), dtype)
         shards = map(safetensors.torch.load_file, sorted(Path(scratch).glob("*.safetensors")))
         state = {name: tensor for shard in shards for name, tensor in shard.items()}
-        if trained.model.spec.tied:
-            (embed,) = trained.model.links["decoder.embed"].names
+        if trained.definition.spec.tied:
+            (embed,) = trained.definition.weight_mappings["decoder.embed"].names
             state[VALUE_MODEL.prefix + _LM_HEAD] = state[VALUE_MODEL.prefix + embed]
         temporary = Path(scratch) / path.name
         torch.save(state, temporary)
@@ -76,10 +76,10 @@ def write_value_model(trained: TrainedModel, path: Path, dtype: np.dtype) -> Non
 
 
 def _value_model(trained: TrainedModel) -> Named:
-    lm_head = f"{trained.model.base.family.lm_head}.weight"
+    lm_head = f"{trained.definition.base.family.lm_head}.weight"
     for name, tensor in trained.backbone_tensors(lm_head=True):
         yield VALUE_MODEL.prefix + (_LM_HEAD if name == lm_head else name), tensor
     kernel = trained.read("head.kernel")
-    has_bias = "head.bias" in trained.model.param_specs
+    has_bias = "head.bias" in trained.definition.param_specs
     bias = trained.read("head.bias") if has_bias else np.zeros(len(kernel))
     yield from zip(VALUE_MODEL.head.values(), map(Tensor.of, (kernel, bias)), strict=True)

@@ -62,10 +62,10 @@ def evaluate(
             other_records = held_out(against.name, against.trained.tokenization, *which)
     elif config:
         raise UserError("--config names a run's own records, so it takes no file beside it.")
-    if (against or records_file) and any(e and e.model.extension for e in (engine, against)):
+    if (against or records_file) and any(e and e.definition.extension for e in (engine, against)):
         raise UserError("--against and --records don't apply to a document encoder.")
-    if engine.model.extension:
-        return engine.model.extension.evaluate(engine, records, **options)
+    if engine.definition.extension:
+        return engine.definition.extension.evaluate(engine, records, **options)
     listing = locate(records_file) if records_file else None
     if listing:
         hosts.on_primary(lambda: check_destination(listing))

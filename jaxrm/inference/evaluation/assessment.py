@@ -13,7 +13,7 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts, part_turns, with_turn_ends
+from jaxrm.forest.readouts import Readouts, split_turn_scores, with_turn_ends
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
 from jaxrm.inference.runners import Runner, is_finite, with_own_spacing
@@ -89,7 +89,7 @@ def own_objective(engine: InferenceEngine) -> Objective | None:
     if not engine.trained.objective:
         return None
     objective = stored_objective(engine.trained.objective)
-    objective.uses_logits &= engine.model.logits  # An exported verifier has no LM head.
+    objective.uses_logits &= engine.definition.logits  # An exported verifier has no LM head.
     return objective
 
 
@@ -203,7 +203,7 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
             if not is_finite(result):
                 failed.append(index)
             if has_turns:
-                outputs, turns = part_turns(example, outputs)
+                outputs, turns = split_turn_scores(example, outputs)
             for number, text in enumerate(example.texts):
                 steps = len(text.step_ends)
                 if text.turns and (examples.kind == "steps" or score_spec.rates_turns):
@@ -281,7 +281,7 @@ def _rescaling(score_spec: ScoreSpec, objective: Objective) -> Callable[[Floats]
 def _turns_as_steps(example: Example) -> Example:
     """Return the example with its turns as steps.
 
-    Their scores must come from `part_turns`, since some turns lie in branches.
+    Their scores must come from `split_turn_scores`, since some turns lie in branches.
     """
     if not any(text.turns for text in example.texts):
         return example

@@ -12,13 +12,13 @@ from jaxrm.data.example import Example, Ints
 from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.errors import UserError
 from jaxrm.inference.evaluation.assessment import Assessment
-from jaxrm.inference.notices import IN_LINES
+from jaxrm.inference.notices import RESULT_COUNTS
 from jaxrm.json_files import finite_or_null, replace_text
 from jaxrm.storage import files
 from jaxrm.storage.paths import absolute, has_scheme
 
 _REQUIRED_KEYS = {"place", "record", "loss"}
-_METADATA_KEYS = (*PASSED_THROUGH, *IN_LINES)
+_METADATA_KEYS = (*PASSED_THROUGH, *RESULT_COUNTS)
 _KEYS = {*_REQUIRED_KEYS, *_METADATA_KEYS, "part", "scores", "step_scores", "text", "responses"}
 _CHARACTERS_SHOWN = 200
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxrm.nn.linear.lora import Factors, LowRank, project_with_factors
+from jaxrm.nn.linear.lora import LoraWeights, LowRank, project_with_factors
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
 from jaxrm.nn.weight import Module, Weight, WeightFactory
@@ -33,7 +33,7 @@ class Linear(nnx.Module):
         name: str = "",
     ) -> None:
         self.kernel: Weight | FourBitKernel = (
-            FourBitKernel(make, shape, axes) if make.code_book else make.matrix(shape, axes)
+            FourBitKernel(make, shape, axes) if make.quant_type else make.matrix(shape, axes)
         )
         self.bias: Weight | None = make.vector(shape[0], axes[0]) if bias else None
         self.name = name
@@ -53,7 +53,7 @@ class Linear(nnx.Module):
     def kernel_trains(self) -> bool:
         return isinstance(self.kernel, Weight) and self.kernel.param_spec.trainable
 
-    def factors(self, dtype: DTypeLike) -> list[Factors]:
+    def factors(self, dtype: DTypeLike) -> list[LoraWeights]:
         """Return the factors of each low-rank term."""
         return [term.factors(dtype) for term in (self.adapter, self.lora) if term is not None]
 

@@ -17,7 +17,7 @@ from jaxrm.nn.weight import FLOAT32, WeightFactory
 _ALIGNMENT = 64
 """cuBLAS is fastest where the contracted axis is a multiple of this."""
 
-Factors = tuple[Float[Array, "*experts rank inputs"], Float[Array, "*experts outputs rank"]]
+LoraWeights = tuple[Float[Array, "*experts rank inputs"], Float[Array, "*experts outputs rank"]]
 
 
 class LowRank(nnx.Module):
@@ -40,14 +40,16 @@ class LowRank(nnx.Module):
         self.b = make.matrix((shape[0], rank), (axes[0], None))
         self.scale = dataclasses.replace(make, trainable=False, frozen_type=FLOAT32).vector(1)
 
-    def factors(self, dtype: DTypeLike) -> Factors:
+    def factors(self, dtype: DTypeLike) -> LoraWeights:
         """Return `a` and `scale * b`, with any leading axis over experts."""
         scaled = self.b.gathered(dtype) * self.scale.local(jnp.float32)[..., None]
         return self.a.gathered(dtype), scaled.astype(dtype)
 
 
 def project_with_factors(
-    x: Float[Array, "... inputs"], kernel: Float[Array, "outputs inputs"], terms: Sequence[Factors]
+    x: Float[Array, "... inputs"],
+    kernel: Float[Array, "outputs inputs"],
+    terms: Sequence[LoraWeights],
 ) -> Float[Array, "... outputs"]:
     """Return `x @ (kernel + b @ a).T`, summed over the terms, without rounding `b @ a` away.
 

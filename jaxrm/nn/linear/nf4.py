@@ -63,7 +63,7 @@ class FourBitKernel(nnx.Module):
     def __init__(
         self, make: WeightFactory, shape: tuple[int, int], axes: tuple[str | None, str | None]
     ) -> None:
-        self.code_book = make.code_book
+        self.quant_type = make.quant_type
         self.run = run_length(shape[1])
         self.packed_axis = axes.index("embed")
         if shape[self.packed_axis] % 2:
@@ -82,7 +82,7 @@ class FourBitKernel(nnx.Module):
         codes = codes.reshape(outputs, -1)
         if self.packed_axis == 0:
             scales = self._local_scales(scales, codes.shape[1])
-        values = jnp.asarray(CODE_BOOKS[self.code_book]).at[codes].get(mode="promise_in_bounds")
+        values = jnp.asarray(CODE_BOOKS[self.quant_type]).at[codes].get(mode="promise_in_bounds")
         values = values.reshape(*scales.shape, -1) * scales[..., None]
         return values.reshape(outputs, -1).astype(dtype)
 

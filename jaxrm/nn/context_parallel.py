@@ -31,7 +31,7 @@ def _padded(x: Array, axis: int) -> Array:
     return jnp.pad(x, padding)
 
 
-def own_part(x: Array, axis: int = 1) -> Array:
+def local_part(x: Array, axis: int = 1) -> Array:
     """Return this device's slice of an array that all have whole, such as ids or a head's bias."""
     if _cp_size() == 1:
         return x
@@ -43,7 +43,7 @@ def own_part(x: Array, axis: int = 1) -> Array:
 def joined(
     x: Shaped[Array, "rows local_length ..."], length: int
 ) -> Shaped[Array, "rows length ..."]:
-    """Gather the slices of all devices along the row, which undoes `own_part`."""
+    """Gather the slices of all devices along the row, which undoes `local_part`."""
     if _cp_size() == 1:
         return x
     return lax.all_gather(x, TOKEN_AXES, axis=1, tiled=True)[:, :length]
@@ -75,7 +75,7 @@ def split_attention(
     subtree_end: Tokens,
     **options: Any,
 ) -> Float[Array, "rows local_length heads head_dim"]:
-    """Compute `tree_attention` on a split row. Pass the `own_part` of any per-head option."""
+    """Compute `tree_attention` on a split row. Pass the `local_part` of any per-head option."""
     copies = _cp_size() // math.gcd(_cp_size(), k.shape[2])
     if copies > 1:  # So that each device gets whole KV heads, and those that its queries use.
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
@@ -86,7 +86,7 @@ def split_attention(
 def states_at(
     hidden: Float[Array, "rows local_length hidden"], nodes: Int[Array, "rows reads"]
 ) -> Float[Array, "rows local_reads hidden"]:
-    """Return the hidden states at `own_part(nodes)`, from whichever devices have them."""
+    """Return the hidden states at `local_part(nodes)`, from whichever devices have them."""
     local_length, width = hidden.shape[1:]
     if _cp_size() == 1:
         return _take(hidden, nodes)

@@ -16,10 +16,10 @@ from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.initial import InitialWeights
-from jaxrm.inference.inheritance import inherit
-from jaxrm.inference.loading import usual_reading
-from jaxrm.inference.model import Model, ModelSetup
-from jaxrm.inference.options import ComputeType, Quantize
+from jaxrm.loading.inheritance import inherit
+from jaxrm.loading.model import Model, ModelSetup
+from jaxrm.loading.opening import usual_reading
+from jaxrm.loading.options import ComputeType, Quantize
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.parallel import runtime
 from jaxrm.parallel.sharding import MeshShape
@@ -119,7 +119,7 @@ def new_model(config: Config, outputs: tuple[str, ...] | None, lm_head: bool | N
         initial=initial,
     )
     check_adapter_base(definition, named=not base.is_adapter)
-    objective = initial.notes.get("objective", {})
+    objective = initial.metadata.get("objective", {})
     if outputs and (initial.head is None or definition.replaces_head):
         # Until a trainer says otherwise, its texts are tokenized as `transformers` would.
         score_spec, objective = ScoreSpec(outputs, tokens_known=False), {}
@@ -137,7 +137,7 @@ def saved_model(saved: Checkpoint, config: Config) -> Model:
     mesh = runtime.start(config.mesh, config.cpu_devices)
     trained = load_trained(dataclasses.replace(saved, config=config))
     dtype = runtime.Hardware.of(mesh).compute_type(config.model.dtype)
-    definition = trained.model.for_training(dtype, MeshShape.of(mesh).tp)
+    definition = trained.definition.for_training(dtype, MeshShape.of(mesh).tp)
     setup = ModelSetup(
         _planner(definition, mesh),
         config,

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrm import migrations
 from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.data.config import REVISION
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
-from jaxrm.data.tokenization.settings import WHEN_NOT_SAVED
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
@@ -19,10 +19,10 @@ from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.heads import table_rows
 from jaxrm.hf.reading.initial import InitialWeights
-from jaxrm.hf.reading.published import trl_step_settings
+from jaxrm.hf.reading.remote_code import trl_step_settings
 from jaxrm.hf.tokenizer import joins_space, verdict_ids
 from jaxrm.hf.trained import TrainedModel
-from jaxrm.inference.options import Quantize
+from jaxrm.loading.options import Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.weight import FLOAT32
 from jaxrm.objectives.stored import score_spec_of_old_file
@@ -61,15 +61,15 @@ def open_trained(
         return load_trained(source)
     folder = str(name if source == path else source)
     trained = open_extension(folder, base) or _open_pretrained(ModelFolder(folder, base), quantize)
-    check_adapter_base(trained.model, named=bool(base))
+    check_adapter_base(trained.definition, named=bool(base))
     return trained
 
 
 def _open_pretrained(
     base: ModelFolder, quantize: Quantize | None, state_dict: str = ""
 ) -> TrainedModel:
-    notes = {} if state_dict else base.notes
-    held = from_json(ModelConfig, {"quantize": base.notes.get("quantize", "none")})
+    notes = {} if state_dict else base.metadata
+    held = from_json(ModelConfig, {"quantize": base.metadata.get("quantize", "none")})
     quantize = quantize or held.quantize
     config = ModelConfig(base.name, tune="head", quantize=quantize, warm_start=state_dict)
     initial = InitialWeights(base, config)
@@ -93,7 +93,7 @@ def _open_pretrained(
 def usual_reading(initial: InitialWeights) -> tuple[TokenizationSettings, ScoreSpec]:
     """Return how `score` would read the model that a run starts from."""
     usual = _usual_score_spec(initial, initial.head.labels if initial.head else ())
-    return _settings(initial, usual, initial.notes), _score_spec(usual, initial.notes)
+    return _settings(initial, usual, initial.metadata), _score_spec(usual, initial.metadata)
 
 
 def _settings(
@@ -101,7 +101,7 @@ def _settings(
 ) -> TokenizationSettings:
     default = {"max_length": min(initial.base.spec.context, DEFAULT_MAX_LENGTH)}
     added = _usual_settings(initial, usual)
-    saved = WHEN_NOT_SAVED | notes["encoder"] if "encoder" in notes else None
+    saved = migrations.tokenization(notes["encoder"]) if "encoder" in notes else None
     return from_json(TokenizationSettings, saved or {**default, **added})
 
 
@@ -119,8 +119,8 @@ def _usual_score_spec(initial: InitialWeights, outputs: tuple[str, ...]) -> Scor
     base, head = initial.base, initial.head
     if head is None:
         return ScoreSpec(scale="log_probability", read_at="response", tokens_known=False)
-    if base.published and not initial.head_file:
-        return base.published.score_spec(outputs)
+    if base.remote_code and not initial.head_file:
+        return base.remote_code.score_spec(outputs)
     score_spec = head.score_spec(outputs)
     if score_spec.per_token or not head.names["head.kernel"].endswith("score.weight"):
         return score_spec
@@ -137,9 +137,9 @@ def _usual_settings(initial: InitialWeights, score_spec: ScoreSpec) -> Mapping[s
     """Return the settings for what those trainers add to a text."""
     base = initial.base
     if initial.head_file:
-        return initial.head_file.convention.tokenization
-    if base.published:
-        return base.published.tokenization(base.tokenizer)
+        return initial.head_file.format.tokenization
+    if base.remote_code:
+        return base.remote_code.tokenization(base.tokenizer)
     return trl_step_settings(base.tokenizer) if score_spec.rates_steps else {}
 
 
@@ -147,7 +147,7 @@ def as_verdict(
     trained: TrainedModel, words: Sequence[str] | None, question: str | None
 ) -> TrainedModel:
     """Return a language model as a classifier of two words, or a verdict with another question."""
-    score_spec, model = trained.score_spec, trained.model
+    score_spec, model = trained.score_spec, trained.definition
     asked = with_line_breaks(question or "")
     if words is None:
         if score_spec.ending != "reply_start":

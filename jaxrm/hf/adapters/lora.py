@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from jaxrm.errors import UserError
-from jaxrm.hf.adapters.peft import Factors, is_named
-from jaxrm.hf.links import Link
+from jaxrm.hf.adapters.peft import LoraWeights, is_named
 from jaxrm.hf.reading.tensors import Tensor
+from jaxrm.hf.weight_mapping import WeightMapping
 from jaxrm.parallel.placement import Index, Reader
 from jaxrm.parallel.sharding import ParamSpec
 
@@ -34,7 +34,9 @@ def choose_targets(modules: Sequence[str], targets: Sequence[str]) -> list[str]:
     return [module for module in modules if is_named(module, names)]
 
 
-def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, seed: int) -> Factors:
+def new_weights(
+    module: str, shape: tuple[int, ...], rank: int, alpha: float, seed: int
+) -> LoraWeights:
     """Initialize LoRA weights as PEFT does: `a` uniform within 1 / sqrt(inputs), and `b` zero."""
     outputs, inputs = shape
 
@@ -43,33 +45,33 @@ def new_factors(module: str, shape: tuple[int, ...], rank: int, alpha: float, se
         return rng.uniform(-1, 1, (rank, inputs))[index] / np.sqrt(inputs)
 
     b = Tensor.of(np.broadcast_to(0.0, (outputs, rank)))
-    return Factors(Tensor((rank, inputs), read_a), b, alpha / rank)
+    return LoraWeights(Tensor((rank, inputs), read_a), b, alpha / rank)
 
 
 def _lora_mappings(
-    adapter: str, mappings: Mapping[str, Link], param_specs: Mapping[str, ParamSpec]
-) -> Iterable[dict[str, Link]]:
+    adapter: str, mappings: Mapping[str, WeightMapping], param_specs: Mapping[str, ParamSpec]
+) -> Iterable[dict[str, WeightMapping]]:
     """For each stacked projection, map an adapter's `a`, `b` and `scale` to their HF modules.
 
     A fused HF tensor has one `a`, and a `b` and a `scale` for each of its slices.
     """
-    by_modules: dict[tuple[str, ...], dict[str, Link]] = {}
+    by_modules: dict[tuple[str, ...], dict[str, WeightMapping]] = {}
     for name, kernel in mappings.items():
         for part in ("a", "b", "scale"):
             path = f"{name.removesuffix('.kernel')}.{adapter}.{part}"
             if path not in param_specs:
                 continue
-            mapping = Link(param_specs[path], kernel.modules)
+            mapping = WeightMapping(param_specs[path], kernel.modules)
             if part == "b":  # It has the kernel's rows.
                 mapping = replace(mapping, rows=kernel.rows, fused_rows=kernel.fused_rows)
             by_modules.setdefault(kernel.modules, {})[path] = mapping
     return by_modules.values()
 
 
-def term_readers(
+def adapter_readers(
     adapter: str,
-    factors: Mapping[str, Factors],
-    mappings: Mapping[str, Link],
+    factors: Mapping[str, LoraWeights],
+    mappings: Mapping[str, WeightMapping],
     param_specs: Mapping[str, ParamSpec],
 ) -> dict[str, Reader]:
     """Return readers of the stacked weights of `adapter`, from each HF module's `factors`."""
@@ -88,7 +90,7 @@ def term_readers(
 
 
 def _read_padded(
-    part: str, shape: tuple[int, ...], factors: Factors | None, index: Index
+    part: str, shape: tuple[int, ...], factors: LoraWeights | None, index: Index
 ) -> np.ndarray:
     """Read a block of `a`, `b` or `scale`, padded with zeros to the stack's largest rank."""
     padded = np.zeros(shape, np.float32)
@@ -100,19 +102,19 @@ def _read_padded(
     return padded[index]
 
 
-def joined_factors(
+def joined_weights(
     readers: Mapping[str, Reader],
-    mappings: Mapping[str, Link],
+    mappings: Mapping[str, WeightMapping],
     param_specs: Mapping[str, ParamSpec],
-) -> dict[str, Factors]:
+) -> dict[str, LoraWeights]:
     """Return each HF module's LoRA weights, with the frozen and the trained adapter joined.
 
     Ranks that only pad a stack are dropped.
     """
-    joined: dict[str, Factors] = {}
+    joined: dict[str, LoraWeights] = {}
     projections = (_lora_mappings(adapter, mappings, param_specs) for adapter in ADAPTER_NAMES)
     for parts in itertools.chain.from_iterable(projections):
-        by_part = (mapping.their_tensors(readers[name]) for name, mapping in parts.items())
+        by_part = (mapping.hf_tensors(readers[name]) for name, mapping in parts.items())
         for layer in zip(*by_part, strict=True):
             module = layer[0][0]
             arrays = collections.defaultdict(list)
@@ -128,5 +130,5 @@ def joined_factors(
             if frozen := joined.get(module):
                 a = np.concatenate([frozen.a.whole(), a])
                 b = np.concatenate([frozen.b.whole() * (frozen.scale / scale), b], axis=1)
-            joined[module] = Factors(Tensor.of(a), Tensor.of(b), scale)
+            joined[module] = LoraWeights(Tensor.of(a), Tensor.of(b), scale)
     return joined

@@ -19,7 +19,7 @@ from jaxrm.data.tokenization.settings import TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.reading.folder import ModelFolder
 from jaxrm.hf.reading.initial import InitialWeights
-from jaxrm.inference.loading import usual_reading
+from jaxrm.loading.opening import usual_reading
 from jaxrm.objectives.registry import make_objective
 from jaxrm.storage import files
 from jaxrm.storage.paths import locate
@@ -91,7 +91,7 @@ def _from_model(config: Config, initial: InitialWeights) -> tuple[Config, Inheri
     kept = _kept(vars(settings), chosen) if _has_format(initial, score_spec) else {}
     values = {f"data.{name}": value for name, value in kept.items() if hasattr(config.data, name)}
     if config.model.tune != "all":  # An adapter has learnt to fit its base's rounding.
-        values[_QUANTIZE] = initial.notes.get("quantize", "none")
+        values[_QUANTIZE] = initial.metadata.get("quantize", "none")
         chosen |= config.chosen(by_recipe=True) & {_QUANTIZE}
     if score_spec.question and make_objective(config.objective).reads_one_place:
         values[_QUESTION] = score_spec.question
@@ -119,7 +119,7 @@ def _has_format(initial: InitialWeights, score_spec: ScoreSpec) -> bool:
     """Return whether the model's trainer is known. A stock LM or classifier may be anyone's."""
     has_convention = score_spec.rates_steps or score_spec.ending == "eos"
     return bool(
-        score_spec.tokens_known or has_convention or initial.base.published or initial.head_file
+        score_spec.tokens_known or has_convention or initial.base.remote_code or initial.head_file
     )
 
 

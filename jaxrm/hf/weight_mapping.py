@@ -17,7 +17,7 @@ from jaxrm.parallel.sharding import ParamSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Link:
+class WeightMapping:
     """This maps one jaxrm weight to the HF tensors that hold its values.
 
     jaxrm stacks a weight over layers and MoE experts. So `names` has one tensor, one for each
@@ -44,7 +44,7 @@ class Link:
         return (self.fused_rows or self.shape[0], *self.shape[1:])
 
     @property
-    def their_shape(self) -> tuple[int, ...]:
+    def hf_shape(self) -> tuple[int, ...]:
         """Return the shape of one HF tensor as it is stored."""
         return self.fused_shape[::-1] if self.transposed else self.fused_shape
 
@@ -105,7 +105,7 @@ class Link:
         block[self.rows[inside] - index[0].start] = weight[(inside, *index[1:])]
         return block
 
-    def their_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
+    def hf_tensors(self, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the name and the values of each HF tensor, given a reader of the jaxrm weight."""
         return zip(self.names, map(Tensor.whole, self.tensors(read)), strict=True)
 
@@ -124,24 +124,24 @@ def _once(load: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
 
 def map_decoder_weights(
     family: Family, spec: DecoderSpec, param_specs: Mapping[str, ParamSpec]
-) -> dict[str, Link]:
+) -> dict[str, WeightMapping]:
     """Return the mapping to HF tensors of each of a decoder's weights."""
     return {name: _map_weight(family, spec, name, param_specs) for name in param_specs}
 
 
 def _map_weight(
     family: Family, spec: DecoderSpec, name: str, param_specs: Mapping[str, ParamSpec]
-) -> Link:
+) -> WeightMapping:
     """Return the mapping to HF tensors of the decoder's weight `name`."""
     param_spec = param_specs[name]
     _, top_module, *path = name.split(".")
     suffix = "bias" if name.endswith(".bias") else "weight"
     if top_module == "unembed":
-        return Link(param_spec, (f"{family.lm_head}.weight",))
+        return WeightMapping(param_spec, (f"{family.lm_head}.weight",))
     if param_spec.layers is None:
         module = ".".join([top_module, *path])
         hf_module = family.modules.get(module) or family.modules[module.rpartition(".")[0]]
-        return Link(param_spec, (f"{family.root}.{hf_module}.{suffix}",))
+        return WeightMapping(param_spec, (f"{family.root}.{hf_module}.{suffix}",))
 
     module = ".".join(part for part in path if not part.isdecimal())
     if module in family.layer_modules:  # The family gives this weight's full HF name.
@@ -154,7 +154,7 @@ def _map_weight(
     if "experts" in param_spec.axes:
         experts = range(param_spec.shape[1])
         hf_names = tuple(pattern.replace("*", str(i)) for pattern in hf_names for i in experts)
-    mapping = Link(param_spec, hf_names, transposed=family.conv1d and path[-1] == "kernel")
+    mapping = WeightMapping(param_spec, hf_names, transposed=family.conv1d and path[-1] == "kernel")
 
     # These weights, this one among them, share the HF tensor.
     fused = [name.replace(module, other) for other in family.slices_of(hf_module)]
