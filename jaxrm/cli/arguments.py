@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import tyro
 
+from jaxrm.cli import console
 from jaxrm.config.data_file import hint
 from jaxrm.config.recipes import load_config, recipe_names
 from jaxrm.config.run import Config
@@ -54,6 +55,7 @@ def call_with_flags(function: Callable[..., T], argv: Sequence[str], prog: str) 
             raise UserError(
                 f"{flag.partition('=')[0]} is a flag of training. Here it is --{short}."
             )
+    console.option_names.update(types)
     args = _with_boolean_values(argv, {name for name in types if types[name] == bool | None})
     return tyro.cli(function, args=args, prog=prog, config=_MARKERS)
 

@@ -8,6 +8,19 @@ import sys
 from collections.abc import Iterator
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_TRAINING_FLAG = re.compile(r"--(?:data|model)\.(\w+)")
+
+option_names: set[str] = set()
+"""The options of the running command, if it has its own and not those of training."""
+
+
+def respelt(message: str) -> str:
+    """Return `message` with training's flags, which advice names, as this command spells them."""
+
+    def own_flag(flag: re.Match[str]) -> str:
+        return f"--{flag[1].replace('_', '-')}" if flag[1] in option_names else flag[0]
+
+    return _TRAINING_FLAG.sub(own_flag, message)
 
 
 def plain(text: str) -> str:
@@ -16,14 +29,14 @@ def plain(text: str) -> str:
 
 
 def print_error(message: str) -> None:
-    print(f"jaxrm: error: {plain(message)}", file=sys.stderr)
+    print(f"jaxrm: error: {plain(respelt(message))}", file=sys.stderr)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time: while a progress bar shows, it stands in for stderr.
-        print(label + plain(record.getMessage()), file=sys.stderr, flush=True)
+        print(label + plain(respelt(record.getMessage())), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

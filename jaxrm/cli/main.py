@@ -37,6 +37,7 @@ USAGE = "usage: jaxrm COMMAND [--help] ...\n\n" + "\n".join(
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. Exit with 2 for a user's mistake, 1 for a failure, and 128 + N on signal N."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    console.option_names.clear()
     try:
         with _flushing(), console.logging_to_stderr():
             _run(command, arguments)

@@ -1,7 +1,10 @@
 """Write the report on some runs, for `jaxrm report` and for Python."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import pydantic
 
 from jaxrm.config.recipes import load_config
 from jaxrm.config.run import Config
@@ -15,13 +18,17 @@ from jaxrm.storage.paths import locate
 
 if TYPE_CHECKING:
     AnyConfig = str | Path | Config
-else:
+    Names = Name | Sequence[Name]
+else:  # The command line gives only texts.
     AnyConfig = TextOrObject
+    Names = pydantic.SkipValidation[list[str]]
 
 
 @checks_arguments
 def report(
-    *runs: Name,
+    runs: Names,
+    /,
+    *,
     output: Name | None = None,
     data: AnyRecords | None = None,
     config: AnyConfig | None = None,
@@ -33,7 +40,7 @@ def report(
     """Write runs' curves, scores and mistakes as one HTML page that needs no other file.
 
     Args:
-        runs: Run folders, finished or not.
+        runs: One run folder or several, finished or not.
         output: By default report.html, in the run or, if there are several, in the working folder.
         data: Labelled records to score. By default a run's first validation or test set.
         config: A config or a recipe to take those sets from, if a run's records were in memory, or
@@ -46,6 +53,7 @@ def report(
     Returns:
         The path of the page.
     """
+    runs = [runs] if isinstance(runs, str | Path) else runs
     if not runs:
         raise UserError("Name at least one run folder.")
     read = [read_run(locate(path)) for path in runs]

@@ -237,8 +237,9 @@ def test_the_command_prints_tables_and_counts_what_it_lost(stranger, tmp_path, c
     argv = "eval", stranger, f"{one},{two}", "--columns", "chosen=good,rejected=bad"
     argv += "--max-length", 14, "--cpu-devices", 1
     status, _, err = runs.command(capsys, *argv)
-    assert (status, "line 14" in err, "--data.skip_bad_records" in err) == (2, True, True)
-    status, out, err = runs.command(capsys, *argv, "--data.skip_bad_records")
+    assert (status, "line 14" in err, "--skip-bad-records" in err) == (2, True, True)
+    assert "Here it is --skip-bad" in runs.command(capsys, *argv, "--data.skip_bad_records")[2]
+    status, out, err = runs.command(capsys, *argv, "--skip-bad-records")
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines()[::-1] if line}
     assert (rows["count"], rows["truncated"], rows["dropped"]) == (["13"], ["2"], ["2"])
     assert (rows[one][0], rows[r"\x1b[2J"][:2]) == ("12", ["x", "1"])

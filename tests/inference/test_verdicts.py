@@ -187,7 +187,7 @@ def test_a_plain_language_model_is_a_reward_only_on_request(tiny):
     [
         ("causal", {"verdict_tokens": ("n", "Yes")}, r"one token, and is \['Y', 'e', 's'\]"),
         ("causal", {"verdict_tokens": ("y", "y")}, "the same token"),
-        ("causal", {"verdict_tokens": "ny"}, "takes two words"),
+        ("causal", {"verdict_tokens": "ny"}, "a list of two"),
         ("causal", {"verdict_prompt": QUESTION}, "needs --verdict-tokens"),
         ("sequence", VERDICT, "has a head"),
     ],

@@ -154,7 +154,7 @@ def test_a_save_whose_checksums_fail_is_not_committed(config, run, monkeypatch):
 
 
 def test_after_sigterm_a_run_returns_and_the_next_does_not_start(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(signals, "_of_the_process", signals.StopRequest())
+    monkeypatch.setattr(signals, "_process_request", signals.StopRequest())
     summary = jaxrm.train(config, lambda line, steps: raise_signal(SIGTERM))
     assert (summary["finished"], summary["signal"]) == (False, SIGTERM)
     with pytest.raises(jaxrm.RunError, match="asked to end"):
