@@ -29,7 +29,7 @@ _ENDINGS_OF_MODELS = ("reply_start", "before_pad", "eos")
 
 @dataclasses.dataclass(frozen=True)
 class Inherited:
-    """What a run keeps of its checkpoint, or of the model that it starts from, beside a config."""
+    """The input format that a run keeps from its checkpoint or its model, beside its config."""
 
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Some fields of `TokenizationSettings`."""

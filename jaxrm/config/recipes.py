@@ -19,7 +19,7 @@ def recipe_names() -> list[str]:
 
 
 def load_config(name: str | Path) -> Config:
-    """A recipe, a YAML or JSON file, or a Python file that defines `get_config()`."""
+    """Load a recipe by name, a YAML or JSON file, or a Python file that defines `get_config()`."""
     return _load(name, f"--config {name}", ())
 
 

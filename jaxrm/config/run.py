@@ -133,7 +133,7 @@ _UNWANTED = ("ties", "rejected_reward", "clipped_share")
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Section):
-    """When a run validates, and which metric picks its best model."""
+    """The settings of validation, and the metric that picks the best model."""
 
     every: Count | None = None
     """Steps between validations; by default, an epoch. The last step is always validated."""
@@ -162,7 +162,7 @@ class EvalConfig(Section):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Section):
-    """When a run saves checkpoints, and how many it keeps."""
+    """The intervals between checkpoints, and the number that are kept."""
 
     every: Whole | None = None
     """Steps between checkpoints. The best model, the last step and a stop are always saved."""
@@ -178,7 +178,7 @@ class CheckpointConfig(Section):
 
 @dataclasses.dataclass(frozen=True)
 class LogConfig(Section):
-    """Where the metrics go, besides `metrics.jsonl`."""
+    """The loggers that get the metrics, besides `metrics.jsonl`."""
 
     tensorboard: bool = False
     """Also write the metrics to tensorboard/ in the run folder. Needs the extra `tensorboard`."""

@@ -1,4 +1,4 @@
-"""How a trained model is loaded. Each field is a flag of the commands, and a keyword in Python."""
+"""These options say how a model is loaded. Each is a command's flag, and a keyword in Python."""
 
 import dataclasses
 import typing
@@ -44,7 +44,7 @@ class DeviceOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions(DeviceOptions):
-    """How any model is loaded, and how its texts are tokenized."""
+    """The options that load any model, and that tokenize its texts."""
 
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a text. By default, what the model trained with."""
@@ -63,7 +63,7 @@ class LoadOptions(DeviceOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreOptions(LoadOptions):
-    """How a model that scores is loaded, and what its score is."""
+    """The options that load a model to score with, and that define its score."""
 
     truncate: Side | None = None
     """Whether a longer text loses its start, its end or its middle. By default as in training."""

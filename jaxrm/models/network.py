@@ -21,7 +21,7 @@ from jaxrm.parallel.sharding import TOKEN_AXES
 
 
 class Outputs(NamedTuple):
-    """What a network computes. A field is None if the batch has no read-outs of its sort."""
+    """A network's results. A field is None if the batch has no read-outs of its sort."""
 
     scores: Float[Array, "rows reads outputs"] | None = None
     token_losses: Float[Array, "rows reads"] | None = None

@@ -1,4 +1,4 @@
-"""What a checkpoint or an export says of its loss, which is enough to use it without that code."""
+"""Describe a loss in a checkpoint or an export, so that the model is used without its code."""
 
 import dataclasses
 import os

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -201,11 +202,10 @@ class _FirstOfEach(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._seen: set[Any] = set()
+        self._seen: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        words = (arg for arg in record.args or () if isinstance(arg, str))
-        kind = record.msg, *(word for word in words if not any(map(str.isdigit, word)))
+        kind = re.sub(r"[\d,]+", "", record.getMessage())
         is_new = kind not in self._seen
         self._seen.add(kind)
         return is_new

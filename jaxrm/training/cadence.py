@@ -1,4 +1,4 @@
-"""At which steps a run validates and saves, and whether its disk has room for those saves."""
+"""Decide at which steps a run validates and saves, and whether its disk has room for that."""
 
 from jaxrm.checkpoints.checkpoint import saved_steps
 from jaxrm.checkpoints.retention import missing_space

@@ -1,4 +1,4 @@
-"""Which changes a run can resume with, and the refusal of all others."""
+"""Decide which changes a run can resume with, and refuse all others."""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,4 @@
-"""Whether a checkpoint belongs to a model and an optimizer, so that training can go on from it."""
+"""Check that a checkpoint belongs to a model and an optimizer, before training goes on."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a run would hold on each device, from its config and the model's `config.json` alone."""
+"""Plan what a run would hold on each device, from its config and the model's `config.json`."""
 
 import dataclasses
 import math
