@@ -51,6 +51,13 @@ def plain_name(code: Any) -> str:
     return stored_name(code).removesuffix(_FROM_PYTHON).removesuffix(_NOT_LOADED)
 
 
+def without_file(code: Any) -> str:
+    """Return a name by which a loss or a layout is compared, wherever its file lies."""
+    is_users = not isinstance(code, str) or names_code(code) or is_missing(code)
+    name = plain_name(code)
+    return f"your own {name.rpartition(':')[2]}" if is_users else name
+
+
 def load_object(name: str, flag: str) -> Any:
     """Return the object that `file.py:name` names. Error messages begin with `flag`."""
     file, _, attribute = name.rpartition(":")

@@ -174,7 +174,7 @@ class Checkpoint:
         arrays = hosts.together(
             lambda: place_all(param_specs, self.readers(group, checked=False), mesh)
         )
-        if self.version > 1:
+        if self.version > 1 and arrays:  # Plain SGD has no state.
             sums = jax.device_get(device_checksums(arrays, param_specs, self.version))
             for name, actual in sums.items():
                 verify_checksum(

@@ -41,13 +41,8 @@ def parse_config(argv: Sequence[str], prog: str) -> Config:
     return default.override({k: v for k, v in parsed.flatten().items() if k in given})
 
 
-def parse_options(options: type[T], argv: Sequence[str], prog: str) -> T:
-    """Return a dataclass of options, with a flag for each field."""
-    return call_with_flags(options, argv, prog)
-
-
 def call_with_flags(function: Callable[..., T], argv: Sequence[str], prog: str) -> T:
-    """Call `function`, with a flag for each of its parameters and its docstring as the help."""
+    """Call a function or a dataclass, with a flag for each parameter and its docstring as help."""
     types = typing.get_type_hints(function)
     for flag in filter(re.compile(r"--(data|model)\.").match, argv):
         if (name := _field(flag).partition(".")[2]) in types:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import tyro
 
-from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.arguments import call_with_flags
 from jaxrm.cli.console import plain
 from jaxrm.cli.scoring import FileArguments
 from jaxrm.config.recipes import load_config
@@ -48,7 +48,7 @@ class Options(FileArguments):
 
 
 def main(argv: list[str]) -> None:
-    options = parse_options(Options, argv, "jaxrm eval")
+    options = call_with_flags(Options, argv, "jaxrm eval")
     fields = ("layout", "columns", "attributes", "skip_bad_records")
     engine, against = _engines(options)
     metrics = evaluate(

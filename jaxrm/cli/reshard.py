@@ -6,7 +6,7 @@ from typing import Literal
 import tyro
 
 from jaxrm.checkpoints.reshard import Target, reshard
-from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.arguments import call_with_flags
 from jaxrm.cli.console import plain
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.sections import Count, checked_argument
@@ -35,7 +35,7 @@ class Options:
 
 
 def main(argv: list[str]) -> None:
-    options = parse_options(Options, argv, "jaxrm reshard")
+    options = call_with_flags(Options, argv, "jaxrm reshard")
     devices = checked_argument("--cpu-devices", options.cpu_devices, Count | None)
     mesh = MeshShape.parse(options.mesh, devices)
     source, output = locate(options.source), locate(options.output)

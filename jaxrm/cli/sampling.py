@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.arguments import call_with_flags
 from jaxrm.cli.progress import progress_display
 from jaxrm.data.forms import with_line_breaks
 from jaxrm.errors import UserError
@@ -71,7 +71,7 @@ class GenerateOptions(PolicyOptions, GenerateParams):
 
 
 def generate(argv: list[str]) -> None:
-    options = parse_options(GenerateOptions, argv, "jaxrm generate")
+    options = call_with_flags(GenerateOptions, argv, "jaxrm generate")
     if bool(options.file) == (options.prompt is not None):
         raise UserError("Give either a file of records or --prompt.")
     settings, policy = options.settings(GenerateParams), options.policy()
@@ -95,7 +95,7 @@ class LabelOptions(PolicyOptions, LabelParams):
 def label(argv: list[str]) -> None:
     from jaxrm.solving import commands
 
-    options = parse_options(LabelOptions, argv, "jaxrm label")
+    options = call_with_flags(LabelOptions, argv, "jaxrm label")
     settings, policy = options.settings(LabelParams), options.policy()
     with progress_display() as display:
         for result in commands.label(
@@ -139,7 +139,7 @@ def search(argv: list[str]) -> None:
     from jaxrm.solving import commands
     from jaxrm.solving.verifier import open_verifier
 
-    options = parse_options(SearchOptions, argv, "jaxrm search")
+    options = call_with_flags(SearchOptions, argv, "jaxrm search")
     settings, policy = options.settings(SearchParams), options.policy()
     loading = {name: getattr(options, name) for name in _SHARED_FLAGS + _VERIFIER_FLAGS}
     loading |= {name: getattr(options, f"verifier_{name}") for name in _PREFIXED_FLAGS}

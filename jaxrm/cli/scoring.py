@@ -9,7 +9,7 @@ from typing import Literal
 
 import tyro
 
-from jaxrm.cli.arguments import parse_options
+from jaxrm.cli.arguments import call_with_flags
 from jaxrm.cli.imports import import_transformers_without_torch
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
@@ -52,7 +52,7 @@ class ScoreCommand(FileArguments):
 
 
 def score(argv: list[str]) -> None:
-    options = parse_options(ScoreCommand, argv, "jaxrm score")
+    options = call_with_flags(ScoreCommand, argv, "jaxrm score")
     import_transformers_without_torch()
     engine = InferenceEngine(options.model, **ScoreOptions.among(options))
     tally = engine.tally()
@@ -79,7 +79,7 @@ class ServeCommand(ServerConfig, ModelArguments):
 
 
 def serve(argv: list[str]) -> None:
-    options = parse_options(ServeCommand, argv, "jaxrm serve")
+    options = call_with_flags(ServeCommand, argv, "jaxrm serve")
     import_transformers_without_torch()
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise UserError("The server needs an extra: pip install 'jaxrm[serve]'.")

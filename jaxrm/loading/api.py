@@ -99,7 +99,10 @@ def load_model(
         return new_model(config, names, lm_head)
     _refuse_other_structure(config, names, source)
     own = {key: config.flatten()[key] for key in _OF_THIS_MACHINE}
-    return saved_model(source, source.config.override(own))
+    model = saved_model(source, source.config.override(own))
+    if lm_head not in (None, model.definition.logits):
+        raise _other_structure(source, "lm_head", not lm_head)
+    return model
 
 
 def new_model(config: Config, outputs: tuple[str, ...] | None, lm_head: bool | None) -> Model:
@@ -123,6 +126,9 @@ def new_model(config: Config, outputs: tuple[str, ...] | None, lm_head: bool | N
     if outputs and (initial.head is None or definition.replaces_head):
         # Until a trainer says otherwise, its texts are tokenized as `transformers` would.
         score_spec, objective = ScoreSpec(outputs, tokens_known=False), {}
+    elif outputs and outputs != _numbered(len(outputs)):
+        refuse_moved_outputs(score_spec.outputs, outputs)
+        score_spec = dataclasses.replace(score_spec, outputs=outputs)
     # Whether a verdict's question is kept depends on the objective, so a trainer decides that.
     loaded = dataclasses.replace(resolved.model, verdict_prompt=config.model.verdict_prompt)
     config = dataclasses.replace(config, model=loaded)
@@ -163,11 +169,25 @@ def _output_names(outputs: Any) -> tuple[str, ...] | None:
     if outputs is None:
         return None
     if type(outputs) is int and outputs > 0:
-        return ("score",) if outputs == 1 else tuple(f"LABEL_{i}" for i in range(outputs))
+        return _numbered(outputs)
     names = (outputs,) if isinstance(outputs, str) else outputs
     if not (isinstance(names, Sequence) and names and all(isinstance(n, str) for n in names)):
         raise UserError(f"outputs should be a number from 1, or a list of names, not {outputs!r}.")
+    if len(set(names)) < len(names):
+        raise UserError(f"outputs has a name twice: {outputs!r}.")
     return tuple(names)
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return ("score",) if count == 1 else tuple(f"LABEL_{i}" for i in range(count))
+
+
+def refuse_moved_outputs(before: Sequence[str], now: Sequence[str]) -> None:
+    """Refuse new names for a head's outputs, if one of the old names would mean another output."""
+    if any(name in before and before[place] != name for place, name in enumerate(now)):
+        raise UserError(
+            f"The model's outputs are {', '.join(before)}, in that order, and not {', '.join(now)}."
+        )
 
 
 def _refuse_other_structure(
@@ -181,11 +201,15 @@ def _refuse_other_structure(
         if given[key] not in (usual[key], own[key])
     }
     width = len(saved.progress.output_names) * any(n.startswith("head.") for n in saved.param_specs)
-    if outputs and len(outputs) != width:
-        differing = {"outputs": width or None}
+    own_names = saved.progress.output_names if width else None
+    if outputs and outputs not in (_numbered(width), tuple(own_names or ())):
+        differing = {"outputs": own_names}
     if differing:
-        key = min(differing)
-        raise UserError(
-            f"{saved.folder} is a checkpoint with {key}={differing[key]!r}. To change that, export "
-            "it, and load the export."
-        )
+        raise _other_structure(saved, *min(differing.items()))
+
+
+def _other_structure(saved: Checkpoint, argument: str, value: Any) -> UserError:
+    return UserError(
+        f"{saved.folder} is a checkpoint with {argument}={value!r}. To change that, export it, and "
+        "load the export."
+    )

@@ -6,10 +6,10 @@ as with a verdict's question. What the user has chosen comes first.
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrm.checkpoints.arrays import STATE_FILE
-from jaxrm.checkpoints.checkpoint import Checkpoint
+from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.opening import model_source, saved_settings
 from jaxrm.checkpoints.run_folder import RunFolder
 from jaxrm.config.inputs import Inherited
@@ -30,8 +30,15 @@ _FORMAT = [f.name for f in dataclasses.fields(TokenizationSettings) if f.name no
 _QUESTION, _QUANTIZE = "model.verdict_prompt", "model.quantize"
 
 
+class History(NamedTuple):
+    """The settings and the progress with which a model has trained so far."""
+
+    config: Config
+    progress: Progress
+
+
 def inherit(
-    config: Config, saved: Checkpoint | None = None, base: ModelFolder | None = None
+    config: Config, saved: Checkpoint | History | None = None, base: ModelFolder | None = None
 ) -> tuple[Config, ModelFolder, Inherited]:
     """Return `config` with its paths and inherited values, its model, and what no field holds.
 
@@ -67,7 +74,7 @@ def exported(name: str, advice: str = "") -> str:
     return str(source)
 
 
-def _from_checkpoint(config: Config, saved: Checkpoint) -> tuple[Config, Inherited]:
+def _from_checkpoint(config: Config, saved: Checkpoint | History) -> tuple[Config, Inherited]:
     progress, before = saved.progress, saved.config.flatten()
     names = [*(f"data.{name}" for name in _FORMAT), _QUESTION, _QUANTIZE]
     values = {name: before[name] for name in names if name in before}

@@ -148,9 +148,8 @@ class Model(nnx.Module):
         readers = exact.initial_readers(setup.config.train.seed) if exact.frozen else {}
         weights = weights_of(self.network)
         readers |= {name: _reader(weights[name]) for name in exact.trainable}
-        step = setup.progress.step if setup.progress else None
         objective = dict(setup.objective)
-        return TrainedModel(exact, readers, setup.tokenization, setup.score_spec, objective, step)
+        return TrainedModel(exact, readers, setup.tokenization, setup.score_spec, objective)
 
     def _compute(self, ids: Any, lengths: Any, hidden: bool) -> Array:
         ids, lengths = self._checked_inputs(ids, lengths)

@@ -33,7 +33,7 @@ _FLAGS = [f.name for f in dataclasses.fields(ObjectiveConfig) if f.name not in (
 """The options of the built-in objectives."""
 
 
-def is_built_in(name: object) -> bool:
+def names_built_in(name: object) -> bool:
     return isinstance(name, str) and name in _BUILT_IN
 
 
@@ -44,12 +44,14 @@ def make_objective(config: ObjectiveConfig) -> Objective:
     for flag in _FLAGS:
         default = getattr(ObjectiveConfig, flag)
         if flag not in obeyed and getattr(config, flag) != default:
-            advice = "" if is_built_in(config.name) else " Your own loss takes --objective.options."
+            advice = (
+                "" if names_built_in(config.name) else " Your own loss takes --objective.options."
+            )
             raise UserError(
                 f"--objective.{flag} does not apply to the objective {name}. Leave it at "
                 f"{default}.{advice}"
             )
-    if not is_built_in(config.name):
+    if not names_built_in(config.name):
         return _users_own(config)
     if config.options:
         raise UserError(
@@ -72,7 +74,7 @@ def _built_in_class(name: str) -> type[Objective]:
 
 
 def _flags_of(name: object) -> list[str]:
-    if not (isinstance(name, str) and is_built_in(name)):
+    if not (isinstance(name, str) and names_built_in(name)):
         return []
     return list(inspect.signature(_built_in_class(name)).parameters)
 

@@ -10,7 +10,7 @@ from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.config import ObjectiveConfig
-from jaxrm.objectives.registry import is_built_in, make_objective
+from jaxrm.objectives.registry import make_objective, names_built_in
 from jaxrm.sections import from_json
 
 _TRAITS = "traits"
@@ -38,7 +38,7 @@ def describe(config: ObjectiveConfig, objective: Objective) -> dict[str, Any]:
     name = user_code.stored_name(config.name)
     name = os.path.basename(name)  # An export may be published, and names no local folder.
     settings = dataclasses.asdict(dataclasses.replace(config, name=name))
-    if is_built_in(name):
+    if names_built_in(name):
         return settings
     shared = ("kinds", "scale", "per_token", "uses_head", "uses_logits")
     traits = {key: getattr(objective, key) for key in shared}
@@ -49,7 +49,7 @@ def describe(config: ObjectiveConfig, objective: Objective) -> dict[str, Any]:
 def stored_objective(saved: Mapping[str, Any]) -> Objective:
     """Return the objective that `describe` has saved. No code that it names is run."""
     name = saved.get("name", ObjectiveConfig.name)
-    if not is_built_in(name):
+    if not names_built_in(name):
         return StoredObjective(str(name), saved.get(_TRAITS, {}))
     return make_objective(from_json(ObjectiveConfig, saved))
 

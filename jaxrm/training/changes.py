@@ -57,10 +57,10 @@ def _origin_fingerprint(job: TrainingJob) -> str:
     """Return a hash of the model's config, and of one row of each weight before it trained."""
     digest = hashlib.sha256((job.definition.base.folder / "config.json").read_bytes())
     readers = job.definition.initial_readers(job.config.train.seed)
-    for name, param_spec in sorted(job.definition.trainable.items()):
+    for name, spec in sorted(job.definition.trainable.items()):
         row = (
-            *(slice(n // 2, n // 2 + 1) for n in param_spec.shape[:-1]),
-            slice(0, param_spec.shape[-1]),
+            *(slice(n // 2, n // 2 + 1) for n in spec.shape[:-1]),
+            slice(0, spec.shape[-1]),
         )
         digest.update(np.asarray(readers[name](row), np.float32).tobytes())
     return digest.hexdigest()
@@ -165,7 +165,10 @@ def _differing(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
     saved, asked = checkpoint.config.flatten(), job.config.flatten()
     for name in ("objective.name", "data.layout"):
         # A user's code is compared by what it does, so its file may move.
-        saved[name], asked[name] = _without_file(saved[name]), _without_file(asked[name])
+        saved[name], asked[name] = (
+            user_code.without_file(saved[name]),
+            user_code.without_file(asked[name]),
+        )
     fixed = [name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE)]
     if bool(asked["optim.transformation"]) != bool(saved["optim.transformation"]):
         fixed.append("optim.transformation")
@@ -174,12 +177,6 @@ def _differing(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
         for name in sorted(fixed)
         if asked[name] != saved[name]
     }
-
-
-def _without_file(code: object) -> str:
-    is_users = not isinstance(code, str) or user_code.names_code(code) or user_code.is_missing(code)
-    name = user_code.plain_name(code)
-    return f"your own {name.rpartition(':')[2]}" if is_users else name
 
 
 def _reads_data(name: str) -> bool:

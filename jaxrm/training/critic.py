@@ -1,5 +1,6 @@
 """A value model for the user's own RL loop."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,7 +16,7 @@ from jaxrm.data.layouts.rollouts import Rollout
 from jaxrm.data.record import Record
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
-from jaxrm.hf.writing.export import Format
+from jaxrm.hf.writing.export import Format, export
 from jaxrm.loading.api import new_model, saved_model
 from jaxrm.loading.inheritance import exported
 from jaxrm.loading.model import Model, StoredType
@@ -23,6 +24,7 @@ from jaxrm.loading.options import ComputeType, Quantize
 from jaxrm.models.config import ModelConfig
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.objectives.config import ObjectiveConfig
+from jaxrm.parallel import hosts
 from jaxrm.storage.paths import locate
 from jaxrm.training.saving import save_in_folder
 from jaxrm.training.trainer import Trainer
@@ -199,7 +201,8 @@ class Critic:
             format: With "adapter", LoRA weights are not merged in.
             dtype: The type of the stored weights.
         """
-        self._trainer.model.export(folder, format=format, dtype=dtype)
+        trained = dataclasses.replace(self._trainer.model.as_trained(), step=self._trainer.steps)
+        hosts.on_primary(lambda: export(trained, locate(folder), dtype, format))
 
     def _read(self, rollouts: Rollouts, to_learn: bool) -> list[tuple[Example, Bools]]:
         """Return each rollout as an example, and which ids of its response are not padding."""

@@ -29,6 +29,8 @@ MUON_RMS = 0.2
 POLYNOMIAL_END = 1e-7
 QUADRATIC_STRETCH = 1.2
 """`quadratic` decays over this many times the run's length, so it ends above zero."""
+_TRIAL_STEPS = 512
+"""A user's optimizer is tried for so many steps, to get past a warm-up or `optax.MultiSteps`."""
 AHEAD = 1024
 """Rates are computed for this many steps at once, since each call waits for the device."""
 
@@ -69,10 +71,8 @@ def _schedule(schedule: Schedule, warmup: int, total: int, cycles: int) -> Calla
     return jax.jit(shares)
 
 
-def transformation(
-    config: OptimConfig, param_spec: ParamSpec, lr: Any
-) -> optax.GradientTransformation:
-    decay = config.weight_decay * param_spec.decays
+def transformation(config: OptimConfig, spec: ParamSpec, lr: Any) -> optax.GradientTransformation:
+    decay = config.weight_decay * spec.decays
     if callable(config.transformation):
         return config.transformation(lr)
     if config.transformation:
@@ -84,30 +84,28 @@ def transformation(
         return optax.lion(lr, config.beta1, config.beta2, weight_decay=decay)
     if (
         config.name == "muon"
-        and param_spec.stacked
-        and param_spec.decays
-        and len(param_spec.axes) == param_spec.stacked + 2
+        and spec.stacked
+        and spec.decays
+        and len(spec.axes) == spec.stacked + 2
     ):
         return optax.contrib.muon(lr, weight_decay=decay, consistent_rms=MUON_RMS)
     return optax.adamw(lr, config.beta1, config.beta2, config.eps, weight_decay=decay)
 
 
 @functools.lru_cache(1024)
-def _state_of(
-    config: OptimConfig, name: str, param_spec: ParamSpec
-) -> tuple[dict[str, ParamSpec], Any]:
+def _state_of(config: OptimConfig, name: str, spec: ParamSpec) -> tuple[dict[str, ParamSpec], Any]:
     """Return the specs of one weight's state, in the order of its leaves, and its structure."""
-    n = param_spec.stacked
-    matrix = jax.ShapeDtypeStruct(param_spec.shape[n:], param_spec.dtype)
-    state = jax.eval_shape(transformation(config, param_spec, config.lr).init, {name: matrix})
+    n = spec.stacked
+    matrix = jax.ShapeDtypeStruct(spec.shape[n:], spec.dtype)
+    state = jax.eval_shape(transformation(config, spec, config.lr).init, {name: matrix})
     param_specs = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
         alike = leaf.shape == matrix.shape
         param_specs[".".join([name, *(key for key in keys if key != name)])] = dataclasses.replace(
-            param_spec,
-            shape=param_spec.shape[:n] + leaf.shape,
-            axes=param_spec.axes if alike else param_spec.axes[:n] + (None,) * leaf.ndim,
+            spec,
+            shape=spec.shape[:n] + leaf.shape,
+            axes=spec.axes if alike else spec.axes[:n] + (None,) * leaf.ndim,
             dtype=leaf.dtype,
             over_dp=alike,
         )
@@ -127,31 +125,28 @@ class Optimizer:
             _check_own(config.transformation, weights)
         self.param_specs = state_specs(config, weights)
         self.shardings = {
-            name: param_spec.abstract(mesh).sharding
-            for name, param_spec in self.param_specs.items()
+            name: spec.abstract(mesh).sharding for name, spec in self.param_specs.items()
         }
         self.init = jax.jit(self._init, out_shardings=self.shardings)
 
     def _init(self, weights: Arrays) -> Arrays:
         state: dict[str, jax.Array] = {}
-        for name, param_spec in self.weights.items():
-            init = _each_matrix(
-                transformation(self.config, param_spec, self.config.lr).init, param_spec
-            )
-            leaves = jax.tree.leaves(init({name: weights[name][whole(param_spec.shape)]}))
-            state |= dict(zip(_state_of(self.config, name, param_spec)[0], leaves, strict=True))
+        for name, spec in self.weights.items():
+            init = _each_matrix(transformation(self.config, spec, self.config.lr).init, spec)
+            leaves = jax.tree.leaves(init({name: weights[name][whole(spec.shape)]}))
+            state |= dict(zip(_state_of(self.config, name, spec)[0], leaves, strict=True))
         return {
-            k: _padded(state[k], param_spec.padded_shape(self.mesh))
-            for k, param_spec in self.param_specs.items()
+            k: _padded(state[k], spec.padded_shape(self.mesh))
+            for k, spec in self.param_specs.items()
         }
 
     def apply(
         self, name: str, arrays: Arrays, gradient: jax.Array, scale: Any, lr: Any, finite: Any
     ) -> Arrays:
         """Return the weight `name` and its state, after a step of `scale * gradient`."""
-        param_spec = self.weights[name]
-        own, structure = _state_of(self.config, name, param_spec)
-        param_specs, rule = [param_spec, *own.values()], transformation(self.config, param_spec, lr)
+        spec = self.weights[name]
+        own, structure = _state_of(self.config, name, spec)
+        param_specs, rule = [spec, *own.values()], transformation(self.config, spec, lr)
 
         def move(gradient: jax.Array, weight: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
             state = structure.unflatten(leaves)
@@ -161,9 +156,9 @@ class Optimizer:
         def step(gradient: jax.Array, old: list[jax.Array]) -> list[jax.Array]:
             cut = [
                 a[whole(s.shape)]
-                for a, s in zip([gradient, *old], [param_spec, *param_specs], strict=True)
+                for a, s in zip([gradient, *old], [spec, *param_specs], strict=True)
             ]
-            new = zip(_each_matrix(move, param_spec)(*cut), old, strict=True)
+            new = zip(_each_matrix(move, spec)(*cut), old, strict=True)
             return [jnp.where(finite, _padded(a, b.shape).astype(b.dtype), b) for a, b in new]
 
         def step_layer(i: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
@@ -175,17 +170,13 @@ class Optimizer:
             return [lax.dynamic_update_slice_in_dim(stack, one, i, 0) for stack, one in new]
 
         old = [arrays[key] for key in (name, *own)]
-        looped = param_spec.stacked and 4 * np.prod(param_spec.shard_shape(self.mesh)) > LOOP_BYTES
-        new = (
-            lax.fori_loop(0, param_spec.shape[0], step_layer, old)
-            if looped
-            else step(gradient, old)
-        )
+        looped = spec.stacked and 4 * np.prod(spec.shard_shape(self.mesh)) > LOOP_BYTES
+        new = lax.fori_loop(0, spec.shape[0], step_layer, old) if looped else step(gradient, old)
         return dict(zip((name, *own), new, strict=True))
 
 
-def _each_matrix(function: Callable[..., Any], param_spec: ParamSpec) -> Callable[..., Any]:
-    for _ in range(param_spec.stacked):
+def _each_matrix(function: Callable[..., Any], spec: ParamSpec) -> Callable[..., Any]:
+    for _ in range(spec.stacked):
         function = jax.vmap(function)
     return function
 
@@ -198,33 +189,34 @@ def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _check_own(make: Callable[[Any], Any], param_specs: Mapping[str, ParamSpec]) -> None:
     """Refuse a transformation whose result would change because it gets one weight at a time."""
     rule, rng = make(0.1), np.random.default_rng(0)
-    shapes = {
-        name: (2,) * (len(param_spec.shape) - param_spec.stacked)
-        for name, param_spec in param_specs.items()
-    }
-    weights, gradients = (
-        {name: rng.normal(0, size, shape).astype("float32") for name, shape in shapes.items()}
-        for size in (1, 1e3)
-    )
+    shapes = {name: (2,) * (len(spec.shape) - spec.stacked) for name, spec in param_specs.items()}
+    weights = {name: rng.normal(size=shape).astype("float32") for name, shape in shapes.items()}
+    gradients = {name: rng.normal(size=shape).astype("float32") for name, shape in shapes.items()}
+    sizes = 10 ** rng.uniform(-1, 3, _TRIAL_STEPS).astype("float32")
 
-    def trial(*names: str) -> dict[str, jax.Array]:
-        """Return the updates of two steps and the last state, by their paths."""
-        own, updates = {name: weights[name] for name in names}, []
-        state = rule.init(own)
-        for step in ({name: gradients[name] for name in names}, own):
-            update, state = rule.update(step, state, own)
-            updates.append(update)
-        leaves = jax.tree.leaves_with_path((updates, state))
-        return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+    def updates_of(*names: str) -> Arrays:
+        own = {name: weights[name] for name in names}
 
-    joint, apart = jax.jit(lambda: (trial(*param_specs), {n: trial(n) for n in param_specs}))()
-    for name, alone in apart.items():
-        for path, value in alone.items():
-            if repr(name) in path and not np.allclose(
-                joint[path], value, rtol=1e-3, atol=1e-3 * np.abs(value).max()
-            ):
-                raise UserError(
-                    f"The optimizer is given one matrix at a time, but its update of {name} "
-                    "depends on other weights. To clip the gradient's global norm, use "
-                    "--optim.clip, or a Trainer's `clip`."
-                )
+        def step(state: Any, size: jax.Array) -> tuple[Any, Arrays]:
+            update, state = rule.update({n: size * gradients[n] for n in names}, state, own)
+            return state, update
+
+        return lax.scan(step, rule.init(own), sizes)[1]
+
+    def both_ways() -> tuple[Arrays, Arrays]:
+        return updates_of(*shapes), {name: updates_of(name)[name] for name in shapes}
+
+    try:
+        together, alone = jax.device_get(jax.jit(both_ways)())
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            "The optimizer must work on a dict with one matrix, and take only the gradient, its "
+            f"state and the weights. This one fails: {str(error).splitlines()[0]}"
+        ) from None
+    for name, updates in alone.items():
+        if not np.allclose(together[name], updates, rtol=1e-3, atol=1e-3 * np.abs(updates).max()):
+            raise UserError(
+                f"The optimizer is given one matrix at a time, but its update of {name} depends on "
+                "other weights. If it clips the gradient's global norm, use --optim.clip or a "
+                "Trainer's `clip` for that."
+            )

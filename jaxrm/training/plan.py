@@ -180,19 +180,15 @@ class Plan:
         lean = dataclasses.replace(self, execution=full_remat)
         # What remat keeps for the backward pass is kept in float32.
         total = (self.footprint.activations - lean.footprint.activations) // size * widening
-        for param_spec in self.definition.param_specs.values():
-            shard = math.prod(param_spec.shard_shape(self.mesh))
-            if param_spec.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
+        for spec in self.definition.param_specs.values():
+            shard = math.prod(spec.shard_shape(self.mesh))
+            if spec.dtype.itemsize == 2:  # A float32 copy of each frozen 16-bit weight.
                 total += 4 * shard
-            if (
-                param_spec.layers
-                and WEIGHT_AXES in param_spec.mesh_axes
-                and self.mesh.weight_shards > 1
-            ):
-                one_layer = shard // len(param_spec.layers)
+            if spec.layers and WEIGHT_AXES in spec.mesh_axes and self.mesh.weight_shards > 1:
+                one_layer = shard // len(spec.layers)
                 # A gather that is widened, and a gradient that is summed whole and then cut.
                 total += widening * one_layer * self.mesh.weight_shards
-                total += 4 * one_layer * (self.mesh.weight_shards - 1) * param_spec.trainable
+                total += 4 * one_layer * (self.mesh.weight_shards - 1) * spec.trainable
         return total
 
 

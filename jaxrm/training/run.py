@@ -188,7 +188,7 @@ def _check_folder(job: TrainingJob, folder: RunFolder) -> None:
 
 def _describe(job: TrainingJob) -> None:
     forward, model = job.forward, job.definition
-    trained = sum(param_spec.nbytes // 4 for param_spec in model.trainable.values())
+    trained = sum(spec.nbytes // 4 for spec in model.trainable.values())
     logger.info(
         "Training %.1fM weights of %s in %s on the mesh %s: %d examples, %d steps.",
         trained / 1e6,

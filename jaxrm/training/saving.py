@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from jaxrm.training.trainer import Trainer
 
 LINEAGE = "critic"
-"""The key of the fingerprint that a trainer gets when it is made, and keeps through every load."""
+"""The stored key of the fingerprint that a trainer gets when it is made, and keeps through every
+load. Critics were the first to have one."""
 
 
 def lineage_of(saved: Checkpoint) -> str:

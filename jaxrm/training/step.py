@@ -94,22 +94,16 @@ class Stepper:
     def __init__(self, forward: ShardedForward, objective: Objective, optim: OptimConfig) -> None:
         self.forward, self.objective, self.optim = forward, objective, optim
         param_specs = param_specs_of(forward.network)
-        self.param_specs = {
-            name: param_spec for name, param_spec in param_specs.items() if param_spec.trainable
-        }
+        self.param_specs = {name: spec for name, spec in param_specs.items() if spec.trainable}
         self.mesh = MeshShape.of(forward.mesh)
         head = forward.network.head
         self.outputs = head.spec.outputs if head else 1
 
-        trainable = {
-            name: param_spec.partition_spec for name, param_spec in self.param_specs.items()
-        }
+        trainable = {name: spec.partition_spec for name, spec in self.param_specs.items()}
         frozen = {
-            name: param_spec.partition_spec
-            for name, param_spec in param_specs.items()
-            if not param_spec.trainable
+            name: spec.partition_spec for name, spec in param_specs.items() if not spec.trainable
         }
-        totals = {name: _total_spec(param_spec) for name, param_spec in self.param_specs.items()}
+        totals = {name: _total_spec(spec) for name, spec in self.param_specs.items()}
         self.accumulate = forward.compile(
             self._accumulate,
             (totals, trainable, frozen, ROWS, P()),
@@ -125,10 +119,7 @@ class Stepper:
             out_specs=(totals, trainable, P()),
             check_vma=False,
         )
-        state = {
-            name: param_spec.partition_spec
-            for name, param_spec in self.optimizer.param_specs.items()
-        }
+        state = {name: spec.partition_spec for name, spec in self.optimizer.param_specs.items()}
         results = (State(trainable, state, P()), totals, P(), P())  # type: ignore[arg-type]
         self.update = jax.jit(
             self._update,
@@ -154,10 +145,10 @@ class Stepper:
         # layer, so it gets about two. Unrolled, a layer's one travels during the next layer.
         entry = 4 if self.optim.reduce_dtype == "float32" else execution.dtype.itemsize
         layers: collections.Counter[range | None] = collections.Counter()
-        for param_spec in (
+        for spec in (
             s for s in self.param_specs.values() if s.layers and WEIGHT_AXES in s.mesh_axes
         ):
-            layers[param_spec.layers] += entry * math.prod(param_spec.shard_shape(self.mesh)[1:])
+            layers[spec.layers] += entry * math.prod(spec.shard_shape(self.mesh)[1:])
         most = max(layers.values(), default=0) * (1 if execution.unrolled else 0.6)
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = int(most)
         return options | (IN_PLACE if execution.unrolled else {})
@@ -165,13 +156,13 @@ class Stepper:
     def abstract_totals(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Return the gradient accumulator's shapes: each weight's, behind an axis of replicas."""
 
-        def abstract(param_spec: ParamSpec) -> jax.ShapeDtypeStruct:
-            replicas = self.mesh.size(*param_spec.replica_axes)
-            sharding = NamedSharding(self.forward.mesh, _total_spec(param_spec))
-            shape = (replicas, *param_spec.padded_shape(self.mesh))
+        def abstract(spec: ParamSpec) -> jax.ShapeDtypeStruct:
+            replicas = self.mesh.size(*spec.replica_axes)
+            sharding = NamedSharding(self.forward.mesh, _total_spec(spec))
+            shape = (replicas, *spec.padded_shape(self.mesh))
             return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
 
-        return {name: abstract(param_spec) for name, param_spec in self.param_specs.items()}
+        return {name: abstract(spec) for name, spec in self.param_specs.items()}
 
     def abstract_state(self) -> State:
         """Return the shapes, types and shardings of a `State`."""
@@ -194,9 +185,7 @@ class Stepper:
         """Lower `accumulate` for an `abstract_batch`. Once that is compiled, steps reuse it."""
         state, param_specs = self.abstract_state(), param_specs_of(self.forward.network).items()
         frozen = {
-            n: param_spec.abstract(self.forward.mesh)
-            for n, param_spec in param_specs
-            if not param_spec.trainable
+            n: spec.abstract(self.forward.mesh) for n, spec in param_specs if not spec.trainable
         }
         return self.accumulate.lower(
             self.abstract_totals(), state.weights, frozen, batch, state.counters.loss_scale
@@ -311,11 +300,11 @@ class Stepper:
         """Return the gradient as an accumulator and as weights, and its squared norms."""
         summed: Arrays = {}
         squares: Arrays = {}
-        for name, param_spec in self.param_specs.items():
-            axes = tuple(axis for axis in param_spec.replica_axes if self.mesh.size(axis) > 1)
+        for name, spec in self.param_specs.items():
+            axes = tuple(axis for axis in spec.replica_axes if self.mesh.size(axis) > 1)
             summed[name] = lax.psum(totals[name], axes)
             square = jnp.square(summed[name]).sum() / self.mesh.size(*axes)
-            squares[param_spec.group] = squares.get(param_spec.group, 0) + square
+            squares[spec.group] = squares.get(spec.group, 0) + square
         return summed, {name: total[0] for name, total in summed.items()}, lax.psum(squares, AXES)
 
     def _update(
@@ -333,12 +322,10 @@ class Stepper:
         arrays, finite = state.weights | state.optimizer, jnp.isfinite(norm)
         dtype = self.forward.execution.dtype
         with jax.default_matmul_precision("highest" if dtype == np.float32 else "default"):
-            for name, param_spec in self.param_specs.items():
+            for name, spec in self.param_specs.items():
                 # A step that skips a group doesn't decay it either.
                 share = (
-                    shares[param_spec.group] * (squares[param_spec.group] > 0)
-                    if param_spec.group in shares
-                    else 1
+                    shares[spec.group] * (squares[spec.group] > 0) if spec.group in shares else 1
                 )
                 arrays |= self.optimizer.apply(
                     name, arrays, gradients[name], shrink, lr * share, finite
@@ -358,8 +345,8 @@ def _load_metrics(load: np.ndarray) -> dict[str, float]:
     }
 
 
-def _total_spec(param_spec: ParamSpec) -> P:
-    return P(param_spec.replica_axes, *param_spec.mesh_axes)
+def _total_spec(spec: ParamSpec) -> P:
+    return P(spec.replica_axes, *spec.mesh_axes)
 
 
 def _members(scores: jax.Array, terms: TermRows) -> jax.Array:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,7 +17,7 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.checkpoints.saver import Saver
 from jaxrm.config.run import Config, OptimConfig, TrainConfig
-from jaxrm.data.config import DataConfig, Records
+from jaxrm.data.config import Records
 from jaxrm.errors import RunError, UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.loading.model import Model
@@ -54,8 +54,9 @@ class Trainer:
         optimizer: An Optax transformation, which may have a schedule. It is given one layer's
             matrix at a time, so use `clip` and not `optax.clip_by_global_norm`.
         clip: The largest global norm of a step's gradient. By default there is no limit.
-        data: How records are read and tokenized, as in `DataConfig(max_length=2048)`. Its sources
-            are not used.
+        data: The `--data.*` settings by which records are read and tokenized, as in
+            `{"max_length": 2048, "layout": MyLayout}`. By default the model keeps the input format
+            that it has trained with.
         micro_batch_tokens: The tokens that a device computes at once. By default, as many as fit.
         remat: What a layer keeps for the backward pass. By default, the fastest choice that fits.
         unroll: Whether each layer is compiled by itself, which takes longer and gives faster steps.
@@ -68,7 +69,7 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         *,
         clip: float | None = None,
-        data: DataConfig | None = None,
+        data: Mapping[str, Any] | None = None,
         micro_batch_tokens: int | None = None,
         remat: Literal["auto", "projections", "attention", "full"] = "auto",
         unroll: bool = False,
@@ -77,6 +78,8 @@ class Trainer:
             raise UserError(f"model should come from jaxrm.load_model, but is {model!r:.60}.")
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise UserError("optimizer should be an Optax transformation, as optax.adamw(1e-5) is.")
+        if not isinstance(data, Mapping | None):
+            raise UserError('data should be a dict of settings, as in {"max_length": 2048}.')
         if not isinstance(objective, ObjectiveConfig):
             objective = ObjectiveConfig(objective)
         loaded_with = model.setup.config
@@ -84,7 +87,6 @@ class Trainer:
             model=loaded_with.model,
             mesh=loaded_with.mesh,
             cpu_devices=loaded_with.cpu_devices,
-            data=data or loaded_with.data,
             objective=objective,
             train=TrainConfig(
                 seed=loaded_with.train.seed,
@@ -94,7 +96,7 @@ class Trainer:
             ),
             optim=OptimConfig(transformation=lambda lr: optimizer, clip=clip or 0),
         )
-        self._start(model, config)
+        self._start(model, config.override({f"data.{k}": v for k, v in (data or {}).items()}))
 
     @classmethod
     def from_config(
@@ -143,23 +145,24 @@ class Trainer:
 
         Returns:
             The `loss` and the objective's metrics from before the update, with `grad_norm`, the
-            number of the `step`, and the `tokens` that were computed.
+            number of the `step`, the `tokens` that were computed, and the numbers of examples that
+            were `truncated` or `dropped`.
 
         Raises:
             UserError: If a record is bad. The model is left as it was.
             RunError: If the gradient is not finite. The model is left as it was.
         """
-        objective, items = self._batches.to_train(records, self.progress.step)
+        batch = self._batches.read(records)
         if not self._batches.is_settled:
-            self.stepper.objective = objective
-        metrics = self.update(items)
-        self._batches.settle()
+            self.stepper.objective = batch.objective
+        metrics = self.update(batch.items(self.config.train.seed, self.progress.step))
+        self._batches.settle(batch)
         self.record_format()
-        return metrics
+        return metrics | batch.counts()
 
     def evaluate(self, records: Records) -> dict[str, float]:
         """Return the objective's loss and metrics on `records`, which may also name a file."""
-        examples = self._batches.to_evaluate(records)
+        examples = self._batches.read(records).examples
         forward = self._planner.scoring_pass(examples.longest_text)
         return evaluation.evaluate(
             self._batches.objective, examples, lambda items: forward.run(self.model.weights, items)
@@ -184,7 +187,7 @@ class Trainer:
         changes = compatibility.changed_settings(self.config.model, saved)
         if changes := changes or compatibility.changed_model(definition, optimizer, saved):
             raise UserError(f"{folder} holds another model or optimizer: {'; '.join(changes)}.")
-        batches = BatchReader(self.model, self.config, saved)
+        batches = self._batches.after(saved)
         weights = saved.place("weights", definition.trainable, self.model.mesh)
         self.start_optimizer(saved)
         self._store(weights)

@@ -172,15 +172,62 @@ def test_a_language_model_s_objectives_give_the_losses_of_a_run(tiny, tmp_path, 
 
 
 def test_the_first_step_settles_how_prompts_are_read_and_a_cut_is_logged_once(start, caplog):
-    trainer = trainer_of(start, data=jaxrm.DataConfig(max_length=40))
+    trainer = trainer_of(start, data={"max_length": 40})
     turns = [{"role": "user", "content": "Hi"}]
     chat = {"prompt": turns, "chosen": "Hello " * 9, "rejected": "No"}
     with caplog.at_level(logging.WARNING):
-        trainer.step([chat]), trainer.step([chat, chat])
+        counts = [trainer.step(batch)["truncated"] for batch in ([chat], [chat, chat])]
+    assert counts == [1, 2]
     assert sum("are cut to 40" in message for message in caplog.messages) == 1
     plain, as_chat = ({"prompt": prompt, "response": "No"} for prompt in ("Hi", turns))
     scorer = jaxrm.Scorer(trainer.model)
     assert scorer.score([plain], ids=True) == scorer.score([as_chat], ids=True)
+
+
+def test_a_later_trainer_keeps_the_format_but_not_the_way_to_read_records(start, tmp_path):
+    swapped = {"columns": "chosen=rejected,rejected=chosen", "terminator": "none", "max_length": 99}
+    model = jaxrm.load_model(start, **ONE)
+    first = jaxrm.Trainer(model, hinge, optax.sgd(0), data=swapped)
+    accuracy = first.step(BATCHES[0])["accuracy"]
+    first.save(tmp_path)
+    second = jaxrm.Trainer(model, hinge, optax.sgd(0))
+    second.load(tmp_path)  # Its optimizer has no state.
+    assert second.step(BATCHES[0])["accuracy"] == pytest.approx(1 - accuracy)
+    settings = model.setup.tokenization.settings
+    assert (settings.terminator, settings.max_length) == ("none", 99)
+    jaxrm.Trainer(model, hinge, optax.sgd(0), data={"terminator": "eos"}).step(BATCHES[0])
+    assert model.setup.tokenization.settings.terminator == "eos"
+
+
+def test_an_output_keeps_its_name(tiny, tmp_path):
+    model = jaxrm.load_model(tiny("llama"), outputs=["a", "b"], **ONE)
+    model.export(tmp_path)
+    trainer = jaxrm.Trainer(model, "regression", optax.sgd(1), data={"attributes": ("b", "a")})
+    with pytest.raises(jaxrm.UserError, match="are a, b, in that order"):
+        trainer.step([{"text": "x", "a": 0, "b": 1}])
+    with pytest.raises(jaxrm.UserError, match="are a, b, in that order"):
+        jaxrm.load_model(tmp_path, outputs=["b", "a"], **ONE)
+    for outputs, names in ((2, ("a", "b")), (["x", "y"], ("x", "y"))):
+        assert (
+            jaxrm.Scorer(jaxrm.load_model(tmp_path, outputs=outputs, **ONE)).output_names == names
+        )
+
+
+@pytest.mark.slow
+def test_dpo_s_reference_is_the_model_as_the_trainer_found_it(tiny, tmp_path):
+    def after_fine_tuning():
+        model = jaxrm.load_model(tiny("llama"), **ONE)
+        jaxrm.Trainer(model, "causal_lm", optax.sgd(0.1)).step([{"text": "Q: yes yes"}])
+        return jaxrm.Trainer(model, "dpo", optax.sgd(0.1))
+
+    trainer = after_fine_tuning()
+    assert trainer.step(BATCHES[0])["loss"] == pytest.approx(np.log(2))
+    trainer.save(tmp_path)
+    again = after_fine_tuning()
+    again.load(tmp_path)
+    assert again.step(BATCHES[1]) == pytest.approx(trainer.step(BATCHES[1]))
+    with pytest.raises(jaxrm.UserError, match="another reference"):
+        jaxrm.Trainer(jaxrm.load_model(tmp_path, **ONE), "dpo", optax.sgd(0.1)).load(tmp_path)
 
 
 def test_mistakes_are_named_and_change_nothing(start, tiny, tmp_path):
@@ -195,11 +242,13 @@ def test_mistakes_are_named_and_change_nothing(start, tiny, tmp_path):
     before = jax.device_get(model.weights)
     vector = jaxrm.pair_loss(lambda chosen, rejected: jnp.stack([chosen, rejected]))
     warm_up = optax.adamw(optax.linear_schedule(0, 1e-7, 1000))
-    clipped = optax.chain(optax.clip_by_global_norm(1), warm_up)
+    clipped = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1), warm_up), 4)
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "No"}]
     for words, mistake in {
         "@jaxrm.pair_loss": lambda: jaxrm.Trainer(model, lambda a, b: a - b, optax.sgd(1)),
         "Optax": lambda: jaxrm.Trainer(model, hinge, 1e-5),
         "Trainer's `clip`": lambda: jaxrm.Trainer(model, hinge, clipped),
+        "a list of records": lambda: trainer.step({"chosen": turns, "rejected": turns}),
         "one number": lambda: jaxrm.Trainer(model, vector, optax.sgd(1)).step(BATCHES[0]),
         "has the index": lambda: jaxrm.Trainer(model, OffByOne(), optax.sgd(1)).step(BATCHES[0]),
         "with outputs=1": lambda: trainer_of(tiny("llama")),
