@@ -62,6 +62,8 @@ def _field(argument: str) -> str:
 def _refuse_unknown(argv: Sequence[str], fields: Collection[str]) -> None:
     for flag in (a for a in argv if a.startswith("--") and _field(a) not in fields):
         advice = hint(_field(flag), fields, "--") or "--help lists the flags."
+        if flag.startswith("--objective."):
+            advice += " A loss of your own takes --objective.options NAME=VALUE."
         raise UserError(f"There is no flag {flag.partition('=')[0]}. {advice}")
 
 

@@ -28,7 +28,7 @@ _ONE_LINE = {
     "train": ", as in a.jsonl,b.jsonl",
     "valid": ", as in easy=a.jsonl,hard=b.jsonl",
     "columns": ", as in chosen=good,rejected=bad",
-    "options": ", as in margin=2,power=1",
+    "options": ", as in width=2,power=1",
     "mesh": ", as in dp=2,fsdp=4",
 }
 

@@ -87,7 +87,7 @@ class OptimConfig(Section):
     warmup: Amount = 0
     """Steps of linear warm-up; a value below 1 is a share of the schedule."""
     schedule_steps: Count | None = None
-    """The schedule's length. By default the run's, or the longest that it has been given."""
+    """The schedule's length. By default the run's, or the longest it had before a resume."""
     cycles: Count = 1
     """Cycles of `cosine_with_restarts`."""
     beta1: Share = 0.9

@@ -90,8 +90,8 @@ def held_out(
         if not named["layout"]:
             raise UserError(
                 f"The run's records have the layout {user_code.plain_name(config.data.layout)}"
-                ", and jaxrm runs no code that a run names. Name it again, with --layout or in a "
-                "--config."
+                ", and jaxrm runs no code that a run names. Name it again, in a --config or, for "
+                "`eval`, with --layout."
             )
     data = dataclasses.replace(config.data, **named)
     if train is not None:

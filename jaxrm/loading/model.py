@@ -22,7 +22,7 @@ from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing.export import Format, export
-from jaxrm.models.padded import PaddedForward, padded_shape
+from jaxrm.models.padded import PaddedForward, is_padded_on_left, padded_shape
 from jaxrm.nn.weight import FLOAT32, bind, weights_of
 from jaxrm.parallel import hosts
 from jaxrm.parallel.blocks import shard_reader
@@ -66,7 +66,10 @@ class Model(nnx.Module):
         else:
             arrays = self.initial_weights(definition.param_specs)
         self.network = bind(definition.network, arrays)
-        self._padded = PaddedForward(definition.network, self.mesh)
+        pad_id, bos_id = self.tokenizer.pad_token_id, self.tokenizer.bos_token_id
+        pad_id = self.tokenizer.eos_token_id if pad_id is None else pad_id
+        pad = -1 if pad_id is None else pad_id, 2 if pad_id == bos_id else 1
+        self._padded = PaddedForward(definition.network, self.mesh, pad)
 
     def __call__(
         self, ids: ArrayLike, lengths: ArrayLike | None = None
@@ -76,8 +79,8 @@ class Model(nnx.Module):
         Args:
             ids: Token ids with the shape (texts, length), padded on the right with any value.
             lengths: The number of tokens in each text. By default no text is padded. A text of
-                length 0 scores 0. An id or a length that is out of range raises `UserError`, or
-                under `jit`, where that is impossible, makes the text's scores NaN.
+                length 0 scores 0. An id or a length that is out of range, or padding on the left,
+                raises `UserError`. Under `jit`, where that is impossible, the text scores NaN.
         """
         if self.definition.head is None:
             raise UserError(
@@ -173,6 +176,8 @@ class Model(nnx.Module):
             host_ids, host_lengths = np.asarray(ids), np.asarray(lengths)
             if host_lengths.min() < 0 or host_lengths.max() > length:
                 raise UserError(f"Each of lengths should lie between 0 and {length}.")
+            if is_padded_on_left(host_ids, host_lengths, self._padded.pad).any():
+                raise UserError('The ids are padded on the left. Pass padding_side="right".')
             tokens = host_ids[np.arange(length) < host_lengths[:, None]]
             if tokens.min(initial=0) < 0:
                 raise UserError(f"A text has the id {tokens.min()}. Pad on the right.")

@@ -28,7 +28,7 @@ class ModelConfig(Section):
     head_init: Literal["zero", "normal", "mean_embedding"] = "zero"
     """How a new head starts. `normal` has a deviation of 0.02, as in `transformers`."""
     verdict_tokens: tuple[str, ...] = ()
-    """Two words, such as No Yes. A new head starts as the logit of the second less that of the
+    """Two words, such as No Yes. A new head starts as the logit of the second minus that of the
     first, and is read where the model's reply would start."""
     verdict_prompt: str = ""
     """The question that a verdict answers, after each record. With none, the record is that."""

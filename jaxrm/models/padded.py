@@ -1,9 +1,11 @@
 """Run a network on a padded batch, as a function that a user can jit and differentiate."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -25,11 +27,22 @@ def padded_shape(texts: int, length: int, mesh: MeshShape) -> tuple[int, int]:
     return round_up(texts, mesh.data_shards), round_up(length, cudnn.TILE)
 
 
+def is_padded_on_left(ids: Any, lengths: Any, pad: tuple[int, int]) -> Any:
+    """Return, for each text, whether its padding is at its start and not at its end.
+
+    `pad` is the pad's id, and how many of them a text can't start with, as one may be its BOS.
+    """
+    pad_id, fewest = pad
+    missing = ids.shape[1] - lengths
+    starts_with_pads = ((ids == pad_id) | (np.arange(ids.shape[1]) >= missing[:, None])).all(1)
+    return (lengths > 0) & (missing >= fewest) & starts_with_pads & (ids[:, -1] != pad_id)
+
+
 class PaddedForward:
     """Computes each text of a padded batch in a row of its own, so no prefix is shared."""
 
-    def __init__(self, network: Network, mesh: Mesh) -> None:
-        self._network, self._mesh = network, mesh
+    def __init__(self, network: Network, mesh: Mesh, pad: tuple[int, int]) -> None:
+        self._network, self._mesh, self.pad = network, mesh, pad
         # A jit with compiler options could not be called inside the user's own.
         self.compute = jax.jit(self._compute, static_argnames=("execution", "hidden"))
 
@@ -49,6 +62,7 @@ class PaddedForward:
         is_known = (ids >= 0) & (ids < spec.vocab)
         longest = min(length, spec.context) if spec.context_is_hard else length
         is_valid = (lengths >= 0) & (lengths <= longest) & (is_known | ~is_token).all(1)
+        is_valid &= ~is_padded_on_left(ids, lengths, self.pad)
 
         batch = _batch(ids, is_token & is_valid[:, None], MeshShape.of(self._mesh))
         specs = {n: spec.partition_spec for n, spec in param_specs_of(self._network).items()}

@@ -82,6 +82,11 @@ class Objective:
         return bool(self.name) and type(self).__module__.startswith("jaxrm.")
 
     @property
+    def has_users_readouts(self) -> bool:
+        """Whether a user wrote its `readouts`, which are then checked."""
+        return not self.is_built_in
+
+    @property
     def title(self) -> str:
         """The name that messages and metrics give it."""
         return self.name if self.is_built_in else type(self).__name__
@@ -95,8 +100,9 @@ class Objective:
         """Return a copy that is fitted to `examples`, or raise `UserError` if they don't suit."""
         fitted = copy.copy(self)
         fitted.label_names = examples.label_names
-        if not self.is_built_in:
+        if self.has_users_readouts:
             fitted._checker = ReadoutChecker(self.title)
+            fitted._checker.refuse_ignored_columns(fitted.readouts, examples)
         return fitted
 
     def output_names(
@@ -130,7 +136,7 @@ class Objective:
     def checked_readouts(self, example: Example) -> Readouts:
         """Return `readouts`, which are validated and converted to arrays if a user wrote them."""
         item = self.readouts(example)
-        if self.is_built_in:
+        if not self.has_users_readouts:
             return item
         return (self._checker or ReadoutChecker(self.title)).check(item)
 
@@ -169,7 +175,7 @@ def map_over_terms(function: Any, title: str, axes: int) -> Any:
     def one_term(*arguments: Array) -> Values:
         result = function(*arguments)
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        if values.get("loss") is None:
+        if isinstance(values.get("loss"), tuple | list | None):
             raise UserError(f"The loss {title} must return a number, or a dict with a 'loss'.")
         for name, value in values.items():
             if jnp.size(value) != 1:

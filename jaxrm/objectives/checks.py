@@ -1,10 +1,13 @@
 """Validate the read-outs of a user's objective, since a wrong index would read another text."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxrm.data.example import Example
+from jaxrm.data.example_set import ExampleSet
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts, Terms
 
@@ -32,6 +35,23 @@ class ReadoutChecker:
         terms = self._checked_terms(item.terms, sum(map(len, reads)))
         return dataclasses.replace(item, reads=reads, terms=terms)
 
+    def refuse_ignored_columns(
+        self, readouts: Callable[[Example], Readouts], examples: ExampleSet
+    ) -> None:
+        """Refuse data with a weight, a margin or a soft label that changes none of the terms."""
+        for column, neutral in (("weight", 1.0), ("margin", 0.0), ("preference", 1.0)):
+            differing = np.flatnonzero(examples.column(column) != neutral)
+            if not len(differing):
+                continue
+            example = examples[int(differing[0])]
+            without = dataclasses.replace(example, **{column: neutral})  # type: ignore[arg-type]
+            own, usual = (self.check(readouts(one)).terms for one in (example, without))
+            if own and usual and all(map(np.array_equal, *map(dataclasses.astuple, (own, usual)))):
+                raise self._error(
+                    f"does not use `example.{column}`, which the data has. Use it in the terms, or "
+                    f"ignore the column with --data.columns {column}="
+                )
+
     def _checked_terms(self, terms: Terms, read_count: int) -> Terms:
         members = self._indices(terms.reads, "terms.reads", 2, read_count)
         targets = np.asarray(terms.targets, np.float32)
@@ -48,6 +68,8 @@ class ReadoutChecker:
                 f"must give all terms the same numbers of members and of targets, but gives both "
                 f"{self._widths} and {widths}. Pad the shorter, and mark the padding in the targets"
             )
+        if weights.any() and not terms.mass > 0:
+            raise self._error("must give a `mass` above 0, such as the example's weight")
         return Terms(members, targets, weights, float(terms.mass))
 
     def _indices(self, values: Any, field: str, axes: int, size: int) -> np.ndarray:

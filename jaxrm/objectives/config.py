@@ -21,7 +21,7 @@ class ObjectiveConfig(Section):
     """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, causal_lm,
     dpo, critic, answer (for a document encoder), or your own as losses.py:NAME."""
     options: str = ""
-    """The options of your own loss, as in margin=2,power=1."""
+    """The options of your own loss, as in width=2,power=1."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The probability that a label is the wrong way round. For bradley_terry, binary, process
     and dpo."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import typing
 from collections.abc import Callable
 from typing import Any, Self, overload
@@ -11,10 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrm.data.example import Example
 from jaxrm.data.score_spec import Scale
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts
 from jaxrm.objectives.base import Objective, Values, agreement, map_over_terms
 from jaxrm.objectives.labelled import Labelled
 from jaxrm.objectives.pairwise import Pairwise
@@ -27,6 +26,8 @@ LabelScale = typing.Literal["value", "log_odds", "reward"]
 class FunctionLoss(Objective):
     """An objective whose terms are computed by a function of two numbers."""
 
+    has_users_readouts = False
+
     def __init__(self, function: LossFunction) -> None:
         self.function, self.options = function, dict[str, Any]()
 
@@ -36,6 +37,10 @@ class FunctionLoss(Objective):
 
     def with_options(self, **options: Any) -> Self:
         """Return the same loss, with these values for the function's further parameters."""
+        try:
+            inspect.signature(self.function).bind_partial(0, 0, **options)
+        except TypeError as error:
+            raise UserError(f"The loss {self.title} {error}.") from None
         changed = copy.copy(self)
         changed.options = self.options | options
         vars(changed).pop("scale", None)  # It may have been inferred with other options.
@@ -44,9 +49,6 @@ class FunctionLoss(Objective):
     @property
     def title(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
-
-    def checked_readouts(self, example: Example) -> Readouts:
-        return self.readouts(example)  # They are jaxrm's own.
 
     def _each(self, first: Array, second: Array) -> Values:
         return map_over_terms(self, self.title, first.ndim)(first, second)

@@ -97,7 +97,8 @@ def _users_own(config: ObjectiveConfig) -> Objective:
         parameters = list(inspect.signature(loss).parameters.values())
         objective = loss(**_parsed_options(config.options, parameters, name, {}))
     elif isinstance(loss, Objective):
-        _parsed_options(config.options, [], name, {})
+        if config.options:
+            raise UserError(f"{name} is an instance, so give its options to its constructor.")
         objective = copy.copy(loss)
     else:
         raise UserError(

@@ -236,10 +236,10 @@ def _loss_fingerprint(job: TrainingJob) -> dict[str, str]:
         return {}
     train = job.splits.train
     items = [job.objective.checked_readouts(train[i]) for i in range(min(len(train), _PROBED))]
-    results = [
-        dataclasses.replace(result, scores=[8 * scores - 4 for scores in result.scores])
-        for result in random_results(items, len(job.output_names))
-    ]
+    results = list(random_results(items, len(job.output_names)))
+    for item, result in zip(items, results, strict=True):
+        for scores, positions in zip(result.scores, item.reads or (), strict=False):
+            scores[:] = 8 * scores - 4 + np.sin(positions)[:, None]  # Where it reads counts too.
     return {_LOSS: repr(measure(job.objective, range(len(items)), items, results)["loss"])}
 
 

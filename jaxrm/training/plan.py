@@ -156,7 +156,9 @@ class Plan:
             execution = Execution(execution.dtype, remat=execution.remat)
         forward = ShardedForward(self.definition.network, mesh, execution, [self.shape])
         stepper = Stepper(forward, objective, self.config.optim)
-        example = _stand_in(objective, _label_names(self.config, self.definition.base))
+        # A user's read-outs may count back from a text's end.
+        length = min(self.shape.length // 2, 512) if objective.has_users_readouts else 3
+        example = _stand_in(objective, _label_names(self.config, self.definition.base), length)
         item = objective.checked_readouts(example)
         if self.config.model.head_dropout:
             item = dataclasses.replace(item, dropout_seed=(0,))
@@ -232,9 +234,13 @@ def _texts_in_example(objective: Objective) -> int:
     return 2 if objective.kinds[0] == "preference" else 1
 
 
-def _stand_in(objective: Objective, label_names: tuple[str, ...]) -> Example:
+def _stand_in(objective: Objective, label_names: tuple[str, ...], length: int) -> Example:
     """Return an example with every sort of label, which gives a batch its fields."""
     labels, step = np.ones(len(label_names), np.float32), np.ones(1, np.float32)
-    known = labels, labels > 0, np.array([2], np.int32), step, step > 0
-    ranks = range(_texts_in_example(objective))
-    return Example(tuple(Text(np.array([0, 0, r], np.int32), 1, *known, rank=r) for r in ranks))
+    known = labels, labels > 0, np.array([length - 1], np.int32), step, step > 0
+    texts = []
+    for rank in range(_texts_in_example(objective)):
+        ids = np.zeros(length, np.int32)
+        ids[-1] = rank
+        texts.append(Text(ids, 1, *known, rank=rank))
+    return Example(tuple(texts))

@@ -17,7 +17,6 @@ from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.opening import find_checkpoint
 from jaxrm.checkpoints.saver import Saver
 from jaxrm.config.run import Config, OptimConfig, TrainConfig
-from jaxrm.data.config import Records
 from jaxrm.errors import RunError, UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.loading.model import Model
@@ -37,6 +36,8 @@ from jaxrm.training.optimizer import Arrays, state_specs
 from jaxrm.training.step import Counters, Prepared, Report, State, Stepper
 
 logger = logging.getLogger(__name__)
+
+Records = Iterable[Mapping[str, Any]]
 
 
 class Trainer:
@@ -160,7 +161,7 @@ class Trainer:
         self.record_format()
         return metrics | batch.counts()
 
-    def evaluate(self, records: Records) -> dict[str, float]:
+    def evaluate(self, records: Records | str) -> dict[str, float]:
         """Return the objective's loss and metrics on `records`, which may also name a file."""
         examples = self._batches.read(records).examples
         forward = self._planner.scoring_pass(examples.longest_text)

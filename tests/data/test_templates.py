@@ -118,6 +118,7 @@ def check_whole(data, run, text, is_whole):
         assert markers(data.decode(text.ids)) >= without_reasoning(markers(run.record))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_turn_holds_its_own_words_and_nothing_is_lost(data, tokenizer, name):
     data = data.using(tokenizer := copy.copy(tokenizer))
@@ -136,6 +137,7 @@ def test_a_turn_holds_its_own_words_and_nothing_is_lost(data, tokenizer, name):
         assert markers(span) <= markers(run.replies[number])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if "training" not in name])
 def test_a_long_run_has_the_turns_of_its_whole_renderings(data, tokenizer, name, monkeypatch):
     data = data.using(tokenizer := copy.copy(tokenizer))

@@ -36,6 +36,7 @@ def doctors(tmp_path, outputs, *hooks):
         return children.wait()
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsys):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.json").write_text("mine")
@@ -59,6 +60,7 @@ def test_a_sound_machine_passes_and_its_output_is_left_as_it_was(tmp_path, capsy
     assert (tmp_path / "config.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_faults_in_one_of_two_processes_fail_both_and_stop_nothing(tmp_path):
     outputs = [tmp_path / "new" / "first", tmp_path / "new" / "second"]
     primary, other = doctors(tmp_path, outputs, faults.wrong_products_in_process_1)

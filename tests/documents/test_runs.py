@@ -26,6 +26,7 @@ def run(configure, records, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_another_mesh_and_a_resume_across_the_stages_give_the_same_losses(run, configure, tmp_path):
     first = runs.on_mesh("fsdp=2,cp=2,tp=2") | {"train.max_steps": 1, "optim.schedule_steps": 4}
     jaxrm.train(configure(tmp_path, TWO_STAGES | first))

@@ -41,6 +41,7 @@ def test_a_multimodal_classifier_and_its_adapter_score_as_in_transformers(tiny, 
     scores.assert_close(scores.ours(open_trained(tmp_path)), scores.theirs(adapted))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize(
     "family",

@@ -28,6 +28,7 @@ def reachable(name):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOLERANCES)
 def test_logits_equal_transformers(name):
     trained = open_trained(reachable(name))

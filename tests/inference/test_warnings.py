@@ -155,7 +155,7 @@ def test_a_long_ranking_gets_the_figures_of_its_listed_pairs(scorer, monkeypatch
     record = {"prompt": "Q", "responses": responses, "ranks": [i % 31 for i in range(400)]}
     monkeypatch.setattr("jaxrm.objectives.pairwise._TILE", 128)
     found = scorer.evaluate([record])
-    monkeypatch.setattr("jaxrm.objectives.bradley_terry.LONG_RANKING", 400)
+    monkeypatch.setattr("jaxrm.objectives.pairwise.LONG_RANKING", 400)
     monkeypatch.setattr("jaxrm.inference.evaluation.judgements._LISTED", 400)
     listed = scorer.evaluate([record])
     for name in ("loss", "accuracy", "ties", "length_bias"):

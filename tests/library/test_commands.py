@@ -5,6 +5,7 @@ import inspect
 import json
 import types
 
+import optax
 import pytest
 
 import jaxrm
@@ -23,6 +24,16 @@ def hinge(chosen, rejected, width=1.0):
 @jaxrm.label_loss
 def absolute(score, label):
     return jnp.abs(score - label)
+
+class Early(jaxrm.Objective):
+    kinds = ("preference",)
+
+    def readouts(self, example):
+        terms = jaxrm.Terms(reads=[[0, 1]], targets=[[]], weights=[1], mass=1)
+        return jaxrm.Readouts(example, reads=[[-4], [-4]], terms=terms)
+
+    def loss(self, scores, targets):
+        return {"loss": jnp.exp(scores[1, 0] - scores[0, 0]), "gap": scores[0, 0] - scores[1, 0]}
 
 def undecorated(chosen, rejected):
     return rejected - chosen
@@ -104,6 +115,33 @@ def test_inspect_plan_and_train_take_a_label_loss(tiny, capsys, tmp_path):
     metrics = jaxrm.Scorer(tmp_path / "run", cpu_devices=1).evaluate()
     assert metrics["objective"] == "regression"
     assert metrics["auc"] == pytest.approx(summary["valid/auc"])
+
+
+@pytest.mark.slow
+def test_an_objective_s_own_read_outs_and_metrics(tiny, capsys, tmp_path):
+    (losses := tmp_path / "losses.py").write_text(LOSSES)
+    pairs = runs.write_jsonl(tmp_path / "pairs.jsonl", runs.pairs(14))
+    changes = {"objective.name": f"{losses}:Early", "data.valid": pairs, "eval.best_by": "gap"}
+    config = runs.config(tiny("llama"), pairs, tmp_path / "run", changes)
+    flags = ["--model.name", tiny("llama"), "--objective.name", f"{losses}:Early"]
+    assert runs.command(capsys, "plan", *flags, "--data.max_length", 64, "--cpu-devices", 1)[0] == 0
+    with pytest.raises(jaxrm.UserError, match="your own metric"):
+        jaxrm.train(config)
+    config = config.override({"eval.best_by": "accuracy"})
+    summary = jaxrm.train(config)
+    assert summary["valid/accuracy"] == jaxrm.Scorer(config.output).evaluate()["accuracy"]
+    losses.write_text(LOSSES.replace("[[-4], [-4]]", "[[-3], [-3]]"))
+    with pytest.raises(jaxrm.UserError, match="now gives other values"):
+        jaxrm.train(config)
+
+
+def test_a_model_of_one_attribute_is_evaluated_on_that_column(tiny, tmp_path):
+    records = [{"text": "a", "tone": 0.25, "label": 1}, {"text": "b", "tone": 0.75, "label": 1}]
+    model = jaxrm.load_model(tiny("llama"), outputs=1, tune="head", cpu_devices=1)
+    jaxrm.Trainer(model, "regression", optax.sgd(0), data={"attributes": "tone"}).step(records)
+    scorer = jaxrm.Scorer(model)
+    assert scorer.evaluate(records)["loss"] == pytest.approx((0.25**2 + 0.75**2) / 2)
+    assert scorer.evaluate([{"text": "a", "label": 0.5}])["loss"] == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,9 @@ def test_hidden_states_are_those_of_transformers_and_train_a_head_of_one_s_own(t
 def test_bad_inputs_are_refused_or_under_jit_are_not_numbers(tiny):
     model = jaxrm.load_model(tiny("llama"), outputs=2, head_init="normal", **ONE)
     too_large = np.where(np.arange(3)[:, None] == 1, 10**6, IDS)
+    on_left = np.where(MASK[:, ::-1], IDS, model.tokenizer.pad_token_id)
     for words, arguments in {
+        "on the left": (on_left, LENGTHS),
         "the id 1000000": (too_large, LENGTHS),
         "between 0 and 21": (IDS, LENGTHS + 1),
         "mask.sum": (IDS, MASK.astype(int)),
@@ -107,6 +109,11 @@ def test_bad_inputs_are_refused_or_under_jit_are_not_numbers(tiny):
         with pytest.raises(jaxrm.UserError, match=words):
             model(*arguments)
     scores = nnx.jit(jaxrm.Model.__call__)(model, too_large, np.array([22, 5, 0]))
+    assert np.isnan(nnx.jit(jaxrm.Model.__call__)(model, on_left, LENGTHS)[:, 0]).tolist() == [
+        0,
+        1,
+        1,
+    ]
     assert np.isnan(scores[:2]).all() and scores[2].tolist() == [0, 0]
     with pytest.raises(jaxrm.UserError, match="outputs=1"):
         jaxrm.load_model(tiny("llama"), **ONE)(IDS)

@@ -155,6 +155,9 @@ def test_an_objective_of_one_s_own_gives_pytorch_s_loss(start):
     trainer = trainer_of(start, BestFirst(temperature=0.5))
     assert trainer.evaluate(batch)["loss"] == pytest.approx(expected, rel=1e-4)
     assert trainer.step(batch)["loss"] == pytest.approx(expected, rel=1e-4)
+    for column in ("margin", "preference", "weight"):
+        with pytest.raises(jaxrm.UserError, match=f"does not use `example.{column}`"):
+            trainer.step([BATCHES[0][0] | {column: 0.1}])
     with pytest.raises(jaxrm.UserError, match="same numbers of members"):
         trainer.step([*batch, {"prompt": "Q", "responses": [" a", " b"], "scores": [1, 0]}])
 
@@ -249,6 +252,10 @@ def test_mistakes_are_named_and_change_nothing(start, tiny, tmp_path):
         "Optax": lambda: jaxrm.Trainer(model, hinge, 1e-5),
         "Trainer's `clip`": lambda: jaxrm.Trainer(model, hinge, clipped),
         "a list of records": lambda: trainer.step({"chosen": turns, "rejected": turns}),
+        "'promt' does not reach": lambda: trainer.step(
+            [{"promt": "Q", "chosen": "a", "rejected": "b"}]
+        ),
+        "argument 'wide'": lambda: hinge.with_options(wide=2),
         "one number": lambda: jaxrm.Trainer(model, vector, optax.sgd(1)).step(BATCHES[0]),
         "has the index": lambda: jaxrm.Trainer(model, OffByOne(), optax.sgd(1)).step(BATCHES[0]),
         "with outputs=1": lambda: trainer_of(tiny("llama")),

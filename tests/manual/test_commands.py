@@ -212,6 +212,7 @@ def workplace(belongings, tmp_path, monkeypatch):
     monkeypatch.setattr(jaxrm, "train", lambda config: train(config.override(ONE_STEP)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in pages.ALL if pages.blocks_in(page.read_text())], ids=lambda p: p.name
 )

@@ -31,6 +31,7 @@ def branching_records(count):
     return [{"text": text, "label": rng.random()} for text in texts[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layers", "fused"), [("add", False), ("da", True)])
 def test_deep_trees_give_the_loss_and_gradients_of_the_separate_texts(
     layers, fused, tiny, tmp_path
@@ -51,6 +52,7 @@ def test_deep_trees_give_the_loss_and_gradients_of_the_separate_texts(
     runs.assert_decoder_gradients(job, gradients, model, atol=5e-5)
 
 
+@pytest.mark.slow
 def test_a_model_without_attention_trains_and_restores_on_another_mesh(tiny, tmp_path):
     folder = tiny(FAMILY, "sequence", **pattern("d"))
     config = runs.config(folder, runs.pairs(7), tmp_path, {"train.epochs": 6})

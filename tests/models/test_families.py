@@ -113,6 +113,7 @@ ADAPTED = {
 """Families whose projections are laid out in a way of their own. See also `tests/adapters`."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ADAPTED)
 def test_lora_on_nf4_and_its_exports_equal_peft(family, tiny, tmp_path, offered):
     (mesh, settings), ids = ADAPTED[family], torch.tensor(scores.IDS[1:2])

@@ -147,6 +147,7 @@ def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp
         np.testing.assert_allclose(found_b.reshape(b.shape), b, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_and_logs_the_same_load(tiny, tmp_path):
     changes = {"train.max_steps": 3, "checkpoint.every": 1, "checkpoint.keep": 3}
     base = tiny("qwen3_moe", "sequence")

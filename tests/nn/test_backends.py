@@ -236,6 +236,7 @@ def test_the_check_catches_a_wrong_mask_and_a_path_that_does_not_compile(monkeyp
     assert not missing.ok and missing.failure
 
 
+@pytest.mark.slow
 def test_training_on_the_kernels_has_the_portable_loss_and_gradient(tiny, tmp_path, monkeypatch):
     """Gemma 2 has a soft cap, grouped heads, and a window in every other layer."""
     break_paths(monkeypatch)
@@ -266,6 +267,7 @@ for path in ("auto", "mosaic"):
 """
 
 
+@pytest.mark.slow
 def test_training_and_scoring_work_where_jax_has_no_triton_back_end(tiny, tmp_path):
     file = runs.write_jsonl(tmp_path / "pairs.jsonl", runs.pairs(3))
     settings = {

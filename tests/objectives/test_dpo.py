@@ -64,6 +64,7 @@ def test_losses_and_rewards_equal_trl_over_several_steps(run, tiny, tmp_path):
     assert type(tiny_models.load(run / "export")).__name__ == "LlamaForCausalLM"
 
 
+@pytest.mark.slow
 def test_a_resume_on_another_mesh_needs_no_reference_model(run, tiny, tmp_path, caplog):
     config = runs.config(tiny(), PAIRS, tmp_path, DPO)
     jaxrm.train(config.override({"train.max_steps": 2}))

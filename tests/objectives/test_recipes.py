@@ -61,6 +61,7 @@ def stock_scores(export):
     return scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_losses_equal_on_eight_devices_with_dropout_on(case, trained, tmp_path):
     run = trained(case)

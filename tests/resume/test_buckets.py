@@ -91,6 +91,7 @@ def test_an_unknown_scheme_is_refused(flag, config, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(place, small, config, unbroken, tmp_path, capsys):
     inputs = upload(locate(small["model.name"]).parent, place / "inputs")
     names = {"model.name": "model", "data.train": "tr*.jsonl", "data.valid": "valid.jsonl"}
@@ -120,6 +121,7 @@ def test_a_run_lives_in_a_bucket(place, small, config, unbroken, tmp_path, capsy
         np.testing.assert_array_equal(found, expected["weights/head.kernel"])
 
 
+@pytest.mark.slow
 @only_s3
 def test_a_kill_in_a_save_of_two_processes_resumes_on_one(
     place, s3, small, config, unbroken, tmp_path, caplog
@@ -138,6 +140,7 @@ def test_a_kill_in_a_save_of_two_processes_resumes_on_one(
     states.assert_same_end(run, unbroken)
 
 
+@pytest.mark.slow
 @only_s3
 def test_a_run_outlasts_a_server_that_is_gone_for_a_while(place, s3, config, unbroken, caplog):
     def watcher(line, steps):

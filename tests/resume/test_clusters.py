@@ -19,6 +19,7 @@ from jaxrm.parallel.sharding import MeshShape
 from tests.resume import clusters, hooks, states
 
 
+@pytest.mark.slow
 def test_a_first_run_of_two_pods_with_their_own_homes_on_nfs(settings, run, unbroken, tmp_path):
     settings |= {"data.cache_dir": tmp_path / "tokens"}
     commands = [flags[:-1] for flags in train_commands(settings, Topology("fsdp=4", 4, 2))]

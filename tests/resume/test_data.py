@@ -46,6 +46,7 @@ def as_released(state):
     } | {"reading": "2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["file", "data set", "list"])
 def test_a_correction_goes_on_with_the_same_split_and_other_records_do_not(
     form, tiny, run, tmp_path, monkeypatch, caplog
@@ -109,6 +110,7 @@ def test_the_best_model_is_measured_again_on_corrected_validation_data(
     assert summary["valid/loss"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("records", "end"), [(30, 10), (9, 4), (3, 3)])
 def test_an_old_checkpoint_goes_on_with_other_tokens_only_when_asked(
     records, end, tiny, run, tmp_path, caplog

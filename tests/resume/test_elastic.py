@@ -16,6 +16,7 @@ from tests.resume import states
 ALONE = Topology("fsdp=1", 1)
 
 
+@pytest.mark.slow
 def test_stops_within_epochs_and_between_them_change_nothing(settings, run, order, unbroken):
     """Epochs have 5 steps, and the loader runs 4 ahead."""
     reached = 0
@@ -34,6 +35,7 @@ def test_stops_within_epochs_and_between_them_change_nothing(settings, run, orde
     states.assert_same_end(run, unbroken, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["fsdp=1", "tp=2", "fsdp=2,tp=2"])
 def test_what_8_devices_saved_continues_on(mesh, stopped, config, unbroken):
     config = config.override(runs.on_mesh(mesh))
@@ -68,6 +70,7 @@ def test_a_kill_during_the_export_costs_no_step(stopped, settings, config, unbro
     states.assert_same_end(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     topologies = (ALONE, Topology("fsdp=3", 3), Topology("dp=2,fsdp=3", 6, processes=2))
     report = soak.soak(tmp_path, kills=4, seed=10, topologies=topologies)

@@ -162,6 +162,7 @@ def test_after_sigterm_a_run_returns_and_the_next_does_not_start(config, tmp_pat
     assert not (tmp_path / "next").exists()
 
 
+@pytest.mark.slow
 def test_after_a_kill_in_a_save_and_damage_the_same_steps_are_saved_again(
     stopped, settings, unbroken
 ):
@@ -241,6 +242,7 @@ def test_too_little_space_is_refused_before_the_first_step(config, run, monkeypa
     assert run.read_metrics() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "saved"), [(1, [12]), (2, [1, 12]), (3, [11, 12])])
 def test_saves_on_the_clock_take_only_the_room_that_is_spare(
     room, saved, config, run, monkeypatch, caplog

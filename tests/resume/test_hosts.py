@@ -91,6 +91,7 @@ def test_sigterm_to_one_stops_both_and_any_number_continues(
     assert (times_read.sum(0) == 1).all() and (times_read.reshape(4, -1).mean(1) == 0.25).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [partial(hooks.full_disk, 9, 1), partial(hooks.failed_commit, 9)],
@@ -107,6 +108,7 @@ def test_a_save_that_fails_in_one_ends_both_and_commits_nothing(fault, stopped, 
     assert states.arrays(states.latest(stopped.path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status"),
     [(partial(hooks.crash, 2, 1), 1), (Signal(SIGKILL, "step", 2, process=1), -SIGKILL)],

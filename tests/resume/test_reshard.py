@@ -39,6 +39,7 @@ def rewrite(stopped, copy, capsys):
     return rewrite
 
 
+@pytest.mark.slow
 def test_a_run_is_rewritten_whole_and_resumes(rewrite, stopped, copy, config, unbroken):
     assert rewrite()[:2] == (0, f"{copy.path}\n")
     assert saved_steps(copy.checkpoints) == saved_steps(stopped.checkpoints)

@@ -23,6 +23,7 @@ def generate(capsys, model, tmp_path, *flags):
     return [json.loads(line)["ids"] for line in out.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [

@@ -150,6 +150,7 @@ def test_search_prints_lines_a_summary_and_a_page(folder, verifier, tmp_path, ca
     assert ("<svg" in page, "&lt;img src=x&gt;" in page, "<img" in page) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_label_resumes_after_a_kill(folder, tmp_path, capsys):
     problems = runs.write_jsonl(tmp_path / "many.jsonl", PROBLEMS * 100)
     argv, path = ["label", folder, problems, *flags(folder)], tmp_path / "labels.jsonl"

@@ -80,6 +80,7 @@ def lines_of(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_label_train_search_and_improve(tmp_path, monkeypatch, capsys):
     def run(call):
         _, *argv = call

@@ -28,6 +28,7 @@ def assert_same_gradients(found, expected):
         np.testing.assert_allclose(found[2][name], gradient, atol=2e-5, rtol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sizes", "changes"),
     [
@@ -108,6 +109,7 @@ def rankings():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [("qwen3_5_moe_text", {"model.head_init": "normal"}), ("gpt2", LM_LOSS)],

@@ -39,6 +39,7 @@ def tokenization_of(*flags):
     return make_tokenization(*inherit(parse_config(list(map(str, flags)), "train")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", ["", "export"])
 def test_a_run_starts_at_the_loss_that_eval_gives_its_model(inside, verdict, tmp_path, caplog):
     expected = jaxrm.Scorer(verdict, cpu_devices=1).evaluate(RECORDS)["loss"]
@@ -53,6 +54,7 @@ def test_a_run_starts_at_the_loss_that_eval_gives_its_model(inside, verdict, tmp
     assert (saved.model.verdict_prompt, saved.data.prefix) == ("Right?", "Rate: ")
 
 
+@pytest.mark.slow
 def test_a_verdict_without_a_question_stays_one_also_in_an_adapter(tiny, tmp_path):
     lora = {"model.tune": "lora", "model.quantize": "nf4"}
     first_loss(tiny(), tmp_path / "a", lora | {"model.verdict_tokens": ("n", "y")})

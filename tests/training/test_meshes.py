@@ -25,6 +25,7 @@ def ten_steps(request, tiny, tmp_path_factory):
     return train, train("fsdp=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", MESHES)
 def test_ten_steps_equal_one_device(mesh, ten_steps, capfd):
     train, (losses, norms) = ten_steps

@@ -72,6 +72,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_figures_and_gradients_equal_those_of_one_device(case, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "CHUNK", 16)  # It divides the row, and not a third of it.

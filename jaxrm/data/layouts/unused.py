@@ -1,6 +1,7 @@
 """Finds the columns whose names suggest text for the model, but whose text it does not get."""
 
 import contextlib
+import difflib
 import functools
 import itertools
 import re
@@ -62,14 +63,24 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
 
     The second kind holds another prompt or response, or lies beside a whole chat.
     """
-    names = columns(record, drafts, _MEANINGFUL)
-    needed = _MEDIA if names and _is_whole_chat(drafts) else _BESIDE_A_PROMPT
+    misspelt = frozenset(filter(_nearly_names_a_prompt, record.names()))
+    names = columns(record, drafts, _MEANINGFUL | misspelt if misspelt else _MEANINGFUL)
+    needed = _BESIDE_A_PROMPT
+    if names and _is_whole_chat(drafts):
+        needed = _MEDIA
+    elif names and not getattr(drafts[0].texts[0], "prompt", True):
+        needed |= misspelt
     unread = "The column {!r} does not reach the model. Map it with --data.columns"
     ignore = ", or ignore it with --data.columns '{}='"
     return (
         [unread.format(name) for name in names if name in needed],
         [unread.format(name) + ignore.format(name) for name in names if name not in needed],
     )
+
+
+@functools.lru_cache(1024)
+def _nearly_names_a_prompt(name: str) -> bool:
+    return name not in PROMPTS and bool(difflib.get_close_matches(name, PROMPTS, 1, cutoff=0.9))
 
 
 def _is_whole_chat(drafts: Sequence[Draft]) -> bool:

@@ -1,5 +1,7 @@
 """This package computes a model's metrics on labelled records, for `jaxrm eval`."""
 
+import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ import numpy as np
 from jaxrm.config.run import Config
 from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.evaluation import benchmarks
@@ -27,6 +30,7 @@ from jaxrm.inference.evaluation.summary import summarize
 from jaxrm.inference.held_out import held_out, share_training_data
 from jaxrm.inference.lines import NOT_FINITE, Reduce
 from jaxrm.inference.runners import NAME_A_REFERENCE
+from jaxrm.objectives.base import Objective
 from jaxrm.parallel import hosts
 from jaxrm.storage.paths import locate
 
@@ -161,6 +165,15 @@ def _is_pipe(records: Any) -> bool:
     return isinstance(records, str | Path) and (records == "-" or Path(records).is_fifo())
 
 
+def _may_have_own_label(
+    objective: Objective | None, score_spec: ScoreSpec, options: dict[str, Any]
+) -> bool:
+    """Return whether the model trained on one attribute, and the user has named no other label."""
+    is_labelled = objective is not None and objective.kinds == ("labelled",)
+    is_named = score_spec.width == 1 and score_spec.outputs[0] not in ("label", "score")
+    return is_labelled and is_named and not ({"attributes", "columns"} & options.keys())
+
+
 def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> ExampleSet:
     """Read labelled records. If they fit several layouts, prefer the kind the model trained on."""
     objective = own_objective(engine)
@@ -181,7 +194,13 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
         options.setdefault("attributes", score_spec.outputs)
     if objective and (score_spec.ending == "last_turn" or not engine.has_head):
         options["turns"] = objective.mode.turns
-    examples = engine.read(records, scoring=False, kinds=kinds, **options)
+    read = functools.partial(engine.read, records, scoring=False, kinds=kinds)
+    examples = None
+    if _may_have_own_label(objective, score_spec, options) and not _is_pipe(records):
+        with contextlib.suppress(UserError):  # Other data has its label in the usual column.
+            examples = read(**options, attributes=score_spec.outputs)
+    if examples is None or np.isnan(examples.labels()).all():
+        examples = read(**options)
     if examples.kind != "text" and not engine.gives_scores:
         raise UserError(
             f"{engine.name} is a causal LM, which has no score to judge by {examples.layout} "

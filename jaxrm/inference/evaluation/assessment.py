@@ -26,7 +26,7 @@ from jaxrm.objectives.labelled import Labelled
 from jaxrm.objectives.pairwise import Pairwise
 from jaxrm.objectives.process import Process, with_steps
 from jaxrm.objectives.registry import make_objective
-from jaxrm.objectives.stored import StoredObjective, stored_objective
+from jaxrm.objectives.stored import stored_objective
 
 _PROBABILITY_EPSILON = 1e-6
 _WRONG_AND_RIGHT = {
@@ -254,7 +254,9 @@ def _objective_for(model: EvaluatedModel, examples: ExampleSet) -> Objective:
     if examples.kind == "steps":
         return _EveryStep(**options_of(trained) if isinstance(trained, Process) else {})
     is_own_kind = trained is not None and examples.kind in trained.kinds
-    if trained and is_own_kind and not isinstance(trained, Process | StoredObjective):
+    # A user's own read-outs need not end where `score` reads, and a stored one has no code.
+    is_known = trained and not trained.has_users_readouts
+    if trained and is_own_kind and is_known and not isinstance(trained, Process):
         return _GivenRewards(**options_of(trained)) if isinstance(trained, Dpo) else trained
     if examples.kind == "rollouts":
         name = "critic"

@@ -74,10 +74,12 @@ def needs_eval(
             f"--eval.best_by {wanted!r} is undefined on {examples.summaries[0].source}, whatever "
             "the model. It needs validation records of other kinds, or with other labels."
         )
-    if _base_name(name) in _WITHOUT_DIRECTION and rule.best_is == "auto":
+    is_users = wanted in objective_metrics and not objective.is_built_in
+    is_users = is_users and not wanted.endswith(("loss", "accuracy"))
+    if rule.best_is == "auto" and (is_users or _base_name(name) in _WITHOUT_DIRECTION):
+        problem = "is your own metric" if is_users else "is better neither high nor low"
         raise UserError(
-            f"--eval.best_by {wanted!r} is better neither high nor low. Choose with "
-            "--eval.best_is lowest or highest."
+            f"--eval.best_by {wanted!r} {problem}. Choose with --eval.best_is lowest or highest."
         )
     return wanted not in objective_metrics
 
@@ -87,7 +89,8 @@ def _measure(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the objective's own metrics, and all those of `jaxrm eval` under flat names."""
     has_head = objective.uses_head
-    if not (has_head or isinstance(objective, Dpo)):
+    is_unlike_labels = not objective.is_built_in and score_spec.width != len(examples.label_names)
+    if is_unlike_labels or not (has_head or isinstance(objective, Dpo)):
         return evaluate(objective, examples, run), {}
     model = EvaluatedModel(
         "The model", score_spec, objective, has_head, True, run, usual_reduce(score_spec)
