@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrm import user_code
+from jaxrm.data.columns import column_name
 from jaxrm.data.record import Record, brief
 from jaxrm.data.sources.source import HeaderScore, Source, record_of
 from jaxrm.errors import UserError
@@ -40,7 +41,8 @@ class Layout:
     ```
 
     Attributes:
-        columns: The columns that every record must have. They also find a CSV file's header.
+        columns: The columns that every record must have, in any letter case. `read` gets them
+            as they are spelt here. They also find a CSV file's header.
         output_layout: The built-in layout that `read` gives. By default its keys tell.
     """
 
@@ -121,6 +123,7 @@ class ConvertedSource:
         self.name = source.name
         self.original = source
         self.layout = layout
+        self._declared = {column_name(name): name for name in layout.columns}
         self._layout_name = type(layout).__name__
         self._layout_file = _file_of(type(layout))
         self._scoring = scoring
@@ -168,7 +171,7 @@ class ConvertedSource:
             logger.warning("%s gave nothing for %s.", self._layout_name, counts)
 
     def _header_score(self, cells: Sequence[str]) -> int:
-        return len(set(self.layout.columns).intersection(cells))
+        return len(self._declared.keys() & map(column_name, cells))
 
     def _keep(self, record: Record, results: list[Record]) -> None:
         try:
@@ -186,6 +189,10 @@ class ConvertedSource:
         if record.problem:
             return [record]
         fields = {key: record.values[position] for position, key in enumerate(record.keys)}
+        for key in list(fields):  # A file may spell a declared column in another case.
+            name = self._declared.get(column_name(key), key)
+            if name not in fields:
+                fields[name] = fields.pop(key)
         if missing := [name for name in self.layout.columns if name not in fields]:
             problem = f"{self._layout_name} needs the column {missing[0]!r}"
             return [Record(record.where, problem=f"{problem}, but it has {brief(list(fields))}")]

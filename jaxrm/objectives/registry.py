@@ -125,7 +125,7 @@ def _check_definition(objective: Objective, name: str) -> None:
 def _parsed_options(
     text: str, parameters: list[inspect.Parameter], name: str, preset: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return the values in `margin=2,power=1`, each converted to the type of its parameter."""
+    """Return the values in `width=2,power=1`, each converted to the type of its parameter."""
     by_name = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     options = {}
     for pair in filter(str.strip, text.split(",")):

@@ -115,9 +115,8 @@ class BatchReader:
         model, reference = self._model, self._reference
         before = saved.progress.fingerprints.get(_REFERENCE)
         if reference is not None and before is None and saved.config.objective.name == "dpo":
-            reference = model.initial_weights(
-                model.definition.trainable
-            )  # As a run of `train` has.
+            # A run of `train` compares with the weights that it started from.
+            reference = model.initial_weights(model.definition.trainable)
         elif before and reference is not None and before != self._reference_fingerprint():
             raise UserError(
                 f"{saved.folder} trained against another reference. Make the trainer with the "
@@ -256,15 +255,13 @@ def _as_rows(records: Any) -> Any:
     columns = [c.tolist() if isinstance(c, np.ndarray) else c for c in records.values()]
     is_table = all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns)
     # The lists of a single record, such as its chats, may be equally long too.
-    if not is_table or any(
-        isinstance(v, Mapping) and _is_message(v) for c in columns for v in c[:1]
-    ):
+    if not is_table or any(_is_message(column[0]) for column in columns if column):
         raise UserError("A batch should be a list of records, or a dict of equally long columns.")
     return [dict(zip(records, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _is_message(value: Mapping[str, Any]) -> bool:
-    return "role" in value or "from" in value
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "from" in value)
 
 
 class _FirstOfEach(logging.Filter):

@@ -192,11 +192,8 @@ class Trainer:
         weights = saved.place("weights", definition.trainable, self.model.mesh)
         self.start_optimizer(saved)
         self._store(weights)
-        self._batches, self.config, self.progress = (
-            batches,
-            batches.config,
-            batches.first_progress(),
-        )
+        self._batches, self.config = batches, batches.config
+        self.progress = batches.first_progress()
         self.stepper.objective = batches.objective
         self.record_format()
 

@@ -95,7 +95,7 @@ def test_inspect_counts_the_results_and_names_both_lines_of_an_error(data, votes
 
 
 def test_the_cache_follows_the_results_and_the_layout_runs_once(data, monkeypatch):
-    source = data.write("rated.csv", "Reviews\nSaid;Stars\ngood;4\ngood;1\nbad;2\n")
+    source = data.write("rated.csv", "Reviews\nSAID ;stars\ngood;4\ngood;1\nbad;2\n")
     first = data.load(source, layout=Rated)
     assert first.labels().tolist() == [[pytest.approx(0.8)], [pytest.approx(0.4)]]
     assert first.column("record").tolist() == [0, 2]
