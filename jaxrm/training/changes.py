@@ -165,10 +165,8 @@ def _differing(job: TrainingJob, checkpoint: Checkpoint) -> dict[str, str]:
     saved, asked = checkpoint.config.flatten(), job.config.flatten()
     for name in ("objective.name", "data.layout"):
         # A user's code is compared by what it does, so its file may move.
-        saved[name], asked[name] = (
-            user_code.without_file(saved[name]),
-            user_code.without_file(asked[name]),
-        )
+        saved[name] = user_code.without_file(saved[name])
+        asked[name] = user_code.without_file(asked[name])
     fixed = [name for name in asked if not {name, name.split(".")[0]} & set(MAY_CHANGE)]
     if bool(asked["optim.transformation"]) != bool(saved["optim.transformation"]):
         fixed.append("optim.transformation")
@@ -230,7 +228,7 @@ def _changed_model(job: TrainingJob, checkpoint: Checkpoint) -> list[str]:
 def _loss_fingerprint(job: TrainingJob) -> dict[str, str]:
     """Return the value of a user's loss on the first examples, with random scores.
 
-    Unlike a hash of its file, this notices any edit that matters, and no other.
+    Unlike a hash of its file, this follows imported code, and ignores edits that change no value.
     """
     if job.objective.is_built_in:
         return {}
