@@ -177,6 +177,7 @@ def test_a_solution_has_the_same_tokens_in_every_command(data, templated, templa
         check(data.using(tokenizer), rng, separator)
 
 
+@pytest.mark.slow
 def test_so_it_has_under_other_templates(data, templated):
     for template in OTHERS:
         check(data.using(templated(template)), random.Random(template), "\n")

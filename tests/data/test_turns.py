@@ -80,6 +80,7 @@ def tool_loop(calls, reasoning):
     return {"messages": [*turns, GOOD], "reward": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "gemma4_v10", "deepseekv3"])
 def test_a_long_run_takes_linear_work_and_room(data, templated, template, monkeypatch):
     """Work is counted as if each rendering took the square of its messages, as Gemma 4's does."""

@@ -19,6 +19,7 @@ from tests import runs, tiny_models
 from tests.documents.conftest import VECTORS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"]
 )

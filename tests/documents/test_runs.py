@@ -53,6 +53,7 @@ def test_only_the_prefixes_are_saved_and_the_encoder_waits_for_its_stage(run, co
     assert all(np.array_equal(frozen[name], before[name]) for name in frozen)
 
 
+@pytest.mark.slow
 def test_the_export_alone_evaluates_and_answers(run, lm, bert, records, tmp_path, capsys):
     export = shutil.copytree(run / "export", tmp_path / "export")
     moved = shutil.copytree(lm, tmp_path / "lm")

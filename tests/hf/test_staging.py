@@ -27,6 +27,7 @@ LARGEST = 256 * 1024 * 4
 """Bytes of one tensor. The model is 37 times that."""
 
 
+@pytest.mark.slow
 def test_each_of_two_processes_reads_half_of_each_matrix(tiny):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -178,6 +178,7 @@ def test_the_best_model_has_the_highest_auc(verifier):
     assert len(logged) == 3 and best == 1 + np.argmax(logged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "records", "name", "path"),
     [

@@ -28,6 +28,7 @@ def chat(*said):
     return [{"role": r, "content": c} for r, c in zip(itertools.cycle(["user", "assistant"]), said)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_trls_reward_model_is_read_before_the_eos_that_is_its_pad(tiny, tmp_path, lora):
     """Llama 3.1's template ends in EOS, and its tokenizer has no pad."""

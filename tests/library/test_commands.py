@@ -99,6 +99,7 @@ def test_a_run_resumes_with_the_same_loss_from_any_file_and_with_no_other(run, t
     assert jaxrm.train(config)["resumed_from"] == 3
 
 
+@pytest.mark.slow
 def test_inspect_plan_and_train_take_a_label_loss(tiny, capsys, tmp_path):
     (losses := tmp_path / "losses.py").write_text(LOSSES)
     records = [record | {"label": round(record["label"])} for record in runs.values(12)]

@@ -150,7 +150,9 @@ def test_an_objective_of_one_s_own_gives_pytorch_s_loss(start):
     reward = functools.partial(
         stock_reward, tiny_models.load(start), transformers.AutoTokenizer.from_pretrained(start)
     )
-    rewards = torch.tensor([[reward(r["prompt"] + text) for text in r["responses"]] for r in batch])
+    rewards = torch.tensor(
+        [[reward(r["prompt"] + text).item() for text in r["responses"]] for r in batch]
+    )
     expected = torch.nn.functional.cross_entropy(rewards / 0.5, torch.tensor([1, 1])).item()
     trainer = trainer_of(start, BestFirst(temperature=0.5))
     assert trainer.evaluate(batch)["loss"] == pytest.approx(expected, rel=1e-4)

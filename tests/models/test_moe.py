@@ -108,6 +108,7 @@ def test_a_wrong_weight_gradient_gives_way_to_the_loop(offered, tiny, caplog):
         assert ("grouped GEMM failed its check" in caplog.text) == (attention == "auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_lora_gradients_on_nf4_experts_equal_peft(is_grouped, offered, tiny, tmp_path):
     if is_grouped:

@@ -288,6 +288,7 @@ def test_training_and_scoring_work_where_jax_has_no_triton_back_end(tiny, tmp_pa
     assert len(set(scores[:3])) > 1 and scores[3:] == pytest.approx(scores[:3], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_scores_and_continuations_on_the_kernel_are_the_portable_ones(tiny):
     def use(path):
         scorer, lm = (

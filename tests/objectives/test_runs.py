@@ -28,6 +28,7 @@ def torch_scales(skipped, **settings):
     return scales
 
 
+@pytest.mark.slow
 def test_the_loss_scale_follows_pytorch_and_survives_a_resume(tiny, tmp_path, monkeypatch):
     """The scale starts too high and grows early. The stop falls inside a run of finite steps."""
     monkeypatch.setattr("jaxrm.training.step.INITIAL_LOSS_SCALE", 2.0**19)

@@ -84,6 +84,7 @@ def test_only_the_models_turns_are_trained_on_each_as_it_saw_it(thinker, tmp_pat
     assert job.score_spec.ending == "last_turn"
 
 
+@pytest.mark.slow
 def test_dpo_and_a_language_model_learn_no_tools_result(thinker, tmp_path):
     folder, pair = thinker["causal"], {"chosen": GOOD, "rejected": BAD}
     changes = ONE_STEP | {"objective.name": "dpo", "train.max_steps": 2, "data.valid": [pair]}

@@ -152,6 +152,7 @@ def test_a_run_outlasts_a_server_that_is_gone_for_a_while(place, s3, config, unb
     states.assert_same_end(RunFolder(place), unbroken)
 
 
+@pytest.mark.slow
 @only_s3
 def test_dpo_on_experts_keeps_its_reference_and_lists_its_records_in_a_bucket(
     place, tiny, tmp_path, caplog, capsys

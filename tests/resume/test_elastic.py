@@ -44,6 +44,7 @@ def test_what_8_devices_saved_continues_on(mesh, stopped, config, unbroken):
     states.assert_same_end(stopped, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["fsdp=3", "fsdp=7", "tp=4", "dp=2,fsdp=3"])
 def test_a_mesh_that_divides_nothing_restores_with_zeros_as_padding(mesh, stopped, config):
     _, state, _ = runs.start(config.override(runs.on_mesh(mesh)))
@@ -62,6 +63,7 @@ def test_a_signal_while_weights_load_stops_before_the_first_step(settings, run, 
     assert runs.start(config)[1].counters.updates == 0
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_export_costs_no_step(stopped, settings, config, unbroken):
     (ending,) = train(settings, ALONE, Signal(SIGKILL, "export"))
     assert ending.status == -SIGKILL and not stopped.export.exists()

@@ -46,6 +46,7 @@ def launch(variables, settings, *faults):
         return two.wait()
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_stops_both_and_any_number_continues(
     settings, config, run, order, unbroken, tmp_path
 ):
@@ -122,6 +123,7 @@ def test_a_failure_in_one_leaves_none_waiting(fault, status, settings, run):
     assert not run.summary.exists()
 
 
+@pytest.mark.slow
 def test_damage_that_one_process_finds_sends_both_back(stopped, settings):
     """Only the last of the embedding's columns are damaged, and only process 1 reads them."""
     (stopped.checkpoints / "7/optimizer/decoder.embed.0.mu/0.3").write_bytes(b"")

@@ -51,6 +51,7 @@ def test_a_run_is_rewritten_whole_and_resumes(rewrite, stopped, copy, config, un
     states.assert_same_end(copy, unbroken)
 
 
+@pytest.mark.slow
 def test_each_file_is_one_shard_of_the_new_mesh(rewrite, copy):
     """The table is 31 by 16. The files are read here without TensorStore."""
     assert rewrite("--mesh fsdp=-1,tp=4 --cpu-devices 8")[0] == 0
@@ -88,6 +89,7 @@ def test_weights_only_resumes_with_new_moments(rewrite, stopped, copy, config, c
         np.testing.assert_array_equal(states.held(state)[name], saved * name.startswith("weights/"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_another_dtype_is_stored_and_trains_in_float32(
     dtype, rewrite, stopped, copy, config, caplog

@@ -63,6 +63,7 @@ def test_inputs_may_move_but_not_change(stopped, config, tmp_path):
         runs.start(config)
 
 
+@pytest.mark.slow
 def test_a_longer_run_learns_to_its_new_end(stopped, config):
     def rate(step, total):
         return 1e-3 * (total - step + 1) / (total - 2)

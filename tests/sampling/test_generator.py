@@ -121,6 +121,7 @@ def test_a_column_that_the_prompt_lacks_is_refused_until_it_is_ignored(generator
     assert found == generator.generate([{"question": "Who?"}], **WARM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh"), [("mistral", "dp=2,tp=2"), ("qwen3_5_text", "dp=1"), ("gpt2", "dp=1")]
 )

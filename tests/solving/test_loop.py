@@ -98,6 +98,7 @@ def test_candidates_get_the_scores_of_their_texts_in_pytorch(policy, verifier):
         assert line["score"] == pytest.approx(tiny_models.last_scores(model, ids).item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_served_verifier_and_another_batch_choose_the_same(policy, verifier):
     options = SAMPLING | {"method": ["best_of_n", "beam", "dvts", "mcts"], "samples": 4, "width": 2}
     here = jaxrm.search(policy, jaxrm.Scorer(verifier, cpu_devices=1), PROBLEMS, **options)

@@ -48,6 +48,7 @@ def test_unrolled_layers_have_the_gradient_of_scanned_ones(family, sizes, change
     assert_same_gradients(unrolled, runs.first_gradients(config))
 
 
+@pytest.mark.slow
 def test_lora_inside_unrolled_gemms_has_the_plain_gradient(tiny, tmp_path, monkeypatch):
     """With so wide an MLP, some projections take LoRA into their GEMM and others don't."""
     peft_models.save_adapter(tmp_path / "lora", tiny("llama", "sequence", intermediate_size=400))
