@@ -69,7 +69,12 @@ def seaweed(folder: Path, host: str = "127.0.0.1") -> tuple[Server, Server]:
     gateway.await_port(host, port)
     import s3fs
 
-    s3fs.S3FileSystem(endpoint_url=f"http://{host}:{port}", key=KEY, secret=SECRET).mkdir("bucket")
+    client = s3fs.S3FileSystem(endpoint_url=f"http://{host}:{port}", key=KEY, secret=SECRET)
+    client.mkdir("bucket")
+    # A new store takes about 15 s for its first overwrite, which would outlast a test's lease.
+    for _ in range(2):
+        client.pipe_file("bucket/warm-up", b"x")
+    client.rm("bucket/warm-up")
     return store, gateway
 
 
