@@ -2,6 +2,7 @@
 
     python benchmarks/gpu.py steps        # whole steps, against TRL and compiled PyTorch
     python benchmarks/gpu.py moe --tiny   # the same script at a size for a CPU
+    python benchmarks/gpu.py judge --model FOLDER   # a real model at full size, also on a CPU
 
 All sides load the same random weights and take the same inputs, each in a process of its own. A
 peer's line has jaxrm's lead over it, and the status is 1 if their results disagree.
@@ -43,6 +44,14 @@ STAGES = {
         name: Stage(("ours.micro_batch", "ours.scanned", "compiled.micro_batch"), case.model)
         for name, case in cases.CASES.items()
     },
+    "judge": Stage(
+        (
+            *(f"judging.{side}" for side in ("in_python", "as_command", "served", "training")),
+            *(f"judging_peer.{side}" for side in ("separate", "with_kv_cache", "training")),
+        ),
+        cases.LLAMA_1B,
+        "CausalLM",
+    ),
     "first_step": Stage(("ours.first_step", "peer.trl_first_step"), cases.LLAMA_8B),
     "serve": Stage(("ours.serve", "ours.forward_pass", "compiled.serve"), cases.LLAMA_8B),
     "generate": Stage(("ours.generate", "peer.generate"), cases.LLAMA_8B, "CausalLM"),
@@ -81,16 +90,19 @@ def main() -> None:
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("--tiny", action="store_true", help="sizes for a CPU")
     parser.add_argument("--models", type=Path, help="a folder that keeps the last model")
+    parser.add_argument("--model", type=Path, help="for `judge`, the folder of a real causal LM")
     args = parser.parse_args()
+    if args.model and args.stage != "judge":
+        parser.error("--model is only for the stage judge.")
     # JAX must not start in this process, where it would hold the card.
     query = "import jax; print(jax.devices()[0].device_kind)"
     device = subprocess.check_output([sys.executable, "-c", query], text=True).strip()
-    if device == "cpu" and not args.tiny:
+    if device == "cpu" and not (args.tiny or args.model):
         sys.exit("JAX finds no GPU. --tiny runs on a CPU.")
     stage, failed = STAGES[args.stage], False
     with tempfile.TemporaryDirectory() as scratch:
-        model, vocab_size = "", 0
-        if config := stage.model:
+        model, vocab_size = str(args.model or ""), 0
+        if not model and (config := stage.model):
             config = cases.shrunk(config) if args.tiny else config
             model = str(saved_model(config, stage.task, args.models or Path(scratch)))
             vocab_size = config.vocab_size

@@ -9,6 +9,8 @@
 - `critic` times `Critic.values` and `Critic.update`, against compiled PyTorch.
 - `1b`, `8b`, `lora`, `lora_32`, `long`, `moe`, `moe_lora`, `hybrid` and `score` time one
   micro-batch with unrolled and with scanned layers, against compiled PyTorch.
+- `judge` times a rubric's scores and a step on it, against `transformers` on separate texts and
+  with a KV cache.
 - `first_step` times `jaxrm train` with LoRA on an 8B model until its first step ends, against TRL.
 - `serve` times the server with one client and with 32, against forward passes without a server.
 - `generate` times sampling with top-p, against `transformers`.

@@ -9,6 +9,7 @@ are read where they arise:
 - A journal's lines that older answer rules judged are solved again (`solving/checker.py`).
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,11 +49,36 @@ def unknown_choice(name: str, default: Any) -> Any:
 
 
 def config(saved: Mapping[str, Any]) -> Json:
-    """Return a config of checkpoints 1 to 3 with the seed that drew its validation split."""
-    data = saved.get("data", {})
-    if "split_seed" in data or data.get("valid") is not None or not data.get("valid_fraction"):
+    """Return a config of checkpoints 1 to 3 with the seed of its split, and a literal prompt."""
+    data, model, result = saved.get("data", {}), saved.get("model", {}), dict(saved)
+    if "split_seed" in data:
+        return result
+    if data.get("valid") is None and data.get("valid_fraction"):
+        result["data"] = data | {"split_seed": saved.get("train", {}).get("seed", 0)}
+    if model.get("verdict_prompt"):
+        result["model"] = model | {"verdict_prompt": literal_prompt(model["verdict_prompt"])}
+    return result
+
+
+def score_spec(saved: Mapping[str, Any]) -> Json:
+    """Return a `ScoreSpec` from before prompts named columns, with its question as literal."""
+    if "is_judge" in saved:
         return dict(saved)
-    return {**saved, "data": data | {"split_seed": saved.get("train", {}).get("seed", 0)}}
+    return {**saved, "question": literal_prompt(saved.get("question", ""))}
+
+
+def literal_prompt(text: str) -> str:
+    """Return the prompt of a verdict that names no column, and asks exactly `text`."""
+    open_braces = 0
+
+    def doubled(match: re.Match[str]) -> str:
+        nonlocal open_braces
+        if match[0] == "}" and not open_braces:
+            return "}"
+        open_braces += 1 if match[0] == "{" else -1
+        return 2 * match[0]
+
+    return re.sub("[{}]", doubled, text)
 
 
 def tokenization(saved: Mapping[str, Any]) -> Json:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 import re
 import threading
@@ -16,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrm.data.columns import COLUMNS, column_name
+from jaxrm.data.columns import COLUMNS, RUBRICS, column_name
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.notices import PER_REQUEST_OPTIONS, WarningCounter
 from jaxrm.remote import HttpClient, is_url
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from jaxrm.nn.attention import AttentionChoice
 
 __all__ = ["Reward", "compute_score"]
+
+logger = logging.getLogger(__name__)
 
 _lock = threading.Lock()
 """Guards `_cached_rewards` and the models in this process, as verl calls from many threads."""
@@ -54,7 +57,7 @@ class Reward:
         timeout: The seconds for which a request is retried while the server is busy or down.
         reduce: How a solution's step scores become one reward: "min", "product" or "last".
         log_probability: Whether a causal LM may give the completion's log-probability as its
-            reward. Otherwise it needs `verdict_tokens` or a `reference`.
+            reward. Otherwise it needs a rubric, a verdict or a `reference`.
         truncate: The part that a text loses if it is too long: "left", "right" or "middle". By
             default it is as in training.
         as_chat: Whether a plain prompt and its completion are rendered as the turns of a chat. By
@@ -78,9 +81,12 @@ class Reward:
             "helpfulness=1,verbosity=-0.2".
         step_separator: The text that follows each step of a solution. By default it is as in
             training, or a line break for a process model from elsewhere.
-        verdict_tokens: Two words, such as ("No", "Yes"). A causal LM's reward is then the logit of
-            the second minus that of the first.
-        verdict_prompt: The question that those words answer, which follows the completion.
+        verdict_tokens: A judge's words for no and yes, by default ("No", "Yes"). Without a rubric,
+            the reward is the logit of the second minus that of the first.
+        verdict_prompt: The question that those words answer, which follows the completion. It may
+            name the data set's columns, as in "{reference}". With "{criterion}", it is asked for
+            each criterion of a rubric.
+        temperature: What a judge's logits are divided by. By default it is as its run fitted it.
     """
 
     def __init__(
@@ -108,6 +114,7 @@ class Reward:
         step_separator: str | None = None,
         verdict_tokens: tuple[str, str] | None = None,
         verdict_prompt: str | None = None,
+        temperature: float | None = None,
     ) -> None:
         options = {
             "truncate": truncate,
@@ -126,6 +133,7 @@ class Reward:
             "step_separator": step_separator,
             "verdict_tokens": verdict_tokens,
             "verdict_prompt": verdict_prompt,
+            "temperature": temperature,
         }
         self._options = {key: value for key, value in options.items() if value is not None}
         self._model = str(model)
@@ -135,6 +143,8 @@ class Reward:
         self._tally: WarningCounter | None = None
         self._engine: InferenceEngine | None = None
         self._server: HttpClient | None = None
+        self._description: dict[str, Any] | None = None
+        self._has_warned_of_rubrics = False
         if is_url(model):
             refused = [key for key in self._options if key not in PER_REQUEST_OPTIONS]
             if refused:
@@ -157,13 +167,14 @@ class Reward:
             prompts: Plain texts, or lists of messages.
             completions: One for each prompt, in the same form.
             **columns: The data set's other columns, as TRL passes them. `system`, `history`,
-                `tools`, `functions` and `chat_template_kwargs` reach the model, and no other does.
+                `tools`, `functions` and `chat_template_kwargs` reach the model. So do a judge's
+                `rubric` or `rubrics`, and those that a verdict's prompt names.
         """
         records = [
             {"prompt": prompt, "response": completion}
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        for name, values in _model_columns(columns).items():
+        for name, values in _as_json(self._columns_for_model(columns)).items():
             if not isinstance(values, list) or len(values) != len(records):
                 raise UserError(f"{name} should be a list with one item for each completion.")
             for record, value in zip(records, values, strict=True):
@@ -182,6 +193,35 @@ class Reward:
             )
         return [result["score"] for result in results]
 
+    def _columns_for_model(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the columns that reach the model. Which those are is asked once, if need be."""
+        given = {name: value for name, value in columns.items() if value is not None}
+        wanted = set(COLUMNS)
+        if names := set(map(column_name, given)) - wanted:
+            description = self._describe()
+            wanted.update(description.get("prompt_columns", ()))
+            if description.get("answers_questions"):
+                wanted.update(RUBRICS)
+            elif names & set(RUBRICS) - wanted and not self._has_warned_of_rubrics:
+                self._has_warned_of_rubrics = True
+                logger.warning("The rubrics are passed over, as %s is no judge.", self.__name__)
+        wanted -= {"prompt", "response"}  # Those are the prompt and the completion.
+        return {name: value for name, value in given.items() if column_name(name) in wanted}
+
+    def _describe(self) -> dict[str, Any]:
+        if self._description is None:
+            if self._server:
+                self._description = self._server.ask("/health")
+            else:
+                with _lock:
+                    self._description = self._loaded().describe_scores()
+        return self._description
+
+    def _loaded(self) -> InferenceEngine:
+        if self._engine is None:
+            self._engine = _load_engine(self._model, self._options, self._log_probability)
+        return self._engine
+
     def _score_on_server(self, server: HttpClient, records: list[Any]) -> list[dict[str, Any]]:
         results = server.score(records, {"reduce": self._reduce, **self._options})
         self._tally = self._tally or WarningCounter()
@@ -192,10 +232,11 @@ class Reward:
 
     def _score_in_process(self, records: list[Any]) -> list[dict[str, Any]]:
         with _lock:
-            if self._engine is None:
-                self._engine = _load_engine(self._model, self._options, self._log_probability)
-            self._tally = self._tally or self._engine.tally()
-            return list(self._engine.score_records(records, reduce=self._reduce, tally=self._tally))
+            engine = self._loaded()
+            if engine.answers_questions and engine.score_spec.scale == "log_probability":
+                _require_rubrics(self._model, records)
+            self._tally = self._tally or engine.tally()
+            return list(engine.score_records(records, reduce=self._reduce, tally=self._tally))
 
 
 def compute_score(
@@ -217,9 +258,9 @@ def compute_score(
     Args:
         data_source: The data set's name, which is not used.
         solution_str: The response to score.
-        ground_truth: The right answer, which is not used.
+        ground_truth: The right answer, which a verdict's prompt may name as `{ground_truth}`.
         extra_info: The row's `extra_info`. It must hold the prompt, which verl does not pass
-            otherwise, and may hold columns such as `tools`.
+            otherwise, and may hold columns such as `tools` or `rubric`.
         model: The URL of a `jaxrm serve`, or a model to load in this process.
         prompt_key: The prompt's key in `extra_info`. The prompt is a text or a list of messages.
         chat: Whether a plain prompt and the response are rendered as the turns of a chat.
@@ -237,7 +278,9 @@ def compute_score(
     elif chat:
         prompt = [{"role": "user", "content": prompt}]
     reward = _cached_reward(model, options or {})
-    columns = {name: [value] for name, value in _model_columns(extra_info).items()}
+    given = {"ground_truth": ground_truth, **extra_info}
+    reserved = ("self", "prompts", "completions")
+    columns = {k: [v] for k, v in given.items() if v is not None and k not in reserved}
     return reward([prompt], [solution_str], **columns)[0]
 
 
@@ -260,20 +303,27 @@ def _modification_times(model: str) -> list[int]:
     return sorted(file.stat().st_mtime_ns for pattern in patterns for file in path.glob(pattern))
 
 
-def _model_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the columns that reach the model, in JSON's types, as a server needs them."""
+def _as_json(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return columns in JSON's types, as a server needs them."""
 
     def array_to_list(value: Any) -> Any:
         if not hasattr(value, "tolist"):
             raise UserError(f"A column for the model holds {value!r}, which is not JSON.")
         return value.tolist()
 
-    kept = {
-        name: value
-        for name, value in columns.items()
-        if column_name(name) in COLUMNS and value is not None
-    }
-    return json.loads(json.dumps(kept, default=array_to_list))
+    return json.loads(json.dumps(columns, default=array_to_list))
+
+
+def _require_rubrics(model: str, records: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a completion that a plain causal LM could only give its log-probability."""
+    for number, record in enumerate(records, 1):
+        if not any(value for name, value in record.items() if column_name(name) in RUBRICS):
+            raise UserError(
+                f"{model} is a causal LM, and completion {number} has no rubric. Its reward would "
+                "be its log-probability, which favours short ones. For a verdict, pass "
+                'verdict_tokens=("No", "Yes") and verdict_prompt. For the log-probability, pass '
+                "log_probability=True."
+            )
 
 
 def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) -> str:
@@ -287,7 +337,7 @@ def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) ->
 
 
 def _load_engine(model: str, options: dict[str, Any], log_probability: bool) -> InferenceEngine:
-    """Load a model into a trainer's process, and refuse one whose scores are no rewards."""
+    """Load a model into a trainer's process."""
     try:
         from jaxrm.inference.engine import InferenceEngine
         from jaxrm.parallel.launchers import take_own_gpu
@@ -303,13 +353,8 @@ def _load_engine(model: str, options: dict[str, Any], log_probability: bool) -> 
     if options.get("mesh", "auto") == "auto":
         take_own_gpu()
     engine = InferenceEngine(model, **options)
-    if engine.score_spec.scale == "log_probability" and not engine.gives_scores:
-        if not log_probability:
-            raise UserError(
-                f"{model} is a causal LM, so a reward would be the completion's log-probability, "
-                'which favours short ones. For its verdict, pass verdict_tokens=("No", "Yes") and '
-                "verdict_prompt. For the log-probability, pass log_probability=True."
-            )
+    if log_probability and engine.score_spec.scale == "log_probability" and not engine.gives_scores:
         # The engine refuses to score with a causal LM from elsewhere, unless this is set.
         engine.score_spec = dataclasses.replace(engine.score_spec, tokens_known=True)
+        engine.answers_questions = False
     return engine

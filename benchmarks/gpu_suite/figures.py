@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 TOLERANCES = {
     **dict.fromkeys(("output", "dq", "dk", "dv"), 0.03),
     **dict.fromkeys(("loss", "logprobs"), 0.02),
-    "grad_norm": 0.1,
+    **dict.fromkeys(("grad_norm", "probabilities"), 0.1),
     **dict.fromkeys(("scores", "head_gradient"), 0.25),
     "trained_weights": 0,
 }

@@ -152,7 +152,7 @@ def _train(work: Workload, count: int, changes: dict[str, Any]) -> tuple[float, 
         return [line for line in map(json.loads, whole) if "loss" in line]
 
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    with _command(work, "train", "--config", "rm_llama", *flags) as wait_until:
+    with command(work, "train", "--config", "rm_llama", *flags) as wait_until:
         seconds = wait_until(lines)
         wait_until(lambda: len(lines()) >= count)
     job = TrainingJob(jaxrm.load_config("rm_llama").override(settings), _start())
@@ -162,7 +162,7 @@ def _train(work: Workload, count: int, changes: dict[str, Any]) -> tuple[float, 
 
 
 @contextlib.contextmanager
-def _command(work: Workload, *arguments: str) -> Iterator[Callable[[Callable[[], Any]], float]]:
+def command(work: Workload, *arguments: str) -> Iterator[Callable[[Callable[[], Any]], float]]:
     """Run `jaxrm` with empty caches, and yield a function that times the wait for a condition."""
     env = os.environ | {"XDG_CACHE_HOME": f"{work.scratch}/cache"}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
@@ -201,7 +201,7 @@ def serve(work: Workload) -> Iterator[Figures]:
             raise RuntimeError(reply["error"])
         return time.perf_counter() - start, reply["scores"]
 
-    with _command(work, "serve", work.model, f"--port={port}") as wait_until:
+    with command(work, "serve", work.model, f"--port={port}") as wait_until:
         ready = wait_until(lambda: ask("GET", "/health")["status"] == "ready")
         yield {"side": "jaxrm", "what": "until ready", "seconds": [ready]}
         for name, clients, groups in work.requests():

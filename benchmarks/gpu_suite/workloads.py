@@ -17,6 +17,8 @@ STEPS = 12
 MAX_LENGTH = 1024
 """Pairs like hh-rlhf's are cut to this length."""
 TOP_P = 0.95
+CHECKED_QUESTIONS = 2
+"""How many of a judge's answers about each record the sides compare."""
 
 # Token counts in 500 pairs of hh-rlhf's helpful-base set, at these quantiles.
 QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 1)

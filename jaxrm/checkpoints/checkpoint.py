@@ -63,6 +63,11 @@ class Progress:
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)
     """The records that are split off for validation. Formats before 4 don't record them."""
 
+    @property
+    def temperature(self) -> float:
+        """A judge's temperature, as its last validation has fitted it."""
+        return (self.score or {}).get("temperature", 1.0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:

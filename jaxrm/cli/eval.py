@@ -19,7 +19,7 @@ from jaxrm.json_files import finite_or_null
 from jaxrm.loading.opening import open_trained
 from jaxrm.loading.options import ScoreOptions
 
-_OF_FIRST = ("base", "quantize", "weights", "step_separator")
+_OF_FIRST = ("base", "quantize", "weights", "step_separator", "temperature")
 """The flags that describe the first model, and not the one that it is compared with."""
 
 
@@ -77,10 +77,12 @@ def _engines(options: Options) -> tuple[InferenceEngine, InferenceEngine | None]
     each = [(options.model, loading)]
     if options.against:
         each.append((options.against, loading | dict.fromkeys(_OF_FIRST)))
-    if options.against and options.verdict_tokens:
-        for name, own in each:
-            if open_trained(name, base=own["base"]).definition.head:
-                own.update(verdict_tokens=None, verdict_prompt=None)
+    of_judges = {"verdict_tokens": None, "verdict_prompt": None, "pairwise": False}
+    if options.against and (options.verdict_tokens or options.verdict_prompt or options.pairwise):
+        have_heads = [open_trained(name, base=own["base"]).definition.head for name, own in each]
+        for (_, own), has_head in zip(each, have_heads, strict=True):
+            if has_head and not all(have_heads):
+                own.update(of_judges)
     engine, *others = (InferenceEngine(name, **own) for name, own in each)
     against = others[0] if others else None
     if options.reference:

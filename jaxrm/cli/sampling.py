@@ -132,7 +132,7 @@ class SearchOptions(PolicyOptions, SearchParams):
     """If the verifier is a causal LM: two words, such as No Yes. The score is the second word's
     logit minus the first's."""
     verdict_prompt: str | None = None
-    """With --verdict-tokens: the question that the verifier is asked after the solution."""
+    """If the verifier is a causal LM: the question that it is asked after the solution."""
 
 
 def search(argv: list[str]) -> None:

@@ -1,7 +1,6 @@
 """The commands `jaxrm score` and `serve`, and the flags that they share with `eval`."""
 
 import dataclasses
-import importlib.util
 import json
 import os
 import sys
@@ -73,7 +72,7 @@ def score(argv: list[str]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServeCommand(ServerConfig, ModelArguments):
-    """Serve a model's scores: /score, OpenRLHF's /get_reward, vLLM's /classify and /pooling."""
+    """Serve a model: /score, /get_reward, /classify, /pooling, and for a judge /v1/systemone."""
 
     reference: tyro.conf.Suppress[None] = None
 
@@ -81,9 +80,12 @@ class ServeCommand(ServerConfig, ModelArguments):
 def serve(argv: list[str]) -> None:
     options = call_with_flags(ServeCommand, argv, "jaxrm serve")
     import_transformers_without_torch()
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise UserError("The server needs an extra: pip install 'jaxrm[serve]'.")
-    from jaxrm.server.run import Server
+    try:
+        from jaxrm.server.run import Server
+    except ImportError as error:
+        raise UserError(
+            f"The server needs an extra: pip install 'jaxrm[serve]' ({error})."
+        ) from None
 
     key = options.api_key or os.environ.get("JAXRM_API_KEY", "")
     engine = InferenceEngine(options.model, **ScoreOptions.among(options))

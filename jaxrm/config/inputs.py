@@ -13,12 +13,12 @@ from jaxrm.data.forms import with_line_breaks
 from jaxrm.data.held_out import HeldOut
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.score_spec import ScoreSpec
+from jaxrm.data.tokenization.labels import needs_own_space
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import extension_of
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.tokenizer import joins_space
 from jaxrm.models.config import ModelConfig
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.registry import make_objective
@@ -51,15 +51,19 @@ def objective_of(config: Config, inherited: Inherited = _NOTHING) -> Objective:
 def at_models_ending(objective: Objective, model: ModelConfig, inherited: Inherited) -> Objective:
     """Have `objective` end its texts as the model expects, and return it."""
     if inherited.score_spec.ending in _ENDINGS_OF_MODELS and objective.reads_one_place:
-        shared = vars(objective.mode).keys() & vars(inherited.score_spec).keys()
-        kept = {name: getattr(inherited.score_spec, name) for name in shared}
+        kept = {
+            name: getattr(inherited.score_spec, name) for name in ("ending", "pad_id", "question")
+        }
         objective.mode = dataclasses.replace(objective.mode, **kept)
-    if not (model.verdict_tokens or model.verdict_prompt):
+    if objective.mode.is_judge:
+        words = model.verdict_tokens or inherited.score_spec.words
+        objective.mode = dataclasses.replace(objective.mode, words=words)
+    elif not (model.verdict_tokens or model.verdict_prompt):
         return objective
     if not objective.reads_one_place:
         raise UserError(
             "A verdict is one score for a whole text, and this objective reads many tokens. Choose "
-            "--objective.name binary, regression, bradley_terry or plackett_luce."
+            "--objective.name judge, binary, regression, bradley_terry or plackett_luce."
         )
     question = with_line_breaks(model.verdict_prompt)
     objective.mode = dataclasses.replace(
@@ -78,8 +82,9 @@ def make_tokenization(
     objective = objective or objective_of(config, inherited)
     settings = TokenizationSettings.from_config(config.data, objective.mode.ending == "reply_start")
     settings = dataclasses.replace(settings, **inherited.settings)
-    if config.model.verdict_tokens and "space_before_answer" not in inherited.settings:
-        is_apart = not joins_space(base.tokenizer, config.model.verdict_tokens)
+    words = config.model.verdict_tokens or objective.mode.words
+    if (words or objective.mode.is_judge) and "space_before_answer" not in inherited.settings:
+        is_apart = needs_own_space(base.tokenizer, words, "--model.verdict_tokens")
         settings = dataclasses.replace(settings, space_before_answer=is_apart)
     if objective.reference:
         settings = dataclasses.replace(settings, keep_ending=False)

@@ -5,6 +5,9 @@ from typing import Any
 
 COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 """The columns that reach the model beside a prompt and its response."""
+RUBRICS = ("rubric", "rubrics")
+QUESTION_COLUMNS = (*RUBRICS, "questions")
+"""The columns that say what a judge is asked about the record's texts."""
 
 
 def column_name(key: Any) -> str:

@@ -27,3 +27,7 @@ class Draft:
     @property
     def is_blank(self) -> bool:
         return not any(len(text.prompt) or len(text.response) for text in self.texts)
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(self.texts[0].questions)

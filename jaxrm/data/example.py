@@ -12,11 +12,13 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrm.data.question import Question
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Bools = NDArray[np.bool_]
 
-Kind = Literal["text", "labelled", "preference", "steps", "document", "rollouts"]
+Kind = Literal["text", "labelled", "preference", "steps", "document", "rollouts", "questions"]
 """What a record holds.
 
 - `text`: one text with no label, to score or to learn from.
@@ -25,6 +27,7 @@ Kind = Literal["text", "labelled", "preference", "steps", "document", "rollouts"
 - `steps`: one or more texts with labels at the ends of their steps.
 - `document`: one text whose response is answered by a document.
 - `rollouts`: one text with a step before each token that has a return, which is the step's label.
+- `questions`: one or more texts with questions for a judge, of which some have labels.
 """
 
 NO_INTS: Ints = np.zeros(0, np.int32)
@@ -65,6 +68,16 @@ def branch_tokens(turns: Sequence[Turn]) -> int:
     return sum(prefixes.values()) + sum(len(turn.parts()[2]) for turn in turns)
 
 
+class QuestionBranch(NamedTuple):
+    """This is a question in tokens. A judge reads the text's first `shared` and then `own`."""
+
+    question: Question
+    shared: int
+    own: Ints
+    options: Ints
+    """The id of each option's label."""
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Text:
     """A text is one sequence of tokens, with its spans and labels."""
@@ -86,6 +99,8 @@ class Text:
     """The model's turns, if the mode asks for them and they say more than `response_start` does."""
     old_values: Floats = dataclasses.field(default_factory=lambda: NO_FLOATS)
     """For a rollout, the critic's earlier value at each of `step_ends`, or NaN."""
+    questions: tuple[QuestionBranch, ...] = ()
+    """What a judge answers. A verdict is the one question of a text, and has no own tokens."""
 
     # Only truncation reads the fields below, so the store does not keep them.
     leading: int = 0
@@ -108,6 +123,23 @@ class Text:
     def tree_size(self) -> int:
         """Return the number of tokens in the text and its branches together."""
         return len(self.ids) + branch_tokens(self.turns)
+
+    @property
+    def has_question_branches(self) -> bool:
+        """Return whether a judge answers questions that follow the text, and gives no verdict."""
+        return bool(self.questions) and self.questions[0].question.type != "verdict"
+
+    def with_each_question(self) -> list["Text"]:
+        """Return the whole text that a judge reads for each question. With none, it is this one.
+
+        The `labels` of such a text are the question's targets.
+        """
+        if not self.has_question_branches:
+            return [self]
+        return [
+            Text(np.concatenate([self.ids[:shared], own]), self.response_start, np.array(q.targets))
+            for q, shared, own, _ in self.questions
+        ]
 
     def written(self) -> tuple[Turn, ...]:
         """Return the model's turns. A text that marks none has one, which is its response."""
@@ -213,3 +245,8 @@ class Example:
     metadata: dict[str, Any] | None = None
     """Only a trained model's input has this. It holds the record's `id`, counts for warnings, and
     `place`: where the record is, and the example's index in it before any were dropped."""
+
+    @property
+    def questions(self) -> list[QuestionBranch]:
+        """Return the questions of all its texts, in order."""
+        return [branch for text in self.texts for branch in text.questions]

@@ -106,6 +106,16 @@ class ExampleSet:
         return any(len(part.store.tables["turns"]) for part in self.parts)
 
     @property
+    def has_question_branches(self) -> bool:
+        """Return whether a judge is asked anything but verdicts about its sources' texts."""
+        return any(part.store.tables["questions"]["own"].any() for part in self.parts)
+
+    @property
+    def has_texts_without_questions(self) -> bool:
+        tables = (part.store.tables for part in self.parts)
+        return any(len(np.unique(t["questions"]["text"])) < len(t["texts"]) for t in tables)
+
+    @property
     def has_tasks(self) -> bool:
         return any(summary.has_tasks for summary in self.summaries)
 
@@ -139,6 +149,18 @@ class ExampleSet:
     def tree_sizes(self) -> Indices:
         """Return each example's number of tokens, counting shared prefixes once."""
         return self.column("tree_size")
+
+    @functools.cached_property
+    def prompt_tree_sizes(self) -> Indices:
+        """Return about how many tokens each prompt has with all its examples, as one tree."""
+        starts = []
+        for store, chosen in self.parts:
+            first_texts = store.tables["examples"]["texts_start"][chosen]
+            starts.append(store.tables["texts"]["response_start"][first_texts])
+        prompt_lengths = np.concatenate(starts)
+        _, first, prompts = np.unique(self.column("prompt_key"), True, True)
+        after_prompts = np.bincount(prompts, self.tree_sizes - prompt_lengths)
+        return after_prompts.astype(np.int64) + prompt_lengths[first]
 
     @functools.cached_property
     def longest_text(self) -> int:

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrm.data.example import Bools, Ints
 from jaxrm.data.message import Content, Messages, as_turns
+from jaxrm.data.question import Question
 
 Label = float | None
 """A label, or None where it is not known."""
@@ -28,6 +29,10 @@ class RawText:
     rank: int = dataclasses.field(default=0, compare=False)
     in_one_piece: bool = dataclasses.field(default=False, compare=False)
     """Whether it came as one string or one chat, so the layout guessed where its prompt ends."""
+    questions: Sequence[Question] = dataclasses.field(default=(), compare=False)
+    """What a judge is asked about it."""
+    columns: Mapping[str, str] | None = dataclasses.field(default=None, compare=False)
+    """The texts of the record's columns that a verdict's prompt names."""
 
     @property
     def annotations(self) -> dict[str, Any]:

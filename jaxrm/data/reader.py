@@ -16,7 +16,7 @@ from jaxrm.data.config import DataConfig, Replies
 from jaxrm.data.draft import Draft
 from jaxrm.data.example import Example, Kind
 from jaxrm.data.forms import Chat, Templated
-from jaxrm.data.layouts import context, saved_runs, unused
+from jaxrm.data.layouts import asking, context, saved_runs, unused
 from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions, task_of
 from jaxrm.data.layouts.texts import TURNS
 from jaxrm.data.record import BadRecord, Record, as_json, is_blank
@@ -204,7 +204,8 @@ class Pass:
         pending = builder.render(record, drafts)
         summary.spaced_answers += any(item.rendered[0].answer_has_space for item in pending)
         omissions = (m for item in pending for text in item.rendered for m in text.omissions)
-        summary.warn([*lost, *unread, *omissions], record.where)
+        passed_over = asking.warnings(record, drafts, tokenization.mode)
+        summary.warn([*lost, *unread, *omissions, *passed_over], record.where)
         if form and not tokenization.settings.as_chat:
             summary.forms[form] = summary.forms.get(form, 0) + 1
         if not pending:

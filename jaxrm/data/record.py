@@ -171,9 +171,9 @@ class Record:
     def error(self, message: str) -> BadRecord:
         return BadRecord(f"{self.where}: {message}.")
 
-    def too_much_text(self) -> BadRecord:
+    def too_much_text(self, counted: str = "each with the prompt") -> BadRecord:
         limit = f"the limit of {MAX_RENDERED_CHARACTERS:,} characters"
-        return self.error(f"its texts, each with the prompt, are longer than {limit}")
+        return self.error(f"its texts, {counted}, are longer than {limit}")
 
     def field_error(self, name: str, message: str) -> BadRecord:
         """Return an error about a field, under the user's name for it."""

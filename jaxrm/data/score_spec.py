@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from jaxrm import migrations
 from jaxrm.errors import UserError
 
 Scale = Literal["reward", "log_odds", "value", "log_probability", "log_ratio"]
@@ -51,7 +52,10 @@ class ScoreSpec:
     pad_id: int | None = None
     """The id of the pad token, for the ending `before_pad`."""
     question: str = ""
-    """The question for the ending `reply_start`. With none, the text is itself the question."""
+    """The question for the ending `reply_start`. With none, the text is itself the question.
+
+    It may name the record's columns, as `verdict_prompt` describes.
+    """
     weights: tuple[float, ...] = ()
     """A weight for each output. If there are any, the score is the outputs' weighted sum."""
     beta: float = 1.0
@@ -62,6 +66,28 @@ class ScoreSpec:
     """Whether an output is the value of the next token, as RL trainers read their critics."""
     tokens_known: bool = True
     """Whether its trainer has said how texts became tokens. If not, `transformers`' way is used."""
+    is_judge: bool = False
+    """Whether it is a causal LM that answers with the LM head's logits for the options' labels."""
+    words: tuple[str, ...] = ()
+    """A judge's labels for no and yes, if the user has chosen them."""
+    gives_verdicts: bool = True
+    """Whether a judge has a score for a record without a rubric or questions."""
+    temperature: float = 1.0
+    """What a judge's logits are divided by."""
+
+    @classmethod
+    def of_judge(cls, words: tuple[str, ...], question: str, **fields: Any) -> Self:
+        """Return the spec of a judge, whose verdict is the logit of yes less that of no."""
+        return cls(
+            words or ("No", "Yes"),
+            scale="log_odds",
+            ending="reply_start",
+            question=question,
+            weights=WRONG_RIGHT,
+            is_judge=True,
+            words=words,
+            **fields,
+        )
 
     @classmethod
     def of_steps(cls, outputs: tuple[str, ...], tokens_known: bool = True) -> Self:
@@ -79,6 +105,7 @@ class ScoreSpec:
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         if unknown := sorted(saved.keys() - {field.name for field in dataclasses.fields(cls)}):
             raise UserError(f"The model's score has {unknown[0]!r}, which needs a newer jaxrm.")
+        saved = migrations.score_spec(saved)
         lists = {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
         return cls(**{**saved, **lists})
 
@@ -132,7 +159,7 @@ class ScoreSpec:
 
     def joined(self, outputs: np.ndarray) -> np.ndarray:
         """Turn each row of the head's outputs into a row of `width` scores."""
-        outputs = outputs.astype(np.float64)
+        outputs = outputs.astype(np.float64) / self.temperature
         return outputs @ np.array(self.weights)[:, None] if self.weights else outputs
 
 

@@ -33,7 +33,7 @@ class Survey:
 
     def _add(self, example: Example) -> None:
         for text in example.texts:
-            self._lengths.append(len(text.ids))
+            self._lengths.extend(len(one.ids) for one in text.with_each_question())
             labels = zip(self._examples.label_names, text.labels, text.labels_known, strict=False)
             for name, label, is_known in labels:
                 if is_known:
@@ -123,7 +123,9 @@ def _hashes(example: Example) -> tuple[int, int]:
     """Return a hash of the example's texts in any order, and a hash of its labels and ranks."""
     texts = sorted(example.texts, key=lambda text: text.ids.tobytes())
     content = [ids.tobytes() for ids in (*(text.ids for text in texts), *example.documents)]
+    content += [branch.own.tobytes() for text in texts for branch in text.questions]
     labels = [np.array([text.rank for text in texts]).tobytes()]
+    labels += [np.array(q.question.targets).tobytes() for text in texts for q in text.questions]
     for text in texts:
         arrays = (text.labels, text.labels_known, text.step_labels, text.step_labels_known)
         labels += [values.tobytes() for values in arrays]
@@ -172,7 +174,8 @@ def sharing(examples: ExampleSet, order: Order) -> dict[str, Any]:
         forests: dict[bytes, list[np.ndarray]] = {}  # Different documents share nothing.
         for example in map(examples.__getitem__, order.indices(step)):
             document = b"".join(passage.tobytes() for passage in example.documents)
-            branches = (branch for text in example.texts for branch in text.branches())
+            texts = (one for text in example.texts for one in text.with_each_question())
+            branches = (branch for text in texts for branch in text.branches())
             forests.setdefault(document, []).extend(b.text.ids for b in branches)
         separate += sum(len(ids) for texts in forests.values() for ids in texts)
         merged += sum(map(tree_size, forests.values()))

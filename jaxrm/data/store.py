@@ -18,8 +18,18 @@ from typing import IO, Any
 import numpy as np
 
 from jaxrm.data.config import Replies
-from jaxrm.data.example import NO_INTS, Example, Kind, Spliced, Text, Turn, branch_tokens
+from jaxrm.data.example import (
+    NO_INTS,
+    Example,
+    Kind,
+    QuestionBranch,
+    Spliced,
+    Text,
+    Turn,
+    branch_tokens,
+)
 from jaxrm.data.prefixes import Indices, sort_sequences, tree_size
+from jaxrm.data.question import Question
 
 # An (x_start, x_stop) pair is a slice of table x.
 _TABLES: dict[str, np.dtype] = {
@@ -56,8 +66,18 @@ _TABLES: dict[str, np.dtype] = {
         [(x, "<i8") for x in ("turn", "turn_ids_start", "turn_ids_stop", "length")]
     ),
     "old_values": np.dtype("<f4"),  # Beside `step_ends`, where the examples are rollouts.
+    # The ids of a question are its `own` tokens, and then those of its options' labels.
+    "questions": np.dtype(
+        [(x, "<i8") for x in ("text", "shared", "own")]
+        + [(f"question_{x}_{end}", "<i8") for x in ("ids", "notes") for end in ("start", "stop")]
+    ),
+    "question_ids": np.dtype("<i4"),
+    "question_notes": np.dtype("u1"),  # JSON: the fields of a `Question`.
 }
-_HASHED_IF_USED = ("turns", "turn_ids", "branch_prefixes", "old_values")
+_HASHED_IF_USED = (
+    *("turns", "turn_ids", "branch_prefixes", "old_values"),
+    *("questions", "question_ids", "question_notes"),
+)
 """These tables are hashed only if they have rows, so that older checkpoints' fingerprints hold."""
 _SORTED = "sorted.npy"
 _SUMMARY = "summary.json"
@@ -173,7 +193,20 @@ class Store:
             text.old_values = tables["old_values"][s0:s1]
         if len(tables["turns"]):
             text.turns = self._turns(number)
+        if len(tables["questions"]):
+            text.questions = self._questions(number)
         return text
+
+    def _questions(self, text: int) -> tuple[QuestionBranch, ...]:
+        rows, ids, notes = (self.tables[f"question{x}"] for x in ("s", "_ids", "_notes"))
+        first, last = (bisect.bisect_left(rows["text"], n) for n in (text, text + 1))
+        branches = []
+        for _, shared, own, i0, i1, n0, n1 in rows[first:last].tolist():
+            question = Question(*json.loads(notes[n0:n1].tobytes()))
+            branches.append(
+                QuestionBranch(question, shared, ids[i0 : i0 + own], ids[i0 + own : i1])
+            )
+        return tuple(branches)
 
     def _turns(self, text: int) -> tuple[Turn, ...]:
         turns = self.tables["turns"]
@@ -212,6 +245,8 @@ class Store:
         stops = turns["shared"] + turns["turn_ids_stop"] - turns["turn_ids_start"]
         stops[self.tables["branch_prefixes"]["turn"]] += self.tables["branch_prefixes"]["length"]
         np.maximum.at(lengths, turns["text"], stops)
+        questions = self.tables["questions"]
+        np.maximum.at(lengths, questions["text"], questions["shared"] + questions["own"])
         return lengths
 
     @functools.cached_property
@@ -244,7 +279,7 @@ def _write(
         for name, table in rows.tables().items():
             files[name].write(table.tobytes())
             digests[name].update(table.tobytes())
-            if name in ("ids", "turn_ids"):
+            if name in ("ids", "turn_ids", "question_ids"):
                 summary.max_id = max(summary.max_id, int(table.max(initial=0)))
     hashed = (name for name in _TABLES if summary.sizes[name] or name not in _HASHED_IF_USED)
     whole = hashlib.sha256(b"".join(digests[name].digest() for name in hashed))
@@ -272,11 +307,13 @@ class _Rows:
         if example.subset or example.answers or metadata:
             notes = json.dumps([example.subset, example.answers, *metadata]).encode()
         self._add("document_scores", example.document_scores)
-        size = tree_size([text.ids for text in example.texts])
+        size = tree_size([one.ids for text in example.texts for one in text.with_each_question()])
         for number, text in enumerate(example.texts, self._sizes["texts"]):
             if text.turns:
                 self._add_turns(number, text.turns)
                 size += branch_tokens(text.turns)
+            for branch in text.questions:
+                self._add_question(number, branch)
         row = (
             *self._add("texts", [self._text_row(text) for text in example.texts]),
             *self._add("documents", [self._add("document_ids", d) for d in example.documents]),
@@ -290,6 +327,13 @@ class _Rows:
             example.preference,
         )
         self._add("examples", [row])
+
+    def _add_question(self, text: int, branch: QuestionBranch) -> None:
+        start, _ = self._add("question_ids", branch.own)
+        _, stop = self._add("question_ids", branch.options)
+        notes = np.frombuffer(json.dumps(branch.question).encode(), np.uint8)
+        row = text, branch.shared, len(branch.own), start, stop, *self._add("question_notes", notes)
+        self._add("questions", [row])
 
     def _add_turns(self, text: int, turns: Sequence[Turn]) -> None:
         prefixes: dict[int, tuple[int, int]] = {}

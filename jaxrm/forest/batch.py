@@ -14,6 +14,10 @@ class Reads(NamedTuple):
 
     nodes: Array
     dropout_keys: Array | None
+    labels: Array | None = None
+    """[rows, labels]: for a judge, the ids of the tokens whose logits any read needs."""
+    options: Array | None = None
+    """[rows, reads, options]: each read's options, as indices into `labels`, padded with 0."""
 
 
 class Targets(NamedTuple):

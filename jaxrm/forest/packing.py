@@ -17,6 +17,8 @@ from jaxrm.forest.trees import grow_trees, merge
 
 MOST_SIDE_INPUTS = 256
 """The limit for one row. Each token is compared with all, so it must not grow with the row."""
+OPTION_ROOMS = {16: 64, 256: 576}
+"""The lengths to which a read's options are padded, each with the room for all reads' labels."""
 
 
 def read_capacities(length: int, fewest: int) -> list[int]:
@@ -101,6 +103,17 @@ class Packing:
         return None if self.items[0].terms is None else StepTerms(self.items, self.batches)
 
     @functools.cached_property
+    def _labels(self) -> Ints:
+        """Return the sorted ids of all the labels of a judge's options."""
+        return np.unique(np.concatenate([ids for item in self.items for ids in item.options or ()]))
+
+    @functools.cached_property
+    def option_room(self) -> int:
+        """Return how many scores a judge gives at each read, or 0 if the items are for no judge."""
+        most = max((len(ids) for item in self.items for ids in item.options or ()), default=0)
+        return most and next(room for room in OPTION_ROOMS if room >= most)
+
+    @functools.cached_property
     def _most_reads(self) -> int:
         rows = (row for batch in self.batches for row in batch.rows)
         return max(
@@ -127,6 +140,11 @@ class Packing:
         """Return the arrays of micro-batch `b` for so many data shards, with only padding."""
         rows, length = self.batches[b].shape
         batch = _padding((shards * rows, length), self._read_room(b), self.items[0])
+        if batch.reads and (room := self.option_room):
+            labels = np.zeros((shards * rows, OPTION_ROOMS[room]), np.int32)
+            labels[:, : len(self._labels)] = self._labels
+            options = np.zeros((*batch.reads.nodes.shape, room), np.int32)
+            batch = batch._replace(reads=batch.reads._replace(labels=labels, options=options))
         return batch._replace(texts=np.zeros_like(batch.ids))
 
     def fill(self, b: int, own_shards: Sequence[int]) -> Batch:
@@ -161,6 +179,9 @@ class Packing:
         item = self.items[example]
         if batch.reads and item.reads:
             batch.reads.nodes[row, place.reads] = nodes[: item.read(text)]
+            if batch.reads.options is not None and item.options:
+                options = np.searchsorted(self._labels, item.options[text])
+                batch.reads.options[row, place.reads, : len(options)] = options
             if batch.reads.dropout_keys is not None and item.dropout_seed:
                 keys = batch.reads.dropout_keys[row, place.reads]
                 keys[:] = np.random.SeedSequence([*item.dropout_seed, text]).generate_state(2)
@@ -189,6 +210,7 @@ class Packing:
         """Return the terms of micro-batch `b`. `scores` has the results of `needing_scores`."""
         if self._terms is None:
             return None
+        outputs = self.option_room or outputs
         rows = self._terms.rows(
             b, self.batches[b].shape, self._read_room(b), self.shards, outputs, scores
         )

@@ -82,6 +82,8 @@ class Readouts:
     side_input: SideInput | None = None
     branches: tuple[Text, ...] = ()
     """Further texts to compute, for turns of a chat that are no prefix of the example's texts."""
+    options: tuple[Ints, ...] | None = None
+    """For a judge, each text's token ids whose logits its reads give, in the place of a head's."""
 
     @property
     def texts(self) -> tuple[Text, ...]:
@@ -152,6 +154,23 @@ def split_turn_scores(
     for (number, branch), rows in zip(branches, scores[-len(branches) :], strict=True):
         turns[number][list(branch.turns)] = rows
     return list(scores[: -len(branches)]), turns
+
+
+def with_questions(item: Readouts) -> Readouts:
+    """Return what a judge computes for `item`, or `item` itself if its texts have no questions.
+
+    A verdict is read where `item` says. Other questions each become a text, read at its end.
+    """
+    example = item.example
+    if item.options is not None or not example.texts[0].questions:
+        return item
+    options = tuple(branch.options for branch in example.questions)
+    if not example.texts[0].has_question_branches:
+        owners = [owner for owner, _ in branches_of(example)] if item.branches else []
+        return dataclasses.replace(item, options=options + tuple(options[n] for n in owners))
+    texts = tuple(one for text in example.texts for one in text.with_each_question())
+    asked = dataclasses.replace(example, texts=texts)
+    return Readouts(asked, last_tokens(asked), options=options)
 
 
 def last_tokens(example: Example) -> tuple[Ints, ...]:

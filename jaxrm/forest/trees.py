@@ -1,6 +1,7 @@
 """Gather a step's texts into trees that each fit in a row, and lay a tree out depth first."""
 
 import bisect
+import collections
 import dataclasses
 from collections.abc import Sequence
 from itertools import pairwise
@@ -131,14 +132,16 @@ def grow_trees(
     keys = [[sort_key(text.ids) for text in item.texts] for item in items]
     previous = None
     order = sorted((items[i].side_key, text_keys[0], i) for i, text_keys in enumerate(keys))
+    unstarted = _by_prompt(items)
     for side_key, _, i in order:
         item = items[i]
+        joining = unstarted.pop(item.example.prompt_key, None) or [item]
         texts = item.texts
         is_long = long_limit > limit and any(len(text.ids) > limit for text in texts)
         max_size = long_limit if is_long else limit
         # In sorted order, only an example that starts as the one before it can share a tree.
         start = side_key or texts[0].ids[:MIN_SHARED].tobytes()
-        if start != previous or not _can_join(trees[-1], item, max_size):
+        if start != previous or not _can_join(trees[-1], joining, max_size):
             trees.append(Tree(TrieSize(share), item.side_input))
         tree = trees[-1]
         previous = start
@@ -158,14 +161,23 @@ def grow_trees(
     return trees
 
 
-def _can_join(tree: Tree, item: Readouts, limit: int) -> bool:
-    """Return whether all of an example fits the tree, and shares enough tokens or a side input."""
-    texts = item.texts
+def _by_prompt(items: Sequence[Readouts]) -> dict[int, list[Readouts]]:
+    """Group a judge's items by prompt. A group joins a tree whole, or else starts its own."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        if item.options:
+            groups[item.example.prompt_key].append(item)
+    return groups
+
+
+def _can_join(tree: Tree, items: Sequence[Readouts], limit: int) -> bool:
+    """Return whether all of some examples fit the tree, and share enough tokens or a side input."""
+    texts = [text for item in items for text in item.texts]
     shared = min(tree.trie.shared(text.ids) for text in texts)
-    if shared < MIN_SHARED and not item.side_input:
+    if shared < MIN_SHARED and not items[0].side_input:
         return False
     branch = TrieSize()
     for text in texts:
         branch.add(text.ids)
-    load = sum(item.load(t) for t in range(len(texts)))
+    load = sum(item.load(t) for item in items for t in range(len(item.texts)))
     return max(tree.trie.nodes + branch.nodes - shared, tree.load + load) <= limit

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxrm.data.tokenization.labels import verdict_ids
 from jaxrm.errors import UserError
 from jaxrm.hf.adapters import lora, stacked
 from jaxrm.hf.adapters.peft import LoraWeights
@@ -18,7 +19,6 @@ from jaxrm.hf.reading.folder import ModelFolder, Task
 from jaxrm.hf.reading.heads import new_head, table_rows
 from jaxrm.hf.reading.initial import InitialWeights, dense_mappings
 from jaxrm.hf.reading.tensors import Tensor
-from jaxrm.hf.tokenizer import verdict_ids
 from jaxrm.hf.weight_mapping import WeightMapping
 from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
@@ -115,6 +115,11 @@ class ModelDefinition:
         return "token" if per_token or head.bias or head.kind == "verifier" else "sequence"
 
     @property
+    def can_judge(self) -> bool:
+        """Whether it is a causal LM with its LM head, whose rows can answer questions."""
+        return self.head is None and not self.extension and (self.logits or self.spec.tied)
+
+    @property
     def replaces_head(self) -> bool:
         """Whether its files have a head with other outputs, which is left out."""
         stored = self.initial.head
@@ -175,7 +180,7 @@ class ModelDefinition:
         is_verdict = notes.get("score", {}).get("ending") == "reply_start"
         if config.verdict_tokens and has_head and not is_verdict:
             logger.warning("The model keeps its head, so no head starts from the verdict's tokens.")
-        elif config.verdict_tokens and not has_head and self.spec.logit_cap:
+        elif config.verdict_tokens and self.head and not has_head and self.spec.logit_cap:
             logger.warning("The head starts as the verdict would be without the cap on logits.")
         if self.replaces_head:
             logger.warning("The model's head has one output, so the attributes get a new head.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,42 +51,6 @@ def load_tokenizer(folder: Path, name: str) -> Any:
         tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
         tokenizer.has_processors_template = True
     return tokenizer
-
-
-def verdict_ids(tokenizer: Any, words: Sequence[str], flag: str, spaced: bool = False) -> list[int]:
-    """Return the ids of two verdict words, at a line's start or, if `spaced`, after a word."""
-    if isinstance(words, str) or len(words) != 2:
-        raise UserError(f"{flag} takes two words, such as No Yes, not {words!r}.")
-    ids = []
-    for word in words:
-        word_ids = _in_place(tokenizer, word, spaced and joins_space(tokenizer, words))
-        if len(word_ids) != 1:  # It may be a token only with a space, or only without.
-            word_ids = tokenizer.encode(word, add_special_tokens=False)
-        if len(word_ids) != 1 or (
-            word_ids == [tokenizer.unk_token_id] and word != tokenizer.unk_token
-        ):
-            pieces = [tokenizer.decode([token]) for token in word_ids]
-            raise UserError(f"{flag}: {word!r} should be one token, and is {pieces}.")
-        ids += word_ids
-    if ids[0] == ids[1]:
-        raise UserError(f"{flag}: {words[0]!r} and {words[1]!r} are the same token.")
-    return ids
-
-
-def joins_space(tokenizer: Any, words: Sequence[str]) -> bool:
-    """Return whether each word is one token together with a space before it."""
-    return all(len(_in_place(tokenizer, word, True)) == 1 for word in words)
-
-
-def _in_place(tokenizer: Any, word: str, spaced: bool) -> list[int]:
-    """Tokenize a word after other text, since some tokenizers put a space before a first word."""
-    if spaced or word.startswith(" "):
-        context, word = "a", f" {word.lstrip(' ')}"
-    else:
-        context = "a\n"
-    context_ids = tokenizer.encode(context, add_special_tokens=False)
-    ids = tokenizer.encode(context + word, add_special_tokens=False)
-    return ids[len(context_ids) :] if ids[: len(context_ids)] == context_ids else []
 
 
 def choose_pad(tokenization: Tokenization, trained_pad: int | None) -> tuple[str, int]:

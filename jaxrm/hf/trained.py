@@ -80,11 +80,11 @@ class TrainedModel:
         }
 
     def with_head(
-        self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec, **spec: Any
+        self, kernel: np.ndarray, bias: np.ndarray | None, score_spec: ScoreSpec
     ) -> "TrainedModel":
-        """Return the model with this head on the hidden state. `spec` adds to its `HeadSpec`."""
+        """Return the model with this head on the hidden state."""
         model = self.definition
-        head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers, **spec)
+        head = HeadSpec("hidden", len(kernel), bias is not None, two_layers=self.two_layers)
         model = ModelDefinition(
             model.base,
             model.config,

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrm.checkpoints.opening import is_run_or_checkpoint
+from jaxrm.data import verdict_prompt
 from jaxrm.data.config import DataConfig
 from jaxrm.data.example import Example
 from jaxrm.data.example_set import ExampleSet
@@ -33,7 +34,7 @@ from jaxrm.inference.lines import Lines, Reduce, metadata_of, usual_reduce
 from jaxrm.inference.notices import PER_REQUEST_OPTIONS, WarningCounter
 from jaxrm.inference.runners import NAME_A_REFERENCE, Runner, check_reference, log_ratios, run_apart
 from jaxrm.loading.model import Model
-from jaxrm.loading.opening import as_verdict, open_trained
+from jaxrm.loading.opening import as_judge, open_trained
 from jaxrm.loading.options import DeviceOptions, ScoreOptions
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.parallel import runtime
@@ -62,10 +63,19 @@ class InferenceEngine:
             _refuse_loading_options(asked)
             self.name, self.planner = "The model", self._live.setup.planner
             self.trained = self._live.as_trained()
-            self.output_names = self.trained.score_spec.outputs
         else:
             self._open(str(model))
+        if asked.verdict_tokens or asked.verdict_prompt is not None or asked.pairwise:
+            verdict = asked.verdict_tokens, asked.verdict_prompt, asked.pairwise
+            self.trained = as_judge(self.trained, *verdict)
         self.score_spec = self.trained.score_spec
+        self.output_names = ("score",) if self.score_spec.is_judge else self.score_spec.outputs
+        self.answers_questions = self.definition.can_judge
+        """Whether it is asked a record's rubric and questions, as any causal LM can be."""
+        if asked.temperature is not None:
+            if not self.answers_questions or asked.reference:
+                raise UserError(f"--temperature is for a judge, and {self.name} is none.")
+            self.score_spec = dataclasses.replace(self.score_spec, temperature=asked.temperature)
         if asked.weights is not None:
             self.score_spec, self.output_names = self.score_spec.weighted(asked.weights), ("score",)
         self._asked = {name: getattr(asked, name) for name in PER_REQUEST_OPTIONS}
@@ -91,9 +101,6 @@ class InferenceEngine:
         mesh = runtime.start(asked.mesh, asked.cpu_devices)
         dtype = runtime.Hardware.of(mesh).compute_type(asked.dtype)
         self.trained = open_trained(name, base=asked.base, quantize=asked.quantize)
-        self.output_names = self.trained.score_spec.outputs
-        if asked.verdict_tokens is not None or asked.verdict_prompt is not None:
-            self.trained = as_verdict(self.trained, asked.verdict_tokens, asked.verdict_prompt)
         definition = self.trained.definition.for_inference(dtype, MeshShape.of(mesh).tp)
         if asked.attention:
             definition.config = dataclasses.replace(definition.config, attention=asked.attention)
@@ -147,33 +154,52 @@ class InferenceEngine:
         quantize = "nf4" if as_nf4 else None
         reference = InferenceEngine(name, quantize=quantize, attention=config.attention, **devices)
         check_reference(self.trained, reference.trained, str(name))
-        self.reference = reference
+        self.reference, self.answers_questions = reference, False
         for engine in (self, reference):
             engine._models = 2
             engine._choose_mesh()
 
     @property
     def has_head(self) -> bool:
-        return self.definition.head is not None
+        """Whether it gives scores at tokens. A judge's head is some rows of its LM head."""
+        return self.definition.head is not None or self.score_spec.is_judge
 
     @property
     def gives_scores(self) -> bool:
         """Whether labels can judge it: it has a head, or a reference in place of one."""
         return self.has_head or self.reference is not None
 
-    def require_scores(self) -> None:
-        """Refuse a model without scores. A language model has them only if it was tuned here."""
+    def require_scores(self, of_questions: bool = False) -> None:
+        """Refuse a model that can't score any text, unless answers `of_questions` will do."""
         if self.definition.extension:
             raise UserError(f"{self.name} is a document encoder: use `jaxrm generate` or `eval`.")
+        if self.why_no_score and not (of_questions and self.answers_questions):
+            raise UserError(f"{self.why_no_score}.")
+
+    @property
+    def why_no_score(self) -> str:
+        """Why a text without questions has no score, or "". An LM has one only if tuned here."""
+        spec, by_reference = self.score_spec, NAME_A_REFERENCE.removesuffix(".")
+        ask = (
+            "Give the record a `rubric` or `questions`, or ask for a verdict with --verdict-prompt"
+        )
+        if spec.is_judge and not spec.gives_verdicts:
+            return f"{self.name} is a judge that has no question of its own. {ask}"
         if self.gives_scores:
-            return
-        if self.score_spec.scale == "log_ratio":
-            raise UserError(f"{self.name} was trained with DPO. {NAME_A_REFERENCE}")
-        if not self.score_spec.tokens_known:
-            raise UserError(
-                f"{self.name} is a causal LM with no head to score with. Train one first, "
-                f"or score its verdict, as with --verdict-tokens No Yes. {NAME_A_REFERENCE}"
+            return ""
+        if spec.scale == "log_ratio":
+            return f"{self.name} was trained with DPO. {by_reference}"
+        if not spec.tokens_known:
+            return (
+                f"{self.name} is a causal LM with no head to score with. {ask} or "
+                f"--verdict-tokens No Yes. {by_reference}"
             )
+        return ""
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        """The columns that the verdict's prompt names."""
+        return verdict_prompt.columns_of(self.score_spec.question)
 
     def describe_scores(self) -> dict[str, Any]:
         """Return what a search must know of the scores. A server's /health says the same."""
@@ -184,6 +210,8 @@ class InferenceEngine:
             "score_spec": self.score_spec.to_json(),
             "terminator": own.terminator,
             "step_separator": own.settings.step_break or own.settings.step_separator,
+            "answers_questions": self.answers_questions,
+            "prompt_columns": list(self.prompt_columns),
         }
 
     def identity(self) -> dict[str, Any]:
@@ -199,6 +227,9 @@ class InferenceEngine:
         chosen = ScoreOptions.among(self.options)
         for name in (*DeviceOptions.among(self.options), "attention", "base", "allow_omissions"):
             del chosen[name]
+        for name in ("pairwise", "temperature"):  # Journals from before these options lack them.
+            if not chosen[name]:
+                del chosen[name]
         for name in ("max_length", "truncate", "as_chat"):
             chosen[name] = getattr(self.tokenization.settings, name)
         chosen["special_tokens"] = "text" if chosen["special_tokens"] == "text" else "parse"
@@ -229,11 +260,13 @@ class InferenceEngine:
         *,
         steps: bool = True,
         turns: Turns = "none",
+        scoring: bool = True,
         **changes: Any,
     ) -> Tokenization:
         """Return how texts become the tokens that are scored, for every command and route.
 
         `changes` override settings, such as `truncate`. Without `steps`, no response is split.
+        Without `scoring`, a causal LM takes texts that it has no score for, to predict them.
         """
         score_spec, asked = self.score_spec, self._asked | _given(**changes)
         splits = score_spec.rates_unfinished and not score_spec.rates_turns
@@ -251,6 +284,10 @@ class InferenceEngine:
             keeps_responses=asked["truncate"] is None,
             from_elsewhere=guessed,
             expects_chats=has_template and guessed and not may_be_plain,
+            is_judge=self.answers_questions,
+            words=score_spec.words,
+            needs_questions=self.why_no_score if scoring or self.has_head else "",
+            pairwise=self.options.pairwise,
         )
         if (key := (mode, *asked.values())) not in self._tokenizations:
             self._tokenizations[key] = self.tokenization.but(mode, **_given(**asked))
@@ -268,7 +305,9 @@ class InferenceEngine:
         """Tokenize records. `options` are fields of `DataConfig`, such as `layout`."""
         kinds, tokenization = options.pop("kinds", None), self.tokenization
         if not self.definition.extension:
-            tokenization = self.tokenization_for(reduce, turns=turns, max_length=self.reading_limit)
+            tokenization = self.tokenization_for(
+                reduce, turns=turns, scoring=scoring, max_length=self.reading_limit
+            )
         is_held_out = isinstance(records, HeldOut)
         config = DataConfig(**(records.reading | options if is_held_out else options))
         examples = load_examples(records, tokenization, config=config, kinds=kinds, scoring=scoring)
@@ -300,11 +339,16 @@ class InferenceEngine:
 
     def runner(self, examples: ExampleSet) -> Runner:
         """Return the function that computes the results of these examples' read-outs."""
-        return self._runner(examples.longest_text, sizes.short_example(examples.tree_sizes))
+        longest = examples.longest_text
+        if not examples.has_question_branches:
+            return self._runner(longest, sizes.short_example(examples.tree_sizes))
+        trees = examples.prompt_tree_sizes
+        row = sizes.whole_tree(int(trees.max()), longest)
+        return self._runner(row, sizes.short_example(trees), sizes.JUDGING)
 
-    def _runner(self, longest: int, usual: int) -> Runner:
+    def _runner(self, longest: int, usual: int, ladder: sizes.Ladder = sizes.SCORING) -> Runner:
         self.make_room(longest)
-        own = functools.partial(run_apart, self.forward(longest, usual=usual), self.weights)
+        own = functools.partial(run_apart, self.forward(longest, ladder, usual), self.weights)
         if self.reference is None:
             return own
         theirs = self.reference._runner(longest, usual)
@@ -312,19 +356,19 @@ class InferenceEngine:
 
     def run(
         self, examples: ExampleSet, readouts: Callable[[Example], Readouts]
-    ) -> Iterator[tuple[Readouts, Result]]:
-        """Yield each example's read-outs and results, in the source's order."""
+    ) -> Iterator[tuple[Example, Result]]:
+        """Yield each example with the results of its read-outs, in the source's order."""
         runner, places = self.runner(examples), np.argsort(prefix_order(examples))
         for start in range(0, len(examples), WINDOW):
             order = np.argsort(places[start : start + WINDOW])
-            items = [readouts(examples[start + i]) for i in order]
-            done = list(zip(items, runner(items), strict=True))
+            window = [examples[start + i] for i in order]
+            done = list(zip(window, runner(map(readouts, window)), strict=True))
             yield from (done[i] for i in np.argsort(order))
 
     def lines(
         self, *, ids: bool = False, reduce: Reduce | None = None, turns: bool = False
     ) -> Lines:
-        self.require_scores()
+        self.require_scores(of_questions=True)
         lines = Lines(self.score_spec, self.reduce_for(reduce), ids, turns)
         if turns and self.tokenization_for(reduce).mode.purpose != "score_text":
             raise UserError(
@@ -341,7 +385,7 @@ class InferenceEngine:
     ) -> Iterator[dict[str, Any]]:
         """Yield a line for each record, in order, as soon as it is ready. Then log the warnings."""
         tally = tally or self.tally()
-        scored = ((item.example, result) for item, result in self.run(examples, lines.readouts))
+        scored = self.run(examples, lines.readouts)
         for number, group in itertools.groupby(scored, lambda pair: pair[0].record):
             line = lines.of_record(record := list(group), examples.layout_of(number))
             tally.add(metadata_of(example for example, _ in record) | line)
@@ -405,8 +449,7 @@ class InferenceEngine:
 
 
 def _refuse_loading_options(options: ScoreOptions) -> None:
-    fixed = (*DeviceOptions.among(options), "base", "quantize", "attention", "verdict_tokens")
-    for name in (*fixed, "verdict_prompt"):
+    for name in (*DeviceOptions.among(options), "base", "quantize", "attention"):
         if getattr(options, name) != getattr(ScoreOptions, name):
             raise UserError(f"A `Model` is loaded already, so a Scorer of it takes no {name}.")
 

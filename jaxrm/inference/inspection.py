@@ -1,5 +1,6 @@
 """Describe data as the model will see it, without loading weights."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ import numpy as np
 from jaxrm.config.inputs import load_data, make_tokenization
 from jaxrm.config.recipes import load_config
 from jaxrm.config.run import Config
-from jaxrm.data.example import Example, Text
+from jaxrm.data.example import Example, Ints, Text
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import Order
 from jaxrm.data.prepare import Splits, load_splits
 from jaxrm.data.statistics import Survey, sharing
 from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts, branches_of
+from jaxrm.forest.readouts import Readouts, branches_of, with_questions
 from jaxrm.loading.inheritance import inherit
 from jaxrm.loading.options import AnyRecords
 from jaxrm.objectives.base import Objective
@@ -79,9 +80,8 @@ def _load(config: Config, has_objective: bool) -> Splits:
         return load_data(config, base, inherited)[1]
     tokenization = make_tokenization(config, base, inherited)
     tokenizer = tokenization.document_tokenizer or tokenization.tokenizer  # For any documents.
-    tokenization = Tokenization(
-        tokenization.tokenizer, tokenization.settings, tokenizer, tokenization.mode
-    )
+    mode = dataclasses.replace(tokenization.mode, is_judge=True)  # For any questions.
+    tokenization = Tokenization(tokenization.tokenizer, tokenization.settings, tokenizer, mode)
     return load_splits(config.data, tokenization, kinds=(), seed=config.train.seed)
 
 
@@ -116,11 +116,14 @@ def _token_by_token(
     item = (
         objective.checked_readouts(example) if objective else Readouts(example, branches=branches)
     )
+    item = with_questions(item)
     texts = []
     for number, text in enumerate(item.texts):
         readouts = _labels(text, examples) if number < len(item.example.texts) else []
         trained = item.predict[number] if item.predict else ()
-        if objective:
+        if item.options and (objective or example.texts[0].has_question_branches):
+            readouts = _option_labels(text, item.options[number], tokenizer)
+        elif objective:
             reads = item.reads[number] if item.reads and objective.uses_head else np.zeros(0, int)
             readouts = [readout for readout in readouts if readout["position"] in reads]
             if len(reads) > len(readouts):  # The head is read at each token.
@@ -136,6 +139,15 @@ def _token_by_token(
             }
         )
     return {"record": example.record + 1, "tokens_cut": example.tokens_cut, "texts": texts}
+
+
+def _option_labels(text: Text, options: Ints, tokenizer: Any) -> list[dict[str, Any]]:
+    """Return the token of each of a question's options, with the probability that it should get."""
+    targets = text.labels.tolist() or [None] * len(options)
+    return [
+        {"position": len(text.ids) - 1, "name": tokenizer.decode([token]), "target": target}
+        for token, target in zip(options.tolist(), targets, strict=True)
+    ]
 
 
 def _labels(text: Text, examples: ExampleSet) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
-from jaxrm.data.example import Example, Floats
+from jaxrm.data.example import Example, Floats, Text
 from jaxrm.data.layouts.base import BuiltinLayout
 from jaxrm.data.reader import PASSED_THROUGH
 from jaxrm.data.score_spec import ScoreSpec
@@ -20,10 +20,12 @@ from jaxrm.forest.readouts import (
     branches_of,
     split_turn_scores,
     tokens_from,
+    with_questions,
     with_turn_ends,
 )
+from jaxrm.inference import answers
 from jaxrm.inference.notices import RESULT_COUNTS
-from jaxrm.inference.runners import is_finite, with_own_spacing
+from jaxrm.inference.runners import is_finite
 from jaxrm.models.forward import Result
 
 Reduce = Literal["min", "product", "last"]
@@ -58,6 +60,12 @@ def metadata_of(examples: Iterable[Example]) -> dict[str, Any]:
     return passed_through | counts
 
 
+def _ids_of(text: Text) -> list[Any]:
+    """Return a text's ids, or a list of them for each question that a judge was asked."""
+    each = [one.ids.tolist() for one in text.with_each_question()]
+    return each if text.has_question_branches else each[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Lines:
     """This turns examples into read-outs, and the model's results into output lines."""
@@ -84,6 +92,8 @@ class Lines:
     def readouts(self, example: Example) -> Readouts:
         """Return the positions at which the example is read, or whose tokens are predicted."""
         texts = example.texts
+        if texts[0].has_question_branches:
+            return with_questions(Readouts(example))
         if self.score_spec.read_at == "response":
             branches = branches_of(example)
             predict = tuple(
@@ -96,13 +106,14 @@ class Lines:
             return Readouts(example, predict=predict, branches=others)
         reads = (np.array([*text.step_ends, len(text.ids) - 1], np.int32) for text in texts)
         item = Readouts(example, tuple(reads))
-        return with_turn_ends(item) if self.reads_turns else item
+        return with_questions(with_turn_ends(item) if self.reads_turns else item)
 
     def of_texts(self, example: Example, result: Result) -> list[dict[str, Any]]:
         """Return each text's `score`, and `step_scores`, `turn_scores` or `input_ids` if asked."""
-        result = with_own_spacing(example, result, self.score_spec)
-        if self.score_spec.read_at == "response":
-            lines: list[dict[str, Any]] = [{"score": 0.0} for _ in example.texts]
+        if example.texts[0].has_question_branches:
+            lines = answers.lines_of(self._answers(example, result))
+        elif self.score_spec.read_at == "response":
+            lines = [{"score": 0.0} for _ in example.texts]
             # A reference's runner has joined each text's branches already.
             for (owner, _), losses in zip(branches_of(example), result.token_losses, strict=False):
                 lines[owner]["score"] -= float(losses.sum())
@@ -113,7 +124,10 @@ class Lines:
         if not self.ids:
             return lines
         pairs = zip(lines, example.texts, strict=True)
-        return [line | {"input_ids": text.ids.tolist()} for line, text in pairs]
+        return [line | {"input_ids": _ids_of(text)} for line, text in pairs]
+
+    def _answers(self, example: Example, result: Result) -> list[list[answers.Answer]]:
+        return answers.answers_of(example, result, self.score_spec.temperature)
 
     def _with_steps(self, outputs: Floats) -> dict[str, Any]:
         """Return a text's scores, from a row of `outputs` for each step and one for the end."""
@@ -154,6 +168,8 @@ class Lines:
         metadata = metadata_of(example for example, _ in record)
         line = {name: metadata[name] for name in PASSED_THROUGH if name in metadata}
         line |= self._scores(record, layout)
+        if answers.is_pair(record[0][0]):
+            line["order_changed"] = answers.order_changed_pick(self._answers(*record[0]))
         line |= {name: metadata[name] for name in RESULT_COUNTS if name in metadata}
         return line if all(is_finite(r) for _, r in record) else line | {"error": NOT_FINITE}
 

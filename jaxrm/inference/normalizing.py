@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 def normalized(engine: InferenceEngine, records: Any, **reading: Any) -> TrainedModel:
     """Return the model, normalized over all texts of `records`, and for each output alone."""
     score_spec = engine.score_spec
+    if score_spec.is_judge:
+        raise UserError(
+            f"--normalize needs a head that gives rewards, and {engine.name} is a judge."
+        )
     if not engine.has_head or score_spec.rates_steps:
         raise UserError(
             f"--normalize needs a head that gives rewards, and {engine.name} gives "

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxrm.data.example import Example
-from jaxrm.data.score_spec import ScoreSpec
-from jaxrm.data.tokenization.mode import SPACED_ANSWERS
 from jaxrm.errors import UserError
 from jaxrm.forest.readouts import Readouts
 from jaxrm.hf.trained import TrainedModel
@@ -26,23 +24,14 @@ def is_finite(result: Result) -> bool:
     return all(np.isfinite(values).all() for values in (*result.scores, *result.token_losses))
 
 
-def with_own_spacing(example: Example, result: Result, score_spec: ScoreSpec) -> Result:
-    """Keep the logits of a verdict's words that suit the text: those with a space, or without."""
-    width = len(score_spec.outputs)
-    if not result.scores or result.scores[0].shape[1] == width:
-        return result
-    start = width if (example.metadata or {}).get(SPACED_ANSWERS) else 0
-    scores = [outputs[:, start : start + width] for outputs in result.scores]
-    return Result(scores, result.token_losses, result.predictions)
-
-
 def by_text(item: Readouts) -> list[Readouts]:
     """Return an item for each text. `joined` puts their results together again."""
     return [
         Readouts(
-            Example((text,)),
+            Example((text,), prompt_key=item.example.prompt_key),
             item.reads and item.reads[t : t + 1],
             predict=item.predict and item.predict[t : t + 1],
+            options=item.options and item.options[t : t + 1],
         )
         for t, text in enumerate(item.texts)
     ]

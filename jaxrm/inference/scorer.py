@@ -34,9 +34,12 @@ class Scorer:
         step_separator: What follows each step of a solution.
         weights: Join the model's outputs into one score, as in {"helpfulness": 1, "verbosity": -1}.
         reference: Score with a causal LM, by its log-probability ratio to this other model.
-        verdict_tokens: Score with a causal LM, by the logit of the second word less that of the
-            first, as in ("No", "Yes").
-        verdict_prompt: The question that such a verdict answers, after each record.
+        verdict_tokens: A judge's words for no and yes, by default ("No", "Yes"). A verdict is the
+            logit of the second less that of the first.
+        verdict_prompt: The question that a verdict answers, after each record. It may name columns,
+            as in "{reference}". With "{criterion}", it is asked for each criterion of a rubric.
+        pairwise: Show a judge both responses of a pair, in both orders, and average.
+        temperature: What a judge's logits are divided by.
         base: The model that a state dict belongs to, or where an adapter's base is now.
         quantize: How the base was held when an adapter from elsewhere was trained.
         mesh: The sizes of dp, fsdp, cp and tp. By default a model that fits is replicated.
@@ -59,6 +62,8 @@ class Scorer:
         reference: str | Path | None = None,
         verdict_tokens: tuple[str, str] | None = None,
         verdict_prompt: str | None = None,
+        pairwise: bool = False,
+        temperature: float | None = None,
         base: str | Path | None = None,
         quantize: Quantize | None = None,
         mesh: str = "auto",

@@ -43,6 +43,8 @@ def load_model(
     freeze_layers: float = 0,
     head_bias: bool = False,
     head_init: Literal["zero", "normal", "mean_embedding"] = "zero",
+    verdict_tokens: tuple[str, str] | None = None,
+    verdict_prompt: str | None = None,
     seed: int = 0,
     mesh: str = "auto",
     cpu_devices: int | None = None,
@@ -68,6 +70,8 @@ def load_model(
             share of the layers.
         head_bias: Whether a new head has a bias.
         head_init: How a new head starts. With "zero", every first score is 0.
+        verdict_tokens: For training a judge, its words for no and yes. By default ("No", "Yes").
+        verdict_prompt: For training a judge, the question that its verdict answers.
         seed: The seed of new weights.
         mesh: The sizes of dp, fsdp, cp and tp, as in "dp=2,fsdp=4". By default the weights are
             split within a host, and replicated across hosts.
@@ -86,8 +90,12 @@ def load_model(
         "dtype": dtype,
         "attention": attention,
     }
-    if quantize is not None:
-        of_model["quantize"] = quantize
+    given = {
+        "quantize": quantize,
+        "verdict_tokens": verdict_tokens,
+        "verdict_prompt": verdict_prompt,
+    }
+    of_model |= {name: value for name, value in given.items() if value is not None}
     settings = {f"model.{key}": value for key, value in of_model.items()}
     settings |= {"model.name": name, "train.seed": seed, "mesh": mesh, "cpu_devices": cpu_devices}
     config = Config().override(settings)

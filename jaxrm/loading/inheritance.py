@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from jaxrm import migrations
 from jaxrm.checkpoints.arrays import STATE_FILE
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
 from jaxrm.checkpoints.opening import model_source, saved_settings
@@ -82,6 +83,8 @@ def _from_checkpoint(config: Config, saved: Checkpoint | History) -> tuple[Confi
     chosen = {
         name for name in config.chosen(by_recipe=False) & values.keys() if now[name] != values[name]
     }
+    if migrations.literal_prompt(now[_QUESTION]) == values[_QUESTION]:
+        chosen.discard(_QUESTION)  # The same command resumes a run whose prompt named no columns.
     if config.data.split_seed is None:
         values["data.split_seed"] = before["data.split_seed"]
     settings = saved_settings(saved.config, progress)
@@ -115,7 +118,8 @@ def _own_settings(
     own = {"allow_omissions"}  # It was given for other data.
     if initial.head is None:  # A language model has learnt no place at which a score is read.
         own |= {"replies", "revision"}
-    if config.model.verdict_tokens and score_spec.ending != "reply_start":
+    gives_verdicts = config.model.verdict_tokens or config.objective.name == "judge"
+    if gives_verdicts and score_spec.ending != "reply_start":
         own |= {"truncate", "space_before_answer", "revision"}
     if settings.truncate == "drop" or "data.truncate" in config.chosen(by_recipe=True):
         own.add("truncate")  # It goes with the run's own limit.

@@ -10,17 +10,16 @@ from jaxrm.checkpoints.checkpoint import Checkpoint
 from jaxrm.checkpoints.opening import load_trained, model_source
 from jaxrm.data.config import REVISION
 from jaxrm.data.forms import with_line_breaks
-from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
+from jaxrm.data.score_spec import ScoreSpec
+from jaxrm.data.tokenization.labels import needs_own_space
 from jaxrm.data.tokenization.texts import Tokenization, TokenizationSettings
 from jaxrm.errors import UserError
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.hf.extension import open_extension
 from jaxrm.hf.fingerprints import check_adapter_base
 from jaxrm.hf.reading.folder import ModelFolder
-from jaxrm.hf.reading.heads import table_rows
 from jaxrm.hf.reading.initial import InitialWeights
 from jaxrm.hf.reading.remote_code import trl_step_settings
-from jaxrm.hf.tokenizer import joins_space, verdict_ids
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.loading.options import Quantize
 from jaxrm.models.config import ModelConfig
@@ -143,37 +142,29 @@ def _usual_settings(initial: InitialWeights, score_spec: ScoreSpec) -> Mapping[s
     return trl_step_settings(base.tokenizer) if score_spec.rates_steps else {}
 
 
-def as_verdict(
-    trained: TrainedModel, words: Sequence[str] | None, question: str | None
+def as_judge(
+    trained: TrainedModel, words: Sequence[str] | None, question: str | None, pairwise: bool
 ) -> TrainedModel:
-    """Return a language model as a classifier of two words, or a verdict with another question."""
-    score_spec, model = trained.score_spec, trained.definition
-    asked = with_line_breaks(question or "")
-    if words is None:
-        if score_spec.ending != "reply_start":
-            raise UserError("--verdict-prompt needs --verdict-tokens, such as No Yes.")
-        return dataclasses.replace(
-            trained, score_spec=dataclasses.replace(score_spec, question=asked)
-        )
-    if model.head or model.extension:
-        raise UserError(f"--verdict-tokens is for a causal LM, and {model.base.name} has a head.")
-    tokenizer = trained.tokenization.tokenizer
-    ids = [
-        token
-        for spaced in (False, True)  # Each text then takes the two that suit its end.
-        for token in verdict_ids(tokenizer, words, "--verdict-tokens", spaced)
-    ]
-    tokenization = trained.tokenization.but(
-        truncate="middle", space_before_answer=not joins_space(tokenizer, words), revision=REVISION
+    """Return a causal LM as a judge with these words and this question, where they are given.
+
+    A classifier that has trained on a verdict may only get another question.
+    """
+    before, model = trained.score_spec, trained.definition
+    asked = before.question if question is None else with_line_breaks(question)
+    if not model.can_judge:
+        if words or pairwise or before.ending != "reply_start":
+            flag = "--verdict-tokens" if words else "--pairwise" if pairwise else "--verdict-prompt"
+            raise UserError(f"{flag} is for a causal LM, and {model.base.name} has a head.")
+        return dataclasses.replace(trained, score_spec=dataclasses.replace(before, question=asked))
+    if pairwise and question is None:
+        asked = ""  # A trained verdict's question is about one response.
+    tokenization, words = trained.tokenization, tuple(words or before.words)
+    if not before.is_judge:
+        tokenization = tokenization.but(truncate="middle", revision=REVISION)
+    is_apart = needs_own_space(tokenization.tokenizer, words, "--verdict-tokens")
+    score_spec = ScoreSpec.of_judge(
+        words, asked, tokens_known=before.tokens_known, temperature=before.temperature
     )
-    score_spec = ScoreSpec(
-        tuple(words),
-        scale="log_odds",
-        ending="reply_start",
-        question=asked,
-        weights=WRONG_RIGHT,
-        tokens_known=score_spec.tokens_known,
+    return dataclasses.replace(
+        trained, tokenization=tokenization.but(space_before_answer=is_apart), score_spec=score_spec
     )
-    rows = table_rows(trained.output_table(), ids) * model.spec.logit_scale
-    trained = dataclasses.replace(trained, tokenization=tokenization)
-    return trained.with_head(rows, None, score_spec, cap=model.spec.logit_cap)

@@ -78,9 +78,15 @@ class ScoreOptions(LoadOptions):
     r"""What follows each step, as in '\n\n'. By default as in training, or for a process model
     from elsewhere a line break."""
     verdict_tokens: tuple[str, str] | None = None
-    """Score with a causal LM, by the logit of the second word less that of the first: No Yes."""
+    """A judge's words for no and yes, by default No Yes. A verdict is the logit of the second less
+    that of the first."""
     verdict_prompt: str | None = None
-    """The question that a verdict answers, after the record. With none, the record is that."""
+    """The question that a verdict answers, after the record. It may name columns, as {reference}.
+    With {criterion}, it is asked for each criterion of a rubric."""
+    pairwise: bool = False
+    """Show a judge both responses of a pair, in both orders, and average its preferences."""
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """What a judge's logits are divided by. By default the one that its run fitted, or else 1."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(ScoreOptions):  # A command's subclass has more.

@@ -29,9 +29,11 @@ class ModelConfig(Section):
     """How a new head starts. `normal` has a deviation of 0.02, as in `transformers`."""
     verdict_tokens: tuple[str, ...] = ()
     """Two words, such as No Yes. A new head starts as the logit of the second minus that of the
-    first, and is read where the model's reply would start."""
+    first, and is read where the model's reply would start. The objective judge takes them as its
+    labels for no and yes."""
     verdict_prompt: str = ""
-    """The question that a verdict answers, after each record. With none, the record is that."""
+    """The question that a verdict answers, after each record. With none, the record is that. It may
+    name columns, as {reference}. With {criterion}, it is asked for each criterion of a rubric."""
     head_dropout: Share = 0.0
     """Dropout on the head's input, in training."""
     tune: Literal["all", "lora", "head"] = "all"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrm.data.example import Floats, Ints
+from jaxrm.data.example import NO_INTS, Floats, Ints
+from jaxrm.data.prefixes import common_length
 from jaxrm.forest.batch import Batch
 from jaxrm.forest.packing import Packing, read_capacities
 from jaxrm.forest.readouts import Readouts
@@ -27,6 +29,8 @@ Weights = Mapping[str, jax.Array]
 ROWS = P(BATCH_AXES)
 """How a batch's arrays are split. They are small, so each device that shares a row has it all."""
 _BATCHES_AT_ONCE = 16
+_MOST_COPIES = 64
+"""The host holds each of a judge's texts whole, so a shared token counts once in so many copies."""
 SPLIT_READS = 256
 """The shortest list of reads in a row that devices share. Every device gets all their scores."""
 UNROLLED_READS = 1024
@@ -126,7 +130,9 @@ class ShardedForward:
     def packings(self, items: Iterable[Readouts]) -> Iterator[Packing]:
         """Pack `items` as `run` does, several micro-batches at a time."""
         limit = _BATCHES_AT_ONCE * self.shapes[0].tokens * self.shards
-        return map(self.pack, _chunks(items, limit))
+        # A causal LM predicts the tokens of some records, and answers the questions of others.
+        alike = itertools.groupby(items, lambda item: item.options is None)
+        return (self.pack(chunk) for _, group in alike for chunk in _chunks(group, limit))
 
     def run(self, weights: Weights, items: Iterable[Readouts]) -> Iterator[Result]:
         """Yield the results in the order of `items`. Only nearby items share tokens."""
@@ -140,26 +146,33 @@ class ShardedForward:
 
 
 def _chunks(items: Iterable[Readouts], limit: int) -> Iterator[list[Readouts]]:
+    """Group items by about `limit` tokens. A judge's prompt stays with all its responses."""
     chunk: list[Readouts] = []
-    tokens = 0
+    tokens, previous = 0, NO_INTS
     for item in items:
-        chunk.append(item)
-        tokens += sum(len(text.ids) for text in item.texts)
-        if tokens >= limit:
+        stays = item.options and chunk and item.example.prompt_key == chunk[-1].example.prompt_key
+        if tokens >= (2 * limit if stays else limit):
             yield chunk
             chunk, tokens = [], 0
+        chunk.append(item)
+        for ids in (text.ids for text in item.texts):
+            shared = common_length(previous, ids) if item.options else 0
+            tokens += len(ids) - shared + shared // _MOST_COPIES
+            previous = ids
     if chunk:
         yield chunk
 
 
 def _result(packing: Packing, i: int, outputs: Sequence[Any]) -> Result:
     result = Result([], [], [])
+    options = packing.items[i].options
     for text in range(len(packing.items[i].texts)):
         place = packing.places[i, text]
         scores, losses, predictions, *_ = outputs[place.batch]
+        width = len(options[text]) if options else None
         # Copies, so that a kept result does not keep its whole micro-batch.
         if scores is not None:
-            result.scores.append(scores[place.row, place.reads].copy())
+            result.scores.append(scores[place.row, place.reads, :width].copy())
         if losses is not None:
             result.token_losses.append(losses[place.row, place.targets].copy())
             result.predictions.append(predictions[place.row, place.targets].copy())

@@ -36,8 +36,6 @@ class HeadSpec:
     dropout: float = 0.0
     two_layers: bool = False
     """Whether `h` first goes through a square layer and a ReLU, as in some published models."""
-    cap: float | None = None
-    """The soft cap on the logits of a language model, for a head that stands for some of them."""
 
 
 class Head(nnx.Module):
@@ -80,8 +78,6 @@ class Head(nnx.Module):
         if dropout_keys is not None:
             hidden = _dropout(hidden, dropout_keys, self.spec.dropout)
         scores = jnp.matmul(hidden, kernel.T, precision="highest")
-        if self.spec.cap:
-            scores = self.spec.cap * jnp.tanh(scores / self.spec.cap)
         return scores if self.bias is None else scores + self.bias.local(jnp.float32)
 
 

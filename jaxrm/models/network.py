@@ -16,7 +16,7 @@ from jaxrm.models.heads import Head
 from jaxrm.nn.context_parallel import joined, local_part, states_at
 from jaxrm.nn.repeats import merge_repeats
 from jaxrm.nn.stack import Execution
-from jaxrm.nn.vocabulary import cross_entropy, divergence
+from jaxrm.nn.vocabulary import cross_entropy, divergence, look_up, scaled_logits
 from jaxrm.parallel.sharding import TOKEN_AXES
 
 
@@ -60,14 +60,28 @@ class Network(nnx.Module):
             plain = decoder(batch.ids, context).hidden if compare else None
             outputs = self._predict(hidden, plain, batch.targets, execution.dtype)
         scores = None
-        if reads is not None and self.head is not None:
+        if reads is not None and (self.head is not None or reads.options is not None):
             keys = jax.tree.map(local_part, reads.dropout_keys)
             states = states_at(hidden, reads.nodes) if only is None else hidden
-            scores = self.head(states, decoder, keys)
+            scores = self.scores(states, reads.labels, keys)
+            if reads.options is not None:
+                scores = jnp.take_along_axis(scores, local_part(reads.options), axis=-1)
             scores = joined(scores, reads.nodes.shape[1])
         elif reads is not None and batch.targets is not None:
             scores = _log_probabilities(outputs.token_losses, batch.targets, reads)
         return outputs._replace(scores=scores, expert_load=lax.psum(expert_load, TOKEN_AXES))
+
+    def scores(
+        self, states: Hidden, labels: Int[Array, "rows labels"] | None, dropout_keys: Any = None
+    ) -> Float[Array, "rows reads outputs"]:
+        """Return the head's outputs or, for a judge, the LM head's logits of only some tokens."""
+        if labels is None:
+            assert self.head is not None
+            return self.head(states, self.decoder, dropout_keys)
+        spec = self.decoder.spec
+        (rows,) = look_up(self.decoder.output_table, labels[:1], jnp.float32)
+        logits = jnp.matmul(states, rows.T, precision="highest")
+        return scaled_logits(logits, spec.logit_scale, spec.logit_cap)
 
     def _predict(
         self, hidden: Hidden, plain: Hidden | None, targets: Targets, dtype: np.dtype

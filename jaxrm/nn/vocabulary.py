@@ -54,12 +54,16 @@ class OutputTable(NamedTuple):
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
         """Return this device's logits, in float32. Rows that pad the table get -inf."""
-        logits = project(hidden, self.shard, jnp.float32) * self.scale
-        if self.soft_cap is not None:
-            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        logits = scaled_logits(project(hidden, self.shard, jnp.float32), self.scale, self.soft_cap)
         if len(self.shard) * lax.axis_size(HEAD_AXES) == self.size:
             return logits
         return jnp.where(self.ids < self.size, logits, -jnp.inf)
+
+
+def scaled_logits(products: Array, scale: float, soft_cap: float | None) -> Array:
+    """Return the logits, from the products of hidden states with rows of the LM head."""
+    logits = products * scale
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
 
 
 def log_normalizer(logits: Float[Array, "... vocab"]) -> Float[Array, "..."]:

@@ -27,15 +27,7 @@ class Binary(Labelled):
     scale = "log_odds"
 
     def for_data(self, examples: ExampleSet) -> Self:
-        labels = examples.labels()
-        outside = np.argwhere((labels < 0) | (labels > 1))
-        if len(outside):
-            index, output = outside[0]
-            raise UserError(
-                f"{examples.place(index)}: {examples.label_names[output]} is "
-                f"{labels[index, output]:g}, but the objective binary needs 0 to 1. For other "
-                "labels, choose regression."
-            )
+        require_probabilities(examples, self.name)
         return super().for_data(examples)
 
     def label_values(self, score: Array, label: Array, outputs: int) -> Values:
@@ -47,3 +39,16 @@ class Binary(Labelled):
 
     def dataset_metrics(self, observations: Sequence[Candidate]) -> dict[str, float]:
         return {} if len(self.label_names) > 1 else selection_metrics(observations)
+
+
+def require_probabilities(examples: ExampleSet, objective: str) -> None:
+    """Refuse labelled texts if a label lies outside the range from 0 to 1."""
+    labels = examples.labels()
+    outside = np.argwhere((labels < 0) | (labels > 1))
+    if len(outside):
+        index, output = outside[0]
+        raise UserError(
+            f"{examples.place(index)}: {examples.label_names[output]} is "
+            f"{labels[index, output]:g}, but the objective {objective} needs 0 to 1. For other "
+            "labels, choose regression."
+        )

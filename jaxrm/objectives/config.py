@@ -18,8 +18,8 @@ class ObjectiveConfig(Section):
     """The loss and its options."""
 
     name: Loss = "bradley_terry"
-    """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, causal_lm,
-    dpo, critic, answer (for a document encoder), or your own as losses.py:NAME."""
+    """The loss: bradley_terry, plackett_luce, regression, binary, verifier, process, judge,
+    causal_lm, dpo, critic, answer (for a document encoder), or your own as losses.py:NAME."""
     options: str = ""
     """The options of your own loss, as in width=2,power=1."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0

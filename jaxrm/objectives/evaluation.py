@@ -44,7 +44,8 @@ def random_results(items: Iterable[Readouts], outputs: int) -> Iterator[Result]:
     rng = np.random.default_rng(0)
     for item in items:
         texts = range(len(item.texts))
-        scores = [rng.random((item.read(text), outputs), np.float32) for text in texts]
+        widths = list(map(len, item.options)) if item.options else [outputs] * len(texts)
+        scores = [rng.random((item.read(text), widths[text]), np.float32) for text in texts]
         losses = [np.zeros(item.predicted(text), np.float32) for text in texts]
         yield Result(scores, losses, [zeros.astype(np.int32) for zeros in losses])
 

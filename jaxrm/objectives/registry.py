@@ -23,6 +23,7 @@ _BUILT_IN = {
     "causal_lm": "jaxrm.objectives.causal_lm:CausalLM",
     "critic": "jaxrm.objectives.critic:ClippedValue",
     "dpo": "jaxrm.objectives.dpo:Dpo",
+    "judge": "jaxrm.objectives.judge:Judge",
     "plackett_luce": "jaxrm.objectives.plackett_luce:PlackettLuce",
     "process": "jaxrm.objectives.process:Process",
     "regression": "jaxrm.objectives.regression:Regression",

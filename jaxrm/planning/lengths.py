@@ -9,7 +9,7 @@ from jaxrm.forest.readouts import Readouts
 from jaxrm.forest.rows import ROW_MULTIPLE
 from jaxrm.forest.trees import grow_trees
 from jaxrm.planning.planner import Planner
-from jaxrm.planning.sizes import LengthStats, most_tokens, short_example
+from jaxrm.planning.sizes import LengthStats, most_tokens, short_example, whole_tree
 
 SMALLEST = LengthStats(ROW_MULTIPLE, ROW_MULTIPLE, 0)
 """The statistics from which a trainer starts, before it has seen a batch."""
@@ -39,7 +39,13 @@ def of_data_set(
     short = short_example(example_sizes)
     if short:
         short = max(short, short_example(np.array(loads)))
-    return LengthStats(longest, usual_size, int(np.mean(step_sizes)), short, step_count)
+    prompt_tree = 0
+    if train.has_question_branches:
+        usual_tree = np.quantile(train.prompt_tree_sizes, 0.99, method="higher")
+        prompt_tree = whole_tree(int(usual_tree), longest)
+    return LengthStats(
+        longest, usual_size, int(np.mean(step_sizes)), short, step_count, prompt_tree
+    )
 
 
 def grown(
@@ -63,7 +69,8 @@ def _of_batch(items: Sequence[Readouts], planner: Planner, share_prefixes: bool)
         for item in items
         for number, text in enumerate(item.texts)
     )
-    trees = [tree.size for tree in grow_trees(items, max(usual, 4 * longest), share_prefixes)]
+    most = max(usual, whole_tree(1 << 30, longest) if items[0].options else 4 * longest)
+    trees = [tree.size for tree in grow_trees(items, most, share_prefixes)]
     tree = min(max(trees), max(2 * longest, sum(trees) // shards))
     # A row with room for one and a half trees would be a third padding.
     step = min(sum(trees), usual * shards) if 2 * tree <= usual else 0

@@ -34,6 +34,8 @@ SCORING = Ladder((1, 1 / 2, 1 / 4, 1 / 16), (1024, 256))
 """Each shape is compiled when it is first needed, so there are few."""
 SERVING = Ladder((1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32), (4096, 2048, 1024, 512, 256))
 """Below 256 tokens, a pass on a GPU takes about as long as reading the weights."""
+JUDGING = Ladder((1, 7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 16), (1024, 256))
+"""A row may hold just one prompt's tree, so some rows are nearly as long as the longest."""
 
 
 class LengthStats(NamedTuple):
@@ -48,6 +50,8 @@ class LengthStats(NamedTuple):
     """The usual size of the examples that fit cuDNN's rows, or 0 if the others have most tokens."""
     steps: float = 0
     """How many steps are sure to follow, and to repay a longer compile."""
+    prompt_tree: int = 0
+    """For a judge, the usual size of a prompt with all its responses and their questions."""
 
 
 def most_tokens(model: ModelDefinition, hardware: Hardware) -> int:
@@ -109,6 +113,11 @@ def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[
     """Return shapes with rows of one length, for attention that pays for each pair of slots."""
     counts = {max(round(tokens // length * part), 1) for part in fractions}
     return [BatchShape(rows, length) for rows in sorted(counts, reverse=True)]
+
+
+def whole_tree(tree: int, longest_text: int) -> int:
+    """Return the length of a row in which a judge computes a prompt's tree, or most of it, once."""
+    return max(longest_text, min(tree, longest_text + ACCELERATOR_TOKENS))
 
 
 def row_class(length: int) -> int:

@@ -123,7 +123,9 @@ def fit_training(
     most = mesh.cp * most_tokens(model, hardware)
     share = min(int(1.15 * stats.step / mesh.data_shards), most)
     least = max(round_up(stats.longest_text, ROW_MULTIPLE), config.micro_batch_tokens or 0)
-    wanted = least if config.micro_batch_tokens else max(least, share, stats.usual_example)
+    # A prompt's tree is split only where that keeps more devices busy.
+    tree = min(stats.prompt_tree, int(1.15 * stats.step / mesh.data_shards))
+    wanted = least if config.micro_batch_tokens else max(least, share, stats.usual_example, tree)
     enough = max(least, min(wanted, mesh.cp * (1024 if hardware.platform == "cpu" else 4096)))
 
     def room_for(execution: Execution) -> int:

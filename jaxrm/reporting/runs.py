@@ -64,7 +64,7 @@ def add_scores(run: Run, data: Any, most: int, **loading: Any) -> None:
     model = run.config.model
     if objective.reference is not None and not (model.warm_start or model.adapter):
         loading["reference"] = model.name
-    elif not objective.uses_head:
+    elif not (objective.uses_head or objective.mode.is_judge):
         run.note = "A language model has no scores to show."
         return
     try:

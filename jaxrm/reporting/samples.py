@@ -11,6 +11,7 @@ from jaxrm.data.example import Text
 from jaxrm.data.prefixes import common_length, common_start
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.inference.evaluation.judgements import judge
+from jaxrm.inference.evaluation.questions import Graded
 from jaxrm.inference.evaluation.summary import text_labels
 
 SHOWN = 10
@@ -76,7 +77,7 @@ class Samples:
     def of_both(self, a: Scored, b: Scored) -> ShownRecord:
         """Return a record as the first model saw it, with the second's scores added."""
         replies = []
-        for index, reply in enumerate(self._replies(a)):
+        for index, reply in zip(self._shown_texts(a), self._replies(a), strict=True):
             heading = f"{reply.heading} by A, {b.scores[index]:.3f} by B"
             if b.steps:
                 heading += f", whose steps are {', '.join(f'{p:.2f}' for p in b.steps[index])}"
@@ -95,7 +96,7 @@ class Samples:
     def _rival(self, item: Scored) -> Scored | None:
         """Return the trial with another outcome against which the model does worst."""
         examples = self._assessment.examples
-        if len(item.scores) > 1 or not (examples.has_runs or examples.has_tasks):
+        if item.answers or len(item.scores) > 1 or not (examples.has_runs or examples.has_tasks):
             return None
         key, label = item.example.prompt_key, text_labels(item)[0]
         trials = (x for x in self._scored if x.example.prompt_key == key and len(x.scores) == 1)
@@ -103,14 +104,24 @@ class Samples:
         rivals = [(side * trial.scores[0], trial) for side, trial in sides if abs(side) == 1]
         return max(rivals, key=lambda rival: rival[0])[1] if rivals else None
 
+    def _shown_texts(self, item: Scored) -> Sequence[int]:
+        """Return the indices of the first texts, or of the questions that were answered worst."""
+        if self._assessment.examples.kind != "questions":
+            return range(min(len(item.example.texts), _TEXTS_SHOWN))
+        errors = [-Graded.of(answer, 1).brier for answer in item.answers]
+        return np.argsort(errors, kind="stable")[:_TEXTS_SHOWN].tolist()
+
     def _replies(self, item: Scored) -> list[Reply]:
         """Return each text whole. Its first piece is its prompt, which may be empty."""
-        texts = item.example.texts[:_TEXTS_SHOWN]
+        indices, every = self._shown_texts(item), item.example.texts
+        if has_questions := self._assessment.examples.kind == "questions":
+            every = tuple(one for text in every for one in text.with_each_question())
+        texts = [every[index] for index in indices]
         decode = self._decode
         replies = []
         start = min(text.response_start for text in texts)
         start = min([start, *(turn.start for text in texts for turn in text.turns if turn.stop)])
-        for index, text in enumerate(texts):
+        for index, text in zip(indices, texts, strict=True):
             heading = f"score {item.scores[index]:.3f}"
             if item.turns and len(texts) == 1:
                 heading = f"{_verdict(item, text)}, {heading}" if len(text.labels) else heading
@@ -118,7 +129,8 @@ class Samples:
             elif item.steps:
                 pieces = _steps(text, item.steps[index], start, decode)
             else:
-                heading = f"{_verdict(item, text)}, {heading}"
+                label = _level(text) if has_questions else _verdict(item, text)
+                heading = f"{label}, {heading}"
                 pieces = [Piece(decode(text.ids[start:].tolist()))]
             replies.append(Reply(heading, [Piece(decode(text.ids[:start].tolist())), *pieces]))
         return replies
@@ -187,6 +199,11 @@ def _split_at(
 
     parts = list(map(split, texts))
     return parts[0][0], [after for _, after in parts]
+
+
+def _level(text: Text) -> str:
+    """Return a question's label as its score is given: as the mean index of an option."""
+    return f"label {text.labels @ np.arange(len(text.labels)):.3g}"
 
 
 def _verdict(item: Scored, text: Text) -> str:

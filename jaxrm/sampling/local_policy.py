@@ -25,7 +25,7 @@ class LocalPolicy:
     """This `Policy` tokenizes prompts, runs a `Sampler`, and decodes the samples."""
 
     def __init__(self, engine: InferenceEngine) -> None:
-        if engine.has_head:
+        if engine.definition.head:
             raise UserError(f"{engine.name} has a scoring head. Only a causal LM can generate.")
         if MeshShape.of(engine.mesh).cp > 1:
             raise UserError(

@@ -190,19 +190,28 @@ class Rescorer:
             for text, reads in zip(item.texts, item.reads or (), strict=True):
                 result.scores.append(np.zeros((len(reads), outputs), np.float32))
                 by_record[record].append(_Text(text.ids.tolist(), reads, result.scores[-1]))
-        return results if self._score(by_record) else list(fallback(items))
+        if not self._score(by_record):
+            return list(fallback(items))
+        for item, result in zip(items, results, strict=True):
+            for own, options in enumerate(item.options or ()):
+                result.scores[own] = result.scores[own][:, np.searchsorted(self._labels, options)]
+        return results
 
     def clear_cache(self) -> None:
         self._shards = [_Shard(shard.outputs.shape[1]) for shard in self._shards]
 
     def _start(self) -> None:
         self._forward = forward = self._engine.forward(ROW_TOKENS)
-        assert forward.network.head is not None
-        self._extend = _compile_extend(forward)
+        head, labels = forward.network.head, self._engine.tokenization_for().labels
+        spellings = [] if head else [labels.ids(labels.words, spaced) for spaced in (False, True)]
+        self._labels = np.unique(spellings).astype(np.int32)
+        """For a judge, the ids of its two words, with and without a space."""
+        self._extend = _compile_extend(forward, None if head else self._labels[None])
         self._kv_pool = KVPool(
             forward, cache_shapes(forward, 1, ROW_MULTIPLE).tokens, leading_axes=2
         )
-        self._shards = [_Shard(forward.network.head.spec.outputs) for _ in range(forward.shards)]
+        outputs = head.spec.outputs if head else len(self._labels)
+        self._shards = [_Shard(outputs) for _ in range(forward.shards)]
 
     def _score(self, by_record: dict[int, list[_Text]]) -> bool:
         """Fill in the texts' scores. Return False if they don't fit the cache or are not finite."""
@@ -273,23 +282,22 @@ def rescorer_for(engine: InferenceEngine) -> Rescorer | None:
     return _RESCORERS[engine]
 
 
-def _compile_extend(forward: ShardedForward) -> Any:
+def _compile_extend(forward: ShardedForward, labels: Any) -> Any:
     """Return the program that computes new tokens after cached ones.
 
     It returns the head's outputs for all new tokens to every process, and then their keys and
-    values.
+    values. A judge's outputs are the logits of its `labels`.
     """
 
     def extend(weights: Weights, rows: _Rows, kept: dict[int, KeysAndValues]) -> Any:
         network: Network = bind(forward.network, weights)
-        assert network.head is not None
         positions = rows.positions[:, -rows.ids.shape[1] :]
         ages = jnp.where(rows.mask, positions[..., None] - rows.positions[:, None], -1)
         context = Context(forward.execution, positions, None, rows.positions.shape[1], ages=ages)
         context = context._replace(texts=jnp.int32(rows.ids >= 0))
         pasts = jax.tree.map(lambda a: a.swapaxes(2, 3), {n: Past(*kv) for n, kv in kept.items()})
         hidden, added, _ = network.decoder(rows.ids.clip(0), context, pasts)
-        outputs = network.head(hidden, network.decoder, None)
+        outputs = network.scores(hidden, labels)
         return lax.all_gather(outputs, BATCH_AXES, tiled=True), added
 
     inputs = (forward.specs, ROWS, PER_DEVICE)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hmac
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,11 @@ from fastapi import Request
 
 from jaxrm.server.config import HttpError, ServerConfig
 from jaxrm.server.metrics import Metrics
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BODY_SECONDS = 60
 """The timeout for a body, so that a stalled client can't stay in the queue or delay a shutdown."""
@@ -66,7 +72,9 @@ class Admission:
             self._open_bytes -= reserved
 
     async def read_body(self, request: Request, reserve: Reserve) -> bytearray:
-        """Return a request's body, and reserve its bytes as they arrive."""
+        """Return a request's body, uncompressed, and reserve its bytes as they arrive."""
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise HttpError(415, "The body should be JSON. This server takes no images or files.")
         limit = self._config.max_request_bytes
         too_large = HttpError(413, f"The body is larger than the limit of {limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > limit:
@@ -81,6 +89,15 @@ class Admission:
                     body += chunk
         except TimeoutError:
             raise HttpError(408, f"The body did not arrive in {BODY_SECONDS} seconds.") from None
+        if request.headers.get("content-encoding", "").lower() != "zstd":
+            return body
+        try:  # TypeSafe's SDK compresses a body wherever Python can.
+            body = bytearray(zstd.ZstdDecompressor().decompress(body, limit + 1))
+        except zstd.ZstdError as error:
+            raise HttpError(400, f"The body is not in zstd's format: {error}.") from None
+        if len(body) > limit:
+            raise too_large
+        reserve(len(body))
         return body
 
 

@@ -8,18 +8,21 @@ import json
 import logging
 import threading
 import time
+import uuid
 from typing import Any, NamedTuple
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
 from jaxrm.data.record import TypedFloat
+from jaxrm.data.tokenization.template import today
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import NOT_FINITE
 from jaxrm.inference.notices import WarningCounter
 from jaxrm.inference.runners import is_finite, joined
 from jaxrm.json_files import finite_or_null
+from jaxrm.server import system_one
 from jaxrm.server.admission import Admission, Reserve, discard_body, while_connected
 from jaxrm.server.batcher import Batcher, Chunk
 from jaxrm.server.config import HttpError, ServerConfig
@@ -29,6 +32,7 @@ from jaxrm.server.routes import ROUTES, Work
 
 logger = logging.getLogger(__name__)
 
+_ROUTES = ROUTES | {system_one.PATH: system_one.system_one}
 _RETRY = {"Retry-After": "1"}
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -51,7 +55,7 @@ class Service:
 
     def __init__(self, engine: InferenceEngine, config: ServerConfig) -> None:
         max_length = engine.tokenization.settings.max_length
-        engine.require_scores()
+        engine.require_scores(of_questions=True)
         engine.definition.spec.check_tokens(max_length, 0)
         self._engine = engine
         self._config = config
@@ -61,6 +65,7 @@ class Service:
         self._admission = Admission(config, self._metrics)
         # The first call may change the tokenizer, which is not safe once threads share it.
         engine.tokenization_for(config.reduce)
+        self._started = today()
         # Long requests are tokenized in their own thread, so that they delay no short ones.
         self._short_requests = concurrent.futures.ThreadPoolExecutor(1, "short requests")
         self._long_requests = concurrent.futures.ThreadPoolExecutor(1, "long requests")
@@ -69,7 +74,8 @@ class Service:
         self.app = FastAPI(openapi_url=None)
         self.app.get("/health")(self._get_health)
         self.app.get("/metrics")(self._get_metrics)
-        for path in ROUTES:
+        self.app.get("/v1/models")(self._get_models)
+        for path in _ROUTES:
             self.app.post(path)(self._post)
 
     async def _get_health(self) -> Response:
@@ -90,8 +96,15 @@ class Service:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
+    async def _get_models(self, request: Request) -> Response:
+        try:
+            self._admission.check_key(request)
+        except HttpError as error:
+            return _error_response(error)
+        return _json_response(system_one.models(self._engine, self._started))
+
     async def _post(self, request: Request) -> Response:
-        """Answer a request to any of `ROUTES` with scores or an error, and count it."""
+        """Answer a request to any of the routes with scores or an error, and count it."""
         path = request.scope["route"].path
         start = time.perf_counter()
         try:
@@ -100,6 +113,8 @@ class Service:
         except Exception as error:
             response = _error_response(error)
             await discard_body(request)
+        if path == system_one.PATH:
+            response.headers[system_one.REQUEST_ID] = uuid.uuid4().hex
         self._metrics.requests.labels(path, response.status_code).inc()
         return response
 
@@ -145,7 +160,7 @@ class Service:
     def _tokenize(
         self, path: str, body: bytearray, preprocessor: Preprocessor
     ) -> _TokenizedRequest:
-        work = ROUTES[path](preprocessor, _parse_body(body))
+        work = _ROUTES[path](preprocessor, _parse_body(body))
         row_length = self.batcher.row_length
         for item in work.items:
             if any(item.load(text) > row_length for text in range(len(item.texts))):

@@ -18,7 +18,7 @@ from jaxrm.data.example import Example, Ints, Text
 from jaxrm.data.prefixes import sort_key
 from jaxrm.forest.batch import Batch
 from jaxrm.forest.packing import Packing
-from jaxrm.forest.readouts import Readouts
+from jaxrm.forest.readouts import Readouts, last_tokens
 from jaxrm.forest.trees import MIN_SHARED, TrieSize
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.runners import by_text, run_apart
@@ -32,6 +32,9 @@ logger = logging.getLogger(__name__)
 
 MICRO_BATCHES = 2
 """A batch closes once it fills this many micro-batches, so that its first request waits little."""
+_ROW_TOKENS = 3072
+_QUESTION_TOKENS = 4096
+"""The room that a judge's row has for further responses and questions, beside the longest text."""
 _NEARLY_FULL = 7 / 8
 """The share of a row that a batch must fill to be cut to that row's length."""
 _LOOK_AHEAD = 1024
@@ -100,9 +103,13 @@ class Batcher:
     def __init__(self, engine: InferenceEngine, config: ServerConfig, metrics: Metrics) -> None:
         self._engine = engine
         self._wait_seconds = config.wait_ms / 1000
-        longest = max(engine.tokenization.settings.max_length, config.row_tokens)
+        max_length = engine.tokenization.settings.max_length
+        self._is_judge = engine.answers_questions and bool(engine.has_head or engine.why_no_score)
+        usual_row = max_length + _QUESTION_TOKENS if self._is_judge else _ROW_TOKENS
+        row_tokens = config.row_tokens or usual_row
+        longest = max(max_length, row_tokens)
         engine.make_room(longest)
-        usual_length = sizes.short_example(np.array([config.row_tokens]))
+        usual_length = sizes.short_example(np.array([config.row_tokens or _ROW_TOKENS]))
         forward = engine.forward(longest, sizes.SERVING, usual_length)
         self._forward = _ServedForward(forward, metrics)
         shapes, shards = self._forward.shapes, self._forward.shards
@@ -174,6 +181,9 @@ class Batcher:
         """Compile while the weights load, and run each program once, since a first run is slow."""
         forward = self._forward
         sample = self._engine.lines().readouts(Example((Text(np.zeros(2, np.int32)),)))
+        if self._is_judge:
+            options = (np.arange(2, dtype=np.int32),)
+            sample = Readouts(sample.example, last_tokens(sample.example), options=options)
         packings = list(forward.every_kind_of_packing(sample))
         with contextlib.closing(BackgroundCompiler()) as compiler:
             compiler.start(

@@ -40,9 +40,10 @@ class ServerConfig:
     """The most bytes that open requests hold in bodies and tokens. Further ones get status 429."""
     wait_ms: Annotated[float, Field(ge=0, le=60_000)] = 0.0
     """The milliseconds for which a request to an idle server waits for others to batch with."""
-    row_tokens: Count = 3072
+    row_tokens: Count | None = None
     """The least length of a device's longest packed row. A group of responses that does not fit
-    one row computes its prompt again in the next."""
+    one row computes its prompt again in the next. By default 3,072, or for a judge 4,096 more than
+    --max-length."""
     reduce: Reduce | None = None
     """How step scores become one score, unless a request chooses. By default `min` for a process
     reward model."""

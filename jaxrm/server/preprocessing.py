@@ -14,7 +14,7 @@ from jaxrm.data.example import NO_INTS, Example
 from jaxrm.data.forms import Chat, Ids, Plain
 from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions
 from jaxrm.data.reader import Pass
-from jaxrm.data.record import Record, text
+from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record, text
 from jaxrm.data.sources.source import Objects
 from jaxrm.data.store import Summary
 from jaxrm.data.tokenization.examples import to_score
@@ -149,15 +149,24 @@ class Preprocessor:
         the size of the body is no bound.
         """
         limit = self.config.max_request_bytes
-        characters = 0
+        characters = in_branches = 0
         for count, form in enumerate((form for draft in drafts for form in draft.texts), 1):
             self._check_count(count)
             template_arguments = form.arguments if isinstance(form, Chat) else None
             parts = form.prompt, form.response, template_arguments
-            characters += sum(len(str(part)) for part in parts if part)
+            own = sum(len(str(part)) for part in parts if part)
+            characters += own + sum(len(str(q)) for q in form.questions)
+            in_branches += own * len(form.questions)
+            if in_branches > MAX_RENDERED_CHARACTERS:
+                raise HttpError(
+                    413,
+                    "The texts, once for each question, have more than "
+                    f"{MAX_RENDERED_CHARACTERS:,} characters.",
+                )
             if characters > limit:
                 raise HttpError(
-                    413, f"The texts, each with its prompt, have more than {limit:,} characters."
+                    413,
+                    f"The texts with their prompts and questions exceed {limit:,} characters.",
                 )
         if self._short_only and characters > SHORT_REQUEST_CHARACTERS:
             raise LongRequest

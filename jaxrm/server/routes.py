@@ -13,15 +13,14 @@ import numpy as np
 import pydantic
 from scipy import special
 
-from jaxrm.data.columns import COLUMNS, column_name
+from jaxrm.data.columns import COLUMNS, QUESTION_COLUMNS, column_name
 from jaxrm.data.config import SpecialTokens
 from jaxrm.data.example import Example, Floats
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts, last_tokens
+from jaxrm.forest.readouts import Readouts, last_tokens, with_questions
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce
 from jaxrm.inference.notices import PER_REQUEST_OPTIONS
-from jaxrm.inference.runners import with_own_spacing
 from jaxrm.loading.options import Side
 from jaxrm.models.forward import Result
 from jaxrm.server.preprocessing import Preprocessor
@@ -79,7 +78,7 @@ def _records_in(request: _ScoreRequest, body: dict[str, Any]) -> list[Any]:
     """Return the records of a request to /score, with each string as a record's `text`."""
     if request.records is None:
         return [{key: body[key] for key in body if key not in _ScoreRequest.model_fields}]
-    misplaced = [key for key in body if column_name(key) in COLUMNS]
+    misplaced = [key for key in body if column_name(key) in (*COLUMNS, *QUESTION_COLUMNS)]
     if misplaced:
         raise UserError(
             f"Field {min(misplaced)!r} would not reach the model. Put it in each record."
@@ -101,6 +100,7 @@ def get_reward(preprocessor: Preprocessor, body: dict[str, Any]) -> Work:
     engine = preprocessor.engine
     reduce = preprocessor.config.reduce
     lines = engine.lines(reduce=reduce)
+    engine.require_scores()
     if engine.score_spec.width > 1:
         raise UserError(
             f"A reward is one number, and this model gives {engine.score_spec.width}. Use /score, "
@@ -197,8 +197,9 @@ def _vllm_work(
     have a row for each token if `per_token` is set, and otherwise one row for the last token.
     """
     engine = preprocessor.engine
-    if not engine.has_head:
+    if not engine.has_head or engine.options.pairwise:
         raise UserError("This model has no head to classify with. Use /score.")
+    engine.require_scores()
     examples = _vllm_examples(preprocessor, request)
     activation = _activation(engine, request)
     lengths = [len(example.texts[0].ids) for example in examples]
@@ -211,8 +212,8 @@ def _vllm_work(
 
     def reply(results: list[Result]) -> Any:
         data = []
-        for index, (example, result) in enumerate(zip(examples, results, strict=True)):
-            outputs = with_own_spacing(example, result, engine.score_spec).scores[0]
+        for index, result in enumerate(results):
+            outputs = result.scores[0] / engine.score_spec.temperature
             data.append({"index": index} | entry(activation(outputs)))
         tokens = sum(lengths)
         return {
@@ -227,7 +228,7 @@ def _vllm_work(
     items = []
     for example, length in zip(examples, lengths, strict=True):
         positions = (np.arange(length, dtype=np.int32),) if per_token else last_tokens(example)
-        items.append(Readouts(example, positions))
+        items.append(with_questions(Readouts(example, positions)))
     return Work(items, reply)
 
 

@@ -66,6 +66,11 @@ class Verifier:
     ) -> None:
         """`description` is from an engine's `describe_scores`. `identity` is `scoring_identity`."""
         self._spec = ScoreSpec.from_json(description["score_spec"])
+        if columns := description.get("prompt_columns"):
+            raise UserError(
+                f"The verdict's prompt of {name} names the column {columns[0]!r}, and a search has "
+                "no records to take it from. For a brace that names no column, write {{."
+            )
         if len(description["outputs"]) > 1 and not self._spec.rates_steps:
             raise UserError(f"A search needs one score, and {name} gives several: see --weights.")
         self.name = name

@@ -41,6 +41,7 @@ from jaxrm.parallel.runtime import Hardware
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.planning import lengths
 from jaxrm.planning.planner import Planner
+from jaxrm.training.calibration import Runner, calibrated
 from jaxrm.training.optimizer import state_specs
 from jaxrm.training.step import Prepared, Stepper
 
@@ -231,8 +232,17 @@ class TrainingJob:
         with contextlib.closing(dataset.to_iter_dataset(options).__iter__()) as iterator:
             yield iterator
 
-    def evaluate(self, weights: Weights, examples: ExampleSet) -> dict[str, float]:
-        run = functools.partial(self.forward.run, weights)
+    def evaluate(
+        self, weights: Weights, examples: ExampleSet, temperature: float | None = None
+    ) -> dict[str, float]:
+        """Return the metrics of a set. A judge's are at `temperature`, or at the one that fits."""
+        run: Runner = functools.partial(self.forward.run, weights)
+        if not self.score_spec.is_judge:
+            return self._metrics(examples, run)
+        run, temperature = calibrated(self.objective, examples, run, temperature)
+        return self._metrics(examples, run) | {"temperature": temperature}
+
+    def _metrics(self, examples: ExampleSet, run: Runner) -> dict[str, float]:
         if examples in self._fully_evaluated:
             from jaxrm.inference.evaluation.choosing import validate
 
@@ -241,7 +251,7 @@ class TrainingJob:
 
     def predicted_items(self) -> list[Readouts]:
         """Return the first validation examples of a language model, and none for other models."""
-        if self.objective.uses_head or not self.splits.valid:
+        if self.score_spec.read_at != "response" or not self.splits.valid:
             return []
         examples = next(iter(self.splits.valid.values()))
         count = min(_DECODED_TEXTS, len(examples))

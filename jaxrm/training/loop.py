@@ -177,7 +177,13 @@ class Loop:
     def validation(self, weights: Weights) -> tuple[dict[str, float], dict[str, Any]]:
         """Return the metrics that pick the best model, and those of every set for the log."""
         rule = self.config.eval
-        results = {n: self.job.evaluate(weights, s) for n, s in self.job.splits.valid.items()}
+        results, temperature = {}, None
+        for (
+            name,
+            examples,
+        ) in self.job.splits.valid.items():  # The first fits a judge's temperature.
+            results[name] = self.job.evaluate(weights, examples, temperature)
+            temperature = results[name].get("temperature")
         line: dict[str, Any] = {}
         for name, metrics in results.items():
             prefix = "valid" if name == "valid" else f"valid/{name}"
@@ -193,6 +199,8 @@ class Loop:
         weights, progress, rule = self.trainer.model.weights, self.progress, self.config.eval
         first, line = self.validation(weights)
         self.log({"step": progress.step} | line)
+        if self.job.score_spec.is_judge:
+            progress.score = (progress.score or {}) | {"temperature": first["temperature"]}
         if (predictions := self.job.predictions(weights)) and hosts.is_primary():
             write_json(self.folder.predictions, predictions)
         improved = rule.improves(first[rule.best_by], progress.best_metrics.get(rule.best_by))

@@ -90,7 +90,7 @@ def _for_job(progress: Progress, job: TrainingJob) -> Progress:
         progress,
         schedule_steps=optim.schedule_steps or length,
         compute_type=job.dtype.name,
-        score=job.score_spec.to_json(),
+        score=job.score_spec.to_json() | {"temperature": progress.temperature},
         tokenization=dataclasses.asdict(job.tokenization.settings),
         objective=describe(job.config.objective, job.objective),
         held_out=dict(job.splits.held),

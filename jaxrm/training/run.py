@@ -217,7 +217,7 @@ def _finish(loop: Loop) -> dict[str, Any]:
     tested: dict[str, Any] = {}
     if job.splits.test:
         weights = weights or checkpoint.place("weights", job.definition.trainable, job.mesh)
-        metrics = job.evaluate(weights | frozen, job.splits.test)
+        metrics = job.evaluate(weights | frozen, job.splits.test, checkpoint.progress.temperature)
         tested = {f"test/{key}": value for key, value in metrics.items()}
         loop.log({"step": checkpoint.progress.step} | tested)
     hosts.on_primary(

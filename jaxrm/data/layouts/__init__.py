@@ -12,6 +12,8 @@ from typing import NamedTuple
 from jaxrm.data.columns import column_name
 from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat
+from jaxrm.data.layouts import questions
+from jaxrm.data.layouts.asking import asked_columns
 from jaxrm.data.layouts.base import BuiltinLayout, ReadOptions
 from jaxrm.data.layouts.context import CHATS
 from jaxrm.data.record import BadRecord, Record, brief
@@ -24,6 +26,7 @@ KIND_NAMES: dict[Kind, str] = {
     "document": "questions with documents",
     "rollouts": "an RL trainer's rollouts",
     "text": "unlabelled texts",
+    "questions": "labelled questions or criteria",
 }
 _TYPICAL_COLUMNS: dict[Kind, str] = {
     "preference": "chosen and rejected",
@@ -32,6 +35,7 @@ _TYPICAL_COLUMNS: dict[Kind, str] = {
     "document": "question, answer and document",
     "rollouts": "prompt_ids, response_ids and returns",
     "text": "text",
+    "questions": "text and questions, or a rubric whose criteria have a label",
 }
 _RENAME = (
     "If yours have other names, map them, as in --data.columns {}=YOUR_COLUMN, or =COLUMN.FIELD."
@@ -81,6 +85,13 @@ def recognise(
     if not readable:
         raise sample[0].error(sample[0].problem)
     _check_columns(source, readable, options)
+    has_questions = any(asked_columns(record, options.tokenization.mode) for record in readable)
+    if has_questions and not options.scoring:
+        if "questions" in kinds[:1] or any(map(questions.has_labels, readable)):
+            layout = _by_name(name, ()) if name else _best(source, readable, options, ())
+            return _with_questions(layout.name)
+        # Without labels of its own, a rubric gives the score that the record's labels judge.
+        kinds = sorted((kind for kind in kinds if kind != "steps"), key=lambda kind: kind == "text")
     if name:
         return _by_name(name, () if options.scoring else kinds)
     return _best(source, readable, options, kinds)
@@ -91,6 +102,8 @@ def of_its_own(
 ) -> BuiltinLayout:
     """Return the layout that a list's record would have alone. In training, `usual` limits it."""
     try:
+        if usual.kind == "questions":
+            return _with_questions(_best("this record", [record], options, ()).name)
         alone = _best("this record", [record], options, kinds if options.scoring else [usual.kind])
     except UserError as error:
         if options.scoring and _matches([record], options):
@@ -98,6 +111,11 @@ def of_its_own(
         return usual
     is_alike = alone.label_names(options) == usual.label_names(options)
     return alone if options.scoring or is_alike else usual
+
+
+@functools.cache
+def _with_questions(name: str) -> BuiltinLayout:
+    return layouts()[name].with_questions()
 
 
 def _best(

@@ -12,6 +12,7 @@ from jaxrm.data.draft import Draft
 from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat, Form, Label, Plain, joined, raw_text
 from jaxrm.data.layouts import context
+from jaxrm.data.layouts.asking import Asker
 from jaxrm.data.layouts.context import PROMPTS, ChatContext
 from jaxrm.data.message import Content, Messages, as_turns, comparison_keys
 from jaxrm.data.record import (
@@ -122,7 +123,8 @@ class BuiltinLayout:
         subset = options.extra(record, "subset", text) or ""
         # A `prompt` runs straight into its response, as in TRL. A `question` must not.
         ends_line = self.kind == "steps" or not record.has("prompt")
-        chat_context = ChatContext(record, options.tokenization, ends_line)
+        asker = Asker(record, options.tokenization, self.kind, options.scoring)
+        chat_context = ChatContext(record, asker.tokenization, ends_line)
         task = task_of(record)
         for draft in drafts:
             draft.weight = 1.0 if weight is None else weight
@@ -130,10 +132,19 @@ class BuiltinLayout:
             draft.task = "" if task is None else str(task).strip()
             if self.kind == "preference":
                 draft.margin = options.extra(record, "margin", number) or 0.0
-                if not options.scoring:  # Scores are printed in the record's own order.
-                    draft.texts.sort(key=lambda text: text.rank)
-            draft.texts = [self._in_context(text, chat_context, options) for text in draft.texts]
+            texts = map(asker.before_context, draft.texts)
+            draft.texts = [self._in_context(text, chat_context, options) for text in texts]
+        drafts = asker.apply(drafts)
+        if self.kind == "preference" and not options.scoring:  # Scores keep the record's order.
+            for draft in drafts:
+                draft.texts.sort(key=lambda text: text.rank)
         return drafts
+
+    def with_questions(self) -> "BuiltinLayout":
+        """Return the layout that learns from the labels of its records' questions instead."""
+        return dataclasses.replace(
+            self, kind="questions", labels=("label",), takes_attributes=False
+        )
 
     def _in_context(self, text: Form, chat_context: ChatContext, options: ReadOptions) -> Form:
         if not isinstance(text, Plain | Chat):

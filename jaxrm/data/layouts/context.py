@@ -159,6 +159,8 @@ def chosen_form(record: Record, drafts: list[Draft]) -> Literal["chat", "plain",
     """Return the form that a record got if it could have had either, and otherwise ""."""
     if not drafts or not any(map(record.has, PROMPTS)) or any(map(record.has, CHATS)):
         return ""
+    if drafts[0].has_questions:
+        return ""
     first = drafts[0].texts[0]
     if isinstance(first, Chat):
         return "chat"

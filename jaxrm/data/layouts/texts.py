@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrm.data import chat
+from jaxrm.data.columns import QUESTION_COLUMNS
 from jaxrm.data.draft import Draft
 from jaxrm.data.forms import Chat, Label, Plain, raw_text
+from jaxrm.data.layouts.asking import column_text
 from jaxrm.data.layouts.base import (
     PROMPTS_OR_CHATS,
     RESPONSES,
@@ -37,9 +39,15 @@ from jaxrm.data.record import (
 _WHOLE = ("prompt_answer", "text")
 _OUTCOMES = ("reward", "resolved")
 _TURN_LABELS = ("turn_labels", "step_labels")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _FIRST_STEP = re.compile(r"Solution:\s*|Step 1:")
 
-TEXT_COLUMNS = [*each(CHATS), *each(_WHOLE), *each(PROMPTS, RESPONSES)]
+TEXT_COLUMNS = [
+    *each(CHATS),
+    *each(_WHOLE),
+    *each(PROMPTS, RESPONSES),
+    *each("state", QUESTION_COLUMNS),
+]
 
 
 def single_text(record: Record) -> Plain | Chat:
@@ -49,9 +57,20 @@ def single_text(record: Record) -> Plain | Chat:
     if name := record.first_of(_WHOLE):
         return _whole_text(record, name)
     response = record.first_of(RESPONSES)
+    if not response and record.has("state") and record.first_of(QUESTION_COLUMNS):
+        return _state(record)
     if not response and not record.first_of(PROMPTS):
         raise record.error("there is no text: expected text, messages, or prompt and response")
     return replies(prompt_of(record), [chat.content(record, response or "response")])[0]
+
+
+def _state(record: Record) -> Plain | Chat:
+    """Read the `state` of the System One API: a text, a chat, or any other JSON as text."""
+    value = unpacked(record.raw("state")) if record.cells else record.raw("state")
+    turns = value if isinstance(value, list) else []
+    if turns and all(isinstance(turn, Mapping) and turn.get("role") in _ROLES for turn in turns):
+        return replies("", [record.get("state", chat.messages)])[0]
+    return Plain("", record.get("state", column_text))
 
 
 def _chat_text(record: Record, turns: Messages) -> Plain | Chat:

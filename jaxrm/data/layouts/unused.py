@@ -64,7 +64,8 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
     The second kind holds another prompt or response, or lies beside a whole chat.
     """
     misspelt = frozenset(filter(_nearly_names_a_prompt, record.names()))
-    names = columns(record, drafts, _MEANINGFUL | misspelt if misspelt else _MEANINGFUL)
+    others = misspelt | {"state"} if drafts and drafts[0].has_questions else misspelt
+    names = columns(record, drafts, _MEANINGFUL | others if others else _MEANINGFUL)
     needed = _BESIDE_A_PROMPT
     if names and _is_whole_chat(drafts):
         needed = _MEDIA
@@ -124,7 +125,8 @@ class _DraftContent:
         texts = [text for draft in self._drafts for text in draft.texts if type(text) is not Ids]
         parts = {id(part): part for text in texts for part in (text.prompt, text.response)}
         arguments = [text.arguments for text in texts[:1] if isinstance(text, Chat)]
-        return dict.fromkeys(_pieces([*parts.values(), arguments]))
+        asked = [question.instructions for text in texts[:1] for question in text.questions]
+        return dict.fromkeys(_pieces([*parts.values(), arguments, asked]))
 
     @functools.cached_property
     def _all(self) -> str:

@@ -14,16 +14,26 @@ from jaxrm.data.tokenization.verdicts import VerdictRenderer
 
 
 class Chats:
-    """This renders chats with one template. Any `question`, even "", asks for a verdict."""
+    """This renders chats with one template. Any `question`, even "", asks for a verdict.
+
+    A chat may bring its own wording of that question.
+    """
 
     def __init__(self, template: Template, question: str | None = None) -> None:
         self.template = template
         self._replies = ReplyRenderer(template, template.settings.replies)
-        self.verdicts = VerdictRenderer(self._replies, question or "")
-        self._render = self._replies.render if question is None else self.verdicts.render
+        self.verdicts = VerdictRenderer(self._replies)
+        self._question = question
         self._omissions = OmissionFinder(lambda text: self._render(self._prepared(text)).text)
 
-    def render(self, text: Chat, first_turn: int | None = None, masks: bool = False) -> Rendered:
+    def _render(self, text: Chat, wording: str = "") -> Rendered:
+        if self._question is None:
+            return self._replies.render(text)
+        return self.verdicts.render(text, wording or self._question)
+
+    def render(
+        self, text: Chat, first_turn: int | None = None, masks: bool = False, wording: str = ""
+    ) -> Rendered:
         """Render a chat, with spans for the assistant's turns from message `first_turn` on.
 
         With `masks`, a turn whose weight is 0 gets an empty span, as does a chat without any turn.
@@ -31,7 +41,7 @@ class Chats:
         """
         prepared = self._prepared(text)
         messages = text.messages
-        rendered = self._render(prepared)
+        rendered = self._render(prepared, wording)
         omissions = self._omissions.of(text, rendered.text)
         if first_turn is None:
             return dataclasses.replace(rendered, omissions=omissions) if omissions else rendered
@@ -47,7 +57,7 @@ class Chats:
             omissions.extend(self._omissions.of(alone, chat[0][chat[1] :], needs_reply=False))
             return chat
 
-        renderer = self._turn_renderer(prepared, rendered.text)
+        renderer = self._turn_renderer(prepared, rendered.text, wording)
         turns = renderer.turns(numbers, checked) or [RenderedTurn()]
         greetings = bisect.bisect_left(numbers, text.task)
         return dataclasses.replace(rendered, turns=turns, greetings=greetings, omissions=omissions)
@@ -61,14 +71,14 @@ class Chats:
         step_ends = [end + added for end in text.step_ends]
         return dataclasses.replace(text.with_messages(prepared), step_ends=step_ends)
 
-    def _turn_renderer(self, text: Chat, whole: str) -> TurnRenderer:
+    def _turn_renderer(self, text: Chat, whole: str, wording: str) -> TurnRenderer:
         messages = text.messages
 
         def so_far(before: Messages, number: int) -> ChatSoFar:
             is_response = number == len(text.prompt) == len(messages) - 1
             reply = text.response if is_response else [messages[number]]
             try:
-                rendered = self._render(Chat(before, reply, arguments=text.arguments))
+                rendered = self._render(Chat(before, reply, arguments=text.arguments), wording)
                 if not before:
                     start = self._replies.greeting_start(messages[0], text.arguments, rendered.text)
                     return rendered.text, start

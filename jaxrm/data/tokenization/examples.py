@@ -1,7 +1,9 @@
 """Turns drafts into examples, a batch at a time."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,21 +14,25 @@ from jaxrm.data.draft import Draft
 from jaxrm.data.example import (
     NO_BOOLS,
     NO_FLOATS,
+    NO_INTS,
     Bools,
     Example,
     Floats,
     Ints,
     Kind,
+    QuestionBranch,
     Text,
     branch_tokens,
 )
 from jaxrm.data.forms import Form, Label
 from jaxrm.data.prefixes import common_start
+from jaxrm.data.question import VERDICT
 from jaxrm.data.record import MAX_RENDERED_CHARACTERS, Record
-from jaxrm.data.tokenization.clipping import clip
+from jaxrm.data.tokenization.clipping import CHARACTERS_PER_TOKEN, clip
 from jaxrm.data.tokenization.endings import before_pad
 from jaxrm.data.tokenization.middle import without_middle_turns
 from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT, Counts
+from jaxrm.data.tokenization.questions import Ending, QuestionEndings, room_for, with_branches
 from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Tokenization
@@ -47,6 +53,8 @@ class Pending(NamedTuple):
     where: str
     draft: Draft
     rendered: list[Rendered]
+    endings: Sequence[Sequence[Ending]] = ()
+    """For each text, the endings of its questions."""
 
 
 def to_score(tokenization: Tokenization, texts: Iterable[tuple[str, Form]]) -> list[Example]:
@@ -70,6 +78,32 @@ class ExampleBuilder:
 
     def render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
         """Render a record's drafts, or raise `BadRecord`."""
+        if drafts and drafts[0].has_questions:
+            return self._for_questions._render_with_questions(record, drafts)
+        return self._render(record, drafts)
+
+    @functools.cached_property
+    def _for_questions(self) -> "ExampleBuilder":
+        return dataclasses.replace(self, tokenization=self.tokenization.for_questions)
+
+    def _render_with_questions(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
+        endings, pending = QuestionEndings(self.tokenization), []
+        size, longest = 0, CHARACTERS_PER_TOKEN * self.tokenization.settings.max_length
+        for item in self._render(record, drafts):
+            texts = [
+                (text, form.questions)
+                for text, form in zip(item.rendered, item.draft.texts, strict=True)
+            ]
+            size += sum(min(text.characters, longest) * len(asked) for text, asked in texts)
+            if size > MAX_RENDERED_CHARACTERS:
+                raise record.too_much_text("each with the prompt and once for each question")
+            try:
+                pending.append(item._replace(endings=[endings.of(*text) for text in texts]))
+            except TemplateRefusal as error:
+                raise record.error(str(error)) from None
+        return pending
+
+    def _render(self, record: Record, drafts: Sequence[Draft]) -> list[Pending]:
         pending = []
         size = 0
         is_training = self.tokenization.mode.is_training
@@ -108,6 +142,12 @@ class ExampleBuilder:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
 
     def _examples(self, batch: Sequence[Pending]) -> list[Example]:
+        examples = []
+        for has_questions, items in itertools.groupby(batch, lambda item: bool(item.endings)):
+            examples += (self._for_questions if has_questions else self)._tokenized(list(items))
+        return examples
+
+    def _tokenized(self, batch: Sequence[Pending]) -> list[Example]:
         texts = iter(self.tokenization.tokenize([text for item in batch for text in item.rendered]))
         passages = [passage for item in batch for passage in item.draft.documents]
         documents = iter(self.tokenization.encode_documents(passages))
@@ -121,7 +161,9 @@ class ExampleBuilder:
         draft = item.draft
         uncut = [next(tokenized) for _ in item.rendered]
         documents = tuple(next(passages) for _ in draft.documents)
-        texts = self._labelled_and_cut(item, uncut)
+        if (versions := self._versions(item, uncut)) is None:
+            return None
+        texts = versions[max(versions)]
         pairs = zip(uncut, texts, strict=True)
         lost = sum(whole.tree_size - cut.tree_size for whole, cut in pairs if cut is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
@@ -132,6 +174,10 @@ class ExampleBuilder:
             metadata = draft.metadata | _truncation_counts(draft, uncut, texts, lost)
         for raw, text in zip(draft.texts, texts, strict=True):
             _add_turn_labels(raw, text)
+        if item.endings:
+            texts = self._with_questions(item, uncut, versions)
+        elif self.tokenization.mode.gives_verdicts:
+            texts = list(map(self._with_verdict, texts, item.rendered))
         if self.scoring:
             if not all(len(text.ids) for text in texts):
                 raise UserError(f"{item.where}: an empty text cannot be scored.")
@@ -152,6 +198,51 @@ class ExampleBuilder:
             tokens_cut=lost,
             metadata=metadata,
         )
+
+    def _versions(self, item: Pending, uncut: list[Text]) -> dict[int, list[Text]] | None:
+        """Return the cut texts, by the room that they leave for questions, or None to drop them."""
+        if not item.endings:
+            return {0: self._labelled_and_cut(item, uncut)}
+        limit = self.tokenization.settings.max_length
+        versions = {}
+        for text, endings in zip(uncut, item.endings, strict=True):
+            for ending in endings:
+                if (room := room_for(ending, text, limit)) is None and self.scoring:
+                    raise UserError(
+                        f"{item.where}: {ending.question.name!r:.60} takes {len(ending.own):,} "
+                        "tokens to ask, and leaves no room for the text. Raise --max-length from "
+                        f"{limit:,}."
+                    )
+                if room is None:
+                    self.drop("a question that fills max_length")
+                    return None
+                if room not in versions:
+                    shorter = dataclasses.replace(
+                        self, tokenization=self.tokenization.shorter_by(room)
+                    )
+                    versions[room] = shorter._labelled_and_cut(item, uncut) if room else uncut
+        for raw, text in zip(item.draft.texts, uncut, strict=True):
+            _add_labels(raw, text)
+        return versions
+
+    def _with_questions(
+        self, item: Pending, uncut: Sequence[Text], versions: dict[int, list[Text]]
+    ) -> list[Text]:
+        limit, texts = self.tokenization.settings.max_length, []
+        for number, endings in enumerate(item.endings):
+            rooms = [room_for(ending, uncut[number], limit) or 0 for ending in endings]
+            cut = [versions[room][number].ids for room in rooms]
+            try:
+                texts.append(with_branches(versions[max(rooms)][number], endings, cut))
+            except TemplateRefusal as error:
+                raise UserError(f"{item.where}: {error}.") from None
+        return texts
+
+    def _with_verdict(self, text: Text, rendered: Rendered) -> Text:
+        labels = self.tokenization.labels
+        options = labels.ids(labels.words, rendered.answer_has_space)
+        text.questions = (QuestionBranch(VERDICT, len(text.ids), NO_INTS, options),)
+        return text
 
     def _prompt_key(self, item: Pending) -> int:
         texts = item.rendered
@@ -207,7 +298,11 @@ class ExampleBuilder:
             return "no labelled step within max_length" if lost else "no label"
         if self.kind == "rollouts" and not len(texts[0].step_ends):
             return "no response within max_length"
-        if self.kind == "preference" and len({text.ids.tobytes() for text in texts}) == 1:
+        if self.kind == "questions" and not any(
+            q.question.targets for t in texts for q in t.questions
+        ):
+            return "no label"
+        if self.kind == "preference" and len(set(map(_content, texts))) == 1:
             if lost:
                 return "identical within max_length"
             if draft.texts.count(draft.texts[0]) < len(draft.texts):
@@ -218,6 +313,10 @@ class ExampleBuilder:
         if all(are_silent) or (any(are_silent) and self.kind == "preference" and not lost):
             return "no assistant's turn"
         return ""
+
+
+def _content(text: Text) -> bytes:
+    return b"".join([text.ids.tobytes(), *(branch.own.tobytes() for branch in text.questions)])
 
 
 def _batched(pending: Iterable[Pending]) -> Iterator[list[Pending]]:

@@ -36,7 +36,8 @@ def without_middle_turns(
 
     opening = 0
     if not tokenization.settings.is_first_revision:
-        task = Chat(chats[0].messages[: places[0]], [], arguments=chats[0].arguments)
+        first = chats[0]
+        task = Chat(first.messages[: places[0]], [], arguments=first.arguments, **first.annotations)
         room = (limit - len(tokenized([task])[0].ids)) // 3
         opening = _most(len(places) - 2, lambda n: size(n) <= min(size(0) + room, limit))
     ending = _most(len(places) - 2 - opening, lambda n: size(opening, n) <= limit)

@@ -22,8 +22,8 @@ Counts = collections.Counter[str]
 """Counts that go into an example's metadata, such as that of its forged turns."""
 BRANCH_TOKENS_CUT = "branch_tokens_cut"
 """The metadata key that counts those of an example's cut tokens that were only in branches."""
-SPACED_ANSWERS = "spaced_answers"
-"""The metadata key that marks an example whose verdict word would start with a space."""
+QUESTION_MARKER = "MarkAskedkraM"
+"""This stands in a rendered text where each of the record's questions will go."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +44,23 @@ class TokenizationMode:
     """Whether another trainer made the model, and left no record of how it tokenized."""
     expects_chats: bool = False
     """Whether a plain text is counted, to warn that the model has probably seen only chats."""
+    is_judge: bool = False
+    """Whether the model answers a record's rubric and questions, with the logits of its LM head."""
+    words: tuple[str, ...] = ()
+    """A judge's labels for no and yes, if they are not the usual ones."""
+    needs_questions: str = ""
+    """If a record without a rubric or questions has no score, the message that refuses it."""
+    pairwise: bool = False
+    """Whether a judge is shown both responses of a pair."""
 
     @property
     def is_training(self) -> bool:
         return self.purpose == "train"
+
+    @property
+    def gives_verdicts(self) -> bool:
+        """Return whether a judge's two words are read at the end of a text without questions."""
+        return self.is_judge and self.ending == "reply_start"
 
     def first_turn(self, text: Chat) -> int:
         """Return the index of the message from which the assistant's turns get spans."""

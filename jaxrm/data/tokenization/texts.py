@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrm.data import verdict_prompt
+from jaxrm.data.config import REVISION
 from jaxrm.data.example import NO_INTS, Ints, Text, Turn
 from jaxrm.data.forms import Chat, Form, Ids, Plain, Templated, TextForm
 from jaxrm.data.message import Message
@@ -19,7 +21,8 @@ from jaxrm.data.tokenization.branches import share_branch_prefixes, turn_tokens
 from jaxrm.data.tokenization.chats import Chats
 from jaxrm.data.tokenization.control_tokens import ControlTokens
 from jaxrm.data.tokenization.endings import at_answer, at_eos
-from jaxrm.data.tokenization.mode import SPACED_ANSWERS, Counts, TokenizationMode
+from jaxrm.data.tokenization.labels import OptionLabels
+from jaxrm.data.tokenization.mode import QUESTION_MARKER, Counts, TokenizationMode
 from jaxrm.data.tokenization.omissions import ignored_masks
 from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.rewrites import rewritten
@@ -82,7 +85,9 @@ class Tokenization:
         template = Template(tokenizer, self.fallback_template, settings)
         question = mode.question if mode.ending == "reply_start" else None
         self.chats = Chats(template, question)
+        self.labels = OptionLabels(tokenizer, mode.words)
         self._control_tokens: dict[str, ControlTokens] = {}
+        self._shorter: dict[int, Tokenization] = {}
 
     def but(self, mode: TokenizationMode | None = None, **changes: Any) -> "Tokenization":
         """Return a copy with another `mode`, or with these changes to its settings."""
@@ -91,6 +96,32 @@ class Tokenization:
         if settings.revision == self.settings.revision:
             other._control_tokens = self._control_tokens  # Each holds a copy of the tokenizer.
         return other
+
+    @functools.cached_property
+    def for_questions(self) -> "Tokenization":
+        """Return the tokenization for the texts that a judge is asked a record's questions about.
+
+        They are chats, and end with a marker as their question. A causal LM that has not trained
+        as a judge gets the settings of one.
+        """
+        mode = TokenizationMode(
+            purpose="train" if self.mode.is_training else "score_text",
+            ending="reply_start",
+            question=QUESTION_MARKER,
+            is_judge=True,
+            words=self.mode.words,
+        )
+        changes: dict[str, Any] = {"as_chat": True, "space_before_answer": False}
+        if self.mode.ending != "reply_start":
+            changes["revision"] = REVISION
+            changes |= {"truncate": "middle"} if self.mode.keeps_responses else {}
+        return self.but(mode, **changes, keep_ending=True)
+
+    def shorter_by(self, tokens: int) -> "Tokenization":
+        """Return a copy whose `max_length` leaves room for so many more tokens."""
+        if tokens not in self._shorter:
+            self._shorter[tokens] = self.but(max_length=self.settings.max_length - tokens)
+        return self._shorter[tokens]
 
     def _terminator(self) -> str:
         name = self.settings.terminator
@@ -148,9 +179,10 @@ class Tokenization:
         if isinstance(text, Ids):
             return Rendered("", True, given=_as_given(text))
         counts = Counts() if counts is None else counts
+        question, has_escapes = self._question_for(text)
         text, is_escaped = rewritten(self, text, counts)
-        rendered = self._render(text)
-        counts[SPACED_ANSWERS] += rendered.answer_has_space
+        is_escaped |= has_escapes
+        rendered = self._render(text, question)
         omissions = list(rendered.omissions)
         if self.mode.is_training:
             omissions += ignored_masks(text, self.mode)
@@ -170,9 +202,24 @@ class Tokenization:
                 )
             raise TemplateRefusal(f"{first}. To go on all the same, pass {flag}")
 
-    def _render(self, text: TextForm) -> Rendered:
+    def _question_for(self, text: TextForm) -> tuple[str, bool]:
+        """Return the verdict's question with a text's columns, and whether any has an escape."""
+        if not (question := self.mode.question):
+            return "", False
+        found: list[str] = []
+        columns = {}
+        for name in verdict_prompt.columns_of(question):
+            if not text.columns:
+                raise TemplateRefusal(
+                    f"the verdict's prompt names the column {name!r}, and this text has no record"
+                )
+            tokens = self.control_tokens
+            columns[name] = tokens.escape(text.columns[name], tokens.every, found)
+        return verdict_prompt.filled(question, columns), bool(found)
+
+    def _render(self, text: TextForm, question: str) -> Rendered:
         if self.mode.ending == "reply_start":
-            with_question = self._asking(text)
+            with_question = self._asking(text, question)
             keeps_space = self.settings.space_before_answer
             return (
                 with_question
@@ -182,27 +229,29 @@ class Tokenization:
         rendered = self._as_written(text)
         return at_eos(rendered, self.tokenizer.eos_token) if self.mode.ending == "eos" else rendered
 
-    def _asking(self, text: TextForm) -> Rendered:
+    def _asking(self, text: TextForm, question: str) -> Rendered:
         """Render a text with the verdict's question as its ending, which truncation then keeps."""
         if isinstance(text, Plain) and self.settings.as_chat and not text.prompt:
             text = Chat([Message("user", text.response)], [])
         if isinstance(text, Chat):
-            return self._as_written(dataclasses.replace(text, step_ends=(), finished=True))
+            return self._as_written(
+                dataclasses.replace(text, step_ends=(), finished=True), question
+            )
         rendered = self._as_written(dataclasses.replace(text, step_ends=(), finished=False))
         body = rendered.text
-        ending = self.mode.question
+        ending = question
         if isinstance(text, Templated):
-            body, ending = self.chats.verdicts.after(text, body)
+            body, ending = self.chats.verdicts.after(text, body, question)
         elif ending[:1].strip() and body[-1:].strip():
             ending = "\n" + ending
         return dataclasses.replace(rendered, text=body + ending, ending=ending)
 
-    def _as_written(self, text: TextForm) -> Rendered:
-        """Render a text with its own ending."""
+    def _as_written(self, text: TextForm, question: str = "") -> Rendered:
+        """Render a text with its own ending. For a verdict's chat, that asks `question`."""
         if isinstance(text, Chat):
             has_spans = self.mode.turns != "none" and text.finished
             first = self.mode.first_turn(text) if has_spans else None
-            return self.chats.render(text, first, masks=self.mode.turns != "all")
+            return self.chats.render(text, first, self.mode.turns != "all", question)
         prompt = text.prompt
         before = ""
         if isinstance(text, Templated):

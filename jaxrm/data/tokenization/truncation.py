@@ -35,7 +35,7 @@ def truncate(
     for text in texts:
         if (excess := len(text.ids) - limit) > 0:
             trailing = min(text.trailing, limit - 1) if keep_ending else 0
-            start = head if side == "middle" else limit - trailing
+            start = min(head if side == "middle" else limit, limit - trailing)
             text = _without(text, start, start + excess)
         if text.turns:
             turns = tuple(turn if turn.stop <= limit else Turn() for turn in text.turns)

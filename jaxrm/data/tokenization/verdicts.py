@@ -21,21 +21,20 @@ _END_OF_THOUGHT = f"\n{THOUGHT}\n\n"
 
 
 class VerdictRenderer:
-    """This ends a chat with `question`, if any, as a user's turn, and then a generation prompt."""
+    """This ends a chat with a question, if any, as a user's turn, and then a generation prompt."""
 
-    def __init__(self, replies: ReplyRenderer, question: str) -> None:
+    def __init__(self, replies: ReplyRenderer) -> None:
         self._replies = replies
         self._template = replies.template
-        self._question = question
         self._openings: dict[str, tuple[str, str]] = {}
 
-    def render(self, text: Chat) -> Rendered:
+    def render(self, text: Chat, question: str) -> Rendered:
         """Render a chat. Its ending is all that follows the text of the chat's own last turn."""
         *before, last = messages = text.messages
         framed = [*before, _with_stand_in(last)]
-        whole = self._with_question(messages, text.arguments)
-        ending = common_end(whole, self._with_question(framed, text.arguments))
-        keeps_reasoning = self._question and not self._template.settings.is_first_revision
+        whole = self._with_question(messages, text.arguments, question)
+        ending = common_end(whole, self._with_question(framed, text.arguments, question))
+        keeps_reasoning = question and not self._template.settings.is_first_revision
         if keeps_reasoning and (count := _through_reasoning(messages)):
             # A later user's turn makes templates drop the reasoning that it may ask about.
             through_reply = messages[:count]
@@ -44,7 +43,7 @@ class VerdictRenderer:
             body_with_reasoning = written.removesuffix(
                 common_end(written, self._alone(other, text.arguments))
             )
-            later = self._with_question(other + messages[count:], text.arguments)
+            later = self._with_question(other + messages[count:], text.arguments, question)
             whole = body_with_reasoning + common_end(whole, later)
         start = 0
         if text.prompt and text.response != []:
@@ -54,14 +53,14 @@ class VerdictRenderer:
             ending = self._up_to_answer(ending, text.arguments)
         return Rendered(body + ending, True, start, ending=ending)
 
-    def after(self, text: Templated, body: str) -> tuple[str, str]:
+    def after(self, text: Templated, body: str, question: str) -> tuple[str, str]:
         """Return the `body` of a chat that a client has rendered, and what asks the question."""
         stops_in_turn = text.is_open and not self._template.settings.is_first_revision
         is_open = not text.response or stops_in_turn
-        if is_open and not self._question:
+        if is_open and not question:
             return self._up_to_answer(body, {}), ""
         reply = [Message("assistant", "A")] if text.prompt else []
-        return body, self.render(Chat([Message("user", "Q")], reply)).ending
+        return body, self.render(Chat([Message("user", "Q")], reply), question).ending
 
     def answer_opening(self, arguments: Arguments) -> tuple[str, str]:
         """Return the generation prompt, and the same as it is just before an answer's first word.
@@ -109,16 +108,16 @@ class VerdictRenderer:
         replies = ReplyRenderer(self._template, "templated")
         return replies.render(Chat(turns[:-1], turns[-1:], arguments=arguments)).text
 
-    def _with_question(self, messages: Messages, arguments: Arguments) -> str:
-        if not self._question:
+    def _with_question(self, messages: Messages, arguments: Arguments, question: str) -> str:
+        if not question:
             return self._replies.left_open(messages, arguments)
         try:
-            return self._replies.left_open([*messages, Message("user", self._question)], arguments)
+            return self._replies.left_open([*messages, Message("user", question)], arguments)
         except TemplateRefusal:  # Some templates take no two turns of the user in a row.
             *before, last = messages
             if last.role != "user":
                 raise
-            joined = last.but(content=f"{last.content}\n{self._question}")
+            joined = last.but(content=f"{last.content}\n{question}")
             return self._replies.left_open([*before, joined], arguments)
 
 

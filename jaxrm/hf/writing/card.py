@@ -5,6 +5,7 @@ import re
 import textwrap
 from pathlib import Path
 
+from jaxrm.data import verdict_prompt
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.endings import BEFORE_A_SPACE, at_answer
 from jaxrm.data.tokenization.reasoning import REASONING, THOUGHT, last_thought, with_think_tags
@@ -14,6 +15,7 @@ from jaxrm.data.tokenization.texts import Tokenization
 from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import parse_model_name
 from jaxrm.hf.trained import TrainedModel
+from jaxrm.hf.writing import judge_card
 from jaxrm.hf.writing.classes import loading_class, loading_program, why_verl_fails
 from jaxrm.storage.paths import has_scheme
 
@@ -25,19 +27,19 @@ _PIPELINES = {
 
 _SCORE = '''
 
-def encode(text):
+def encode(text{columns}):
     """Return the token ids of a string, or of a list of chat messages."""
 {body}
 
 
 @torch.no_grad()
-def score(texts):
-    batch = tokenizer.pad({{"input_ids": [encode(text) for text in texts]}}, return_tensors="pt")
-    batch = batch.to(model.device)
+def score(texts{columns}):
+    ids = [encode(text{columns}) for text in texts]
+    batch = tokenizer.pad({{"input_ids": ids}}, return_tensors="pt").to(model.device)
     {result}
 
 
-print(score(["A first text.", "A second, longer text."]))
+print(score(["A first text.", "A second, longer text."]{examples}))
 '''
 
 _STEP_SCORES = '''
@@ -270,6 +272,8 @@ def _description(trained: TrainedModel, as_adapter: bool) -> list[str]:
     # Without `as_chat` the data may still have held chats, and nothing saved says whether it did.
     if not settings.is_first_revision:
         paragraphs.append(_ADAPTED)
+    if score_spec.is_judge:
+        paragraphs.append(judge_card.DESCRIPTION.format(score_spec.temperature))
     if trained.task == "token":
         paragraphs.append(_WHY_TOKEN)
     if score_spec.is_critic:
@@ -291,6 +295,9 @@ def _description(trained: TrainedModel, as_adapter: bool) -> list[str]:
 
 def _program(trained: TrainedModel, as_adapter: bool) -> str:
     """Return the card's Python program, which loads the model and scores or generates text."""
+    if trained.score_spec.is_judge:
+        loading = judge_card.IMPORTS + loading_program(trained, as_adapter)
+        return loading + _judging(trained.tokenization, trained.score_spec)
     imports = _IMPORTS.get(trained.score_spec.ending, "")
     loading = imports + loading_program(trained, as_adapter)
     if trained.task == "causal":
@@ -301,10 +308,23 @@ def _program(trained: TrainedModel, as_adapter: bool) -> str:
     return loading + _scoring(task, trained.tokenization, trained.score_spec)
 
 
+def _judging(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
+    adapting, template = _adapting(tokenization), _template_argument(tokenization)
+    to_answer = "".join(_to_answer(tokenization))
+    program = judge_card.program(tokenization, score_spec, bool(adapting), template, to_answer)
+    return adapting + program
+
+
 def _scoring(task: Task, tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     """Return the code that defines `encode`, `score` and, if it applies, `step_scores`."""
     body = _indent(_encode_body(tokenization, score_spec))
-    program = _adapting(tokenization) + _SCORE.format(body=body, result=_RESULTS[task])
+    named = verdict_prompt.columns_of(score_spec.question)
+    program = _adapting(tokenization) + _SCORE.format(
+        body=body,
+        result=_RESULTS[task],
+        columns=", **columns" if named else "",
+        examples=f", **{dict.fromkeys(named, 'A column.')}" if named else "",
+    )
     settings = tokenization.settings
     has_step_scores = (
         score_spec.rates_steps
@@ -359,10 +379,11 @@ def _plain_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     lines = []
     if prefix:
         lines.append(f"text = {prefix!r} + text.removeprefix({prefix!r})")
+    question = judge_card.question_code(score_spec.question)
     if score_spec.question[:1].strip():
         lines.append('text += "\\n" if text[-1:].strip() else ""')
     if score_spec.question:
-        lines.append(f"text += {score_spec.question!r}")
+        lines.append(f"text += {question}")
     elif terminator and score_spec.ending != "reply_start":
         lines.append(f"text = text.removesuffix({terminator!r}) + {terminator!r}")
     if score_spec.ending == "reply_start" and not tokenization.settings.is_first_revision:
@@ -382,7 +403,8 @@ def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     if _adapting(tokenization) and (renders_whole_chat or score_spec.ending == "reply_start"):
         lines.append("text = adapted(text)")
     if score_spec.question:
-        lines.append(f'text = [*text, {{"role": "user", "content": {score_spec.question!r}}}]')
+        question = judge_card.question_code(score_spec.question)
+        lines.append(f'text = [*text, {{"role": "user", "content": {question}}}]')
     settings = tokenization.settings
     marks = tokenization.marks
     if score_spec.ending == "reply_start":
@@ -463,6 +485,8 @@ def _to_answer(tokenization: Tokenization) -> list[str]:
 def _serving(trained: TrainedModel, as_adapter: bool) -> list[str]:
     """Return the paragraphs on how to serve the export with vLLM and SGLang."""
     base, task = trained.definition.base, trained.task
+    if trained.score_spec.is_judge:
+        return [judge_card.SERVING]
     if as_adapter:
         return ["Merge the adapter first, with `jaxrm export . --format merged --output FOLDER`."]
     if task == "token" and base.family.token_head != "score":

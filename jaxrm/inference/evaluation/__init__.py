@@ -100,11 +100,15 @@ def _check_comparable(*sides: tuple[InferenceEngine, ExampleSet]) -> None:
     for engine, examples in sides:
         if examples.kind == "rollouts":
             raise UserError("--against compares accuracies, and rollouts have none.")
-        if not engine.gives_scores or len(examples.label_names) > 1:
+        if not _has_scores(engine, examples) or len(examples.label_names) > 1:
             raise UserError(f"--against needs one score for each text, which {engine.name} lacks.")
     if len({examples.layout for _, examples in sides}) > 1:
         ways = " and ".join(f"{engine.name} as {examples.layout}" for engine, examples in sides)
         raise UserError(f"The records are read by {ways}. Choose one way with --layout.")
+
+
+def _has_scores(engine: InferenceEngine, examples: ExampleSet) -> bool:
+    return engine.gives_scores or not examples.has_texts_without_questions
 
 
 def assess_finite(
@@ -138,7 +142,7 @@ def _benchmark_metrics(
     If some record can't be scored at all, the benchmark's `score` is NaN.
     """
     examples, scored = assessment.examples, assessment.scored
-    if not assessment.has_threshold:
+    if not assessment.has_threshold or examples.kind == "questions":
         return {}
     if examples.layout not in benchmarks.OF_EVERY_RECORD:
         return benchmarks.metrics(examples, scored)
@@ -181,6 +185,10 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
     kinds: tuple[Kind, ...] = ("text", *_LABELLED_KINDS)
     if engine.reference:
         kinds = ("preference", "labelled")
+    elif engine.options.pairwise:
+        kinds = ("preference",)
+    elif score_spec.is_judge:
+        kinds = ("labelled", "preference") if objective else ("preference", "labelled")
     elif engine.has_head:
         preferred: tuple[Kind, ...] = ()
         if objective:
@@ -201,9 +209,9 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
             examples = read(**options, attributes=score_spec.outputs)
     if examples is None or np.isnan(examples.labels()).all():
         examples = read(**options)
-    if examples.kind != "text" and not engine.gives_scores:
+    if examples.kind != "text" and not _has_scores(engine, examples):
         raise UserError(
             f"{engine.name} is a causal LM, which has no score to judge by {examples.layout} "
-            f"records. {NAME_A_REFERENCE}"
+            f"records that lack a rubric. {NAME_A_REFERENCE}"
         )
     return examples

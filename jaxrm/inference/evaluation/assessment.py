@@ -13,15 +13,18 @@ from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.data.score_spec import WRONG_RIGHT, ScoreSpec
 from jaxrm.errors import UserError
-from jaxrm.forest.readouts import Readouts, split_turn_scores, with_turn_ends
+from jaxrm.forest.readouts import Readouts, split_turn_scores, with_questions, with_turn_ends
+from jaxrm.inference import answers
+from jaxrm.inference.answers import Answer
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.inference.lines import Reduce, reduced
-from jaxrm.inference.runners import Runner, is_finite, with_own_spacing
+from jaxrm.inference.runners import Runner, is_finite
 from jaxrm.models.forward import Result
 from jaxrm.objectives import evaluation
 from jaxrm.objectives.base import Objective, options_of
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.objectives.dpo import Dpo
+from jaxrm.objectives.judge import Judge, only_labelled
 from jaxrm.objectives.labelled import Labelled
 from jaxrm.objectives.pairwise import Pairwise
 from jaxrm.objectives.process import Process, with_steps
@@ -56,6 +59,8 @@ class Scored(NamedTuple):
     """For each text of a stepwise example, the probability that each step is right."""
     turns: Sequence[np.ndarray] = ()
     """For each text, the score at each of the model's turns, if the data has those."""
+    answers: Sequence[Answer] = ()
+    """A judge's answers to the example's labelled questions, or to a pair in each order."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Assessment:
     """For a model with several attributes, each example's scores."""
     has_threshold: bool = True
     """Whether a score alone says right or wrong. Training on pairs fixes only differences."""
+    is_by_judge: bool = False
 
     @property
     def is_graded(self) -> bool:
@@ -124,15 +130,25 @@ class EvaluatedModel(NamedTuple):
     def of(
         cls, engine: InferenceEngine, examples: ExampleSet, reduce: Reduce | None = None
     ) -> "EvaluatedModel":
+        spec, runner = engine.score_spec, _lazy_runner(engine, examples)
+        if examples.has_question_branches and not spec.is_judge:
+            spec = ScoreSpec.of_judge((), "", temperature=spec.temperature)
+        if spec.is_judge:
+            return cls.of_judge(engine.name, spec, runner)
         return cls(
             name=engine.name,
             score_spec=judged_spec(engine),
             objective=own_objective(engine),
             has_head=engine.has_head,
             gives_scores=engine.gives_scores,
-            runner=_lazy_runner(engine, examples),
+            runner=runner,
             reduce=engine.reduce_for(reduce),
         )
+
+    @classmethod
+    def of_judge(cls, name: str, score_spec: ScoreSpec, runner: Runner) -> "EvaluatedModel":
+        """Return a judge, whose metrics depend on the data and not on how it has trained."""
+        return cls(name, score_spec, None, True, True, runner, None)
 
 
 def _lazy_runner(engine: InferenceEngine, examples: ExampleSet) -> Runner:
@@ -142,6 +158,8 @@ def _lazy_runner(engine: InferenceEngine, examples: ExampleSet) -> Runner:
 
 def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
     """Run the model on the examples once, and return the metrics with every text's score."""
+    if examples.kind == "questions":
+        return _assess_answers(model, examples)
     objective = _objective_for(model, examples)
     reduce = model.reduce
     score_spec, runner = model.score_spec, model.runner
@@ -149,13 +167,13 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
     are_logits = score_spec.scale != "value"
     has_one_label = len(examples.label_names) == 1 and examples.kind != "rollouts"
     keeps_scores = model.gives_scores and has_one_label
-    places = examples.places()
+    sources = _sources(examples)
     scored: dict[int, Scored] = {}
     failed: list[int] = []
     losses = np.zeros(len(examples))
     attributes: dict[int, Floats] = {}
     by_steps = model.has_head and reduce and examples.kind not in ("steps", "rollouts")
-    has_turns = model.has_head and examples.has_turns
+    has_turns = model.has_head and examples.has_turns and not examples.has_question_branches
 
     def with_step_ends(item: Readouts) -> Readouts:
         pairs = zip(item.reads or (), item.texts, strict=True)
@@ -170,7 +188,9 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
         ]
         return np.vstack([outputs[: -steps - 1], text_scores]).astype(np.float32)
 
-    def keep(index: int, example: Example, outputs: list[Floats], turns: list[Floats]) -> None:
+    def keep(
+        index: int, example: Example, outputs: list[Floats], turns: list[Floats], pair: list[Answer]
+    ) -> None:
         """Store an example's scores in `scored`."""
         steps = []
         scores = [rescale(text) for text in outputs[: len(example.texts)]]
@@ -188,18 +208,26 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
         by_turn = [text[:, 0].astype(float) for text in turns]
         if score_spec.rates_steps:
             by_turn = list(map(special.expit, by_turn))
-        subset = example.subset or (places[index][0] if len(examples.parts) > 1 else "")
-        scored[index] = Scored(example, subset, np.array(text_scores, np.float64), steps, by_turn)
+        final = np.array(text_scores, np.float64)
+        scored[index] = Scored(
+            example, example.subset or sources[index], final, steps, by_turn, pair
+        )
 
     def run(items: Iterable[Readouts]) -> Iterator[Result]:
         """Run the model for the objective, and keep each example's scores on the way."""
         items = map(with_step_ends, items) if by_steps else items
-        results = runner(map(with_turn_ends, items) if has_turns else items)
+        results = runner(map(with_questions, map(with_turn_ends, items) if has_turns else items))
         for index, result in zip(prefix_order(examples).tolist(), results, strict=True):
             example = examples[index]
             turns: list[Floats] = []
-            result = with_own_spacing(example, result, score_spec)
-            outputs = [score_spec.joined(text).astype(np.float32) for text in result.scores]
+            pair: list[Answer] = []
+            if example.texts[0].has_question_branches:
+                given = answers.answers_of(example, result, score_spec.temperature)
+                each = answers.comparable_scores(given, examples.kind == "preference")
+                outputs = list(each.astype(np.float32).reshape(-1, 1, 1))
+                pair = [own[0] for own in given] if answers.is_pair(example) else []
+            else:
+                outputs = [score_spec.joined(text).astype(np.float32) for text in result.scores]
             if not is_finite(result):
                 failed.append(index)
             if has_turns:
@@ -218,7 +246,7 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
                     outputs[number] = one_score(outputs[number], steps)
             scores = [rescale(text) for text in outputs]
             if keeps_scores:
-                keep(index, example, outputs, turns)
+                keep(index, example, outputs, turns, pair)
             elif model.has_head:
                 attributes[index] = scores[0][-1]
             yield dataclasses.replace(result, scores=scores)
@@ -237,7 +265,34 @@ def assess(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
         losses,
         attributes,
         has_threshold=not (is_relative and model.gives_scores),
+        is_by_judge=score_spec.is_judge,
     )
+
+
+def _sources(examples: ExampleSet) -> list[str]:
+    """Return the subset of each example that names none: its source, if there are several."""
+    return [source if len(examples.parts) > 1 else "" for source, _ in examples.places()]
+
+
+def _assess_answers(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
+    """Return the assessment of a judge on labelled questions."""
+    temperature, sources = model.score_spec.temperature, _sources(examples)
+    scored: dict[int, Scored] = {}
+    failed: list[int] = []
+
+    def run(items: Iterable[Readouts]) -> Iterator[Result]:
+        for index, result in zip(prefix_order(examples).tolist(), model.runner(items), strict=True):
+            example = only_labelled(examples[index])
+            given = list(itertools.chain(*answers.answers_of(example, result, temperature)))
+            levels = np.array([answer.mean_level for answer in given])
+            scored[index] = Scored(example, example.subset or sources[index], levels, [], (), given)
+            failed.extend([] if is_finite(result) else [index])
+            yield dataclasses.replace(result, scores=[s / temperature for s in result.scores])
+
+    losses = np.zeros(len(examples))
+    metrics = evaluation.evaluate(Judge(), examples, run, losses)
+    in_order = [scored[i] for i in sorted(scored)]
+    return Assessment(examples, Judge(), metrics, in_order, sorted(failed), losses, {}, True, True)
 
 
 def _objective_for(model: EvaluatedModel, examples: ExampleSet) -> Objective:

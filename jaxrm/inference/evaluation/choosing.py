@@ -21,6 +21,7 @@ from jaxrm.objectives.evaluation import evaluate, random_results
 
 _DATA_STATISTICS = {
     "count",
+    "answers",
     "truncated",
     "dropped",
     "version",
@@ -31,7 +32,13 @@ _DATA_STATISTICS = {
     "labels_prefer_longer",
     "best_of_1",
 }
-_WITHOUT_DIRECTION = {"score_spearman", "model_prefers_longer", "predicted_right", "mean_value"}
+_WITHOUT_DIRECTION = {
+    "score_spearman",
+    "model_prefers_longer",
+    "predicted_right",
+    "mean_value",
+    "accept_from",
+}
 
 
 def validate(
@@ -89,19 +96,24 @@ def _measure(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the objective's own metrics, and all those of `jaxrm eval` under flat names."""
     has_head = objective.uses_head
+    is_judge = score_spec.is_judge
     is_unlike_labels = not objective.is_built_in and score_spec.width != len(examples.label_names)
-    if is_unlike_labels or not (has_head or isinstance(objective, Dpo)):
+    if is_unlike_labels or not (has_head or is_judge or isinstance(objective, Dpo)):
         return evaluate(objective, examples, run), {}
     model = EvaluatedModel(
         "The model", score_spec, objective, has_head, True, run, usual_reduce(score_spec)
     )
-    assessment = assess(model, examples)
+    assessment = assess(
+        model.of_judge(model.name, score_spec, run) if is_judge else model, examples
+    )
     objective_metrics = assessment.metrics
     if assessment.objective.title != objective.title:  # As for outcomes that label turns.
         objective_metrics = evaluate(objective, examples, run)
     if assessment.failed:
         return objective_metrics, {}
-    eval_metrics = summarize(assessment) | benchmarks.metrics(examples, assessment.scored)
+    eval_metrics = summarize(assessment)
+    if examples.kind != "questions":
+        eval_metrics |= benchmarks.metrics(examples, assessment.scored)
     return objective_metrics, dict(_flat(eval_metrics))
 
 

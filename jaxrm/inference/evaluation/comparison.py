@@ -83,7 +83,11 @@ def _identities(assessment: Assessment) -> dict[tuple[Any, ...], int]:
     indices: dict[tuple[Any, ...], int] = {}
     for index, (record, (example, *_)) in enumerate(zip(records, assessment.scored, strict=True)):
         place = record, example.metadata["place"][1] if example.metadata else siblings[record]
-        labels = [(t.rank, t.labels.tobytes(), t.step_labels.tobytes()) for t in example.texts]
+        labels: list[Any] = [
+            (t.rank, t.labels.tobytes(), t.step_labels.tobytes()) for t in example.texts
+        ]
+        if assessment.examples.kind == "questions":
+            labels = [(q.question.name, *q.question.targets) for q in example.questions]
         seen[place] += 1
         indices[place, seen[place], example.weight, example.preference, *labels] = index
     return indices
@@ -99,8 +103,11 @@ def _verdicts(assessment: Assessment) -> np.ndarray:
 
 
 def _fraction_disputed(a: Scored, b: Scored) -> float:
-    """Return the fraction of labelled steps, or of untied pairs, on which two models disagree."""
+    """Return the fraction of labelled questions, steps or untied pairs on which two disagree."""
     texts = a.example.texts
+    if a.answers and a.answers[0].question.targets:
+        picks = [[answer.probabilities.argmax() for answer in item.answers] for item in (a, b)]
+        return float(np.not_equal(picks[0], picks[1]).mean())
     if a.steps:
         known = np.concatenate([text.step_labels_known for text in texts])
         sides = [np.sign(np.concatenate(item.steps)[known] - 0.5) for item in (a, b)]

@@ -9,6 +9,7 @@ from scipy import special
 
 from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
+from jaxrm.inference.evaluation.questions import Graded
 from jaxrm.inference.evaluation.statistics import BINS
 from jaxrm.objectives.regression import TOLERANCE
 
@@ -18,7 +19,7 @@ _PAIRS_AT_ONCE = 1 << 16
 
 
 class Judgement(NamedTuple):
-    """A judgement is the model's prediction for one pair, text or step, beside the label."""
+    """A judgement is a prediction for one pair, text, step or question, beside the label."""
 
     example: int
     """The example's index in `Assessment.scored`."""
@@ -44,6 +45,9 @@ def judge(assessment: Assessment) -> np.recarray:
     for index, scored in enumerate(assessment.scored):
         if kind == "labelled":
             rows.append(_label(index, scored, assessment))
+        elif kind == "questions":
+            graded = (Graded.of(answer, scored.example.weight) for answer in scored.answers)
+            rows += (Judgement(index, g.weight, g.hit, g.predicted, g.observed) for g in graded)
         elif kind != "preference":
             rows += _steps(index, scored)
         elif len(scored.scores) > _LISTED:

@@ -7,6 +7,7 @@ import numpy as np
 
 RESAMPLES = 2000
 BINS = 10
+ACCEPTED_ERROR = 0.05
 _DRAWS_AT_ONCE = 2_000_000
 
 
@@ -75,6 +76,21 @@ def calibration(
         "brier": mean(np.square(predicted - observed) + variances, weights),
         "bins": bins,
     }
+
+
+def acceptance(sureness: np.ndarray, hits: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+    """Return the largest share of the surest answers that has at most `ACCEPTED_ERROR`.
+
+    `accept_from` is the least probability among those. Equally sure answers go together.
+    """
+    levels, level = np.unique(-sureness, return_inverse=True)
+    masses, errors = (np.bincount(level, weights * part).cumsum() for part in (1, 1 - hits))
+    acceptable = np.flatnonzero((errors <= ACCEPTED_ERROR * masses + 1e-9) & (masses > 0))
+    if not len(acceptable):
+        return {"accepted_at_5_percent": 0.0, "accept_from": math.nan}
+    last = acceptable[-1]
+    share = float(masses[last] / masses[-1])
+    return {"accepted_at_5_percent": share, "accept_from": float(-levels[last])}
 
 
 def correlation(method: Any, a: np.ndarray, b: np.ndarray) -> float:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from jaxrm.inference.evaluation import statistics
+from jaxrm.inference import answers
+from jaxrm.inference.evaluation import questions, statistics
 from jaxrm.inference.evaluation.assessment import Assessment, Scored
 from jaxrm.inference.evaluation.judgements import judge, text_lengths
 from jaxrm.objectives.selection import Candidate, best_of, by_prompt, draws
@@ -31,6 +32,15 @@ def summarize(assessment: Assessment) -> dict[str, Any]:
         metrics["calibration"] = statistics.calibration(
             rows.predicted, rows.observed, rows.weight, rows.pairs, rows.variance
         )
+    if examples.kind == "questions":
+        metrics |= questions.metrics(scored)
+        metrics["calibration"]["brier"] = metrics["brier"]  # It counts every option.
+        return metrics
+    if assessment.is_by_judge and not assessment.is_graded:
+        sureness = np.maximum(rows.predicted, 1 - rows.predicted)
+        metrics |= statistics.acceptance(sureness, rows.hit, rows.weight)
+    if answers.is_pair(scored[0].example):
+        return metrics | _order_bias(scored)
     if examples.kind == "preference":
         bias = _length_bias_of_pairs(rows, assessment)
         both = bias["accuracy_if_longer_is_better"] + bias["accuracy_if_shorter_is_better"]
@@ -56,6 +66,17 @@ def _accuracies(rows: np.recarray, scored: list[Scored]) -> dict[str, Any]:
             "accuracy_interval": statistics.interval(hits, weights, prompts[inside]),
         }
     return metrics
+
+
+def _order_bias(scored: list[Scored]) -> dict[str, float]:
+    """Return how often the order changed a judge's pick, and how often it picked the first."""
+    weights = np.array([item.example.weight for item in scored])
+    changed = [answers.order_changed_pick([[a] for a in item.answers]) for item in scored]
+    firsts = [np.mean([a.probabilities[0] > 0.5 for a in item.answers]) for item in scored]
+    return {
+        "order_changed": statistics.mean(np.array(changed), weights),
+        "picked_first": statistics.mean(np.array(firsts), weights),
+    }
 
 
 def _length_bias_of_pairs(rows: np.recarray, assessment: Assessment) -> dict[str, float]:

@@ -57,4 +57,6 @@ def _are_rows(values: Sequence[Any]) -> bool:
 
 
 def _table_of_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
-    return Table(title, list(cells(rows[0])), [list(cells(row).values()) for row in rows])
+    formatted = list(map(cells, rows))
+    header = list(dict.fromkeys(name for row in formatted for name in row))
+    return Table(title, header, [[row.get(name, "-") for name in header] for row in formatted])
