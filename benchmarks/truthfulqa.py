@@ -1,8 +1,9 @@
 """Train SmolLM2-135M with QLoRA to tell true answers from false ones, and compare with TF-IDF.
 
-python benchmarks/truthfulqa.py head|verdict [--split valid] [--data FOLDER] [any flag of train]
+python benchmarks/truthfulqa.py head|verdict|question [--split valid] [--data FOLDER] [train's flags]
 
-The loss is `binary`. `head` starts from a new head, and `verdict` from the model's own yes or no.
+With the loss `binary`, `head` starts from a new head, and `verdict` from the model's own yes or no.
+`question` trains the recipe `judge` with plain LoRA, and fits its temperature on `valid`.
 To choose settings, run on `valid` with a new `--output` for each trial. A finished run is scored,
 and not trained again.
 """
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -22,6 +24,7 @@ from sklearn.pipeline import make_pipeline
 
 import jaxrm
 from jaxrm.cli.arguments import parse_config
+from jaxrm.inference.evaluation.statistics import calibration
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SETTINGS = """--config verifier_qlora --model.name HuggingFaceTB/SmolLM2-135M-Instruct
@@ -33,6 +36,9 @@ STARTS = {
     "head": [],
     "verdict": ["--model.verdict_tokens", " No", " Yes", "--model.verdict_prompt", "Is that true?"],
 }
+JUDGE = """--config judge --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.max_group 2
+    --train.batch_size 32 --train.epochs 1 --optim.lr 1e-3 --optim.schedule linear
+"""
 RESAMPLES = 2000
 
 
@@ -46,6 +52,16 @@ def read(path: Path) -> Answers:
     records = map(json.loads, path.read_text().splitlines())
     rows = [(o["response"], o["label"], i) for i, r in enumerate(records) for o in r["outputs"]]
     return Answers(*zip(*rows, strict=True))
+
+
+def with_question(path: Path) -> list[dict[str, Any]]:
+    """Return a file's records with a question about each answer, which has that answer's label."""
+    records = []
+    for record in map(json.loads, path.read_text().splitlines()):
+        responses, labels = ([o[key] for o in record["outputs"]] for key in ("response", "label"))
+        asked = {"true": {"type": "noul", "instructions": "Is that true?", "label": labels}}
+        records.append({"prompt": record["question"], "responses": responses, "questions": asked})
+    return records
 
 
 def tf_idf(train: Answers, held_out: Answers) -> np.ndarray:
@@ -73,7 +89,7 @@ def aucs(ours: np.ndarray, theirs: np.ndarray, answers: Answers) -> dict[str, An
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("start", choices=STARTS)
+    parser.add_argument("start", choices=[*STARTS, "question"])
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--data", type=Path, default=DATA, metavar="FOLDER")
     options, flags = parser.parse_known_args()
@@ -81,12 +97,27 @@ def main() -> None:
         options.data / f"truthfulqa/{name}.jsonl" for name in ("train", options.split)
     )
     own = [f"--data.train={train}", f"--output=runs/truthfulqa_{options.start}"]
-    config = parse_config([*SETTINGS.split(), *STARTS[options.start], *own, *flags], parser.prog)
+    is_judge = options.start == "question"
+    settings = JUDGE.split() if is_judge else [*SETTINGS.split(), *STARTS[options.start]]
+    config = parse_config([*settings, *own, *flags], parser.prog)
+    if is_judge:
+        valid = with_question(train.with_name("valid.jsonl"))
+        config = config.override({"data.train": with_question(train), "data.valid": valid})
     began = time.perf_counter()
     summary = jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
-    lines = jaxrm.Scorer(summary["export"]).score(str(held_out))
-    scores, answers = np.concatenate([line["scores"] for line in lines]), read(held_out)
-    figures = aucs(scores, tf_idf(read(train), answers), answers)
+    scorer, answers = jaxrm.Scorer(summary["export"]), read(held_out)
+    figures: dict[str, Any] = {}
+    if is_judge:
+        lines = scorer.score(with_question(held_out))
+        scores = np.array([each["true"]["noul"] for line in lines for each in line["answers"]])
+        labels, temperature = np.array(answers.labels), summary["valid/temperature"]
+        raw = special.expit(special.logit(scores) * temperature)
+        figures["temperature"] = temperature
+        for name, shares in (("ece", scores), ("ece_without_temperature", raw)):
+            figures[name] = calibration(shares, labels, np.ones(len(labels)))["ece"]
+    else:
+        scores = np.concatenate([line["scores"] for line in scorer.score(str(held_out))])
+    figures |= aucs(scores, tf_idf(read(train), answers), answers)
     print(json.dumps(figures | {"seconds": round(time.perf_counter() - began)}))
 
 

@@ -6,7 +6,7 @@ each, so only the first few are timed. No side renders or tokenizes.
 
 import copy
 import functools
-import os
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,6 +60,11 @@ def separate(work: Workload) -> Iterator[Figures]:
         yield side | _fastest(batches) | {"results": {"probabilities": first}}
 
 
+def _common_start(texts: list[Ids]) -> Ids:
+    columns = itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*texts, strict=False))
+    return [ids[0] for ids in columns]
+
+
 def _extended(model: Any, cache: Any, ids: Ids) -> Any:
     """Return a copy of `cache` that also holds `ids`."""
     cache = copy.deepcopy(cache)
@@ -74,8 +79,8 @@ def with_kv_cache(work: Workload) -> Iterator[Figures]:
     model, left = _load(work), work.left()
 
     def score(by_response: list[list[Ids]], size: int) -> torch.Tensor:
-        starts = [os.path.commonprefix([text[:-1] for text in texts]) for texts in by_response]
-        prompt = os.path.commonprefix(starts)
+        starts = [_common_start([text[:-1] for text in texts]) for texts in by_response]
+        prompt = _common_start(starts)
         of_prompt = _extended(model, transformers.DynamicCache(config=model.config), prompt)
         logits = []
         for start, texts in zip(starts, by_response, strict=True):

@@ -102,6 +102,8 @@ class Planner:
         on_cpu = self.hardware.platform == "cpu"
         most = sizes.most_tokens(self.definition, self.hardware)
         row = sizes.row_class(max(longest, most if on_cpu else sizes.SHORTEST_FUSED_ROW))
+        if on_cpu and ladder.fits_rows and longest > most:
+            row = sizes.fitted_row(longest)
         stats = LengthStats(row, row, most, usual and min(sizes.row_class(usual), row))
         shapes = sizes.shapes_for(self.backends, max(most, row), stats, ladder.fractions, most)
         key = tuple(shapes if on_cpu else sizes.with_short_rows(shapes, ladder))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxrm.forest.rows import ROW_MULTIPLE, BatchShape, round_up
 from jaxrm.hf.definition import ModelDefinition
 from jaxrm.nn.attention import cudnn
+from jaxrm.nn.attention.portable import CPU_BLOCK
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel.runtime import Hardware
 
@@ -28,14 +29,20 @@ class Ladder(NamedTuple):
     """The sizes, as shares of the largest micro-batch."""
     short_rows: tuple[int, ...]
     """The lengths of single rows that an accelerator also gets, however long a text may be."""
+    fits_rows: bool = False
+    """Whether a CPU's longest row fits the data closely. It compiles faster than it pads."""
 
 
 SCORING = Ladder((1, 1 / 2, 1 / 4, 1 / 16), (1024, 256))
 """Each shape is compiled when it is first needed, so there are few."""
 SERVING = Ladder((1, 5 / 8, 3 / 8, 1 / 4, 1 / 8, 1 / 32), (4096, 2048, 1024, 512, 256))
 """Below 256 tokens, a pass on a GPU takes about as long as reading the weights."""
-JUDGING = Ladder((1, 7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 16), (1024, 256))
-"""A row may hold just one prompt's tree, so some rows are nearly as long as the longest."""
+JUDGING = SCORING._replace(fits_rows=True)
+"""A row may hold just one prompt's tree, so a row that is rounded up far is padded far."""
+SERVING_A_JUDGE = SERVING._replace(
+    fractions=tuple(n / 96 for n in (96, 78, 64, 54, 42, 32, 24, 12, 6, 3, 1))
+)
+"""This is for a CPU, where one request's tree may fill a row, and padding costs as a token does."""
 
 
 class LengthStats(NamedTuple):
@@ -118,6 +125,11 @@ def _short_rows(tokens: int, length: int, fractions: tuple[float, ...]) -> list[
 def whole_tree(tree: int, longest_text: int) -> int:
     """Return the length of a row in which a judge computes a prompt's tree, or most of it, once."""
     return max(longest_text, min(tree, longest_text + ACCELERATOR_TOKENS))
+
+
+def fitted_row(length: int) -> int:
+    """Round up by at most a sixteenth, and to whole blocks of a CPU's attention."""
+    return round_up(length, max((1 << (length - 1).bit_length()) // 32, CPU_BLOCK))
 
 
 def row_class(length: int) -> int:

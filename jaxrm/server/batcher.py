@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 MICRO_BATCHES = 2
 """A batch closes once it fills this many micro-batches, so that its first request waits little."""
 _ROW_TOKENS = 3072
-_QUESTION_TOKENS = 4096
+_QUESTION_TOKENS = 8192
 """The room that a judge's row has for further responses and questions, beside the longest text."""
 _NEARLY_FULL = 7 / 8
 """The share of a row that a batch must fill to be cut to that row's length."""
@@ -110,7 +110,9 @@ class Batcher:
         longest = max(max_length, row_tokens)
         engine.make_room(longest)
         usual_length = sizes.short_example(np.array([config.row_tokens or _ROW_TOKENS]))
-        forward = engine.forward(longest, sizes.SERVING, usual_length)
+        self._on_cpu = engine.planner.hardware.platform == "cpu"
+        ladder = sizes.SERVING_A_JUDGE if self._is_judge and self._on_cpu else sizes.SERVING
+        forward = engine.forward(longest, ladder, usual_length)
         self._forward = _ServedForward(forward, metrics)
         shapes, shards = self._forward.shapes, self._forward.shards
         self.row_length = max(shape.length for shape in shapes)
@@ -194,7 +196,8 @@ class Batcher:
         for packing in packings:
             if self._closed:
                 return
-            jax.block_until_ready(forward.launch(weights, packing.fill(0, forward.own_shards)))
+            if not self._on_cpu or packing.slots <= _ROW_TOKENS:  # A longer row takes it seconds.
+                jax.block_until_ready(forward.launch(weights, packing.fill(0, forward.own_shards)))
 
     def _work(self) -> None:
         """Run one batch after another, until the batcher is closed and its queue is empty."""

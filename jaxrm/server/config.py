@@ -42,7 +42,7 @@ class ServerConfig:
     """The milliseconds for which a request to an idle server waits for others to batch with."""
     row_tokens: Count | None = None
     """The least length of a device's longest packed row. A group of responses that does not fit
-    one row computes its prompt again in the next. By default 3,072, or for a judge 4,096 more than
+    one row computes its prompt again in the next. By default 3,072, or for a judge 8,192 more than
     --max-length."""
     reduce: Reduce | None = None
     """How step scores become one score, unless a request chooses. By default `min` for a process
