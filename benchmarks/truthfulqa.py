@@ -1,6 +1,6 @@
 """Train SmolLM2-135M with QLoRA to tell true answers from false ones, and compare with TF-IDF.
 
-python benchmarks/truthfulqa.py head|verdict|question [--split valid] [--data FOLDER] [train's flags]
+python benchmarks/truthfulqa.py head|verdict|question [--split valid] [--data FOLDER] [FLAGS]
 
 With the loss `binary`, `head` starts from a new head, and `verdict` from the model's own yes or no.
 `question` trains the recipe `judge` with plain LoRA, and fits its temperature on `valid`.

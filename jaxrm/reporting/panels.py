@@ -54,6 +54,8 @@ def _curve(run: Run, key: str) -> np.ndarray:
 def score_charts(runs: Sequence[Run]) -> list[Chart]:
     """Return the charts of the runs' scores on held-out records."""
     assessed = {i: r.assessment for i, r in enumerate(runs) if r.assessment and r.assessment.scored}
+    # The answers to different questions share no scale, so only their calibration is drawn.
+    assessed = {i: own for i, own in assessed.items() if own.examples.kind != "questions"}
     scored = {i: assessment.scored for i, assessment in assessed.items()}
     are_runs = any(assessment.examples.has_runs for assessment in assessed.values())
     reliability = [Series(None, "dotted", (0, 1), (0, 1))]

@@ -98,6 +98,7 @@ def test_trl_finds_a_name_for_each_reward():
 def test_a_reward_takes_documents_and_passes_on_each_option_of_a_scorer():
     keywords = inspect.signature(Reward).parameters.keys()
     options = {field.name: f"its {field.name}" for field in dataclasses.fields(ScoreOptions)}
+    del options["pairwise"]  # A reward is for one completion.
     others = {"model", "name", "api_key", "timeout", "reduce", "log_probability"}
     assert keywords - others == options.keys()
     assert [name for name in keywords if f" {name}: " not in Reward.__doc__] == []

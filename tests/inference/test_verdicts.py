@@ -188,7 +188,8 @@ def test_a_plain_language_model_is_a_reward_only_on_request(tiny):
         ("causal", {"verdict_tokens": ("n", "Yes")}, r"one token, and is \['Y', 'e', 's'\]"),
         ("causal", {"verdict_tokens": ("y", "y")}, "the same token"),
         ("causal", {"verdict_tokens": "ny"}, "a list of two"),
-        ("causal", {"verdict_prompt": QUESTION}, "needs --verdict-tokens"),
+        ("sequence", {"verdict_prompt": QUESTION}, "has a head"),
+        ("sequence", {"temperature": 2}, "is for a judge"),
         ("sequence", VERDICT, "has a head"),
     ],
 )

@@ -44,6 +44,7 @@ def json_lines(text):
 
 def assert_scored(line):
     scores = [value for key, value in line.items() if key.endswith(("score", "scores"))]
+    scores += [a.get("noul", a.get("confidence")) for a in line.get("answers", {}).values()]
     figures = [x for value in scores for x in (value if isinstance(value, list) else [value])]
     assert figures and all(map(math.isfinite, figures)), line
 

@@ -34,6 +34,19 @@ def starts_the_file(reader, block):
     assert Path("pairs.jsonl").read_text().startswith(block.text)
 
 
+def is_one_of_many_rubrics(reader, block):
+    record = json.loads(block.text)
+    runs.write_jsonl(Path("rubrics.jsonl"), [record | {"prompt": f"Q{n}"} for n in range(10)])
+
+
+def is_a_ticket(reader, block):
+    Path("tickets.jsonl").write_text(block.text)
+
+
+def prints_a_probability(reader, block):
+    assert 0 < ast.literal_eval(reader.python(block.text)[1].strip("[]\n")) < 1
+
+
 def shows_real_tokens(reader, block):
     """This alone has the real tokenizer in the place of its stand-in, and the figures count."""
     (argv,) = pages.calls(block.text)
@@ -152,6 +165,10 @@ SPECIAL = {
     ("data.md", "{step=?}"): has_the_marks_of_inspect,
     ("game24.md", "9 - 5 = 4"): is_a_won_game,
     ("gpu.md", "jaxrm doctor --mesh"): "tests/doctor/test_command.py",
+    ("judges.md", '"criterion": "Is rude"'): is_one_of_many_rubrics,
+    ("judges.md", '"type": "choice"'): is_a_ticket,
+    ("judges.md", "TypeSafeClient("): prints_a_probability,
+    ("judges.md", "Reward("): prints_a_probability,
     ("resuming.md", "StandardCheckpointer"): prints_a_shape,
     ("resuming.md", "state.json"): lists_a_runs_files,
     ("search.md", "--method rollouts"): "tests/solving/test_manual_loop.py",

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxrm.data.columns import QUESTION_COLUMNS
 from jaxrm.data.draft import Draft
 from jaxrm.data.forms import Chat, Ids
 from jaxrm.data.layouts.context import CHATS, PROMPTS
@@ -81,7 +82,8 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
 
 @functools.lru_cache(1024)
 def _nearly_names_a_prompt(name: str) -> bool:
-    return name not in PROMPTS and bool(difflib.get_close_matches(name, PROMPTS, 1, cutoff=0.9))
+    is_known = name in PROMPTS or name in QUESTION_COLUMNS
+    return not is_known and bool(difflib.get_close_matches(name, PROMPTS, 1, cutoff=0.9))
 
 
 def _is_whole_chat(drafts: Sequence[Draft]) -> bool:

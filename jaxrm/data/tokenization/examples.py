@@ -32,7 +32,12 @@ from jaxrm.data.tokenization.clipping import CHARACTERS_PER_TOKEN, clip
 from jaxrm.data.tokenization.endings import before_pad
 from jaxrm.data.tokenization.middle import without_middle_turns
 from jaxrm.data.tokenization.mode import BRANCH_TOKENS_CUT, Counts
-from jaxrm.data.tokenization.questions import Ending, QuestionEndings, room_for, with_branches
+from jaxrm.data.tokenization.questions import (
+    Ending,
+    QuestionEndings,
+    QuestionTooLong,
+    with_questions,
+)
 from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.data.tokenization.texts import Tokenization
@@ -161,9 +166,19 @@ class ExampleBuilder:
         draft = item.draft
         uncut = [next(tokenized) for _ in item.rendered]
         documents = tuple(next(passages) for _ in draft.documents)
-        if (versions := self._versions(item, uncut)) is None:
+        branched: list[Text] = []
+        try:
+            if item.endings:
+                limit = self.tokenization.settings.max_length
+                cut_for = functools.partial(self._cut_for, item, uncut)
+                texts, branched = with_questions(uncut, item.endings, limit, cut_for)
+            else:
+                texts = self._labelled_and_cut(item, uncut)
+        except TemplateRefusal as error:
+            if self.scoring or not isinstance(error, QuestionTooLong):
+                raise UserError(f"{item.where}: {error}.") from None
+            self.drop("a question that fills max_length")
             return None
-        texts = versions[max(versions)]
         pairs = zip(uncut, texts, strict=True)
         lost = sum(whole.tree_size - cut.tree_size for whole, cut in pairs if cut is not whole)
         lost += sum(text.tokens_clipped for text in item.rendered)
@@ -174,8 +189,8 @@ class ExampleBuilder:
             metadata = draft.metadata | _truncation_counts(draft, uncut, texts, lost)
         for raw, text in zip(draft.texts, texts, strict=True):
             _add_turn_labels(raw, text)
-        if item.endings:
-            texts = self._with_questions(item, uncut, versions)
+        if branched:
+            texts = branched
         elif self.tokenization.mode.gives_verdicts:
             texts = list(map(self._with_verdict, texts, item.rendered))
         if self.scoring:
@@ -199,44 +214,14 @@ class ExampleBuilder:
             metadata=metadata,
         )
 
-    def _versions(self, item: Pending, uncut: list[Text]) -> dict[int, list[Text]] | None:
-        """Return the cut texts, by the room that they leave for questions, or None to drop them."""
-        if not item.endings:
-            return {0: self._labelled_and_cut(item, uncut)}
-        limit = self.tokenization.settings.max_length
-        versions = {}
-        for text, endings in zip(uncut, item.endings, strict=True):
-            for ending in endings:
-                if (room := room_for(ending, text, limit)) is None and self.scoring:
-                    raise UserError(
-                        f"{item.where}: {ending.question.name!r:.60} takes {len(ending.own):,} "
-                        "tokens to ask, and leaves no room for the text. Raise --max-length from "
-                        f"{limit:,}."
-                    )
-                if room is None:
-                    self.drop("a question that fills max_length")
-                    return None
-                if room not in versions:
-                    shorter = dataclasses.replace(
-                        self, tokenization=self.tokenization.shorter_by(room)
-                    )
-                    versions[room] = shorter._labelled_and_cut(item, uncut) if room else uncut
-        for raw, text in zip(item.draft.texts, uncut, strict=True):
-            _add_labels(raw, text)
-        return versions
-
-    def _with_questions(
-        self, item: Pending, uncut: Sequence[Text], versions: dict[int, list[Text]]
-    ) -> list[Text]:
-        limit, texts = self.tokenization.settings.max_length, []
-        for number, endings in enumerate(item.endings):
-            rooms = [room_for(ending, uncut[number], limit) or 0 for ending in endings]
-            cut = [versions[room][number].ids for room in rooms]
-            try:
-                texts.append(with_branches(versions[max(rooms)][number], endings, cut))
-            except TemplateRefusal as error:
-                raise UserError(f"{item.where}: {error}.") from None
-        return texts
+    def _cut_for(self, item: Pending, texts: list[Text], room: int) -> list[Text]:
+        """Return the texts with their labels, cut so that a question of `room` tokens fits."""
+        if not room:
+            for raw, text in zip(item.draft.texts, texts, strict=True):
+                _add_labels(raw, text)
+            return texts
+        shorter = dataclasses.replace(self, tokenization=self.tokenization.shorter_by(room))
+        return shorter._labelled_and_cut(item, texts)
 
     def _with_verdict(self, text: Text, rendered: Rendered) -> Text:
         labels = self.tokenization.labels

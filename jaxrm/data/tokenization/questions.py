@@ -5,7 +5,8 @@ the ending, and only that ending is tokenized again.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from jaxrm.data.example import Ints, QuestionBranch, Text
 from jaxrm.data.prefixes import common_length
 from jaxrm.data.question import Question
+from jaxrm.data.record import brief
 from jaxrm.data.tokenization.mode import QUESTION_MARKER
 from jaxrm.data.tokenization.rendered import Rendered
 from jaxrm.data.tokenization.template import TemplateRefusal
@@ -20,6 +22,10 @@ from jaxrm.data.tokenization.texts import Tokenization
 
 _USUAL_ROOM = 256
 _LEAST_TEXT = 16
+
+
+class QuestionTooLong(TemplateRefusal):
+    """A question leaves no room for the text that it is about."""
 
 
 class Ending(NamedTuple):
@@ -65,21 +71,50 @@ class QuestionEndings:
         return results
 
 
-def room_for(ending: Ending, text: Text, limit: int) -> int | None:
-    """Return how far below `limit` a text must be cut for a question, or None if no cut will do.
+def with_questions(
+    uncut: Sequence[Text],
+    endings: Sequence[Sequence[Ending]],
+    limit: int,
+    cut_for: Callable[[int], list[Text]],
+) -> tuple[list[Text], list[Text]]:
+    """Return an example's texts as they are cut most, and the texts with their branches.
 
-    It is 0 if the two fit. Rooms come in a few sizes, so that a question's text does not depend on
-    the other questions, and most questions still share it.
+    Args:
+        uncut: The texts, which end with the marker.
+        endings: The endings of each text's questions.
+        limit: The most tokens of a text together with one question.
+        cut_for: A function that cuts the texts to leave room for so many tokens.
+    """
+    versions = functools.cache(cut_for)
+    branched, most = [], 0
+    for number, (text, own) in enumerate(zip(uncut, endings, strict=True)):
+        rooms = [_room_for(ending, text, limit) for ending in own]
+        cut = [versions(room)[number].ids for room in rooms]
+        branched.append(_with_branches(versions(max(rooms))[number], own, cut))
+        most = max(most, *rooms)
+    return versions(most), branched
+
+
+def _room_for(ending: Ending, text: Text, limit: int) -> int:
+    """Return how far below `limit` a text must be cut for a question. It is 0 if the two fit.
+
+    Rooms come in a few sizes, so that a question's text does not depend on the other questions,
+    and most questions still share it.
     """
     needed = len(ending.own)
     if len(text.ids) - len(ending.marker) + needed <= limit:
         return 0
     rounded = max(1 << (needed - 1).bit_length(), min(_USUAL_ROOM, limit // 4))
     room = rounded if 2 * rounded <= limit else needed
-    return room if room + text.trailing + _LEAST_TEXT <= limit else None
+    if room + text.trailing + _LEAST_TEXT > limit:
+        raise QuestionTooLong(
+            f"{brief(ending.question.name)} takes {needed:,} tokens to ask, and leaves no room for "
+            f"the text. Raise --max-length from {limit:,}"
+        )
+    return room
 
 
-def with_branches(text: Text, endings: Sequence[Ending], versions: Sequence[Ints]) -> Text:
+def _with_branches(text: Text, endings: Sequence[Ending], versions: Sequence[Ints]) -> Text:
     """Give `text` a branch for each ending. `versions` has the text's ids as cut for each."""
     trunk = text.ids[: len(text.ids) - len(endings[0].marker)]
     branches = []
