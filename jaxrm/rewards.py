@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrm.data.columns import COLUMNS, RUBRICS, column_name
+from jaxrm.data.columns import COLUMNS, RUBRICS, VERDICT_COLUMNS, column_name
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.notices import PER_REQUEST_OPTIONS, WarningCounter
 from jaxrm.remote import HttpClient, is_url
@@ -174,11 +174,15 @@ class Reward:
             {"prompt": prompt, "response": completion}
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        for name, values in _as_json(self._columns_for_model(columns)).items():
+        of_record, of_prompt = self._columns_for_model(columns)
+        for name, values in _as_json(of_record | of_prompt).items():
             if not isinstance(values, list) or len(values) != len(records):
                 raise UserError(f"{name} should be a list with one item for each completion.")
             for record, value in zip(records, values, strict=True):
-                record[name] = value
+                if name in of_record:
+                    record[name] = value
+                if name in of_prompt:  # A name such as `text` must not replace the completion.
+                    record.setdefault(VERDICT_COLUMNS, {})[name] = value
         if self._server:
             results = self._score_on_server(self._server, records)
         else:
@@ -186,6 +190,8 @@ class Reward:
         for number, result in enumerate(results, 1):
             if "error" in result:
                 raise RunError(f"{self._model}, completion {number}: {result['error']}")
+        if any(column_name(name) in RUBRICS for name in of_record):
+            self._require_rubrics(["criteria" in result for result in results])
         if results and isinstance(results[0]["score"], list):
             raise UserError(
                 f"A reward is one number, and {self._model} gives several. Join them with "
@@ -193,20 +199,34 @@ class Reward:
             )
         return [result["score"] for result in results]
 
-    def _columns_for_model(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the columns that reach the model. Which those are is asked once, if need be."""
+    def _columns_for_model(self, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Return the columns that join a record, and those that a verdict's prompt names.
+
+        The model is asked once which those are, if need be.
+        """
         given = {name: value for name, value in columns.items() if value is not None}
-        wanted = set(COLUMNS)
+        wanted, named = set(COLUMNS), set()
         if names := set(map(column_name, given)) - wanted:
             description = self._describe()
-            wanted.update(description.get("prompt_columns", ()))
+            named = set(description.get("prompt_columns", ())) - {"prompt", "response"}
             if description.get("answers_questions"):
-                wanted.update(RUBRICS)
-            elif names & set(RUBRICS) - wanted and not self._has_warned_of_rubrics:
+                wanted |= set(RUBRICS) - named
+            elif names & set(RUBRICS) - named and not self._has_warned_of_rubrics:
                 self._has_warned_of_rubrics = True
                 logger.warning("The rubrics are passed over, as %s is no judge.", self.__name__)
-        wanted -= {"prompt", "response"}  # Those are the prompt and the completion.
-        return {name: value for name, value in given.items() if column_name(name) in wanted}
+        return [{n: given[n] for n in given if column_name(n) in each} for each in (wanted, named)]
+
+    def _require_rubrics(self, have_one: Sequence[bool]) -> None:
+        """Refuse a completion that a plain causal LM could only give its log-probability."""
+        description = self._describe()
+        is_plain = description["score_spec"]["scale"] == "log_probability"
+        if is_plain and description["answers_questions"] and not all(have_one):
+            raise UserError(
+                f"{self._model} is a causal LM, and completion {have_one.index(False) + 1} has no "
+                "rubric. Its reward would be its log-probability, which favours short ones. For a "
+                'verdict, pass verdict_tokens=("No", "Yes") and verdict_prompt. For the '
+                "log-probability, pass log_probability=True, and no rubric."
+            )
 
     def _describe(self) -> dict[str, Any]:
         if self._description is None:
@@ -231,10 +251,10 @@ class Reward:
         return results
 
     def _score_in_process(self, records: list[Any]) -> list[dict[str, Any]]:
+        rubrics = ([value for n, value in r.items() if column_name(n) in RUBRICS] for r in records)
+        self._require_rubrics(list(map(any, rubrics)))
         with _lock:
             engine = self._loaded()
-            if engine.answers_questions and engine.score_spec.scale == "log_probability":
-                _require_rubrics(self._model, records)
             self._tally = self._tally or engine.tally()
             return list(engine.score_records(records, reduce=self._reduce, tally=self._tally))
 
@@ -312,18 +332,6 @@ def _as_json(columns: Mapping[str, Any]) -> dict[str, Any]:
         return value.tolist()
 
     return json.loads(json.dumps(columns, default=array_to_list))
-
-
-def _require_rubrics(model: str, records: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse a completion that a plain causal LM could only give its log-probability."""
-    for number, record in enumerate(records, 1):
-        if not any(value for name, value in record.items() if column_name(name) in RUBRICS):
-            raise UserError(
-                f"{model} is a causal LM, and completion {number} has no rubric. Its reward would "
-                "be its log-probability, which favours short ones. For a verdict, pass "
-                'verdict_tokens=("No", "Yes") and verdict_prompt. For the log-probability, pass '
-                "log_probability=True."
-            )
 
 
 def _default_name(model: str, reduce: str | None, options: Mapping[str, Any]) -> str:

@@ -8,6 +8,8 @@ COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
 RUBRICS = ("rubric", "rubrics")
 QUESTION_COLUMNS = (*RUBRICS, "questions")
 """The columns that say what a judge is asked about the record's texts."""
+VERDICT_COLUMNS = "verdict_columns"
+"""This column may hold those that a verdict's prompt names, where no layout reads them."""
 
 
 def column_name(key: Any) -> str:

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 MAX_QUESTIONS = 1024
 """The most questions and criteria that a record may have together."""
+MAX_ANSWERS = 65_536
+"""The most that a record's texts may be asked together."""
 MAX_CHOICES = 255
 MAX_LEVELS = 10
 """These two limits are also those of the System One API."""
@@ -21,6 +23,7 @@ QuestionType = Literal["noul", "choice", "score", "criterion", "pair", "verdict"
 - `verdict`: the model's own question, with which the text ends already.
 """
 NAMED_TYPES = ("noul", "choice", "score")
+USUAL_WORDS = ("No", "Yes")
 
 CRITERION = "Does {what} meet this criterion? Answer {yes} or {no}.\n\nCriterion: {criterion}"
 """The criterion comes last, so that a rubric's branches share the other words."""

@@ -58,6 +58,15 @@ class TypedFloat(float):
         self.spelling = spelling
 
 
+class WithoutNulls(dict[Any, Any]):
+    """This object from Arrow had nulls, which may have stood for the keys of other rows."""
+
+
+def without_nulls(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    kept = {key: value for key, value in fields.items() if value is not None}
+    return kept if len(kept) == len(fields) else WithoutNulls(kept)
+
+
 def brief(value: Any) -> str:
     """Return a short form of a user's value that is safe to print."""
     return _brief.repr(value)

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from jaxrm import migrations
+from jaxrm.data.question import USUAL_WORDS
 from jaxrm.errors import UserError
 
 Scale = Literal["reward", "log_odds", "value", "log_probability", "log_ratio"]
@@ -79,7 +80,7 @@ class ScoreSpec:
     def of_judge(cls, words: tuple[str, ...], question: str, **fields: Any) -> Self:
         """Return the spec of a judge, whose verdict is the logit of yes less that of no."""
         return cls(
-            words or ("No", "Yes"),
+            words or USUAL_WORDS,
             scale="log_odds",
             ending="reply_start",
             question=question,

@@ -119,7 +119,8 @@ def order_changed_pick(answers: Sequence[Sequence[Answer]]) -> bool:
 def comparable_scores(answers: Sequence[Sequence[Answer]], are_ranked: bool) -> np.ndarray:
     """Return a score for each text of an example, on the scale of a verdict's or of a reward.
 
-    Texts that `are_ranked` keep their order even where negative points take a score below 0.
+    Texts keep their order even where negative points take a score below 0. For those that
+    `are_ranked`, only the difference counts, so the lowest possible score stands for 0.
     """
     if answers[0][0].question.type == "pair":
         return np.log(np.maximum(preferences(answers), np.finfo(float).tiny))
@@ -128,4 +129,4 @@ def comparable_scores(answers: Sequence[Sequence[Answer]], are_ranked: bool) -> 
         points = np.array([answer.question.points for answer in answers[0]])
         lowest = points.clip(max=0).sum() / points.clip(0).sum()
         scores = (scores - lowest) / (1 - lowest)
-    return special.logit(scores.clip(1e-12, 1 - 1e-12))
+    return special.logit(scores.clip(1e-12, 1 - 1e-12)) + scores.clip(max=0)

@@ -153,7 +153,7 @@ class Preprocessor:
         for count, form in enumerate((form for draft in drafts for form in draft.texts), 1):
             self._check_count(count)
             template_arguments = form.arguments if isinstance(form, Chat) else None
-            parts = form.prompt, form.response, template_arguments
+            parts = form.prompt, form.response, template_arguments, form.columns
             own = sum(len(str(part)) for part in parts if part)
             characters += own + sum(len(str(q)) for q in form.questions)
             in_branches += own * len(form.questions)

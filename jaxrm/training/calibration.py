@@ -1,20 +1,22 @@
 """Fit the temperature by which a judge's logits are divided, and evaluate the judge with it."""
 
 import dataclasses
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxrm.data.example_set import ExampleSet
 from jaxrm.data.order import prefix_order
 from jaxrm.forest.readouts import Readouts
+from jaxrm.inference.runners import Runner
 from jaxrm.models.forward import Result
 from jaxrm.objectives.base import Objective
 from jaxrm.objectives.evaluation import measured_items
 from jaxrm.objectives.judge import labels_of
 
-Runner = Callable[[Iterable[Readouts]], Iterator[Result]]
+logger = logging.getLogger(__name__)
 
 COLDEST, HOTTEST = 0.1, 100.0
 
@@ -34,9 +36,18 @@ def calibrated(
             weights += [example.weight] * len(own)
         logits = [scores[0] for result in results for scores in result.scores]
         temperature = fit_temperature(logits, labels, np.array(weights))
+        if temperature == HOTTEST:
+            logger.warning(
+                "The judge is no better than a guess on the validation data, so its temperature "
+                "makes all options about equally likely. Train it for longer, or on more labels."
+            )
 
     def repeat(items: Iterable[Readouts]) -> Iterator[Result]:
-        for _, result in zip(items, results, strict=True):
+        # The full metrics also read at each turn, which the first pass did not.
+        again = (
+            run(items) if examples.has_turns else (r for _, r in zip(items, results, strict=True))
+        )
+        for result in again:
             yield dataclasses.replace(result, scores=[s / temperature for s in result.scores])
 
     return repeat, temperature
@@ -47,8 +58,8 @@ def fit_temperature(
 ) -> float:
     """Return the temperature with the lowest cross-entropy, for questions with any options.
 
-    If every answer is right, the loss falls without end as the temperature does. Such data can't
-    say how sure the judge should be, so the temperature then stays 1.
+    As in Platt's scaling, the labels are smoothed as if two more answers were guesses. Otherwise a
+    few answers that are all right would make the judge certain.
     """
     from scipy import optimize  # It imports slowly.
 
@@ -56,7 +67,12 @@ def fit_temperature(
     starts = np.cumsum(counts) - counts
     flat = np.concatenate(logits).astype(float)
     flat -= np.maximum.reduceat(flat, starts).repeat(counts)
-    labelled = np.add.reduceat(flat * np.concatenate(labels), starts)
+    if not (np.isfinite(flat).all() and flat.any()):
+        return 1.0
+    smoothed = (len(labels) * np.concatenate(labels) + 2 / counts.repeat(counts)) / (
+        len(labels) + 2
+    )
+    labelled = np.add.reduceat(flat * smoothed, starts)
 
     def slope(log_temperature: float) -> float:
         """Return the loss's derivative by the inverse temperature, in which it is convex."""
@@ -65,6 +81,6 @@ def fit_temperature(
         return weights @ (expected - labelled)
 
     low, high = math.log(COLDEST), math.log(HOTTEST)
-    if not (np.isfinite(flat).all() and slope(low) > 0):
-        return 1.0
+    if slope(low) <= 0:
+        return COLDEST
     return HOTTEST if slope(high) >= 0 else math.exp(optimize.brentq(slope, low, high))

@@ -178,10 +178,8 @@ class Loop:
         """Return the metrics that pick the best model, and those of every set for the log."""
         rule = self.config.eval
         results, temperature = {}, None
-        for (
-            name,
-            examples,
-        ) in self.job.splits.valid.items():  # The first fits a judge's temperature.
+        # The first set fits a judge's temperature, and the others use it.
+        for name, examples in self.job.splits.valid.items():
             results[name] = self.job.evaluate(weights, examples, temperature)
             temperature = results[name].get("temperature")
         line: dict[str, Any] = {}

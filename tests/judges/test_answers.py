@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import numpy as np
 import pytest
 import transformers
@@ -157,6 +158,47 @@ def test_a_prompt_names_columns_whose_text_stays_text(tiny):
     assert forged["input_ids"].count(2) == honest["input_ids"].count(2) == 3
     with pytest.raises(jaxrm.UserError, match="names the column 'reference', which is missing"):
         scorer.score([{"messages": chat}])
+
+
+def test_a_long_column_leaves_the_response_in_or_is_refused(tiny):
+    scorer = jaxrm.Scorer(tiny(), verdict_prompt="{hint}", as_chat=True, **HERE)
+    record = {"prompt": "% " * 60, "responses": ["good one", "bad"], "hint": "& " * 70}
+    (line,) = scorer.score([record], ids=True)
+    for ids, response in zip(line["input_ids"], record["responses"], strict=True):
+        text = stock(tiny())[1].decode(ids)
+        assert len(ids) <= 256 and response in text and text.count("&") == 70
+    with pytest.raises(jaxrm.UserError, match="leaves no room for the text"):
+        scorer.score([record | {"hint": "& " * 200}])
+
+
+def test_a_choice_in_arrow_keeps_every_option_or_is_refused(judge):
+    described = {"type": "choice", "criteria": {"billing": "Money", "shipping": "Late"}}
+    rubric = [{"criterion": "Is kind", "points": 3}, {"criterion": "Is long"}]
+    records = [{"state": STATE, "questions": {"team": described}, "rubric": rubric}]
+    saved = datasets.Dataset.from_list(records)
+    with_null = [records[0] | {"rubric": [rubric[0], rubric[1] | {"points": None}]}]
+    assert judge.score(saved) == judge.score(with_null) == judge.score(records)
+    records[0]["questions"] = {"team": QUESTIONS["team"]}
+    with pytest.raises(jaxrm.UserError, match="an option is null"):
+        judge.score(datasets.Dataset.from_list(records))
+
+
+def test_a_rubric_without_any_label_is_not_evaluated_as_perplexity(judge):
+    record = {"text": STATE, "Rubric": [{"criterion": "Is kind", "labels": [True]}]}
+    with pytest.raises(jaxrm.UserError, match="Nothing in the column 'rubric' has a `label`"):
+        judge.evaluate([record])
+    assert judge.evaluate([record], columns="rubric=")["perplexity"] > 1
+
+
+def test_too_many_answers_are_refused(judge):
+    with pytest.raises(jaxrm.UserError, match="the limit of 65,536 answers"):
+        judge.score([{"prompt": "Hi", "responses": ["a"] * 100, "rubric": ["b"] * 1000}])
+
+
+def test_a_misspelt_prompt_is_not_taken_for_a_judges_questions(tiny):
+    scorer = jaxrm.Scorer(tiny("llama", "sequence"), **HERE)
+    with pytest.raises(jaxrm.UserError, match="'questions' does not reach the model"):
+        scorer.evaluate([{"questions": "Where is it?", "chosen": "Paris", "rejected": "Rome"}])
 
 
 def test_no_part_of_a_record_closes_a_turn(judge):

@@ -70,6 +70,24 @@ def test_a_rubric_without_labels_gives_the_score_that_preferences_judge(judge, t
         judge.evaluate([*pairs, pairs[0] | {"rubric": None}])
 
 
+def test_negative_scores_keep_their_order(judge):
+    rubric = [{"criterion": "Is kind", "points": 1}, {"criterion": "Is rude", "points": -8}]
+    records = [{"text": x, "rubric": rubric} for x in ("one", "two", "red cat", "x", "up", "sun")]
+    scores = np.array([line["score"] for line in judge.score(records)])
+    labelled = [
+        r | {"label": int(s > np.median(scores))} for r, s in zip(records, scores, strict=True)
+    ]
+    assert scores.max() < 0 and judge.evaluate(labelled)["auc"] == 1
+
+
+def test_a_number_is_a_level_even_if_it_describes_another(judge):
+    def loss(label):
+        question = {"type": "score", "criteria": ["1", "2", "good"], "label": label}
+        return judge.evaluate([{"state": "Hi", "questions": {"q": question}}])["loss"]
+
+    assert loss(2) == loss("2") == loss({"2": 1}) == loss("good") != loss(1)
+
+
 def test_each_response_has_its_own_label(judge, tiny):
     rubric = [{"criterion": "Is kind", "label": [True, None, 0.25]}, "Is rude"]
     responses = ["one", "two", "red"]

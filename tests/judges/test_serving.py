@@ -1,5 +1,7 @@
 """A judge behind the server: for TypeSafe's SDK, and as the reward of TRL's `GRPOTrainer`."""
 
+import dataclasses
+
 import datasets
 import numpy as np
 import pytest
@@ -97,6 +99,24 @@ def test_a_reward_sends_the_columns_that_the_servers_prompt_names(tiny):
         extra_info = {"question": "Hi", "unread": object()}
         found = compute_score("", "You", 42, extra_info, model=client.server.url)
     assert found == pytest.approx(np.log(yes / no), abs=1e-5)
+
+
+def test_a_named_column_does_not_replace_the_completion(tiny):
+    reward = Reward(tiny(), verdict_prompt="Like {text}?", as_chat=True, **HERE)
+    found = reward(["Hi"] * 2, ["You", "Go"], text=["it"] * 2)
+    shares = (ref.probabilities(tiny(), exchange("Hi", x), "Like it?") for x in ("You", "Go"))
+    assert_close(found, [np.log(yes / no) for no, yes in shares])
+    scorer = jaxrm.Scorer(tiny(), verdict_prompt="Like {text}?", **HERE)
+    with pytest.raises(jaxrm.UserError, match="also judged, in the place of 'response'"):
+        scorer.score([{"prompt": "Hi", "response": "You", "text": "it"}])
+
+
+def test_a_tuned_lm_never_mixes_log_probabilities_with_rubrics(tiny):
+    engine = engine_of(tiny())
+    engine.score_spec = dataclasses.replace(engine.score_spec, tokens_known=True)
+    refused = pytest.raises(jaxrm.UserError, match="completion 2 has no rubric")
+    with serving(engine, row_tokens=1024) as client, refused:
+        Reward(client.server.url)(["Hi"] * 2, ["You"] * 2, rubric=[["Is kind"], "[]"])
 
 
 def test_a_reward_model_says_that_it_passes_over_rubrics(tiny, caplog):

@@ -1,6 +1,7 @@
 """Training a judge, against PyTorch on separate texts; its temperature, and its export."""
 
 import copy
+import json
 
 import numpy as np
 import optax
@@ -83,6 +84,11 @@ def test_a_run_saves_its_temperature_and_the_card_gives_its_answers(
     asked, graded = scorer.score(records)
     for name, answer in asked["answers"].items():
         assert_close(ref.shares(answer), card["answer"](STATE, QUESTIONS[name]), 5e-5)
+    state = {"parcel": ["late", "é"]}
+    (line,) = scorer.score([{"state": state, "questions": QUESTIONS}])
+    assert_close(
+        ref.shares(line["answers"]["team"]), card["answer"](state, QUESTIONS["team"]), 5e-5
+    )
     assert_close(graded["criteria"], [card["meets"](chat, text) for text in ref.CRITERIA], 5e-5)
     (again,) = jaxrm.Scorer(run / "checkpoints/2", cpu_devices=1).score(records[1:])
     assert_close(again["criteria"], graded["criteria"])
@@ -127,9 +133,47 @@ def test_the_temperature_is_the_minimum_that_scipy_finds():
 
     def loss(t):
         pairs = zip(logits, labels, strict=True)
-        return weights @ [-y @ special.log_softmax(z / t) for z, y in pairs]
+        smoothed = ((z, (300 * y + 2 / len(y)) / 302) for z, y in pairs)
+        return weights @ [-y @ special.log_softmax(z / t) for z, y in smoothed]
 
     best = optimize.minimize_scalar(loss, bounds=(0.5, 10)).x
     assert fit_temperature(logits, labels, weights) == pytest.approx(best, 1e-4)
-    always_right = [np.eye(len(z))[z.argmax()] for z in logits]
-    assert fit_temperature(logits, always_right, weights) == 1
+
+
+@pytest.mark.parametrize("wrong", [0, 1, 5])
+def test_a_calibrated_judge_is_as_sure_as_laplaces_rule_says(wrong):
+    labels = [np.eye(2)[int(n >= wrong)] for n in range(100)]
+    temperature = fit_temperature([np.array([0, 2.0])] * 100, labels, np.ones(100))
+    assert special.expit(2 / temperature) == pytest.approx((101 - wrong) / 102)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["right", "left", "middle"])
+def test_a_long_record_trains_however_it_is_cut(tiny, side):
+    model = jaxrm.load_model(tiny(), tune="lora", cpu_devices=1)
+    trainer = jaxrm.Trainer(
+        model, "judge", optax.sgd(0), data={"max_length": 256, "truncate": side}
+    )
+    long = {"prompt": "Hi", "response": STATE * 30, "questions": QUESTIONS}
+    assert 0 < trainer.step([long])["loss"] < 10
+
+
+def test_a_rubric_among_a_verdicts_records_is_refused(tiny, tmp_path):
+    records = [{"text": f"Hi {n}", "label": n % 2} for n in range(120)]
+    records[-1]["rubric"] = ["Is kind"]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    changes = ROWS | {"model.verdict_prompt": "Good?"}
+    with pytest.raises(jaxrm.UserError, match=r"120.*the first records have no rubric"):
+        jaxrm.train(runs.config(tiny(), str(tmp_path / "a.jsonl"), tmp_path / "run", changes))
+
+
+@pytest.mark.slow
+def test_a_verdict_validates_on_runs_with_labelled_turns(tiny, tmp_path):
+    records = [
+        {"messages": exchange("Hi", "a") + exchange("So", x), "reward": y, "turn_labels": [1, y]}
+        for x, y in (("b", 0), ("c", 1), ("red", 1), ("sun", 0))
+    ]
+    changes = {"model.verdict_prompt": "Good?", "eval.best_by": "auc", "data.valid": records}
+    summary = jaxrm.train(runs.config(tiny(), records, tmp_path, ROWS | changes))
+    found = jaxrm.Scorer(tmp_path, cpu_devices=1).evaluate(records)
+    assert summary["valid/auc"] == found["auc"]

@@ -5,20 +5,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrm.data import verdict_prompt
-from jaxrm.data.columns import RUBRICS
+from jaxrm.data.columns import RUBRICS, VERDICT_COLUMNS
 from jaxrm.data.draft import Draft
 from jaxrm.data.example import Kind
 from jaxrm.data.forms import Chat, Form, Ids, Plain
 from jaxrm.data.layouts import questions
 from jaxrm.data.message import Message, Messages
-from jaxrm.data.question import CRITERION, JUDGED_PART, MAX_QUESTIONS, Question, as_text
-from jaxrm.data.record import BadValue, Record, as_json, is_blank, text
+from jaxrm.data.question import (
+    CRITERION,
+    JUDGED_PART,
+    MAX_ANSWERS,
+    MAX_QUESTIONS,
+    Question,
+    as_text,
+)
+from jaxrm.data.record import MAX_RENDERED_CHARACTERS, BadValue, Record, as_json, is_blank, text
 from jaxrm.data.tokenization.mode import TokenizationMode
 from jaxrm.data.tokenization.texts import Tokenization
 
 _PAIR = "Response A:\n{}\n\nResponse B:\n{}\n\n{}\nAnswer A or B."
 _WHICH_IS_BETTER = "Which of these two responses to the conversation above is better?"
 _NO_PROMPT = "Compare two texts."
+_REPLIES = ("response", "completion")
 
 
 def asked_columns(record: Record, mode: TokenizationMode) -> list[str]:
@@ -59,11 +67,20 @@ class Asker:
         self._record, self._kind, self._scoring = record, kind, scoring
         self._mode = mode = tokenization.mode
         self._columns = asked_columns(record, mode)
-        if not (scoring or mode.is_training or kind == "questions"):
+        self._in_text = set(record.asked)
+        """The columns that the layout has read."""
+        self._unread = record.first_of([name for name in _REPLIES if name not in record.asked])
+        if not (scoring or kind == "questions"):
+            if self._columns and mode.is_training:
+                raise record.error(
+                    f"it has {self._columns[0]!r}, and the first records have no rubric or "
+                    "questions. A run trains either on those or on a verdict"
+                )
             # A record's own labels judge a score, which only a rubric gives.
             self._columns = [name for name in self._columns if name in RUBRICS and kind != "text"]
         self.asks = bool(self._columns or mode.pairwise)
         """Whether the texts get questions as branches, for which they must be chats."""
+        self._wordings: dict[tuple[str, str], str] = {}
         self.tokenization = tokenization.for_questions if self.asks else tokenization
 
     def before_context(self, form: Form) -> Form:
@@ -100,15 +117,22 @@ class Asker:
     def _prompts_columns(self, but: str = "") -> dict[str, str]:
         """Return the text of each column that the verdict's prompt names."""
         record, columns = self._record, {}
+        apart = record.child(VERDICT_COLUMNS) if record.has(VERDICT_COLUMNS) else record
         for name in verdict_prompt.columns_of(self._mode.question):
             if name == but:
                 continue
-            if is_blank(record.raw(name)):
+            source = apart if apart.has(name) else record
+            if source is record and name in self._in_text and self._unread:
+                raise record.error(
+                    f"the verdict's prompt names the column {name!r}, which is also judged, in the "
+                    f"place of {self._unread!r}. Move it into `{VERDICT_COLUMNS}`"
+                )
+            if is_blank(source.raw(name)):
                 raise record.error(
                     f"the verdict's prompt names the column {name!r}, which is missing or blank. "
                     "For a brace that names no column, write {{"
                 )
-            columns[name] = record.get(name, column_text)
+            columns[name] = source.get(name, column_text)
         return columns
 
     def _questions(self, count: int) -> list[list[Question]]:
@@ -122,6 +146,11 @@ class Asker:
             read += questions.read_questions(record)
         if len(read) > MAX_QUESTIONS:
             raise record.error(f"it has {len(read):,} questions. The limit is {MAX_QUESTIONS:,}")
+        if count * len(read) > MAX_ANSWERS:
+            raise record.error(
+                f"its {count:,} texts and {len(read):,} questions ask for more than the limit of "
+                f"{MAX_ANSWERS:,} answers"
+            )
         has_labels = self._kind == "questions" and not self._scoring
         return [questions.for_each_text(q, own if has_labels else None, count) for q, own in read]
 
@@ -130,13 +159,19 @@ class Asker:
         field, prompt = verdict_prompt.CRITERION_FIELD, self._mode.question
         is_own = field in verdict_prompt.columns_of(prompt) and asked[0].type == "criterion"
         columns = self._prompts_columns(but=field) if is_own else {}
+        if len(asked) * sum(map(len, columns.values())) > MAX_RENDERED_CHARACTERS:
+            raise self._record.too_much_text("with the columns of each criterion's prompt")
         no, yes = (word.strip() for word in self.tokenization.labels.words)
         what = JUDGED_PART[not isinstance(form, Chat) or form.messages[-1].role == "assistant"]
 
         def worded(criterion: str) -> str:
-            if is_own:
-                return verdict_prompt.filled(prompt, columns | {field: criterion})
-            return CRITERION.format(what=what, yes=yes, no=no, criterion=criterion)
+            if (key := (what, criterion)) not in self._wordings:
+                self._wordings[key] = (
+                    verdict_prompt.filled(prompt, columns | {field: criterion})
+                    if is_own
+                    else CRITERION.format(what=what, yes=yes, no=no, criterion=criterion)
+                )
+            return self._wordings[key]
 
         form.questions = [
             q._replace(instructions=worded(q.name)) if q.type == "criterion" else q for q in asked

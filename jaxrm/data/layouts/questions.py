@@ -17,6 +17,7 @@ from jaxrm.data.record import (
     BadRecord,
     BadValue,
     Record,
+    WithoutNulls,
     as_json,
     brief,
     integer,
@@ -42,7 +43,7 @@ def read_rubric(record: Record, name: str) -> list[Labelled]:
     items = unpacked(record.raw(name))
     if not isinstance(items, list):
         problem = BadValue("a list of criteria", items)
-        raise record.field_error(name, f"{problem}. To ignore it, pass --columns {name}=")
+        raise record.field_error(name, f"{problem}. If it is no rubric, pass --columns {name}=")
     _check_count(record, name, items)
     criteria = [_criterion(f"{record.where}, in {name}[{i}]", item) for i, item in enumerate(items)]
     if not any(question.points > 0 for question, _ in criteria):
@@ -61,7 +62,7 @@ def _criterion(where: str, item: Any) -> Labelled:
         points = fields.get(key, number)
     else:
         for other in fields.names() - {*_CRITERION, *_LABELS, *_IDS}:
-            if other in _POINTS or type(fields.raw(other)) not in (str, list, dict, type(None)):
+            if not isinstance(fields.raw(other), str | list | dict | None):
                 raise fields.error(f"there is {other!r}, but no number of `points`")
     return Question("criterion", criterion.strip(), points=points), fields if has_fields else None
 
@@ -94,6 +95,11 @@ def _question(name: str, fields: Record) -> Labelled:
         criteria = fields.optional("criteria", _sides)
         if not (instructions or criteria):
             raise fields.error("a noul needs `instructions` or `criteria`")
+    elif isinstance(fields.raw("criteria"), WithoutNulls):
+        raise fields.error(
+            "an option is null, which in Parquet or Arrow may also mean that only other rows have "
+            "it. Save `questions` as a JSON string, or the options as a list of names"
+        )
     else:
         criteria = fields.get("criteria", _choices if kind == "choice" else _levels)
     return Question(kind, name, instructions, criteria), fields
@@ -168,7 +174,9 @@ def _targets(question: Question, label: Any) -> list[float]:
         )
     if isinstance(label, Mapping):
         return _distribution(label, lambda key: int(_level(integer(key), count)), count)
-    level = question.criteria.index(label) if label in question.criteria else number(label)
+    # A number is always a level, even where another level is described by that number.
+    is_described = label in question.criteria and not str(label).strip().isdecimal()
+    level = question.criteria.index(label) if is_described else number(label)
     # A label between two levels is shared by them, so that it is their mean.
     return [max(1 - abs(_level(level, count) - other), 0.0) for other in range(count)]
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxrm.data.columns import QUESTION_COLUMNS
 from jaxrm.data.draft import Draft
 from jaxrm.data.forms import Chat, Ids
 from jaxrm.data.layouts.context import CHATS, PROMPTS
@@ -65,6 +64,8 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
     The second kind holds another prompt or response, or lies beside a whole chat.
     """
     misspelt = frozenset(filter(_nearly_names_a_prompt, record.names()))
+    if "questions" in misspelt and isinstance(unpacked(record.at("questions")), Mapping):
+        misspelt -= {"questions"}  # These are for a judge.
     others = misspelt | {"state"} if drafts and drafts[0].has_questions else misspelt
     names = columns(record, drafts, _MEANINGFUL | others if others else _MEANINGFUL)
     needed = _BESIDE_A_PROMPT
@@ -82,8 +83,7 @@ def omissions(record: Record, drafts: Sequence[Draft]) -> tuple[list[str], list[
 
 @functools.lru_cache(1024)
 def _nearly_names_a_prompt(name: str) -> bool:
-    is_known = name in PROMPTS or name in QUESTION_COLUMNS
-    return not is_known and bool(difflib.get_close_matches(name, PROMPTS, 1, cutoff=0.9))
+    return name not in PROMPTS and bool(difflib.get_close_matches(name, PROMPTS, 1, cutoff=0.9))
 
 
 def _is_whole_chat(drafts: Sequence[Draft]) -> bool:

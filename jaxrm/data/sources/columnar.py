@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from jaxrm.data.record import Record, TypedFloat
+from jaxrm.data.record import Record, TypedFloat, without_nulls
 from jaxrm.errors import UserError
 
 BATCH_ROWS = 1024
@@ -79,7 +79,7 @@ def _as_saved(value: Any, kind: Any) -> Any:
         except (ValueError, RecursionError):  # `datasets` checks only a column's first values.
             return value
     if isinstance(value, dict) and hasattr(kind, "fields"):
-        return {k: _as_saved(v, kind.field(k).type) for k, v in value.items() if v is not None}
+        return without_nulls({k: _as_saved(v, kind.field(k).type) for k, v in value.items()})
     if isinstance(value, list) and hasattr(kind, "item_type"):  # A map comes as its items.
         return {key: _as_saved(item, kind.item_type) for key, item in value}
     if isinstance(value, list) and hasattr(kind, "value_type"):

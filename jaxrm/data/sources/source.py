@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxrm.data.record import MAX_NESTING, TOO_DEEP, Record
+from jaxrm.data.record import MAX_NESTING, TOO_DEEP, Record, without_nulls
 
 HeaderScore = Callable[[Sequence[str]], int]
 """How many of a row's cells name the columns of a layout."""
@@ -90,6 +90,6 @@ def _plain(value: Any, levels: int, from_arrow: bool = False) -> Any:
     if not levels:
         raise RecursionError
     if isinstance(value, Mapping):
-        items = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
-        return {key: _plain(item, levels - 1, from_arrow) for key, item in items}
+        fields = {key: _plain(item, levels - 1, from_arrow) for key, item in value.items()}
+        return without_nulls(fields) if from_arrow else fields
     return [_plain(item, levels - 1, from_arrow) for item in value]

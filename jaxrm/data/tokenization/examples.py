@@ -36,6 +36,7 @@ from jaxrm.data.tokenization.questions import (
     Ending,
     QuestionEndings,
     QuestionTooLong,
+    require_room,
     with_questions,
 )
 from jaxrm.data.tokenization.rendered import Rendered
@@ -258,10 +259,13 @@ class ExampleBuilder:
         if self.join_blocks:
             return texts
         # A language model must not learn that a text ends where it was cut.
-        at_end = self.kind in ("labelled", "preference") or (self.kind == "text" and self.scoring)
+        at_end = self.kind in ("labelled", "preference", "questions")
+        at_end |= self.kind == "text" and self.scoring
         if purpose in ("score_text", "score_steps"):
             at_end = purpose == "score_text"
         keep_ending = at_end and settings.keep_ending
+        if tokenization.mode.question and keep_ending and is_too_long:
+            require_room("the verdict's prompt", texts[0].trailing, settings.max_length)
         cut = truncate(tokenization, texts, settings.truncate, keep_ending)
         lacks_response = item.rendered[0].prompt_fills_limit or not all(t.has_response for t in cut)
         if lacks_response and self._keeps_responses and settings.truncate == "right":

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxrm.data.example import Ints
-from jaxrm.data.question import Question
+from jaxrm.data.question import USUAL_WORDS, Question
 from jaxrm.data.tokenization.template import TemplateRefusal
 from jaxrm.errors import UserError
 
-USUAL_WORDS = ("No", "Yes")
 _OTHER_WORDS = (("no", "yes"), ("N", "Y"))
 
 

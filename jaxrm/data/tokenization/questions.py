@@ -106,12 +106,17 @@ def _room_for(ending: Ending, text: Text, limit: int) -> int:
         return 0
     rounded = max(1 << (needed - 1).bit_length(), min(_USUAL_ROOM, limit // 4))
     room = rounded if 2 * rounded <= limit else needed
-    if room + text.trailing + _LEAST_TEXT > limit:
-        raise QuestionTooLong(
-            f"{brief(ending.question.name)} takes {needed:,} tokens to ask, and leaves no room for "
-            f"the text. Raise --max-length from {limit:,}"
-        )
+    require_room(brief(ending.question.name), room + text.trailing, limit)
     return room
+
+
+def require_room(name: str, tokens: int, limit: int) -> None:
+    """Refuse a question of so many `tokens`, if a text that is cut for it keeps next to nothing."""
+    if tokens + _LEAST_TEXT > limit:
+        raise QuestionTooLong(
+            f"{name} takes about {tokens:,} tokens to ask, and leaves no room for the text. Raise "
+            f"--max-length from {limit:,}"
+        )
 
 
 def _with_branches(text: Text, endings: Sequence[Ending], versions: Sequence[Ints]) -> Text:

@@ -49,10 +49,12 @@ def _task_length(text: Text, limit: int) -> int:
     """Return how many tokens a cut in the middle keeps at the start.
 
     That is the prompt, if it leaves a quarter of the `limit` for the end, and otherwise half.
+    Where a long ending, such as a verdict's question, leaves less, it is half of what is left.
     """
     starts = (turn.start for turn in text.turns[text.greetings :] if turn.stop)
     task = min(starts, default=text.response_start)
-    return task if 0 < 4 * task <= 3 * limit else limit // 2
+    length, room = task if 0 < 4 * task <= 3 * limit else limit // 2, limit - text.trailing
+    return length if 8 * length <= 7 * room or room <= 0 else room // 2
 
 
 def _without(text: Text, start: int, stop: int) -> Text:

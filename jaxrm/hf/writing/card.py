@@ -2,7 +2,6 @@
 
 import json
 import re
-import textwrap
 from pathlib import Path
 
 from jaxrm.data import verdict_prompt
@@ -16,7 +15,7 @@ from jaxrm.hf.reading.folder import Task
 from jaxrm.hf.reading.hub import parse_model_name
 from jaxrm.hf.trained import TrainedModel
 from jaxrm.hf.writing import judge_card
-from jaxrm.hf.writing.classes import loading_class, loading_program, why_verl_fails
+from jaxrm.hf.writing.classes import indented, loading_class, loading_program, why_verl_fails
 from jaxrm.storage.paths import has_scheme
 
 _PIPELINES = {
@@ -317,7 +316,7 @@ def _judging(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
 
 def _scoring(task: Task, tokenization: Tokenization, score_spec: ScoreSpec) -> str:
     """Return the code that defines `encode`, `score` and, if it applies, `step_scores`."""
-    body = _indent(_encode_body(tokenization, score_spec))
+    body = indented(_encode_body(tokenization, score_spec))
     named = verdict_prompt.columns_of(score_spec.question)
     program = _adapting(tokenization) + _SCORE.format(
         body=body,
@@ -351,16 +350,12 @@ def _encode_body(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
         lines.append(_AS_QUESTION)
     lines.append("is_plain = isinstance(text, str)")
     if plain := _plain_text(tokenization, score_spec):
-        lines += ["if is_plain:", _indent(plain), "else:"]
+        lines += ["if is_plain:", indented(plain), "else:"]
     else:
         lines.append("if not is_plain:")
-    lines.append(_indent(_chat_text(tokenization, score_spec)))
+    lines.append(indented(_chat_text(tokenization, score_spec)))
     lines.append(_IDS_OF.get(score_spec.ending, _PLAIN_IDS).format(pad_id=score_spec.pad_id))
     return "\n".join(lines)
-
-
-def _indent(code: str) -> str:
-    return textwrap.indent(code, "    ")
 
 
 def _template_argument(tokenization: Tokenization) -> str:
@@ -420,7 +415,7 @@ def _chat_text(tokenization: Tokenization, score_spec: ScoreSpec) -> str:
         templated = _as_policy(tokenization, template)
         if _adapting(tokenization):
             sampled = "text = [*adapted(text[:-1]), text[-1]]\n" + sampled
-        lines += [_HAS_MORE, _indent(templated), "else:", _indent(sampled)]
+        lines += [_HAS_MORE, indented(templated), "else:", indented(sampled)]
     elif settings.replies == "policy":
         lines.append(_as_policy(tokenization, template))
     else:

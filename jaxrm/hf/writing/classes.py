@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import textwrap
 from pathlib import Path
 
 from jaxrm.hf.definition import ModelDefinition
@@ -232,3 +233,7 @@ def _base_arguments(trained: TrainedModel, converts_base: bool) -> tuple[list[st
 def _call(loader: str, arguments: list[str]) -> str:
     """Return the code of a `from_pretrained` call with one argument on each line."""
     return f"{loader}.from_pretrained(\n" + "".join(f"    {line}\n" for line in arguments) + ")"
+
+
+def indented(code: str) -> str:
+    return textwrap.indent(code, "    ")

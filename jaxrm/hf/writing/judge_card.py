@@ -1,12 +1,12 @@
 """Write the program of a judge's model card, which gives its probabilities in `transformers`."""
 
 import inspect
-import textwrap
 
 from jaxrm.data import question, verdict_prompt
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.data.tokenization.endings import BEFORE_A_SPACE
 from jaxrm.data.tokenization.texts import Tokenization
+from jaxrm.hf.writing.classes import indented
 
 IMPORTS = """\
 import itertools
@@ -39,10 +39,15 @@ def tokens_after(context, label):
     return tokenizer.encode(context + label, add_special_tokens=False)[start:]
 
 
+def is_chat(text):
+    turns = text if isinstance(text, list) else []
+    return bool(turns) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
+
+
 def render(text, question):
-    """Return a string or a list of chat messages as a chat that ends where the answer starts."""
-    if isinstance(text, str):
-        text = [{{"role": "user", "content": text}}]{adapt}
+    """Return a string, chat messages or other JSON as a chat that ends where the answer starts."""
+    if not is_chat(text):
+        text = [{{"role": "user", "content": as_text(text)}}]{adapt}
     options = dict(tokenize=False, add_generation_prompt=True{template})
     asked = [{{"role": "user", "content": question}}] if question else []
     try:
@@ -88,7 +93,7 @@ def meets(text, criterion, **columns):
 print(answer("The lid was cracked.", {{"type": "noul", "instructions": "Was anything broken?"}}))
 '''
 _USUAL_CRITERION = """\
-is_reply = not isinstance(text, str) and text[-1]["role"] == "assistant"
+is_reply = is_chat(text) and text[-1]["role"] == "assistant"
 what = {parts!r}[is_reply]
 question = {wording!r}.format(
     what=what, yes=WORDS[1].strip(), no=WORDS[0].strip(), criterion=criterion.strip()
@@ -137,7 +142,7 @@ def program(
         criterion = f'columns["criterion"] = criterion.strip()\nquestion = {question_code(prompt)}'
     elif score_spec.gives_verdicts:
         body = _OF_A_CHAT if settings.as_chat else _OF_ANY_TEXT.format(prefix=settings.prefix)
-        verdict = _VERDICT.format(question=question_code(prompt), body=_indent(body))
+        verdict = _VERDICT.format(question=question_code(prompt), body=indented(body))
     as_text = inspect.getsource(question.as_text)
     words = score_spec.words or tokenization.labels.words
     return _PROGRAM.format(
@@ -148,10 +153,6 @@ def program(
         template=template,
         to_answer=to_answer and f"\n    {to_answer}",
         before_a_space=BEFORE_A_SPACE.pattern,
-        criterion=_indent(criterion),
+        criterion=indented(criterion),
         verdict=verdict,
     )
-
-
-def _indent(code: str) -> str:
-    return textwrap.indent(code, "    ")

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from jaxrm.config.run import Config
+from jaxrm.data.columns import QUESTION_COLUMNS, column_name
 from jaxrm.data.example import Kind
 from jaxrm.data.example_set import ExampleSet
+from jaxrm.data.layouts.base import parse_renames
 from jaxrm.data.score_spec import ScoreSpec
 from jaxrm.errors import RunError, UserError
 from jaxrm.inference.engine import InferenceEngine
@@ -209,6 +211,14 @@ def read_labelled(engine: InferenceEngine, records: Any, **options: Any) -> Exam
             examples = read(**options, attributes=score_spec.outputs)
     if examples is None or np.isnan(examples.labels()).all():
         examples = read(**options)
+    unused = {column_name(name) for part in examples.summaries for name in part.unused_columns}
+    unused -= {name for name, _ in parse_renames(options.get("columns", ""))}
+    asked = [name for name in QUESTION_COLUMNS if name in unused]
+    if examples.kind == "text" and asked and not objective:
+        raise UserError(
+            f"Nothing in the column {asked[0]!r} has a `label`, so there are no answers to "
+            f"evaluate. For the texts' perplexity, pass --columns {asked[0]}="
+        )
     if examples.kind != "text" and not _has_scores(engine, examples):
         raise UserError(
             f"{engine.name} is a causal LM, which has no score to judge by {examples.layout} "

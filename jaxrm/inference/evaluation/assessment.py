@@ -290,7 +290,7 @@ def _assess_answers(model: EvaluatedModel, examples: ExampleSet) -> Assessment:
             yield dataclasses.replace(result, scores=[s / temperature for s in result.scores])
 
     losses = np.zeros(len(examples))
-    metrics = evaluation.evaluate(Judge(), examples, run, losses)
+    metrics = evaluation.evaluate(Judge(), examples, run, losses) | {"temperature": temperature}
     in_order = [scored[i] for i in sorted(scored)]
     return Assessment(examples, Judge(), metrics, in_order, sorted(failed), losses, {}, True, True)
 

@@ -70,7 +70,8 @@ def metrics(scored: Sequence[Scored]) -> dict[str, Any]:
         for name, kind in listed
     }
     overall = _of_group([graded for group in by_type.values() for graded in group])
-    spearmans = [own["spearman"] for own in questions.values() if own["type"] == "score"]
+    of_scores = (_of_group(own, kind) for (_, kind), own in by_question.items() if kind == "score")
+    spearmans = [own["spearman"] for own in of_scores]
     if defined := [value for value in spearmans if not math.isnan(value)]:
         overall["mean_spearman"] = float(np.mean(defined))
     types = {kind: _of_group(group, kind) for kind, group in by_type.items()}
