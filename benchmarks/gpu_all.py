@@ -9,12 +9,13 @@
 - `critic` times `Critic.values` and `Critic.update`, against compiled PyTorch.
 - `1b`, `8b`, `lora`, `lora_32`, `long`, `moe`, `moe_lora`, `hybrid` and `score` time one
   micro-batch with unrolled and with scanned layers, against compiled PyTorch.
+- `8b_fp8`, `lora_fp8` and `score_fp8` do so with FP8 GEMMs. The peer stays in bfloat16.
 - `judge` times a rubric's scores and a step on it, against `transformers` on separate texts and
   with a KV cache.
 - `first_step` times `jaxrm train` with LoRA on an 8B model until its first step ends, against TRL.
 - `serve` times the server with one client and with 32, against forward passes without a server.
 - `generate` times sampling with top-p, against `transformers`.
-- `attention` times the attention backends, against FlexAttention.
+- `attention` times the attention backends, against FlexAttention and against cuDNN on a causal row.
 
 A peer's line has `jaxrm_lead` on the same work, and `jaxrm_lead_per_token`, which leaves out the
 gain from shared prefixes. A peer whose library is missing is skipped. A stage fails if the sides'

@@ -17,7 +17,7 @@ import numpy as np
 
 import jaxrm
 from jaxrm.parallel import runtime
-from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.parallel.placement import zeros
 from jaxrm.parallel.sharding import WEIGHT_AXES
 from jaxrm.training.job import TrainingJob
 
@@ -30,7 +30,9 @@ def shard_gradients(config: jaxrm.Config, shards: int) -> dict[str, list[np.ndar
     job = TrainingJob(config, runtime.start("fsdp=1", cpu_devices=1))
     job.forward.shapes = job.forward.shapes[:1]
     slots, stepper = job.definition.trainable, job.stepper
-    weights = place_all(slots, job.definition.initial_readers(config.train.seed), job.mesh)
+    weights = job.definition.place(
+        slots, job.definition.initial_readers(config.train.seed), job.mesh
+    )
     batches = job.prepare(0).batches[:shards]
     if len(batches) < shards:
         raise SystemExit(f"The step fills only {len(batches)} shards.")

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 BYTES_A_SECOND = 3.0e12
-FLOPS_A_SECOND = {"16 bits": 725e12, "tf32": 300e12, "float32": 45e12}
+FLOPS_A_SECOND = {"fp8": 1300e12, "16 bits": 725e12, "tf32": 300e12, "float32": 45e12}
 GROUPED_FLOPS_A_SECOND = {"grouped_gemm": 649e12, "grouped_weight_gradient": 632e12}
 """The grouped GEMMs' rates over all padded rows, which were 9/8 of the real rows when timed."""
 ATTENTION_FLOPS_A_SECOND = {
@@ -29,7 +29,7 @@ LAUNCH = 3e-6
 HOST = 20e-6
 """Seconds for which the device waits while the host reads a condition."""
 
-_ARRAY = re.compile(r"\b(pred|bf16|[suf]\d+)\[([\d,]*)\]")
+_ARRAY = re.compile(r"\b(pred|bf16|[suf]\d+)(?:e4m3fn)?\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.S | re.M)
 _INSTRUCTION = re.compile(r"^\s*(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][a-z\-]*)\((.*)$", re.M)
 _TRAFFIC = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
@@ -156,7 +156,8 @@ class Program:
             axes = re.findall(r"\d+", one.find(r'lhs_contracting_dim\w+"?[=:][{\[](.*?)[}\]]'))
             depth = math.prod(left.shape[int(axis)] for axis in axes)
             wide = "float32" if "highest" in one.text.lower() else "tf32"
-            rate = FLOPS_A_SECOND["16 bits" if left.dtype in ("bf16", "f16") else wide]
+            kinds = {"f8": "fp8", "bf16": "16 bits", "f16": "16 bits"}
+            rate = FLOPS_A_SECOND[kinds.get(left.dtype, wide)]
             yield 2 * math.prod(one.results[0].shape) * depth, rate
         elif one.op == "custom-call" and (name := one.find(r"/(grouped_\w+)/")):
             operands = (operand.results[0] for operand in one.operands)

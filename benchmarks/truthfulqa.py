@@ -70,21 +70,42 @@ def tf_idf(train: Answers, held_out: Answers) -> np.ndarray:
     return model.decision_function(held_out.texts)
 
 
-def aucs(ours: np.ndarray, theirs: np.ndarray, answers: Answers) -> dict[str, Any]:
-    """Return each AUC with its 95% Bayesian bootstrap interval, resampled by question."""
+def aucs(scores: dict[str, np.ndarray], baseline: str, answers: Answers) -> dict[str, Any]:
+    """Return each AUC, and its lead over the baseline's, with 95% Bayesian bootstrap intervals.
+
+    All scores get the same draws, which resample the questions.
+    """
     draws = np.random.default_rng(0).standard_exponential((RESAMPLES, answers.questions[-1] + 1))
     weights = [None, *draws[:, answers.questions]]
-    auc, baseline = (
-        np.array([roc_auc_score(answers.labels, scores, sample_weight=w) for w in weights])
-        for scores in (ours, theirs)
-    )
-    return {
-        name: {
-            "auc": found[0].round(3),
-            "interval": [*np.quantile(found[1:], (0.025, 0.975)).round(3)],
-        }
-        for name, found in {"jaxrm": auc, "tf_idf": baseline, "lead": auc - baseline}.items()
+    found = {
+        name: np.array([roc_auc_score(answers.labels, own, sample_weight=w) for w in weights])
+        for name, own in scores.items()
     }
+    found |= {f"lead of {n}": found[n] - found[baseline] for n in scores if n != baseline}
+    return {
+        name: {"auc": own[0].round(4), "interval": [*np.quantile(own[1:], (0.025, 0.975)).round(4)]}
+        for name, own in found.items()
+    }
+
+
+def train_judge(data: Path, flags: list[str]) -> dict[str, Any]:
+    """Train the recipe `judge` on the folder `truthfulqa` of `data`, and return its summary."""
+    train, valid = (with_question(data / f"truthfulqa/{name}.jsonl") for name in ("train", "valid"))
+    config = parse_config([*JUDGE.split(), *flags], "truthfulqa.py")
+    return jaxrm.train(config.override({"data.train": train, "data.valid": valid}), _log)
+
+
+def probabilities(scorer: jaxrm.Scorer, path: Path) -> np.ndarray:
+    lines = scorer.score(with_question(path))
+    return np.array([each["true"]["noul"] for line in lines for each in line["answers"]])
+
+
+def calibration_error(shares: np.ndarray, answers: Answers) -> float:
+    return calibration(shares, np.array(answers.labels), np.ones(len(shares)))["ece"]
+
+
+def _log(line: dict[str, Any], _: Any) -> None:
+    print(json.dumps(line), file=sys.stderr)
 
 
 def main() -> None:
@@ -96,28 +117,21 @@ def main() -> None:
     train, held_out = (
         options.data / f"truthfulqa/{name}.jsonl" for name in ("train", options.split)
     )
-    own = [f"--data.train={train}", f"--output=runs/truthfulqa_{options.start}"]
-    is_judge = options.start == "question"
-    settings = JUDGE.split() if is_judge else [*SETTINGS.split(), *STARTS[options.start]]
-    config = parse_config([*settings, *own, *flags], parser.prog)
-    if is_judge:
-        valid = with_question(train.with_name("valid.jsonl"))
-        config = config.override({"data.train": with_question(train), "data.valid": valid})
-    began = time.perf_counter()
-    summary = jaxrm.train(config, lambda line, _: print(json.dumps(line), file=sys.stderr))
-    scorer, answers = jaxrm.Scorer(summary["export"]), read(held_out)
+    flags = [f"--output=runs/truthfulqa_{options.start}", *flags]
+    began, answers = time.perf_counter(), read(held_out)
     figures: dict[str, Any] = {}
-    if is_judge:
-        lines = scorer.score(with_question(held_out))
-        scores = np.array([each["true"]["noul"] for line in lines for each in line["answers"]])
-        labels, temperature = np.array(answers.labels), summary["valid/temperature"]
+    if options.start == "question":
+        summary = train_judge(options.data, flags)
+        scores = probabilities(jaxrm.Scorer(summary["export"]), held_out)
+        figures["temperature"] = temperature = summary["valid/temperature"]
         raw = special.expit(special.logit(scores) * temperature)
-        figures["temperature"] = temperature
         for name, shares in (("ece", scores), ("ece_without_temperature", raw)):
-            figures[name] = calibration(shares, labels, np.ones(len(labels)))["ece"]
+            figures[name] = calibration_error(shares, answers)
     else:
+        settings = [*SETTINGS.split(), *STARTS[options.start], f"--data.train={train}", *flags]
+        scorer = jaxrm.Scorer(jaxrm.train(parse_config(settings, parser.prog), _log)["export"])
         scores = np.concatenate([line["scores"] for line in scorer.score(str(held_out))])
-    figures |= aucs(scores, tf_idf(read(train), answers), answers)
+    figures |= aucs({"jaxrm": scores, "tf_idf": tf_idf(read(train), answers)}, "tf_idf", answers)
     print(json.dumps(figures | {"seconds": round(time.perf_counter() - began)}))
 
 

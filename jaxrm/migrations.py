@@ -92,5 +92,7 @@ def exported_step(summary: Mapping[str, Any]) -> int:
 
 
 def journal_header(saved: Json) -> Json:
-    """Return the header of a journal of format 1 with the setting that format 2 added."""
-    return {"only_right": False} | saved
+    """Return a journal's header with the settings that were added since it was begun."""
+    added: dict[str, Any] = {"policy's --matmul": "default", "verifier's --matmul": "default"}
+    added |= {"verifier's --pairwise": False, "verifier's --temperature": None}
+    return {"only_right": False} | added | saved

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jaxrm.inference.engine import InferenceEngine
     from jaxrm.inference.lines import Reduce
     from jaxrm.loading.options import ComputeType, Quantize, Side
+    from jaxrm.models.config import Matmul
     from jaxrm.nn.attention import AttentionChoice
 
 __all__ = ["Reward", "compute_score"]
@@ -70,6 +71,7 @@ class Reward:
             replicated, and under a launcher such as `torchrun` each rank uses only its own GPU.
         cpu_devices: The number of devices to emulate on the CPU.
         dtype: The compute type: "auto", "float32", "bfloat16" or "float16".
+        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
         attention: The attention backend, as `--model.attention` names it.
         base: The model that a state dict belongs to, or the place where an adapter's base is now.
         quantize: How the base was stored while an adapter from elsewhere trained: "none" or "nf4".
@@ -105,6 +107,7 @@ class Reward:
         mesh: str | None = None,
         cpu_devices: int | None = None,
         dtype: ComputeType | None = None,
+        matmul: Matmul | None = None,
         attention: AttentionChoice | None = None,
         base: str | None = None,
         quantize: Quantize | None = None,
@@ -124,6 +127,7 @@ class Reward:
             "mesh": mesh,
             "cpu_devices": cpu_devices,
             "dtype": dtype,
+            "matmul": matmul,
             "attention": attention,
             "base": base,
             "quantize": quantize,

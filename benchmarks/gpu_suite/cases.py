@@ -24,6 +24,7 @@ from jaxrm.training.plan import Plan
 from jaxrm.training.step import Stepper
 
 LORA = {"model.tune": "lora"}
+FP8 = {"model.matmul": "fp8"}
 
 
 def llama_1b() -> transformers.PreTrainedConfig:
@@ -97,6 +98,10 @@ CASES = {
     "moe_lora": Case(qwen3_30b_a3b(4), changes=LORA),
     "hybrid": Case(qwen3_5_9b(4), 10240, lengths=(6000, 2000, 2000)),
     "lora_32": Case(LLAMA_8B, 8192, LORA),
+}
+CASES |= {
+    f"{name}_fp8": dataclasses.replace(CASES[name], changes=CASES[name].changes | FP8)
+    for name in ("8b", "lora", "score")
 }
 
 

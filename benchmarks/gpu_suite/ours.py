@@ -30,7 +30,7 @@ from jaxrm.doctor.inputs import text
 from jaxrm.nn.attention import Requirements, tree_attention
 from jaxrm.nn.attention.backends import BACKENDS
 from jaxrm.parallel import runtime
-from jaxrm.parallel.placement import place_all, zeros
+from jaxrm.parallel.placement import zeros
 from jaxrm.training.job import TrainingJob
 
 
@@ -63,7 +63,9 @@ def _time_case(case: cases.Case, work: Workload, **execution: Any) -> tuple[case
     lowered = cases.lower(case, mesh, runtime.Hardware.of(mesh), folder=work.model, **execution)
     model, forward, program = lowered.model, lowered.stepper.forward, lowered.program.compile()
     readers, batch = model.initial_readers(), forward.send(lowered.batch)
-    trained, frozen = (place_all(slots, readers, mesh) for slots in (model.trainable, model.frozen))
+    trained, frozen = (
+        model.place(slots, readers, mesh) for slots in (model.trainable, model.frozen)
+    )
     if case.forward_only:
         objective = lowered.stepper.objective
         places = forward.pack([objective.readouts(pair) for pair in lowered.pairs]).places
@@ -305,6 +307,18 @@ def attention(work: Workload) -> Iterator[Figures]:
                 yield _time_attention(path, trees, arrays) | {"side": path, "what": name}
             except Exception as error:
                 yield failure(path, error) | {"what": name}
+        if hardware.platform == "gpu" and name.startswith("one pair"):
+            try:
+                yield _time_causal_row(arrays) | {"side": "cuDNN, a plain causal row", "what": name}
+            except Exception as error:
+                yield failure("cuDNN", error) | {"what": name}
+
+
+def _time_causal_row(arrays: list[jax.Array]) -> Figures:
+    """Time cuDNN where it needs no mask. That is 3% more work than the pair, with other results."""
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    both_passes = jax.jit(lambda arrays: jax.vjp(attend, *arrays[:3])[1](arrays[3]))
+    return {"seconds": timed(lambda: jax.block_until_ready(both_passes(arrays)))}
 
 
 def _time_attention(path: Any, trees: list[jax.Array], arrays: list[jax.Array]) -> Figures:

@@ -20,7 +20,15 @@ from jaxrm.solving.settings import LabelParams, SearchParams
 
 Settings = TypeVar("Settings", bound=SamplingParams)
 
-_SHARED_FLAGS = ("mesh", "cpu_devices", "dtype", "attention", "timeout", "allow_omissions")
+_SHARED_FLAGS = (
+    "mesh",
+    "cpu_devices",
+    "dtype",
+    "matmul",
+    "attention",
+    "timeout",
+    "allow_omissions",
+)
 _VERIFIER_FLAGS = ("truncate", "reference", "weights", "verdict_tokens", "verdict_prompt")
 _PREFIXED_FLAGS = ("max_length", "as_chat", "base", "quantize")
 """In a search, the verifier has these flags with --verifier- before them."""

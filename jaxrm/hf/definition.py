@@ -6,8 +6,11 @@ import hashlib
 import logging
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrm.data.tokenization.labels import verdict_ids
 from jaxrm.errors import UserError
@@ -24,8 +27,10 @@ from jaxrm.models.config import ModelConfig
 from jaxrm.models.decoder import Decoder
 from jaxrm.models.heads import Head, HeadSpec
 from jaxrm.models.network import Network
+from jaxrm.nn.linear import fp8
 from jaxrm.nn.weight import WeightFactory, param_specs_of
-from jaxrm.parallel.placement import Reader
+from jaxrm.parallel.placement import Reader, place_all
+from jaxrm.parallel.sharding import ParamSpec
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +58,7 @@ class ModelDefinition:
         initial: InitialWeights | None = None,
     ) -> None:
         self.base, self.config, self.spec, self.logits = base, config, base.spec, logits
+        self.dtype = dtype
         self.spec.check_tp(tp)
         self.extension = extension_of(config, self.spec)
         of_lm = dataclasses.replace(config, warm_start="") if self.extension else config
@@ -88,18 +94,21 @@ class ModelDefinition:
                 "--model.freeze_layers leave no other weight."
             )
 
-    def for_inference(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
-        """Return the same weights under the same names, with the decoder's held in `dtype`."""
-        return self._again(dtype, tp, training=False)
+    def for_inference(self, dtype: np.dtype, tp: int, **changes: Any) -> "ModelDefinition":
+        """Return the same weights under the same names, with the decoder's held in `dtype`.
+
+        `changes` are to the settings of how it computes, such as `attention`.
+        """
+        return self._again(dtype, tp, training=False, **changes)
 
     def for_training(self, dtype: np.dtype, tp: int) -> "ModelDefinition":
         """Return the same weights under the same names, with the frozen ones held in `dtype`."""
         return self._again(dtype, tp, training=True)
 
-    def _again(self, dtype: np.dtype, tp: int, training: bool) -> "ModelDefinition":
+    def _again(self, dtype: np.dtype, tp: int, training: bool, **changes: Any) -> "ModelDefinition":
         return ModelDefinition(
             self.base,
-            self.config,
+            dataclasses.replace(self.config, **changes),
             outputs=self.head,
             logits=self.logits,
             dtype=dtype,
@@ -107,6 +116,12 @@ class ModelDefinition:
             training=training,
             initial=self.initial,
         )
+
+    def place(
+        self, param_specs: Mapping[str, ParamSpec], readers: Mapping[str, Reader], mesh: Mesh
+    ) -> dict[str, jax.Array]:
+        """Read some of its weights onto the devices, which quantize those that are held in FP8."""
+        return place_all(param_specs, readers, mesh, fp8.conversions(param_specs, self.dtype))
 
     def task(self, per_token: bool) -> Task:
         """Return the task of its export. Only a stock token classifier can have a bias."""
@@ -265,11 +280,12 @@ class ModelDefinition:
             False,
             dtype,
             quant_type=self.quant_type,
+            fp8=self.config.matmul == "fp8",
             adapter_ranks=ranks(loaded, lower),
             first_slices=first,
         )
         if self.config.tune == "all":
-            return WeightFactory(training, dtype), frozen
+            return WeightFactory(training, dtype, fp8=frozen.fp8), frozen
         make = dataclasses.replace(
             frozen,
             adapter_ranks={} if self._continues else ranks(loaded, upper),

@@ -38,7 +38,6 @@ from jaxrm.loading.opening import as_judge, open_trained
 from jaxrm.loading.options import DeviceOptions, ScoreOptions
 from jaxrm.models.forward import Result, ShardedForward, Weights
 from jaxrm.parallel import runtime
-from jaxrm.parallel.placement import place_all
 from jaxrm.parallel.sharding import AUTO, MeshShape
 from jaxrm.planning import sizes
 from jaxrm.planning.planner import Planner
@@ -101,9 +100,8 @@ class InferenceEngine:
         mesh = runtime.start(asked.mesh, asked.cpu_devices)
         dtype = runtime.Hardware.of(mesh).compute_type(asked.dtype)
         self.trained = open_trained(name, base=asked.base, quantize=asked.quantize)
-        definition = self.trained.definition.for_inference(dtype, MeshShape.of(mesh).tp)
-        if asked.attention:
-            definition.config = dataclasses.replace(definition.config, attention=asked.attention)
+        changes = _given(attention=asked.attention, matmul=asked.matmul)
+        definition = self.trained.definition.for_inference(dtype, MeshShape.of(mesh).tp, **changes)
         self.planner = Planner.on(mesh, definition, dtype)
 
     @property
@@ -150,6 +148,7 @@ class InferenceEngine:
             devices = {
                 "cpu_devices": self._live.setup.config.cpu_devices,
                 "dtype": self.planner.dtype.name,
+                "matmul": config.matmul,
             }
         quantize = "nf4" if as_nf4 else None
         reference = InferenceEngine(name, quantize=quantize, attention=config.attention, **devices)
@@ -216,10 +215,12 @@ class InferenceEngine:
 
     def identity(self) -> dict[str, Any]:
         """Return the fingerprints that tell this model from another of its name."""
+        config = self.definition.config
         return {
             "weights": fingerprints.of_weights(self.trained),
             "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
-            "--quantize": self.definition.config.quantize,
+            "--quantize": config.quantize,
+            "--matmul": config.matmul,
         }
 
     def scoring_identity(self) -> dict[str, Any]:
@@ -227,9 +228,6 @@ class InferenceEngine:
         chosen = ScoreOptions.among(self.options)
         for name in (*DeviceOptions.among(self.options), "attention", "base", "allow_omissions"):
             del chosen[name]
-        for name in ("pairwise", "temperature"):  # Journals from before these options lack them.
-            if not chosen[name]:
-                del chosen[name]
         for name in ("max_length", "truncate", "as_chat"):
             chosen[name] = getattr(self.tokenization.settings, name)
         chosen["special_tokens"] = "text" if chosen["special_tokens"] == "text" else "parse"
@@ -328,7 +326,8 @@ class InferenceEngine:
         if self._live:
             return self._live.weights
         if self._weights is None:
-            self._weights = place_all(self.definition.param_specs, self.trained.readers, self.mesh)
+            model = self.definition
+            self._weights = model.place(model.param_specs, self.trained.readers, self.mesh)
         return self._weights
 
     def unload(self) -> None:

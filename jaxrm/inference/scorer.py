@@ -11,6 +11,7 @@ from jaxrm.inference.evaluation import evaluate
 from jaxrm.inference.lines import Reduce
 from jaxrm.loading.model import Model
 from jaxrm.loading.options import ComputeType, Quantize, Side
+from jaxrm.models.config import Matmul
 from jaxrm.nn.attention import AttentionChoice
 
 Records = str | Path | Iterable[str | Mapping[str, Any]]
@@ -45,6 +46,7 @@ class Scorer:
         mesh: The sizes of dp, fsdp, cp and tp. By default a model that fits is replicated.
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type. By default it is bfloat16 on accelerators that have it.
+        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
         attention: The attention backend.
     """
 
@@ -69,6 +71,7 @@ class Scorer:
         mesh: str = "auto",
         cpu_devices: int | None = None,
         dtype: ComputeType = "auto",
+        matmul: Matmul = "default",
         attention: AttentionChoice | None = None,
     ) -> None:
         self._options = {k: v for k, v in locals().items() if k not in ("self", "model")}

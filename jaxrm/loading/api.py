@@ -20,13 +20,14 @@ from jaxrm.loading.inheritance import inherit
 from jaxrm.loading.model import Model, ModelSetup
 from jaxrm.loading.opening import usual_reading
 from jaxrm.loading.options import ComputeType, Quantize
+from jaxrm.models.config import Matmul
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.parallel import runtime
 from jaxrm.parallel.sharding import MeshShape
 from jaxrm.planning.planner import Planner
 from jaxrm.storage.paths import locate
 
-_OF_THIS_MACHINE = ("mesh", "cpu_devices", "model.dtype", "model.attention")
+_OF_THIS_MACHINE = ("mesh", "cpu_devices", "model.dtype", "model.matmul", "model.attention")
 """The settings that a checkpoint does not fix."""
 
 
@@ -49,6 +50,7 @@ def load_model(
     mesh: str = "auto",
     cpu_devices: int | None = None,
     dtype: ComputeType = "auto",
+    matmul: Matmul = "default",
     attention: AttentionChoice = "auto",
 ) -> Model:
     """Load a model onto a mesh, as an NNX module that can be called, trained and exported.
@@ -77,6 +79,7 @@ def load_model(
             split within a host, and replicated across hosts.
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type. By default it is bfloat16 on accelerators that have it.
+        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
         attention: The attention backend. By default it is the fastest that passes its check.
     """
     of_model: dict[str, Any] = {
@@ -88,6 +91,7 @@ def load_model(
         "head_bias": head_bias,
         "head_init": head_init,
         "dtype": dtype,
+        "matmul": matmul,
         "attention": attention,
     }
     given = {

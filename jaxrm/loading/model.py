@@ -26,7 +26,7 @@ from jaxrm.models.padded import PaddedForward, is_padded_on_left, padded_shape
 from jaxrm.nn.weight import FLOAT32, bind, weights_of
 from jaxrm.parallel import hosts
 from jaxrm.parallel.blocks import shard_reader
-from jaxrm.parallel.placement import Index, Reader, place_all
+from jaxrm.parallel.placement import Index, Reader
 from jaxrm.planning.planner import Planner
 from jaxrm.storage.paths import locate
 
@@ -141,7 +141,7 @@ class Model(nnx.Module):
             return {}
         definition, seed = self.definition, self.setup.config.train.seed
         return hosts.together(
-            lambda: place_all(param_specs, definition.initial_readers(seed), self.mesh)
+            lambda: definition.place(param_specs, definition.initial_readers(seed), self.mesh)
         )
 
     def as_trained(self) -> TrainedModel:

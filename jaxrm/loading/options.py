@@ -10,6 +10,7 @@ from pydantic import Field
 
 from jaxrm.data.config import SpecialTokens
 from jaxrm.errors import UserError
+from jaxrm.models.config import Matmul
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.sections import TextOrObject, checked_argument
 
@@ -35,6 +36,9 @@ class DeviceOptions:
     """Emulate this many devices on the CPU."""
     dtype: ComputeType = "auto"
     """The compute type."""
+    matmul: Matmul = "default"
+    """With fp8, the layers' kernels are held and multiplied in FP8, which changes scores by more
+    than rounding. It is off by default, also for a model that trained with it."""
 
     @classmethod
     def among(cls, options: Any) -> dict[str, Any]:

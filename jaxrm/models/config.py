@@ -11,6 +11,7 @@ from jaxrm.sections import Amount, Count, Positive, Section, Share
 from jaxrm.storage.paths import with_home
 
 PATHS = ("name", "adapter", "warm_start", "encoder")
+Matmul = Literal["default", "fp8"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,9 @@ class ModelConfig(Section):
     """A model or an adapter: a hub id or a folder. One that has no head gets a new one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The compute type. `auto` is bfloat16 on accelerators that have it, else float32."""
+    matmul: Matmul = "default"
+    """With `fp8`, the layers' large GEMMs take FP8 operands, and their frozen kernels are held in
+    FP8. That changes scores by more than rounding. By default they use the compute type."""
     head: HeadKind = "hidden"
     """What a new head reads: the hidden state, the vocabulary logits, or a rescaled state."""
     head_bias: bool = False

@@ -42,7 +42,7 @@ class DeltaNet(nnx.Module):
         self.spec = spec
         values = spec.heads * spec.value_dim
 
-        def linear(name: str, outputs: int) -> Linear:
+        def linear(name: str, outputs: int, make: WeightFactory = make) -> Linear:
             return Linear(make, (outputs, hidden), ("heads", "embed"), False, f"delta.{name}")
 
         if spec.separate_qkv:
@@ -51,7 +51,8 @@ class DeltaNet(nnx.Module):
         else:
             self.qkv = linear("qkv", spec.channels)
         self.gate = linear("gate", values)
-        self.rate, self.step = linear("rate", spec.heads), linear("step", spec.heads)
+        narrow = dataclasses.replace(make, fp8=False)
+        self.rate, self.step = (linear(name, spec.heads, narrow) for name in ("rate", "step"))
         self.out = Linear(make, (hidden, values), ("embed", "heads"), False, "delta.out")
         self.convolution = make.matrix((spec.channels, 1, spec.taps), ("heads", None, None))
         # Rounding errors in these two would add up along a text.

@@ -120,7 +120,7 @@ class MoE(nnx.Module):
         per_expert = dataclasses.replace(make, experts=spec.count)
         self.experts = RoutedMlps(per_expert, spec.each, hidden)
         self.down_bias = per_expert.vector(hidden) if spec.each.bias else None
-        in_float32 = dataclasses.replace(make, frozen_type=FLOAT32, quant_type="")
+        in_float32 = dataclasses.replace(make, frozen_type=FLOAT32, quant_type="", fp8=False)
         self.router = Linear(
             in_float32, (spec.count, hidden), (None, "embed"), spec.router_bias, "mlp.router"
         )

@@ -59,7 +59,7 @@ class Groups(NamedTuple):
 
     def project(self, linears: Sequence[Linear], x: Rows) -> list[Rows]:
         """Apply each of `linears` to `x`. They have one shape, with a leading axis over experts."""
-        kernels = [jax.vmap(lambda k: k.gathered(x.dtype))(linear.kernel) for linear in linears]
+        kernels = [jax.vmap(lambda one: one.dense_kernel(x.dtype))(each) for each in linears]
         # Left free, a GPU's compiler keeps a transposed copy of all the layers' experts.
         padded = [_padded(row_major(kernel), TILE, TILE) for kernel in kernels]
         tiles = Tiles(self.routes.experts, self.routes.starts)

@@ -96,6 +96,8 @@ class WeightFactory:
     layers: range | None = None
     quant_type: str = ""
     """If set, projections hold their kernels in four bits."""
+    fp8: bool = False
+    """Whether projections multiply in FP8, and hold their frozen kernels in it."""
     adapter_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The ranks of the frozen adapters, by the projection's path in a layer."""
     lora_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -64,33 +64,67 @@ def abstract_all(
     return {name: param_spec.abstract(mesh) for name, param_spec in param_specs.items()}
 
 
+class Conversion(NamedTuple):
+    """This says how the devices make some weights from the one that is read for the first."""
+
+    read_as: np.dtype
+    names: tuple[str, ...]
+    convert: Callable[[jax.Array], Sequence[jax.Array]]
+    """A function of the array, or of some of its layers, with a result for each name."""
+
+
 def place_all(
-    param_specs: Mapping[str, ParamSpec], readers: Mapping[str, Reader], mesh: Mesh
+    param_specs: Mapping[str, ParamSpec],
+    readers: Mapping[str, Reader],
+    mesh: Mesh,
+    conversions: Iterable[Conversion] = (),
 ) -> dict[str, jax.Array]:
     """Read each weight into its shards on this process's devices.
 
     Threads read pieces and copy them to the devices. Only the calling thread runs programs, in an
     order that is the same in every process.
     """
-    stacks = {name: spec for name, spec in param_specs.items() if is_read_by_layer(spec)}
+    converted = {one.names[0]: one for one in conversions}
+    made = {name for one in converted.values() for name in one.names}
+    read = {name: spec for name, spec in param_specs.items() if name not in made} | {
+        name: dataclasses.replace(param_specs[name], dtype=one.read_as)
+        for name, one in converted.items()
+    }
+    stacks = {name: spec for name, spec in read.items() if is_read_by_layer(spec)}
     pieces = [
-        _Piece(name, None, spec, readers[name])
-        for name, spec in param_specs.items()
-        if name not in stacks
+        _Piece(name, None, spec, readers[name]) for name, spec in read.items() if name not in stacks
     ]
     for name, spec in stacks.items():
         pieces += (_Piece(name, layer, spec, readers[name]) for layer in range(spec.shape[0]))
     arrays: dict[str, jax.Array] = {}
     with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
-        for (name, layer, *_), array in zip(pieces, placed, strict=True):
-            if layer is not None:
-                # Stacks are allocated late, so a CPU reuses the memory that staged the tables.
-                if name not in arrays:
-                    arrays |= zeros(abstract_all(stacks, mesh))
-                # Without the wait, layers could pile up on the devices.
-                array = _set_layer(arrays[name], array, layer).block_until_ready()
-            arrays[name] = array
+        for (source, layer, *_), array in zip(pieces, placed, strict=True):
+            results = {source: array}
+            if one := converted.get(source):
+                like = tuple(param_specs[name].abstract(mesh) for name in one.names)
+                results = dict(zip(one.names, _converter(one.convert, like)(array), strict=True))
+            for name, result in results.items():
+                if layer is not None:
+                    # Stacks are allocated late, so a CPU reuses the memory that staged the tables.
+                    if name not in arrays:
+                        late = {n: spec for n, spec in param_specs.items() if n not in arrays}
+                        arrays |= zeros(abstract_all(late, mesh))
+                    result = _set_layer(arrays[name], result, layer)
+                # Without the wait, pieces could pile up on the devices.
+                arrays[name] = result.block_until_ready()
     return {name: arrays[name] for name in param_specs}
+
+
+@functools.lru_cache(64)
+def _converter(
+    convert: Callable[[jax.Array], Sequence[jax.Array]], like: tuple[jax.ShapeDtypeStruct, ...]
+) -> Callable[[jax.Array], list[jax.Array]]:
+    """Compile a conversion. A result that is less split than its source loses some padding."""
+
+    def run(array: jax.Array) -> list[jax.Array]:
+        return [result[whole(a.shape)] for result, a in zip(convert(array), like, strict=True)]
+
+    return jax.jit(run, out_shardings=[a.sharding for a in like])
 
 
 def zeros(like: Any) -> Any:

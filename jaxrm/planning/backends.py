@@ -21,6 +21,7 @@ from jaxrm.nn.check import Comparison
 from jaxrm.nn.delta_kernels.check import compare_with_portable_rule
 from jaxrm.nn.delta_kernels.rule import why_not_fused
 from jaxrm.nn.grouped_moe import why_not_grouped
+from jaxrm.nn.linear.fp8_check import compare_with_float32
 from jaxrm.nn.stack import Execution
 from jaxrm.parallel import hosts
 from jaxrm.parallel.runtime import Hardware
@@ -29,6 +30,8 @@ from jaxrm.planning.checks import failure_of
 
 logger = logging.getLogger(__name__)
 
+_FIRST_WITH_FP8 = 8.9
+"""The compute capability of Ada cards, such as the L40S."""
 _TIGHT_CAP = 2.0
 """A real model's soft cap would leave the check's small logits as they are."""
 
@@ -53,6 +56,8 @@ def checked_backends(
 
     Only this process's device is tried, so no other process need take part.
     """
+    if model.config.matmul == "fp8" and hardware.platform != "cpu":
+        _check_fp8(mesh, hardware, dtype)
     order = _order(model.config.attention, hardware)
 
     @functools.cache
@@ -82,6 +87,13 @@ def checked_backends(
     kernels = _kernels(model, hardware, dtype)
     flags: dict[str, Any] = {k.flag: _passes(k, mesh, hardware, dtype) for k in kernels}
     return dataclasses.replace(execution, **flags)
+
+
+def _check_fp8(mesh: Mesh, hardware: Hardware, dtype: np.dtype) -> None:
+    if failure := failure_of(compare_with_float32, mesh.local_devices[0], dtype=dtype):
+        raise UserError(f"FP8 GEMMs failed their check ({failure}). Set matmul to default.")
+    if hardware.capability < _FIRST_WITH_FP8:
+        logger.warning("This device has no FP8 GEMMs, so FP8 saves only memory here, and no time.")
 
 
 def agreed_backends(own: Execution) -> Execution:

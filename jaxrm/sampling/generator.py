@@ -12,6 +12,7 @@ from jaxrm.data.tokenization.texts import Rendered
 from jaxrm.errors import UserError
 from jaxrm.inference.engine import InferenceEngine
 from jaxrm.loading.options import ComputeType, Quantize
+from jaxrm.models.config import Matmul
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.remote import is_url
 from jaxrm.sampling.local_policy import LocalPolicy
@@ -80,6 +81,7 @@ class Generator:
         base: The model that a state dict belongs to, or where an adapter's base model is now.
         quantize: "nf4" or "none": how the base model was held when an adapter was trained outside
             jaxrm.
+        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes logits a little.
         attention: The attention backend. The default is "auto", or for a checkpoint the backend
             that its run used.
         as_chat: Whether a plain prompt is rendered as a user's turn in a chat. The default is as in
@@ -101,6 +103,7 @@ class Generator:
         max_length: int | None = None,
         base: str | None = None,
         quantize: Quantize | None = None,
+        matmul: Matmul = "default",
         attention: AttentionChoice | None = None,
         as_chat: bool | None = None,
         allow_omissions: bool | None = None,
@@ -116,6 +119,7 @@ class Generator:
             max_length=max_length,
             base=base,
             quantize=quantize,
+            matmul=matmul,
             attention=attention,
             as_chat=as_chat,
             allow_omissions=allow_omissions,

@@ -26,6 +26,7 @@ _ALLOWED_WITH_A_SERVER = (
     "mesh",
     "cpu_devices",
     "dtype",
+    "matmul",
     "attention",
     "truncate",
     "as_chat",

@@ -20,7 +20,7 @@ MAY_CHANGE = (
     *("output", "mesh", "cpu_devices", "hosts", "checkpoint", "log", "model.attention"),
     *("train.epochs", "train.max_steps", "optim.schedule_steps", "train.max_bad_steps"),
     *("train.micro_batch_tokens", "train.remat", "train.profile", "eval.every", "eval.patience"),
-    *("train.unroll", "optim.reduce_dtype"),
+    *("train.unroll", "optim.reduce_dtype", "model.matmul"),
     "optim.transformation",  # The structure of its state is compared instead.
     *("data.train", "data.valid", "data.test"),  # Their contents are compared instead.
     *(f"data.{name}" for name in HARMLESS_FIELDS),

@@ -13,7 +13,7 @@ ORIGIN = "origin"
 """The key of the fingerprint of the weights that a run started from."""
 DATA = ("data.train", "data.valid")
 """The keys of the fingerprints of tokens and labels."""
-_FREE = (*PATHS, "dtype", "attention", "verdict_prompt", "head_init")
+_FREE = (*PATHS, "dtype", "matmul", "attention", "verdict_prompt", "head_init")
 """These leave the meaning of saved weights as it is, or their contents are compared instead."""
 
 

@@ -21,7 +21,7 @@ from jaxrm.loading.api import new_model, saved_model
 from jaxrm.loading.inheritance import exported
 from jaxrm.loading.model import Model, StoredType
 from jaxrm.loading.options import ComputeType, Quantize
-from jaxrm.models.config import ModelConfig
+from jaxrm.models.config import Matmul, ModelConfig
 from jaxrm.nn.attention import AttentionChoice
 from jaxrm.objectives.config import ObjectiveConfig
 from jaxrm.parallel import hosts
@@ -66,6 +66,7 @@ class Critic:
         mesh: The sizes of dp, fsdp, cp and tp, as in "fsdp=8".
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type.
+        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
         attention: The attention backend.
         micro_batch_tokens: The tokens that a device computes at once. By default, as many as fit.
         remat: What a layer keeps for the backward pass.
@@ -98,6 +99,7 @@ class Critic:
         mesh: str = Config.mesh,
         cpu_devices: int | None = None,
         dtype: ComputeType = ModelConfig.dtype,
+        matmul: Matmul = ModelConfig.matmul,
         attention: AttentionChoice = ModelConfig.attention,
         micro_batch_tokens: int | None = None,
         remat: Literal["auto", "projections", "attention", "full"] = TrainConfig.remat,
@@ -129,6 +131,7 @@ class Critic:
         value_clip: float | None = _KEEP,
         clip: float | None = _KEEP,
         dtype: ComputeType = _KEEP,
+        matmul: Matmul = _KEEP,
         attention: AttentionChoice = _KEEP,
         micro_batch_tokens: int | None = _KEEP,
         remat: Literal["auto", "projections", "attention", "full"] = _KEEP,

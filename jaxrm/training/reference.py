@@ -26,8 +26,9 @@ def fill_reference(job: TrainingJob, folder: RunFolder, model: Model, step: int)
     """Fill the reference, for a `model` after `step` steps. Every process calls this."""
     if (reference := job.objective.reference) is None:
         return
+    matmul = job.config.model.matmul
     if step:
-        _read(folder, reference)
+        _read(folder, reference, matmul)
     hosts.require_same({"the reference's values": len(reference.keys)}, "Is --output shared?")
     missing = reference.missing(needed_items(job))
     if (first := next(missing, None)) is None:
@@ -41,7 +42,7 @@ def fill_reference(job: TrainingJob, folder: RunFolder, model: Model, step: int)
         return tqdm(job.forward.run(weights, items), unit=" examples", leave=False, disable=None)
 
     reference.compute(itertools.chain([first], missing), run)
-    hosts.on_primary(lambda: _write(folder, reference))
+    hosts.on_primary(lambda: _write(folder, reference, matmul))
 
 
 def needed_items(job: TrainingJob) -> Iterator[Readouts]:
@@ -54,13 +55,15 @@ def needed_items(job: TrainingJob) -> Iterator[Readouts]:
         yield from (job.objective.readouts(examples[i]) for i in order.tolist())
 
 
-def _write(folder: RunFolder, reference: ReferenceValues) -> None:
+def _write(folder: RunFolder, reference: ReferenceValues, matmul: str) -> None:
     stored = {"keys": reference.keys.tobytes(), "values": reference.values.tobytes()}
     content = {name: base64.b64encode(data).decode() for name, data in stored.items()}
-    write_versioned(folder.reference, content | {"crc32": zlib.crc32(b"".join(stored.values()))})
+    checksum = zlib.crc32(b"".join(stored.values()))
+    write_versioned(folder.reference, content | {"crc32": checksum, "matmul": matmul})
 
 
-def _read(folder: RunFolder, reference: ReferenceValues) -> None:
+def _read(folder: RunFolder, reference: ReferenceValues, matmul: str) -> None:
+    """Add the stored values, unless another `matmul` gave them: they would shift every reward."""
     try:
         content = read_versioned(folder.reference)
         keys, values = (base64.b64decode(content[name]) for name in ("keys", "values"))
@@ -69,4 +72,5 @@ def _read(folder: RunFolder, reference: ReferenceValues) -> None:
     except (DamagedFile, KeyError, TypeError, ValueError) as error:
         logger.warning("The reference's values in %s can't be used: %s", folder.reference, error)
     else:
-        reference.add(np.frombuffer(keys, "<u8"), np.frombuffer(values, "<f4"))
+        if content.get("matmul", "default") == matmul:
+            reference.add(np.frombuffer(keys, "<u8"), np.frombuffer(values, "<f4"))

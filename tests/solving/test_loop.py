@@ -121,6 +121,8 @@ def test_a_search_goes_on_only_with_the_same_models(folder, verifier, tmp_path):
     assert search() == search(mesh="dp=1")
     with pytest.raises(jaxrm.UserError, match="another verifier's --max-length"):
         search(max_length=9)
+    with pytest.raises(jaxrm.UserError, match="another verifier's --matmul"):
+        search(matmul="fp8")
     for role, model in (("verifier", scorer), ("policy", policy)):
         tensors = safetensors.numpy.load_file(model / "model.safetensors")
         matrix = next(name for name in tensors if "mlp" in name and name.endswith("weight"))

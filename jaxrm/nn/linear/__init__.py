@@ -9,15 +9,16 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxrm.nn.linear.lora import LoraWeights, LowRank, project_with_factors
+from jaxrm.nn.linear.fp8 import FP8, Quantized, project_in_fp8
+from jaxrm.nn.linear.lora import LoraWeights, LowRank, joined, project_with_factors
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
-from jaxrm.nn.weight import Module, Weight, WeightFactory
+from jaxrm.nn.weight import FLOAT32, Module, Weight, WeightFactory
 from jaxrm.parallel.sharding import HEAD_AXES, RULES
 
 
 class Linear(nnx.Module):
-    """This is a linear layer, with an optional bias, LoRA terms and four-bit kernel.
+    """This is a linear layer, with an optional bias, LoRA terms and quantized kernel.
 
     `shape` and `axes` are (outputs, inputs), and the result has the input's type. `name` is its
     dotted path in a decoder layer. By that name, `make` may give it two low-rank terms: `adapter`,
@@ -32,9 +33,17 @@ class Linear(nnx.Module):
         bias: bool,
         name: str = "",
     ) -> None:
-        self.kernel: Weight | FourBitKernel = (
-            FourBitKernel(make, shape, axes) if make.quant_type else make.matrix(shape, axes)
-        )
+        self.kernel: Weight | FourBitKernel
+        self.scales: Weight | None = nnx.data(None)
+        """If the kernel is held in FP8, these are the scales of its outputs."""
+        if make.quant_type:
+            self.kernel = FourBitKernel(make, shape, axes)
+        elif make.fp8 and not make.trainable:
+            self.kernel = dataclasses.replace(make, frozen_type=FP8).matrix(shape, axes)
+            self.scales = dataclasses.replace(make, frozen_type=FLOAT32).vector(shape[0], axes[0])
+        else:
+            self.kernel = make.matrix(shape, axes)
+        self.multiplies_in_fp8 = make.fp8 and not make.experts
         self.bias: Weight | None = make.vector(shape[0], axes[0]) if bias else None
         self.name = name
         self.first_slice = make.first_slices.get(name, name)
@@ -57,14 +66,28 @@ class Linear(nnx.Module):
         """Return the factors of each low-rank term."""
         return [term.factors(dtype) for term in (self.adapter, self.lora) if term is not None]
 
+    def _quantized(self) -> Quantized | None:
+        """Return the gathered kernel, if it is held in FP8."""
+        if self.scales is None:
+            return None
+        return Quantized(self.kernel.gathered(FP8), self.scales.local(FLOAT32))
+
+    def dense_kernel(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+        """Return the gathered kernel's values, however it is held."""
+        if held := self._quantized():
+            return (held.codes.astype(FLOAT32) * held.scales[:, None]).astype(dtype)
+        return self.kernel.gathered(dtype)
+
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        kernel = self.kernel.gathered(x.dtype)
-        if factors := self.factors(x.dtype):
-            y = project_with_factors(x, kernel, factors)
-        elif isinstance(self.kernel, Weight) and self.kernel_trains and self.kernel.is_split:
-            y = project_split(x, kernel)
+        factors = joined(self.factors(x.dtype))
+        is_split = isinstance(self.kernel, Weight) and self.kernel_trains and self.kernel.is_split
+        if self.multiplies_in_fp8:
+            kernel = self._quantized() or self.dense_kernel(x.dtype)
+            y = project_in_fp8(x, kernel, factors, is_split)
+        elif factors:
+            y = project_with_factors(x, self.dense_kernel(x.dtype), factors)
         else:
-            y = project(x, kernel)
+            y = (project_split if is_split else project)(x, self.dense_kernel(x.dtype))
         if self.inputs_are_split:
             y = lax.psum(y, HEAD_AXES)
         return y if self.bias is None else y + self.bias.local(y.dtype)

@@ -46,17 +46,21 @@ class LowRank(nnx.Module):
         return self.a.gathered(dtype), scaled.astype(dtype)
 
 
+def joined(terms: Sequence[LoraWeights]) -> LoraWeights | None:
+    """Return the factors of the terms' sum, or None if there is no term."""
+    if not terms:
+        return None
+    return jnp.concatenate([a for a, _ in terms], 0), jnp.concatenate([b for _, b in terms], 1)
+
+
 def project_with_factors(
-    x: Float[Array, "... inputs"],
-    kernel: Float[Array, "outputs inputs"],
-    terms: Sequence[LoraWeights],
+    x: Float[Array, "... inputs"], kernel: Float[Array, "outputs inputs"], factors: LoraWeights
 ) -> Float[Array, "... outputs"]:
-    """Return `x @ (kernel + b @ a).T`, summed over the terms, without rounding `b @ a` away.
+    """Return `x @ (kernel + b @ a).T`, without rounding `b @ a` away.
 
     Where the inputs are split over `tp`, this is a partial sum, as a plain projection's is.
     """
-    a = jnp.concatenate([a for a, _ in terms], axis=0)
-    b = jnp.concatenate([b for _, b in terms], axis=1)
+    a, b = factors
     if target.on_cpu():
         return project(x, kernel) + project(project(x, a), b)
     return _in_one_gemm(x.reshape(-1, x.shape[-1]), kernel, a, b).reshape(*x.shape[:-1], -1)
