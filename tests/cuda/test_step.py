@@ -81,7 +81,7 @@ def test_unrolled_four_bit_layers_are_expanded_one_at_a_time():
 @pytest.mark.parametrize("changes", [{}, cases.LORA], ids=["all", "lora"])
 def test_fp8_reaches_cublas_and_writes_no_float32_copy_of_an_mlps_values(changes):
     _, text = compile_step(cases.llama_8b(2), changes | cases.FP8, tokens=2048, unrolled=False)
-    # Each of the seven projections has one for its input's gradient. Q, K and V share their result's.
+    # Each of the 7 projections has one in each pass, but Q, K and V share the forward one.
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 + 5
     kernels = re.findall(r"= (.*?) (?:fusion|custom-call)\(", text)
     assert any(re.search(r"f8e4m3fn\[(1,)?2048,14336\]", results) for results in kernels)
