@@ -71,7 +71,7 @@ class Reward:
             replicated, and under a launcher such as `torchrun` each rank uses only its own GPU.
         cpu_devices: The number of devices to emulate on the CPU.
         dtype: The compute type: "auto", "float32", "bfloat16" or "float16".
-        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
+        matmul: With "fp8", the layers' GEMMs run in FP8. That changes scores noticeably.
         attention: The attention backend, as `--model.attention` names it.
         base: The model that a state dict belongs to, or the place where an adapter's base is now.
         quantize: How the base was stored while an adapter from elsewhere trained: "none" or "nf4".

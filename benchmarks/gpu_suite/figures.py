@@ -27,6 +27,8 @@ TOLERANCES = {
 Scores and the head's gradient differ by a few percent in a deep dense model. In an MoE model they
 differ by over 10%, since rounding changes which experts a token chooses.
 """
+FP8_FACTOR = 2.5
+"""FP8 may cause this many times those errors. It moves the scores of two random layers by 13%."""
 
 
 def timed(action: Callable[[], object], repeats: int = 5, warm_ups: int = 2) -> list[float]:
@@ -68,7 +70,7 @@ def _against(ours: Figures, peer: Figures) -> Figures:
     for name, theirs in peer.get("results", {}).items():
         error = np.linalg.norm(np.subtract(ours["results"][name], theirs)) / np.linalg.norm(theirs)
         found.setdefault("errors", {})[name] = float(error)
-        if not error <= TOLERANCES[name]:
+        if not error <= TOLERANCES[name] * (FP8_FACTOR if ours.get("matmul") == "fp8" else 1):
             found["failed"] = f"it disagrees with jaxrm in {name}"
     return found
 

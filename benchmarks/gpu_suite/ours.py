@@ -93,6 +93,7 @@ def _time_case(case: cases.Case, work: Workload, **execution: Any) -> tuple[case
         "tokens": int(np.count_nonzero(lowered.batch.texts)),
         "results": results,
         "shape": lowered.plan.shape,
+        "matmul": model.config.matmul,
         "execution": str(lowered.plan.execution),
     }
 

@@ -210,6 +210,7 @@ def _verdict(plan: Plan) -> dict[str, Any]:
             math.prod(spec.shape) for spec in plan.definition.trainable.values()
         ),
         "dtype": plan.execution.dtype.name,
+        "matmul": plan.config.model.matmul,
         "devices": plan.mesh.devices,
         **_outline(plan),
         "bytes": dataclasses.asdict(plan.footprint)
@@ -268,7 +269,7 @@ def _verdict_as_text(report: dict[str, Any]) -> list[str]:
     row = functools.partial(_row, report)
     return [
         f"{report['model']}: {report['trainable_weights'] / 1e6:,.1f}M trainable parameters, "
-        f"computed in {report['dtype']}.",
+        f"computed in {report['dtype']}{' with FP8' if report['matmul'] == 'fp8' else ''}.",
         f"On the mesh {report['mesh']}, each device holds:",
         row("weights", "weights"),
         row("gradient accumulator", "accumulator"),

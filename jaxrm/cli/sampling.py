@@ -12,6 +12,7 @@ from jaxrm.data.forms import with_line_breaks
 from jaxrm.errors import UserError
 from jaxrm.json_files import finite_or_null
 from jaxrm.loading.options import LoadOptions, Quantize, Side
+from jaxrm.remote import is_url
 from jaxrm.sampling.generator import GenerateParams, generate_lines, open_policy
 from jaxrm.sampling.local_policy import LocalPolicy
 from jaxrm.sampling.policy import Policy
@@ -148,7 +149,9 @@ def search(argv: list[str]) -> None:
     from jaxrm.solving.verifier import open_verifier
 
     options = call_with_flags(SearchOptions, argv, "jaxrm search")
-    settings, policy = options.settings(SearchParams), options.policy()
+    is_for_verifier = is_url(options.model) and not is_url(options.verifier)
+    of_policy = dataclasses.replace(options, matmul="default") if is_for_verifier else options
+    settings, policy = options.settings(SearchParams), of_policy.policy()
     loading = {name: getattr(options, name) for name in _SHARED_FLAGS + _VERIFIER_FLAGS}
     loading |= {name: getattr(options, f"verifier_{name}") for name in _PREFIXED_FLAGS}
     verifier = open_verifier(options.verifier, settings, **loading)

@@ -215,12 +215,10 @@ class InferenceEngine:
 
     def identity(self) -> dict[str, Any]:
         """Return the fingerprints that tell this model from another of its name."""
-        config = self.definition.config
         return {
             "weights": fingerprints.of_weights(self.trained),
             "tokenizer": fingerprints.of_tokenizer(self.tokenization.tokenizer),
-            "--quantize": config.quantize,
-            "--matmul": config.matmul,
+            "--quantize": self.definition.config.quantize,
         }
 
     def scoring_identity(self) -> dict[str, Any]:
@@ -231,6 +229,7 @@ class InferenceEngine:
         for name in ("max_length", "truncate", "as_chat"):
             chosen[name] = getattr(self.tokenization.settings, name)
         chosen["special_tokens"] = "text" if chosen["special_tokens"] == "text" else "parse"
+        chosen["matmul"] = self.definition.config.matmul
         chosen["reference"] = self.reference and self.reference.identity()
         flags = {f"--{name.replace('_', '-')}": value for name, value in chosen.items()}
         return as_json(flags) | self.identity()

@@ -46,7 +46,7 @@ class Scorer:
         mesh: The sizes of dp, fsdp, cp and tp. By default a model that fits is replicated.
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type. By default it is bfloat16 on accelerators that have it.
-        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
+        matmul: With "fp8", the layers' GEMMs run in FP8. That changes scores noticeably.
         attention: The attention backend.
     """
 

@@ -79,7 +79,7 @@ def load_model(
             split within a host, and replicated across hosts.
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type. By default it is bfloat16 on accelerators that have it.
-        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
+        matmul: With "fp8", the layers' GEMMs run in FP8. That changes scores noticeably.
         attention: The attention backend. By default it is the fastest that passes its check.
     """
     of_model: dict[str, Any] = {

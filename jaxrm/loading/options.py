@@ -37,7 +37,7 @@ class DeviceOptions:
     dtype: ComputeType = "auto"
     """The compute type."""
     matmul: Matmul = "default"
-    """With fp8, the layers' kernels are held and multiplied in FP8, which changes scores by more
+    """With fp8, the layers' weights are held and multiplied in FP8, which changes scores by more
     than rounding. It is off by default, also for a model that trained with it."""
 
     @classmethod

@@ -23,7 +23,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The compute type. `auto` is bfloat16 on accelerators that have it, else float32."""
     matmul: Matmul = "default"
-    """With `fp8`, the layers' large GEMMs take FP8 operands, and their frozen kernels are held in
+    """With `fp8`, the layers' large GEMMs take FP8 operands, and their frozen weights are held in
     FP8. That changes scores by more than rounding. By default they use the compute type."""
     head: HeadKind = "hidden"
     """What a new head reads: the hidden state, the vocabulary logits, or a rescaled state."""

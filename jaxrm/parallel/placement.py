@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 
+from jaxrm.parallel import hosts
 from jaxrm.parallel.sharding import MeshShape, ParamSpec
 from jaxrm.parallel.threads import run_ahead
 
@@ -98,7 +99,9 @@ def place_all(
         pieces += (_Piece(name, layer, spec, readers[name]) for layer in range(spec.shape[0]))
     arrays: dict[str, jax.Array] = {}
     with contextlib.closing(_read_ahead(pieces, mesh)) as placed:
-        for (source, layer, *_), array in zip(pieces, placed, strict=True):
+        for source, layer, *_ in pieces:
+            # A conversion may need all processes, so each must hear of a failed read before it.
+            array = hosts.together(placed.__next__) if converted else next(placed)
             results = {source: array}
             if one := converted.get(source):
                 like = tuple(param_specs[name].abstract(mesh) for name in one.names)

@@ -168,6 +168,11 @@ class Hardware:
         limit = (device.memory_stats() or {}).get("bytes_limit")
         return cls(device.platform, limit or _unreported_memory(), capability)
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it has FP8 GEMMs, as NVIDIA's cards do from Ada on."""
+        return self.capability >= 8.9
+
     def compute_type(self, name: str) -> np.dtype:
         """Return the type called `name`. `auto` is bfloat16 where an accelerator supports it."""
         if name == "auto":

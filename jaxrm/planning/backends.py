@@ -30,8 +30,6 @@ from jaxrm.planning.checks import failure_of
 
 logger = logging.getLogger(__name__)
 
-_FIRST_WITH_FP8 = 8.9
-"""The compute capability of Ada cards, such as the L40S."""
 _TIGHT_CAP = 2.0
 """A real model's soft cap would leave the check's small logits as they are."""
 
@@ -56,7 +54,7 @@ def checked_backends(
 
     Only this process's device is tried, so no other process need take part.
     """
-    if model.config.matmul == "fp8" and hardware.platform != "cpu":
+    if model.config.matmul == "fp8":
         _check_fp8(mesh, hardware, dtype)
     order = _order(model.config.attention, hardware)
 
@@ -90,9 +88,14 @@ def checked_backends(
 
 
 def _check_fp8(mesh: Mesh, hardware: Hardware, dtype: np.dtype) -> None:
+    if hardware.platform == "cpu":
+        logger.info("The layers' GEMMs are in FP8, which a CPU only emulates, so they are slower.")
+        return
     if failure := failure_of(compare_with_float32, mesh.local_devices[0], dtype=dtype):
         raise UserError(f"FP8 GEMMs failed their check ({failure}). Set matmul to default.")
-    if hardware.capability < _FIRST_WITH_FP8:
+    if hardware.has_fp8:
+        logger.info("The layers' GEMMs are in FP8.")
+    else:
         logger.warning("This device has no FP8 GEMMs, so FP8 saves only memory here, and no time.")
 
 

@@ -81,7 +81,7 @@ class Generator:
         base: The model that a state dict belongs to, or where an adapter's base model is now.
         quantize: "nf4" or "none": how the base model was held when an adapter was trained outside
             jaxrm.
-        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes logits a little.
+        matmul: With "fp8", the layers' GEMMs run in FP8. That changes logits noticeably.
         attention: The attention backend. The default is "auto", or for a checkpoint the backend
             that its run used.
         as_chat: Whether a plain prompt is rendered as a user's turn in a chat. The default is as in
@@ -185,7 +185,8 @@ def open_policy(name: str | Path, **options: Any) -> Policy:
     """
     options = {key: value for key, value in options.items() if value is not None}
     if is_url(name):
-        if local_only := [key for key in ("base", "quantize") if key in options]:
+        given = (key for key in ("base", "quantize", "matmul") if key in options)
+        if local_only := [key for key in given if options[key] != "default"]:
             raise UserError(
                 f"--{local_only[0]} is for a model that jaxrm loads, and {name} is a server."
             )

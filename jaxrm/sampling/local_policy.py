@@ -49,7 +49,7 @@ class LocalPolicy:
         )
 
     def identity(self) -> dict[str, Any]:
-        return self.engine.identity()
+        return self.engine.identity() | {"--matmul": self.engine.definition.config.matmul}
 
     def sample(
         self,

@@ -66,7 +66,7 @@ class Critic:
         mesh: The sizes of dp, fsdp, cp and tp, as in "fsdp=8".
         cpu_devices: Emulate this many devices on the CPU.
         dtype: The compute type.
-        matmul: With "fp8", the layers' large GEMMs run in FP8, which changes scores a little.
+        matmul: With "fp8", the layers' GEMMs run in FP8. That changes scores noticeably.
         attention: The attention backend.
         micro_batch_tokens: The tokens that a device computes at once. By default, as many as fit.
         remat: What a layer keeps for the backward pass.

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import jax
-import numpy as np
 import optax
 
 from jaxrm.checkpoints.checkpoint import Checkpoint, Progress
@@ -211,7 +210,7 @@ class Trainer:
             moments = saved.place("optimizer", optimizer.param_specs, mesh)
         else:
             moments = optimizer.init(self._arrays(self.model.definition.trainable))
-        counts = _continued_counts(saved, dtype) if saved else Counters.initial(dtype)
+        counts = _continued_counts(saved, self.model) if saved else Counters.initial(dtype)
         self._optimizer_state = moments, Counters.placed(counts, mesh)
 
     @property
@@ -326,9 +325,14 @@ class Trainer:
         self._compiled.add(key)
 
 
-def _continued_counts(saved: Checkpoint, dtype: np.dtype) -> dict[str, Any]:
+def _continued_counts(saved: Checkpoint, model: Model) -> dict[str, Any]:
     """Return the counters to go on with, and warn wherever training won't continue exactly."""
     counts, before = saved.progress.counters, saved.progress.compute_type
+    dtype, matmul = model.setup.planner.dtype, model.definition.config.matmul
+    if (saved_matmul := saved.config.model.matmul) != matmul:
+        logger.warning(
+            "--model.matmul was %s, and the run continues with %s.", saved_matmul, matmul
+        )
     if "optimizer" not in saved.groups:
         logger.warning("%s holds weights only: the optimizer starts anew.", saved.folder)
         counts = Counters.initial(dtype)

@@ -86,3 +86,10 @@ def test_fp8_reaches_cublas_and_writes_no_float32_copy_of_an_mlps_values(changes
     kernels = re.findall(r"= (.*?) (?:fusion|custom-call)\(", text)
     assert any(re.search(r"f8e4m3fn\[(1,)?2048,14336\]", results) for results in kernels)
     assert not any(re.search(r"f32\[(1,)?2048,14336\]", results) for results in kernels)
+
+
+def test_scanned_layers_keep_no_second_copy_of_their_fp8_kernels():
+    case = cases.Case(cases.llama_8b(16), 1024, cases.LORA | cases.FP8)
+    lowered = cases.lower(case, MeshShape().build(CARDS["h100"].devices(1)), H100, unrolled=False)
+    temporaries = lowered.program.compile().memory_analysis().temp_size_in_bytes
+    assert temporaries <= lowered.plan.footprint.activations

@@ -14,6 +14,7 @@ from jaxrm.nn.linear.lora import LoraWeights, LowRank, joined, project_with_fact
 from jaxrm.nn.linear.matmul import project, project_split
 from jaxrm.nn.linear.nf4 import FourBitKernel
 from jaxrm.nn.weight import FLOAT32, Module, Weight, WeightFactory
+from jaxrm.parallel.placement import row_major
 from jaxrm.parallel.sharding import HEAD_AXES, RULES
 
 
@@ -70,7 +71,8 @@ class Linear(nnx.Module):
         """Return the gathered kernel, if it is held in FP8."""
         if self.scales is None:
             return None
-        return Quantized(self.kernel.gathered(FP8), self.scales.local(FLOAT32))
+        # Left free, a GPU's compiler keeps a transposed copy of all layers for the backward pass.
+        return Quantized(row_major(self.kernel.gathered(FP8)), self.scales.local(FLOAT32))
 
     def dense_kernel(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         """Return the gathered kernel's values, however it is held."""
