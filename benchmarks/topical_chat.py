@@ -22,9 +22,11 @@ from jaxrm.cli.arguments import parse_config
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SETTINGS = """--config judge --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.max_length 2048
-    --train.batch_size 6 --train.epochs 3 --optim.lr 5e-4 --output runs/topical_chat
+    --train.batch_size 3 --train.epochs 4 --optim.lr 1e-3 --optim.schedule linear
+    --output runs/topical_chat
 """
 REPLIES, TRAINED, VALIDATED, RESAMPLES = 6, 35, 5, 2000
+TURNS_SHOWN = 2
 NO_YES, DEGREES = ["no", "yes"], ["no", "somewhat", "very"]
 QUESTIONS = {
     "understandability": ("Is the reply understandable?", NO_YES, 0),
@@ -38,8 +40,9 @@ QUESTIONS = {
 
 
 def record_of(replies: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return a dialogue with its replies, and each question with a label for each reply."""
-    fact, dialogue = replies[0]["context"].strip(), replies[0]["source"].strip()
+    """Return a dialogue's last turns and replies, and each question with a label for each reply."""
+    fact, turns = replies[0]["context"].strip(), replies[0]["source"].strip().splitlines()
+    dialogue = "\n".join(turn.strip() for turn in turns[-TURNS_SHOWN:])
     return {
         "prompt": f"Fact: {fact}\n\nConversation:\n{dialogue}\n\nWrite the next reply.",
         "responses": [reply["system_output"].strip() for reply in replies],

@@ -76,6 +76,14 @@ def crash(step, process, index):
     before("step", take)
 
 
+def unreadable(weight, process, index):
+    def place(piece, mesh):
+        if weight in piece.name and index == process:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    before("load", place)
+
+
 def pause(marker, index):
     """Makes `marker` while the run holds its folder, and goes no further."""
     before("load", lambda *args: (marker.touch(), time.sleep(300)))

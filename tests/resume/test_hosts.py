@@ -124,6 +124,14 @@ def test_a_failure_in_one_leaves_none_waiting(fault, status, settings, run):
 
 
 @pytest.mark.slow
+def test_a_failed_read_in_one_ends_both_before_they_quantize_together(settings):
+    in_fp8 = settings | {"model.tune": "lora", "model.matmul": "fp8"}
+    primary, other = train(in_fp8, SPLIT, partial(hooks.unreadable, "mlp.up.kernel", 1))
+    assert primary.status == other.status != 0, (primary, other)
+    assert "In process 1" in primary.err and "Input/output error" in primary.err
+
+
+@pytest.mark.slow
 def test_damage_that_one_process_finds_sends_both_back(stopped, settings):
     """Only the last of the embedding's columns are damaged, and only process 1 reads them."""
     (stopped.checkpoints / "7/optimizer/decoder.embed.0.mu/0.3").write_bytes(b"")

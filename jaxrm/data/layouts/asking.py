@@ -127,6 +127,8 @@ class Asker:
                     f"the verdict's prompt names the column {name!r}, which is also judged, in the "
                     f"place of {self._unread!r}. Move it into `{VERDICT_COLUMNS}`"
                 )
+            if name == verdict_prompt.CRITERION_FIELD and not source.has(name):
+                raise record.error("the verdict's prompt has {criterion}, and there is no `rubric`")
             if is_blank(source.raw(name)):
                 raise record.error(
                     f"the verdict's prompt names the column {name!r}, which is missing or blank. "
