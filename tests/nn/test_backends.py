@@ -44,7 +44,7 @@ def model(asked="auto", head_dim=128, cap=None, others=(), key_dims=()):
     ]
     nets = [SimpleNamespace(key_dim=n, value_dim=8, heads=2, key_heads=1) for n in key_dims]
     spec = SimpleNamespace(attentions=attentions, layers=(), moe=None, delta_nets=nets)
-    return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked))
+    return SimpleNamespace(spec=spec, config=SimpleNamespace(attention=asked, matmul="default"))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,15 @@ def quantize(rows: Float[Array, "*stack rows columns"]) -> Quantized:
     """
     largest = abs(rows).max(-1).astype(jnp.float32)
     scales = ((largest.view(jnp.int32) & _EXPONENT).view(jnp.float32) / 128).clip(_LEAST_SCALE)
-    return Quantized((rows * (1 / scales)[..., None]).astype(FP8), scales)
+    return Quantized(_scaled(rows, (1 / scales)[..., None]).astype(FP8), scales)
+
+
+def _scaled(x: Array, powers_of_two: Array) -> Array:
+    """Return the product, in bfloat16 if `x` is, where it is exact.
+
+    If `x` were widened, XLA would have the kernel that makes it write it in float32 too.
+    """
+    return x * (powers_of_two.astype(x.dtype) if x.dtype == jnp.bfloat16 else powers_of_two)
 
 
 def conversions(param_specs: Mapping[str, ParamSpec], dtype: np.dtype) -> Iterator[Conversion]:
@@ -103,7 +111,7 @@ def _backward(is_split: bool, saved: Any, dy: Array) -> tuple[Any, ...]:
     if factors:
         d_xa = project(dy, factors[1].T)
         low_rank, d_factors = (d_xa, factors[0].T), (project(d_xa.T, x.T), project(dy.T, xa.T))
-    dx = _multiply(dy * kernel.scales, kernel.codes.T, low_rank, x.dtype, "highest")
+    dx = _multiply(_scaled(dy, kernel.scales), kernel.codes.T, low_rank, x.dtype, "highest")
     return dx.astype(x.dtype), d_kernel, d_factors
 
 
