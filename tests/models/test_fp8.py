@@ -14,13 +14,15 @@ from jaxrm.nn.linear.fp8 import FP8, project_in_fp8, quantize
 from jaxrm.nn.linear.fp8_check import compare_with_float32
 from jaxrm.parallel import placement
 from jaxrm.rewards import Reward
+from jaxrm.sampling.rescoring import Rescorer
 from tests import runs, tiny_models
 from tests.inference.references import some_texts, stock, stock_scores
 from tests.inference.servers import engine_of, post, serving
+from tests.sampling.test_rescoring import item_of, never
 
 TEXTS = some_texts(12)
 IN_FP8 = {"model.matmul": "fp8"}
-NARROW = ("score", "mlp.gate", "shared_expert_gate", "in_proj_ba")
+NARROW = ("score", "lm_head", "mlp.gate", "shared_expert_gate", "in_proj_ba")
 
 
 def scaled(rows):
@@ -84,6 +86,15 @@ def test_a_projection_is_pytorchs_scaled_matmul_whatever_a_rows_size():
     assert not is_finite[5].any() and np.delete(is_finite, 5, 0).all()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_rows_are_rounded_only_once(dtype):
+    rng = np.random.default_rng(0)
+    rows = jnp.array(rng.normal(size=(32, 64)) * 10.0 ** rng.integers(-6, 4, (32, 1)), dtype)
+    expected = scaled(torch.tensor(np.float32(rows)))
+    for found, part in zip(jax.jit(quantize)(rows), expected, strict=True):
+        np.testing.assert_array_equal(np.float32(found), part.float().squeeze())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_start_up_check_passes_with_lora(dtype):
     comparison = compare_with_float32(jax.devices()[0], jnp.dtype(dtype))
@@ -112,6 +123,31 @@ def test_a_score_does_not_depend_on_the_batch(tiny):
     scorer = jaxrm.Scorer(tiny("llama", "sequence"), matmul="fp8", cpu_devices=1)
     alone = [scorer.score([text])[0]["score"] for text in TEXTS]
     assert_mostly_close(np.array(alone), [line["score"] for line in scorer.score(TEXTS)])
+
+
+def test_a_verifier_with_a_prefix_cache_scores_in_fp8_too(tiny):
+    folder = tiny("llama", "sequence")
+    model, rescorer = in_fp8(tiny_models.load(folder)), Rescorer(engine_of(folder, matmul="fp8"))
+    texts = [list(range(3, end)) for end in range(30, 45, 3)]
+    found = [rescorer.run([0], [item_of(ids)], never)[0].scores[0][-1, 0] for ids in texts]
+    assert_mostly_close(np.array(found), [tiny_models.last_scores(model, t).item() for t in texts])
+    assert rescorer.computed < 2 * len(texts[-1])
+
+
+@pytest.mark.slow
+def test_greedy_samples_are_those_of_transformers_with_rounded_operands(tiny):
+    folder = tiny("llama", "causal")
+    model, tokenizer = in_fp8(tiny_models.load(folder)), stock(folder)[1]
+    generator = jaxrm.Generator(folder, matmul="fp8", cpu_devices=1)
+    lines = generator.generate(TEXTS, max_new_tokens=4, ids=True, logprobs=True)
+    found, expected = [], []
+    for text, line in zip(TEXTS, lines, strict=True):
+        prompt = tokenizer.encode(text)
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + line["ids"]])).logits[0, len(prompt) - 1 : -1]
+        found += line["logprobs"]
+        expected += logits.log_softmax(-1).amax(-1).tolist()
+    assert_mostly_close(np.array(found), expected)
 
 
 def test_the_gradient_is_pytorchs(tiny, tmp_path):
