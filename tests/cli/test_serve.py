@@ -5,7 +5,7 @@ import threading
 import jax
 import pytest
 
-from jaxrm.inference import engine
+from jaxrm.hf import definition
 from jaxrm.planning import sizes
 from tests.inference.servers import engine_of, post, serving
 
@@ -20,11 +20,11 @@ def test_every_program_compiles_once_and_before_the_server_is_ready(mesh, tiny, 
             if fun_name == "jit(_on_device)":
                 has_program.set()
 
-    def place_all(*arguments, place_all=engine.place_all):
+    def place_all(*arguments, place_all=definition.place_all):
         assert has_program.wait(120), "Nothing compiled while the weights waited."
         return place_all(*arguments)
 
-    monkeypatch.setattr(engine, "place_all", place_all)
+    monkeypatch.setattr(definition, "place_all", place_all)
     monkeypatch.setattr(sizes, "CPU_TOKENS", 384)
     monkeypatch.setattr(sizes, "SERVING", sizes.Ladder((1, 1 / 8), ()))
     model = engine_of(tiny("llama", "sequence"), mesh=mesh, cpu_devices=2, max_length=384)

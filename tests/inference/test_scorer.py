@@ -8,6 +8,7 @@ import pytest
 import jaxrm
 from jaxrm.config.inputs import load_data
 from jaxrm.forest import packing
+from jaxrm.hf import definition
 from jaxrm.inference import engine
 from tests import runs, tiny_models
 from tests.inference.references import CHAT, some_texts, stock_scores
@@ -126,7 +127,7 @@ def test_rows_are_as_long_as_the_texts_need(stranger):
 
 
 def test_mistakes_are_named_before_weights_load(tiny, stranger, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(engine, "place_all")
+    monkeypatch.delattr(definition, "place_all")
     good = runs.write_jsonl(tmp_path / "good.jsonl", [{"text": "a"}])
     bad = runs.write_jsonl(tmp_path / "bad.jsonl", [{"text": "a"}, {"text": ["b"]}])
     mistakes = {
