@@ -32,6 +32,7 @@ for _name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST"
 os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", FSSPEC_GCS_TOKEN="anon")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report to the hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not os.environ.get("JAXRM_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"

@@ -204,7 +204,7 @@ def test_health_says_503_until_the_model_is_ready(stranger, monkeypatch):
 
 def test_mistakes_are_named_before_serving(client, tiny, stranger, capsys):
     mistakes = {
-        "no head to score with": (tiny("llama"), "--port", 0),
+        "should be one token": (tiny("llama"), "--port", 0, "--verdict-tokens", "No", "Yes"),
         "Address already in use": (stranger, "--port", client.base_url.port),
         "--max-queue must be at least 1": (stranger, "--port", 0, "--max-queue", 0),
         "--port must be at most 65535": (stranger, "--port", 65536),
