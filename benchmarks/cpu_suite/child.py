@@ -57,7 +57,6 @@ def _command(side: Side, task: Task) -> list[str]:
 def _run(command: list[str], folder: Path) -> int:
     """Run a command, and return its peak resident memory. `getrusage` would count ours too."""
     environment = os.environ | {
-        "HF_HUB_DISABLE_TELEMETRY": "1",
         "JAX_PLATFORMS": "cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",

@@ -166,7 +166,7 @@ def test_a_reward_takes_its_ranks_gpu(environment, options, gpus):
 
     def scorer(*args, **settings):
         told = _options_from_jax_configs("cuda").get("visible_devices")
-        return mock.Mock(score_records=lambda records, **_: [{"score": told == gpus}])
+        return mock.MagicMock(score_records=lambda records, **_: [{"score": told == gpus}])
 
     try:
         with (
