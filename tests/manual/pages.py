@@ -17,10 +17,11 @@ _BLOCK = re.compile(
     r"|(?<=\n\n)(?P<indented>(?:(?:    |\t)[^\n]*\n)+)",
     re.DOTALL | re.MULTILINE,
 )
+# A call's end is no newline: Bash would flush there, and a pipeline's calls would interleave.
 _RECORDER = """
 set -e
 command_not_found_handle() {{
-    printf '%s\\0' "$@" $'\\n' >> {log}
+    printf '%s\\0' "$@" $'\\1' >> {log}
     [ "$1" != {failing} ] || return 143
 }}
 cd() {{ command_not_found_handle cd "$@"; }}
@@ -81,4 +82,4 @@ def calls(script, folder=None, failing="nothing"):
             env={},
         )
         assert (done.returncode, done.stderr) == (0 if failing == "nothing" else 143, ""), script
-        return [line.split("\0") for line in log.read().split("\0\n\0")[:-1]]
+        return [line.split("\0") for line in log.read().split("\0\1\0")[:-1]]
